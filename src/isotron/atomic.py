@@ -1,0 +1,63 @@
+"""Writes that a crash leaves either whole or absent."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which replaces `path` when the block ends without an error."""
+    scratch = _beside(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield scratch
+        _sync(scratch)
+        scratch.replace(path)
+        _sync(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with new_file(path) as scratch:
+        scratch.write_bytes(text.encode("utf-8", "backslashreplace"))
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder, which becomes `path` when the block ends without an error."""
+    scratch = _beside(path)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        for item in [*scratch.rglob("*"), scratch]:
+            _sync(item)
+        scratch.rename(path)
+        _sync(path.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that a half-removed folder never stands under its own name."""
+    shutil.rmtree(path.rename(_beside(path)))

@@ -1,0 +1,152 @@
+"""Derives what a config leaves open about what is learned.
+
+It reads the config and the size of the data, never the hardware, so one config is one run everywhere.
+"""
+
+import math
+
+from isotron.config.architecture import FAMILIES, with_shape
+from isotron.config.fields import either, is_open, settled
+from isotron.config.schema import Config
+from isotron.errors import InputError
+
+# (width, layers), from small to large. A shape has about 13 x width^2 x layers weights in its blocks.
+_SHAPES = ((128, 4), (192, 6), (256, 8), (384, 8), (512, 10), (768, 12), (1024, 16), (1536, 20), (2048, 24))
+_TOKENS_PER_WEIGHT = 12
+_SMALL_CORPUS_EPOCHS = 4
+_REPEAT_UP_TO_TOKENS = 8_000_000
+_FEWEST_STEPS = 50
+
+
+def with_sizes(config: Config, corpus_tokens: int | None) -> Config:
+    """Settle the model's shape, the sequence length, the batch and the rate."""
+    budget = _token_budget(config, corpus_tokens)
+    if budget is None and config.model.hidden_size is None:
+        return config
+    if width := config.model.hidden_size:
+        shape = min(_SHAPES, key=lambda shape: abs(shape[0] - width))
+    else:
+        affordable = [s for s in _SHAPES if 13 * s[0] ** 2 * s[1] * _TOKENS_PER_WEIGHT <= settled(budget)]
+        shape = affordable[-1] if affordable else _SHAPES[0]
+    config = with_shape(config, *shape)
+    width = settled(config.model.hidden_size)
+    usual_length = min(2048, max(128, 2 ** int(math.log2(width))))
+    length = either(
+        config.data.sequence_length, min(usual_length, config.model.max_position_embeddings or 2048)
+    )
+    rate = 0.1 if config.optimizer.name == "sgd" else float(f"{min(0.004, 0.5 / width):.2g}")
+    if config.optimizer.name == "muon":
+        rate = float(f"{min(0.008, 0.003 * math.sqrt(1024 / width)):.2g}")
+    values = {
+        "data.sequence_length": length,
+        "model.max_position_embeddings": either(config.model.max_position_embeddings, length),
+        "optimizer.lr": either(config.optimizer.lr, rate),
+    }
+    if budget is not None:
+        # The best batch grows about as the square root of the run's length.
+        step_tokens = 2 ** round(math.log2(2048 * max(1, budget / 2e6) ** 0.5))
+        values["train.batch_size"] = either(config.train.batch_size, max(1, step_tokens // length))
+    return config.updated(values)
+
+
+def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int | None) -> Config:
+    """Turn the run's length into steps, and fix the schedule's bounds."""
+    train, schedule = config.train, config.schedule
+    steps = train.steps
+    if steps is None and not is_open(train.batch_size) and not is_open(config.data.sequence_length):
+        batch: int = settled(train.batch_size)
+        step_tokens = batch * settled(config.data.sequence_length)
+        if train.tokens:
+            steps = -(-train.tokens // step_tokens)
+        elif epoch_sequences and corpus_tokens:
+            epochs = train.epochs or settled(_token_budget(config, corpus_tokens)) / corpus_tokens
+            steps = math.ceil(round(epochs * epoch_sequences / batch, 6))
+            steps = max(steps, 1 if train.epochs else _FEWEST_STEPS)
+    if steps is None:
+        return config
+    warmup = either(schedule.warmup_steps, min(2000, steps // 20))
+    return config.updated(
+        {
+            "train.steps": steps,
+            "train.tokens": None,
+            "train.epochs": None,
+            "schedule.warmup_steps": warmup,
+            "schedule.warmup_start": either(schedule.warmup_start, 1 / (warmup + 1)),
+            "schedule.decay_steps": either(
+                schedule.decay_steps, max(0, steps - warmup - schedule.plateau_steps)
+            ),
+        }
+    )
+
+
+def with_vocabulary(config: Config, tokenizer_size: int) -> Config:
+    size = either(config.model.vocab_size, tokenizer_size)
+    if size < tokenizer_size:
+        raise InputError(
+            f"model.vocab_size: {size:,} is less than the tokenizer's {tokenizer_size:,} tokens. "
+            "Raise it, or use a smaller tokenizer."
+        )
+    return config.updated({"model.vocab_size": size})
+
+
+def without_data(config: Config) -> Config:
+    """Everything that can be derived before the data is read."""
+    return with_length(with_sizes(config, None), None, None)
+
+
+def _token_budget(config: Config, corpus_tokens: int | None) -> int | None:
+    """Roughly how many tokens the run trains on."""
+    train, length = config.train, config.data.sequence_length
+    if train.tokens:
+        return train.tokens
+    if train.steps:
+        if isinstance(train.batch_size, int):
+            return train.steps * train.batch_size * either(length, 256)
+        return train.steps * 2048 * max(1, train.steps // 1000)
+    if corpus_tokens is None:
+        return None
+    if train.epochs:
+        return math.ceil(train.epochs * corpus_tokens)
+    return max(corpus_tokens, min(_SMALL_CORPUS_EPOCHS * corpus_tokens, _REPEAT_UP_TO_TOKENS))
+
+
+def idle_settings(config: Config) -> list[str]:
+    """A sentence for each setting that the rest of the config leaves without effect."""
+    optimizer, data, schedule = config.optimizer.name, config.data, config.schedule
+    muon_keys = ["optimizer.muon_lr", "optimizer.muon_weight_decay", "optimizer.muon_momentum"]
+    sample_keys = ["sample.tokens", "sample.prompts", "sample.temperature", "sample.top_k"]
+    decay_keys = ["schedule.min_lr_ratio", "schedule.plateau_steps"]
+    rotary = FAMILIES[config.model.family or "qwen3"].rotary
+    rules = [
+        (optimizer != "muon", f"the optimizer is {optimizer}", muon_keys),
+        (optimizer != "sgd", f"the optimizer is {optimizer}", ["optimizer.momentum"]),
+        (optimizer == "sgd", "the optimizer is sgd", ["optimizer.betas", "optimizer.eps"]),
+        (config.tokenizer.name != "bpe", "only bpe is trained to a size", ["tokenizer.vocab_size"]),
+        (schedule.decay == "constant", "the rate does not decay", decay_keys),
+        (data.val is not None, "data.val is set", ["data.val_fraction", "data.val_from"]),
+        (data.val == (), "validation is off", ["eval.sequences", "checkpoint.keep_best"]),
+        (data.val == () and config.eval.every > 0, "validation is off", ["eval.every"]),
+        (config.sample.every == 0, "sample.every is 0", sample_keys),
+        (not rotary and config.model.rope_theta != 10_000, "positions are learned", ["model.rope_theta"]),
+    ]
+    values, defaults = config.flat(), Config().flat()
+    sentences = [
+        f"{key} has no effect, since {reason}."
+        for applies, reason, keys in rules
+        for key in keys
+        if applies and values[key] != defaults[key]
+    ]
+    if (steps := config.train.steps) and isinstance(schedule.warmup_steps, int):
+        if schedule.warmup_steps > steps:
+            sentences.append(
+                f"schedule.warmup_steps is past the last step ({steps:,}), so no rate is reached in full."
+            )
+        elif schedule.plateau_steps and schedule.warmup_steps + schedule.plateau_steps >= steps:
+            sentences.append(
+                f"schedule.plateau_steps lasts to the last step ({steps:,}), so the rate never decays."
+            )
+    return sentences + [
+        f"The stage that starts at step {stage.start_step:,} has no effect, since the run ends at {steps:,}."
+        for stage in data.stages
+        if steps and stage.start_step > steps
+    ]

@@ -1,0 +1,59 @@
+"""The value types of config keys. YAML scalars arrive as text, and each key's type converts its own."""
+
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+T = TypeVar("T")
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value)  # Python would take it for 0 or 1.
+    if not isinstance(value, str):
+        return value
+    try:
+        number = Decimal(value)
+    except InvalidOperation:
+        return value
+    whole = number.is_finite() and number.adjusted() < 19 and number == number.to_integral_value()
+    return value if number.is_nan() else int(number) if whole else float(number)
+
+
+def as_list(value: Any) -> Any:
+    """Let one item stand for a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_Number = BeforeValidator(_number)
+Count = Annotated[int, Field(ge=1), _Number]
+Whole = Annotated[int, Field(ge=0), _Number]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+Ratio = Annotated[float, Field(ge=0, le=1), _Number]
+BelowOne = Annotated[float, Field(ge=0, lt=1), _Number]
+Share = Annotated[float, Field(gt=0, le=1), _Number]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
+
+
+def is_open(value: object) -> bool:
+    """Whether a value is still to be derived."""
+    return value is None or (isinstance(value, str) and value == "auto")
+
+
+def settled(value: T | Auto | None) -> T:
+    """A value of a resolved config, in which nothing is left open."""
+    assert not is_open(value), "the config has not been resolved"
+    return value  # type: ignore[return-value]
+
+
+def either(value: T | Auto | None, derived: T) -> T:
+    """The user's value if they gave one, or else the derived one."""
+    return derived if is_open(value) else settled(value)

@@ -1,0 +1,103 @@
+"""From a file or recipe, and overrides, to a checked config."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from isotron.config.architecture import with_preset
+from isotron.config.schema import LENGTH_KEYS, Config
+from isotron.config.syntax import dump_yaml, parse_override, parse_yaml
+from isotron.config.validation import KEYS, unknown_key, validate
+from isotron.errors import InputError, notice, suggestion
+
+RECIPES = Path(__file__).parent.parent / "recipes"
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
+
+
+def load_config(source: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Config:
+    """Read a YAML file or a bundled recipe, and apply `section.key=value` overrides to it."""
+    path = None if source is None else _locate(os.fspath(source))
+    config = with_preset(validate(apply_overrides(_read(path) if path else {}, overrides)))
+    if config.run.dir == "auto" and path:
+        return config.updated({"run.dir": f"runs/{path.stem}"})
+    return config
+
+
+def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for key, value in map(parse_override, overrides):
+        if key not in KEYS:
+            whole_section = f"{key} is a section. Set its keys one by one, as {key}.key=value."
+            raise InputError(whole_section if key in Config.model_fields else unknown_key(key))
+        if given.get(key, value) != value:
+            notice(f"{key} is overridden more than once. The last value counts.")
+        given[key] = value
+    lengths = {f"train.{key}": None for key in LENGTH_KEYS}
+    if any(given.get(key) is not None for key in lengths):
+        given = lengths | given  # A length in any unit replaces the file's.
+    values = dict(values)
+    for dotted, value in given.items():
+        name, key = dotted.split(".")
+        if isinstance(section := values.get(name) or {}, dict):
+            values[name] = section | {key: value}
+    return values
+
+
+def to_yaml(config: Config) -> str:
+    return dump_yaml(config.model_dump(mode="json"))
+
+
+def with_run_dir(config: Config) -> Config:
+    """Name the run folder, and expand `~`, `%date` and `%jobid` in it."""
+    folder = config.run.dir
+    if folder == "auto":
+        stages = config.data.timeline()
+        path = re.split(r"[*?\[]", stages[0].train[0].path)[0] if stages else ""
+        name = re.sub(r"[^\w-]+", "-", Path(path).absolute().name.split(".")[0]).strip("-")
+        folder = f"runs/{name or 'run'}"
+    job = next((os.environ[name] for name in _JOB_VARIABLES if os.environ.get(name)), f"local{os.getpid()}")
+    folder = folder.replace("%date", datetime.now().strftime("%Y-%m-%d_%H-%M-%S")).replace("%jobid", job)
+    return config.updated({"run.dir": os.path.expanduser(folder)})  # noqa: PTH111
+
+
+def _locate(source: str) -> Path:
+    recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+    path = Path(source)
+    if path.exists() and not path.is_dir():
+        return path
+    if source in recipes:
+        return recipes[source]
+    if path.is_dir():
+        stored = path / "config.yaml"
+        meant = (
+            f"To resume that run, give {stored}"
+            if stored.is_file()
+            else f"For data, write data.train={source}"
+        )
+        raise InputError(f"{source} is a folder, not a config. {meant}")
+    hint = suggestion(source, recipes) or f" The recipes are: {', '.join(recipes)}."
+    raise InputError(f"{source} is neither a config file nor a recipe.{hint}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    not_config = f"{path} is not a config of sections and keys. For data, write data.train={path}"
+    try:
+        with path.open("rb") as file:
+            raw = file.read(2**22)
+        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8.") from None
+    if len(raw) == 2**22 or path.suffix in (".txt", ".md", ".jsonl", ".csv"):
+        raise InputError(not_config)
+    values = parse_yaml(text, str(path))
+    if not isinstance(values, dict | None):
+        raise InputError(not_config)
+    return values or {}

@@ -1,0 +1,64 @@
+"""What a resume takes from the stored config, and which changes it refuses."""
+
+import json
+from collections.abc import Iterable
+
+from isotron.config.fields import is_open
+from isotron.config.schema import LENGTH_KEYS, Config
+from isotron.errors import InputError
+
+_LEARNING = ("model", "tokenizer", "data", "train", "optimizer", "schedule", "guard")
+# These are compared by what the files hold, so that data may move between machines.
+BY_CONTENT = ("data.train", "data.val", "data.stages", "tokenizer.name")
+_LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
+
+
+def _says_what_is_learned(key: str) -> bool:
+    return key == "run.seed" or (key.partition(".")[0] in _LEARNING and key != "model.preset")
+
+
+def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
+    """Fill what the config leaves open with what the first start derived."""
+    values, before = config.flat(), stored.flat()
+    length_given = any(values[key] is not None for key in _LENGTHS)
+
+    def inherits(key: str) -> bool:
+        if key in _LENGTHS:
+            return not length_given
+        if key.startswith("model."):
+            return is_open(values[key])
+        return values[key] == "auto" and (_says_what_is_learned(key) or same_hardware)
+
+    return config.updated({key: before[key] for key in values if inherits(key)})
+
+
+def is_allowed(config: Config, key: str) -> bool:
+    return bool({key, key.partition(".")[0]} & set(config.checkpoint.allow_changes))
+
+
+def changed_settings(config: Config, stored: Config) -> dict[str, str]:
+    """Each changed key that says what is learned, with the change in words. A longer run is no change."""
+    now, before = config.flat(), stored.flat()
+    changes = {}
+    for key in filter(_says_what_is_learned, now):
+        if key in BY_CONTENT or now[key] == before[key]:
+            continue
+        if key in _LENGTHS and (key != "train.steps" or now[key] is None or now[key] > before[key]):
+            continue
+        if key != "optimizer.clip" or now[key] or before[key]:
+            changes[key] = f"was {json.dumps(before[key])}, is now {json.dumps(now[key])}"
+    return changes
+
+
+def refuse_changes(config: Config, changes: dict[str, str]) -> None:
+    refused = [key for key in changes if not is_allowed(config, key)]
+    if refused:
+        lines = "".join(f"\n  {key}: {changes[key]}" for key in refused)
+        raise InputError(
+            f"{config.run.dir} holds a run that was started with other settings:{lines}\n"
+            f"Set run.dir to start a new run, or go on with {_allowing(config, refused)}"
+        )
+
+
+def _allowing(config: Config, keys: Iterable[str]) -> str:
+    return f"'checkpoint.allow_changes=[{','.join([*config.checkpoint.allow_changes, *keys])}]'"

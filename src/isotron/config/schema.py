@@ -1,0 +1,229 @@
+"""Every config key, with its type, default and meaning."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from isotron.config.fields import (
+    Auto,
+    BelowOne,
+    Count,
+    NonNegative,
+    Positive,
+    Ratio,
+    Section,
+    Text,
+    Texts,
+    Whole,
+    as_list,
+)
+from isotron.config.sources import DataConfig
+from isotron.roles import Role
+
+Family = Literal["qwen3", "llama", "gpt2"]
+Activation = Literal["silu", "gelu", "gelu_new", "relu"]
+
+
+class RunConfig(Section):
+    dir: Text = "auto"
+    """The run folder. auto is `runs/` and the config's or the data's name. Expands `%date` and `%jobid`."""
+    seed: Whole = 42
+    """Fixes the initial weights, the data order, dropout and samples."""
+
+
+class ModelConfig(Section):
+    preset: Text | None = None
+    """A named shape, or the path of a Hugging Face `config.json`. The keys below override it."""
+    family: Family | None = None
+    """By default the preset's, or qwen3."""
+    hidden_size: Count | None = None
+    """The width. With no preset, the shape follows the length of the run."""
+    num_hidden_layers: Count | None = None
+    num_attention_heads: Count | None = None
+    num_key_value_heads: Count | None = None
+    """Fewer than `num_attention_heads` gives grouped-query attention."""
+    head_dim: Count | None = None
+    """By default, width / heads."""
+    intermediate_size: Count | None = None
+    """The MLP's width. By default 3 x width, or 4 x for gpt2."""
+    vocab_size: Count | None = None
+    """By default the preset's, or else the tokenizer's."""
+    max_position_embeddings: Count | None = None
+    """The longest sequence. By default the preset's, or else `data.sequence_length`."""
+    tie_word_embeddings: bool | None = None
+    """Whether the head is the embedding matrix. True unless the preset says otherwise."""
+    hidden_act: Activation | None = None
+    """gelu_new is the tanh form."""
+    rms_norm_eps: Positive | None = None
+    """The norms' epsilon, also for gpt2's LayerNorm."""
+    rope_theta: Positive | None = None
+    """The base of the rotary angles."""
+    bias: bool | None = None
+    """Biases in every linear layer of a block, and in LayerNorm. By default only gpt2 has them."""
+    attention_bias: bool | None = None
+    """Overrides `bias` for attention."""
+    mlp_bias: bool | None = None
+    """Overrides `bias` for the MLP."""
+    dropout: BelowOne = 0.0
+    """On attention probabilities and both residual branches; in gpt2 also on the embeddings."""
+    init: Literal["normal", "truncated_normal"] = "normal"
+    """The truncated normal is cut at three standard deviations."""
+    initializer_range: Positive | None = None
+    """The standard deviation of initial matrices. 0.02 unless the preset says otherwise."""
+    init_output: Literal["scaled", "zero", "plain"] = "scaled"
+    """Output projections start divided by sqrt(2 x layers), at zero, or like any other matrix."""
+
+
+class TokenizerConfig(Section):
+    name: Text = "bpe"
+    """`bpe` (trained on the data), `bytes`, `chars`, a hub id, or the path of a file or folder."""
+    vocab_size: Annotated[Count, Field(ge=257)] | Auto = "auto"
+    """For `bpe`. auto follows the amount of text."""
+    separator: Text | None = "auto"
+    """The token after each document. auto is the tokenizer's end-of-text token; null is none."""
+
+
+class TrainConfig(Section):
+    steps: Count | None = None
+    """The run's length. Give at most one of steps, tokens and epochs; by default it follows the data."""
+    tokens: Count | None = None
+    epochs: Positive | None = None
+    batch_size: Count | Auto = "auto"
+    """Sequences in one step, over all micro-batches. auto grows with the run's length."""
+
+    @model_validator(mode="after")
+    def _check_one_length(self) -> Self:
+        given = [f"train.{key}" for key in LENGTH_KEYS if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the run's length. Keep one.")
+        return self
+
+
+LENGTH_KEYS = ("steps", "tokens", "epochs")
+
+
+class OptimizerConfig(Section):
+    name: Literal["muon", "adamw", "sgd"] = "muon"
+    """muon trains the hidden matrices and leaves the rest to AdamW."""
+    lr: NonNegative | Auto = "auto"
+    """AdamW's or SGD's peak rate. auto follows the width."""
+    weight_decay: NonNegative = 0.1
+    """AdamW's or SGD's, decoupled from the gradient."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """AdamW's."""
+    eps: Positive = 1e-8
+    """AdamW's."""
+    momentum: BelowOne = 0.0
+    """SGD's."""
+    muon_lr: NonNegative = 0.02
+    muon_weight_decay: NonNegative = 0.1
+    muon_momentum: BelowOne = 0.95
+    no_decay: Annotated[tuple[Role, ...], BeforeValidator(as_list)] = (Role.GAIN, Role.BIAS)
+    """The roles that are exempt from weight decay."""
+    clip: NonNegative | None = 1.0
+    """The limit on the global gradient norm. 0 or null is off."""
+
+
+class ScheduleConfig(Section):
+    warmup_steps: Whole | Auto = "auto"
+    """auto is 5% of the run, up to 2,000 steps."""
+    warmup_start: Ratio | Auto = "auto"
+    """The first step's share of the peak. auto is 1 / (warmup_steps + 1)."""
+    plateau_steps: Whole = 0
+    """Steps at the peak, between warm-up and decay."""
+    decay: Literal["cosine", "linear", "1-sqrt", "constant"] = "cosine"
+    decay_steps: Whole | Auto = "auto"
+    """auto is the rest of the run."""
+    min_lr_ratio: Ratio = 0.1
+    """The floor, as a share of each peak rate."""
+
+
+class GuardConfig(Section):
+    max_skipped_steps: Count = 25
+    """A step with a non-finite gradient is skipped. So many in a row end the run."""
+
+
+class SystemConfig(Section):
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """auto takes CUDA, then MPS, then the CPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of matrix products. auto is the fastest that the hardware has."""
+    compile: bool | Auto = "auto"
+    """auto compiles where there is a compiler and the run is long enough to repay it."""
+    micro_batch_size: Count | Auto = "auto"
+    """Sequences in one forward pass. Gradients accumulate up to `train.batch_size`."""
+    recompute: Literal["none", "selective", "block"] = "none"
+    """Trade time for memory: keep only the linear layers' results, or only each block's input."""
+    threads: Annotated[Count, Field(le=4096)] | Auto = "auto"
+    """CPU threads for arithmetic."""
+    deterministic: bool = False
+    """Makes a GPU repeat itself bit for bit, at some cost in speed. A CPU always does."""
+
+
+class CheckpointConfig(Section):
+    every: Whole = 500
+    """Steps between saves. With 0, only the last step, the best ones and a stopped run are saved."""
+    keep_last: Count = 2
+    keep_best: Whole = 1
+    """The steps with the lowest validation loss are saved and kept too."""
+    allow_changes: Texts = ()
+    """Keys or sections that may differ from the checkpoint's although they change what is learned."""
+
+
+class EvalConfig(Section):
+    every: Whole = 250
+    """Steps between validations. With 0, only the last step is validated."""
+    sequences: Count | Literal["all"] = "all"
+    """How many to score from each source, evenly spread and the same each time."""
+
+
+class SampleConfig(Section):
+    every: Whole = 100
+    """Steps between samples. 0 is off."""
+    tokens: Count = 64
+    prompts: Texts = ()
+    """With none, the model starts a document of its own."""
+    temperature: NonNegative = 0.8
+    """0 is greedy."""
+    top_k: Whole = 40
+    """0 is off."""
+
+
+class LogConfig(Section):
+    every: Count = 10
+    """Steps between lines in the terminal and in `metrics.jsonl`."""
+
+
+class Config(Section):
+    """An isotron run."""
+
+    run: RunConfig = RunConfig()
+    model: ModelConfig = ModelConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    guard: GuardConfig = GuardConfig()
+    system: SystemConfig = SystemConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    sample: SampleConfig = SampleConfig()
+    log: LogConfig = LogConfig()
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _empty_section(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    def flat(self) -> dict[str, Any]:
+        """Every value by its `section.key`."""
+        return {f"{name}.{key}": value for name, section in self for key, value in section}
+
+    def updated(self, values: dict[str, Any]) -> "Config":
+        """A copy with these `section.key` values, which must already have their keys' types."""
+        sections = dict(self)
+        for dotted, value in values.items():
+            name, key = dotted.split(".")
+            sections[name] = sections[name].model_copy(update={key: value})
+        return self.model_copy(update=sections)

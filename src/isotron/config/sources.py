@@ -1,0 +1,104 @@
+"""The `data` section of the schema, and how a source of text or tokens is written in it."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+
+from isotron.config.fields import Auto, Count, Positive, Section, Share, Text, Texts, as_list
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+
+
+class Source(Section):
+    path: Text
+    """A file, a folder, a glob, or `python-stdlib`."""
+    name: Text | None = None
+    """What reports call the source. By default, its path's last part."""
+    weight: Positive | None = None
+    """Its share of the sequences, relative to the other weights. By default, its size."""
+    format: Format | Auto = "auto"
+    """Needed only where the file's name and first bytes do not tell."""
+    text_key: Text | None = None
+    """The text column. By default `text`, `content`, `clean_content`, or the only text column."""
+    where: dict[str, Texts] = {}
+    """Keep only the records whose column holds this value, or one of these values."""
+    fraction: Share = 1.0
+    """Keep this share of the documents, evenly spread."""
+    delimiter: Text | None = None
+    """The text between two documents in a plain file, or between two cells in a CSV file."""
+    encoding: Text | None = None
+    """A Python codec name. By default UTF-8, or else UTF-16 or Windows-1252 where that is evident."""
+    skip_broken: bool = False
+    """Skip and count broken records, instead of stopping at the first."""
+
+
+def _read_sources(value: Any) -> Any:
+    items = as_list(value)
+    return [{"path": os.fspath(item)} if isinstance(item, str | os.PathLike) else item for item in items]
+
+
+def _read_validation(value: Any) -> Any:
+    return [] if value is False or value in ("false", "False", "FALSE") else _read_sources(value)
+
+
+def _write_sources(sources: tuple[Source, ...]) -> Any:
+    items = [source.model_dump(mode="json", exclude_defaults=True) for source in sources]
+    short = [item["path"] if len(item) == 1 else item for item in items]
+    return short[0] if len(short) == 1 and isinstance(short[0], str) else short or False
+
+
+_Written = str | Source | list[str | Source]
+Sources = Annotated[
+    tuple[Source, ...],
+    Field(min_length=1),
+    BeforeValidator(_read_sources, json_schema_input_type=_Written),
+    PlainSerializer(_write_sources),
+]
+ValidationSources = Annotated[
+    tuple[Source, ...],
+    BeforeValidator(_read_validation, json_schema_input_type=_Written | Literal[False]),
+    PlainSerializer(_write_sources),
+]
+
+
+class Stage(Section):
+    name: Text | None = None
+    start_step: Count
+    """The first step that trains on this stage."""
+    train: Sources
+
+
+class DataConfig(Section):
+    train: Sources | None = None
+    """A source, or a list of sources to blend."""
+    val: ValidationSources | None = None
+    """Sources too. null holds out a part of each training source, and false turns validation off."""
+    val_fraction: Annotated[Share, Field(lt=1)] | Auto = "auto"
+    """The share held out. auto is 5%, up to a million tokens a source."""
+    val_from: Literal["spread", "end"] = "spread"
+    """Hold out up to 16 stretches across the source, or one at its end."""
+    sequence_length: Count | Auto = "auto"
+    """Tokens in one training sequence."""
+    stages: tuple[Stage, ...] = ()
+    """Blends that take over at later steps."""
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        starts = [stage.start_step for stage in self.timeline()]
+        if starts and starts[0] != 1:
+            raise ValueError(f"data.stages: nothing is trained on before step {starts[0]}. Set data.train.")
+        if starts != sorted(set(starts)):
+            raise ValueError(
+                f"data.stages: the start steps must rise, but they are {starts} (data.train starts at 1)."
+            )
+        for stage in self.timeline():
+            if len({source.weight is None for source in stage.train}) > 1:
+                key = "data.train" if stage.train is self.train else "data.stages"
+                raise ValueError(f"{key}: give a weight to every source of a blend, or to none.")
+        return self
+
+    def timeline(self) -> tuple[Stage, ...]:
+        """Every stage in order, `train` being the first."""
+        first = (Stage.model_construct(name=None, start_step=1, train=self.train),) if self.train else ()
+        return first + self.stages

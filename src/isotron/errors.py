@@ -1,0 +1,37 @@
+"""The failures that isotron explains itself, and the notices that keep anything from being silent."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("isotron")
+
+
+class IsotronError(Exception):
+    """A failure whose message says all that the user needs."""
+
+    exit_code = 1
+
+
+class InputError(IsotronError):
+    """A config, file or argument that cannot work."""
+
+    exit_code = 2
+
+
+def notice(message: str) -> None:
+    """Tell the user of something that they did not ask for."""
+    log.warning("%s", message)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest valid spelling, or nothing if none is near."""
+    near = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {near[0]}?" if near else ""
+
+
+def some(names: Iterable[object], most: int = 3) -> str:
+    """The first few of a list, for a message."""
+    words = [str(name) for name in names]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
