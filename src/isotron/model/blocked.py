@@ -1,0 +1,157 @@
+"""Causal attention as matrix products over blocks of queries, skipping the keys that a block cannot see.
+
+On a CPU this is much faster than torch's kernel. It is a custom operator, so that the compiler treats it
+as one call and neither unrolls it nor minds that the work depends on where documents start.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BLOCK = 64
+# Up to this length the probabilities are kept for the backward pass. Beyond it they are computed
+# again, so that memory grows with the length and not with its square.
+_KEEP_UP_TO = 1024
+
+
+def blocked_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None, dropout: float) -> Tensor:
+    """q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). Returns q's shape.
+
+    first_keys: (batch, length), the earliest key that each query may see; None is the row's start.
+    """
+    batch, length, heads, size = q.shape
+    kv_heads = k.shape[2]
+    # The heads that share a key head become rows of one matrix: (batch x kv_heads, length, group, size).
+    q = q.view(batch, length, kv_heads, heads // kv_heads, size).transpose(1, 2).flatten(0, 1).contiguous()
+    k, v = (x.transpose(1, 2).flatten(0, 1).contiguous() for x in (k, v))
+    seed = torch.randint(2**62, (), device="cpu") if dropout else None
+    keep = torch.is_grad_enabled() and length <= _KEEP_UP_TO
+    out = _Attention.apply(q, k, v, first_keys, dropout, seed, keep)
+    return out.view(batch, kv_heads, length, -1, size).transpose(1, 2).reshape(batch, length, heads, size)
+
+
+class _Blocks:
+    """The walk over query blocks that the forward and backward passes share."""
+
+    def __init__(self, q: Tensor, k: Tensor, first_keys: Tensor | None, dropout: float, seed: Tensor | None):
+        self.q, self.k, self.first_keys, self.dropout = q, k, first_keys, dropout
+        self.scale = q.shape[-1] ** -0.5
+        self.generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
+        self.future = q.new_full((_BLOCK, _BLOCK), -torch.inf).triu(1)[:, None]
+
+    def walk(self, kept: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Each block's queries, the keys that it sees, and room for its probabilities."""
+        matrices, length, group, _ = self.q.shape
+        earliest = [0] * length if self.first_keys is None else self.first_keys.amin(0).tolist()
+        offset = 0
+        for start in range(0, length, _BLOCK):
+            end = min(start + _BLOCK, length)
+            shape = (matrices, (end - start) * group, end - earliest[start])
+            count = shape[0] * shape[1] * shape[2]
+            room = kept[offset : offset + count].view(shape) if kept.numel() else self.q.new_empty(shape)
+            offset += count
+            yield slice(start, end), slice(earliest[start], end), room
+
+    def fill_probabilities(self, rows: slice, keys: slice, room: Tensor) -> None:
+        count, group = rows.stop - rows.start, self.q.shape[2]
+        room.baddbmm_(self.q[:, rows].flatten(1, 2), self.k[:, keys].mT, beta=0, alpha=self.scale)
+        room.view(-1, count, group, room.shape[-1])[..., -count:] += self.future[:count, :, :count]
+        if self.first_keys is not None:
+            earlier = torch.arange(keys.start, keys.stop, device=room.device) < self.first_keys[:, rows, None]
+            bias = room.new_zeros(earlier.shape).masked_fill_(earlier, -torch.inf)
+            room.view(len(earlier), -1, count, group, room.shape[-1]).add_(bias[:, None, :, None])
+        torch.softmax(room, -1, out=room)
+
+    def dropout_factor(self, like: Tensor) -> Tensor:
+        draws = torch.rand(like.shape, device=like.device, generator=self.generator)
+        return draws.ge_(self.dropout).div_(1 - self.dropout).to(like.dtype)
+
+
+def _allocate(q: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
+    matrices, length, group, _ = q.shape
+    ends = [(start, min(start + _BLOCK, length)) for start in range(0, length, _BLOCK)]
+    scores = matrices * group * sum((end - start) * end for start, end in ends)
+    return torch.empty_like(q), q.new_empty(scores if keep else 0)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first_keys: Tensor | None,
+    dropout: float,
+    seed: Tensor | None,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
+    out, kept = _allocate(q, keep)
+    blocks = _Blocks(q, k, first_keys, dropout, seed)
+    for rows, keys, probabilities in blocks.walk(kept):
+        blocks.fill_probabilities(rows, keys, probabilities)
+        weights = probabilities * blocks.dropout_factor(probabilities) if dropout else probabilities
+        out[:, rows].flatten(1, 2).copy_(weights @ v[:, keys])
+    return out, kept
+
+
+def _backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first_keys: Tensor | None,
+    seed: Tensor | None,
+    kept: Tensor,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_q = torch.empty_like(q)
+    grad_k, grad_v = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
+    blocks = _Blocks(q, k, first_keys, dropout, seed)
+    for rows, keys, probabilities in blocks.walk(kept):
+        if not kept.numel():
+            blocks.fill_probabilities(rows, keys, probabilities)
+        grad_out = grad[:, rows].flatten(1, 2)
+        weights, grad_weights = probabilities, grad_out @ v[:, keys].mT
+        if dropout:
+            factor = blocks.dropout_factor(probabilities)
+            weights = probabilities * factor
+            grad_weights *= factor
+        grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, probabilities, -1, q.dtype)
+        grad_v[:, keys].add_(weights.mT @ grad_out)
+        grad_k[:, keys].add_(grad_scores.mT @ q[:, rows].flatten(1, 2), alpha=blocks.scale)
+        torch.mul(grad_scores @ k[:, keys], blocks.scale, out=grad_q[:, rows].flatten(1, 2))
+    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
+
+
+def _register(name: str, function: Any, shapes: Any) -> None:
+    # torch.library.custom_op would import the compiler, a second's work, also in runs that never compile.
+    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(name, "default", function)
+    torch.library.register_fake(name, shapes)
+
+
+_register("isotron::attention", _forward, lambda q, *rest: _allocate(q, rest[-1]))
+_register("isotron::attention_backward", _backward, lambda _, *rest: tuple(map(torch.empty_like, rest[:3])))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        first_keys: Tensor | None,
+        dropout: float,
+        seed: Tensor | None,
+        keep: bool,
+    ) -> Tensor:
+        out, kept = torch.ops.isotron.attention(q, k, v, first_keys, dropout, seed, keep)
+        ctx.save_for_backward(q, k, v, first_keys, seed, kept)
+        ctx.dropout = dropout
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = torch.ops.isotron.attention_backward(grad.contiguous(), *ctx.saved_tensors, ctx.dropout)
+        return *grads, None, None, None, None

@@ -1,0 +1,96 @@
+"""The modules that own parameters. Each declares its parameters' roles, and none initialises them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from isotron.config import Architecture
+from isotron.roles import Role
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+class Weighted(nn.Module):
+    """A weight with a role, and perhaps a bias."""
+
+    def __init__(self, shape: tuple[int, ...], role: Role, bias: bool = False) -> None:
+        super().__init__()
+        self.role = role
+        self.weight = nn.Parameter(torch.empty(shape, device="meta"))
+        self.bias = nn.Parameter(torch.empty(shape[0], device="meta")) if bias else None
+
+
+class Table(Weighted):
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight)
+
+
+class Linear(Weighted):
+    """Multiplies in the input's dtype, while the weight and its gradient stay fp32."""
+
+    def __init__(self, inputs: int, outputs: int, role: Role, bias: bool) -> None:
+        super().__init__((outputs, inputs), role, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
+class Norm(Weighted):
+    """RMSNorm or LayerNorm over the last dimension. It computes and returns fp32."""
+
+    def __init__(self, size: int, arch: Architecture) -> None:
+        super().__init__((size,), Role.GAIN, arch.parts.layer_norm and arch.bias)
+        self.centred = arch.parts.layer_norm
+        self.eps = arch.rms_norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()
+        if self.centred:
+            return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+        if x.is_cpu and not torch.compiler.is_compiling():
+            return _EagerRMSNorm.apply(x, self.weight, self.eps)
+        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+
+
+class _EagerRMSNorm(torch.autograd.Function):
+    """torch has no fused RMSNorm on the CPU, and autograd's version makes twice these passes over memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = torch.rsqrt(length.square() / x.shape[-1] + eps)
+        unit = x * scale
+        ctx.save_for_backward(unit, scale, gain)
+        return unit * gain
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        unit, scale, gain = ctx.saved_tensors
+        product = (grad * unit).reshape(-1, gain.numel())
+        along = (product @ gain).view(scale.shape)
+        grad_x = (grad * gain).addcmul_(unit, along, value=-1 / gain.numel()).mul_(scale)
+        return grad_x, product.sum(0), None
+
+
+class MLP(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        width, inner, bias = arch.hidden_size, arch.intermediate_size, arch.mlp_bias
+        self.gate_proj = Linear(width, inner, Role.HIDDEN, bias) if arch.parts.gated_mlp else None
+        self.up_proj = Linear(width, inner, Role.HIDDEN, bias)
+        self.down_proj = Linear(inner, width, Role.OUTPUT, bias)
+        self.activation = ACTIVATIONS[arch.hidden_act]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gate_proj is None:
+            return self.down_proj(self.activation(self.up_proj(x)))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))

@@ -1,0 +1,106 @@
+"""Cross-entropy straight from the hidden states, a chunk of tokens at a time.
+
+The full logits never exist. Each chunk's gradients are taken while its logits are at hand, so nothing is
+computed twice.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+IGNORED = -100
+"""The target of a position that has no loss."""
+
+_CUDA_ROW_MULTIPLE = 64  # Tensor cores are several times slower on other sizes.
+
+ChunkGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
+
+
+def chunk_tokens(device: torch.device, vocab_size: int) -> int:
+    """Enough rows for efficient products; on a CPU no more, so that small chunks stay in its cache."""
+    return 512 if device.type == "cpu" else max(1024, 2**29 // vocab_size // 1024 * 1024)
+
+
+def chunk_gradient(
+    logits: Tensor, targets: Tensor, weights: Tensor, vocab_size: int
+) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability, and the softmax times each row's weight, with zeros for the padding."""
+    log_probabilities = torch.log_softmax(logits[:, :vocab_size], -1, dtype=torch.float32)
+    chosen = log_probabilities.gather(1, targets)
+    weighted = log_probabilities.exp_().mul_(weights).to(logits.dtype)
+    padding = logits.shape[1] - vocab_size
+    return chosen, F.pad(weighted, (0, padding)) if padding else weighted
+
+
+def _compute_copy(head: Tensor, dtype: torch.dtype, multiple: int | None) -> Tensor:
+    """The head in the compute dtype. Only this copy is padded, so no parameter or file has spare rows."""
+    padding = -len(head) % (multiple or (_CUDA_ROW_MULTIPLE if head.is_cuda else 1))
+    return F.pad(head.to(dtype), (0, 0, 0, padding)) if padding else head.to(dtype)
+
+
+def _chunks(hidden: Tensor, vocab_size: int) -> Iterator[slice]:
+    size = chunk_tokens(hidden.device, vocab_size)
+    return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+@torch.no_grad()
+def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, row_multiple: int | None = None) -> Tensor:
+    """hidden: (tokens, width); head: (vocabulary, width); targets: (tokens,). The sum of the losses."""
+    matrix = _compute_copy(head, hidden.dtype, row_multiple)
+    sums = [
+        F.cross_entropy((hidden[rows] @ matrix.T)[:, : len(head)].float(), targets[rows], reduction="sum")
+        for rows in _chunks(hidden, len(head))
+    ]
+    return torch.stack(sums).sum()
+
+
+def scaled_loss(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    scale: Tensor,
+    gradient: ChunkGradient = chunk_gradient,
+    row_multiple: int | None = None,
+) -> Tensor:
+    """`summed_loss` times `scale`, with gradients. The scale enters before any rounding to 16 bits."""
+    return _ScaledLoss.apply(hidden, head, targets, scale, gradient, row_multiple)
+
+
+class _ScaledLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        scale: Tensor,
+        gradient: ChunkGradient,
+        row_multiple: int | None,
+    ) -> Tensor:
+        matrix = _compute_copy(head, hidden.dtype, row_multiple)
+        weights = (targets != IGNORED)[:, None] * scale
+        targets = targets.clamp(min=0)[:, None]
+        grad_hidden = torch.empty_like(hidden)
+        grad_head = head.new_empty(matrix.shape)
+        loss = head.new_zeros(())
+        for rows in _chunks(hidden, len(head)):
+            chosen, grad_logits = gradient(hidden[rows] @ matrix.T, targets[rows], weights[rows], len(head))
+            loss -= (chosen * weights[rows]).sum()
+            grad_logits.scatter_(1, targets[rows], (chosen.expm1() * weights[rows]).to(hidden.dtype))
+            torch.mm(grad_logits, matrix, out=grad_hidden[rows])
+            if hidden.dtype == head.dtype:
+                grad_head.addmm_(grad_logits.T, hidden[rows], beta=1 if rows.start else 0)
+            else:
+                (grad_head.add_ if rows.start else grad_head.copy_)(grad_logits.T @ hidden[rows])
+            del grad_logits  # Or it would live on beside the next chunk's.
+        ctx.grads = grad_hidden, grad_head[: len(head)]
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_head = ctx.grads
+        del ctx.grads  # As their only owner, autograd can add to them in place.
+        return grad_hidden.mul_(grad), grad_head.mul_(grad), None, None, None, None

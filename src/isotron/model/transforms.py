@@ -1,0 +1,39 @@
+"""Recomputation and compilation, applied to a finished model. Neither changes a parameter's name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+
+from isotron.model.decoder import Decoder
+from isotron.model.loss import chunk_gradient
+
+Forward = Callable[..., Tensor]
+
+
+def apply_transforms(model: Decoder, recompute: str, compiled: bool) -> None:
+    """Replace any earlier transforms. All blocks share one compiled graph."""
+    for block in model.layers.values():
+        plain = trained = partial(type(block).forward, block)
+        if recompute != "none":
+            trained = partial(_recomputed, plain, recompute == "selective")
+        step: Forward = torch.compile(trained, dynamic=False, fullgraph=True) if compiled else trained
+        block.forward = partial(_by_mode, step, plain)
+    model.chunk_gradient = torch.compile(chunk_gradient, dynamic=False) if compiled else chunk_gradient
+
+
+def _by_mode(trained: Forward, plain: Forward, *arguments: Any) -> Tensor:
+    """Validation and sampling have shapes of their own, which would each cost a compilation."""
+    return (trained if torch.is_grad_enabled() else plain)(*arguments)
+
+
+def _recomputed(forward: Forward, selective: bool, *arguments: Any) -> Tensor:
+    contexts = _keep_products if selective else noop_context_fn
+    return checkpoint(forward, *arguments, use_reentrant=False, context_fn=contexts)
+
+
+def _keep_products() -> Any:
+    return create_selective_checkpoint_contexts([torch.ops.aten.mm.default, torch.ops.aten.addmm.default])

@@ -1,0 +1,162 @@
+"""One optimizer step for a whole model: unscale, clip, skip if not finite, update.
+
+Every decision is a tensor on the device, so a step never waits for a GPU. The state is one flat
+dictionary keyed by parameter name, which is what a checkpoint stores.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from isotron.config import settled
+from isotron.config.schema import OptimizerConfig
+from isotron.optim.muon import muon_update
+from isotron.roles import Role
+
+_MUON_ROLES = (Role.HIDDEN, Role.OUTPUT)
+_FIRST_LOSS_SCALE = 2.0**16
+_STEPS_BEFORE_DOUBLING = 2000
+
+
+class Optimizer:
+    def __init__(
+        self, parameters: dict[str, Tensor], roles: dict[str, Role], config: OptimizerConfig, precision: str
+    ) -> None:
+        self.parameters, self.config, self.precision = parameters, config, precision
+        self.groups: dict[tuple[str, float], list[str]] = defaultdict(list)
+        """Parameter names by (rule, weight decay)."""
+        self.state: dict[str, Tensor] = {}
+        for name, parameter in parameters.items():
+            rule = "adamw" if config.name == "muon" and roles[name] not in _MUON_ROLES else config.name
+            decay = config.muon_weight_decay if rule == "muon" else config.weight_decay
+            self.groups[rule, 0.0 if roles[name] in config.no_decay else decay].append(name)
+            if rule == "adamw":
+                self.state[f"{name}.exp_avg"] = torch.zeros_like(parameter)
+                self.state[f"{name}.exp_avg_sq"] = torch.zeros_like(parameter)
+                self.state[f"{name}.step"] = parameter.new_zeros(())
+            elif rule == "muon" or config.momentum:
+                self.state[f"{name}.momentum"] = torch.zeros_like(parameter)
+        device = next(iter(parameters.values())).device
+        # The loss scale is stored in every precision, so that a resume may change the precision.
+        scalars = {"loss_scale": _FIRST_LOSS_SCALE, "steps_at_scale": 0.0, "skipped_in_a_row": 0.0}
+        self.state |= {name: torch.tensor(value, device=device) for name, value in scalars.items()}
+        self.loss_scale = self.state["loss_scale"] if precision == "fp16" else torch.ones((), device=device)
+        """What the loss is multiplied by before the backward pass. The step changes it in place."""
+
+    def rates(self, factor: float) -> dict[str, float | None]:
+        lr: float = settled(self.config.lr)
+        muon_lr = self.config.muon_lr * factor if self.config.name == "muon" else None
+        return {"lr": lr * factor, "muon_lr": muon_lr}
+
+    @torch.no_grad()
+    def step(self, factor: float) -> Tensor:
+        """Update at `factor` times the peak rates, and drop the gradients. Returns their unclipped norm."""
+        grads = {name: settled(parameter.grad) for name, parameter in self.parameters.items()}
+        norm = _global_norm(list(grads.values())) / self.loss_scale
+        finite = norm.isfinite()
+        divisor = self.loss_scale.clone()
+        if self.config.clip:
+            divisor *= ((norm + 1e-6) / self.config.clip).clamp(min=1)
+        lr: float = settled(self.config.lr) * factor
+        for (rule, decay), names in self.groups.items():
+            weights, group_grads = [self.parameters[name] for name in names], [grads[name] for name in names]
+            if rule == "adamw":
+                self._adamw(names, weights, group_grads, lr, decay, divisor, finite)
+                continue
+            torch._foreach_div_(group_grads, divisor)
+            if not (finite.is_cpu and finite):
+                for grad in group_grads:
+                    grad.nan_to_num_(0, 0, 0)
+            if rule == "sgd":
+                self._sgd(names, weights, group_grads, lr, decay, finite)
+                continue
+            muon_update(
+                weights,
+                group_grads,
+                self._slots(names, "momentum"),
+                rate=finite * (self.config.muon_lr * factor),
+                decay=decay,
+                blend=finite * (1 - self.config.muon_momentum),
+                momentum=self.config.muon_momentum,
+                dtype=torch.bfloat16 if self.precision == "bf16" else torch.float32,
+            )
+        self._record(finite)
+        self.drop_gradients()
+        return norm
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def _slots(self, names: list[str], slot: str) -> list[Tensor]:
+        return [self.state[f"{name}.{slot}"] for name in names]
+
+    def _adamw(
+        self,
+        names: list[str],
+        weights: list[Tensor],
+        grads: list[Tensor],
+        lr: float,
+        decay: float,
+        divisor: Tensor,
+        finite: Tensor,
+    ) -> None:
+        in_kernel = not divisor.is_mps  # There, the fused kernel neither divides nor skips.
+        if not in_kernel:
+            if not finite:
+                return
+            torch._foreach_div_(grads, divisor)
+        adamw(
+            weights,
+            grads,
+            self._slots(names, "exp_avg"),
+            self._slots(names, "exp_avg_sq"),
+            [],
+            self._slots(names, "step"),
+            fused=True,
+            grad_scale=divisor if in_kernel else None,
+            found_inf=(~finite).float() if in_kernel else None,
+            amsgrad=False,
+            beta1=self.config.betas[0],
+            beta2=self.config.betas[1],
+            lr=lr,
+            weight_decay=decay,
+            eps=self.config.eps,
+            maximize=False,
+        )
+
+    def _sgd(
+        self,
+        names: list[str],
+        weights: list[Tensor],
+        grads: list[Tensor],
+        lr: float,
+        decay: float,
+        finite: Tensor,
+    ) -> None:
+        torch._foreach_mul_(grads, finite.float())
+        if self.config.momentum:
+            buffers = self._slots(names, "momentum")
+            torch._foreach_mul_(buffers, torch.where(finite, self.config.momentum, 1.0))
+            torch._foreach_add_(buffers, grads)
+            grads = list(torch._foreach_mul(buffers, finite.float()))
+        torch._foreach_mul_(weights, 1 - finite * (lr * decay))
+        torch._foreach_add_(weights, grads, alpha=-lr)
+
+    def _record(self, finite: Tensor) -> None:
+        """Count skipped steps. In fp16, halve the loss scale at each, and double it after a quiet stretch."""
+        self.state["skipped_in_a_row"].add_(1).mul_(~finite)
+        if self.precision == "fp16":
+            quiet = self.state["steps_at_scale"].add_(1).mul_(finite)
+            doubles = quiet >= _STEPS_BEFORE_DOUBLING
+            self.loss_scale.mul_(torch.where(finite, 1.0 + doubles, 0.5))
+            quiet.mul_(~doubles)
+
+
+def _global_norm(grads: list[Tensor]) -> Tensor:
+    if grads[0].is_cpu:
+        # Over a whole large tensor, torch's CPU norm uses one thread and loses digits. By rows it does not.
+        grads = [torch.linalg.vector_norm(grad, dim=-1) for grad in grads]
+    return torch.nn.utils.get_total_norm(grads)
