@@ -2,9 +2,12 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable
 
 log = logging.getLogger("isotron")
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class IsotronError(Exception):
@@ -35,3 +38,8 @@ def some(names: Iterable[object], most: int = 3) -> str:
     words = [str(name) for name in names]
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
+
+
+def printable(text: str) -> str:
+    """Text that a terminal shows and does not obey: control characters become escapes."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -31,14 +31,14 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-_Number = BeforeValidator(_number)
-Count = Annotated[int, Field(ge=1), _Number]
-Whole = Annotated[int, Field(ge=0), _Number]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
-Ratio = Annotated[float, Field(ge=0, le=1), _Number]
-BelowOne = Annotated[float, Field(ge=0, lt=1), _Number]
-Share = Annotated[float, Field(gt=0, le=1), _Number]
+AsNumber = BeforeValidator(_number)
+Count = Annotated[int, Field(ge=1), AsNumber]
+Whole = Annotated[int, Field(ge=0), AsNumber]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), AsNumber]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), AsNumber]
+Ratio = Annotated[float, Field(ge=0, le=1), AsNumber]
+BelowOne = Annotated[float, Field(ge=0, lt=1), AsNumber]
+Share = Annotated[float, Field(gt=0, le=1), AsNumber]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 

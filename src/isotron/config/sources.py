@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from isotron.config.fields import Auto, Count, Positive, Section, Share, Text, Texts, as_list
+from isotron.config.fields import AsNumber, Auto, Count, Positive, Section, Share, Text, Texts, as_list
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
 
 
 class Source(Section):
     path: Text
-    """A file, a folder, a glob, or `python-stdlib`."""
+    """A file, a folder, a glob, a URL, a hub data set's name, `python-stdlib` or `random`."""
     name: Text | None = None
     """What reports call the source. By default, its path's last part."""
     weight: Positive | None = None
@@ -21,16 +21,30 @@ class Source(Section):
     """Needed only where the file's name and first bytes do not tell."""
     text_key: Text | None = None
     """The text column. By default `text`, `content`, `clean_content`, or the only text column."""
-    where: dict[str, Texts] = {}
+    where: dict[str, Texts] = Field(default={})
     """Keep only the records whose column holds this value, or one of these values."""
     fraction: Share = 1.0
-    """Keep this share of the documents, evenly spread."""
+    """Keep this share: of text, documents evenly spread; of tokens, the first ones."""
     delimiter: Text | None = None
     """The text between two documents in a plain file, or between two cells in a CSV file."""
     encoding: Text | None = None
     """A Python codec name. By default UTF-8, or else UTF-16 or Windows-1252 where that is evident."""
     skip_broken: bool = False
     """Skip and count broken records, instead of stopping at the first."""
+    stream: bool = False
+    """Read and tokenize while training, instead of beforehand."""
+    subset: Text | None = None
+    """Of a hub data set. By default, its default one."""
+    split: Text | None = None
+    """Of a hub data set or a `datasets` folder. By default `train`, or `validation` under `data.val`."""
+    revision: Text | None = None
+    """A hub data set's branch, tag or commit."""
+    token_bytes: Annotated[Literal[1, 2, 4], AsNumber] | None = None
+    """The width of an id, in a token file that does not record it. By default 2."""
+
+    def reading(self) -> str:
+        """The settings that decide what is read from the source's files."""
+        return self.model_dump_json(exclude={"path", "name", "weight"}, exclude_defaults=True)
 
 
 def _read_sources(value: Any) -> Any:
@@ -80,6 +94,8 @@ class DataConfig(Section):
     """Hold out up to 16 stretches across the source, or one at its end."""
     sequence_length: Count | Auto = "auto"
     """Tokens in one training sequence."""
+    mask_documents: bool = False
+    """Positions restart at each document, and attention stays inside it."""
     stages: tuple[Stage, ...] = ()
     """Blends that take over at later steps."""
 

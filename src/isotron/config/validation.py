@@ -54,6 +54,8 @@ def unknown_key(key: str) -> str:
             Stage.model_fields if re.fullmatch(r"data\.stages\[\d+]", section) else Source.model_fields
         )
         return f"{key} is not a key.{suggestion(last, names) or ' There are: ' + ', '.join(names) + '.'}"
+    if section == "data" and last in Source.model_fields:
+        return f"{key} is not a key. It belongs to a source, as in 'data.train={{path: PATH, {last}: VALUE}}'."
     siblings = [name for name in KEYS if name.startswith(f"{section}.")]
     elsewhere = [name for name in KEYS if name.endswith(f".{last}")]
     if elsewhere:

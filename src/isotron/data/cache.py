@@ -1,0 +1,75 @@
+"""The cache folder: its entries' names, their locks, and facts remembered about large files."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from isotron import atomic
+from isotron.errors import InputError, log
+
+VERSION = 1
+"""Of every entry's layout, and of the rules by which text becomes tokens."""
+
+_WORTH_REMEMBERING_BYTES = 2**26
+_SIGNATURE = "Signature: 8a477f597d28d172789f06886806bc55\n"  # Backup tools skip a folder with this tag.
+
+
+def cache_root() -> Path:
+    if given := os.environ.get("ISOTRON_CACHE"):
+        return Path(given).expanduser()
+    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "isotron"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def entry(kind: str, *key: object) -> Path:
+    """The path of what `key` determines. Its parent folder exists."""
+    folder = cache_root() / f"v{VERSION}" / kind
+    if not folder.is_dir():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            atomic.write_text(folder.parent / "CACHEDIR.TAG", _SIGNATURE)
+        except OSError as error:
+            raise InputError(
+                f"The cache folder {cache_root()} cannot be written: {error.strerror}. "
+                "Set ISOTRON_CACHE to a folder that can."
+            ) from None
+    return folder / digest(*key)
+
+
+@contextmanager
+def building(path: Path) -> Iterator[None]:
+    """Be the only process that works on an entry. A killed process's lock goes with it."""
+    lock = FileLock(f"{path}.lock")
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        log.info("Waiting for another process that is preparing the same data")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def remembered(path: Path, fact: str, compute: Callable[[], Any]) -> Any:
+    """A JSON value that takes a pass over a file, computed again only if the file is small or has changed."""
+    stat = path.stat()
+    if stat.st_size < _WORTH_REMEMBERING_BYTES:
+        return compute()
+    note = entry("facts", fact, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    try:
+        return json.loads(note.read_bytes())
+    except (OSError, ValueError):
+        atomic.write_text(note, json.dumps(value := compute()))
+        return value

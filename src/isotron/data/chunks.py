@@ -1,0 +1,109 @@
+"""A stream's chunks: about a megabyte of text each, tokenized once for all the processes that share a cache."""
+
+import io
+import json
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from isotron import atomic
+from isotron.config.sources import Source
+from isotron.data import cache
+from isotron.data.documents import Piece, pieces
+from isotron.data.encoding import Run, batched, encode_pieces
+from isotron.data.file import File
+from isotron.data.parts import Parts
+from isotron.data.reading import Reading
+from isotron.data.tokenizer import Tokenizer
+from isotron.seeds import derive_seed
+
+CHUNK_CHARACTERS = 2**20
+KEPT_CHUNKS = 64
+_LOCKS = 64
+_OPEN_PARTS = 8
+
+Address = tuple[int, int, int]
+"""The number of a file, of a part in it, and of a chunk in that."""
+_Walk = Iterator[tuple[int, list[Piece], bool, Counter[str]]]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    run: Run
+    last: bool
+    """Of its part."""
+    tally: dict[str, int]
+
+
+class Chunks:
+    def __init__(self, files: list[File], source: Source, tokenizer: Tokenizer) -> None:
+        self.files, self.source, self.tokenizer = files, source, tokenizer
+        self.parts = lru_cache(4 * _OPEN_PARTS)(lambda number: Parts(files[number], source))
+        versions = [(file.location, file.size, file.version or file.identity()) for file in files]
+        self.folder = cache.entry("streams", versions, source.reading(), tokenizer.fingerprint, CHUNK_CHARACTERS)
+        self.folder.mkdir(exist_ok=True)
+        self._walks: dict[tuple[int, int], tuple[int, _Walk]] = {}
+        """Each part that is being read: its next chunk's number, and the chunks from there on."""
+
+    def get(self, addresses: list[Address]) -> list[Chunk]:
+        """First those that no other process is working on, so that processes share the work."""
+        found: dict[Address, Chunk] = {}
+        for patience in (0, -1):
+            for address in addresses:
+                # A fixed set of locks, since a lock file can never be removed safely.
+                lock = FileLock(self.folder / f"{derive_seed(0, *address) % _LOCKS}.lock")
+                if address not in found:
+                    with suppress(Timeout), lock.acquire(timeout=patience):
+                        found[address] = self._load(address) or self._make(address)
+        return [found[address] for address in addresses]
+
+    def _path(self, address: Address) -> Path:
+        return self.folder / "{}-{}-{}.npz".format(*address)
+
+    def _load(self, address: Address) -> Chunk | None:
+        try:
+            with np.load(io.BytesIO(self._path(address).read_bytes())) as arrays:
+                return Chunk(Run(arrays["ids"], arrays["ends"]), *json.loads(arrays["facts"].item()))
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            return None
+
+    def _make(self, address: Address) -> Chunk:
+        place, number = address[:2], address[2]
+        reached, walk = self._walks.pop(place, (0, None))
+        if walk is None or reached > number:
+            walk = self._walk(*place)
+        _, batch, last, tally = next((item for item in walk if item[0] == number), (0, [], True, Counter()))
+        if not last:
+            self._walks[place] = number + 1, walk
+            if len(self._walks) > _OPEN_PARTS:
+                del self._walks[next(iter(self._walks))]
+        chunk = Chunk(encode_pieces(batch, self.tokenizer), last, dict(tally))
+        with atomic.new_file(self._path(address)) as scratch, scratch.open("wb") as file:
+            np.savez(file, ids=chunk.run.ids, ends=chunk.run.ends, facts=json.dumps([last, chunk.tally]))
+        self._prune()
+        return chunk
+
+    def _walk(self, file: int, part: int) -> _Walk:
+        reading = Reading(self.source)
+        phase = derive_seed(0, "fraction", file, part) / 2**63  # Or a part with few documents would give none.
+        batches = batched(pieces([self.parts(file)[part]], reading, self.tokenizer.encode, phase), CHUNK_CHARACTERS)
+        number, batch = 0, next(batches, [])
+        while True:
+            following = next(batches, None)
+            yield number, batch, following is None, reading.tally.copy()
+            reading.tally.clear()
+            if following is None:
+                return
+            number, batch = number + 1, following
+
+    def _prune(self) -> None:
+        with suppress(FileNotFoundError):  # Another process is pruning too.
+            for path in sorted(self.folder.glob("*.npz"), key=lambda path: path.stat().st_mtime_ns)[:-KEPT_CHUNKS]:
+                path.unlink()

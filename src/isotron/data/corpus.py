@@ -1,0 +1,191 @@
+"""Opens all of a config's data: the tokenizer, and each source as tokens or as a stream."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from isotron.config import Config
+from isotron.config.derive import with_vocabulary
+from isotron.config.sources import Source
+from isotron.data.chunks import Chunks
+from isotron.data.listing import is_local
+from isotron.data.origins import Origin, find_origins
+from isotron.data.reading import tally_sentences
+from isotron.data.stream import stream_fingerprint
+from isotron.data.texts import STREAM_SAMPLE_CHARACTERS, sample_texts, tokenized
+from isotron.data.token_files import llmc_flavour, nanogpt_alphabet, open_shard
+from isotron.data.token_rows import open_rows
+from isotron.data.tokenizer import Tokenizer
+from isotron.data.tokens import RandomIds, Shard, Survey, Tokens
+from isotron.data.vocabulary import LEARNED, character_tokenizer, fixed_tokenizer, learned_tokenizer
+from isotron.errors import InputError, notice
+
+_RANDOM_TOKENS = 2**44
+_RANDOM_VOCABULARY = 8192
+
+
+@dataclass(frozen=True)
+class Opened:
+    origin: Origin
+    content: Tokens | Chunks
+    survey: Survey
+    validation: "Opened | None" = None
+    """What came with the source as its validation part."""
+
+    @property
+    def count(self) -> int | None:
+        """Tokens, where they have an end that is known."""
+        return self.content.count if isinstance(self.content, Tokens) and self.origin.kind != "random" else None
+
+
+@dataclass(frozen=True)
+class Corpus:
+    config: Config
+    """With the vocabulary, the separator and absolute paths filled in."""
+    tokenizer: Tokenizer | None
+    train: dict[str, Opened]
+    """By `source_id`."""
+    val: list[Opened]
+
+    @property
+    def count(self) -> int | None:
+        counts = [opened.count for opened in self.train.values()]
+        return None if None in counts else sum(filter(None, counts))
+
+
+def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
+    """A resumed run passes its own tokenizer."""
+    config = with_absolute_paths(config)
+    train, val = find_origins(config.data)
+    origins = [*train.values(), *val]
+    _check_length(config, list(train.values()))
+    stated = _stated_vocabulary(origins)
+    tokenizer = tokenizer or _tokenizer(config, list(train.values()), val, stated)
+    if tokenizer:
+        config = with_vocabulary(config, tokenizer.size).updated({"tokenizer.separator": tokenizer.separator})
+    elif config.model.vocab_size is None and isinstance(stated, int):
+        config = with_vocabulary(config, stated)
+    elif config.model.vocab_size is None and any(origin.kind == "random" for origin in origins):
+        size = config.tokenizer.vocab_size
+        config = with_vocabulary(config, _RANDOM_VOCABULARY if size == "auto" else size)
+    opened = {key: _open(origin, config, tokenizer) for key, origin in train.items()}
+    held = [_open(origin, config, tokenizer) for origin in val]
+    if config.model.vocab_size is None:
+        every = [*opened.values(), *held, *(o.validation for o in opened.values() if o.validation)]
+        if not all(o.survey.whole for o in every):
+            raise InputError("model.vocab_size is needed, since the token files do not record it. Or name their tokenizer.")
+        config = with_vocabulary(config, 1 + max(o.survey.highest for o in every))
+        notice(f"The vocabulary is taken to end at the highest id, so model.vocab_size is {config.model.vocab_size:,}.")
+    return Corpus(config, tokenizer, opened, held)
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """So that a stored config works from any folder."""
+
+    def absolute(sources: tuple[Source, ...] | None) -> tuple[Source, ...] | None:
+        return sources and tuple(
+            s.model_copy(update={"path": str(Path(s.path).expanduser().absolute())}) if is_local(s.path) else s
+            for s in sources
+        )
+
+    data, name = config.data, config.tokenizer.name
+    stages = tuple(stage.model_copy(update={"train": absolute(stage.train)}) for stage in data.stages)
+    if name not in (*LEARNED, "bytes") and Path(name).expanduser().exists():
+        name = str(Path(name).expanduser().absolute())
+    paths = {"data.train": absolute(data.train), "data.val": absolute(data.val), "data.stages": stages}
+    return config.updated(paths | {"tokenizer.name": name})
+
+
+def _check_length(config: Config, origins: list[Origin]) -> None:
+    endless = next((origin for origin in origins if origin.kind in ("stream", "random")), None)
+    if endless and not (config.train.steps or config.train.tokens):
+        raise InputError(
+            f"{endless.key}: the size of {endless.name} is not known in advance, so epochs cannot be counted. "
+            "Give the run's length as train.steps or train.tokens."
+        )
+
+
+def _stated_vocabulary(origins: list[Origin]) -> list[str] | int | None:
+    """What token files say of it: nanoGPT's characters, or a size."""
+    found = []
+    for origin in (origin for origin in origins if origin.kind == "tokens"):
+        flavour = llmc_flavour(origin.files[0])
+        found.append(flavour.vocab_size if flavour else nanogpt_alphabet(origin.files[0], origin.listing))
+    alphabets = [item for item in found if isinstance(item, list)]
+    if any(alphabet != alphabets[0] for alphabet in alphabets):
+        raise InputError("data: the meta.pkl files of two sources give their ids different characters.")
+    return alphabets[0] if alphabets else max((item for item in found if isinstance(item, int)), default=None)
+
+
+def _tokenizer(config: Config, train: list[Origin], val: list[Origin], stated: list[str] | int | None) -> Tokenizer | None:
+    settings = config.tokenizer
+    if settings.name not in LEARNED:
+        return fixed_tokenizer(settings)
+    if isinstance(stated, list):
+        return character_tokenizer(stated, settings.separator)
+    texts = [origin for origin in train + val if origin.kind in ("text", "stream")]
+    if not texts:
+        return None
+    if ready := next((origin for origin in train + val if origin.kind in ("tokens", "rows")), None):
+        raise InputError(
+            f"tokenizer.name: {ready.name} holds tokens and {texts[0].name} holds text, so a new {settings.name} "
+            "tokenizer would give ids two meanings. Name the tokenizer that made the tokens."
+        )
+    streams = [origin for origin in texts if origin.kind == "stream"]
+    if settings.name == "chars" and streams:
+        raise InputError("tokenizer.name: chars must see all the text first, which a stream prevents. Use bytes.")
+    if settings.name == "bpe":
+        texts = [origin for origin in texts if origin.key != "data.val"] or texts
+    key = [[o.source.reading(), *((f.location, f.size, f.version) for f in o.files)] if o in streams else o.identity for o in texts]
+    scale = max(1, sum(file.size for origin in streams for file in origin.files) / STREAM_SAMPLE_CHARACTERS)
+    tokenizer = learned_tokenizer(settings, lambda: sample_texts(texts), key, config.model.vocab_size, scale)
+    if settings.name == "bpe" and isinstance(settings.vocab_size, int) and tokenizer.size < settings.vocab_size:
+        notice(f"tokenizer.vocab_size: the text has only enough pairs for {tokenizer.size:,} tokens.")
+    return tokenizer
+
+
+def _open(origin: Origin, config: Config, tokenizer: Tokenizer | None) -> Opened:
+    source, vocab_size = origin.source, config.model.vocab_size
+    separator = tokenizer.separator_id if tokenizer else _separator_id(origin, config)
+    if origin.kind == "random":
+        ids = RandomIds(tokenizer.size if tokenizer else vocab_size or _RANDOM_VOCABULARY)
+        random = Tokens([Shard(origin.name, _RANDOM_TOKENS, lambda: ids)], separator or 0)
+        return Opened(origin, random, Survey("random", 0, True))
+    if origin.kind == "stream":
+        assert tokenizer
+        chunks = Chunks(origin.files, source, tokenizer)
+        return Opened(origin, chunks, Survey(stream_fingerprint(chunks), 0, False))
+    if origin.kind == "text":
+        assert tokenizer
+        shard, tally = tokenized(origin, tokenizer)
+        tokens = Tokens([shard], separator)
+    else:
+        shards, tally = [], {}
+        for file in origin.files:
+            more, counts = open_rows(file, source) if origin.kind == "rows" else ([open_shard(file, source, origin.listing)], {})
+            shards += more
+            tally = {kind: tally.get(kind, 0) + counts.get(kind, 0) for kind in tally | counts}
+        tokens = Tokens(shards, separator, source.fraction)
+    for sentence in tally_sentences(origin.name, tally).values():
+        notice(sentence)
+    if config.data.mask_documents and not tokens.knows_documents:
+        raise InputError(
+            f"data.mask_documents: {origin.name} does not record where its documents end. "
+            "Name its tokenizer, or give the separator's id as tokenizer.separator."
+        )
+    tokens.vocab_size = vocab_size
+    validation = None
+    if origin.listing.validation and config.data.val is None:
+        listing = replace(origin.listing, files=origin.listing.validation, validation=[])
+        validation = _open(replace(origin, listing=listing, source=source.model_copy(update={"fraction": 1.0})), config, tokenizer)
+    return Opened(origin, tokens, tokens.survey(), validation)
+
+
+def _separator_id(origin: Origin, config: Config) -> int | None:
+    """For tokens that come without a tokenizer."""
+    given = config.tokenizer.separator
+    if given == "auto":
+        flavour = llmc_flavour(origin.files[0]) if origin.kind == "tokens" else None
+        return flavour.separator if flavour else None
+    if given is not None and not given.isdecimal():
+        raise InputError(f"tokenizer.separator: with no tokenizer it must be an id, not {given}.")
+    return None if given is None else int(given)

@@ -1,0 +1,44 @@
+"""Pieces of text to runs of token ids, with a separator after each document."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isotron.data.documents import Piece
+from isotron.data.tokenizer import Tokenizer
+
+
+class Run(NamedTuple):
+    """Consecutive tokens."""
+
+    ids: NDArray[np.uint32]
+    ends: NDArray[np.int64]
+    """Where documents end, counted from the run's start."""
+    counted: NDArray[np.bool_] | None = None
+
+
+def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
+    """Lists of about that size, which end with a document unless it is far longer."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text) + 16  # An encoding has a cost of its own, however short its text.
+        if size >= (characters if piece.last else 2 * characters):
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> Run:
+    ids, counts = tokenizer.encode_many([piece.text for piece in pieces])
+    lengths, skips = np.array(counts, np.int64), np.array([piece.skip for piece in pieces], np.int64)
+    if skips.any():
+        starts = np.cumsum(lengths) - lengths
+        ids = np.delete(ids, np.concatenate([np.arange(skips[i]) + starts[i] for i in skips.nonzero()[0]]))
+    ends = np.cumsum(lengths - skips)[np.array([piece.last for piece in pieces], bool)]
+    if tokenizer.separator_id is None:
+        return Run(ids, ends)
+    return Run(np.insert(ids, ends, tokenizer.separator_id), ends + np.arange(1, len(ends) + 1))

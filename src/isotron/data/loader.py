@@ -1,0 +1,193 @@
+"""The global batch of each step: the stage's blend of sources, as a function of one small cursor."""
+
+import math
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isotron.config import Config, settled
+from isotron.data.chunks import Chunks
+from isotron.data.corpus import Corpus, Opened
+from isotron.data.order import blend_counts
+from isotron.data.origins import source_id
+from isotron.data.reading import tally_sentences
+from isotron.data.stream import Stream
+from isotron.data.tokens import Rows, Tokens
+from isotron.data.windows import Epochs, HeldOut, State, held_out, window_count
+from isotron.errors import InputError
+from isotron.seeds import derive_seed
+
+IGNORED = -100
+_RANDOM_HELD_OUT = 8
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The position after a step. It is the same on every rank."""
+
+    step: int = 0
+    blended: int = 0
+    """Sequences since the stage began."""
+    sources: dict[str, State] = field(default_factory=dict)
+    """By fingerprint, so that a source carries on wherever it is moved or listed."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Each array is (rows, length)."""
+
+    ids: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    positions: NDArray[np.int64] | None
+    """None where each row is one sequence, counted from 0."""
+    sources: list[str]
+    """Each row's."""
+
+    @classmethod
+    def of(cls, rows: Rows, sources: list[str]) -> "Batch":
+        positions = None
+        if rows.starts is not None:
+            columns = np.arange(rows.ids.shape[1] - 1)
+            positions = columns - np.maximum.accumulate(rows.starts[:, :-1] * columns, axis=1)
+        return cls(rows.ids[:, :-1].copy(), np.where(rows.counted[:, 1:], rows.ids[:, 1:], IGNORED), positions, sources)
+
+
+@dataclass(frozen=True)
+class Supply:
+    name: str
+    key: str
+    sequences: Epochs | Stream
+    size: int | None
+    """Sequences in an epoch, where that is known."""
+
+
+@dataclass(frozen=True)
+class Blend:
+    name: str | None
+    start_step: int
+    supplies: list[Supply]
+    weights: list[int]
+
+
+class Loader:
+    def __init__(self, corpus: Corpus, config: Config) -> None:
+        self.config, self.length = config, settled(config.data.sequence_length)
+        self.batch_size: int = settled(config.train.batch_size)
+        self.validation = [self._whole(o.origin.name, o.content) for o in corpus.val if isinstance(o.content, Tokens)]
+        by_id: dict[str, Supply] = {}
+        for name, opened in corpus.train.items():
+            twins = sum(supply.key.startswith(opened.survey.fingerprint) for supply in by_id.values())
+            by_id[name] = self._supply(opened, opened.survey.fingerprint + "+" * twins)
+        self.supplies = list(by_id.values())
+        self.blends = []
+        for stage in config.data.timeline():
+            supplies = [by_id[source_id(source)] for source in stage.train]
+            weights = _whole_weights([source.weight for source in stage.train], supplies)
+            self.blends.append(Blend(stage.name, stage.start_step, supplies, weights))
+
+    def blend_at(self, step: int) -> Blend:
+        return next(blend for blend in reversed(self.blends) if blend.start_step <= step)
+
+    def batches(self, cursor: Cursor, last_step: int) -> Generator[tuple[Batch, Cursor], None, None]:
+        """Each step's batch after the cursor's, with the cursor that follows it."""
+        try:
+            while cursor.step < last_step:
+                rows = Rows.blank(self.batch_size, self.length, self.config.data.mask_documents)
+                sources, cursor = self._advance(cursor, 1, rows)
+                yield Batch.of(rows, sources), cursor
+        finally:
+            self.close()
+
+    def seek(self, cursor: Cursor, step: int, streams: bool = True) -> Cursor:
+        """The cursor after a later step. This takes no time, except that streams are read up to there."""
+        while cursor.step < step:
+            until = min([step, *(b.start_step - 1 for b in self.blends if b.start_step - 1 > cursor.step)])
+            cursor = self._advance(cursor, until - cursor.step, None, streams)[1]
+        return cursor
+
+    def held_out_batches(self, held: HeldOut, size: int) -> Iterator[Batch]:
+        starts = held.starts(self.length, self.config.eval.sequences)
+        for first in range(0, len(starts), size):
+            group = starts[first : first + size]
+            rows = Rows.blank(len(group), self.length, self.config.data.mask_documents)
+            for row, start in enumerate(group):
+                held.tokens.fill(rows, row, start)
+            yield Batch.of(rows, [held.name] * len(group))
+
+    def news(self, cursor: Cursor) -> dict[str, str]:
+        """What the streams have met so far, by a label that stays the same as the counts rise."""
+        sentences = {}
+        for supply in self.supplies:
+            state = cursor.sources.get(supply.key, {})
+            sentences |= tally_sentences(supply.name, state.get("tally", {}))
+            if state.get("pass"):
+                sentences[f"{supply.name} pass"] = f"{supply.name} has been read to its end, and repeats: this is pass {state['pass'] + 1}."
+        return sentences
+
+    def close(self) -> None:
+        for supply in self.supplies:
+            if isinstance(supply.sequences, Stream):
+                supply.sequences.close()
+
+    def _advance(self, cursor: Cursor, steps: int, rows: Rows | None, streams: bool = True) -> tuple[list[str], Cursor]:
+        blend = self.blend_at(cursor.step + 1)
+        before = 0 if blend.start_step == cursor.step + 1 else cursor.blended
+        after = before + steps * self.batch_size
+        states, sources = dict(cursor.sources), list[str]()
+        for supply, low, high in zip(blend.supplies, *(blend_counts(blend.weights, n) for n in (before, after)), strict=True):
+            state = states.get(supply.key, {})
+            if streams or isinstance(supply.sequences, Epochs):
+                states[supply.key] = supply.sequences.take(state, high - low, rows, len(sources))
+            else:
+                states[supply.key] = {"taken": state.get("taken", 0) + high - low}
+            sources += [supply.name] * (high - low if rows else 0)
+        return sources, Cursor(cursor.step + steps, after, states)
+
+    def _supply(self, opened: Opened, key: str) -> Supply:
+        data, origin, content = self.config.data, opened.origin, opened.content
+        seed, holding = derive_seed(self.config.run.seed, "data", key), data.val is None and not opened.validation
+        if isinstance(content, Chunks):
+            stream = Stream(origin.name, content, self.length, seed, data if holding else None)
+            if stream.held_out:
+                self.validation.append(self._whole(origin.name, stream.held_out, fewest=2))
+            return Supply(origin.name, key, stream, None)
+        windows = window_count(content.count, self.length)
+        if windows < 1 + holding:
+            needs = "one sequence for training and one for validation need" if holding else "one sequence needs"
+            raise InputError(
+                f"{origin.key}: {origin.source.path} holds {content.count:,} tokens, but {needs} "
+                f"{(1 + holding) * self.length + 1:,}. Add text or lower data.sequence_length."
+            )
+        held = []
+        if holding:
+            held = [range(windows - _RANDOM_HELD_OUT, windows)] if opened.count is None else held_out(windows, self.length, data)
+            self.validation.append(HeldOut(origin.name, content, held))
+        elif opened.validation and isinstance(opened.validation.content, Tokens):
+            self.validation.append(self._whole(origin.name, opened.validation.content))
+        epochs = Epochs(content, self.length, held, seed)
+        return Supply(origin.name, key, epochs, opened.count and epochs.size)
+
+    def _whole(self, name: str, tokens: Tokens, fewest: int | None = None) -> HeldOut:
+        """All of a validation source. Its last sequence is padded."""
+        if tokens.count < (fewest or self.length + 1):
+            raise InputError(
+                f"data.val: {name} holds {tokens.count:,} tokens for validation, but one sequence needs "
+                f"{self.length + 1:,}. Add text or lower data.sequence_length."
+            )
+        windows = -(-(tokens.count - 1) // self.length)
+        return HeldOut(name, tokens, [range(_RANDOM_HELD_OUT if tokens.count >= 2**44 else windows)])
+
+
+def _whole_weights(given: list[float | None], supplies: list[Supply]) -> list[int]:
+    if len(given) == 1:
+        return [1]
+    if given[0] is None:
+        if endless := next((supply for supply in supplies if supply.size is None), None):
+            raise InputError(f"data: the size of {endless.name} is not known, so its blend needs a weight for each source.")
+        return [supply.size or 0 for supply in supplies]
+    fractions = [Fraction(str(weight)) for weight in given]
+    scale = math.lcm(*(fraction.denominator for fraction in fractions))
+    return [int(fraction * scale) for fraction in fractions]

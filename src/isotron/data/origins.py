@@ -1,0 +1,123 @@
+"""Finds each source's files and what they hold, before anything is tokenized."""
+
+import codecs
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from isotron.config.sources import DataConfig, Source
+from isotron.data.columns import TOKENS
+from isotron.data.documents import first_selection
+from isotron.data.file import File
+from isotron.data.formats import detect_format
+from isotron.data.listing import RANDOM, Listing, list_files
+from isotron.data.reading import Part, Reading
+from isotron.errors import InputError, notice, some
+
+Kind = Literal["text", "stream", "rows", "tokens", "random"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    key: str
+    """The config key that messages name."""
+    name: str
+    source: Source
+    listing: Listing
+    kind: Kind
+
+    @property
+    def files(self) -> list[File]:
+        return self.listing.files
+
+    @cached_property
+    def identity(self) -> list[object]:
+        """Of the content and of how it is read, but not of where it lies."""
+        return [self.source.reading(), *((file.identity(), file.suffix) for file in self.files)]
+
+
+def source_id(source: Source) -> str:
+    """Equal for one source in two stages, whatever its weights."""
+    return f"{Path(source.path).absolute()} {source.reading()}"
+
+
+def find_origins(data: DataConfig) -> tuple[dict[str, Origin], list[Origin]]:
+    """The training sources by `source_id`, and the validation sources."""
+    if not data.timeline():
+        raise InputError("data.train is not set. Name some text, as in: isotron train data.train=notes/")
+    train: dict[str, Origin] = {}
+    for stage in data.timeline():
+        key = "data.train" if stage.train is data.train else "data.stages"
+        for source in stage.train:
+            if source_id(source) not in train:
+                train[source_id(source)] = _find(key, source, [origin.name for origin in train.values()])
+    val: list[Origin] = []
+    for source in data.val or ():
+        val.append(_find("data.val", source, [origin.name for origin in val]))
+    return {key: _without(origin, val) for key, origin in train.items()}, val
+
+
+def _find(key: str, source: Source, taken: list[str]) -> Origin:
+    try:
+        if source.encoding:
+            "".encode(codecs.lookup(source.encoding).name)
+    except LookupError:
+        raise InputError(f"{key}: {source.encoding} is not a text encoding that Python knows.") from None
+    try:
+        listing = Listing([], [], {}) if source.path == RANDOM else list_files(source, key == "data.val")
+        kind = _kind(source, listing) if listing.files else "random"
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+    if source.stream and kind == "text" and key != "data.val":
+        kind = "stream"
+    elif source.stream and key != "data.val" and any(file.fetch for file in listing.files):
+        raise InputError(f"{key}: {source.path} holds tokens, which are not streamed. Without stream, they are downloaded once.")
+    _say_what_is_idle(key, source, kind, {detect_format(file, source) for file in listing.files[:100]})
+    words = [word for word in source.path.split("?")[0].replace("\\", "/").split("/") if word.strip(".")]
+    base = source.name or next((word for word in reversed(words) if "*" not in word), "data")
+    name = next(n for n in (base, *(f"{base} ({i})" for i in range(2, len(taken) + 2))) if n not in taken)
+    return Origin(key, name, source, listing, kind)
+
+
+def _kind(source: Source, listing: Listing) -> Kind:
+    first = next((file for file in listing.files if file.size), listing.files[0])
+    if detect_format(first, source) == "tokens":
+        if source.where:
+            raise InputError(f"{first} holds tokens, which have no columns for `where` to filter by.")
+        return "tokens"
+    selection = first_selection(Part(first), Reading(source))
+    if TOKENS in selection.offered and not selection.is_tokens and not source.text_key:
+        notice(f"{first} has {TOKENS} too. Its text is used; text_key: {TOKENS} would use the ids.")
+    return "rows" if selection.is_tokens else "text"
+
+
+def _say_what_is_idle(key: str, source: Source, kind: Kind, formats: set[str | None]) -> None:
+    idle = {
+        "stream": kind != "stream",
+        "token_bytes": kind != "tokens",
+        "text_key": formats <= {"text", "tokens"},
+        "delimiter": not formats & {"text", "csv", "tsv"},
+        "encoding": formats <= {"parquet", "arrow", "tokens"},
+        "skip_broken": formats <= {"tokens"},
+        "weight": key == "data.val",
+    }
+    for setting in (name for name in idle if idle[name] and getattr(source, name)):
+        notice(f"{key}: {setting} has no effect on {source.path}.")
+
+
+def _without(origin: Origin, val: list[Origin]) -> Origin:
+    """A validation file that lies in a training folder is not trained on."""
+
+    def place(file: File) -> str:
+        return file.location if file.fetch else str(Path(file.location).resolve())
+
+    held = {place(file) for other in val if other.source.where == origin.source.where for file in other.files}
+    shared = {file for file in origin.files if place(file) in held} if held else set()
+    if not shared:
+        return origin
+    if len(shared) == len(origin.files):
+        notice(f"data.val: {origin.name} is trained on too, so the validation loss says nothing of unseen text.")
+        return origin
+    notice(f"In data.val, and so not trained on: {some(sorted(file.path.name for file in shared))}.")
+    return replace(origin, listing=replace(origin.listing, files=[f for f in origin.files if f not in shared]))

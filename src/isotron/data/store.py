@@ -1,0 +1,109 @@
+"""The token cache: one entry for a source, written once, by one process, which may be killed and go on.
+
+An entry is a folder with `ids` (unsigned, little-endian), `ends` (int64, one a document), perhaps `counted`
+(a byte a token), and `state.json`, which says how much of them is valid and whether that is all.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from isotron import atomic
+from isotron.data import cache
+from isotron.data.encoding import Run
+from isotron.data.tokens import Shard, mapped
+from isotron.errors import log, notice
+
+SECONDS_BETWEEN_COMMITS = 2.0
+
+
+@dataclass
+class _State:
+    token_bytes: int
+    with_mask: bool
+    runs: int = 0
+    tokens: int = 0
+    documents: int = 0
+    complete: bool = False
+    tally: dict[str, int] = field(default_factory=dict)
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {"ids": self.tokens * self.token_bytes, "ends": self.documents * 8}
+        return sizes | ({"counted": self.tokens} if self.with_mask else {})
+
+
+def token_width(vocab_size: int) -> int:
+    return 1 if vocab_size <= 2**8 else 2 if vocab_size <= 2**16 else 4
+
+
+def stored(
+    key: object,
+    origin: str,
+    runs_after: Callable[[int], Iterator[Run]],
+    tally: dict[str, int],
+    token_bytes: int,
+    with_mask: bool = False,
+) -> tuple[Shard, dict[str, int]]:
+    """`runs_after(n)` yields all the runs but the first n, and fills `tally` as it reads."""
+    folder = cache.entry("tokens", key)
+    state = _read_state(folder, quiet=True)
+    if not (state and state.complete):
+        with cache.building(folder):
+            state = _read_state(folder, quiet=False) or _State(token_bytes, with_mask)
+            if not state.complete:
+                if state.tokens:
+                    log.info("Going on with %s after %s tokens", origin, f"{state.tokens:,}")
+                _write(folder, state, runs_after(state.runs), tally)
+    ids = mapped(folder / "ids", f"<u{state.token_bytes}", state.tokens)
+    counted = mapped(folder / "counted", "?", state.tokens) if state.with_mask else None
+    return Shard(origin, state.tokens, ids, mapped(folder / "ends", "<i8", state.documents), counted), state.tally
+
+
+def _read_state(folder: Path, quiet: bool) -> _State | None:
+    if not (folder / "state.json").exists():
+        return None
+    try:
+        state = _State(**json.loads((folder / "state.json").read_bytes()))
+        if all((folder / name).stat().st_size >= size for name, size in state.sizes().items()):
+            return state
+    except (OSError, ValueError, TypeError):
+        pass
+    if not quiet:
+        notice(f"The cache entry {folder} is damaged, and is made again.")
+        (folder / "state.json").unlink()
+    return None
+
+
+def _write(folder: Path, state: _State, runs: Iterator[Run], tally: dict[str, int]) -> None:
+    folder.mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("ab")) for name in state.sizes()}
+        for name, size in state.sizes().items():
+            files[name].truncate(size)
+
+        def commit() -> float:
+            for file in files.values():
+                file.flush()
+                os.fsync(file.fileno())
+            atomic.write_text(folder / "state.json", json.dumps(asdict(state)))
+            return time.monotonic()
+
+        committed = time.monotonic()
+        for run in runs:
+            files["ids"].write(run.ids.astype(f"<u{state.token_bytes}").data)
+            files["ends"].write((run.ends + state.tokens).astype("<i8").data)
+            if state.with_mask:
+                files["counted"].write((np.ones(len(run.ids), bool) if run.counted is None else run.counted).data)
+            state.runs += 1
+            state.tokens += len(run.ids)
+            state.documents += len(run.ends)
+            if time.monotonic() - committed > SECONDS_BETWEEN_COMMITS:
+                committed = commit()
+        state.complete, state.tally = True, dict(tally)
+        commit()

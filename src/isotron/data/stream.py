@@ -1,0 +1,176 @@
+"""A source that is tokenized while it is trained on.
+
+A fixed number of lanes each read a seeded sequence of files and of parts in them. A round takes chunks from
+all the lanes, cuts them into sequences and shuffles those. The state is the lanes' positions at the start
+of the round, the tokens left over from the round before, and how many of the round's sequences are taken.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from isotron.config.sources import DataConfig
+from isotron.data import cache
+from isotron.data.background import prefetched
+from isotron.data.chunks import Address, Chunks
+from isotron.data.encoding import Run
+from isotron.data.order import shuffled
+from isotron.data.tokens import Rows, Shard, Tokens
+from isotron.data.windows import AUTO_MOST_TOKENS, AUTO_SHARE, State, window_count
+from isotron.errors import InputError
+from isotron.seeds import derive_seed
+
+LANES = 4
+ROUND_TOKENS = 2**19
+_MOST_TURNS = 64
+_MOST_HELD_CHUNKS = 16
+_BYTES_A_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class _Round:
+    start: dict[str, Any]
+    after: dict[str, Any]
+    tokens: Tokens
+    size: int
+
+
+def stream_fingerprint(chunks: Chunks) -> str:
+    """The files' sizes and the first tokens, which stay the same when the corpus moves."""
+    first = hashlib.sha256(chunks.get([(0, 0, 0)])[0].run.ids.tobytes()).hexdigest() if chunks.parts(0).count else ""
+    return cache.digest([file.size for file in chunks.files], chunks.source.reading(), first)[:16]
+
+
+class Stream:
+    def __init__(self, name: str, chunks: Chunks, length: int, seed: int, holding: DataConfig | None) -> None:
+        self.name, self.chunks, self.length, self.seed = name, chunks, length, seed
+        # With fewer files than lanes, each file's parts are dealt into several shares.
+        self._shares_a_file = -(-LANES // len(chunks.files))
+        self._held: dict[Address, int] = {}
+        self.held_out = self._hold_out(holding) if holding else None
+        self._round: _Round | None = None
+        self._rounds: Generator[_Round, None, None] | None = None
+
+    def take(self, state: State, count: int, rows: Rows | None, first_row: int) -> State:
+        """The state after `count` more sequences, which go into `rows` unless that is None."""
+        if count == 0:
+            return state
+        start = state.get("round") or {"number": 0, "pass": 0, "dealt": 0, "lanes": [], "ids": [], "ends": [], "tally": {}, "tokens": 0}
+        used, current = state.get("used", 0), self._round_at(start)
+        for row in range(first_row, first_row + count):
+            while used >= current.size:
+                used, current = 0, self._round_at(current.after)
+            if rows:
+                seed = derive_seed(self.seed, "round", current.start["number"])
+                current.tokens.fill(rows, row, shuffled(used, current.size, seed) * self.length)
+            used += 1
+        facts = {"pass": current.after["pass"], "tally": current.after["tally"]}
+        return {"taken": state.get("taken", 0) + count, "round": current.start, "used": used} | facts
+
+    def close(self) -> None:
+        if self._rounds:
+            self._rounds.close()
+        self._round = self._rounds = None
+
+    def _round_at(self, start: dict[str, Any]) -> _Round:
+        if self._round and self._round.start == start:
+            return self._round
+        if not (self._round and self._rounds and self._round.after == start):
+            self.close()
+            self._rounds = prefetched(self._rounds_from(start), 1)
+        self._round = next(self._rounds)
+        return self._round
+
+    def _rounds_from(self, start: dict[str, Any]) -> Iterator[_Round]:
+        while True:
+            state = start | {"number": start["number"] + 1, "tally": Counter(start["tally"])}
+            runs = [Run(np.array(start["ids"], np.uint32), np.array(start["ends"], np.int64))]
+            for turn in range(_MOST_TURNS):
+                if not self._deal(state):
+                    if turn:
+                        break  # A round never holds two passes.
+                    self._check_size(state)
+                    state |= {"pass": state["pass"] + 1, "dealt": 0}
+                    self._deal(state)
+                runs += self._turn(state)
+                if sum(len(run.ids) for run in runs) >= ROUND_TOKENS:
+                    break
+            # A chunk may end inside a long document, which must not seem to go on in the next lane's chunk.
+            ids, ends = _joined([runs[0], *(Run(run.ids, np.append(run.ends, len(run.ids))) for run in runs[1:])])
+            size = window_count(len(ids), self.length)
+            rest = size * self.length
+            state |= {"ids": ids[rest:].tolist(), "ends": (ends[ends > rest] - rest).tolist(), "tally": dict(state["tally"])}
+            yield _Round(start, state, self._tokens(ids, ends), size)
+            start = state
+
+    def _deal(self, state: dict[str, Any]) -> bool:
+        """Give idle lanes the pass's next shares. A lane is [share, part's rank in the share, chunk]."""
+        lanes = [lane for lane in state["lanes"] if self._address(state["pass"], lane)]
+        while len(lanes) < LANES and state["dealt"] < len(self.chunks.files) * self._shares_a_file:
+            if self._address(state["pass"], lane := [state["dealt"], 0, 0]):
+                lanes.append(lane)
+            state["dealt"] += 1
+        state["lanes"] = lanes
+        return bool(lanes)
+
+    def _address(self, current_pass: int, lane: list[int]) -> Address | None:
+        """None once the lane has read all of its share."""
+        (share, rank, chunk), files = lane, len(self.chunks.files)
+        file = shuffled(share % files, files, derive_seed(self.seed, "files", current_pass))
+        position, parts = rank * self._shares_a_file + share // files, self.chunks.parts(file).count
+        if position >= parts:
+            return None
+        return file, shuffled(position, parts, derive_seed(self.seed, "parts", current_pass, file)), chunk
+
+    def _turn(self, state: dict[str, Any]) -> list[Run]:
+        addresses: list[Any] = [self._address(state["pass"], lane) for lane in state["lanes"]]
+        lanes, runs = [], []
+        for (share, rank, number), address, chunk in zip(state["lanes"], addresses, self.chunks.get(addresses), strict=True):
+            lanes.append([share, rank + 1, 0] if chunk.last else [share, rank, number + 1])
+            held = self._held.get(address, 0)
+            runs.append(Run(chunk.run.ids[held:], chunk.run.ends[chunk.run.ends > held] - held))
+            if state["pass"] == 0:
+                state["tally"].update(chunk.tally)
+                state["tokens"] += len(runs[-1].ids)
+        state["lanes"] = lanes
+        return runs
+
+    def _check_size(self, state: dict[str, Any]) -> None:
+        if state["tokens"] <= self.length:
+            raise InputError(
+                f"{self.name} holds {state['tokens']:,} tokens for training, but one sequence needs "
+                f"{self.length + 1:,}. Add text or lower data.sequence_length."
+            )
+
+    def _hold_out(self, config: DataConfig) -> Tokens:
+        """The first documents of the first parts, at most half of each chunk. Training then skips them."""
+        files = self.chunks.files
+        expected = sum(file.size for file in files) * self.chunks.source.fraction / _BYTES_A_TOKEN
+        share = config.val_fraction
+        wanted = max(self.length + 1, round(min(expected * AUTO_SHARE, AUTO_MOST_TOKENS / 4) if share == "auto" else expected * share))
+        spread = [index * len(files) // min(len(files), _MOST_HELD_CHUNKS) for index in range(min(len(files), _MOST_HELD_CHUNKS))]
+        addresses = ((file, part, 0) for part in range(_MOST_HELD_CHUNKS) for file in spread if part < self.chunks.parts(file).count)
+        runs = [Run(np.empty(0, np.uint32), np.empty(0, np.int64))]
+        for _, address in zip(range(_MOST_HELD_CHUNKS), addresses, strict=False):
+            ids, ends, _mask = self.chunks.get([address])[0].run
+            most = min(wanted, len(ids) // 2)
+            whole = [*ends[ends <= most][-1:], *ends[ends <= len(ids) // 2][:1], most]
+            self._held[address] = taken = int(whole[0])
+            runs.append(Run(ids[:taken], np.append(ends[ends < taken], taken)))
+            wanted -= taken
+            if wanted <= self.length or taken < most < len(ids) // 2:
+                break
+        return self._tokens(*_joined(runs))
+
+    def _tokens(self, ids: np.ndarray, ends: np.ndarray) -> Tokens:
+        return Tokens([Shard(self.name, len(ids), lambda: ids, lambda: ends)], self.chunks.tokenizer.separator_id)
+
+
+def _joined(runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
+    offsets = np.cumsum([0, *(len(run.ids) for run in runs)])
+    ends = [run.ends + offset for run, offset in zip(runs, offsets, strict=False)]
+    return np.concatenate([run.ids for run in runs]), np.unique(np.concatenate(ends))

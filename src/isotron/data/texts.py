@@ -1,0 +1,73 @@
+"""Passes over a source's text, with progress: to learn a tokenizer, and to fill the token cache."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from isotron.data.background import prefetched
+from isotron.data.documents import Encode, Piece, pieces
+from isotron.data.encoding import Run, batched, encode_pieces
+from isotron.data.origins import Origin
+from isotron.data.reading import Part, Reading
+from isotron.data.store import stored, token_width
+from isotron.data.tokenizer import Tokenizer
+from isotron.data.tokens import Shard
+from isotron.progress import progress
+
+BATCH_CHARACTERS = 2**21
+STREAM_SAMPLE_CHARACTERS = 2**23
+_SAMPLED_FILES = 4
+
+
+def tokenized(origin: Origin, tokenizer: Tokenizer) -> tuple[Shard, dict[str, int]]:
+    reading = Reading(origin.source)
+
+    def runs_after(done: int) -> Iterator[Run]:
+        with progress(f"Tokenizing {origin.name}", _size(origin)) as report:
+            # Reading runs on one thread while the tokenizer has every core.
+            batches = islice(_batches(origin, reading, tokenizer.encode, report), done, None)
+            yield from (encode_pieces(batch, tokenizer) for batch in prefetched(batches, 1))
+
+    key = (origin.identity, tokenizer.fingerprint, BATCH_CHARACTERS)
+    return stored(key, origin.name, runs_after, reading.tally, token_width(tokenizer.size))
+
+
+def sample_texts(origins: list[Origin]) -> Iterator[str]:
+    """All the text, but of a stream only the start of a few of its files."""
+    for origin in origins:
+        with progress(f"Reading {origin.name}", _size(origin)) as report:
+            if origin.kind == "stream":
+                yield from _start_of(origin)
+            else:
+                batches = _batches(origin, Reading(origin.source), None, report)
+                yield from (piece.text for batch in batches for piece in batch)
+
+
+def _start_of(origin: Origin) -> Iterator[str]:
+    stride, room = max(1, len(origin.files) // _SAMPLED_FILES), STREAM_SAMPLE_CHARACTERS
+    for index in sorted(range(len(origin.files)), key=lambda index: index % stride)[:256]:
+        share = STREAM_SAMPLE_CHARACTERS // min(_SAMPLED_FILES, len(origin.files))
+        for piece in pieces([Part(origin.files[index])], Reading(origin.source), None):
+            yield piece.text
+            room, share = room - len(piece.text), share - len(piece.text)
+            if room <= 0:
+                return
+            if share <= 0:
+                break
+
+
+def _size(origin: Origin) -> int:
+    return sum(file.size for file in origin.files)
+
+
+def _batches(origin: Origin, reading: Reading, encode: Encode | None, report: Callable[[int], None]) -> Iterator[list[Piece]]:
+    done = 0
+
+    def parts() -> Iterator[Part]:
+        nonlocal done
+        for file in origin.files:
+            yield Part(file)
+            done += file.size
+
+    for batch in batched(pieces(parts(), reading, encode), BATCH_CHARACTERS):
+        report(done + (reading.handle.tell() if reading.handle and not reading.handle.closed else 0))
+        yield batch

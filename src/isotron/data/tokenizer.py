@@ -1,0 +1,141 @@
+"""A tokenizer as training needs it: text to ids in bulk, ids to text, and the bytes that an id stands for."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from isotron import atomic
+from isotron.data import cache
+from isotron.errors import InputError
+
+DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+FILES = (DEFINITION, SETTINGS, "special_tokens_map.json", "chat_template.jinja")
+END_OF_TEXT = "<|endoftext|>"
+# A chat model's eos_token ends a turn. These end a document, so they come first.
+_SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
+
+
+def byte_symbols() -> list[str]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    shown = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = iter(range(256, 512))
+    return [chr(byte if byte in shown else next(others)) for byte in range(256)]
+
+
+class Tokenizer:
+    def __init__(self, files: dict[str, bytes], separator: str | None, origin: str) -> None:
+        """files: Hugging Face's, by name. They are kept as they came, so that an export can copy them."""
+        self.files = files
+        try:
+            self._definition = json.loads(files[DEFINITION])
+            self._backend = tokenizers.Tokenizer.from_buffer(files[DEFINITION])
+            settings = json.loads(files.get(SETTINGS, "{}"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"tokenizer.name: {origin} is not a usable tokenizer: {error}.") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True  # A text that spells a special token stays text.
+        if self._definition["model"].get("dropout"):
+            self._backend.model.dropout = None
+        self.vocabulary: dict[str, int] = self._backend.get_vocab()
+        self.size = max(self.vocabulary.values()) + 1
+        if separator == "auto":
+            eos = settings.get("eos_token") or settings.get("sep_token")
+            specials = {token["content"] for token in self._definition.get("added_tokens", [])}
+            known = [*(token for token in _SEPARATORS if token in specials), eos["content"] if isinstance(eos, dict) else eos]
+            separator = next((token for token in known if token in self.vocabulary), "auto")
+        elif separator and separator not in self.vocabulary:
+            ids = [int(separator)] if separator.isdecimal() else self.encode(separator)
+            single = self._backend.id_to_token(ids[0]) if len(ids) == 1 and ids[0] < self.size else None
+            separator = single or separator
+        if separator is not None and separator not in self.vocabulary:
+            found = "has no end-of-text token" if separator == "auto" else f"has no single token {separator}"
+            raise InputError(f"tokenizer.separator: {origin} {found}. Name one of its tokens, or null for none.")
+        self.separator = separator
+        self.separator_id = None if separator is None else self.vocabulary[separator]
+
+    @classmethod
+    def load(cls, folder: Path, separator: str | None) -> "Tokenizer":
+        files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
+        return cls(files, separator, str(folder))
+
+    def save(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            with atomic.new_file(folder / name) as scratch:
+                scratch.write_bytes(content)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        keys = ("model", "normalizer", "pre_tokenizer", "added_tokens")
+        return cache.digest(json.dumps([self._definition.get(key) for key in keys], sort_keys=True), self.separator)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_many([text])[0].tolist()
+
+    def encode_many(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], list[int]]:
+        """All the texts' ids end to end, and how many each has. It uses all cores."""
+        if self._is_bytes:
+            encoded = [text.encode() for text in texts]
+            return np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint32), list(map(len, encoded))
+        if self._character_ids is not None:
+            points = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
+            ids = self._character_ids[points]
+            if len(unknown := points[ids < 0]):
+                raise InputError(f"The character {chr(unknown[0])!r} is not in the tokenizer's alphabet.")
+            return ids.astype(np.uint32), list(map(len, texts))
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        lengths = list(map(len, encodings))
+        every = chain.from_iterable(encoding.ids for encoding in encodings)
+        return np.fromiter(every, np.uint32, sum(lengths)), lengths
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def byte_counts(self) -> NDArray[np.int64]:
+        """Of each id's text. A special token counts as one byte, as a line end between documents would."""
+        counts = np.zeros(self.size, np.int64)
+        byte_level = '"ByteLevel"' in json.dumps(self._definition.get("pre_tokenizer"))
+        prefix = self._definition["model"].get("continuing_subword_prefix")
+        for token, index in self.vocabulary.items():
+            if byte_level:
+                counts[index] = len(token)
+            elif prefix:
+                counts[index] = len((token[len(prefix) :] if token.startswith(prefix) else f" {token}").encode())
+            elif self._character_ids is not None:
+                counts[index] = len(token.encode())
+            else:
+                counts[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
+        for added in self._definition.get("added_tokens", []):
+            counts[self.vocabulary[added["content"]]] = 1 if added["special"] else len(added["content"].encode())
+        return counts
+
+    @cached_property
+    def _has_no_merges(self) -> bool:
+        model, added = self._definition["model"], self._definition.get("added_tokens", [])
+        plain = not self._definition.get("normalizer") and all(token["special"] for token in added)
+        return plain and model.get("merges") == [] and not model.get("unk_token")
+
+    @cached_property
+    def _is_bytes(self) -> bool:
+        splitter = self._definition.get("pre_tokenizer") or {}
+        in_order = [self.vocabulary.get(symbol) for symbol in byte_symbols()] == list(range(256))
+        return self._has_no_merges and in_order and splitter.get("add_prefix_space") is False
+
+    @cached_property
+    def _character_ids(self) -> NDArray[np.int32] | None:
+        """By code point, for a tokenizer that only looks characters up."""
+        if not self._has_no_merges or self._definition.get("pre_tokenizer"):
+            return None
+        ids = np.full(0x110000, -1, np.int32)
+        for token, index in self.vocabulary.items():
+            if len(token) == 1:
+                ids[ord(token)] = index
+        return ids

@@ -1,0 +1,150 @@
+"""Token ids that lie in one or more files, read as one long array."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isotron.errors import InputError
+
+Lazy = Callable[[], NDArray[Any]]
+
+_SURVEY_CHUNK = 2**16
+_SURVEYED_CHUNKS = 2048
+
+
+@dataclass(frozen=True)
+class Shard:
+    origin: str
+    """The file that a message about these ids names."""
+    count: int
+    ids: Callable[[], Any]
+    """Returns something that slices into an array."""
+    ends: Lazy | None = None
+    """Where each document ends, if that is recorded."""
+    counted: Lazy | None = None
+    """Whether each token enters the loss, if not all do."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Sequences of length + 1 tokens. Each array is (rows, length + 1)."""
+
+    ids: NDArray[np.int64]
+    counted: NDArray[np.bool_]
+    starts: NDArray[np.bool_] | None
+    """Whether a document starts at each token. None where nothing asks."""
+
+    @classmethod
+    def blank(cls, rows: int, length: int, with_starts: bool) -> "Rows":
+        shape = (rows, length + 1)
+        return cls(np.zeros(shape, np.int64), np.ones(shape, bool), np.zeros(shape, bool) if with_starts else None)
+
+
+@dataclass(frozen=True)
+class Survey:
+    fingerprint: str
+    highest: int
+    whole: bool
+    """Whether every id was seen. Of more than 134 million, evenly spread stretches are."""
+
+
+class Tokens:
+    def __init__(self, shards: Sequence[Shard], separator: int | None, fraction: float = 1.0) -> None:
+        self.shards = [shard for shard in shards if shard.count]
+        self.separator = separator
+        self.vocab_size: int | None = None
+        """Once set, an id that is not below it is an error when it is read."""
+        self._offsets = [0, *accumulate(shard.count for shard in self.shards)]
+        self.count = round(self._offsets[-1] * fraction)
+
+    @property
+    def knows_documents(self) -> bool:
+        return self.separator is not None or all(shard.ends for shard in self.shards)
+
+    def fill(self, rows: Rows, row: int, start: int) -> None:
+        """Put the tokens from `start` on into a row. What lies past the last token is not counted."""
+        room = rows.ids.shape[1]
+        for shard, low, high, at in self._spans(start, start + room):
+            to = at + high - low
+            rows.ids[row, at:to] = self._checked(shard, low, high)
+            if shard.counted:
+                rows.counted[row, at:to] = shard.counted()[low:high]
+            if rows.starts is not None and shard.ends:
+                ends = shard.ends()
+                first, last = ends.searchsorted(np.array([low, high], ends.dtype), "right")
+                inside = ends[first:last].astype(np.int64) + (at - low)
+                rows.starts[row, inside[inside < room]] = True
+            elif rows.starts is not None:
+                following = rows.starts[row, at + 1 : to + 1]
+                following |= rows.ids[row, at : at + len(following)] == self.separator
+        rows.counted[row, self.count - start :] = False
+
+    def survey(self) -> Survey:
+        """The fingerprint depends on the ids alone, not on their format or how files divide them."""
+        chunks = -(-self.count // _SURVEY_CHUNK)
+        looks = min(chunks, _SURVEYED_CHUNKS)
+        hashed, highest = hashlib.sha256(str(self.count).encode()), 0
+        for look in range(looks):
+            start = look * chunks // looks * _SURVEY_CHUNK
+            for shard, low, high, _ in self._spans(start, start + _SURVEY_CHUNK):
+                ids = self._checked(shard, low, high)
+                highest = max(highest, int(ids.max()))
+                hashed.update(ids.astype("<u4").data)
+        return Survey(hashed.hexdigest()[:16], highest, looks == chunks)
+
+    def _spans(self, start: int, end: int) -> Iterator[tuple[Shard, int, int, int]]:
+        """Each shard that holds a part of a range, the part's bounds in it, and its place in the range."""
+        position, end = start, min(end, self.count)
+        index = bisect_right(self._offsets, start) - 1
+        while position < end:
+            offset, until = self._offsets[index], min(end, self._offsets[index + 1])
+            yield self.shards[index], position - offset, until - offset, position - start
+            position, index = until, index + 1
+
+    def _checked(self, shard: Shard, low: int, high: int) -> NDArray[Any]:
+        ids = shard.ids()[low:high]
+        limit = self.vocab_size or 2**31
+        if ids.max() >= limit or (ids.dtype.kind == "i" and ids.min() < 0):
+            at = int(np.flatnonzero((ids.astype(np.int64) >= limit) | (ids < 0))[0])
+            size = f" of {self.vocab_size:,}" if self.vocab_size else ""
+            raise InputError(
+                f"{shard.origin}: token {low + at:,} has the id {ids[at]:,}, which is outside the vocabulary{size}. "
+                "Check model.vocab_size, the tokenizer, and the source's token_bytes."
+            )
+        return ids
+
+
+def mapped(path: Path, dtype: str, count: int, offset: int = 0) -> Lazy:
+    """An array in a file, mapped when it is used. Only so many stay mapped, since each holds a descriptor."""
+    return partial(_map, path, path.stat().st_ctime_ns, dtype, count, offset)
+
+
+@lru_cache(192)
+def _map(path: Path, version: int, dtype: str, count: int, offset: int) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype)
+
+
+class RandomIds:
+    """Uniform ids that are a function of their position, and take no memory."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+
+    def __getitem__(self, span: slice) -> NDArray[np.uint64]:
+        return scrambled(np.arange(span.start, span.stop, dtype=np.uint64)) % np.uint64(self.vocab_size)
+
+
+def scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function: every bit of the result depends on every bit of the value."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

@@ -1,0 +1,164 @@
+"""Where a tokenizer comes from: trained on the text, built from bytes or characters, or fetched."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from isotron import atomic
+from isotron.config.schema import TokenizerConfig
+from isotron.data import cache
+from isotron.data.tokenizer import DEFINITION, END_OF_TEXT, FILES, SETTINGS, Tokenizer, byte_symbols
+from isotron.errors import InputError, suggestion
+from isotron.progress import progress
+
+LEARNED = ("bpe", "chars")
+BUILT_IN = (*LEARNED, "bytes")
+_SHORT_NAMES = {"gpt2": "openai-community/gpt2"}
+_SAMPLE_CHARACTERS = 2**24
+# (characters of text at most, tokens in the vocabulary)
+_VOCABULARY_SIZES = ((3e5, 512), (1.5e6, 1024), (2e7, 2048), (1e8, 4096), (5e8, 8192), (2e9, 16384))
+_LARGEST_VOCABULARY = 32768
+
+
+def fixed_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    """One that does not depend on the data."""
+    name = config.name
+    if name == "bytes":
+        backend = _byte_level(models.BPE({symbol: byte for byte, symbol in enumerate(byte_symbols())}, []))
+        return _wrapped(_finished(backend, config), config)
+    path = Path(name).expanduser()
+    if path.is_file():
+        beside = {n: (path.parent / n).read_bytes() for n in FILES if path.name == DEFINITION and (path.parent / n).is_file()}
+        return Tokenizer(beside | {DEFINITION: path.read_bytes()}, config.separator, name)
+    if not path.is_dir():
+        return Tokenizer(_download(_SHORT_NAMES.get(name, name)), config.separator, name)
+    for folder in (path, path / "tokenizer"):
+        if (folder / DEFINITION).is_file():
+            return Tokenizer.load(folder, config.separator)
+    raise InputError(f"tokenizer.name: {name} holds no {DEFINITION}. transformers' save_pretrained writes one.")
+
+
+def learned_tokenizer(
+    config: TokenizerConfig, texts: Callable[[], Iterable[str]], key: object, most: int | None, scale: float = 1
+) -> Tokenizer:
+    """`key` identifies the texts, of which the corpus is `scale` times as large. `most` caps an auto size."""
+    separator = _own_separator(config)
+    path = cache.entry("tokenizers", config.name, config.vocab_size, most if config.vocab_size == "auto" else None, separator, key)
+    with cache.building(path):
+        try:
+            return _wrapped(path.read_text("utf-8"), config)
+        except (OSError, ValueError, InputError):
+            pass
+        if config.name == "chars":
+            alphabet: set[str] = set()
+            for text in texts():
+                alphabet.update(text)
+            backend = _by_characters(sorted(alphabet))
+        else:
+            backend = _trained(config, texts(), most, scale)
+        atomic.write_text(path, definition := _finished(backend, config))
+    return _wrapped(definition, config)
+
+
+def character_tokenizer(alphabet: list[str], separator: str | None) -> Tokenizer:
+    """With exactly these characters, in this order."""
+    config = TokenizerConfig(name="chars", separator=None if separator == "auto" else separator)
+    return _wrapped(_by_characters(alphabet).to_str(), config)
+
+
+def _own_separator(config: TokenizerConfig) -> str | None:
+    """The special token that one of our tokenizers needs. A single character needs none."""
+    separator = END_OF_TEXT if config.separator == "auto" else config.separator
+    return separator if separator and len(separator) > 1 else None
+
+
+def _finished(backend: tokenizers.Tokenizer, config: TokenizerConfig) -> str:
+    if separator := _own_separator(config):
+        backend.add_special_tokens([separator])
+    return backend.to_str()
+
+
+def _wrapped(definition: str, config: TokenizerConfig) -> Tokenizer:
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    separator = _own_separator(config)
+    if separator and separator in definition:
+        settings["eos_token"] = separator
+    files = {DEFINITION: definition.encode(), SETTINGS: json.dumps(settings, indent=2).encode()}
+    return Tokenizer(files, config.separator, config.name)
+
+
+def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _by_characters(alphabet: list[str]) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    backend.decoder = decoders.Fuse()
+    return backend
+
+
+def _trained(config: TokenizerConfig, texts: Iterable[str], most: int | None, scale: float) -> tokenizers.Tokenizer:
+    sample: list[str] = []
+    stride, held, total = 1, 0, 0
+    # Every stride-th text, with the stride doubled whenever the sample is full: even, in one pass.
+    for index, text in enumerate(texts):
+        total += len(text)
+        if index % stride == 0:
+            sample.append(text)
+            held += len(text)
+            if held > 2 * _SAMPLE_CHARACTERS:
+                sample, stride = sample[::2], 2 * stride
+                held = sum(map(len, sample))
+    size = config.vocab_size
+    if size == "auto":
+        size = next((size for limit, size in _VOCABULARY_SIZES if total * scale <= limit), _LARGEST_VOCABULARY)
+        size = min(size, most or size)
+    backend = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=size - bool(_own_separator(config)),
+        initial_alphabet=byte_symbols(),
+        max_token_length=64,
+        show_progress=False,
+    )
+    with progress(f"Training a BPE tokenizer of {size:,} tokens", held) as report:
+        backend.train_from_iterator(_fed(sample, report), trainer)
+    return backend
+
+
+def _fed(sample: list[str], report: Callable[[int], None]) -> Iterator[str]:
+    done = 0
+    for text in sample:
+        # Merging takes time in the square of a word's length, so a text with no spaces is broken up.
+        unbroken = len(text) > 2000 and max(map(len, text.split()), default=0) > 1000
+        yield from (text[start : start + 1000] for start in range(0, len(text), 1000)) if unbroken else [text]
+        report(done := done + len(text))
+
+
+def _download(name: str) -> dict[str, bytes]:
+    import huggingface_hub as hub
+
+    def fetch(file: str, revision: str | None = None) -> Path:
+        return Path(hub.hf_hub_download(name, file, revision=revision))
+
+    try:
+        if hint := "/" not in name and suggestion(name, BUILT_IN):
+            raise InputError(f"tokenizer.name: {name} is not a tokenizer.{hint}")
+        definition = fetch(DEFINITION)
+    except (OSError, ValueError, hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
+        raise InputError(
+            f"tokenizer.name: {name} is not {', '.join(BUILT_IN)} or a path, and the hub gave no {DEFINITION} "
+            f"for it ({type(error).__name__})."
+        ) from None
+    files = {DEFINITION: definition.read_bytes()}
+    for file in FILES[1:]:
+        try:
+            files[file] = fetch(file, revision=definition.parent.name).read_bytes()
+        except (hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError):
+            continue
+    return files

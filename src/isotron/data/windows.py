@@ -1,0 +1,73 @@
+"""Cuts tokens into sequences, holds some out, and serves the rest in a new order each epoch."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from isotron.config.sources import DataConfig
+from isotron.data.order import shuffled
+from isotron.data.tokens import Rows, Tokens
+from isotron.seeds import derive_seed
+
+AUTO_SHARE, AUTO_MOST_TOKENS = 0.05, 1_000_000
+_MOST_STRETCHES = 16
+_FEWEST_IN_A_STRETCH = 4
+
+State = dict[str, Any]
+"""A source's position, as JSON. `taken` counts the sequences so far."""
+
+
+def window_count(tokens: int, length: int) -> int:
+    """Windows overlap by one token, so that every token but the first is a target once."""
+    return max(0, (tokens - 1) // length)
+
+
+def held_out(windows: int, length: int, config: DataConfig) -> list[range]:
+    """The windows for validation. They lie in stretches, since neighbours share documents."""
+    if config.val_fraction == "auto":
+        wanted = min(round(windows * AUTO_SHARE), AUTO_MOST_TOKENS // length)
+    else:
+        wanted = round(windows * config.val_fraction)
+    held = min(max(1, wanted), windows - 1)
+    count = 1 if config.val_from == "end" else max(1, min(_MOST_STRETCHES, held // _FEWEST_IN_A_STRETCH, windows - held))
+    stretches, end = [], 0
+    for index in range(count):
+        size, gap = (total * (index + 1) // count - total * index // count for total in (held, windows - held))
+        stretches.append(range(end + gap, end := end + gap + size))
+    return stretches
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    name: str
+    tokens: Tokens
+    windows: list[range]
+
+    def starts(self, length: int, most: int | str) -> list[int]:
+        """Of the sequences to score: all, or so many, evenly spread."""
+        every = [window * length for stretch in self.windows for window in stretch]
+        count = min(most, len(every)) if isinstance(most, int) else len(every)
+        return [every[index * len(every) // count] for index in range(count)]
+
+
+class Epochs:
+    """An endless supply of one source's training sequences."""
+
+    def __init__(self, tokens: Tokens, length: int, held: list[range], seed: int) -> None:
+        self.tokens, self.length, self.seed = tokens, length, seed
+        self._held_before = [0, *accumulate(map(len, held))]
+        self._gaps_at = [stretch.start - before for stretch, before in zip(held, self._held_before, strict=False)]
+        self.size = window_count(tokens.count, length) - self._held_before[-1]
+
+    def take(self, state: State, count: int, rows: Rows | None, first_row: int) -> State:
+        """The state after `count` more sequences, which go into `rows` unless that is None."""
+        taken, seeds = state.get("taken", 0), {}
+        for offset in range(count if rows else 0):
+            epoch, position = divmod(taken + offset, self.size)
+            if epoch not in seeds:
+                seeds[epoch] = derive_seed(self.seed, "epoch", epoch)
+            index = shuffled(position, self.size, seeds[epoch])
+            window = index + self._held_before[bisect_right(self._gaps_at, index)]
+            self.tokens.fill(rows, first_row + offset, window * self.length)  # type: ignore[arg-type]
+        return {"taken": taken + count}
