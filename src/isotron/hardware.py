@@ -28,8 +28,8 @@ def pick_device(name: str) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         name = next(kind for kind, found in present.items() if found)
-    if not present[name]:
-        raise InputError(f"system.device: torch finds no {name} device here. Use system.device=auto.")
+    if not present.get(name):
+        raise InputError(f"system.device: torch finds no {name} device here. Use auto, cpu, cuda or mps.")
     return torch.device(name)
 
 
@@ -98,8 +98,3 @@ def peak_memory_gib(device: torch.device) -> float | None:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize()

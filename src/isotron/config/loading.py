@@ -1,6 +1,7 @@
 """From a file or recipe, and overrides, to a checked config."""
 
 import codecs
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -15,16 +16,30 @@ from isotron.config.validation import KEYS, unknown_key, validate
 from isotron.errors import InputError, notice, suggestion
 
 RECIPES = Path(__file__).parent.parent / "recipes"
+RUN_CONFIG = "config.yaml"
+RUN_HEADER = "# isotron run config, format 1."
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 
 def load_config(source: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file or a bundled recipe, and apply `section.key=value` overrides to it."""
     path = None if source is None else _locate(os.fspath(source))
-    config = with_preset(validate(apply_overrides(_read(path) if path else {}, overrides)))
+    values = _read(path) if path else {}
+    if path and path.name == RUN_CONFIG and is_run_folder(path.parent):
+        # A run's own config means the folder that it lies in, also after that has moved.
+        values = apply_overrides(values, [f"run.dir={json.dumps(str(path.parent), ensure_ascii=False)}"])
+    config = with_preset(validate(apply_overrides(values, overrides)))
     if config.run.dir == "auto" and path:
         return config.updated({"run.dir": f"runs/{path.stem}"})
     return config
+
+
+def is_run_folder(folder: Path) -> bool:
+    try:
+        with (folder / RUN_CONFIG).open("rb") as file:
+            return file.read(len(RUN_HEADER)) == RUN_HEADER.encode()
+    except OSError:
+        return False
 
 
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -72,7 +87,7 @@ def _locate(source: str) -> Path:
     if source in recipes:
         return recipes[source]
     if path.is_dir():
-        stored = path / "config.yaml"
+        stored = path / RUN_CONFIG
         meant = (
             f"To resume that run, give {stored}"
             if stored.is_file()

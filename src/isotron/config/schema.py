@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from isotron.config.fields import (
+    AsNumber,
     Auto,
     BelowOne,
     Count,
@@ -21,6 +22,7 @@ from isotron.config.sources import DataConfig
 from isotron.roles import Role
 
 Family = Literal["qwen3", "llama", "gpt2"]
+One = Annotated[Literal[1], AsNumber]
 Activation = Literal["silu", "gelu", "gelu_new", "relu"]
 
 
@@ -34,6 +36,8 @@ class RunConfig(Section):
 class ModelConfig(Section):
     preset: Text | None = None
     """A named shape, or the path of a Hugging Face `config.json`. The keys below override it."""
+    init_from: None = None
+    """Every run starts from random weights, so only null is accepted."""
     family: Family | None = None
     """By default the preset's, or qwen3."""
     hidden_size: Count | None = None
@@ -66,6 +70,8 @@ class ModelConfig(Section):
     """Overrides `bias` for the MLP."""
     dropout: BelowOne = 0.0
     """On attention probabilities and both residual branches; in gpt2 also on the embeddings."""
+    num_experts: Annotated[Literal[0], AsNumber] = 0
+    """Every MLP is dense, so only 0 is accepted."""
     init: Literal["normal", "truncated_normal"] = "normal"
     """The truncated normal is cut at three standard deviations."""
     initializer_range: Positive | None = None
@@ -158,6 +164,12 @@ class SystemConfig(Section):
     """CPU threads for arithmetic."""
     deterministic: bool = False
     """Makes a GPU repeat itself bit for bit, at some cost in speed. A CPU always does."""
+    dp: One | Auto = "auto"
+    """A run is one process, so `dp`, `tp`, `pp` and `ep` accept only 1, and `zero` only 0."""
+    zero: Annotated[Literal[0], AsNumber] = 0
+    tp: One = 1
+    pp: One = 1
+    ep: One = 1
 
 
 class CheckpointConfig(Section):
@@ -166,6 +178,8 @@ class CheckpointConfig(Section):
     keep_last: Count = 2
     keep_best: Whole = 1
     """The steps with the lowest validation loss are saved and kept too."""
+    remote: None = None
+    """Checkpoints stay in the run folder, so only null is accepted."""
     allow_changes: Texts = ()
     """Keys or sections that may differ from the checkpoint's although they change what is learned."""
 

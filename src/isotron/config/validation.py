@@ -22,6 +22,7 @@ _EXPECTED = {
     "float_type": "a number",
     "bool_parsing": "true or false",
     "bool_type": "true or false",
+    "none_required": "null in this release",
     "string_type": "text",
     "string_too_short": "some text",
     "too_short": "at least one item",
@@ -55,7 +56,9 @@ def unknown_key(key: str) -> str:
         )
         return f"{key} is not a key.{suggestion(last, names) or ' There are: ' + ', '.join(names) + '.'}"
     if section == "data" and last in Source.model_fields:
-        return f"{key} is not a key. It belongs to a source, as in 'data.train={{path: PATH, {last}: VALUE}}'."
+        return (
+            f"{key} is not a key. It belongs to a source, as in 'data.train={{path: PATH, {last}: VALUE}}'."
+        )
     siblings = [name for name in KEYS if name.startswith(f"{section}.")]
     elsewhere = [name for name in KEYS if name.endswith(f".{last}")]
     if elsewhere:

@@ -40,7 +40,9 @@ def read_parquet(part: Part, reading: Reading, selection: Selection) -> Rows:
         batches = (
             batch
             for group in groups
-            for batch in table.iter_batches(_BATCH_ROWS, [group], list(dict.fromkeys(names)), use_threads=False)
+            for batch in table.iter_batches(
+                _BATCH_ROWS, [group], list(dict.fromkeys(names)), use_threads=False
+            )
         )
         yield from enumerate(_values(batches, names), before + 1)
 

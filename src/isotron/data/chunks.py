@@ -47,7 +47,9 @@ class Chunks:
         self.files, self.source, self.tokenizer = files, source, tokenizer
         self.parts = lru_cache(4 * _OPEN_PARTS)(lambda number: Parts(files[number], source))
         versions = [(file.location, file.size, file.version or file.identity()) for file in files]
-        self.folder = cache.entry("streams", versions, source.reading(), tokenizer.fingerprint, CHUNK_CHARACTERS)
+        self.folder = cache.entry(
+            "streams", versions, source.reading(), tokenizer.fingerprint, CHUNK_CHARACTERS
+        )
         self.folder.mkdir(exist_ok=True)
         self._walks: dict[tuple[int, int], tuple[int, _Walk]] = {}
         """Each part that is being read: its next chunk's number, and the chunks from there on."""
@@ -92,8 +94,12 @@ class Chunks:
 
     def _walk(self, file: int, part: int) -> _Walk:
         reading = Reading(self.source)
-        phase = derive_seed(0, "fraction", file, part) / 2**63  # Or a part with few documents would give none.
-        batches = batched(pieces([self.parts(file)[part]], reading, self.tokenizer.encode, phase), CHUNK_CHARACTERS)
+        phase = (
+            derive_seed(0, "fraction", file, part) / 2**63
+        )  # Or a part with few documents would give none.
+        batches = batched(
+            pieces([self.parts(file)[part]], reading, self.tokenizer.encode, phase), CHUNK_CHARACTERS
+        )
         number, batch = 0, next(batches, [])
         while True:
             following = next(batches, None)
@@ -105,5 +111,7 @@ class Chunks:
 
     def _prune(self) -> None:
         with suppress(FileNotFoundError):  # Another process is pruning too.
-            for path in sorted(self.folder.glob("*.npz"), key=lambda path: path.stat().st_mtime_ns)[:-KEPT_CHUNKS]:
+            for path in sorted(self.folder.glob("*.npz"), key=lambda path: path.stat().st_mtime_ns)[
+                :-KEPT_CHUNKS
+            ]:
                 path.unlink()

@@ -34,7 +34,9 @@ class Opened:
     @property
     def count(self) -> int | None:
         """Tokens, where they have an end that is known."""
-        return self.content.count if isinstance(self.content, Tokens) and self.origin.kind != "random" else None
+        return (
+            self.content.count if isinstance(self.content, Tokens) and self.origin.kind != "random" else None
+        )
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,13 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     if config.model.vocab_size is None:
         every = [*opened.values(), *held, *(o.validation for o in opened.values() if o.validation)]
         if not all(o.survey.whole for o in every):
-            raise InputError("model.vocab_size is needed, since the token files do not record it. Or name their tokenizer.")
+            raise InputError(
+                "model.vocab_size is needed, since the token files do not record it. Or name their tokenizer."
+            )
         config = with_vocabulary(config, 1 + max(o.survey.highest for o in every))
-        notice(f"The vocabulary is taken to end at the highest id, so model.vocab_size is {config.model.vocab_size:,}.")
+        notice(
+            f"The vocabulary is taken to end at the highest id, so model.vocab_size is {config.model.vocab_size:,}."
+        )
     return Corpus(config, tokenizer, opened, held)
 
 
@@ -83,7 +89,9 @@ def with_absolute_paths(config: Config) -> Config:
 
     def absolute(sources: tuple[Source, ...] | None) -> tuple[Source, ...] | None:
         return sources and tuple(
-            s.model_copy(update={"path": str(Path(s.path).expanduser().absolute())}) if is_local(s.path) else s
+            s.model_copy(update={"path": str(Path(s.path).expanduser().absolute())})
+            if is_local(s.path)
+            else s
             for s in sources
         )
 
@@ -116,7 +124,9 @@ def _stated_vocabulary(origins: list[Origin]) -> list[str] | int | None:
     return alphabets[0] if alphabets else max((item for item in found if isinstance(item, int)), default=None)
 
 
-def _tokenizer(config: Config, train: list[Origin], val: list[Origin], stated: list[str] | int | None) -> Tokenizer | None:
+def _tokenizer(
+    config: Config, train: list[Origin], val: list[Origin], stated: list[str] | int | None
+) -> Tokenizer | None:
     settings = config.tokenizer
     if settings.name not in LEARNED:
         return fixed_tokenizer(settings)
@@ -132,13 +142,24 @@ def _tokenizer(config: Config, train: list[Origin], val: list[Origin], stated: l
         )
     streams = [origin for origin in texts if origin.kind == "stream"]
     if settings.name == "chars" and streams:
-        raise InputError("tokenizer.name: chars must see all the text first, which a stream prevents. Use bytes.")
+        raise InputError(
+            "tokenizer.name: chars must see all the text first, which a stream prevents. Use bytes."
+        )
     if settings.name == "bpe":
         texts = [origin for origin in texts if origin.key != "data.val"] or texts
-    key = [[o.source.reading(), *((f.location, f.size, f.version) for f in o.files)] if o in streams else o.identity for o in texts]
+    key = [
+        [o.source.reading(), *((f.location, f.size, f.version) for f in o.files)]
+        if o in streams
+        else o.identity
+        for o in texts
+    ]
     scale = max(1, sum(file.size for origin in streams for file in origin.files) / STREAM_SAMPLE_CHARACTERS)
     tokenizer = learned_tokenizer(settings, lambda: sample_texts(texts), key, config.model.vocab_size, scale)
-    if settings.name == "bpe" and isinstance(settings.vocab_size, int) and tokenizer.size < settings.vocab_size:
+    if (
+        settings.name == "bpe"
+        and isinstance(settings.vocab_size, int)
+        and tokenizer.size < settings.vocab_size
+    ):
         notice(f"tokenizer.vocab_size: the text has only enough pairs for {tokenizer.size:,} tokens.")
     return tokenizer
 
@@ -161,7 +182,11 @@ def _open(origin: Origin, config: Config, tokenizer: Tokenizer | None) -> Opened
     else:
         shards, tally = [], {}
         for file in origin.files:
-            more, counts = open_rows(file, source) if origin.kind == "rows" else ([open_shard(file, source, origin.listing)], {})
+            more, counts = (
+                open_rows(file, source)
+                if origin.kind == "rows"
+                else ([open_shard(file, source, origin.listing)], {})
+            )
             shards += more
             tally = {kind: tally.get(kind, 0) + counts.get(kind, 0) for kind in tally | counts}
         tokens = Tokens(shards, separator, source.fraction)
@@ -176,7 +201,11 @@ def _open(origin: Origin, config: Config, tokenizer: Tokenizer | None) -> Opened
     validation = None
     if origin.listing.validation and config.data.val is None:
         listing = replace(origin.listing, files=origin.listing.validation, validation=[])
-        validation = _open(replace(origin, listing=listing, source=source.model_copy(update={"fraction": 1.0})), config, tokenizer)
+        validation = _open(
+            replace(origin, listing=listing, source=source.model_copy(update={"fraction": 1.0})),
+            config,
+            tokenizer,
+        )
     return Opened(origin, tokens, tokens.survey(), validation)
 
 

@@ -37,7 +37,9 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Rows:
     if len(source.delimiter or ",") != 1:
         raise InputError(f"{part.file}: a table's delimiter must be one character, not {source.delimiter!r}.")
     tabs_first = source.format == "tsv" or part.file.suffix == ".tsv"
-    dialects: list[dict[str, Any]] = [{"delimiter": d} for d in source.delimiter or ("\t,;" if tabs_first else ",;\t|")]
+    dialects: list[dict[str, Any]] = [
+        {"delimiter": d} for d in source.delimiter or ("\t,;" if tabs_first else ",;\t|")
+    ]
     if tabs_first:  # Many TSV writers quote nothing, so a quotation mark there may be only text.
         dialects.insert(1, dialects[0] | {"quoting": csv.QUOTE_NONE})
     wanted = (source.text_key,) if source.text_key else USUAL_NAMES

@@ -44,7 +44,9 @@ def is_compressed(head: bytes) -> bool:
 def unpacked(handle: IO[bytes], buffer_size: int = _BLOCK_BYTES) -> IO[bytes]:
     buffered = io.BufferedReader(handle, buffer_size)  # type: ignore[type-var]
     head = buffered.peek(8)
-    return next((unpack(buffered) for magic, unpack in _UNPACKERS.items() if head.startswith(magic)), buffered)
+    return next(
+        (unpack(buffered) for magic, unpack in _UNPACKERS.items() if head.startswith(magic)), buffered
+    )
 
 
 def _byte_blocks(file: File, handle: IO[bytes], size: int) -> Iterator[bytes]:
@@ -86,11 +88,16 @@ def _decoded(part: Part, reading: Reading) -> Iterator[str]:
     for block in _byte_blocks(part.file, reading.open(part), _BLOCK_BYTES):
         if decoder is None:
             encoding = reading.source.encoding or marked_encoding(block)
-            decoder, guessing = codecs.getincrementaldecoder(encoding or "utf-8")("surrogateescape"), not encoding
+            decoder, guessing = (
+                codecs.getincrementaldecoder(encoding or "utf-8")("surrogateescape"),
+                not encoding,
+            )
         try:
             text = decoder.decode(block)
         except UnicodeError as error:
-            raise InputError(f"{part.file} cannot be decoded: {error}. Check the source's encoding.") from None
+            raise InputError(
+                f"{part.file} cannot be decoded: {error}. Check the source's encoding."
+            ) from None
         if guessing and not text.isascii():
             # The first bytes past ASCII decide, and everything before them reads the same either way.
             guessing = False

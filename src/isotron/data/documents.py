@@ -58,7 +58,9 @@ def first_selection(part: Part, reading: Reading) -> Selection:
     return selection
 
 
-def pieces(parts: Iterable[Part], reading: Reading, encode: Encode | None, phase: float = 0.5) -> Iterator[Piece]:
+def pieces(
+    parts: Iterable[Part], reading: Reading, encode: Encode | None, phase: float = 0.5
+) -> Iterator[Piece]:
     """`encode` lets a long document be cut where that changes no token."""
     every = _cut((fragment for part in parts for fragment in _fragments(part, reading)), encode)
     fraction = reading.source.fraction

@@ -26,7 +26,9 @@ def list_data_set(name: str, source: Source, usual_split: str) -> list[File]:
     info = retried(ask, f"There is no file or folder {name}, and the hub data set {name}{at}", listing=True)
     siblings = {sibling.rfilename: sibling for sibling in info.siblings or []}
     subsets = (info.card_data.get("configs") if info.card_data else None) or []
-    splits = _splits(_subset(name, subsets, source.subset), sorted(siblings), source.subset if not subsets else None)
+    splits = _splits(
+        _subset(name, subsets, source.subset), sorted(siblings), source.subset if not subsets else None
+    )
     split = source.split or usual_split
     if not splits.get(split):
         known = [key for key in splits if splits[key]]
@@ -47,7 +49,9 @@ def _subset(name: str, subsets: list[dict[str, Any]], wanted: str | None) -> dic
     if not by_name:
         return {}
     if wanted is None:
-        defaults = (key for key in by_name if by_name[key].get("default") or key == "default" or len(by_name) == 1)
+        defaults = (
+            key for key in by_name if by_name[key].get("default") or key == "default" or len(by_name) == 1
+        )
         if (wanted := next(defaults, None)) is None:
             raise InputError(f"The hub data set {name} needs a subset. It has: {some(by_name, 20)}.")
     if wanted not in by_name:
@@ -80,9 +84,14 @@ def _splits(subset: dict[str, Any], paths: list[str], folder: str | None) -> dic
 
 def _fetch(url: str, location: str, start: int, end: int) -> bytes:
     def request() -> bytes:
-        headers = hub.utils.build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        headers = hub.utils.build_hf_headers() | {
+            "Range": f"bytes={start}-{end - 1}",
+            "Accept-Encoding": "identity",
+        }
         response = hub.get_session().get(url, headers=headers, follow_redirects=True, timeout=60)
         response.raise_for_status()
-        return exactly(response.content if response.status_code == 206 else response.content[start:end], start, end)
+        return exactly(
+            response.content if response.status_code == 206 else response.content[start:end], start, end
+        )
 
     return retried(request, location)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from isotron.config.loading import is_run_folder
 from isotron.config.sources import Source
 from isotron.data.file import File
 from isotron.data.formats import SUFFIXES, detect_format
@@ -104,16 +105,22 @@ def _walk(folder: Path, unwanted: re.Pattern[str], seen: frozenset[Path] = froze
 
 def _is_generated(folder: Path) -> bool:
     """A cache, a virtual environment or a run, any of which may lie among a user's texts."""
-    return any(os.path.exists(folder / mark) for mark in ("CACHEDIR.TAG", "pyvenv.cfg", ".isotron"))  # noqa: PTH110
+    return is_run_folder(folder) or any(
+        os.access(folder / mark, os.F_OK) for mark in ("CACHEDIR.TAG", "pyvenv.cfg")
+    )
 
 
 def _saved_data_set(found: list[File], source: Source, usual_split: str) -> Listing | None:
     """A folder from `datasets`' save_to_disk. Its state file lists the shards, among caches of others."""
     by_path = {file.path: file for file in found}
-    states = [f for f in found if f.path.name == "state.json" and f.path.with_name("dataset_info.json") in by_path]
+    states = [
+        f for f in found if f.path.name == "state.json" and f.path.with_name("dataset_info.json") in by_path
+    ]
     if not states:
         if source.split:
-            raise InputError(f"split is for hub data sets and `datasets` folders, and {source.path} is neither.")
+            raise InputError(
+                f"split is for hub data sets and `datasets` folders, and {source.path} is neither."
+            )
         return None
 
     def shards(state: File) -> list[File]:
@@ -147,14 +154,19 @@ def _choose(found: list[File], source: Source, validating: bool) -> Listing:
         return Listing(found, [], beside)
     formats = {file: detect_format(file, source) for file in found if not _JUNK.fullmatch(file.path.name)}
     tokens = [file for file in formats if formats[file] == "tokens"]
-    laid_out = (f.suffix == ".ds" or re.search("train|val", f.path.name) or f"{f.location[:-4]}.idx" in beside for f in tokens)
+    laid_out = (
+        f.suffix == ".ds" or re.search("train|val", f.path.name) or f"{f.location[:-4]}.idx" in beside
+        for f in tokens
+    )
     texts = [file for file in formats if formats[file] not in ("tokens", None)]
     if any(formats[file] != "text" for file in texts) or tokens:
         texts = [file for file in texts if not _ABOUT_DATA.fullmatch(file.path.name)] or texts * (not tokens)
     if tokens and (any(laid_out) or not texts):
         held = [file for file in tokens if _VALIDATION_TOKENS.fullmatch(file.path.name)]
         rest = [file for file in tokens if file not in held]
-        if unread := [file.path.name for file in texts if not re.search(r"\.(ds\.\w+|idx|pkl)$", file.location)]:
+        if unread := [
+            file.path.name for file in texts if not re.search(r"\.(ds\.\w+|idx|pkl)$", file.location)
+        ]:
             notice(f"{source.path} holds token files, so these are not read: {some(unread)}.")
         return Listing(held or rest, [], beside) if validating or not rest else Listing(rest, held, beside)
     if skipped := sorted(file.path.name for file in formats.keys() - set(texts)):

@@ -52,7 +52,12 @@ class Batch:
         if rows.starts is not None:
             columns = np.arange(rows.ids.shape[1] - 1)
             positions = columns - np.maximum.accumulate(rows.starts[:, :-1] * columns, axis=1)
-        return cls(rows.ids[:, :-1].copy(), np.where(rows.counted[:, 1:], rows.ids[:, 1:], IGNORED), positions, sources)
+        return cls(
+            rows.ids[:, :-1].copy(),
+            np.where(rows.counted[:, 1:], rows.ids[:, 1:], IGNORED),
+            positions,
+            sources,
+        )
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,9 @@ class Loader:
     def __init__(self, corpus: Corpus, config: Config) -> None:
         self.config, self.length = config, settled(config.data.sequence_length)
         self.batch_size: int = settled(config.train.batch_size)
-        self.validation = [self._whole(o.origin.name, o.content) for o in corpus.val if isinstance(o.content, Tokens)]
+        self.validation = [
+            self._whole(o.origin.name, o.content) for o in corpus.val if isinstance(o.content, Tokens)
+        ]
         by_id: dict[str, Supply] = {}
         for name, opened in corpus.train.items():
             twins = sum(supply.key.startswith(opened.survey.fingerprint) for supply in by_id.values())
@@ -124,7 +131,9 @@ class Loader:
             state = cursor.sources.get(supply.key, {})
             sentences |= tally_sentences(supply.name, state.get("tally", {}))
             if state.get("pass"):
-                sentences[f"{supply.name} pass"] = f"{supply.name} has been read to its end, and repeats: this is pass {state['pass'] + 1}."
+                sentences[f"{supply.name} pass"] = (
+                    f"{supply.name} has been read to its end, and repeats: this is pass {state['pass'] + 1}."
+                )
         return sentences
 
     def close(self) -> None:
@@ -132,12 +141,16 @@ class Loader:
             if isinstance(supply.sequences, Stream):
                 supply.sequences.close()
 
-    def _advance(self, cursor: Cursor, steps: int, rows: Rows | None, streams: bool = True) -> tuple[list[str], Cursor]:
+    def _advance(
+        self, cursor: Cursor, steps: int, rows: Rows | None, streams: bool = True
+    ) -> tuple[list[str], Cursor]:
         blend = self.blend_at(cursor.step + 1)
         before = 0 if blend.start_step == cursor.step + 1 else cursor.blended
         after = before + steps * self.batch_size
         states, sources = dict(cursor.sources), list[str]()
-        for supply, low, high in zip(blend.supplies, *(blend_counts(blend.weights, n) for n in (before, after)), strict=True):
+        for supply, low, high in zip(
+            blend.supplies, *(blend_counts(blend.weights, n) for n in (before, after)), strict=True
+        ):
             state = states.get(supply.key, {})
             if streams or isinstance(supply.sequences, Epochs):
                 states[supply.key] = supply.sequences.take(state, high - low, rows, len(sources))
@@ -148,7 +161,10 @@ class Loader:
 
     def _supply(self, opened: Opened, key: str) -> Supply:
         data, origin, content = self.config.data, opened.origin, opened.content
-        seed, holding = derive_seed(self.config.run.seed, "data", key), data.val is None and not opened.validation
+        seed, holding = (
+            derive_seed(self.config.run.seed, "data", key),
+            data.val is None and not opened.validation,
+        )
         if isinstance(content, Chunks):
             stream = Stream(origin.name, content, self.length, seed, data if holding else None)
             if stream.held_out:
@@ -156,14 +172,20 @@ class Loader:
             return Supply(origin.name, key, stream, None)
         windows = window_count(content.count, self.length)
         if windows < 1 + holding:
-            needs = "one sequence for training and one for validation need" if holding else "one sequence needs"
+            needs = (
+                "one sequence for training and one for validation need" if holding else "one sequence needs"
+            )
             raise InputError(
                 f"{origin.key}: {origin.source.path} holds {content.count:,} tokens, but {needs} "
                 f"{(1 + holding) * self.length + 1:,}. Add text or lower data.sequence_length."
             )
         held = []
         if holding:
-            held = [range(windows - _RANDOM_HELD_OUT, windows)] if opened.count is None else held_out(windows, self.length, data)
+            held = (
+                [range(windows - _RANDOM_HELD_OUT, windows)]
+                if opened.count is None
+                else held_out(windows, self.length, data)
+            )
             self.validation.append(HeldOut(origin.name, content, held))
         elif opened.validation and isinstance(opened.validation.content, Tokens):
             self.validation.append(self._whole(origin.name, opened.validation.content))
@@ -186,7 +208,9 @@ def _whole_weights(given: list[float | None], supplies: list[Supply]) -> list[in
         return [1]
     if given[0] is None:
         if endless := next((supply for supply in supplies if supply.size is None), None):
-            raise InputError(f"data: the size of {endless.name} is not known, so its blend needs a weight for each source.")
+            raise InputError(
+                f"data: the size of {endless.name} is not known, so its blend needs a weight for each source."
+            )
         return [supply.size or 0 for supply in supplies]
     fractions = [Fraction(str(weight)) for weight in given]
     scale = math.lcm(*(fraction.denominator for fraction in fractions))

@@ -44,8 +44,6 @@ def source_id(source: Source) -> str:
 
 def find_origins(data: DataConfig) -> tuple[dict[str, Origin], list[Origin]]:
     """The training sources by `source_id`, and the validation sources."""
-    if not data.timeline():
-        raise InputError("data.train is not set. Name some text, as in: isotron train data.train=notes/")
     train: dict[str, Origin] = {}
     for stage in data.timeline():
         key = "data.train" if stage.train is data.train else "data.stages"
@@ -72,7 +70,9 @@ def _find(key: str, source: Source, taken: list[str]) -> Origin:
     if source.stream and kind == "text" and key != "data.val":
         kind = "stream"
     elif source.stream and key != "data.val" and any(file.fetch for file in listing.files):
-        raise InputError(f"{key}: {source.path} holds tokens, which are not streamed. Without stream, they are downloaded once.")
+        raise InputError(
+            f"{key}: {source.path} holds tokens, which are not streamed. Without stream, they are downloaded once."
+        )
     _say_what_is_idle(key, source, kind, {detect_format(file, source) for file in listing.files[:100]})
     words = [word for word in source.path.split("?")[0].replace("\\", "/").split("/") if word.strip(".")]
     base = source.name or next((word for word in reversed(words) if "*" not in word), "data")
@@ -117,7 +117,11 @@ def _without(origin: Origin, val: list[Origin]) -> Origin:
     if not shared:
         return origin
     if len(shared) == len(origin.files):
-        notice(f"data.val: {origin.name} is trained on too, so the validation loss says nothing of unseen text.")
+        notice(
+            f"data.val: {origin.name} is trained on too, so the validation loss says nothing of unseen text."
+        )
         return origin
     notice(f"In data.val, and so not trained on: {some(sorted(file.path.name for file in shared))}.")
-    return replace(origin, listing=replace(origin.listing, files=[f for f in origin.files if f not in shared]))
+    return replace(
+        origin, listing=replace(origin.listing, files=[f for f in origin.files if f not in shared])
+    )

@@ -23,7 +23,10 @@ class Parts:
         self.count = row_groups(file) if self.kind == "parquet" else 1
         if self.kind in ("text", "jsonl", "json") and file.size > PART_BYTES:
             head = file.read(0, 2**13)
-            by_bytes = not is_compressed(head) and "\n".encode(source.encoding or marked_encoding(head) or "utf-8") == b"\n"
+            by_bytes = (
+                not is_compressed(head)
+                and "\n".encode(source.encoding or marked_encoding(head) or "utf-8") == b"\n"
+            )
             if by_bytes and (self.kind == "text" or is_by_lines(file, source.encoding)):
                 self.count = -(-file.size // PART_BYTES)
 

@@ -49,7 +49,9 @@ def _checked(part: Part, reading: Reading) -> Iterator[str]:
             kept = []
             for offset, text in enumerate(re.split(r"(?<=\n)", block)):
                 if _NOT_TEXT.search(text):
-                    why = "it is not UTF-8 text (if it is text in another encoding, set the source's encoding)"
+                    why = (
+                        "it is not UTF-8 text (if it is text in another encoding, set the source's encoding)"
+                    )
                     reading.broken(part.place("line", line + offset), why)
                 else:
                     kept.append(text)

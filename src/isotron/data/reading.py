@@ -64,4 +64,6 @@ def too_large(place: str) -> InputError:
 
 
 def tally_sentences(name: str, tally: dict[str, int]) -> dict[str, str]:
-    return {f"{name} {kind}": f"{name}: {_SENTENCES[kind]}: {count:,}." for kind, count in tally.items() if count}
+    return {
+        f"{name} {kind}": f"{name}: {_SENTENCES[kind]}: {count:,}." for kind, count in tally.items() if count
+    }

@@ -37,7 +37,9 @@ def retried(action: Callable[[], T], location: str, listing: bool = False) -> T:
         except Exception as error:
             # fsspec reports every failed HTTP request as a missing file, with the real fault as its cause.
             cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-            status = getattr(cause, "status", None) or getattr(getattr(cause, "response", 0), "status_code", 0)
+            status = getattr(cause, "status", None) or getattr(
+                getattr(cause, "response", 0), "status_code", 0
+            )
             lasting = isinstance(cause, FileNotFoundError | PermissionError) or (
                 400 <= status < 500 and status not in _PASSING_STATUSES
             )

@@ -41,7 +41,11 @@ class _Round:
 
 def stream_fingerprint(chunks: Chunks) -> str:
     """The files' sizes and the first tokens, which stay the same when the corpus moves."""
-    first = hashlib.sha256(chunks.get([(0, 0, 0)])[0].run.ids.tobytes()).hexdigest() if chunks.parts(0).count else ""
+    first = (
+        hashlib.sha256(chunks.get([(0, 0, 0)])[0].run.ids.tobytes()).hexdigest()
+        if chunks.parts(0).count
+        else ""
+    )
     return cache.digest([file.size for file in chunks.files], chunks.source.reading(), first)[:16]
 
 
@@ -59,7 +63,16 @@ class Stream:
         """The state after `count` more sequences, which go into `rows` unless that is None."""
         if count == 0:
             return state
-        start = state.get("round") or {"number": 0, "pass": 0, "dealt": 0, "lanes": [], "ids": [], "ends": [], "tally": {}, "tokens": 0}
+        start = state.get("round") or {
+            "number": 0,
+            "pass": 0,
+            "dealt": 0,
+            "lanes": [],
+            "ids": [],
+            "ends": [],
+            "tally": {},
+            "tokens": 0,
+        }
         used, current = state.get("used", 0), self._round_at(start)
         for row in range(first_row, first_row + count):
             while used >= current.size:
@@ -100,10 +113,16 @@ class Stream:
                 if sum(len(run.ids) for run in runs) >= ROUND_TOKENS:
                     break
             # A chunk may end inside a long document, which must not seem to go on in the next lane's chunk.
-            ids, ends = _joined([runs[0], *(Run(run.ids, np.append(run.ends, len(run.ids))) for run in runs[1:])])
+            ids, ends = _joined(
+                [runs[0], *(Run(run.ids, np.append(run.ends, len(run.ids))) for run in runs[1:])]
+            )
             size = window_count(len(ids), self.length)
             rest = size * self.length
-            state |= {"ids": ids[rest:].tolist(), "ends": (ends[ends > rest] - rest).tolist(), "tally": dict(state["tally"])}
+            state |= {
+                "ids": ids[rest:].tolist(),
+                "ends": (ends[ends > rest] - rest).tolist(),
+                "tally": dict(state["tally"]),
+            }
             yield _Round(start, state, self._tokens(ids, ends), size)
             start = state
 
@@ -129,7 +148,9 @@ class Stream:
     def _turn(self, state: dict[str, Any]) -> list[Run]:
         addresses: list[Any] = [self._address(state["pass"], lane) for lane in state["lanes"]]
         lanes, runs = [], []
-        for (share, rank, number), address, chunk in zip(state["lanes"], addresses, self.chunks.get(addresses), strict=True):
+        for (share, rank, number), address, chunk in zip(
+            state["lanes"], addresses, self.chunks.get(addresses), strict=True
+        ):
             lanes.append([share, rank + 1, 0] if chunk.last else [share, rank, number + 1])
             held = self._held.get(address, 0)
             runs.append(Run(chunk.run.ids[held:], chunk.run.ends[chunk.run.ends > held] - held))
@@ -151,9 +172,20 @@ class Stream:
         files = self.chunks.files
         expected = sum(file.size for file in files) * self.chunks.source.fraction / _BYTES_A_TOKEN
         share = config.val_fraction
-        wanted = max(self.length + 1, round(min(expected * AUTO_SHARE, AUTO_MOST_TOKENS / 4) if share == "auto" else expected * share))
-        spread = [index * len(files) // min(len(files), _MOST_HELD_CHUNKS) for index in range(min(len(files), _MOST_HELD_CHUNKS))]
-        addresses = ((file, part, 0) for part in range(_MOST_HELD_CHUNKS) for file in spread if part < self.chunks.parts(file).count)
+        wanted = max(
+            self.length + 1,
+            round(min(expected * AUTO_SHARE, AUTO_MOST_TOKENS / 4) if share == "auto" else expected * share),
+        )
+        spread = [
+            index * len(files) // min(len(files), _MOST_HELD_CHUNKS)
+            for index in range(min(len(files), _MOST_HELD_CHUNKS))
+        ]
+        addresses = (
+            (file, part, 0)
+            for part in range(_MOST_HELD_CHUNKS)
+            for file in spread
+            if part < self.chunks.parts(file).count
+        )
         runs = [Run(np.empty(0, np.uint32), np.empty(0, np.int64))]
         for _, address in zip(range(_MOST_HELD_CHUNKS), addresses, strict=False):
             ids, ends, _mask = self.chunks.get([address])[0].run
@@ -167,7 +199,9 @@ class Stream:
         return self._tokens(*_joined(runs))
 
     def _tokens(self, ids: np.ndarray, ends: np.ndarray) -> Tokens:
-        return Tokens([Shard(self.name, len(ids), lambda: ids, lambda: ends)], self.chunks.tokenizer.separator_id)
+        return Tokens(
+            [Shard(self.name, len(ids), lambda: ids, lambda: ends)], self.chunks.tokenizer.separator_id
+        )
 
 
 def _joined(runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:

@@ -59,7 +59,9 @@ def _size(origin: Origin) -> int:
     return sum(file.size for file in origin.files)
 
 
-def _batches(origin: Origin, reading: Reading, encode: Encode | None, report: Callable[[int], None]) -> Iterator[list[Piece]]:
+def _batches(
+    origin: Origin, reading: Reading, encode: Encode | None, report: Callable[[int], None]
+) -> Iterator[list[Piece]]:
     done = 0
 
     def parts() -> Iterator[Part]:

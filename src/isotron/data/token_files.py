@@ -94,32 +94,42 @@ def _check_width(file: File, recorded: int, source: Source) -> None:
 def _check_size(file: File, expected: int, witness: str) -> None:
     if file.size != expected:
         fault = "cut short" if file.size < expected else "too long"
-        raise InputError(f"{file} is {fault}, or its ids have another width: it has {file.size:,} bytes, and {witness} says {expected:,}.")
+        raise InputError(
+            f"{file} is {fault}, or its ids have another width: it has {file.size:,} bytes, and {witness} says {expected:,}."
+        )
 
 
 def _bare(file: File, token_bytes: int | None) -> Shard:
     width = token_bytes or 2
     if file.size % width:
-        raise InputError(f"{file} is cut short, or its ids have another width: {file.size:,} bytes are not a whole number of {width}-byte ids.")
+        raise InputError(
+            f"{file} is cut short, or its ids have another width: {file.size:,} bytes are not a whole number of {width}-byte ids."
+        )
     if token_bytes is None and file.size >= 256:
         # Read in halves, 4-byte ids have a half that is next to zero in every second place.
         halves = np.frombuffer(file.read(0, min(2**16, file.size // 4 * 4)), "<u2")
         if halves[1::2].max() <= 4 < halves[::2].max() and np.mean(halves[1::2] == 0) > 0.2:
-            raise InputError(f"{file} seems to hold ids of 4 bytes, and does not record its width. Give the source token_bytes: 4, or 2 if that is right.")
+            raise InputError(
+                f"{file} seems to hold ids of 4 bytes, and does not record its width. Give the source token_bytes: 4, or 2 if that is right."
+            )
     return Shard(str(file), file.size // width, mapped(file.on_disk(), f"<u{width}", file.size // width))
 
 
 def _llmc(file: File, flavour: _Flavour, source: Source) -> Shard:
     _, version, count = struct.unpack("<3i", file.read(0, 12).ljust(12, b"\0"))
     if version != flavour.version:
-        raise InputError(f"{file} is an llm.c shard of version {version}, and isotron reads {flavour.version}.")
+        raise InputError(
+            f"{file} is an llm.c shard of version {version}, and isotron reads {flavour.version}."
+        )
     _check_width(file, flavour.token_bytes, source)
     _check_size(file, _LLMC_HEADER + count * flavour.token_bytes, "its header")
     return Shard(str(file), count, mapped(file.on_disk(), f"<u{flavour.token_bytes}", count, _LLMC_HEADER))
 
 
 def _datatrove(file: File, source: Source, listing: Listing) -> Shard:
-    metadata, index, loss = (_sibling(file, f"{file}.{kind}", listing) for kind in ("metadata", "index", "loss"))
+    metadata, index, loss = (
+        _sibling(file, f"{file}.{kind}", listing) for kind in ("metadata", "index", "loss")
+    )
     width, count, ends = source.token_bytes, None, None
     if index and index.size:
         if index.size % 8:

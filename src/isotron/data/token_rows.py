@@ -80,7 +80,9 @@ def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray
         except (ValueError, TypeError):
             valid = False
         if not valid or not 0 <= ids[kept].min(initial=0) <= ids[kept].max(initial=0) < 2**31:
-            reading.broken(part.place(unit, number), "it is not one list of token ids, with masks of the same length")
+            reading.broken(
+                part.place(unit, number), "it is not one list of token ids, with masks of the same length"
+            )
             continue
         reading.tally["padding"] += int((~kept).sum())
         yield ids[kept], counted[kept]

@@ -49,7 +49,10 @@ class Tokenizer:
         if separator == "auto":
             eos = settings.get("eos_token") or settings.get("sep_token")
             specials = {token["content"] for token in self._definition.get("added_tokens", [])}
-            known = [*(token for token in _SEPARATORS if token in specials), eos["content"] if isinstance(eos, dict) else eos]
+            known = [
+                *(token for token in _SEPARATORS if token in specials),
+                eos["content"] if isinstance(eos, dict) else eos,
+            ]
             separator = next((token for token in known if token in self.vocabulary), "auto")
         elif separator and separator not in self.vocabulary:
             ids = [int(separator)] if separator.isdecimal() else self.encode(separator)
@@ -57,7 +60,9 @@ class Tokenizer:
             separator = single or separator
         if separator is not None and separator not in self.vocabulary:
             found = "has no end-of-text token" if separator == "auto" else f"has no single token {separator}"
-            raise InputError(f"tokenizer.separator: {origin} {found}. Name one of its tokens, or null for none.")
+            raise InputError(
+                f"tokenizer.separator: {origin} {found}. Name one of its tokens, or null for none."
+            )
         self.separator = separator
         self.separator_id = None if separator is None else self.vocabulary[separator]
 
@@ -74,7 +79,9 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         keys = ("model", "normalizer", "pre_tokenizer", "added_tokens")
-        return cache.digest(json.dumps([self._definition.get(key) for key in keys], sort_keys=True), self.separator)
+        return cache.digest(
+            json.dumps([self._definition.get(key) for key in keys], sort_keys=True), self.separator
+        )
 
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0].tolist()
@@ -108,13 +115,17 @@ class Tokenizer:
             if byte_level:
                 counts[index] = len(token)
             elif prefix:
-                counts[index] = len((token[len(prefix) :] if token.startswith(prefix) else f" {token}").encode())
+                counts[index] = len(
+                    (token[len(prefix) :] if token.startswith(prefix) else f" {token}").encode()
+                )
             elif self._character_ids is not None:
                 counts[index] = len(token.encode())
             else:
                 counts[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
         for added in self._definition.get("added_tokens", []):
-            counts[self.vocabulary[added["content"]]] = 1 if added["special"] else len(added["content"].encode())
+            counts[self.vocabulary[added["content"]]] = (
+                1 if added["special"] else len(added["content"].encode())
+            )
         return counts
 
     @cached_property

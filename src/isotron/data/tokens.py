@@ -45,7 +45,9 @@ class Rows:
     @classmethod
     def blank(cls, rows: int, length: int, with_starts: bool) -> "Rows":
         shape = (rows, length + 1)
-        return cls(np.zeros(shape, np.int64), np.ones(shape, bool), np.zeros(shape, bool) if with_starts else None)
+        return cls(
+            np.zeros(shape, np.int64), np.ones(shape, bool), np.zeros(shape, bool) if with_starts else None
+        )
 
 
 @dataclass(frozen=True)

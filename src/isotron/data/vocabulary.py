@@ -31,22 +31,39 @@ def fixed_tokenizer(config: TokenizerConfig) -> Tokenizer:
         return _wrapped(_finished(backend, config), config)
     path = Path(name).expanduser()
     if path.is_file():
-        beside = {n: (path.parent / n).read_bytes() for n in FILES if path.name == DEFINITION and (path.parent / n).is_file()}
+        beside = {
+            n: (path.parent / n).read_bytes()
+            for n in FILES
+            if path.name == DEFINITION and (path.parent / n).is_file()
+        }
         return Tokenizer(beside | {DEFINITION: path.read_bytes()}, config.separator, name)
     if not path.is_dir():
         return Tokenizer(_download(_SHORT_NAMES.get(name, name)), config.separator, name)
     for folder in (path, path / "tokenizer"):
         if (folder / DEFINITION).is_file():
             return Tokenizer.load(folder, config.separator)
-    raise InputError(f"tokenizer.name: {name} holds no {DEFINITION}. transformers' save_pretrained writes one.")
+    raise InputError(
+        f"tokenizer.name: {name} holds no {DEFINITION}. transformers' save_pretrained writes one."
+    )
 
 
 def learned_tokenizer(
-    config: TokenizerConfig, texts: Callable[[], Iterable[str]], key: object, most: int | None, scale: float = 1
+    config: TokenizerConfig,
+    texts: Callable[[], Iterable[str]],
+    key: object,
+    most: int | None,
+    scale: float = 1,
 ) -> Tokenizer:
     """`key` identifies the texts, of which the corpus is `scale` times as large. `most` caps an auto size."""
     separator = _own_separator(config)
-    path = cache.entry("tokenizers", config.name, config.vocab_size, most if config.vocab_size == "auto" else None, separator, key)
+    path = cache.entry(
+        "tokenizers",
+        config.name,
+        config.vocab_size,
+        most if config.vocab_size == "auto" else None,
+        separator,
+        key,
+    )
     with cache.building(path):
         try:
             return _wrapped(path.read_text("utf-8"), config)
@@ -98,12 +115,16 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
 
 
 def _by_characters(alphabet: list[str]) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    backend = tokenizers.Tokenizer(
+        models.BPE({character: index for index, character in enumerate(alphabet)}, [])
+    )
     backend.decoder = decoders.Fuse()
     return backend
 
 
-def _trained(config: TokenizerConfig, texts: Iterable[str], most: int | None, scale: float) -> tokenizers.Tokenizer:
+def _trained(
+    config: TokenizerConfig, texts: Iterable[str], most: int | None, scale: float
+) -> tokenizers.Tokenizer:
     sample: list[str] = []
     stride, held, total = 1, 0, 0
     # Every stride-th text, with the stride doubled whenever the sample is full: even, in one pass.
@@ -117,7 +138,9 @@ def _trained(config: TokenizerConfig, texts: Iterable[str], most: int | None, sc
                 held = sum(map(len, sample))
     size = config.vocab_size
     if size == "auto":
-        size = next((size for limit, size in _VOCABULARY_SIZES if total * scale <= limit), _LARGEST_VOCABULARY)
+        size = next(
+            (size for limit, size in _VOCABULARY_SIZES if total * scale <= limit), _LARGEST_VOCABULARY
+        )
         size = min(size, most or size)
     backend = _byte_level(models.BPE())
     trainer = trainers.BpeTrainer(

@@ -30,10 +30,16 @@ def held_out(windows: int, length: int, config: DataConfig) -> list[range]:
     else:
         wanted = round(windows * config.val_fraction)
     held = min(max(1, wanted), windows - 1)
-    count = 1 if config.val_from == "end" else max(1, min(_MOST_STRETCHES, held // _FEWEST_IN_A_STRETCH, windows - held))
+    count = (
+        1
+        if config.val_from == "end"
+        else max(1, min(_MOST_STRETCHES, held // _FEWEST_IN_A_STRETCH, windows - held))
+    )
     stretches, end = [], 0
     for index in range(count):
-        size, gap = (total * (index + 1) // count - total * index // count for total in (held, windows - held))
+        size, gap = (
+            total * (index + 1) // count - total * index // count for total in (held, windows - held)
+        )
         stretches.append(range(end + gap, end := end + gap + size))
     return stretches
 
@@ -57,7 +63,9 @@ class Epochs:
     def __init__(self, tokens: Tokens, length: int, held: list[range], seed: int) -> None:
         self.tokens, self.length, self.seed = tokens, length, seed
         self._held_before = [0, *accumulate(map(len, held))]
-        self._gaps_at = [stretch.start - before for stretch, before in zip(held, self._held_before, strict=False)]
+        self._gaps_at = [
+            stretch.start - before for stretch, before in zip(held, self._held_before, strict=False)
+        ]
         self.size = window_count(tokens.count, length) - self._held_before[-1]
 
     def take(self, state: State, count: int, rows: Rows | None, first_row: int) -> State:

@@ -1,5 +1,6 @@
 """Causal grouped-query attention: its projections, its cache, and the choice of kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,10 @@ class Context:
     dtype: torch.dtype
     """Of matrix products."""
     rotary: tuple[Tensor, Tensor] | None
+    first_keys: Tensor | None = None
+    """(batch, length): where each token's document starts, if attention must stay inside it."""
+    flex: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """Attention within those documents, where a kernel for that exists."""
 
 
 class KVCache:
@@ -63,8 +68,10 @@ class Attention(nn.Module):
             q, k = rotate(q, *context.rotary), rotate(k, *context.rotary)
         q, k = q.to(v.dtype), k.to(v.dtype)
         dropout = self.dropout if self.training else 0.0
-        if cache is None and x.is_cpu:
-            mixed = blocked_attention(q, k, v, None, dropout)
+        if context.flex is not None:
+            mixed = context.flex(q, k, v)
+        elif cache is None and (x.is_cpu or context.first_keys is not None):
+            mixed = blocked_attention(q, k, v, context.first_keys, dropout)
         else:
             mixed = fused_attention(q, k, v, dropout, cache)
         return self.o_proj(mixed.flatten(2))

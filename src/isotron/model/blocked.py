@@ -27,7 +27,9 @@ def blocked_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None
     q = q.view(batch, length, kv_heads, heads // kv_heads, size).transpose(1, 2).flatten(0, 1).contiguous()
     k, v = (x.transpose(1, 2).flatten(0, 1).contiguous() for x in (k, v))
     seed = torch.randint(2**62, (), device="cpu") if dropout else None
-    keep = torch.is_grad_enabled() and length <= _KEEP_UP_TO
+    ends = [(start, min(start + _BLOCK, length)) for start in range(0, length, _BLOCK)]
+    scores = batch * heads * sum([(end - start) * end for start, end in ends])
+    keep = scores if torch.is_grad_enabled() and length <= _KEEP_UP_TO else 0
     out = _Attention.apply(q, k, v, first_keys, dropout, seed, keep)
     return out.view(batch, kv_heads, length, -1, size).transpose(1, 2).reshape(batch, length, heads, size)
 
@@ -69,11 +71,9 @@ class _Blocks:
         return draws.ge_(self.dropout).div_(1 - self.dropout).to(like.dtype)
 
 
-def _allocate(q: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
-    matrices, length, group, _ = q.shape
-    ends = [(start, min(start + _BLOCK, length)) for start in range(0, length, _BLOCK)]
-    scores = matrices * group * sum((end - start) * end for start, end in ends)
-    return torch.empty_like(q), q.new_empty(scores if keep else 0)
+def _allocate(q: Tensor, keep: int) -> tuple[Tensor, Tensor]:
+    """The result, and room for the probabilities that are kept."""
+    return torch.empty_like(q), q.new_empty(keep)
 
 
 def _forward(
@@ -83,7 +83,7 @@ def _forward(
     first_keys: Tensor | None,
     dropout: float,
     seed: Tensor | None,
-    keep: bool,
+    keep: int,
 ) -> tuple[Tensor, Tensor]:
     out, kept = _allocate(q, keep)
     blocks = _Blocks(q, k, first_keys, dropout, seed)
@@ -144,7 +144,7 @@ class _Attention(torch.autograd.Function):
         first_keys: Tensor | None,
         dropout: float,
         seed: Tensor | None,
-        keep: bool,
+        keep: int,
     ) -> Tensor:
         out, kept = torch.ops.isotron.attention(q, k, v, first_keys, dropout, seed, keep)
         ctx.save_for_backward(q, k, v, first_keys, seed, kept)

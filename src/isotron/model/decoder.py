@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from isotron.config import Architecture
 from isotron.model.attention import Attention, Context, KVCache
+from isotron.model.flex import flex_obstacle, flex_within_documents
 from isotron.model.layers import MLP, Norm, Table, Weighted
 from isotron.model.loss import ChunkGradient, chunk_gradient, scaled_loss, summed_loss
 from isotron.model.rotary import rotary_angles
@@ -53,21 +54,28 @@ class Decoder(nn.Module):
     def head(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
 
-    def forward(self, ids: Tensor, targets: Tensor, scale: Tensor | None = None) -> Tensor:
+    def forward(
+        self, ids: Tensor, targets: Tensor, positions: Tensor | None = None, scale: Tensor | None = None
+    ) -> Tensor:
         """ids, targets: (batch, length). The sum of the tokens' losses.
 
+        With `positions`, attention stays inside the documents that start where they are 0.
         With a `scale`, the sum is multiplied by it and has gradients.
         """
-        hidden, targets = self.hidden_states(ids).flatten(0, 1), targets.flatten()
+        hidden, targets = self.hidden_states(ids, positions).flatten(0, 1), targets.flatten()
         if scale is None:
             return summed_loss(hidden, self.head, targets)
         return scaled_loss(hidden, self.head, targets, scale, self.chunk_gradient)
 
-    def hidden_states(self, ids: Tensor, caches: dict[str, KVCache] | None = None) -> Tensor:
+    def hidden_states(
+        self, ids: Tensor, positions: Tensor | None = None, caches: dict[str, KVCache] | None = None
+    ) -> Tensor:
         """What the head reads: (batch, length, width). With caches, `ids` follow what they hold."""
         start = next(iter(caches.values())).length if caches else 0
-        positions = torch.arange(start, start + ids.shape[1], device=ids.device)[None]
-        x, context = self.embed(ids, positions), self.context(positions)
+        columns = torch.arange(start, start + ids.shape[1], device=ids.device)[None]
+        first_keys = None if positions is None else columns - positions
+        positions = columns if positions is None else positions
+        x, context = self.embed(ids, positions), self.context(positions, first_keys)
         for key, block in self.layers.items():
             x = block(x, context, caches[key] if caches else None)
         return self.norm(x).to(self.compute_dtype)
@@ -78,10 +86,13 @@ class Decoder(nn.Module):
             return x
         return F.dropout(x + self.embed_positions(positions), self.arch.dropout, self.training)
 
-    def context(self, positions: Tensor) -> Context:
+    def context(self, positions: Tensor, first_keys: Tensor | None) -> Context:
         arch = self.arch
         rotary = rotary_angles(positions, arch.head_dim, arch.rope_theta) if arch.parts.rotary else None
-        return Context(self.compute_dtype, rotary)
+        flex = None
+        if first_keys is not None and first_keys.is_cuda and not flex_obstacle(arch, first_keys.device):
+            flex = flex_within_documents(first_keys)
+        return Context(self.compute_dtype, rotary, first_keys, flex)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden.float(), self.head)

@@ -1,0 +1,60 @@
+"""The `isotron` command. A command imports what it needs when it runs, so that help and errors are quick."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from isotron.cli import config, evaluate, generate, peek, prepare, train
+from isotron.errors import IsotronError, log
+from isotron.report.console import say
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for name, module in {
+    "train": train,
+    "generate": generate,
+    "eval": evaluate,
+    "prepare": prepare,
+    "peek": peek,
+    "config": config,
+}.items():
+    app.command(name)(module.command)
+
+
+def _say_version(asked: bool) -> None:
+    if asked:
+        say(f"isotron {version('isotron')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_say_version, help="Print the version.")] = False,
+) -> None:
+    """Train language models with one command, and resume them exactly.
+
+    Start with `isotron train demo`, or with `isotron train data.train=notes/`.
+    """
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("note: " if record.levelno >= logging.WARNING else "") + record.getMessage(), stream=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    handler, level = _Notices(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="isotron")
+    except (IsotronError, OSError) as error:
+        say(f"error: {error}", stream=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -1,0 +1,30 @@
+"""`isotron config`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from isotron.cli.arguments import ConfigAndOverrides, read_config
+from isotron.errors import notice
+from isotron.report.console import say
+
+
+def command(
+    arguments: ConfigAndOverrides = None,
+    schema: Annotated[
+        bool, typer.Option("--schema", help="Print the JSON Schema, with each key's meaning.")
+    ] = False,
+) -> None:
+    """Print the config with its defaults, and with all that can be derived without data or hardware."""
+    from isotron.config import Config, to_yaml
+    from isotron.config.derive import idle_settings, without_data
+    from isotron.config.loading import with_run_dir
+
+    if schema:
+        say(json.dumps(Config.model_json_schema(), indent=2))
+        return
+    config = with_run_dir(read_config(arguments))
+    for sentence in idle_settings(config):
+        notice(sentence)
+    say(to_yaml(without_data(config)), end="")

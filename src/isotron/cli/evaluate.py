@@ -1,0 +1,30 @@
+"""`isotron eval`."""
+
+from typing import Annotated
+
+import typer
+
+from isotron.cli.allocator import keep_heap
+from isotron.cli.arguments import Best, Json, Model
+from isotron.report.console import say, scores
+from isotron.report.metrics import as_json as dump
+
+
+def command(
+    model: Model,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[section.key=value]...", help="Such as data.val=PATH.")
+    ] = None,
+    best: Best = False,
+    as_json: Json = False,
+) -> None:
+    """Measure loss and bits per byte on held-out text."""
+    keep_heap()
+    from isotron.training.evaluation import evaluate
+
+    figures = evaluate(model, overrides or (), best=best)
+    say(
+        dump(figures)
+        if as_json
+        else f"step {figures['step']:,}, {figures['val_tokens']:,} tokens: {scores(figures)}"
+    )

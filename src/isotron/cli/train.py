@@ -1,0 +1,48 @@
+"""`isotron train`."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import typer
+
+from isotron.cli.allocator import keep_heap
+from isotron.cli.arguments import ConfigAndOverrides, read_config
+from isotron.errors import InputError
+from isotron.report.console import say
+
+STOPPED_EARLY = 75
+
+
+def command(arguments: ConfigAndOverrides = None) -> None:
+    """Train a model, or resume the run in run.dir."""
+    config = read_config(arguments)
+    if not config.data.timeline() and config.run.dir == "auto":
+        raise InputError(
+            "data.train is not set. Try `isotron train demo`, or `isotron train data.train=notes/`."
+        )
+    keep_heap()
+    from isotron.training.run import train
+
+    result = train(config)
+    program, folder = _program(), shlex.quote(str(result.run_dir))
+    if not result.finished:
+        say(f"Saved step {result.step:,}. The same command resumes, and so does:")
+        say(f"  {program} train {shlex.quote(str(result.run_dir / 'config.yaml'))}")
+        raise typer.Exit(STOPPED_EARLY)
+    say(f"\nFinished at step {result.step:,}. Try next:")
+    if (result.run_dir / "tokenizer").is_dir():
+        prompt = next((text for text in config.sample.prompts if text.isprintable()), "The")
+        say(f"  {program} generate {folder} --prompt {shlex.quote(prompt)}")
+    say(f"  {program} eval {folder}{' data.val=PATH' if config.data.val == () else ''}")
+    say(f"  {program} peek {shlex.quote(str(result.run_dir / 'config.yaml'))} --step 1")
+
+
+def _program() -> str:
+    """As the user would type it again: under `make demo`, it is not on their PATH."""
+    called = Path(sys.argv[0])
+    if called.stem != "isotron":
+        return f"{shlex.quote(sys.executable)} -m isotron"
+    found = shutil.which("isotron")
+    return "isotron" if found and Path(found).resolve() == called.resolve() else shlex.quote(sys.argv[0])

@@ -1,0 +1,1 @@
+"""Using a trained model: loading it, generating from it and scoring it."""

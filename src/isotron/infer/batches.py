@@ -1,0 +1,29 @@
+"""Moves a batch from the loader's arrays to the model's device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isotron.data import Batch
+
+
+class Tensors(NamedTuple):
+    """The arguments of `Decoder.forward`, each (rows, length)."""
+
+    ids: Tensor
+    targets: Tensor
+    positions: Tensor | None
+
+    @classmethod
+    def staged(cls, batch: Batch, device: torch.device) -> "Tensors":
+        """Still on the host, but pinned for CUDA, so that `rows` need not wait for the copy."""
+        tensors = [
+            a if a is None else torch.from_numpy(a) for a in (batch.ids, batch.targets, batch.positions)
+        ]
+        return cls._make(t.pin_memory() if t is not None and device.type == "cuda" else t for t in tensors)
+
+    def rows(self, rows: slice, device: torch.device) -> "Tensors":
+        return self._make(
+            t if t is None else t[rows].to(device, non_blocking=device.type == "cuda") for t in self
+        )

@@ -1,0 +1,105 @@
+"""A run in the terminal: a live progress line there, and plain lines when the output is piped."""
+
+import os
+import sys
+import textwrap
+from datetime import timedelta
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from isotron.errors import printable
+
+
+def say(text: str = "", end: str = "\n", stream: TextIO | None = None) -> None:
+    """Printing never ends a run: not for a character that the locale lacks, nor for a reader that left."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + end)
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say_table(rows: list[tuple[str, str]]) -> None:
+    width = max(len(label) for label, _ in rows)
+    for label, text in rows:
+        say(f"{label:<{width}}  {text}")
+
+
+def scores(figures: dict[str, Any]) -> str:
+    def one(part: dict[str, Any]) -> str:
+        loss, bits = part["val_loss"], part["val_bits_per_byte"]
+        return ("no tokens" if loss is None else f"{loss:.4f}") + (
+            f", {bits:.3f} bits per byte" if bits else ""
+        )
+
+    sources = figures["sources"] if len(figures["sources"]) > 1 else {}
+    return "\n".join(
+        [f"validation loss {one(figures)}", *(f"    {name}: {one(part)}" for name, part in sources.items())]
+    )
+
+
+class RunConsole:
+    def __init__(self, steps: int) -> None:
+        self._steps, self._step, self._status = steps, 0, ""
+        console = Console()
+        live = sys.stdout.isatty() and not console.is_dumb_terminal
+        self._live = (
+            Live(
+                console=console,
+                get_renderable=self._render,
+                transient=True,
+                refresh_per_second=2,
+                redirect_stderr=sys.stderr.isatty(),
+            )
+            if live
+            else None
+        )
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def reached(self, step: int) -> None:
+        self._step = step
+
+    def write(self, line: dict[str, Any]) -> None:
+        """Show a line of `metrics.jsonl`."""
+        label = self._label(line["step"])
+        if line["kind"] == "train":
+            left = timedelta(seconds=round((self._steps - line["step"]) * line["step_seconds"]))
+            self._status = f"loss {line['loss']:.4f}  lr {line['lr']:.2e}  {line['tokens_per_second']:,.0f} tokens/s  {left} left"
+            if not self._live:
+                say(f"{label}  {self._status}")
+        elif line["kind"] == "eval":
+            say(f"{label}  {scores(line)}")
+        elif line["kind"] == "stage":
+            say(f"{label}  stage {line['name'] or 'change'}: now training on {', '.join(line['sources'])}")
+        elif line["kind"] == "sample":
+            say(
+                f"{label}  sample\n"
+                + textwrap.indent(printable(line["prompt"] + line["text"]), "    | ", lambda _: True)
+            )
+
+    def _label(self, step: int) -> str:
+        return f"step {step:>{len(str(self._steps))}}/{self._steps}"
+
+    def _render(self) -> Table:
+        row = Table.grid(padding=(0, 2))
+        row.add_row(
+            Text(self._label(self._step), no_wrap=True),
+            ProgressBar(self._steps, self._step, width=10),
+            Text(self._status, no_wrap=True),
+        )
+        return row

@@ -1,0 +1,124 @@
+"""The training loop."""
+
+import math
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from isotron.checkpoint import Store
+from isotron.config import Config, settled
+from isotron.errors import IsotronError, notice, some
+from isotron.infer.generation import Sampling, generate_text
+from isotron.infer.scoring import validate
+from isotron.report.console import RunConsole
+from isotron.report.metrics import MetricsFile
+from isotron.seeds import derive_seed
+from isotron.training.meter import Meter
+from isotron.training.plan import Plan
+from isotron.training.state import State, save_state
+from isotron.training.step import feeds, train_step
+from isotron.training.stopping import stop_requests
+
+
+def run_steps(state: State, plan: Plan, config: Config) -> float | None:
+    """Train to the last step, or until asked to stop. Returns the last validation loss."""
+    steps, folder, loader = settled(config.train.steps), Path(config.run.dir), plan.loader
+    tokenizer, val_loss, told = plan.corpus.tokenizer, None, dict[str, str]()
+    with (
+        stop_requests() as stop,
+        closing(MetricsFile(folder, state.step)) as metrics,
+        closing(feeds(loader, state, steps)) as coming,
+        RunConsole(steps) as console,
+    ):
+
+        def report(kind: str, figures: dict[str, Any], step: int | None = None) -> None:
+            line = {"kind": kind, "step": step or state.step, **figures}
+            metrics.write(line)
+            console.write(line)
+
+        meter = Meter(state, config)
+        for feed in coming:
+            meter.add(train_step(state, feed, config))
+            console.reached(step := state.step)
+            if (blend := loader.blend_at(step)).start_step == step > 1:
+                report("stage", {"name": blend.name, "sources": [supply.name for supply in blend.supplies]})
+
+            logs = _is_due(step, config.log.every) or step == steps
+            validates = loader.validation and (_is_due(step, config.eval.every) or step == steps)
+            samples = tokenizer and _is_due(step, config.sample.every)
+            saves = _is_due(step, config.checkpoint.every) or step == steps
+            if not (logs or validates or samples or saves or stop.is_set()):
+                continue
+
+            skipped = meter.pause()
+            for number in skipped:
+                report("skipped", {"reason": "non-finite gradient"}, number)
+            if logs:
+                report("train", meter.figures())
+            _check_skips(skipped, state, config)
+            for label, sentence in loader.news(state.cursor).items():
+                if label not in told or (step == steps and told[label] != sentence):
+                    notice(told.setdefault(label, sentence) if step < steps else sentence)
+            if validates:
+                report(
+                    "eval",
+                    scores := validate(
+                        state.model, loader, tokenizer, settled(config.system.micro_batch_size)
+                    ),
+                )
+                val_loss = _checked(scores["val_loss"], step)
+            for index, prompt in enumerate((config.sample.prompts or ("",)) if samples else ()):
+                report("sample", {"prompt": prompt, "text": _sample(state, plan, config, index, prompt)})
+
+            stopping = stop.is_set()
+            if saves or stopping or (validates and _is_among_best(val_loss, config)):
+                metrics.sync()
+                save_state(
+                    state, plan, config, val_loss if validates else None, only_as_best=not (saves or stopping)
+                )
+            if stopping:
+                break
+            meter.resume()
+    return val_loss
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _check_skips(skipped: list[int], state: State, config: Config) -> None:
+    if not skipped:
+        return
+    usual = (
+        " In fp16 a few such steps are how the loss scale is found."
+        if config.system.precision == "fp16"
+        else ""
+    )
+    notice(f"Skipped for a gradient that is not finite: step {some(skipped)}.{usual}")
+    if (count := int(state.optimizer.state["skipped_in_a_row"])) >= config.guard.max_skipped_steps:
+        raise IsotronError(
+            f"The last {count} steps, up to step {state.step:,}, had no finite gradient (guard.max_skipped_steps). "
+            "The checkpoints from before them are kept. Lower the learning rates."
+        )
+
+
+def _checked(val_loss: float | None, step: int) -> float | None:
+    if val_loss is not None and not math.isfinite(val_loss):
+        raise IsotronError(
+            f"The validation loss is not finite at step {step:,}, which is not saved. Lower the learning rates."
+        )
+    return val_loss
+
+
+def _is_among_best(val_loss: float | None, config: Config) -> bool:
+    if val_loss is None:
+        return False
+    as_good = sum((found.manifest.val_loss or 0) <= val_loss for found in Store(Path(config.run.dir)).best())
+    return as_good < config.checkpoint.keep_best
+
+
+def _sample(state: State, plan: Plan, config: Config, index: int, prompt: str) -> str:
+    assert plan.corpus.tokenizer
+    settings, seed = config.sample, derive_seed(config.run.seed, "sample", state.step, index)
+    sampling = Sampling(settings.tokens, settings.temperature, settings.top_k, seed=seed, stop=False)
+    return "".join(generate_text(state.model, plan.corpus.tokenizer, prompt, sampling, plan.loader.length))

@@ -1,0 +1,62 @@
+"""Gathers steps' outcomes and times without waiting for the device, and settles them when asked."""
+
+import math
+import time
+from typing import Any
+
+import torch
+
+from isotron import hardware
+from isotron.config import Config, settled
+from isotron.model.cost import flops_per_token
+from isotron.optim import rate_factor
+from isotron.training.state import State
+from isotron.training.step import Outcome
+
+
+class Meter:
+    """The clock runs only during steps, so validation, samples and saves do not count against throughput."""
+
+    def __init__(self, state: State, config: Config) -> None:
+        self._state, self._config = state, config
+        self._pending: list[Outcome] = []
+        self._steps, self._seconds, self._since = 0, 0.0, time.perf_counter()
+        self._loss = self._grad_norm = math.nan
+
+    def add(self, outcome: Outcome) -> None:
+        self._pending.append(outcome)
+
+    def pause(self) -> list[int]:
+        """Wait for the steps so far. Returns those that were skipped."""
+        norms = torch.stack([outcome.grad_norm for outcome in self._pending]).tolist()
+        self._loss, self._grad_norm = self._pending[-1].loss.item(), norms[-1]
+        self._seconds += time.perf_counter() - self._since
+        self._steps += len(self._pending)
+        skipped = [
+            outcome.step
+            for outcome, norm in zip(self._pending, norms, strict=True)
+            if not math.isfinite(norm)
+        ]
+        self._pending = []
+        return skipped
+
+    def resume(self) -> None:
+        self._since = time.perf_counter()
+
+    def figures(self) -> dict[str, Any]:
+        """The last step's, with times averaged since the last call."""
+        state, config = self._state, self._config
+        length, seconds = settled(config.data.sequence_length), self._seconds / self._steps
+        rate = settled(config.train.batch_size) * length / seconds
+        peak = hardware.peak_flops(state.device, settled(config.system.precision))
+        self._steps, self._seconds = 0, 0.0
+        return {
+            "loss": self._loss,
+            "grad_norm": self._grad_norm,
+            **state.optimizer.rates(rate_factor(config.schedule, state.step)),
+            "tokens_seen": state.tokens_seen,
+            "tokens_per_second": rate,
+            "step_seconds": seconds,
+            "memory_gib": hardware.peak_memory_gib(state.device),
+            "mfu": peak and rate * flops_per_token(state.model, length) / peak,
+        }

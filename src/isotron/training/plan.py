@@ -1,0 +1,104 @@
+"""What a run will learn from: its data opened, its config resolved, and its checkpoint if it resumes.
+
+Nothing here needs torch or writes to the run folder.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotron.checkpoint import Checkpoint, Store
+from isotron.config import Config
+from isotron.config.architecture import check_shape
+from isotron.config.derive import idle_settings, with_length, with_sizes
+from isotron.config.loading import RUN_CONFIG, with_run_dir
+from isotron.config.resume import changed_settings, inherit, refuse_changes
+from isotron.config.sources import Source
+from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
+from isotron.data.corpus import with_absolute_paths
+from isotron.data.origins import source_id
+from isotron.errors import InputError, notice
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    """Resolved, but for the `system` section."""
+    corpus: Corpus
+    loader: Loader
+    checkpoint: Checkpoint | None
+    fingerprints: dict[str, Any]
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(**self.checkpoint.manifest.cursor) if self.checkpoint else Cursor()
+
+    def cursor_before(self, step: int) -> Cursor:
+        """The latest stored one, from which a stream has the least to read."""
+        stored = [found.manifest for found in Store(Path(self.config.run.dir)).whole()]
+        return Cursor(**next((manifest.cursor for manifest in reversed(stored) if manifest.step < step), {}))
+
+
+def plan_run(config: Config, hardware: str | None = None) -> Plan:
+    """Tokenizes what is not cached. Refuses to resume a run that was started with other settings."""
+    config = with_run_dir(config)
+    checkpoint = Store(Path(config.run.dir)).latest()
+    if not config.data.timeline():
+        resume = f"To resume this run, give its config: {Path(config.run.dir, RUN_CONFIG)}"
+        raise InputError(
+            f"data.train is not set. {resume if checkpoint else 'Name some text, as in data.train=notes/'}"
+        )
+    given, tokenizer = config, None
+    if checkpoint:
+        config = inherit(config, checkpoint.config, checkpoint.manifest.hardware == hardware)
+        changes = changed_settings(config, checkpoint.config)
+        changes.pop("tokenizer.separator", None)  # It has several spellings until the tokenizer is loaded.
+        refuse_changes(config, changes)
+        check_shape(config)
+        tokenizer = _own_tokenizer(with_absolute_paths(config), checkpoint)
+    corpus = open_corpus(config, tokenizer)
+    config = with_sizes(corpus.config, corpus.count)
+    loader = Loader(corpus, config)
+    config = with_length(config, corpus.count, sum(supply.size or 0 for supply in loader.supplies))
+    fingerprints = data_fingerprints(corpus)
+    if checkpoint:
+        before = checkpoint.manifest.fingerprints
+        changes = changed_settings(config, checkpoint.config)
+        changes |= {
+            key: "its tokens or weights differ" for key in fingerprints if fingerprints[key] != before[key]
+        }
+        refuse_changes(config, changes)
+        for key, change in changes.items():
+            notice(f"{key} changes, as allowed: {change}.")
+    for sentence in idle_settings(given.updated({"train.steps": config.train.steps})):
+        notice(sentence)
+    return Plan(config, corpus, loader, checkpoint, fingerprints)
+
+
+def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
+    """What the keys that name files stand for, as JSON."""
+    data = corpus.config.data
+
+    def blend(sources: tuple[Source, ...] | None) -> list[Any]:
+        return [
+            [corpus.train[source_id(source)].survey.fingerprint, source.weight] for source in sources or ()
+        ]
+
+    validation = corpus.val or [opened.validation for opened in corpus.train.values() if opened.validation]
+    return {
+        "tokenizer.name": corpus.tokenizer and corpus.tokenizer.fingerprint,
+        "data.train": blend(data.train),
+        "data.stages": [[stage.start_step, blend(stage.train)] for stage in data.stages],
+        "data.val": False if data.val == () else [opened.survey.fingerprint for opened in validation],
+    }
+
+
+def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
+    """The checkpoint's copy, unless the config names another, or a file that may have changed."""
+    name, folder = config.tokenizer.name, checkpoint.folder / "tokenizer"
+    names_a_file = Path(name).is_absolute() and Path(name).exists()
+    if names_a_file or Path(name).name != Path(checkpoint.config.tokenizer.name).name or not folder.is_dir():
+        return None
+    if config.tokenizer.separator != checkpoint.config.tokenizer.separator:
+        return None
+    return Tokenizer.load(folder, config.tokenizer.separator)

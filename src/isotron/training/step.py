@@ -1,0 +1,89 @@
+"""One update: gradients summed over micro-batches, and then the optimizer."""
+
+import time
+from collections.abc import Generator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isotron.config import Config, settled
+from isotron.data import Cursor, Loader
+from isotron.data.background import prefetched
+from isotron.data.loader import IGNORED
+from isotron.errors import log, notice
+from isotron.infer.batches import Tensors
+from isotron.model.transforms import apply_transforms
+from isotron.optim import rate_factor
+from isotron.seeds import derive_seed
+from isotron.training.state import State
+
+_PREFETCHED_STEPS = 4
+
+
+class Feed(NamedTuple):
+    """What one step consumes."""
+
+    tensors: Tensors
+    supervised: int
+    cursor: Cursor
+
+
+class Outcome(NamedTuple):
+    """Still on the device: reading a number waits for the step."""
+
+    step: int
+    loss: Tensor
+    grad_norm: Tensor
+
+
+def feeds(loader: Loader, state: State, last_step: int) -> Generator[Feed, None, None]:
+    staged = (
+        Feed(Tensors.staged(batch, state.device), int((batch.targets != IGNORED).sum()), cursor)
+        for batch, cursor in loader.batches(state.cursor, last_step)
+    )
+    return prefetched(staged, _PREFETCHED_STEPS)
+
+
+def train_step(state: State, feed: Feed, config: Config) -> Outcome:
+    step, size = feed.cursor.step, settled(config.system.micro_batch_size)
+    # Every micro-batch divides by the whole step's count, so how the batch is split changes nothing.
+    scale = state.optimizer.loss_scale / max(1, feed.supervised)
+    loss = torch.zeros_like(scale)
+    for index, start in enumerate(range(0, len(feed.tensors.ids), size)):
+        if config.model.dropout:
+            torch.manual_seed(derive_seed(config.run.seed, "dropout", step, index, 0))
+        part = state.model(*feed.tensors.rows(slice(start, start + size), state.device), scale)
+        part.backward()
+        loss += part.detach()
+    loss /= state.optimizer.loss_scale
+    grad_norm = state.optimizer.step(rate_factor(config.schedule, step))
+    state.cursor, state.tokens_seen = feed.cursor, state.tokens_seen + feed.tensors.ids.numel()
+    return Outcome(step, loss, grad_norm)
+
+
+def with_transforms(state: State, config: Config) -> Config:
+    """Compile now, for each micro-batch shape, so that a failure costs no step. Returns what then holds."""
+    apply_transforms(state.model, config.system.recompute, settled(config.system.compile))
+    if not config.system.compile:
+        return config
+    log.info("Compiling the model")
+    started, size, batch_size = (
+        time.monotonic(),
+        settled(config.system.micro_batch_size),
+        settled(config.train.batch_size),
+    )
+    try:
+        for rows in {size, batch_size % size or size}:
+            ids = torch.zeros(
+                rows, settled(config.data.sequence_length), dtype=torch.int64, device=state.device
+            )
+            positions = ids.clone() if config.data.mask_documents else None
+            state.model(ids, ids.clone(), positions, state.optimizer.loss_scale / ids.numel()).backward()
+        log.info("Compiled in %.0f s", time.monotonic() - started)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        notice(f"The model is not compiled, which is somewhat slower: {str(error).strip().splitlines()[0]}")
+        apply_transforms(state.model, config.system.recompute, compiled=False)
+        config = config.updated({"system.compile": False})
+    state.optimizer.drop_gradients()
+    return config

@@ -1,0 +1,127 @@
+"""The summary at the start of a run: the data, the model and every derived setting."""
+
+from typing import TYPE_CHECKING
+
+from isotron.config import Config, settled
+from isotron.data.loader import Supply
+from isotron.roles import Role
+from isotron.training.plan import Plan
+
+if TYPE_CHECKING:
+    from isotron.model import Decoder
+
+Row = tuple[str, str]
+
+
+def data_rows(plan: Plan) -> list[Row]:
+    config, loader, tokenizer = plan.config, plan.loader, plan.corpus.tokenizer
+    rows = [("tokenizer", f"none; ids below {config.model.vocab_size:,}")]
+    if tokenizer:
+        separator = (
+            "no separator"
+            if tokenizer.separator is None
+            else f"separator {tokenizer.separator!r} (id {tokenizer.separator_id})"
+        )
+        rows = [("tokenizer", f"{config.tokenizer.name}, {tokenizer.size:,} tokens, {separator}")]
+        if unused := settled(config.model.vocab_size) - tokenizer.size:
+            rows.append(("", f"the model has {unused:,} more ids, which never occur"))
+    for (supply, taken), opened in zip(_taken(plan), plan.corpus.train.values(), strict=True):
+        files = f"{len(opened.origin.files):,} file{'s' * (len(opened.origin.files) != 1)}"
+        used = f"trains on {taken * loader.length:,}"
+        if supply.size and opened.count:
+            tail = (opened.count - 1) % loader.length
+            text = f"{opened.count:,} tokens in {files}; {used}, {taken / supply.size:,.3g} epochs"
+            text += f"; the last {tail:,} fill no sequence" if tail else ""
+        else:
+            text = f"{f'streamed from {files}' if opened.origin.files else 'random ids'}; {used} tokens"
+        rows.append(("data", f"{supply.name}: {text}"))
+    for blend in loader.blends if len(loader.supplies) > 1 else ():
+        shares = (
+            f"{s.name} {weight / sum(blend.weights):.1%}"
+            for s, weight in zip(blend.supplies, blend.weights, strict=True)
+        )
+        rows.append(
+            (
+                "stage",
+                f"{blend.name + ', ' if blend.name else ''}from step {blend.start_step:,}: {', '.join(shares)}",
+            )
+        )
+    for held in loader.validation:
+        count = len(held.starts(loader.length, config.eval.sequences))
+        rows.append(
+            (
+                "validation",
+                f"{held.name}: {count:,} sequences{' held out' if config.data.val is None else ''}",
+            )
+        )
+    return rows if loader.validation else [*rows, ("validation", "off")]
+
+
+def repeats(plan: Plan) -> list[str]:
+    sentences = []
+    for supply, taken in _taken(plan):
+        # One epoch is rounded up to whole steps.
+        if supply.size and taken >= supply.size + min(supply.size, plan.loader.batch_size):
+            sentences.append(f"{supply.name} is repeated: the run sees it {taken / supply.size:,.3g} times.")
+        elif not taken:
+            sentences.append(f"{supply.name} is never trained on in so short a run.")
+    return sentences
+
+
+def training_rows(model: "Decoder", config: Config) -> list[Row]:
+    from isotron.hardware import describe
+    from isotron.model.cost import parameter_counts
+
+    arch, counts, system, schedule, optimizer = (
+        model.arch,
+        parameter_counts(model),
+        config.system,
+        config.schedule,
+        config.optimizer,
+    )
+    steps, batch, length = (
+        settled(config.train.steps),
+        settled(config.train.batch_size),
+        settled(config.data.sequence_length),
+    )
+    micro, tables = (
+        settled(system.micro_batch_size),
+        counts[Role.EMBEDDING] + counts[Role.POSITION] + counts[Role.HEAD],
+    )
+    rates = f"{'SGD' if optimizer.name == 'sgd' else 'AdamW'} at {optimizer.lr:g}, decay {optimizer.weight_decay:g}"
+    if optimizer.name == "muon":
+        rates = f"Muon at {optimizer.muon_lr:g}, decay {optimizer.muon_weight_decay:g}; {rates}"
+    decay = f"{schedule.decay} decay over {schedule.decay_steps:,} to {schedule.min_lr_ratio:g} of the peak"
+    phases = [f"warm-up over {schedule.warmup_steps:,} steps from {schedule.warmup_start:.2g}"] * bool(
+        schedule.warmup_steps
+    )
+    phases += [f"{schedule.plateau_steps:,} steps at the peak"] * bool(schedule.plateau_steps)
+    phases += ["constant" if schedule.decay == "constant" else decay]
+    return [
+        (
+            "model",
+            f"{arch.family}, {counts.total():,} parameters ({tables:,} in {'tied ' * arch.tie_word_embeddings}embeddings)",
+        ),
+        (
+            "",
+            f"{arch.num_hidden_layers} layers of width {arch.hidden_size}, {arch.num_attention_heads} heads of {arch.head_dim} "
+            f"({arch.num_key_value_heads} for keys), MLP {arch.intermediate_size}, vocabulary {arch.vocab_size:,}",
+        ),
+        (
+            "length",
+            f"{steps:,} steps of {batch:,} x {length:,} tokens, {steps * batch * length:,} in all{', documents masked' * config.data.mask_documents}",
+        ),
+        ("optimizer", f"{rates}; {f'clipped at {optimizer.clip:g}' if optimizer.clip else 'not clipped'}"),
+        ("schedule", ", ".join(phases)),
+        (
+            "system",
+            f"{describe(model.head.device)}; {system.threads} threads, {system.precision}, {'' if system.compile else 'not '}compiled",
+        ),
+        ("", f"micro-batches of {micro:,}, {-(-batch // micro):,} a step; recompute {system.recompute}"),
+    ]
+
+
+def _taken(plan: Plan) -> list[tuple[Supply, int]]:
+    """Each source's sequences by the end of the run."""
+    end = plan.loader.seek(plan.cursor, settled(plan.config.train.steps), streams=False)
+    return [(supply, end.sources.get(supply.key, {}).get("taken", 0)) for supply in plan.loader.supplies]
