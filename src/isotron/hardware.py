@@ -5,6 +5,7 @@ import platform
 import shutil
 import sys
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -42,7 +43,7 @@ def describe(device: torch.device) -> str:
     return f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores"
 
 
-def fastest_precision(device: torch.device) -> str:
+def fastest_precision(device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
     """16-bit products are emulated, and far slower than fp32, where the hardware lacks them."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)

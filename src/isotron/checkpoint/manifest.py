@@ -53,7 +53,8 @@ class Checkpoint:
             values = json.loads((folder / MANIFEST).read_bytes())
             if values["format_version"] > FORMAT_VERSION:
                 raise InputError(
-                    f"{folder} has checkpoint format {values['format_version']}, and this isotron reads up to "
+                    f"{folder} has checkpoint format {values['format_version']}, and this isotron "
+                    "reads up to "
                     f"{FORMAT_VERSION}. Upgrade isotron."
                 )
             manifest = Manifest.model_validate(values)

@@ -88,7 +88,8 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
     store = Store(path.parent if path.name == "checkpoints" and not (path / "config.yaml").exists() else path)
     if not (latest := store.latest()):
         raise InputError(
-            f"{path} {'holds no isotron checkpoint' if path.exists() else 'does not exist'}. Give a run folder, or one of its checkpoints."
+            f"{path} {'holds no isotron checkpoint' if path.exists() else 'does not exist'}. Give a run "
+            "folder, or one of its checkpoints."
         )
     if best and not store.best():
         raise InputError(f"No checkpoint of {path} was validated, so none is the best.")

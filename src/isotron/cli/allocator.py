@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_heap() -> None:
-    """glibc hands each large tensor back to the kernel, and the page faults to regain it can take half a step."""
+    """glibc hands each large tensor back to the kernel, and the page faults that follow take half a step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -12,7 +12,8 @@ ConfigAndOverrides = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [section.key=value]...",
-        help="A YAML file or a recipe's name, and settings that override it. `isotron config` lists the keys.",
+        help="A YAML file or a recipe's name, and settings that override it. `isotron config` "
+        "lists the keys.",
     ),
 ]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or one of its checkpoints.")]

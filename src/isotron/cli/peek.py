@@ -21,7 +21,10 @@ def command(
     step: Annotated[int, typer.Option(min=1, max=10**15, help="Steps count from 1.")] = 1,
     as_json: Json = False,
 ) -> None:
-    """Show the batch that a step trains on. ⟦Brackets⟧ hold tokens with no loss, and ‖ starts a masked document."""
+    """Show the batch that a step trains on.
+
+    ⟦Brackets⟧ hold tokens with no loss, and ‖ starts a document under data.mask_documents.
+    """
     config = read_config(arguments)
     from isotron.training.plan import plan_run
 
@@ -37,7 +40,8 @@ def command(
             say(json.dumps({"input_ids": ids, "targets": targets, "positions": positions, "source": source}))
             continue
         say(
-            f"step {step:,}, row {row + 1} of {len(batch.sources)}, from {source}: loss on {sum(t >= 0 for t in targets):,} of {len(ids):,} tokens"
+            f"step {step:,}, row {row + 1} of {len(batch.sources)}, from {source}: loss on "
+            f"{sum(t >= 0 for t in targets):,} of {len(ids):,} tokens"
         )
         say(
             textwrap.indent(

@@ -24,7 +24,7 @@ def with_sizes(config: Config, corpus_tokens: int | None) -> Config:
     if budget is None and config.model.hidden_size is None:
         return config
     if width := config.model.hidden_size:
-        shape = min(_SHAPES, key=lambda shape: abs(shape[0] - width))
+        shape = min(_SHAPES, key=lambda shape: abs(shape[0] - settled(width)))
     else:
         affordable = [s for s in _SHAPES if 13 * s[0] ** 2 * s[1] * _TOKENS_PER_WEIGHT <= settled(budget)]
         shape = affordable[-1] if affordable else _SHAPES[0]

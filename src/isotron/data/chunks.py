@@ -1,4 +1,4 @@
-"""A stream's chunks: about a megabyte of text each, tokenized once for all the processes that share a cache."""
+"""A stream's chunks: a megabyte of text each, tokenized once for all the processes that share a cache."""
 
 import io
 import json

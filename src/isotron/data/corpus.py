@@ -79,7 +79,8 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
             )
         config = with_vocabulary(config, 1 + max(o.survey.highest for o in every))
         notice(
-            f"The vocabulary is taken to end at the highest id, so model.vocab_size is {config.model.vocab_size:,}."
+            "The vocabulary is taken to end at the highest id, so model.vocab_size is "
+            f"{config.model.vocab_size:,}."
         )
     return Corpus(config, tokenizer, opened, held)
 
@@ -107,7 +108,8 @@ def _check_length(config: Config, origins: list[Origin]) -> None:
     endless = next((origin for origin in origins if origin.kind in ("stream", "random")), None)
     if endless and not (config.train.steps or config.train.tokens):
         raise InputError(
-            f"{endless.key}: the size of {endless.name} is not known in advance, so epochs cannot be counted. "
+            f"{endless.key}: the size of {endless.name} is not known in advance, so epochs cannot "
+            "be counted. "
             "Give the run's length as train.steps or train.tokens."
         )
 
@@ -137,7 +139,8 @@ def _tokenizer(
         return None
     if ready := next((origin for origin in train + val if origin.kind in ("tokens", "rows")), None):
         raise InputError(
-            f"tokenizer.name: {ready.name} holds tokens and {texts[0].name} holds text, so a new {settings.name} "
+            f"tokenizer.name: {ready.name} holds tokens and {texts[0].name} holds text, so a new "
+            f"{settings.name} "
             "tokenizer would give ids two meanings. Name the tokenizer that made the tokens."
         )
     streams = [origin for origin in texts if origin.kind == "stream"]

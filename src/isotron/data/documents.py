@@ -83,7 +83,7 @@ def _fragments(part: Part, reading: Reading) -> Iterator[Fragment]:
     selection = Selection(reading.source, part.file)
     for unit, number, (text, *_) in records(part, reading, selection):
         if not isinstance(text, str | None):
-            kind = {list: "a list", dict: "an object", bytes: "bytes"}.get(type(text), repr(text)[:40])
+            kind = {"list": "a list", "dict": "an object"}.get(type(text).__name__, repr(text)[:40])
             reading.broken(part.place(unit, number), f"{selection.names[0]} holds {kind}, not text")
         elif not text or text.isspace():
             reading.tally["empty"] += 1

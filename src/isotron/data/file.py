@@ -76,7 +76,7 @@ class File:
 
         def content_hash() -> str:
             with self.open() as handle:
-                return hashlib.file_digest(handle, "sha256").hexdigest()  # type: ignore[arg-type]
+                return hashlib.file_digest(handle, "sha256").hexdigest()  # type: ignore[call-overload]
 
         return cache.remembered(Path(self.location), "sha256", content_hash)
 

@@ -126,7 +126,7 @@ class Loader:
 
     def news(self, cursor: Cursor) -> dict[str, str]:
         """What the streams have met so far, by a label that stays the same as the counts rise."""
-        sentences = {}
+        sentences: dict[str, str] = {}
         for supply in self.supplies:
             state = cursor.sources.get(supply.key, {})
             sentences |= tally_sentences(supply.name, state.get("tally", {}))

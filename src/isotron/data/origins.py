@@ -71,7 +71,8 @@ def _find(key: str, source: Source, taken: list[str]) -> Origin:
         kind = "stream"
     elif source.stream and key != "data.val" and any(file.fetch for file in listing.files):
         raise InputError(
-            f"{key}: {source.path} holds tokens, which are not streamed. Without stream, they are downloaded once."
+            f"{key}: {source.path} holds tokens, which are not streamed. Without stream, they are "
+            "downloaded once."
         )
     _say_what_is_idle(key, source, kind, {detect_format(file, source) for file in listing.files[:100]})
     words = [word for word in source.path.split("?")[0].replace("\\", "/").split("/") if word.strip(".")]

@@ -100,7 +100,7 @@ class Stream:
 
     def _rounds_from(self, start: dict[str, Any]) -> Iterator[_Round]:
         while True:
-            state = start | {"number": start["number"] + 1, "tally": Counter(start["tally"])}
+            state: dict[str, Any] = start | {"number": start["number"] + 1, "tally": Counter(start["tally"])}
             runs = [Run(np.array(start["ids"], np.uint32), np.array(start["ends"], np.int64))]
             for turn in range(_MOST_TURNS):
                 if not self._deal(state):

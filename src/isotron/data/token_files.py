@@ -95,7 +95,8 @@ def _check_size(file: File, expected: int, witness: str) -> None:
     if file.size != expected:
         fault = "cut short" if file.size < expected else "too long"
         raise InputError(
-            f"{file} is {fault}, or its ids have another width: it has {file.size:,} bytes, and {witness} says {expected:,}."
+            f"{file} is {fault}, or its ids have another width: it has {file.size:,} bytes, and {witness} "
+            f"says {expected:,}."
         )
 
 
@@ -103,14 +104,16 @@ def _bare(file: File, token_bytes: int | None) -> Shard:
     width = token_bytes or 2
     if file.size % width:
         raise InputError(
-            f"{file} is cut short, or its ids have another width: {file.size:,} bytes are not a whole number of {width}-byte ids."
+            f"{file} is cut short, or its ids have another width: {file.size:,} bytes are not a whole number "
+            f"of {width}-byte ids."
         )
     if token_bytes is None and file.size >= 256:
         # Read in halves, 4-byte ids have a half that is next to zero in every second place.
         halves = np.frombuffer(file.read(0, min(2**16, file.size // 4 * 4)), "<u2")
         if halves[1::2].max() <= 4 < halves[::2].max() and np.mean(halves[1::2] == 0) > 0.2:
             raise InputError(
-                f"{file} seems to hold ids of 4 bytes, and does not record its width. Give the source token_bytes: 4, or 2 if that is right."
+                f"{file} seems to hold ids of 4 bytes, and does not record its width. Give the source "
+                "token_bytes: 4, or 2 if that is right."
             )
     return Shard(str(file), file.size // width, mapped(file.on_disk(), f"<u{width}", file.size // width))
 
@@ -130,7 +133,8 @@ def _datatrove(file: File, source: Source, listing: Listing) -> Shard:
     metadata, index, loss = (
         _sibling(file, f"{file}.{kind}", listing) for kind in ("metadata", "index", "loss")
     )
-    width, count, ends = source.token_bytes, None, None
+    width: int | None = source.token_bytes
+    count, ends = None, None
     if index and index.size:
         if index.size % 8:
             raise InputError(f"{index} is cut short: its size is not a multiple of 8 bytes.")
@@ -150,7 +154,9 @@ def _datatrove(file: File, source: Source, listing: Listing) -> Shard:
     shard = _bare(file, width)
     if loss:
         _check_size(loss, shard.count, file.path.name)
-    return Shard(shard.origin, shard.count, shard.ids, ends, loss and mapped(loss.on_disk(), "?", loss.size))
+    return Shard(
+        shard.origin, shard.count, shard.ids, ends, mapped(loss.on_disk(), "?", loss.size) if loss else None
+    )
 
 
 def _megatron(file: File, index: File, source: Source) -> Shard:

@@ -118,7 +118,8 @@ class Tokens:
             at = int(np.flatnonzero((ids.astype(np.int64) >= limit) | (ids < 0))[0])
             size = f" of {self.vocab_size:,}" if self.vocab_size else ""
             raise InputError(
-                f"{shard.origin}: token {low + at:,} has the id {ids[at]:,}, which is outside the vocabulary{size}. "
+                f"{shard.origin}: token {low + at:,} has the id {ids[at]:,}, which is outside the "
+                f"vocabulary{size}. "
                 "Check model.vocab_size, the tokenizer, and the source's token_bytes."
             )
         return ids

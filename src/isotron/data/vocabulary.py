@@ -157,7 +157,7 @@ def _trained(
 def _fed(sample: list[str], report: Callable[[int], None]) -> Iterator[str]:
     done = 0
     for text in sample:
-        # Merging takes time in the square of a word's length, so a text with no spaces is broken up.
+        # Merging takes time in the square of a word's length, so text with no spaces is broken up.
         unbroken = len(text) > 2000 and max(map(len, text.split()), default=0) > 1000
         yield from (text[start : start + 1000] for start in range(0, len(text), 1000)) if unbroken else [text]
         report(done := done + len(text))
@@ -175,7 +175,8 @@ def _download(name: str) -> dict[str, bytes]:
         definition = fetch(DEFINITION)
     except (OSError, ValueError, hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
         raise InputError(
-            f"tokenizer.name: {name} is not {', '.join(BUILT_IN)} or a path, and the hub gave no {DEFINITION} "
+            f"tokenizer.name: {name} is not {', '.join(BUILT_IN)} or a path, and the hub gave no "
+            f"{DEFINITION} "
             f"for it ({type(error).__name__})."
         ) from None
     files = {DEFINITION: definition.read_bytes()}

@@ -24,6 +24,6 @@ class Tensors(NamedTuple):
         return cls._make(t.pin_memory() if t is not None and device.type == "cuda" else t for t in tensors)
 
     def rows(self, rows: slice, device: torch.device) -> "Tensors":
-        return self._make(
+        return Tensors._make(
             t if t is None else t[rows].to(device, non_blocking=device.type == "cuda") for t in self
         )

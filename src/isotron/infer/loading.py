@@ -36,7 +36,8 @@ class TrainedModel:
     def stream(self, prompt: str, sampling: Sampling) -> Iterator[str]:
         if self.tokenizer is None:
             raise InputError(
-                f"{self.checkpoint.folder} was trained without a tokenizer. Name its tokens' one with --tokenizer."
+                f"{self.checkpoint.folder} was trained without a tokenizer. Name its tokens' one with "
+                "--tokenizer."
             )
         context: int = settled(self.config.data.sequence_length)
         if (count := len(prompt_ids(self.tokenizer, prompt))) > context:

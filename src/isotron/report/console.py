@@ -79,7 +79,8 @@ class RunConsole:
         label = self._label(line["step"])
         if line["kind"] == "train":
             left = timedelta(seconds=round((self._steps - line["step"]) * line["step_seconds"]))
-            self._status = f"loss {line['loss']:.4f}  lr {line['lr']:.2e}  {line['tokens_per_second']:,.0f} tokens/s  {left} left"
+            speed = f"{line['tokens_per_second']:,.0f} tokens/s  {left} left"
+            self._status = f"loss {line['loss']:.4f}  lr {line['lr']:.2e}  {speed}"
             if not self._live:
                 say(f"{label}  {self._status}")
         elif line["kind"] == "eval":

@@ -26,7 +26,7 @@ class MetricsFile:
     def __init__(self, run_dir: Path, last_step: int) -> None:
         """Lines past the checkpoint tell of steps that will run again. They move to a file of their own."""
         path = run_dir / METRICS
-        kept, discarded = [], []
+        kept, discarded = list[bytes](), list[bytes]()
         for line in path.read_bytes().splitlines() if path.exists() else []:
             try:
                 stands = json.loads(line)["step"] <= last_step

@@ -27,7 +27,7 @@ _KEYS = ("eval.sequences", "tokenizer.name", *(f"system.{key}" for key in _SYSTE
 def evaluate(
     path: str | os.PathLike[str], overrides: Iterable[str] = (), *, best: bool = False
 ) -> dict[str, Any]:
-    """Returns `step`, `val_loss`, `val_bits_per_byte`, `val_tokens`, and the last three under `sources` too."""
+    """Returns `step`, `val_loss`, `val_bits_per_byte`, `val_tokens`, and the last three by source."""
     checkpoint, overrides = find_checkpoint(Path(path).expanduser(), best), list(overrides)
     config = validate_config(apply_overrides(checkpoint.manifest.config | {"system": {}}, overrides))
     given = dict(map(parse_override, overrides))
@@ -42,7 +42,8 @@ def evaluate(
     corpus = open_corpus(config, tokenizer)
     if corpus.tokenizer and not tokenizer:
         raise InputError(
-            f"{path} was trained without a tokenizer. To score text, name its tokens' one with tokenizer.name."
+            f"{path} was trained without a tokenizer. To score text, name its tokens' one with "
+            "tokenizer.name."
         )
     if not config.data.val:
         same_tokens = all(
@@ -58,7 +59,7 @@ def evaluate(
             precision=hardware.fastest_precision(device),
             threads=hardware.default_threads(),
             micro_batch_size=1,
-        )  # type: ignore[arg-type]
+        )
     system = {
         f"system.{key}": either(getattr(config.system, key), getattr(stored, key)) for key in _SYSTEM_KEYS
     }

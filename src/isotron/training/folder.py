@@ -28,7 +28,8 @@ def check_folder(folder: Path) -> None:
         for name in _OUR_NAMES:
             if (folder / name).exists():
                 raise InputError(
-                    f"run.dir: {folder} holds a {name} that is not a run's, and would be written over. Choose another folder."
+                    f"run.dir: {folder} holds a {name} that is not a run's, and would be written over. "
+                    "Choose another folder."
                 )
 
 

@@ -97,7 +97,8 @@ def _check_skips(skipped: list[int], state: State, config: Config) -> None:
     notice(f"Skipped for a gradient that is not finite: step {some(skipped)}.{usual}")
     if (count := int(state.optimizer.state["skipped_in_a_row"])) >= config.guard.max_skipped_steps:
         raise IsotronError(
-            f"The last {count} steps, up to step {state.step:,}, had no finite gradient (guard.max_skipped_steps). "
+            f"The last {count} steps, up to step {state.step:,}, had no finite gradient "
+            "(guard.max_skipped_steps). "
             "The checkpoints from before them are kept. Lower the learning rates."
         )
 
@@ -105,7 +106,8 @@ def _check_skips(skipped: list[int], state: State, config: Config) -> None:
 def _checked(val_loss: float | None, step: int) -> float | None:
     if val_loss is not None and not math.isfinite(val_loss):
         raise IsotronError(
-            f"The validation loss is not finite at step {step:,}, which is not saved. Lower the learning rates."
+            f"The validation loss is not finite at step {step:,}, which is not saved. Lower the "
+            "learning rates."
         )
     return val_loss
 

@@ -45,7 +45,8 @@ def train(config: Config) -> Result:
         steps: int = settled(plan.config.train.steps)
         if plan.checkpoint and (manifest := plan.checkpoint.manifest).step >= steps:
             say(
-                f"{folder} is already finished, at step {manifest.step:,}. A larger train.steps trains it further."
+                f"{folder} is already finished, at step {manifest.step:,}. A larger train.steps "
+                "trains it further."
             )
             return Result(folder, manifest.step, True, manifest.val_loss)
         config = with_system(plan.config, device)
@@ -83,7 +84,8 @@ def _check_sampling(plan: Plan) -> None:
     sample, tokenizer = plan.config.sample, plan.corpus.tokenizer
     if sample.every and not tokenizer:
         notice(
-            "There is no tokenizer, so there are no samples and no bits per byte. tokenizer.name can name one."
+            "There is no tokenizer, so there are no samples and no bits per byte. tokenizer.name "
+            "can name one."
         )
     for prompt in sample.prompts if sample.every and tokenizer else ():
         try:
@@ -99,6 +101,8 @@ def _say_resumed(state: State, config: Config, stored: Config) -> None:
             rate_factor(config.schedule, step) for step in (state.step + 1, settled(config.train.steps))
         )
         notice(
-            f"The run now ends at step {config.train.steps:,}, not {stored.train.steps:,}. The schedule keeps its bounds, so the "
-            f"rate goes on at {state.optimizer.rates(factor)['lr']:.3g} and ends at {state.optimizer.rates(last)['lr']:.3g}."
+            f"The run now ends at step {config.train.steps:,}, not {stored.train.steps:,}. The schedule "
+            "keeps its bounds, so the "
+            f"rate goes on at {state.optimizer.rates(factor)['lr']:.3g} and ends at "
+            f"{state.optimizer.rates(last)['lr']:.3g}."
         )

@@ -43,7 +43,8 @@ def data_rows(plan: Plan) -> list[Row]:
         rows.append(
             (
                 "stage",
-                f"{blend.name + ', ' if blend.name else ''}from step {blend.start_step:,}: {', '.join(shares)}",
+                f"{blend.name + ', ' if blend.name else ''}from step {blend.start_step:,}: "
+                f"{', '.join(shares)}",
             )
         )
     for held in loader.validation:
@@ -88,7 +89,8 @@ def training_rows(model: "Decoder", config: Config) -> list[Row]:
         settled(system.micro_batch_size),
         counts[Role.EMBEDDING] + counts[Role.POSITION] + counts[Role.HEAD],
     )
-    rates = f"{'SGD' if optimizer.name == 'sgd' else 'AdamW'} at {optimizer.lr:g}, decay {optimizer.weight_decay:g}"
+    rule = "SGD" if optimizer.name == "sgd" else "AdamW"
+    rates = f"{rule} at {optimizer.lr:g}, decay {optimizer.weight_decay:g}"
     if optimizer.name == "muon":
         rates = f"Muon at {optimizer.muon_lr:g}, decay {optimizer.muon_weight_decay:g}; {rates}"
     decay = f"{schedule.decay} decay over {schedule.decay_steps:,} to {schedule.min_lr_ratio:g} of the peak"
@@ -100,22 +102,27 @@ def training_rows(model: "Decoder", config: Config) -> list[Row]:
     return [
         (
             "model",
-            f"{arch.family}, {counts.total():,} parameters ({tables:,} in {'tied ' * arch.tie_word_embeddings}embeddings)",
+            f"{arch.family}, {counts.total():,} parameters ({tables:,} in "
+            f"{'tied ' * arch.tie_word_embeddings}embeddings)",
         ),
         (
             "",
-            f"{arch.num_hidden_layers} layers of width {arch.hidden_size}, {arch.num_attention_heads} heads of {arch.head_dim} "
-            f"({arch.num_key_value_heads} for keys), MLP {arch.intermediate_size}, vocabulary {arch.vocab_size:,}",
+            f"{arch.num_hidden_layers} layers of width {arch.hidden_size}, {arch.num_attention_heads} heads "
+            f"of {arch.head_dim} "
+            f"({arch.num_key_value_heads} for keys), MLP {arch.intermediate_size}, vocabulary "
+            f"{arch.vocab_size:,}",
         ),
         (
             "length",
-            f"{steps:,} steps of {batch:,} x {length:,} tokens, {steps * batch * length:,} in all{', documents masked' * config.data.mask_documents}",
+            f"{steps:,} steps of {batch:,} x {length:,} tokens, {steps * batch * length:,} in "
+            f"all{', documents masked' * config.data.mask_documents}",
         ),
         ("optimizer", f"{rates}; {f'clipped at {optimizer.clip:g}' if optimizer.clip else 'not clipped'}"),
         ("schedule", ", ".join(phases)),
         (
             "system",
-            f"{describe(model.head.device)}; {system.threads} threads, {system.precision}, {'' if system.compile else 'not '}compiled",
+            f"{describe(model.head.device)}; {system.threads} threads, {system.precision}, "
+            f"{'' if system.compile else 'not '}compiled",
         ),
         ("", f"micro-batches of {micro:,}, {-(-batch // micro):,} a step; recompute {system.recompute}"),
     ]

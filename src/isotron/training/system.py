@@ -40,7 +40,8 @@ def with_system(config: Config, device: torch.device) -> Config:
     state = weights * _STATE_BYTES_A_WEIGHT[config.optimizer.name]
     if state > memory:
         raise InputError(
-            f"model: {weights:,} parameters need {state / 2**30:,.1f} GiB with their gradients and optimizer state, "
+            f"model: {weights:,} parameters need {state / 2**30:,.1f} GiB with their gradients and "
+            "optimizer state, "
             f"and this {device.type} device has {memory / 2**30:,.1f} GiB. Choose a smaller model."
         )
     room = (
