@@ -16,10 +16,6 @@ def shuffled(index: int, size: int, seed: int) -> int:
     return _shuffled_block(index // _BLOCK, size, seed)[index % _BLOCK]
 
 
-def permutation(size: int, seed: int) -> list[int]:
-    return [shuffled(index, size, seed) for index in range(size)]
-
-
 @lru_cache(256)
 def _shuffled_block(block: int, size: int, seed: int) -> list[int]:
     """A Feistel network permutes the next power of 4, and is applied again to what falls outside `size`."""

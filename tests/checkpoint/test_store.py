@@ -1,0 +1,101 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+
+from isotron import InputError, IsotronError
+from isotron.checkpoint import Manifest, Store
+from isotron.checkpoint.tensors import read_tensors, write_tensors
+from tests.support import steps_saved
+
+TENSORS = {"a.weight": torch.arange(12.0).view(4, 3), "a.step": torch.tensor(7.0)}
+
+
+def save(step, val_loss=None, only_as_best=False, write=None):
+    facts = {"tokens_seen": 0, "config": {}, "hardware": "", "cursor": {}, "fingerprints": {}}
+    manifest = Manifest(step=step, val_loss=val_loss, only_as_best=only_as_best, **facts)
+    return Store(Path()).save(manifest, write or (lambda folder: write_tensors(folder / "model", TENSORS)))
+
+
+def blank():
+    return {name: torch.zeros_like(tensor) for name, tensor in TENSORS.items()}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_distributed_checkpoint_reads_our_files_and_we_read_its():
+    write_tensors(Path("ours"), TENSORS)
+    dcp.load(loaded := blank(), storage_reader=dcp.HuggingFaceStorageReader("ours"))
+    torch.testing.assert_close(loaded, TENSORS)
+    dcp.save(TENSORS, storage_writer=dcp.HuggingFaceStorageWriter("theirs", save_distributed=True))
+    assert not read_tensors(next(Path("theirs").rglob("*.safetensors")).parent, loaded := blank())
+    torch.testing.assert_close(loaded, TENSORS)
+
+
+def test_shards_are_joined_and_a_missing_one_is_noticed():
+    for row in (0, 2):
+        offsets = json.dumps({"a.weight": {"saved_offsets": [row, 0]}})
+        save_file(
+            {"a.weight": TENSORS["a.weight"][row : row + 2]},
+            f"{row}.safetensors",
+            {"DCP_SHARDING_INFO": offsets},
+        )
+    assert read_tensors(Path(), loaded := blank()) == {"a.step"}
+    assert torch.equal(loaded["a.weight"], TENSORS["a.weight"])
+    Path("2.safetensors").unlink()
+    with pytest.raises(InputError, match="another shape"):
+        read_tensors(Path(), blank())
+
+
+def test_retention_keeps_the_last_and_the_best_and_nothing_foreign_goes():
+    Path("checkpoints/step_notes").mkdir(parents=True)
+    for step, loss, only_as_best in [
+        (1, 3.0, False),
+        (2, 1.0, True),
+        (3, None, False),
+        (4, 2.0, True),
+        (5, 4.0, False),
+    ]:
+        save(step, loss, only_as_best)
+    Store(Path()).prune(keep_last=2, keep_best=1)
+    assert steps_saved(".") == [2, 3, 5]
+    assert Path("checkpoints/step_notes").exists()
+
+
+def test_a_failed_save_leaves_the_earlier_checkpoints_alone():
+    def full_disk(folder):
+        (folder / "half").write_text("x")
+        raise OSError(28, "No space left on device")
+
+    save(1)
+    with pytest.raises(IsotronError, match="No space left"):
+        save(2, write=full_disk)
+    assert [path.name for path in Path("checkpoints").iterdir()] == ["step_000000001"]
+
+
+@pytest.mark.parametrize("damage", ["cut", "no manifest", "bad manifest", "no folder"])
+def test_a_damaged_checkpoint_is_passed_over_and_never_deleted(damage, caplog):
+    first, second = save(1), save(2)
+    {
+        "cut": lambda: next(second.rglob("*.safetensors")).write_bytes(b"x"),
+        "no manifest": (second / "manifest.json").unlink,
+        "bad manifest": lambda: (second / "manifest.json").write_text("{"),
+        "no folder": lambda: shutil.rmtree(second / "model"),
+    }[damage]()
+    assert Store(Path()).latest().folder == first
+    assert "step_000000002 is damaged" in caplog.text
+    (first / "manifest.json").unlink()
+    with pytest.raises(InputError, match="No checkpoint is whole"):
+        Store(Path()).latest()
+    save(2)
+    assert len(list(Path("checkpoints").glob("step_000000002*"))) == 2
+
+
+def test_a_newer_format_is_refused_and_not_passed_over():
+    save(1)
+    (save(2) / "manifest.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="Upgrade isotron"):
+        Store(Path()).latest()

@@ -1,0 +1,135 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from isotron import InputError
+from isotron.config import Config, load_config, to_yaml
+from isotron.config.derive import idle_settings, with_length, with_sizes, without_data
+from isotron.config.loading import RECIPES, with_run_dir
+from tests.support import shared
+
+
+def from_text(text, *overrides, encoding="utf-8"):
+    Path("job.yaml").write_bytes(text.encode(encoding))
+    return load_config("job.yaml", overrides)
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+def test_values_are_converted_by_their_keys_type(in_file):
+    values = {"optimizer.lr": "3e-4", "train.steps": "1e4", "eval.every": "10_000", "run.dir": "no"}
+    values |= {"data.train": "007", "system.compile": "false", "optimizer.clip": "null"}
+    text = "\n".join(
+        "{}: {{{}: {}}}".format(*key.split("."), value) for key, value in list(values.items())[:-1]
+    )
+    overrides = [f"{key}={value}" for key, value in values.items()]
+    config = from_text(text, overrides[-1]) if in_file else load_config(None, overrides)
+    assert (config.optimizer.lr, config.train.steps, config.eval.every) == (3e-4, 10_000, 10_000)
+    assert (config.run.dir, config.data.train[0].path) == ("no", "007")
+    assert config.system.compile is False
+    assert config.optimizer.clip is None
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=5", "train.step is not a key. Did you mean train.steps?"),
+        ("trian.steps=5", "Did you mean train.steps?"),
+        ("train.lr=1", "Did you mean optimizer.lr?"),
+        ("data.stream=true", "It belongs to a source"),
+        ("data.train={path: a, wieght: 1}", "Did you mean weight?"),
+        ("train.steps=1.5", "train.steps: found 1.5, but it must be a whole number"),
+        ("train.steps=0", "train.steps: found 0"),
+        ("train.steps=true", "train.steps"),
+        ("optimizer.lr=nan", "optimizer.lr"),
+        ("optimizer.name=adam", "Did you mean adamw?"),
+        ("model.dropout=1", "model.dropout"),
+        ("model.preset=qwen3-06b", "Did you mean qwen3-0.6b?"),
+        ("model.head_dim=15", "even head size"),
+        ("system.tp=2", "system.tp: found 2, but it must be 1"),
+        ("data.train=[{path: a, weight: 1}, b]", "a weight to every source"),
+        ("data.stages=[{start_step: 5, train: a}]", "nothing is trained on before step 5"),
+        ("checkpoint.allow_changes=optimiser.lr", "Did you mean optimizer.lr?"),
+    ],
+)
+def test_a_bad_override_is_refused_by_name(override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_config(None, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train:\n  steps: 1\n  steps: 2", "job.yaml, line 3: train.steps is repeated"),
+        ("train: {steps: 1}\ntrain: {batch_size: 2}", "line 2: train is repeated"),
+        ("train: {steps: 1, epochs: 2}", "train.steps and train.epochs each set"),
+        ("train:\n\tsteps: 1", "line 2: not valid YAML"),
+        ("modle: {}", "Did you mean model?"),
+        ("just words", "is not a config"),
+        ("model: {hidden_size: 100, num_attention_heads: 3}", "does not divide"),
+        ("model: {preset: gpt2}\ndata: {sequence_length: 2048}", "more than model.max_position_embeddings"),
+        ("run: !!python/object/apply:os.mkdir [made]", "run: found"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        from_text(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_by_notepad_loads(encoding):
+    assert from_text("run:\r\n  dir: café\r\n", encoding=encoding).run.dir == "café"
+
+
+def test_a_length_override_replaces_the_files_in_any_unit():
+    config = without_data(
+        from_text("train: {steps: 5, batch_size: 2}", "train.tokens=1000", "data.sequence_length=8")
+    )
+    assert config.train.steps == 63
+
+
+@pytest.mark.parametrize("recipe", [path.stem for path in RECIPES.glob("*.yaml")])
+def test_a_printed_recipe_loads_as_itself(recipe):
+    config = without_data(load_config(recipe, ["sample.prompts=['null', \"a\\n\\e\", 'no']"]))
+    assert from_text(to_yaml(config)) == config
+
+
+def test_the_run_folder_expands_the_date_and_the_job(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    folder = with_run_dir(load_config(None, ["run.dir=r/%date-%jobid"])).run.dir
+    assert re.fullmatch(r"r/20\d\d-\d\d-\d\d_[\d-]{8}-77", folder)
+
+
+def test_a_hugging_face_config_gives_the_presets_shape():
+    for name, preset in {"Qwen3-0.6B": "qwen3-0.6b", "SmolLM2-135M.v5": "smollm2-135m"}.items():
+        sources = shared(f"hf_configs/{name}.config.json"), preset
+        found, expected = (
+            without_data(load_config(None, [f"model.preset={s}"])).model.model_dump() for s in sources
+        )
+        assert {key for key in found if found[key] != expected[key]} <= {"preset", "initializer_range"}
+
+
+def test_an_unknown_rope_type_is_refused():
+    Path("config.json").write_text(json.dumps({"model_type": "llama", "rope_scaling": {"type": "odd"}}))
+    with pytest.raises(InputError, match="RoPE type is odd"):
+        load_config(None, ["model.preset=config.json"])
+
+
+def test_more_data_gets_a_larger_model_and_batch_and_fewer_repeats():
+    def derived(tokens):
+        config = with_sizes(Config(), tokens)
+        config = with_length(config, tokens, tokens // config.data.sequence_length)
+        step_tokens = config.train.batch_size * config.data.sequence_length
+        return config.model.hidden_size, step_tokens, config.train.steps * step_tokens / tokens
+
+    small, large = derived(500_000), derived(2_000_000_000)
+    assert small[0] < large[0]
+    assert small[1] < large[1]
+    assert (small[2], large[2]) == pytest.approx((4, 1), rel=0.01)
+
+
+def test_a_setting_without_effect_is_named():
+    assert idle_settings(Config()) == []
+    config = load_config(None, ["optimizer.name=adamw", "optimizer.muon_lr=0.1"])
+    assert idle_settings(config) == ["optimizer.muon_lr has no effect, since the optimizer is adamw."]

@@ -1,0 +1,35 @@
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import TINY, write_stories
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, tmp_path_factory, monkeypatch, caplog):
+    monkeypatch.setenv("ISOTRON_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "isotron")
+
+
+@pytest.fixture(scope="session")
+def stories(tmp_path_factory):
+    return write_stories(tmp_path_factory.mktemp("text") / "stories.txt")
+
+
+@pytest.fixture
+def tiny(stories):
+    """Overrides for a run that takes a second."""
+    return [*TINY, f"data.train={stories}"]

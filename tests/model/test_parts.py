@@ -1,0 +1,154 @@
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from isotron.model import blocked, flex
+from isotron.model.loss import scaled_loss, summed_loss
+from isotron.model.transforms import apply_transforms
+from tests.support import decoder, relative_error
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def positions_of(*rows):
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+
+
+def gradients(model, *arguments):
+    model.zero_grad()
+    torch.manual_seed(3)
+    model(*arguments, torch.tensor(0.01, device=arguments[0].device)).backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).cpu()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("keep_up_to", [0, 1024])
+def test_blocked_attention_matches_torchs(masked, keep_up_to, monkeypatch):
+    monkeypatch.setattr(blocked, "_KEEP_UP_TO", keep_up_to)
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 200, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    columns = torch.arange(200)
+    first = (
+        columns - positions_of([70, 1, 129], [130, 70]) if masked else torch.zeros(2, 200, dtype=torch.long)
+    )
+    mask = (columns <= columns[:, None]) & (columns >= first[:, None, :, None])
+    by_head = [x.transpose(1, 2) for x in inputs]
+    expected = F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(1, 2)
+    found = blocked.blocked_attention(*inputs, first if masked else None, 0.0)
+    torch.testing.assert_close(found, expected)
+    grad = torch.randn_like(found)
+    torch.testing.assert_close(*(torch.autograd.grad(out, inputs, grad) for out in (found, expected)))
+
+
+def test_attention_dropout_has_the_gradient_of_its_own_mask():
+    def attend(*inputs):
+        torch.manual_seed(1)
+        return blocked.blocked_attention(*inputs, None, 0.3)
+
+    inputs = [torch.randn(1, 70, 1, 4, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert not torch.allclose(attend(*inputs), blocked.blocked_attention(*inputs, None, 0.0))
+    assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_masked_documents_are_learned_as_if_each_stood_alone(family, device):
+    model, lengths = decoder(f"model.family={family}", device=device), [70, 1, 200, 29]
+    ids, targets = torch.randint(97, (2, 1, 300), device=device)
+    pairs = zip(ids.split(lengths, 1), targets.split(lengths, 1), strict=True)
+    alone = sum(gradients(model, *pair, None) for pair in pairs)
+    assert relative_error(gradients(model, ids, targets, positions_of(lengths).to(device)), alone) < 1e-4
+    assert relative_error(gradients(model, ids, targets, None), alone) > 0.1
+
+
+@pytest.mark.parametrize("length", [640, 700])
+def test_the_flex_mask_lists_the_blocks_that_a_dense_mask_has(length):
+    first = torch.arange(length) - positions_of([5, 395, length - 400], [128, 128, length - 256], [length])
+    ours = flex.flex_within_documents(first).args[0]
+    theirs = create_block_mask(
+        lambda b, h, q, k: (k <= q) & (k >= first[b, q]), 3, None, length, length, "cpu"
+    )
+    assert torch.equal(ours.to_dense(), theirs.to_dense())
+    whole = length // 128
+    assert torch.equal(ours.full_kv_num_blocks[..., :whole], theirs.full_kv_num_blocks[..., :whole])
+
+
+def test_flex_attention_gives_blocked_attentions_result():
+    first = torch.arange(400) - positions_of([5, 300, 95], [400])
+    q, k, v = (torch.randn(2, 400, heads, 16) for heads in (4, 2, 2))
+    with torch.no_grad():  # On a CPU, FlexAttention has only a forward pass.
+        found = flex.flex_within_documents(first)(q, k, v)
+    torch.testing.assert_close(found, blocked.blocked_attention(q, k, v, first, 0.0))
+
+
+@pytest.mark.parametrize("row_multiple", [1, 64])
+def test_the_chunked_loss_is_cross_entropy_with_or_without_padding(row_multiple):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(1200, 16, requires_grad=True), torch.randn(97, 16, requires_grad=True)
+    targets = torch.randint(97, (1200,))
+    targets[500:1030] = -100  # One chunk has no target at all.
+    expected = 0.01 * F.cross_entropy(hidden @ head.T, targets, reduction="sum")
+    found = scaled_loss(hidden, head, targets, torch.tensor(0.01), row_multiple=row_multiple)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(0.01 * summed_loss(hidden, head, targets, row_multiple), expected)
+    torch.testing.assert_close(*(torch.autograd.grad(3 * loss, (hidden, head)) for loss in (found, expected)))
+
+
+def test_no_tensor_grows_with_batch_times_vocabulary():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, arguments, keywords=None):
+            result = function(*arguments, **keywords or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    model, sizes = decoder("model.vocab_size=5000"), []
+    for rows in (8, 32):
+        with Largest() as largest:
+            gradients(model, *torch.randint(5000, (2, rows, 64)), None)
+        sizes.append(largest.size)
+    assert sizes == [512 * 5000] * 2
+
+
+@pytest.mark.parametrize("recompute", ["selective", "block"])
+def test_recomputation_keeps_less_and_changes_no_gradient_under_dropout(recompute):
+    model, batch, results, kept = decoder("model.dropout=0.2"), torch.randint(97, (2, 2, 80)), [], []
+    for setting in ("none", recompute):
+        apply_transforms(model, setting, compiled=False)
+        kept.append([])
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept[-1].append(x.numel()) or x, lambda x: x):
+            results.append(gradients(model, *batch, None))
+    assert torch.equal(*results)
+    assert sum(kept[1]) < sum(kept[0]) / 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bit_products_give_fp32_gradients_near_the_exact_ones(precision, device):
+    batch = torch.randint(97, (2, 2, 40), generator=torch.Generator().manual_seed(0))
+    found = gradients(decoder(precision=precision, device=device), *batch.to(device), None)
+    assert found.dtype == torch.float32
+    assert 1e-5 < relative_error(found, gradients(decoder(), *batch, None)) < 0.05
+
+
+def test_initial_weights_follow_their_roles():
+    wide = ["model.hidden_size=256", "model.family=gpt2"]
+    block = decoder(*wide).layers["0"]
+    assert block.mlp.up_proj.weight.std().item() == pytest.approx(0.1, rel=0.02)
+    assert block.mlp.down_proj.weight.std().item() == pytest.approx(0.1 / math.sqrt(4), rel=0.02)
+    assert block.input_layernorm.weight.eq(1).all()
+    assert not block.mlp.up_proj.bias.any()
+    assert not torch.equal(block.self_attn.k_proj.weight, block.self_attn.v_proj.weight)
+    other = decoder(*wide, "model.init=truncated_normal", "model.init_output=zero").layers["0"]
+    assert 0.29 < other.mlp.up_proj.weight.abs().max() <= 0.3 + 1e-7 < block.mlp.up_proj.weight.abs().max()
+    assert not other.self_attn.o_proj.weight.any()
+
+
+def test_a_weight_depends_on_its_name_and_not_on_the_other_weights():
+    shallow, deep = (decoder(f"model.num_hidden_layers={n}", f"model.vocab_size={n}00") for n in (2, 3))
+    assert torch.equal(shallow.layers["1"].mlp.up_proj.weight, deep.layers["1"].mlp.up_proj.weight)

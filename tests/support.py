@@ -1,0 +1,144 @@
+"""Made-up text, small configs and ways to run the program, for all tests."""
+
+import contextlib
+import io
+import json
+import os
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import isotron
+from isotron.cli import main
+from isotron.config import Architecture, load_config
+from isotron.config.derive import without_data
+from isotron.data import Cursor
+from isotron.model import Decoder, initialise
+from isotron.training.plan import plan_run
+
+SHARED = Path(__file__).parent.parent.parent / "shared" / "data"
+SHAPE = ["model.hidden_size=32", "model.num_hidden_layers=2", "model.num_attention_heads=2"]
+BATCH = ["tokenizer.name=bytes", "data.sequence_length=16", "train.batch_size=4", "train.steps=10"]
+TINY = [*SHAPE, *BATCH, "run.dir=run", "system.device=cpu", "system.precision=fp32", "log.every=1"]
+_WORDS = "the a fox owl café naïve river stone sees finds likes keeps green quiet small old and near".split()  # noqa: SIM905
+
+
+def unavailable(reason):
+    """Skip a test for want of something from outside, except in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        unavailable(f"needs {name} from the shared data")
+    return SHARED / name
+
+
+def hub_tokenizer(name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(name, "tokenizer.json")
+    except OSError:
+        return unavailable(f"needs {name} from the hub")
+
+
+def documents(count=200, seed=0):
+    """Each is unique, and some hold what trips a careless reader: quotes, commas and line ends."""
+    draw = random.Random(seed)
+    endings = [".", ', "said" the owl; twice.', ".\nThe end.", "\tand so on"]
+    return [
+        f"Story {seed}-{index}: {' '.join(draw.choices(_WORDS, k=draw.randint(3, 20)))}{draw.choice(endings)}"
+        for index in range(count)
+    ]
+
+
+def write_stories(path, texts=None):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes("".join(f"{text}\n<|endoftext|>\n" for text in texts or documents()).encode())
+    return path
+
+
+def write_jsonl(path, records):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows = [record if isinstance(record, dict) else {"text": record} for record in records]
+    path.write_bytes("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+    return path
+
+
+def plan(source, *overrides):
+    text = json.dumps(source, default=str, ensure_ascii=False)
+    return plan_run(load_config(None, [*BATCH, "run.dir=run", f"data.train={text}", *overrides]))
+
+
+def all_ids(source, *overrides):
+    """Every token of one source, in order."""
+    (opened,) = plan(source, "data.val=false", "data.sequence_length=1", *overrides).corpus.train.values()
+    return np.concatenate([shard.ids()[:] for shard in opened.content.shards])[: opened.count].tolist()
+
+
+def byte_ids(texts):
+    return [token for text in texts for token in [*text.encode(), 256]]
+
+
+def batches(planned, steps, cursor=None):
+    return [batch for batch, _ in planned.loader.batches(cursor or Cursor(), steps)]
+
+
+def rows(planned, steps, cursor=None):
+    return [row for batch in batches(planned, steps, cursor) for row in batch.ids.tolist()]
+
+
+def architecture(*overrides):
+    base = [*SHAPE, "model.vocab_size=97", "model.max_position_embeddings=512", "train.steps=10"]
+    return Architecture.of(without_data(load_config(None, [*base, *overrides])).model)
+
+
+def decoder(*overrides, precision="fp32", device="cpu"):
+    model = Decoder(architecture("model.initializer_range=0.1", *overrides), precision).to_empty(
+        device=device
+    )
+    initialise(model, seed=1)
+    return model
+
+
+def train(*overrides):
+    return isotron.train(load_config(None, overrides))
+
+
+def cli(*arguments):
+    """Run the command in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as end:
+        main([str(argument) for argument in arguments])
+    return SimpleNamespace(code=end.value.code, out=out.getvalue(), err=err.getvalue())
+
+
+def metrics(run_dir, kind="train"):
+    lines = map(json.loads, Path(run_dir, "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["kind"] == kind]
+
+
+def steps_saved(run_dir):
+    return sorted(int(path.name[5:]) for path in Path(run_dir, "checkpoints").glob("step_?????????"))
+
+
+def weights(run_dir, part="model"):
+    folder = Path(run_dir, "checkpoints", f"step_{steps_saved(run_dir)[-1]:09d}", part)
+    return load_file(next(folder.glob("*.safetensors")))
+
+
+def assert_same_bits(first_run, second_run):
+    for part in ("model", "optimizer"):
+        torch.testing.assert_close(weights(first_run, part), weights(second_run, part), rtol=0, atol=0)
+
+
+def relative_error(found, expected):
+    return float((found.double() - expected.double()).norm() / expected.double().norm())

@@ -1,0 +1,176 @@
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import isotron
+from isotron import InputError
+from isotron.training import step
+from tests.support import assert_same_bits, documents, metrics, steps_saved, train, weights, write_stories
+
+
+@pytest.fixture
+def stop_at(monkeypatch):
+    def arrange(*steps):
+        def interrupted(state, feed, config):
+            if feed.cursor.step in steps:
+                signal.raise_signal(signal.SIGTERM)
+            return step.train_step(state, feed, config)
+
+        monkeypatch.setattr("isotron.training.loop.train_step", interrupted)
+
+    return arrange
+
+
+def start(*overrides):
+    command = [sys.executable, "-m", "isotron", "train", *overrides]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.0005)
+
+
+def history(run_dir):
+    figures = [(line["step"], line["loss"], line["grad_norm"], line["lr"]) for line in metrics(run_dir)]
+    return figures, metrics(run_dir, "eval"), metrics(run_dir, "sample")
+
+
+def test_a_run_killed_at_random_moments_and_during_saves_ends_with_the_same_bits(tiny):
+    settings = [
+        *tiny,
+        "tokenizer.name=bpe",
+        "model.dropout=0.2",
+        "system.micro_batch_size=3",
+        "train.steps=150",
+    ]
+    settings += ["checkpoint.every=3", "eval.every=20", "sample.every=50", "sample.tokens=4"]
+    draw, torn_saves = random.Random(0), 0
+    for attempt in range(6):
+        before = max(steps_saved("run"), default=0)
+        with start(*settings) as process:
+            wait_for(lambda before=before: max(steps_saved("run"), default=0) > before, process)
+            if attempt % 2:
+                time.sleep(draw.uniform(0, 0.1))
+            else:
+                wait_for(lambda: any(Path("run/checkpoints").glob(".step_*")), process)
+            process.kill()
+        torn_saves += any(Path("run/checkpoints").glob(".step_*"))
+    assert torn_saves
+    assert train(*settings).finished
+    train(*settings, "run.dir=calm")
+    assert_same_bits("run", "calm")
+    assert history("run") == history("calm")
+    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == sorted(
+        path.name for path in Path("calm/checkpoints").iterdir()
+    )
+
+
+def test_ctrl_c_saves_and_exits_75(tiny):
+    with start(*tiny, "train.steps=100000", "checkpoint.every=0", "eval.every=0") as process:
+        wait_for(
+            lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size, process
+        )
+        process.send_signal(signal.SIGINT)
+        output = process.communicate()[0]
+    assert process.returncode == 75
+    assert steps_saved("run") == [metrics("run")[-1]["step"]]
+    assert "The same command resumes" in output
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        ["optimizer.name=adamw", "model.family=gpt2", "system.precision=fp16"],
+        ["optimizer.name=sgd", "optimizer.momentum=0.9", "tokenizer.name=chars"],
+        ["system.compile=true", "system.recompute=block"],
+        [
+            "data.stages=[{start_step: 5, train: [{path: b.txt, weight: 2, stream: true}, {path: c.txt, weight: 1}]}]"
+        ],
+    ],
+    ids=["fp16", "sgd", "compiled", "stages and a stream"],
+)
+def test_a_stopped_run_resumes_to_the_same_bits(tiny, stop_at, variant):
+    write_stories("b.txt", documents(seed=1))
+    write_stories("c.txt", documents(seed=2))
+    settings = [*tiny, "model.dropout=0.1", *variant]
+    train(*settings, "run.dir=calm")
+    stop_at(3, 4, 7)
+    assert [train(*settings).step for _ in range(4)] == [3, 4, 7, 10]
+    assert_same_bits("run", "calm")
+    assert history("run") == history("calm")
+
+
+def test_a_run_resumes_after_it_and_its_data_have_moved_and_the_cache_is_gone(
+    tiny, stories, stop_at, monkeypatch
+):
+    train(*tiny, "tokenizer.name=bpe", "run.dir=calm")
+    stop_at(4)
+    train(*tiny, "tokenizer.name=bpe")
+    shutil.move("run", "moved")
+    monkeypatch.setenv("ISOTRON_CACHE", "new cache")
+    assert isotron.train(
+        isotron.load_config("moved/config.yaml", [f"data.train={shutil.copy(stories, 'copy.md')}"])
+    ).finished
+    assert_same_bits("moved", "calm")
+
+
+def test_auto_values_are_reused_and_the_way_a_run_executes_may_change(tiny, stop_at):
+    stop_at(3, 6)
+    train(*tiny, "system.threads=1", "system.micro_batch_size=2")
+    train(*tiny)
+    assert isotron.load_config("run/config.yaml").system.threads == 1
+    assert train(*tiny, "system.micro_batch_size=4", "system.recompute=block", "log.every=2").finished
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "optimizer.lr=0.5",
+        "run.seed=1",
+        "train.steps=8",
+        "train.batch_size=2",
+        "data.train=b.txt",
+        "tokenizer.name=chars",
+        "data.val=false",
+    ],
+)
+def test_a_change_to_what_is_learned_is_refused_until_it_is_allowed(tiny, stop_at, change, caplog):
+    write_stories("b.txt", documents(seed=1))
+    stop_at(3)
+    train(*tiny)
+    key, before = change.partition("=")[0], {path: path.read_bytes() for path in Path("run").rglob("*.*l")}
+    with pytest.raises(InputError, match=f"\n  {key}: "):
+        train(*tiny, change)
+    assert before == {path: path.read_bytes() for path in before}
+    assert train(*tiny, change, f"checkpoint.allow_changes=[{key}, data.train]").finished
+    assert f"{key} changes, as allowed" in caplog.text
+
+
+def test_a_longer_run_keeps_the_schedules_bounds_and_a_finished_one_does_nothing(tiny, caplog, capsys):
+    train(*tiny, "optimizer.lr=0.01")
+    lines = Path("run/metrics.jsonl").read_text()
+    assert train(*tiny, "optimizer.lr=0.01").finished
+    assert "already finished" in capsys.readouterr().out
+    assert Path("run/metrics.jsonl").read_text() == lines
+    train(*tiny, "optimizer.lr=0.01", "train.steps=13")
+    assert [line["lr"] for line in metrics("run")[10:]] == pytest.approx([0.001] * 3)
+    assert "the rate goes on at 0.001" in caplog.text
+
+
+def test_a_learned_position_table_can_be_cropped_and_not_grown(tiny):
+    frozen = [*tiny, "model.family=gpt2", "optimizer.lr=0", "checkpoint.allow_changes=[model, data]"]
+    train(*frozen)
+    table = weights("run")["embed_positions.weight"]
+    with pytest.raises(InputError, match="another shape"):
+        train(*frozen, "train.steps=12", "model.max_position_embeddings=32")
+    train(*frozen, "train.steps=12", "model.max_position_embeddings=8", "data.sequence_length=8")
+    assert torch.equal(weights("run")["embed_positions.weight"], table[:8])
