@@ -19,6 +19,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.loss_memory
+	$(BIN)/python -m benchmarks.data
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

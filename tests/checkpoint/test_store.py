@@ -31,7 +31,8 @@ def test_distributed_checkpoint_reads_our_files_and_we_read_its():
     dcp.load(loaded := blank(), storage_reader=dcp.HuggingFaceStorageReader("ours"))
     torch.testing.assert_close(loaded, TENSORS)
     dcp.save(TENSORS, storage_writer=dcp.HuggingFaceStorageWriter("theirs", save_distributed=True))
-    assert not read_tensors(next(Path("theirs").rglob("*.safetensors")).parent, loaded := blank())
+    loaded = blank()
+    assert not read_tensors(next(Path("theirs").rglob("*.safetensors")).parent, loaded)
     torch.testing.assert_close(loaded, TENSORS)
 
 
@@ -43,7 +44,8 @@ def test_shards_are_joined_and_a_missing_one_is_noticed():
             f"{row}.safetensors",
             {"DCP_SHARDING_INFO": offsets},
         )
-    assert read_tensors(Path(), loaded := blank()) == {"a.step"}
+    loaded = blank()
+    assert read_tensors(Path(), loaded) == {"a.step"}
     assert torch.equal(loaded["a.weight"], TENSORS["a.weight"])
     Path("2.safetensors").unlink()
     with pytest.raises(InputError, match="another shape"):

@@ -35,11 +35,11 @@ def test_any_fsspec_url_is_read(tmp_path):
 
 
 def test_remote_token_files_are_downloaded_once(server):
-    np.arange(250, dtype="<u2").tofile("www/train.bin")
-    assert all_ids(f"{server.url}/train.bin") == list(range(250))
+    np.tile(np.arange(250, dtype="<u2"), 4000).tofile("www/train.bin")
+    assert all_ids(f"{server.url}/train.bin") == list(range(250)) * 4000
     server.sent = 0
     all_ids(f"{server.url}/train.bin", "run.seed=1")
-    assert server.sent < 250
+    assert server.sent < 100_000
 
 
 def test_passing_faults_are_tried_again_and_lasting_ones_name_the_file(server, caplog):

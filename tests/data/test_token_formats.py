@@ -48,7 +48,11 @@ def datatrove(**options):
     """Written by datatrove itself."""
     plan(write_stories("stories.txt")).corpus.tokenizer.save(Path("bytes"))
     step = DocumentTokenizer(
-        "trove", "bytes/tokenizer.json", eos_token="<|endoftext|>", shuffle_documents=False, **options
+        str(Path("trove").absolute()),
+        "bytes/tokenizer.json",
+        eos_token="<|endoftext|>",
+        shuffle_documents=False,
+        **options,
     )
     for rank, texts in enumerate([TEXTS[:40], TEXTS[40:]]):
         step.run(

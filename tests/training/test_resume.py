@@ -92,15 +92,13 @@ def test_ctrl_c_saves_and_exits_75(tiny):
         ["optimizer.name=adamw", "model.family=gpt2", "system.precision=fp16"],
         ["optimizer.name=sgd", "optimizer.momentum=0.9", "tokenizer.name=chars"],
         ["system.compile=true", "system.recompute=block"],
-        [
-            "data.stages=[{start_step: 5, train: [{path: b.txt, weight: 2, stream: true}, {path: c.txt, weight: 1}]}]"
-        ],
+        ["data.stages=[{start_step: 5, train: [{path: b, weight: 2, stream: true}, {path: c, weight: 1}]}]"],
     ],
     ids=["fp16", "sgd", "compiled", "stages and a stream"],
 )
 def test_a_stopped_run_resumes_to_the_same_bits(tiny, stop_at, variant):
-    write_stories("b.txt", documents(seed=1))
-    write_stories("c.txt", documents(seed=2))
+    write_stories("b", documents(seed=1))
+    write_stories("c", documents(seed=2))
     settings = [*tiny, "model.dropout=0.1", *variant]
     train(*settings, "run.dir=calm")
     stop_at(3, 4, 7)

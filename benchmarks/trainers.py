@@ -1,0 +1,121 @@
+"""One trainer in a process of its own. It reads a number of steps, runs them, and prints their seconds."""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.shapes import SHAPES, Shape
+from isotron import hardware
+from isotron.cli.allocator import keep_heap
+
+DEVICE = hardware.pick_device("auto")
+
+
+def isotron_step(shape: Shape, overrides: list[str]) -> Callable[[], object]:
+    """The set-up and the step of `isotron train`, for a run of 100,000 steps with default settings."""
+    from isotron.config import load_config
+    from isotron.training.plan import plan_run
+    from isotron.training.state import build_state
+    from isotron.training.step import feeds, train_step, with_transforms
+    from isotron.training.system import configured, with_system
+
+    keep_heap()
+    with tempfile.TemporaryDirectory() as folder:
+        given = [
+            *shape.overrides(),
+            "data.train=random",
+            "train.steps=100000",
+            f"run.dir={folder}",
+            *overrides,
+        ]
+        plan = plan_run(load_config(None, given))
+    config = with_system(plan.config, DEVICE)
+
+    def steps():
+        with configured(config):
+            state = build_state(plan, config, DEVICE)
+            final = with_transforms(state, config)
+            for feed in feeds(plan.loader, state, config.train.steps):
+                yield train_step(state, feed, final)
+
+    return steps().__next__
+
+
+def transformers_model(shape: Shape) -> tuple[torch.nn.Module, Callable]:
+    import transformers
+
+    model = transformers.Qwen3ForCausalLM(
+        transformers.Qwen3Config(**shape.model_keys(), tie_word_embeddings=True, use_cache=False)
+    )
+    return model, lambda ids: model(input_ids=ids[:, :-1], labels=ids[:, :-1]).loss
+
+
+def litgpt_model(shape: Shape) -> tuple[torch.nn.Module, Callable]:
+    import litgpt
+    from litgpt.utils import chunked_cross_entropy
+
+    config = litgpt.Config.from_name(
+        "Qwen3-0.6B",
+        block_size=shape.length,
+        vocab_size=shape.vocab_size,
+        padded_vocab_size=shape.vocab_size,
+        n_embd=shape.hidden_size,
+        n_layer=shape.num_hidden_layers,
+        n_head=shape.num_attention_heads,
+        n_query_groups=shape.num_key_value_heads,
+        head_size=shape.head_dim,
+        intermediate_size=shape.intermediate_size,
+    )
+    model = litgpt.GPT(config)
+    model.apply(model._init_weights)
+    model.lm_head.weight = model.transformer.wte.weight
+    return model, lambda ids: chunked_cross_entropy(model(ids[:, :-1]), ids[:, 1:], chunk_size=0)
+
+
+def peer_step(shape: Shape, library: str, options: list[str]) -> Callable[[], object]:
+    """A plain loop. The options are `bf16` or `autocast`, `compiled` and `heap`."""
+    if "heap" in options:
+        keep_heap()
+    torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
+    model, loss_of = {"transformers": transformers_model, "litgpt": litgpt_model}[library](shape)
+    model.to(DEVICE, torch.bfloat16 if "bf16" in options else torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    loss_of = torch.compile(loss_of) if "compiled" in options else loss_of
+
+    def step() -> None:
+        ids = torch.randint(shape.vocab_size, (shape.batch, shape.length + 1), device=DEVICE)
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled="autocast" in options):
+            loss = loss_of(ids)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def timed(step: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    step()
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter() - started
+
+
+def main(shape: str, library: str, *options: str) -> None:
+    step = (
+        isotron_step(SHAPES[shape], [*options])
+        if library == "isotron"
+        else peer_step(SHAPES[shape], library, [*options])
+    )
+    for line in sys.stdin:
+        seconds = [timed(step) for _ in range(int(line))]
+        print(json.dumps({"seconds": seconds, "memory_gib": hardware.peak_memory_gib(DEVICE)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
