@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.shapes import SHAPES, Shape
 from isotron import hardware
-from isotron.cli.allocator import keep_heap
+from isotron.cli.process import tune_process
 
 DEVICE = hardware.pick_device("auto")
 
@@ -23,7 +23,7 @@ def isotron_step(shape: Shape, overrides: list[str]) -> Callable[[], object]:
     from isotron.training.step import feeds, train_step, with_transforms
     from isotron.training.system import configured, with_system
 
-    keep_heap()
+    tune_process()
     with tempfile.TemporaryDirectory() as folder:
         given = [
             *shape.overrides(),
@@ -79,7 +79,7 @@ def litgpt_model(shape: Shape) -> tuple[torch.nn.Module, Callable]:
 def peer_step(shape: Shape, library: str, options: list[str]) -> Callable[[], object]:
     """A plain loop. The options are `bf16` or `autocast`, `compiled` and `heap`."""
     if "heap" in options:
-        keep_heap()
+        tune_process()
     torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
     model, loss_of = {"transformers": transformers_model, "litgpt": litgpt_model}[library](shape)
     model.to(DEVICE, torch.bfloat16 if "bf16" in options else torch.float32)

@@ -2,10 +2,15 @@ import logging
 import os
 
 import pytest
-import torch
 from hypothesis import settings
 
-from tests.support import TINY, write_stories
+from isotron.cli.process import tune_process
+
+tune_process()
+
+import torch  # noqa: E402
+
+from tests.support import TINY, write_stories  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from isotron.config import Config
-from tests.support import TINY, batches, cli, metrics, plan, write_stories
+from tests.support import TINY, all_ids, batches, cli, metrics, plan, write_stories
 
 PROGRAM = [sys.executable, "-m", "isotron"]
 
@@ -63,12 +63,16 @@ def test_the_demo_recipe_trains_and_the_commands_that_it_suggests_work():
     assert [cli(*command).code for command in suggested] == [0, 0, 0]
 
 
-def test_a_folder_of_notes_is_a_whole_run(stories):
+def test_a_folder_of_notes_is_a_whole_run():
     write_stories("notes/one.txt")
     done = cli("train", "data.train=notes/")
     assert done.code == 0
     assert "notes is repeated" in done.err
-    assert metrics("runs/notes", "eval")[-1]["val_loss"] < 0.5 * np.log(512)
+    odds = np.unique(all_ids("notes", "tokenizer.name=bpe"), return_counts=True)[1]
+    odds = odds / odds.sum()
+    assert (
+        metrics("runs/notes", "eval")[-1]["val_loss"] < -(odds * np.log(odds)).sum()
+    )  # Knowing only frequencies.
 
 
 def test_eval_and_generate_use_the_run_folder(tiny, stories):

@@ -109,8 +109,8 @@ def test_interrupted_preparation_goes_on_where_it_was(monkeypatch):
     encode, encoded = texts.encode_pieces, []
 
     def failing_once(batch, tokenizer):
-        encoded.append(batch)
-        if len(encoded) == 6:
+        encoded.extend(piece.text for piece in batch)
+        if encoded.count(TEXTS[100]) == 1 and any(piece.text == TEXTS[100] for piece in batch):
             raise KeyboardInterrupt
         return encode(batch, tokenizer)
 
@@ -120,7 +120,7 @@ def test_interrupted_preparation_goes_on_where_it_was(monkeypatch):
     with (entries()[0] / "ids").open("ab") as file:
         file.write(b"a torn write")
     assert all_ids("a.txt") == byte_ids(TEXTS)
-    assert encoded[6] == encoded[5]
+    assert {encoded.count(text) for text in TEXTS[:80]} == {1}
 
 
 def test_processes_that_prepare_at_once_do_the_work_once():

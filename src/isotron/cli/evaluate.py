@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from isotron.cli.allocator import keep_heap
 from isotron.cli.arguments import Best, Json, Model
+from isotron.cli.process import tune_process
 from isotron.report.console import say, scores
 from isotron.report.metrics import as_json as dump
 
@@ -19,7 +19,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Measure loss and bits per byte on held-out text."""
-    keep_heap()
+    tune_process()
     from isotron.training.evaluation import evaluate
 
     figures = evaluate(model, overrides or (), best=best)

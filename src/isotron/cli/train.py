@@ -7,8 +7,8 @@ from pathlib import Path
 
 import typer
 
-from isotron.cli.allocator import keep_heap
 from isotron.cli.arguments import ConfigAndOverrides, read_config
+from isotron.cli.process import tune_process
 from isotron.errors import InputError
 from isotron.report.console import say
 
@@ -22,7 +22,7 @@ def command(arguments: ConfigAndOverrides = None) -> None:
         raise InputError(
             "data.train is not set. Try `isotron train demo`, or `isotron train data.train=notes/`."
         )
-    keep_heap()
+    tune_process()
     from isotron.training.run import train
 
     result = train(config)

@@ -1,11 +1,26 @@
-"""Runs an iterator ahead of its consumer, on a thread of its own."""
+"""Runs work ahead of its consumer, on other threads."""
 
 import queue
 import threading
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+
+def overlapped(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+    """`map`, with so many calls at work while the next item is fetched."""
+    with ThreadPoolExecutor(workers) as pool:
+        working: deque[Future[R]] = deque()
+        for item in items:
+            working.append(pool.submit(function, item))
+            if len(working) > workers:
+                yield working.popleft().result()
+        while working:
+            yield working.popleft().result()
 
 
 def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:

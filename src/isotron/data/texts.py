@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from isotron.data.background import prefetched
+from isotron.data.background import overlapped
 from isotron.data.documents import Encode, Piece, pieces
 from isotron.data.encoding import Run, batched, encode_pieces
 from isotron.data.origins import Origin
@@ -13,7 +13,7 @@ from isotron.data.tokenizer import Tokenizer
 from isotron.data.tokens import Shard
 from isotron.progress import progress
 
-BATCH_CHARACTERS = 2**21
+BATCH_CHARACTERS = 2**20
 STREAM_SAMPLE_CHARACTERS = 2**23
 _SAMPLED_FILES = 4
 
@@ -23,9 +23,9 @@ def tokenized(origin: Origin, tokenizer: Tokenizer) -> tuple[Shard, dict[str, in
 
     def runs_after(done: int) -> Iterator[Run]:
         with progress(f"Tokenizing {origin.name}", _size(origin)) as report:
-            # Reading runs on one thread while the tokenizer has every core.
             batches = islice(_batches(origin, reading, tokenizer.encode, report), done, None)
-            yield from (encode_pieces(batch, tokenizer) for batch in prefetched(batches, 1))
+            # One batch has every core while the ids of another are copied out, which takes only one.
+            yield from overlapped(lambda batch: encode_pieces(batch, tokenizer), batches, 2)
 
     key = (origin.identity, tokenizer.fingerprint, BATCH_CHARACTERS)
     return stored(key, origin.name, runs_after, reading.tally, token_width(tokenizer.size))
