@@ -8,6 +8,7 @@ from isotron import InputError
 from isotron.config import Config, load_config, to_yaml
 from isotron.config.derive import idle_settings, with_length, with_sizes, without_data
 from isotron.config.loading import RECIPES, with_run_dir
+from isotron.config.sources import Source
 from tests.support import shared
 
 
@@ -133,3 +134,11 @@ def test_a_setting_without_effect_is_named():
     assert idle_settings(Config()) == []
     config = load_config(None, ["optimizer.name=adamw", "optimizer.muon_lr=0.1"])
     assert idle_settings(config) == ["optimizer.muon_lr has no effect, since the optimizer is adamw."]
+
+
+def test_the_manual_gives_every_key_its_meaning():
+    page = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    sections = {f"{name}.": field.annotation for name, field in Config.model_fields.items()} | {"": Source}
+    for prefix, section in sections.items():
+        for key, field in section.model_fields.items():
+            assert re.search(rf"\| `{prefix}{key}` \|.*{re.escape(field.description or '')} \|", page), key

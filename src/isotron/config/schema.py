@@ -43,7 +43,9 @@ class ModelConfig(Section):
     hidden_size: Count | None = None
     """The width. With no preset, the shape follows the length of the run."""
     num_hidden_layers: Count | None = None
+    """The number of blocks."""
     num_attention_heads: Count | None = None
+    """By default, as many as give heads of 64, or of 32 in a narrow model."""
     num_key_value_heads: Count | None = None
     """Fewer than `num_attention_heads` gives grouped-query attention."""
     head_dim: Count | None = None
@@ -93,7 +95,9 @@ class TrainConfig(Section):
     steps: Count | None = None
     """The run's length. Give at most one of steps, tokens and epochs; by default it follows the data."""
     tokens: Count | None = None
+    """The length in tokens, rounded up to whole steps."""
     epochs: Positive | None = None
+    """The length in passes over the training data, rounded up to whole steps."""
     batch_size: Count | Auto = "auto"
     """Sequences in one step, over all micro-batches. auto grows with the run's length."""
 
@@ -122,8 +126,11 @@ class OptimizerConfig(Section):
     momentum: BelowOne = 0.0
     """SGD's."""
     muon_lr: NonNegative = 0.02
+    """Muon's peak rate."""
     muon_weight_decay: NonNegative = 0.1
+    """Muon's weight decay."""
     muon_momentum: BelowOne = 0.95
+    """Muon's Nesterov momentum."""
     no_decay: Annotated[tuple[Role, ...], BeforeValidator(as_list)] = (Role.GAIN, Role.BIAS)
     """The roles that are exempt from weight decay."""
     clip: NonNegative | None = 1.0
@@ -165,17 +172,22 @@ class SystemConfig(Section):
     deterministic: bool = False
     """Makes a GPU repeat itself bit for bit, at some cost in speed. A CPU always does."""
     dp: One | Auto = "auto"
-    """A run is one process, so `dp`, `tp`, `pp` and `ep` accept only 1, and `zero` only 0."""
+    """Data parallelism. A run is one process, so only 1 is accepted."""
     zero: Annotated[Literal[0], AsNumber] = 0
+    """Sharding of the optimizer and the weights. Only 0."""
     tp: One = 1
+    """Tensor parallelism. Only 1."""
     pp: One = 1
+    """Pipeline parallelism. Only 1."""
     ep: One = 1
+    """Expert parallelism. Only 1."""
 
 
 class CheckpointConfig(Section):
     every: Whole = 500
     """Steps between saves. With 0, only the last step, the best ones and a stopped run are saved."""
     keep_last: Count = 2
+    """How many of the newest checkpoints are kept."""
     keep_best: Whole = 1
     """The steps with the lowest validation loss are saved and kept too."""
     remote: None = None
@@ -195,6 +207,7 @@ class SampleConfig(Section):
     every: Whole = 100
     """Steps between samples. 0 is off."""
     tokens: Count = 64
+    """The length of each sample."""
     prompts: Texts = ()
     """With none, the model starts a document of its own."""
     temperature: NonNegative = 0.8
