@@ -1,6 +1,7 @@
 """One trainer in a process of its own. It reads a number of steps, runs them, and prints their seconds."""
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -115,6 +116,7 @@ def main(shape: str, library: str, *options: str) -> None:
     for line in sys.stdin:
         seconds = [timed(step) for _ in range(int(line))]
         print(json.dumps({"seconds": seconds, "memory_gib": hardware.peak_memory_gib(DEVICE)}), flush=True)
+    os._exit(0)  # Or the open generator would be closed after torch is gone.
 
 
 if __name__ == "__main__":

@@ -85,10 +85,11 @@ def test_flex_attention_gives_blocked_attentions_result():
     torch.testing.assert_close(found, blocked.blocked_attention(q, k, v, first, 0.0))
 
 
-@pytest.mark.parametrize("row_multiple", [1, 64])
-def test_the_chunked_loss_is_cross_entropy_with_or_without_padding(row_multiple):
+@pytest.mark.parametrize(("row_multiple", "spread"), [(1, 1), (64, 1), (1, 8)])
+def test_the_chunked_loss_is_cross_entropy_with_or_without_padding(row_multiple, spread):
     torch.manual_seed(0)
     hidden, head = torch.randn(1200, 16, requires_grad=True), torch.randn(97, 16, requires_grad=True)
+    hidden.data *= spread  # At 8, some probabilities are too small for fp32.
     targets = torch.randint(97, (1200,))
     targets[500:1030] = -100  # One chunk has no target at all.
     expected = 0.01 * F.cross_entropy(hidden @ head.T, targets, reduction="sum")

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 IGNORED = -100
 """The target of a position that has no loss."""
 
+_LOWEST_EXACT_LOG = -80  # Below it, a probability in fp32 loses digits and then becomes 0.
 _CUDA_ROW_MULTIPLE = 64  # Tensor cores are several times slower on other sizes.
 
 ChunkGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
@@ -33,6 +34,15 @@ def chunk_gradient(
     weighted = log_probabilities.exp_().mul_(weights).to(logits.dtype)
     padding = logits.shape[1] - vocab_size
     return chosen, F.pad(weighted, (0, padding)) if padding else weighted
+
+
+def _softmax_in_place(hidden: Tensor, matrix: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability and the softmax, with one exponential a logit and no second buffer."""
+    logits = hidden @ matrix.T
+    chosen = torch.softmax(logits, -1, out=logits).gather(1, targets).log_()
+    if chosen.min() < _LOWEST_EXACT_LOG:
+        chosen = torch.log_softmax(hidden @ matrix.T, -1).gather(1, targets)
+    return chosen, logits
 
 
 def _compute_copy(head: Tensor, dtype: torch.dtype, multiple: int | None) -> Tensor:
@@ -86,17 +96,23 @@ class _ScaledLoss(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden)
         grad_head = head.new_empty(matrix.shape)
         loss = head.new_zeros(())
+        in_place = hidden.is_cpu and hidden.dtype == torch.float32 and len(matrix) == len(head)
+        # In fp32 the weights can go on the hidden side, which spares a pass over the logits.
+        inner, weighted = (torch.ones_like(weights), hidden * weights) if in_place else (weights, hidden)
         for rows in _chunks(hidden, len(head)):
-            chosen, grad_logits = gradient(hidden[rows] @ matrix.T, targets[rows], weights[rows], len(head))
+            if in_place:
+                chosen, grad_logits = _softmax_in_place(hidden[rows], matrix, targets[rows])
+            else:
+                chosen, grad_logits = gradient(hidden[rows] @ matrix.T, targets[rows], inner[rows], len(head))
             loss -= (chosen * weights[rows]).sum()
-            grad_logits.scatter_(1, targets[rows], (chosen.expm1() * weights[rows]).to(hidden.dtype))
+            grad_logits.scatter_(1, targets[rows], (chosen.expm1() * inner[rows]).to(hidden.dtype))
             torch.mm(grad_logits, matrix, out=grad_hidden[rows])
             if hidden.dtype == head.dtype:
-                grad_head.addmm_(grad_logits.T, hidden[rows], beta=1 if rows.start else 0)
+                grad_head.addmm_(grad_logits.T, weighted[rows], beta=1 if rows.start else 0)
             else:
-                (grad_head.add_ if rows.start else grad_head.copy_)(grad_logits.T @ hidden[rows])
+                (grad_head.add_ if rows.start else grad_head.copy_)(grad_logits.T @ weighted[rows])
             del grad_logits  # Or it would live on beside the next chunk's.
-        ctx.grads = grad_hidden, grad_head[: len(head)]
+        ctx.grads = grad_hidden.mul_(weights) if in_place else grad_hidden, grad_head[: len(head)]
         return loss
 
     @staticmethod
