@@ -25,6 +25,9 @@ from isotron.data.listing import STDLIB, list_files
 from isotron.data.reading import Part, Reading
 from isotron.training.plan import plan_run
 
+CLOSE = ("isotron", "tokenizers")
+"""These take several turns. The others are far enough behind for one."""
+
 
 def write_corpus(path: Path, source: Source, megabytes: int) -> Path:
     """The source's documents, over and over."""
@@ -53,10 +56,13 @@ def preparation(small: Path, large: Path, tokenizer: str, turns: int) -> None:
         "| Preparer | MB/s | Share of the library's rate (lowest to highest) | Peak MiB, 20 MB | Peak MiB, "
         "200 MB |\n|---|---|---|---|---|"
     )
-    runs = [{name: prepare(name, large, tokenizer) for name in PREPARERS} for _ in range(turns)]
+    runs = [
+        {name: prepare(name, large, tokenizer) for name in PREPARERS if turn == 0 or name in CLOSE}
+        for turn in range(turns)
+    ]
     for name in PREPARERS:
-        shares = sorted(run[name][0] / run["tokenizers"][0] for run in runs)
-        rate, peak = (median(run[name][index] for run in runs) for index in (0, 1))
+        shares = sorted(run[name][0] / run["tokenizers"][0] for run in runs if name in run)
+        rate, peak = (median(run[name][index] for run in runs if name in run) for index in (0, 1))
         spread = f"{median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})"
         print(
             f"| {name} | {rate:.2f} | {spread} | {prepare(name, small, tokenizer)[1]:,.0f} | {peak:,.0f} |",
@@ -64,16 +70,20 @@ def preparation(small: Path, large: Path, tokenizer: str, turns: int) -> None:
         )
 
 
-def loading(small: Path, large: Path, tokenizer: str) -> None:
+def loading(corpus: Path, tokenizer: str) -> None:
     print("\n| Batch | Million tokens/s | Step 1, ms | Step 1,000,000, ms |\n|---|---|---|---|")
     for rows, length, masked in [(8, 256, False), (64, 2048, False), (64, 2048, True)]:
-        settings = [f"data.train=[{small}, {large}]", f"tokenizer.name={tokenizer}", "train.steps=1000000"]
+        settings = [
+            f"data.train=[{corpus}, {{path: {corpus}, fraction: 0.5}}]",
+            f"tokenizer.name={tokenizer}",
+            "train.steps=1000000",
+        ]
         settings += [
             f"train.batch_size={rows}",
             f"data.sequence_length={length}",
             f"data.mask_documents={masked}",
         ]
-        loaders = [plan_run(load_config(None, [*settings, f"run.seed={seed}"])).loader for seed in range(15)]
+        loaders = [plan_run(load_config(None, [*settings, f"run.seed={seed}"])).loader for seed in range(9)]
 
         def seconds(loader, first: int, steps: int) -> float:
             started = time.perf_counter()
@@ -103,7 +113,7 @@ def main() -> None:
             for size in (20, 200)
         )
         preparation(small, large, tokenizer, arguments.turns)
-        loading(small, large, tokenizer)
+        loading(small, tokenizer)
 
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ FILES = {
     "a.txt": PLAIN,
     "a.md": PLAIN.removesuffix("\n<|endoftext|>\n"),
     "no suffix": PLAIN,
+    "blank lines.txt": "\n" + PLAIN.replace("<|endoftext|>\n", " \n\n<|endoftext|> \n\n"),
     "crlf.txt": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf16.txt": PLAIN.encode("utf-16"),
     "unmarked utf16.txt": PLAIN.encode("utf-16-be"),
@@ -142,13 +143,13 @@ def test_a_plain_file_is_one_document_and_a_marker_counts_only_alone_on_its_line
     st.integers(2, 200),
 )
 def test_where_blocks_and_pieces_end_changes_no_document(tmp_path_factory, words, block):
-    text, path = "".join(words), tmp_path_factory.getbasetemp() / "blocks.txt"
+    text, path = "a" + "".join(words), tmp_path_factory.getbasetemp() / "blocks.txt"
     path.write_bytes(text.encode())
     expected, lines = [[]], text.replace("\r\n", "\n").split("\n")
     for line in lines:
         expected.append([]) if line == "<|endoftext|>" else expected[-1].append(line)
     expected = ["\n".join(document) for document in expected]
-    expected[-1] = expected[-1].removesuffix("\n") if len(expected) > 1 else expected[-1]
+    expected = [document.strip("\n") for document in expected] if len(expected) > 1 else expected
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "_BLOCK_BYTES", block)
         patch.setattr(documents, "PIECE_CHARACTERS", 40)

@@ -1,14 +1,20 @@
 """Runs work ahead of its consumer, on other threads."""
 
+import atexit
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_SECONDS_TO_WAIT_AT_EXIT = 10
+_closers: dict[threading.Thread, Callable[[], None]] = {}
 
 
 def overlapped(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
@@ -34,14 +40,23 @@ def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:
             for item in items:
                 ready.put((True, item))
                 if closed.is_set():
-                    return
+                    break
         except BaseException as error:
             failure = error
         if not closed.is_set():
             ready.put((False, failure))
+        del _closers[thread]
+
+    def close() -> None:
+        closed.set()
+        with suppress(queue.Empty):
+            while True:
+                ready.get_nowait()
 
     # A daemon, so that a stalled download never keeps a stopped run from exiting.
-    threading.Thread(target=produce, name="isotron-prefetch", daemon=True).start()
+    thread = threading.Thread(target=produce, name="isotron-prefetch", daemon=True)
+    _closers[thread] = close
+    thread.start()
     try:
         while True:
             is_item, value = ready.get()
@@ -52,6 +67,14 @@ def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:
             else:
                 raise value
     finally:
-        closed.set()
-        while not ready.empty():
-            ready.get_nowait()
+        close()
+
+
+@atexit.register
+def _wait_for_threads() -> None:
+    """A thread that is still in native code when Python shuts down can abort the process."""
+    deadline, closers = time.monotonic() + _SECONDS_TO_WAIT_AT_EXIT, _closers.copy()
+    for close in closers.values():
+        close()
+    for thread in closers:
+        thread.join(max(0, deadline - time.monotonic()))

@@ -111,7 +111,8 @@ class Chunks:
 
     def _prune(self) -> None:
         with suppress(FileNotFoundError):  # Another process is pruning too.
-            for path in sorted(self.folder.glob("*.npz"), key=lambda path: path.stat().st_mtime_ns)[
+            # With the halves of chunks that killed processes left.
+            for path in sorted(self.folder.glob("*.npz*"), key=lambda path: path.stat().st_mtime_ns)[
                 :-KEPT_CHUNKS
             ]:
                 path.unlink()

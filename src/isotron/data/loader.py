@@ -82,7 +82,9 @@ class Loader:
         self.config, self.length = config, settled(config.data.sequence_length)
         self.batch_size: int = settled(config.train.batch_size)
         self.validation = [
-            self._whole(o.origin.name, o.content) for o in corpus.val if isinstance(o.content, Tokens)
+            self._whole(o.origin.name, o.content, endless=o.count is None)
+            for o in corpus.val
+            if isinstance(o.content, Tokens)
         ]
         by_id: dict[str, Supply] = {}
         for name, opened in corpus.train.items():
@@ -192,7 +194,7 @@ class Loader:
         epochs = Epochs(content, self.length, held, seed)
         return Supply(origin.name, key, epochs, opened.count and epochs.size)
 
-    def _whole(self, name: str, tokens: Tokens, fewest: int | None = None) -> HeldOut:
+    def _whole(self, name: str, tokens: Tokens, fewest: int | None = None, endless: bool = False) -> HeldOut:
         """All of a validation source. Its last sequence is padded."""
         if tokens.count < (fewest or self.length + 1):
             raise InputError(
@@ -200,7 +202,7 @@ class Loader:
                 f"{self.length + 1:,}. Add text or lower data.sequence_length."
             )
         windows = -(-(tokens.count - 1) // self.length)
-        return HeldOut(name, tokens, [range(_RANDOM_HELD_OUT if tokens.count >= 2**44 else windows)])
+        return HeldOut(name, tokens, [range(_RANDOM_HELD_OUT if endless else windows)])
 
 
 def _whole_weights(given: list[float | None], supplies: list[Supply]) -> list[int]:

@@ -11,11 +11,30 @@ Fragment = tuple[str, bool]
 
 MARKER = "<|endoftext|>"
 # The literal comes first, which lets the search skip ahead. The look-behind then asks for a line's start.
-_MARKER_LINE = r"(?P<marker><\|endoftext\|>(?<![^\n]<\|endoftext\|>)[ \t]{0,64}(?:\n|\Z))"
+_MARKER_LINE = r"<\|endoftext\|>(?<![^\n]<\|endoftext\|>)[ \t]{0,64}(?:\n|\Z)"
+_MOST_HELD = 2**20
 _NOT_TEXT = re.compile(rf"\x00|{UNDECODED.pattern}")
 
 
 def read_plain(part: Part, reading: Reading) -> Iterator[Fragment]:
+    """Blank lines beside a boundary belong to it. A file without boundaries is kept as it is."""
+    held, fresh = "", True
+    for fragment, last, split in _divided(part, reading):
+        text = held + fragment
+        if fresh and split:
+            text = text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
+        body = text.rstrip()
+        if last:
+            yield body + text[len(body) :].partition("\n")[0] if split else text, True
+            held, fresh = "", True
+        else:
+            body = text if len(text) - len(body) > _MOST_HELD else body
+            yield body, False
+            held, fresh = text[len(body) :], fresh and not body
+
+
+def _divided(part: Part, reading: Reading) -> Iterator[tuple[str, bool, bool]]:
+    """Fragments, each with whether the file has had a boundary so far."""
     delimiter = (reading.source.delimiter or "").replace("\r\n", "\n")
     boundary = re.compile(f"{_MARKER_LINE}|{re.escape(delimiter)}" if delimiter else _MARKER_LINE)
     unsure = 128 + len(delimiter)  # A boundary that starts this near a block's end may go on in the next.
@@ -28,14 +47,13 @@ def read_plain(part: Part, reading: Reading) -> Iterator[Fragment]:
         for match in boundary.finditer(buffer, start):
             if match.start() >= sure:
                 break
-            text = buffer[start : match.start()]
-            yield text.removesuffix("\n") if match["marker"] else text, True
+            yield buffer[start : match.start()], True, True
             start, split = match.end(), True
         if block is None:
-            yield buffer[start:].removesuffix("\n") if split else buffer[start:], True
+            yield buffer[start:], True, split
             return
         if sure - 1 > start:
-            yield buffer[start : sure - 1], False
+            yield buffer[start : sure - 1], False, split
             start = sure - 1
         if start:
             buffer, start = buffer[start - 1 :], 1  # One character stays, for the look-behind.
