@@ -29,8 +29,12 @@ def pick_device(name: str) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         name = next(kind for kind, found in present.items() if found)
-    if not present.get(name):
-        raise InputError(f"system.device: torch finds no {name} device here. Use auto, cpu, cuda or mps.")
+    if name not in present:
+        raise InputError(
+            f"The device {name} is not auto, cpu, cuda or mps. CUDA_VISIBLE_DEVICES chooses among GPUs."
+        )
+    if not present[name]:
+        raise InputError(f"system.device: torch finds no {name} device here. Use system.device=auto.")
     return torch.device(name)
 
 

@@ -2,6 +2,9 @@ import gzip
 import json
 import os
 import re
+import signal
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -12,9 +15,21 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from isotron import InputError
+from isotron import InputError, IsotronError
 from isotron.data import Cursor, chunks, parts, stream
-from tests.support import batches, byte_ids, documents, plan, rows, train, write_jsonl, write_stories
+from tests.support import (
+    assert_same_bits,
+    batches,
+    byte_ids,
+    documents,
+    metrics,
+    plan,
+    rows,
+    steps_saved,
+    train,
+    write_jsonl,
+    write_stories,
+)
 
 TEXTS = documents(600)
 
@@ -98,7 +113,7 @@ def test_a_stream_resumes_anywhere_and_tokenizes_only_its_current_chunks_again(k
     steps = list(plan(source).loader.batches(Cursor(), 1200))
     assert rows(plan(source, "train.batch_size=8"), 30) == rows(plan(source), 60)
     for step in (1, 333, 700, 1100):
-        monkeypatch.setenv("ISOTRON_CACHE", f"empty-{step}")
+        monkeypatch.setenv("ISOTRON_CACHE", str(Path(f"empty-{step}").absolute()))
         planned, stored = plan(source), json.dumps(asdict(steps[step - 1][1]))
         encoded.clear()
         found = rows(planned, step + 50, Cursor(**json.loads(stored)))
@@ -150,3 +165,38 @@ def test_repeats_and_broken_records_are_reported_during_the_run(tiny, caplog):
 def test_what_a_stream_cannot_do_is_refused(overrides, message):
     with pytest.raises(InputError, match=re.escape(message)):
         rows(plan(write_corpus("jsonl", 1), *overrides), 1)
+
+
+def test_a_broken_record_saves_the_run_and_skipping_it_carries_the_stream_on(tiny):
+    write_corpus("jsonl.gz", 1)
+    lines = gzip.decompress(Path("www/0.jsonl.gz").read_bytes()).splitlines(keepends=True)
+    Path("www/0.jsonl.gz").write_bytes(gzip.compress(b"".join([*lines[:200], b"{broken\n", *lines[200:]])))
+    settings, skipping = (
+        [*tiny, "train.batch_size=64", "train.steps=25"],
+        "data.train={path: www, stream: true, skip_broken: true}",
+    )
+    with pytest.raises(IsotronError, match=r"line 201: .* saved at step") as failure:
+        train(*settings, "data.train={path: www, stream: true}")
+    assert failure.value.exit_code == 1
+    assert steps_saved("run") == [metrics("run")[-1]["step"]]
+    train(*settings, skipping)
+    train(*settings, skipping, "run.dir=calm")
+    assert_same_bits("run", "calm")
+
+
+def test_a_signal_saves_the_run_while_a_download_stalls(tiny, monkeypatch):
+    write_corpus("jsonl", 1)
+    turn, released = stream.Stream._turn, threading.Event()
+
+    def stalling(self, state):
+        if state["number"] == 2 and not released.is_set():
+            while not (Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGTERM)
+            released.wait(60)
+        return turn(self, state)
+
+    monkeypatch.setattr(stream.Stream, "_turn", stalling)
+    result = train(*tiny, "data.train={path: www, stream: true}", "train.batch_size=100")
+    released.set()
+    assert (result.finished, steps_saved("run")) == (False, [1])

@@ -170,6 +170,8 @@ def test_records_may_span_blocks(name, monkeypatch):
 def test_tables_with_one_column_or_no_quoting_are_read_as_they_are():
     texts = ['"Hello," she said.', "One, two; three", "Plain"]
     assert all_ids(write("a.tsv", "n\ttext\n" + "".join(f"1\t{text}\n" for text in texts))) == byte_ids(texts)
+    texts = ['"Open', 'closed"']
+    assert all_ids(write("b.tsv", 'n\ttext\n1\t"Open\n2\tclosed"\n')) == byte_ids(texts)
     assert all_ids(write("a.csv", "text\nOne, two\nThree\n")) == byte_ids(["One, two", "Three"])
 
 
@@ -229,6 +231,9 @@ def test_a_broken_record_names_its_line_or_is_skipped_and_counted(name, caplog):
         ("a.parquet", FILES["a.parquet"][:-30], "a.parquet is cut short"),
         ("a.arrow", FILES["stream.arrow"][:-300], "a.arrow is cut short"),
         ("a.txt", ("Привет, мир. " * 20).encode("cp1251"), "set the source's encoding"),
+        ("a.jsonl", '{"id": "doc-1", "turns": ["Hello"]}', "holds labels such as 'doc-1'"),
+        ("a.json", '{"version": "1.0", "data": [{"text": "a b"}]}', "Its columns are: version, data"),
+        ("a.csv", "n,type,message\n0,text,Hello there\n1,text,Bye\n", "several text columns: type, message"),
         ("a.docx", b"PK\x03\x04\0\0", "neither text nor a format"),
         ("a.txt", "", "holds 0 tokens, but one sequence for training and one for validation need 33"),
         ("a.jsonl", '{"text": "short"}', "holds 6 tokens"),
@@ -265,3 +270,47 @@ def test_validation_files_and_run_folders_in_a_training_folder_are_not_trained_o
     assert "not trained on: val.txt" in caplog.text
     with pytest.raises(InputError, match=r"Did you mean .*notes/train.txt"):
         plan("notes/trian.txt")
+    assert plan("**/train.txt").corpus.count == len(byte_ids(TEXTS))
+
+
+def test_a_glob_passes_over_what_a_run_wrote():
+    write_jsonl("a.jsonl", TEXTS)
+    write("runs/old/config.yaml", "# isotron run config, format 1.\n")
+    write_jsonl("runs/old/metrics.jsonl", [{"kind": "train"}])
+    assert all_ids("**/*.jsonl") == byte_ids(TEXTS)
+
+
+def test_a_folder_with_splits_trains_on_one_and_validates_on_another():
+    for seed, split in enumerate(["train", "valid", "test"]):
+        write_stories(f"files/wiki.{split}.txt", support.documents(seed=seed))
+        datasets.Dataset.from_dict({"text": support.documents(seed=seed)}).save_to_disk(f"saved/{split}")
+    for folder in ("files", "saved"):
+        (opened,) = plan(folder).corpus.train.values()
+        assert [opened.count, opened.validation.count] == [
+            len(byte_ids(support.documents(seed=s))) for s in (0, 1)
+        ]
+        assert all_ids({"path": folder, "split": "test"}) == byte_ids(support.documents(seed=2))
+
+
+def test_a_saved_data_set_hides_no_other_file_and_a_stray_bin_file_none():
+    datasets.Dataset.from_dict({"text": TEXTS[60:]}).save_to_disk("mixed/b")
+    write_stories("mixed/a.txt", TEXTS[:60])
+    write("mixed/training_args.bin", b"PK\x03\x04")
+    assert all_ids("mixed") == byte_ids(TEXTS)
+
+
+def test_guesses_leaks_and_idle_options_are_reported(caplog):
+    plan(write("a.csv", FILES["only text column.csv"]))
+    assert "their only text column, story" in caplog.text
+    plan({"path": write("a.txt", "one two " * 20), "delimiter": r"\n\n"})
+    assert "the delimiter never occurs: 1" in caplog.text
+    plan(write("a.jsonl", LINES), "data.val={path: a.jsonl, where: {id: [1, 2]}}")
+    assert "a.jsonl is trained on too" in caplog.text
+    plan(["a.jsonl", {"path": "a.jsonl", "fraction": 0.5}])
+    assert "may train on what the other holds out" in caplog.text
+
+
+def test_a_file_in_two_encodings_is_refused(monkeypatch):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 2000)
+    with pytest.raises(InputError, match="UTF-8 in parts"):
+        plan(write("a.txt", b"caf\xe9" + b" x" * 1000 + "é ".encode() * 1000))

@@ -199,3 +199,14 @@ def test_the_vocabulary_comes_from_the_files_and_text_cannot_join_them_under_a_n
     assert plan(bare(), "tokenizer.name=bpe").config.model.vocab_size == 257
     with pytest.raises(InputError, match="two meanings"):
         plan(["gpt", write_stories("a.txt")], "tokenizer.name=bpe")
+
+
+def test_ids_of_8_bytes_shifted_labels_and_an_absent_separator_are_noticed():
+    with pytest.raises(InputError, match="token_bytes: 8"):
+        plan(bare(dtype="<i8"), *NO_TOKENIZER)
+    assert all_ids({"path": "gpt", "token_bytes": 8}, *NO_TOKENIZER) == IDS.tolist()
+    datasets.Dataset.from_dict({"input_ids": [[1, 2, 3]], "labels": [[2, 3, 4]]}).save_to_disk("shifted")
+    with pytest.raises(InputError, match="row 1: labels differ"):
+        plan("shifted", *NO_TOKENIZER)
+    with pytest.raises(InputError, match="no separator occurs"):
+        plan(bare(), *NO_TOKENIZER, "data.mask_documents=true", "tokenizer.separator=255")

@@ -46,7 +46,7 @@ def test_our_tokenizers_lose_nothing_and_transformers_reads_them(name):
 def test_bpe_has_the_size_asked_for_and_is_the_same_each_time(monkeypatch):
     found = []
     for cache in ("one", "two"):
-        monkeypatch.setenv("ISOTRON_CACHE", cache)
+        monkeypatch.setenv("ISOTRON_CACHE", str(Path(cache).absolute()))
         found.append(
             plan(
                 shared("text/c4_sample.jsonl"), "tokenizer.name=bpe", "tokenizer.vocab_size=3000"
@@ -90,6 +90,7 @@ def test_the_separator_can_be_a_character_or_none():
     write_jsonl("a.jsonl", ["ab", "c"])
     assert all_ids("a.jsonl", 'tokenizer.separator="\\n"') == list(b"ab\nc\n")
     assert all_ids("a.jsonl", "tokenizer.name=chars", "tokenizer.separator=null") == [0, 1, 2]
+    assert all_ids("a.jsonl", "tokenizer.separator=2") == [97, 98, 2, 99, 2]
 
 
 def test_the_cache_is_keyed_by_content_and_a_damaged_entry_is_made_again(caplog):

@@ -114,7 +114,7 @@ def test_a_run_resumes_after_it_and_its_data_have_moved_and_the_cache_is_gone(
     stop_at(4)
     train(*tiny, "tokenizer.name=bpe")
     shutil.move("run", "moved")
-    monkeypatch.setenv("ISOTRON_CACHE", "new cache")
+    monkeypatch.setenv("ISOTRON_CACHE", str(Path("new cache").absolute()))
     assert isotron.train(
         isotron.load_config("moved/config.yaml", [f"data.train={shutil.copy(stories, 'copy.md')}"])
     ).finished
@@ -125,7 +125,7 @@ def test_auto_values_are_reused_and_the_way_a_run_executes_may_change(tiny, stop
     stop_at(3, 6)
     train(*tiny, "system.threads=1", "system.micro_batch_size=2")
     train(*tiny)
-    assert isotron.load_config("run/config.yaml").system.threads == 1
+    assert "threads: 1  # auto gave 1" in Path("run/config.yaml").read_text()
     assert train(*tiny, "system.micro_batch_size=4", "system.recompute=block", "log.every=2").finished
 
 
@@ -172,3 +172,15 @@ def test_a_learned_position_table_can_be_cropped_and_not_grown(tiny):
         train(*frozen, "train.steps=12", "model.max_position_embeddings=32")
     train(*frozen, "train.steps=12", "model.max_position_embeddings=8", "data.sequence_length=8")
     assert torch.equal(weights("run")["embed_positions.weight"], table[:8])
+
+
+def test_a_runs_own_config_derives_again_what_auto_gave_on_other_hardware(tiny, stop_at, monkeypatch):
+    stop_at(3)
+    train(*tiny)
+    monkeypatch.setattr("isotron.hardware.describe", lambda device: "another machine")
+    monkeypatch.setattr("isotron.hardware.default_threads", lambda: 3)
+    path = Path("run/config.yaml")
+    path.write_text(path.read_text().replace("micro_batch_size: 4", "micro_batch_size: 2"))
+    assert isotron.train(isotron.load_config(path)).finished
+    system = isotron.load_config(path, ["run.dir=other"]).system
+    assert (system.threads, system.micro_batch_size, system.precision) == (3, 2, "fp32")

@@ -26,9 +26,9 @@ def command(
     ⟦Brackets⟧ hold tokens with no loss, and ‖ starts a document under data.mask_documents.
     """
     config = read_config(arguments)
-    from isotron.training.plan import plan_run
+    from isotron.training.plan import preview_run
 
-    plan = plan_run(config)
+    plan = preview_run(config)
     if step > (plan.config.train.steps or 0):
         notice(f"The run ends at step {plan.config.train.steps:,}. This is what a longer one would train on.")
     with closing(plan.loader.batches(plan.loader.seek(plan.cursor_before(step), step - 1), step)) as batches:

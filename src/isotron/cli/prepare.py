@@ -8,8 +8,8 @@ def command(arguments: ConfigAndOverrides = None) -> None:
     """Tokenize the data ahead of time. `train` does the same when it needs to."""
     config = read_config(arguments)
     from isotron.data.cache import cache_root
-    from isotron.training.plan import plan_run
+    from isotron.training.plan import preview_run
     from isotron.training.summary import data_rows
 
-    say_table(data_rows(plan_run(config)))
+    say_table(data_rows(preview_run(config)))
     say(f"The data is ready. Its cache is {cache_root()}")

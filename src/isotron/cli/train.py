@@ -28,7 +28,7 @@ def command(arguments: ConfigAndOverrides = None) -> None:
     result = train(config)
     program, folder = _program(), shlex.quote(str(result.run_dir))
     if not result.finished:
-        say(f"Saved step {result.step:,}. The same command resumes, and so does:")
+        say(f"Stopped after step {result.step:,}. The same command resumes, and so does:")
         say(f"  {program} train {shlex.quote(str(result.run_dir / 'config.yaml'))}")
         raise typer.Exit(STOPPED_EARLY)
     say(f"\nFinished at step {result.step:,}. Try next:")

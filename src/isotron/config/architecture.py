@@ -89,6 +89,8 @@ def with_shape(config: Config, width: int, layers: int) -> Config:
         width = model.hidden_size
     elif heads and not model.head_dim:
         width = -(-width // (2 * heads)) * 2 * heads
+    elif not heads and model.num_key_value_heads:
+        width = -(-width // (32 * model.num_key_value_heads)) * 32 * model.num_key_value_heads
     if heads is None:
         usual = [size for size in (64 if width > 128 else 32, 32, 16, 8, 4, 2) if width % size == 0]
         group = model.num_key_value_heads or 1

@@ -115,7 +115,7 @@ def idle_settings(config: Config) -> list[str]:
     optimizer, data, schedule = config.optimizer.name, config.data, config.schedule
     muon_keys = ["optimizer.muon_lr", "optimizer.muon_weight_decay", "optimizer.muon_momentum"]
     sample_keys = ["sample.tokens", "sample.prompts", "sample.temperature", "sample.top_k"]
-    decay_keys = ["schedule.min_lr_ratio", "schedule.plateau_steps"]
+    decay_keys = ["schedule.min_lr_ratio", "schedule.plateau_steps", "schedule.decay_steps"]
     rotary = FAMILIES[config.model.family or "qwen3"].rotary
     rules = [
         (optimizer != "muon", f"the optimizer is {optimizer}", muon_keys),
@@ -123,6 +123,7 @@ def idle_settings(config: Config) -> list[str]:
         (optimizer == "sgd", "the optimizer is sgd", ["optimizer.betas", "optimizer.eps"]),
         (config.tokenizer.name != "bpe", "only bpe is trained to a size", ["tokenizer.vocab_size"]),
         (schedule.decay == "constant", "the rate does not decay", decay_keys),
+        (schedule.warmup_steps == 0, "there is no warm-up", ["schedule.warmup_start"]),
         (data.val is not None, "data.val is set", ["data.val_fraction", "data.val_from"]),
         (data.val == (), "validation is off", ["eval.sequences", "checkpoint.keep_best"]),
         (data.val == () and config.eval.every > 0, "validation is off", ["eval.every"]),
@@ -145,6 +146,11 @@ def idle_settings(config: Config) -> list[str]:
             sentences.append(
                 f"schedule.plateau_steps lasts to the last step ({steps:,}), so the rate never decays."
             )
+        elif isinstance(schedule.decay_steps, int) and schedule.decay != "constant":
+            end = schedule.warmup_steps + schedule.plateau_steps + schedule.decay_steps
+            sentences += [
+                f"schedule.decay_steps ends at step {end:,}. After it the rate stays at its floor."
+            ] * (end < steps)
     return sentences + [
         f"The stage that starts at step {stage.start_step:,} has no effect, since the run ends at {steps:,}."
         for stage in data.stages

@@ -18,20 +18,30 @@ from isotron.errors import InputError, notice, suggestion
 RECIPES = Path(__file__).parent.parent / "recipes"
 RUN_CONFIG = "config.yaml"
 RUN_HEADER = "# isotron run config, format 1."
+_FROM_AUTO = re.compile(r"^  (\w+): (\S+)  # auto gave \2\s*$", re.MULTILINE)
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 
 def load_config(source: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file or a bundled recipe, and apply `section.key=value` overrides to it."""
     path = None if source is None else _locate(os.fspath(source))
-    values = _read(path) if path else {}
+    text, overrides = _text(path) if path else "", list(overrides)
+    values = _values(text, path) if path else {}
     if path and path.name == RUN_CONFIG and is_run_folder(path.parent):
         # A run's own config means the folder that it lies in, also after that has moved.
         values = apply_overrides(values, [f"run.dir={json.dumps(str(path.parent), ensure_ascii=False)}"])
+        if not any(override.startswith("run.dir=") for override in overrides):
+            # What auto gave for the hardware is open again: a resume reuses it only on the same hardware.
+            values = apply_overrides(values, [f"system.{key}=auto" for key, _ in _FROM_AUTO.findall(text)])
     config = with_preset(validate(apply_overrides(values, overrides)))
     if config.run.dir == "auto" and path:
         return config.updated({"run.dir": f"runs/{path.stem}"})
     return config
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. A name such as `~notes`, which is nobody's home, stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -66,6 +76,14 @@ def to_yaml(config: Config) -> str:
     return dump_yaml(config.model_dump(mode="json"))
 
 
+def run_config_text(config: Config, given: Config) -> str:
+    """The resolved config, with a comment on each `system` value that `given` left to auto."""
+    before, system, after = re.split(r"(?m)(^system:\n(?:  .*\n)+)", to_yaml(config))
+    for key in (key for key, value in given.system if value == "auto"):
+        system = re.sub(rf"(?m)^  {key}: (.*)$", r"\g<0>  # auto gave \1", system)
+    return f"{RUN_HEADER} `isotron train` with this file resumes the run.\n{before}{system}{after}"
+
+
 def with_run_dir(config: Config) -> Config:
     """Name the run folder, and expand `~`, `%date` and `%jobid` in it."""
     folder = config.run.dir
@@ -76,7 +94,7 @@ def with_run_dir(config: Config) -> Config:
         folder = f"runs/{name or 'run'}"
     job = next((os.environ[name] for name in _JOB_VARIABLES if os.environ.get(name)), f"local{os.getpid()}")
     folder = folder.replace("%date", datetime.now().strftime("%Y-%m-%d_%H-%M-%S")).replace("%jobid", job)
-    return config.updated({"run.dir": os.path.expanduser(folder)})  # noqa: PTH111
+    return config.updated({"run.dir": str(user_path(folder))})
 
 
 def _locate(source: str) -> Path:
@@ -98,21 +116,28 @@ def _locate(source: str) -> Path:
     raise InputError(f"{source} is neither a config file nor a recipe.{hint}")
 
 
-def _read(path: Path) -> dict[str, Any]:
-    not_config = f"{path} is not a config of sections and keys. For data, write data.train={path}"
+def _not_a_config(path: Path) -> InputError:
+    return InputError(f"{path} is not a config of sections and keys. For data, write data.train={path}")
+
+
+def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(2**22)
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+        if len(raw) == 2**22 or path.suffix in (".txt", ".md", ".jsonl", ".csv", ".parquet", ".bin"):
+            raise _not_a_config(path)
+        return raw.decode(
+            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8.") from None
-    if len(raw) == 2**22 or path.suffix in (".txt", ".md", ".jsonl", ".csv"):
-        raise InputError(not_config)
+
+
+def _values(text: str, path: Path) -> dict[str, Any]:
     values = parse_yaml(text, str(path))
     if not isinstance(values, dict | None):
-        raise InputError(not_config)
+        raise _not_a_config(path)
     return values or {}

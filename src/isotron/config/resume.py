@@ -13,6 +13,10 @@ BY_CONTENT = ("data.train", "data.val", "data.stages", "tokenizer.name")
 _LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
 
 
+class ChangedRunError(InputError):
+    """The run folder holds a run that learns something else."""
+
+
 def _says_what_is_learned(key: str) -> bool:
     return key == "run.seed" or (key.partition(".")[0] in _LEARNING and key != "model.preset")
 
@@ -54,7 +58,7 @@ def refuse_changes(config: Config, changes: dict[str, str]) -> None:
     refused = [key for key in changes if not is_allowed(config, key)]
     if refused:
         lines = "".join(f"\n  {key}: {changes[key]}" for key in refused)
-        raise InputError(
+        raise ChangedRunError(
             f"{config.run.dir} holds a run that was started with other settings:{lines}\n"
             f"Set run.dir to start a new run, or go on with {_allowing(config, refused)}"
         )

@@ -88,7 +88,7 @@ class TokenizerConfig(Section):
     vocab_size: Annotated[Count, Field(ge=257)] | Auto = "auto"
     """For `bpe`. auto follows the amount of text."""
     separator: Text | None = "auto"
-    """The token after each document. auto is the tokenizer's end-of-text token; null is none."""
+    """The token after each document, or its id. auto is the tokenizer's end-of-text token; null is none."""
 
 
 class TrainConfig(Section):
@@ -96,7 +96,7 @@ class TrainConfig(Section):
     """The run's length. Give at most one of steps, tokens and epochs; by default it follows the data."""
     tokens: Count | None = None
     """The length in tokens, rounded up to whole steps."""
-    epochs: Positive | None = None
+    epochs: Annotated[Positive, Field(le=1e6)] | None = None
     """The length in passes over the training data, rounded up to whole steps."""
     batch_size: Count | Auto = "auto"
     """Sequences in one step, over all micro-batches. auto grows with the run's length."""

@@ -3,11 +3,15 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from isotron.config.fields import AsNumber, Auto, Count, Positive, Section, Share, Text, Texts, as_list
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+
+
+def _unescaped(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
 class Source(Section):
@@ -25,8 +29,8 @@ class Source(Section):
     """Keep only the records whose column holds this value, or one of these values."""
     fraction: Share = 1.0
     """Keep this share: of text, documents evenly spread; of tokens, the first ones."""
-    delimiter: Text | None = None
-    """The text between two documents in a plain file, or between two cells in a CSV file."""
+    delimiter: Annotated[Text, AfterValidator(_unescaped)] | None = None
+    """Between two documents in a plain file, or two cells in a CSV file. `\\n` and `\\t` need no quotes."""
     encoding: Text | None = None
     """A Python codec name. By default UTF-8, or else UTF-16 or Windows-1252 where that is evident."""
     skip_broken: bool = False
@@ -36,10 +40,10 @@ class Source(Section):
     subset: Text | None = None
     """Of a hub data set. By default, its default one."""
     split: Text | None = None
-    """Of a hub data set or a `datasets` folder. By default `train`, or `validation` under `data.val`."""
+    """Of a hub data set or a folder with splits. By default `train`, or `validation` under `data.val`."""
     revision: Text | None = None
     """A hub data set's branch, tag or commit."""
-    token_bytes: Annotated[Literal[1, 2, 4], AsNumber] | None = None
+    token_bytes: Annotated[Literal[1, 2, 4, 8], AsNumber] | None = None
     """The width of an id, in a token file that does not record it. By default 2."""
 
     def reading(self) -> str:

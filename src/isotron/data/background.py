@@ -29,8 +29,13 @@ def overlapped(function: Callable[[T], R], items: Iterable[T], workers: int) -> 
             yield working.popleft().result()
 
 
-def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:
-    """The same items, and the same error at the same place. Closing the generator ends the thread."""
+def prefetched(
+    items: Iterable[T], depth: int, stop: threading.Event | None = None
+) -> Generator[T, None, None]:
+    """The same items, and the same error at the same place. Closing the generator ends the thread.
+
+    Once `stop` is set the items end, also while one is awaited.
+    """
     ready: queue.Queue[tuple[bool, Any]] = queue.Queue(depth)
     closed = threading.Event()
 
@@ -58,8 +63,11 @@ def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:
     _closers[thread] = close
     thread.start()
     try:
-        while True:
-            is_item, value = ready.get()
+        while not (stop and stop.is_set()):
+            try:
+                is_item, value = ready.get(timeout=0.2)
+            except queue.Empty:
+                continue
             if is_item:
                 yield value
             elif value is None:

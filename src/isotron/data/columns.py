@@ -32,6 +32,8 @@ class Selection:
         self.names: list[str] = []
         """The text or the tokens, then the filters' columns, then any masks of the tokens."""
         self.offered: list[str] = []
+        self.guessed = False
+        """Whether the text column was taken only because it is the one that holds text."""
         self._allowed = [{*values, *map(_number, values)} for values in source.where.values()]
 
     @property
@@ -50,7 +52,8 @@ class Selection:
     def passes(self, values: list[Any]) -> bool:
         """Filter values are text in the config, so 3 and true also match a number and a boolean."""
         for value, allowed in zip(values[1:], self._allowed, strict=False):
-            spellings = {str(value).lower(), str(value)} if isinstance(value, bool) else {str(value)}
+            text = str(value)
+            spellings = {text, text.lower(), text.title()} if text.lower() in ("true", "false") else {text}
             if not spellings & allowed and not (type(value) in (int, float) and value in allowed):
                 return False
         return True
@@ -62,11 +65,13 @@ class Selection:
             return usual
         texts = [name for name in columns if columns[name] and name not in filters]
         if len(texts) == 1:
+            self.guessed = True
             return texts[0]
         if texts:
             raise InputError(
                 f"{self.file} has several text columns: {some(texts, 12)}. "
-                f"Name one, as in {{path: {self.source.path}, text_key: {texts[-1]}}}."
+                f"Name one, as in {{path: {self.source.path}, text_key: {texts[-1]}}}, or leave the file out "
+                "with a glob."
             )
         raise InputError(
             f"{self.file} has no text column. Its columns are: {some(columns, 12) or 'none'}. "

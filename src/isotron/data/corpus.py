@@ -1,12 +1,14 @@
 """Opens all of a config's data: the tokenizer, and each source as tokens or as a stream."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from isotron.config import Config
 from isotron.config.derive import with_vocabulary
+from isotron.config.loading import user_path
 from isotron.config.sources import Source
 from isotron.data.chunks import Chunks
+from isotron.data.decoding import undecoded
 from isotron.data.listing import is_local
 from isotron.data.origins import Origin, find_origins
 from isotron.data.reading import tally_sentences
@@ -90,17 +92,19 @@ def with_absolute_paths(config: Config) -> Config:
 
     def absolute(sources: tuple[Source, ...] | None) -> tuple[Source, ...] | None:
         return sources and tuple(
-            s.model_copy(update={"path": str(Path(s.path).expanduser().absolute())})
-            if is_local(s.path)
-            else s
+            s.model_copy(update={"path": str(user_path(s.path).absolute())}) if is_local(s.path) else s
             for s in sources
         )
 
     data, name = config.data, config.tokenizer.name
     stages = tuple(stage.model_copy(update={"train": absolute(stage.train)}) for stage in data.stages)
-    if name not in (*LEARNED, "bytes") and Path(name).expanduser().exists():
-        name = str(Path(name).expanduser().absolute())
+    if name not in (*LEARNED, "bytes") and user_path(name).exists():
+        name = str(user_path(name).absolute())
     paths = {"data.train": absolute(data.train), "data.val": absolute(data.val), "data.stages": stages}
+    if undecoded(here := str(Path.cwd())):
+        raise InputError(
+            f"The name of the current folder, {here}, is not UTF-8, so its paths cannot be stored. Rename it."
+        )
     return config.updated(paths | {"tokenizer.name": name})
 
 
@@ -136,6 +140,14 @@ def _tokenizer(
         return character_tokenizer(stated, settings.separator)
     texts = [origin for origin in train + val if origin.kind in ("text", "stream")]
     if not texts:
+        if any(origin.kind != "random" for origin in train) and (settings.name, settings.vocab_size) != (
+            "bpe",
+            "auto",
+        ):
+            notice(
+                "tokenizer.name and tokenizer.vocab_size have no effect, since there is no text "
+                "to learn from."
+            )
         return None
     if ready := next((origin for origin in train + val if origin.kind in ("tokens", "rows")), None):
         raise InputError(
@@ -150,6 +162,8 @@ def _tokenizer(
         )
     if settings.name == "bpe":
         texts = [origin for origin in texts if origin.key != "data.val"] or texts
+    else:
+        texts += [origin.validation for origin in texts if origin.validation]
     key = [
         [o.source.reading(), *((f.location, f.size, f.version) for f in o.files)]
         if o in streams
@@ -195,21 +209,18 @@ def _open(origin: Origin, config: Config, tokenizer: Tokenizer | None) -> Opened
         tokens = Tokens(shards, separator, source.fraction)
     for sentence in tally_sentences(origin.name, tally).values():
         notice(sentence)
-    if config.data.mask_documents and not tokens.knows_documents:
+    tokens.vocab_size = vocab_size
+    survey = tokens.survey()
+    if config.data.mask_documents and not (
+        tokens.is_indexed or survey.has_separator or origin.key == "data.val"
+    ):
         raise InputError(
-            f"data.mask_documents: {origin.name} does not record where its documents end. "
+            f"data.mask_documents: {origin.name} does not record where its documents end, and no separator "
+            "occurs in it. "
             "Name its tokenizer, or give the separator's id as tokenizer.separator."
         )
-    tokens.vocab_size = vocab_size
-    validation = None
-    if origin.listing.validation and config.data.val is None:
-        listing = replace(origin.listing, files=origin.listing.validation, validation=[])
-        validation = _open(
-            replace(origin, listing=listing, source=source.model_copy(update={"fraction": 1.0})),
-            config,
-            tokenizer,
-        )
-    return Opened(origin, tokens, tokens.survey(), validation)
+    own = origin.validation if config.data.val is None else None
+    return Opened(origin, tokens, survey, _open(own, config, tokenizer) if own else None)
 
 
 def _separator_id(origin: Origin, config: Config) -> int | None:

@@ -25,7 +25,7 @@ class _Layout:
     rows: list[list[str]]
     header: int
     """Its index among the rows that are not blank."""
-    merit: tuple[bool, bool, float, int]
+    merit: tuple[bool, bool, float, int, int]
 
 
 def read_csv(part: Part, reading: Reading, selection: Selection) -> Rows:
@@ -80,6 +80,16 @@ def _rows(lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, 
                 yield line, row
 
 
+def _names_a_column(row: list[str], wanted: tuple[str, ...], later: list[list[str]] | None) -> bool:
+    """Below the first row, `text` may be only a cell's value: beside numbers or prose, or one of many."""
+    name = next(filter(None, (find_column(name, row) for name in wanted)), None)
+    if name is None or later is None:
+        return name is not None
+    column = row.index(name)
+    like_data = any(_SENTENCE.match(cell) or cell.strip().isdigit() for cell in row)
+    return not like_data and not any(other[column : column + 1] == [name] for other in later)
+
+
 def _layout(sample: list[str], dialect: dict[str, Any], wanted: tuple[str, ...]) -> _Layout:
     """How the sample reads in one dialect. The right one finds a known name and rows of one width."""
     rows = [[] if isinstance(row, csv.Error) else row for _, row in _rows(sample, dialect)]
@@ -87,11 +97,15 @@ def _layout(sample: list[str], dialect: dict[str, Any], wanted: tuple[str, ...])
         rows.pop()  # The sample may end inside it.
     top = list(enumerate(rows[:_MOST_TITLE_ROWS]))
     width = Counter(map(len, rows[::-1])).most_common(1)[0][0] if rows else 0
-    named = [index for index, row in top if any(find_column(name, row) for name in wanted)]
+    named = [
+        index for index, row in top if _names_a_column(row, wanted, rows[index + 1 :] if index else None)
+    ]
     # A spreadsheet pads a title to the table's width, and pandas leaves its index column unnamed.
     full = [index for index, row in top if len(row) == width and all(row[1:])]
     header = next(chain((index for index in named if index in full), named, full), 0)
     width = len(rows[header]) if rows else 0
     even = sum(len(row) == width for row in rows[header:]) / max(1, len(rows) - header)
     # Any text reads as one even column, so several columns count for more, even with some broken rows.
-    return _Layout(dialect, rows, header, (bool(named), width > 1 and even > 0.5, even, width))
+    return _Layout(
+        dialect, rows, header, (bool(named), width > 1 and even > 0.5, even, width, len(rows) * (width > 1))
+    )

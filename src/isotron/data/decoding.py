@@ -21,6 +21,7 @@ UNDECODED = re.compile("[\ud800-\udfff]")
 
 _BLOCK_BYTES = 2**20
 _HEAD_BYTES = 2**13
+_CHANCE_UTF8 = 200  # In a block of Windows-1252, pairs such as "É»" are valid UTF-8 by chance.
 _UNPACKERS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": lambda handle: pyarrow.CompressedInputStream(handle, "zstd"),
@@ -84,7 +85,7 @@ def text_blocks(part: Part, reading: Reading) -> Iterator[str]:
 
 
 def _decoded(part: Part, reading: Reading) -> Iterator[str]:
-    decoder, guessing = None, False
+    decoder, guessing, western = None, False, False
     for block in _byte_blocks(part.file, reading.open(part), _BLOCK_BYTES):
         if decoder is None:
             encoding = reading.source.encoding or marked_encoding(block)
@@ -98,10 +99,14 @@ def _decoded(part: Part, reading: Reading) -> Iterator[str]:
             raise InputError(
                 f"{part.file} cannot be decoded: {error}. Check the source's encoding."
             ) from None
+        if western and len(re.findall("[^\0-\x7f]", block.decode("utf-8", "ignore"))) > _CHANCE_UTF8:
+            raise InputError(
+                f"{part.file} is UTF-8 in parts and not in others. Mend it, or set the source's encoding."
+            )
         if guessing and not text.isascii():
             # The first bytes past ASCII decide, and everything before them reads the same either way.
             guessing = False
-            if _is_western(text):
+            if western := _is_western(text):
                 reading.tally["cp1252"] += 1
                 block = text.encode("utf-8", "surrogateescape") + decoder.getstate()[0]
                 decoder = codecs.getincrementaldecoder("cp1252")("surrogateescape")

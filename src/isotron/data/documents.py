@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from isotron.data.arrow_records import read_arrow, read_parquet
@@ -14,11 +14,13 @@ from isotron.data.formats import detect_format
 from isotron.data.json_records import read_json
 from isotron.data.plain import Fragment, read_plain
 from isotron.data.reading import RECORD_LIMIT, Part, Reading, too_large
-from isotron.errors import InputError
+from isotron.errors import InputError, some
 
 PIECE_CHARACTERS = 2**15
 _CONTEXT = 128
 _CUT_TRIES = 16
+_SAMPLED_RECORDS = 20
+_LABEL = re.compile(r"[!-~]{0,64}")
 _WORD_END = re.compile(r"(?<=\S)\s")
 _READERS = {
     "jsonl": (read_json, "line"),
@@ -42,8 +44,23 @@ class Piece(NamedTuple):
 
 def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tuple[str, int, list[Any]]]:
     """The selected values of each record that passes the filters, after its place's unit and number."""
-    read, unit = _READERS[detect_format(part.file, reading.source) or ""]
-    for number, values in read(part, reading, selection):
+    kind = detect_format(part.file, reading.source)
+    if kind not in _READERS:
+        raise InputError(
+            f"{part.file} has no records, unlike the source's first file. Make it a source of its own."
+        )
+    read, unit = _READERS[kind]
+    rows = read(part, reading, selection)
+    sample = list(islice(rows, _SAMPLED_RECORDS))
+    if selection.guessed and sample:
+        if all(_LABEL.fullmatch(str(values[0])) for _, values in sample):
+            raise InputError(
+                f"{part.file}: its only text column, {selection.names[0]}, holds labels such as "
+                f"{sample[0][1][0]!r}, "
+                f"not documents. Its columns are: {some(selection.offered, 12)}. text_key names one."
+            )
+        reading.tally[f"guessed:{selection.names[0]}"] += 1
+    for number, values in chain(sample, rows):
         if selection.passes(values):
             yield unit, number, values
         else:

@@ -10,13 +10,9 @@ from fsspec.utils import glob_translate
 from isotron.config.sources import Source
 from isotron.data.file import File
 from isotron.data.remote import exactly, retried
+from isotron.data.splits import named_split
 from isotron.errors import InputError, some, suggestion
 
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev",
-    "test": "test|testing|eval|evaluation",
-}
 _DATA_FILE = re.compile(r"\.(parquet|arrow|jsonl?|ndjson|csv|tsv|txt|bin|ds|idx)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -75,11 +71,11 @@ def _splits(subset: dict[str, Any], paths: list[str], folder: str | None) -> dic
             return {str(item["split"]): matching(item["path"]) for item in declared}
         return {"train": matching(declared)}
     paths = [path for path in paths if _DATA_FILE.search(path) and "dataset_info" not in path]
-    named = {
-        split: [path for path in paths if re.search(rf"(?<![a-z])({words})(?![a-z])", path.lower())]
-        for split, words in _SPLIT_WORDS.items()
-    }
-    return named if any(named.values()) else {"train": paths}
+    named: dict[str, list[str]] = {}
+    for path in paths:
+        if split := named_split(path):
+            named.setdefault(split, []).append(path)
+    return named or {"train": paths}
 
 
 def _fetch(url: str, location: str, start: int, end: int) -> bytes:

@@ -17,11 +17,12 @@ from isotron.data.reading import tally_sentences
 from isotron.data.stream import Stream
 from isotron.data.tokens import Rows, Tokens
 from isotron.data.windows import Epochs, HeldOut, State, held_out, window_count
-from isotron.errors import InputError
+from isotron.errors import InputError, notice
 from isotron.seeds import derive_seed
 
 IGNORED = -100
 _RANDOM_HELD_OUT = 8
+_MOST_STEP_TOKENS = 2**27
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ class Loader:
     def __init__(self, corpus: Corpus, config: Config) -> None:
         self.config, self.length = config, settled(config.data.sequence_length)
         self.batch_size: int = settled(config.train.batch_size)
+        if self.batch_size * self.length > _MOST_STEP_TOKENS:
+            raise InputError(
+                f"train.batch_size: {self.batch_size:,} sequences of {self.length:,} are more than "
+                f"{_MOST_STEP_TOKENS:,} tokens a step. The batch counts sequences, not tokens."
+            )
         self.validation = [
             self._whole(o.origin.name, o.content, endless=o.count is None)
             for o in corpus.val
@@ -88,8 +94,9 @@ class Loader:
         ]
         by_id: dict[str, Supply] = {}
         for name, opened in corpus.train.items():
-            twins = sum(supply.key.startswith(opened.survey.fingerprint) for supply in by_id.values())
-            by_id[name] = self._supply(opened, opened.survey.fingerprint + "+" * twins)
+            key = opened.survey.fingerprint.partition(":")[0]
+            twins = sum(supply.key.startswith(key) for supply in by_id.values())
+            by_id[name] = self._supply(opened, key + "+" * twins)
         self.supplies = list(by_id.values())
         self.blends = []
         for stage in config.data.timeline():
@@ -169,6 +176,11 @@ class Loader:
         )
         if isinstance(content, Chunks):
             stream = Stream(origin.name, content, self.length, seed, data if holding else None)
+            if stream.held_out and (data.val_fraction != "auto" or data.val_from != "spread"):
+                notice(
+                    f"{origin.name} is a stream, which can hold out only the starts of a few parts, whatever "
+                    f"data.val_fraction and data.val_from ask: {stream.held_out.count:,} tokens."
+                )
             if stream.held_out:
                 self.validation.append(self._whole(origin.name, stream.held_out, fewest=2))
             return Supply(origin.name, key, stream, None)
@@ -191,6 +203,11 @@ class Loader:
             self.validation.append(HeldOut(origin.name, content, held))
         elif opened.validation and isinstance(opened.validation.content, Tokens):
             self.validation.append(self._whole(origin.name, opened.validation.content))
+            if data.val_fraction != "auto" or data.val_from != "spread":
+                notice(
+                    f"data.val_fraction and data.val_from have no effect on {origin.name}, which has a "
+                    "validation part."
+                )
         epochs = Epochs(content, self.length, held, seed)
         return Supply(origin.name, key, epochs, opened.count and epochs.size)
 

@@ -3,6 +3,7 @@
 import codecs
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import Literal
 
@@ -31,6 +32,23 @@ class Origin:
     def files(self) -> list[File]:
         return self.listing.files
 
+    @property
+    def validation(self) -> "Origin | None":
+        """The validation part that lies beside the training files."""
+        if not self.listing.validation:
+            return None
+        listing = replace(self.listing, files=self.listing.validation, validation=[])
+        return replace(
+            self, key="data.val", listing=listing, source=self.source.model_copy(update={"fraction": 1.0})
+        )
+
+    @cached_property
+    def places(self) -> dict[str, File]:
+        """Each file, by the one name that all links to it share."""
+        return {
+            file.location if file.fetch else str(Path(file.location).resolve()): file for file in self.files
+        }
+
     @cached_property
     def identity(self) -> list[object]:
         """Of the content and of how it is read, but not of where it lies."""
@@ -53,6 +71,12 @@ def find_origins(data: DataConfig) -> tuple[dict[str, Origin], list[Origin]]:
     val: list[Origin] = []
     for source in data.val or ():
         val.append(_find("data.val", source, [origin.name for origin in val]))
+    for first, second in combinations(train.values() if data.val is None else (), 2):
+        if _shared(first, second):
+            notice(
+                f"{first.name} and {second.name} share text, so each may train on what the other holds out. "
+                "Set data.val."
+            )
     return {key: _without(origin, val) for key, origin in train.items()}, val
 
 
@@ -107,17 +131,20 @@ def _say_what_is_idle(key: str, source: Source, kind: Kind, formats: set[str | N
         notice(f"{key}: {setting} has no effect on {source.path}.")
 
 
+def _shared(first: Origin, second: Origin) -> set[File]:
+    """The first's files from which the second may read the same records."""
+    ours, theirs = first.source.where, second.source.where
+    if any(not set(ours[column]) & set(theirs[column]) for column in ours.keys() & theirs.keys()):
+        return set()
+    return {first.places[place] for place in first.places.keys() & second.places.keys()}
+
+
 def _without(origin: Origin, val: list[Origin]) -> Origin:
     """A validation file that lies in a training folder is not trained on."""
-
-    def place(file: File) -> str:
-        return file.location if file.fetch else str(Path(file.location).resolve())
-
-    held = {place(file) for other in val if other.source.where == origin.source.where for file in other.files}
-    shared = {file for file in origin.files if place(file) in held} if held else set()
+    shared = {file for other in val for file in _shared(origin, other)}
     if not shared:
         return origin
-    if len(shared) == len(origin.files):
+    if len(shared) == len(origin.files) or any(other.source.where for other in val):
         notice(
             f"data.val: {origin.name} is trained on too, so the validation loss says nothing of unseen text."
         )

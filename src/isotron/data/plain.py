@@ -38,7 +38,7 @@ def _divided(part: Part, reading: Reading) -> Iterator[tuple[str, bool, bool]]:
     delimiter = (reading.source.delimiter or "").replace("\r\n", "\n")
     boundary = re.compile(f"{_MARKER_LINE}|{re.escape(delimiter)}" if delimiter else _MARKER_LINE)
     unsure = 128 + len(delimiter)  # A boundary that starts this near a block's end may go on in the next.
-    buffer, start, split = "", 0, bool(delimiter)
+    buffer, start, split = "", 0, False
     blocks = _checked(part, reading)
     while True:
         block = next(blocks, None)
@@ -50,7 +50,8 @@ def _divided(part: Part, reading: Reading) -> Iterator[tuple[str, bool, bool]]:
             yield buffer[start : match.start()], True, True
             start, split = match.end(), True
         if block is None:
-            yield buffer[start:], True, split
+            reading.tally["undivided"] += bool(delimiter) and not split
+            yield buffer[start:], True, split or bool(delimiter)
             return
         if sure - 1 > start:
             yield buffer[start : sure - 1], False, split

@@ -19,6 +19,8 @@ _SENTENCES = {
     "cp1252": "files that are not UTF-8, read as Windows-1252",
     "cut character": "files that end inside a character, which is dropped",
     "title": "lines above a table's header, skipped",
+    "guessed": "files or parts read by their only text column, ",
+    "undivided": "files in which the delimiter never occurs",
     "padding": "padding tokens, dropped",
 }
 
@@ -64,6 +66,9 @@ def too_large(place: str) -> InputError:
 
 
 def tally_sentences(name: str, tally: dict[str, int]) -> dict[str, str]:
+    """A kind may have a detail after a colon."""
     return {
-        f"{name} {kind}": f"{name}: {_SENTENCES[kind]}: {count:,}." for kind, count in tally.items() if count
+        f"{name} {kind}": f"{name}: {_SENTENCES[kind.partition(':')[0]]}{kind.partition(':')[2]}: {count:,}."
+        for kind, count in tally.items()
+        if count
     }

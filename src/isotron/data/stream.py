@@ -5,7 +5,6 @@ all the lanes, cuts them into sequences and shuffles those. The state is the lan
 of the round, the tokens left over from the round before, and how many of the round's sequences are taken.
 """
 
-import hashlib
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ ROUND_TOKENS = 2**19
 _MOST_TURNS = 64
 _MOST_HELD_CHUNKS = 16
 _BYTES_A_TOKEN = 4
+_TELLING_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,14 @@ class _Round:
 
 
 def stream_fingerprint(chunks: Chunks) -> str:
-    """The files' sizes and the first tokens, which stay the same when the corpus moves."""
-    first = (
-        hashlib.sha256(chunks.get([(0, 0, 0)])[0].run.ids.tobytes()).hexdigest()
-        if chunks.parts(0).count
-        else ""
-    )
-    return cache.digest([file.size for file in chunks.files], chunks.source.reading(), first)[:16]
+    """Before the colon, what a position in the stream depends on. After it, what tells of any edit.
+
+    So a stream carries on where it was when a broken record is skipped or mended.
+    """
+    first = chunks.get([(0, 0, 0)])[0].run.ids[:_TELLING_TOKENS].tolist() if chunks.parts(0).count else []
+    reading = chunks.source.model_copy(update={"skip_broken": False, "revision": None}).reading()
+    sizes = [file.size for file in chunks.files]
+    return f"{cache.digest(len(sizes), reading, first)[:16]}:{cache.digest(sizes)[:16]}"
 
 
 class Stream:

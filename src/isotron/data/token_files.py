@@ -108,12 +108,13 @@ def _bare(file: File, token_bytes: int | None) -> Shard:
             f"of {width}-byte ids."
         )
     if token_bytes is None and file.size >= 256:
-        # Read in halves, 4-byte ids have a half that is next to zero in every second place.
-        halves = np.frombuffer(file.read(0, min(2**16, file.size // 4 * 4)), "<u2")
-        if halves[1::2].max() <= 4 < halves[::2].max() and np.mean(halves[1::2] == 0) > 0.2:
+        # Read in 2-byte pieces, wider ids have pieces that are next to zero in all but the first place.
+        pieces = np.frombuffer(file.read(0, min(2**16, file.size // 8 * 8)), "<u2").reshape(-1, 4)
+        if pieces[:, 1::2].max() <= 4 < pieces[:, 0].max() and np.mean(pieces[:, 1::2] == 0) > 0.2:
+            likely = 4 if pieces[:, 2].any() else 8
             raise InputError(
-                f"{file} seems to hold ids of 4 bytes, and does not record its width. Give the source "
-                "token_bytes: 4, or 2 if that is right."
+                f"{file} seems to hold ids of {likely} bytes, and does not record its width. "
+                f"Give the source token_bytes: {likely}, or 2 if that is right."
             )
     return Shard(str(file), file.size // width, mapped(file.on_disk(), f"<u{width}", file.size // width))
 

@@ -20,6 +20,7 @@ from isotron.data.formats import detect_format
 from isotron.data.reading import Part, Reading
 from isotron.data.store import stored
 from isotron.data.tokens import Shard
+from isotron.errors import InputError
 from isotron.progress import progress
 
 _IGNORED_LABEL = -100
@@ -52,9 +53,14 @@ def _are_plain(file: File, path: Path, names: list[str]) -> bool:
             values = batch[name].flatten()
             if values.null_count or not pa.types.is_integer(values.type):
                 return False
-            if name != names[0] and values.to_numpy().min(initial=1) < (name == "attention_mask"):
+            expected = {"attention_mask": 1, "labels": batch[names[0]].flatten().to_numpy()}
+            if name in expected and not _all_equal(values.to_numpy(), expected[name]):
                 return False
     return True
+
+
+def _all_equal(values: np.ndarray, expected: object) -> bool:
+    return np.shape(expected) in ((), values.shape) and bool((values == expected).all())  # type: ignore[arg-type]
 
 
 def _runs(file: File, reading: Reading, done: int) -> Iterator[Run]:
@@ -75,7 +81,8 @@ def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray
         try:
             ids = np.array(values[0])
             kept = np.array(row.get("attention_mask") or np.ones(len(ids))) != 0
-            counted = np.array(row.get("labels") or ids) != _IGNORED_LABEL
+            labels = np.array(row.get("labels") or ids)
+            counted = labels != _IGNORED_LABEL
             valid = ids.dtype.kind == "i" and ids.shape == kept.shape == counted.shape == (len(ids),)
         except (ValueError, TypeError):
             valid = False
@@ -84,5 +91,10 @@ def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray
                 part.place(unit, number), "it is not one list of token ids, with masks of the same length"
             )
             continue
+        if (labels != ids)[counted & kept].any():
+            raise InputError(
+                f"{part.place(unit, number)}: labels differ from {selection.names[0]}. They must be "
+                "unshifted, or left out."
+            )
         reading.tally["padding"] += int((~kept).sum())
         yield ids[kept], counted[kept]

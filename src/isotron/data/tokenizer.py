@@ -45,6 +45,8 @@ class Tokenizer:
         if self._definition["model"].get("dropout"):
             self._backend.model.dropout = None
         self.vocabulary: dict[str, int] = self._backend.get_vocab()
+        if not self.vocabulary:
+            raise InputError(f"tokenizer.name: {origin} has no tokens. Is the text empty?")
         self.size = max(self.vocabulary.values()) + 1
         if separator == "auto":
             eos = settings.get("eos_token") or settings.get("sep_token")
@@ -54,17 +56,23 @@ class Tokenizer:
                 eos["content"] if isinstance(eos, dict) else eos,
             ]
             separator = next((token for token in known if token in self.vocabulary), "auto")
-        elif separator and separator not in self.vocabulary:
+        elif separator and (separator.isdecimal() or separator not in self.vocabulary):
             ids = [int(separator)] if separator.isdecimal() else self.encode(separator)
             single = self._backend.id_to_token(ids[0]) if len(ids) == 1 and ids[0] < self.size else None
-            separator = single or separator
-        if separator is not None and separator not in self.vocabulary:
-            found = "has no end-of-text token" if separator == "auto" else f"has no single token {separator}"
+            if single is None:
+                raise InputError(
+                    f"tokenizer.separator: {origin} has no single token {separator}. Give a token or an id, "
+                    "or null for none."
+                )
+            separator = single
+        if separator == "auto":
             raise InputError(
-                f"tokenizer.separator: {origin} {found}. Name one of its tokens, or null for none."
+                f"tokenizer.separator: {origin} has no end-of-text token. Name one of its tokens, or "
+                "null for none."
             )
-        self.separator = separator
         self.separator_id = None if separator is None else self.vocabulary[separator]
+        self.separator = str(self.separator_id) if separator and separator.isdecimal() else separator
+        """As a config spells it, where a number is an id."""
 
     @classmethod
     def load(cls, folder: Path, separator: str | None) -> "Tokenizer":

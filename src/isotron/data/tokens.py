@@ -56,6 +56,7 @@ class Survey:
     highest: int
     whole: bool
     """Whether every id was seen. Of more than 134 million, evenly spread stretches are."""
+    has_separator: bool = True
 
 
 class Tokens:
@@ -68,8 +69,8 @@ class Tokens:
         self.count = round(self._offsets[-1] * fraction)
 
     @property
-    def knows_documents(self) -> bool:
-        return self.separator is not None or all(shard.ends for shard in self.shards)
+    def is_indexed(self) -> bool:
+        return all(shard.ends for shard in self.shards)
 
     def fill(self, rows: Rows, row: int, start: int) -> None:
         """Put the tokens from `start` on into a row. What lies past the last token is not counted."""
@@ -94,13 +95,15 @@ class Tokens:
         chunks = -(-self.count // _SURVEY_CHUNK)
         looks = min(chunks, _SURVEYED_CHUNKS)
         hashed, highest = hashlib.sha256(str(self.count).encode()), 0
+        has_separator = False
         for look in range(looks):
             start = look * chunks // looks * _SURVEY_CHUNK
             for shard, low, high, _ in self._spans(start, start + _SURVEY_CHUNK):
                 ids = self._checked(shard, low, high)
                 highest = max(highest, int(ids.max()))
+                has_separator = has_separator or (self.separator is not None and self.separator in ids)
                 hashed.update(ids.astype("<u4").data)
-        return Survey(hashed.hexdigest()[:16], highest, looks == chunks)
+        return Survey(hashed.hexdigest()[:16], highest, looks == chunks, has_separator)
 
     def _spans(self, start: int, end: int) -> Iterator[tuple[Shard, int, int, int]]:
         """Each shard that holds a part of a range, the part's bounds in it, and its place in the range."""

@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from isotron import atomic
+from isotron.config.loading import user_path
 from isotron.config.schema import TokenizerConfig
 from isotron.data import cache
 from isotron.data.tokenizer import DEFINITION, END_OF_TEXT, FILES, SETTINGS, Tokenizer, byte_symbols
@@ -29,7 +30,7 @@ def fixed_tokenizer(config: TokenizerConfig) -> Tokenizer:
     if name == "bytes":
         backend = _byte_level(models.BPE({symbol: byte for byte, symbol in enumerate(byte_symbols())}, []))
         return _wrapped(_finished(backend, config), config)
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         beside = {
             n: (path.parent / n).read_bytes()
@@ -89,7 +90,7 @@ def character_tokenizer(alphabet: list[str], separator: str | None) -> Tokenizer
 def _own_separator(config: TokenizerConfig) -> str | None:
     """The special token that one of our tokenizers needs. A single character needs none."""
     separator = END_OF_TEXT if config.separator == "auto" else config.separator
-    return separator if separator and len(separator) > 1 else None
+    return separator if separator and len(separator) > 1 and not separator.isdecimal() else None
 
 
 def _finished(backend: tokenizers.Tokenizer, config: TokenizerConfig) -> str:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from isotron.checkpoint import Checkpoint, find_checkpoint
 from isotron.checkpoint.tensors import read_tensors
 from isotron.config import Architecture, Config, settled
 from isotron.config.derive import with_vocabulary
+from isotron.config.loading import user_path
 from isotron.config.schema import TokenizerConfig
 from isotron.data import Tokenizer
 from isotron.data.vocabulary import LEARNED, fixed_tokenizer
@@ -49,7 +49,7 @@ def load_model(
     path: str | os.PathLike[str], *, best: bool = False, device: str = "auto", tokenizer: str | None = None
 ) -> TrainedModel:
     """A run's newest checkpoint, or its best. `tokenizer` serves a run that had none."""
-    checkpoint = find_checkpoint(Path(path).expanduser(), best)
+    checkpoint = find_checkpoint(user_path(path), best)
     decoder = load_decoder(checkpoint, checkpoint.config, pick_device(device), "fp32")
     return TrainedModel(decoder.train(False), load_tokenizer(checkpoint, tokenizer), checkpoint)
 

@@ -22,7 +22,7 @@ ChunkGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 def chunk_tokens(device: torch.device, vocab_size: int) -> int:
     """Enough rows for efficient products; on a CPU no more, so that small chunks stay in its cache."""
-    return 512 if device.type == "cpu" else max(1024, 2**29 // vocab_size // 1024 * 1024)
+    return 512 if device.type == "cpu" else max(1024, 2**28 // vocab_size // 1024 * 1024)
 
 
 def chunk_gradient(

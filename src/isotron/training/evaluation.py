@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from isotron import hardware
 from isotron.checkpoint import find_checkpoint
 from isotron.config import either, settled
 from isotron.config.architecture import check_shape
-from isotron.config.loading import apply_overrides
+from isotron.config.loading import apply_overrides, user_path
 from isotron.config.schema import SystemConfig
 from isotron.config.syntax import parse_override
 from isotron.config.validation import validate as validate_config
@@ -28,7 +27,7 @@ def evaluate(
     path: str | os.PathLike[str], overrides: Iterable[str] = (), *, best: bool = False
 ) -> dict[str, Any]:
     """Returns `step`, `val_loss`, `val_bits_per_byte`, `val_tokens`, and the last three by source."""
-    checkpoint, overrides = find_checkpoint(Path(path).expanduser(), best), list(overrides)
+    checkpoint, overrides = find_checkpoint(user_path(path), best), list(overrides)
     config = validate_config(apply_overrides(checkpoint.manifest.config | {"system": {}}, overrides))
     given = dict(map(parse_override, overrides))
     if idle := [key for key in given if key not in _KEYS and not key.startswith("data.")]:

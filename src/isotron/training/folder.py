@@ -9,8 +9,8 @@ from filelock import FileLock, Timeout
 
 from isotron import atomic
 from isotron.checkpoint import Store
-from isotron.config import Config, to_yaml
-from isotron.config.loading import RUN_CONFIG, RUN_HEADER, is_run_folder
+from isotron.config import Config
+from isotron.config.loading import RUN_CONFIG, is_run_folder, run_config_text
 from isotron.data import Tokenizer
 from isotron.errors import InputError
 from isotron.report.metrics import METRICS
@@ -50,11 +50,8 @@ def claimed(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def describe_run(config: Config, tokenizer: Tokenizer | None) -> None:
+def describe_run(config: Config, given: Config, tokenizer: Tokenizer | None) -> None:
     folder = Path(config.run.dir)
-    atomic.write_text(
-        folder / RUN_CONFIG,
-        f"{RUN_HEADER} `isotron train` with this file resumes the run.\n{to_yaml(config)}",
-    )
+    atomic.write_text(folder / RUN_CONFIG, run_config_text(config, given))
     if tokenizer:
         tokenizer.save(folder / "tokenizer")

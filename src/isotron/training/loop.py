@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,20 @@ from isotron.seeds import derive_seed
 from isotron.training.meter import Meter
 from isotron.training.plan import Plan
 from isotron.training.state import State, save_state
-from isotron.training.step import feeds, train_step
+from isotron.training.step import Feed, feeds, train_step
 from isotron.training.stopping import stop_requests
 
 
 def run_steps(state: State, plan: Plan, config: Config) -> float | None:
     """Train to the last step, or until asked to stop. Returns the last validation loss."""
-    steps, folder, loader = settled(config.train.steps), Path(config.run.dir), plan.loader
-    tokenizer, val_loss, told = plan.corpus.tokenizer, None, dict[str, str]()
+    steps, micro_batch_size = settled(config.train.steps), settled(config.system.micro_batch_size)
+    loader, tokenizer = plan.loader, plan.corpus.tokenizer
+    started = saved = state.step
+    val_loss, told, data_faults = None, dict[str, str](), list[Exception]()
     with (
         stop_requests() as stop,
-        closing(MetricsFile(folder, state.step)) as metrics,
-        closing(feeds(loader, state, steps)) as coming,
+        closing(MetricsFile(Path(config.run.dir), state.step)) as metrics,
+        closing(feeds(loader, state, steps, stop)) as coming,
         RunConsole(steps) as console,
     ):
 
@@ -37,7 +40,7 @@ def run_steps(state: State, plan: Plan, config: Config) -> float | None:
             console.write(line)
 
         meter = Meter(state, config)
-        for feed in coming:
+        for feed in _until_fault(coming, data_faults):
             meter.add(train_step(state, feed, config))
             console.reached(step := state.step)
             if (blend := loader.blend_at(step)).start_step == step > 1:
@@ -47,48 +50,56 @@ def run_steps(state: State, plan: Plan, config: Config) -> float | None:
             validates = loader.validation and (_is_due(step, config.eval.every) or step == steps)
             samples = tokenizer and _is_due(step, config.sample.every)
             saves = _is_due(step, config.checkpoint.every) or step == steps
-            if not (logs or validates or samples or saves or stop.is_set()):
+            if not (logs or validates or samples or saves):
                 continue
 
             skipped = meter.pause()
-            for number in skipped:
-                report("skipped", {"reason": "non-finite gradient"}, number)
             if logs:
                 report("train", meter.figures())
-            _check_skips(skipped, state, config)
+            _check_skips(skipped, state, config, report)
             for label, sentence in loader.news(state.cursor).items():
                 if label not in told or (step == steps and told[label] != sentence):
-                    notice(told.setdefault(label, sentence) if step < steps else sentence)
+                    notice(sentence)
+                    told[label] = sentence
             if validates:
-                report(
-                    "eval",
-                    scores := validate(
-                        state.model, loader, tokenizer, settled(config.system.micro_batch_size)
-                    ),
-                )
+                scores = validate(state.model, loader, tokenizer, micro_batch_size)
+                report("eval", scores)
                 val_loss = _checked(scores["val_loss"], step)
             for index, prompt in enumerate((config.sample.prompts or ("",)) if samples else ()):
                 report("sample", {"prompt": prompt, "text": _sample(state, plan, config, index, prompt)})
-
-            stopping = stop.is_set()
-            if saves or stopping or (validates and _is_among_best(val_loss, config)):
+            if saves or (validates and _is_among_best(val_loss, config)):
                 metrics.sync()
-                save_state(
-                    state, plan, config, val_loss if validates else None, only_as_best=not (saves or stopping)
-                )
-            if stopping:
-                break
+                save_state(state, plan, config, val_loss if validates else None, only_as_best=not saves)
+                saved = step
             meter.resume()
+
+        if state.step > saved:  # A signal or a fault in the data ended the feeds early.
+            _check_skips(meter.pause(), state, config, report)
+            metrics.sync()
+            save_state(state, plan, config, None, only_as_best=False)
+    if data_faults and state.step > started:
+        raise IsotronError(f"{data_faults[0]} The run is saved at step {state.step:,}.") from data_faults[0]
+    if data_faults:
+        raise data_faults[0]
     return val_loss
+
+
+def _until_fault(coming: Iterator[Feed], faults: list[Exception]) -> Iterator[Feed]:
+    try:
+        yield from coming
+    except (IsotronError, OSError) as fault:
+        faults.append(fault)
 
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _check_skips(skipped: list[int], state: State, config: Config) -> None:
+def _check_skips(skipped: list[int], state: State, config: Config, report: Callable[..., None]) -> None:
     if not skipped:
         return
+    for step in skipped:
+        report("skipped", {"reason": "non-finite gradient"}, step)
     usual = (
         " In fp16 a few such steps are how the loss scale is found."
         if config.system.precision == "fp16"

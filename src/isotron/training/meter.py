@@ -28,6 +28,8 @@ class Meter:
 
     def pause(self) -> list[int]:
         """Wait for the steps so far. Returns those that were skipped."""
+        if not self._pending:
+            return []
         norms = torch.stack([outcome.grad_norm for outcome in self._pending]).tolist()
         self._loss, self._grad_norm = self._pending[-1].loss.item(), norms[-1]
         self._seconds += time.perf_counter() - self._since

@@ -12,7 +12,7 @@ from isotron.config import Config
 from isotron.config.architecture import check_shape
 from isotron.config.derive import idle_settings, with_length, with_sizes
 from isotron.config.loading import RUN_CONFIG, with_run_dir
-from isotron.config.resume import changed_settings, inherit, refuse_changes
+from isotron.config.resume import ChangedRunError, changed_settings, inherit, refuse_changes
 from isotron.config.sources import Source
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
@@ -35,14 +35,23 @@ class Plan:
 
     def cursor_before(self, step: int) -> Cursor:
         """The latest stored one, from which a stream has the least to read."""
-        stored = [found.manifest for found in Store(Path(self.config.run.dir)).whole()]
+        stored = [found.manifest for found in Store(Path(self.config.run.dir)).whole() if self.checkpoint]
         return Cursor(**next((manifest.cursor for manifest in reversed(stored) if manifest.step < step), {}))
 
 
-def plan_run(config: Config, hardware: str | None = None) -> Plan:
+def preview_run(config: Config) -> Plan:
+    """For commands that only look. Where `train` would refuse to resume, they show a new run."""
+    try:
+        return plan_run(config)
+    except ChangedRunError:
+        notice(f"{with_run_dir(config).run.dir} holds a run with other settings, so this is for a new run.")
+        return plan_run(config, resume=False)
+
+
+def plan_run(config: Config, hardware: str | None = None, resume: bool = True) -> Plan:
     """Tokenizes what is not cached. Refuses to resume a run that was started with other settings."""
     config = with_run_dir(config)
-    checkpoint = Store(Path(config.run.dir)).latest()
+    checkpoint = Store(Path(config.run.dir)).latest() if resume else None
     if not config.data.timeline():
         resume = f"To resume this run, give its config: {Path(config.run.dir, RUN_CONFIG)}"
         raise InputError(
@@ -70,7 +79,16 @@ def plan_run(config: Config, hardware: str | None = None) -> Plan:
         refuse_changes(config, changes)
         for key, change in changes.items():
             notice(f"{key} changes, as allowed: {change}.")
-    for sentence in idle_settings(given.updated({"train.steps": config.train.steps})):
+        if changes.keys() & {"data.train", "data.stages"}:
+            for supply in loader.blend_at(checkpoint.manifest.step + 1).supplies:
+                if supply.key not in checkpoint.manifest.cursor["sources"]:
+                    notice(
+                        f"{supply.name} is new to the run, and starts from its beginning. What it shares "
+                        "with the earlier data is seen again, and may now be held out."
+                    )
+    # A run's own config spells out every derived value, and its first start has had its notes.
+    repeated = checkpoint and given.schedule == checkpoint.config.schedule
+    for sentence in () if repeated else idle_settings(given.updated({"train.steps": config.train.steps})):
         notice(sentence)
     return Plan(config, corpus, loader, checkpoint, fingerprints)
 

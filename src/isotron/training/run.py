@@ -19,7 +19,7 @@ from isotron.training.plan import Plan, plan_run
 from isotron.training.state import State, build_state
 from isotron.training.step import with_transforms
 from isotron.training.summary import data_rows, repeats, training_rows
-from isotron.training.system import configured, with_system
+from isotron.training.system import configured, explaining_memory, with_system
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Result:
 def train(config: Config) -> Result:
     """Train, or resume what is in `run.dir`."""
     named_anew = "%date" in config.run.dir or "%jobid" in config.run.dir
-    config = with_run_dir(config)
+    given = config = with_run_dir(config)
     folder, device = Path(config.run.dir), hardware.pick_device(config.system.device)
     check_folder(folder)
     with ExitStack() as stack:
@@ -56,9 +56,10 @@ def train(config: Config) -> Result:
             if Store(folder).folders():
                 raise InputError(f"run.dir: another process has trained in {folder} meanwhile. Start again.")
         stack.enter_context(configured(config))
+        stack.enter_context(explaining_memory(config))
         state = build_state(plan, config, device)
         config = with_transforms(state, config)
-        describe_run(config, plan.corpus.tokenizer)
+        describe_run(config, given, plan.corpus.tokenizer)
         say_table(
             [
                 ("run", f"{folder}, seed {config.run.seed}"),

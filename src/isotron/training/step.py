@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator
+from threading import Event
 from typing import NamedTuple
 
 import torch
@@ -37,12 +38,14 @@ class Outcome(NamedTuple):
     grad_norm: Tensor
 
 
-def feeds(loader: Loader, state: State, last_step: int) -> Generator[Feed, None, None]:
+def feeds(
+    loader: Loader, state: State, last_step: int, stop: Event | None = None
+) -> Generator[Feed, None, None]:
     staged = (
         Feed(Tensors.staged(batch, state.device), int((batch.targets != IGNORED).sum()), cursor)
         for batch, cursor in loader.batches(state.cursor, last_step)
     )
-    return prefetched(staged, _PREFETCHED_STEPS)
+    return prefetched(staged, _PREFETCHED_STEPS, stop)
 
 
 def train_step(state: State, feed: Feed, config: Config) -> Outcome:

@@ -30,7 +30,7 @@ def data_rows(plan: Plan) -> list[Row]:
         used = f"trains on {taken * loader.length:,}"
         if supply.size and opened.count:
             tail = (opened.count - 1) % loader.length
-            text = f"{opened.count:,} tokens in {files}; {used}, {taken / supply.size:,.3g} epochs"
+            text = f"{opened.count:,} tokens in {files}; {used}, {taken / supply.size:,.2f} epochs"
             text += f"; the last {tail:,} fill no sequence" if tail else ""
         else:
             text = f"{f'streamed from {files}' if opened.origin.files else 'random ids'}; {used} tokens"
@@ -63,7 +63,7 @@ def repeats(plan: Plan) -> list[str]:
     for supply, taken in _taken(plan):
         # One epoch is rounded up to whole steps.
         if supply.size and taken >= supply.size + min(supply.size, plan.loader.batch_size):
-            sentences.append(f"{supply.name} is repeated: the run sees it {taken / supply.size:,.3g} times.")
+            sentences.append(f"{supply.name} is repeated: the run sees it {taken / supply.size:,.1f} times.")
         elif not taken:
             sentences.append(f"{supply.name} is never trained on in so short a run.")
     return sentences

@@ -8,16 +8,17 @@ import torch
 
 from isotron import hardware
 from isotron.config import Architecture, Config, either, settled
-from isotron.errors import InputError, notice
+from isotron.errors import InputError, IsotronError, notice
 from isotron.model import Decoder
 from isotron.model.cost import activation_bytes_per_token, flops_per_token, parameter_counts
 from isotron.model.flex import flex_obstacle
+from isotron.model.loss import chunk_tokens
 
 # Larger micro-batches gain nothing: on a CPU they leave its cache, and a GPU is full by then.
 _MOST_MICRO_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
 _USABLE_MEMORY = 0.7
 _STATE_BYTES_A_WEIGHT = {"muon": 12, "adamw": 16, "sgd": 8}
-_LOSS_BYTES = {"cpu": 2**30, "mps": 6 * 2**30, "cuda": 6 * 2**30}
+_BYTES_A_LOGIT = 12
 # Compiling takes up to a minute and saves about a fifth of each step.
 _SECONDS_THAT_REPAY_COMPILING = 300
 _FLOPS_A_THREAD = {"fp32": 5e10, "bf16": 1.5e11, "fp16": 5e10}
@@ -44,15 +45,16 @@ def with_system(config: Config, device: torch.device) -> Config:
             "optimizer state, "
             f"and this {device.type} device has {memory / 2**30:,.1f} GiB. Choose a smaller model."
         )
-    room = (
-        _USABLE_MEMORY * memory
-        - state
-        - 4 * weights
-        - min(_LOSS_BYTES[device.type], 12 * 65_536 * model.arch.vocab_size)
+    room = _USABLE_MEMORY * memory - state - 4 * weights
+    activations, vocab_size = (
+        activation_bytes_per_token(model.arch, precision, system.recompute),
+        model.arch.vocab_size,
     )
+    logits, chunk = _BYTES_A_LOGIT * vocab_size, chunk_tokens(device, vocab_size)
+    # The loss's memory grows with the tokens only up to one chunk of them.
     tokens = min(
         _MOST_MICRO_TOKENS[device.type],
-        room / activation_bytes_per_token(model.arch, precision, system.recompute),
+        max(room / (activations + logits), (room - logits * chunk) / activations),
     )
     passes = -(-batch_size // max(1, int(tokens) // length))
     micro_batch_size = either(system.micro_batch_size, -(-batch_size // passes))
@@ -81,6 +83,18 @@ def with_system(config: Config, device: torch.device) -> Config:
             "system.dp": 1,
         }
     )
+
+
+@contextmanager
+def explaining_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise IsotronError(
+            "The device ran out of memory. Lower system.micro_batch_size (now "
+            f"{config.system.micro_batch_size}) "
+            "or set system.recompute=block, and the run resumes from its last checkpoint."
+        ) from None
 
 
 @contextmanager
