@@ -263,14 +263,14 @@ def test_a_record_past_the_limit_is_refused_but_plain_text_has_none(name, monkey
 
 
 def test_validation_files_and_run_folders_in_a_training_folder_are_not_trained_on(caplog):
-    write_stories("notes/train.txt", TEXTS)
+    write_stories("notes/story.txt", TEXTS)
     write_stories("notes/val.txt", support.documents(seed=1))
     write("notes/runs/old/config.yaml", "# isotron run config, format 1.\n")
     assert plan("notes", "data.val=notes/val.txt").corpus.count == len(byte_ids(TEXTS))
     assert "not trained on: val.txt" in caplog.text
-    with pytest.raises(InputError, match=r"Did you mean .*notes/train.txt"):
-        plan("notes/trian.txt")
-    assert plan("**/train.txt").corpus.count == len(byte_ids(TEXTS))
+    with pytest.raises(InputError, match=r"Did you mean .*notes/story.txt"):
+        plan("notes/stroy.txt")
+    assert plan("**/story.txt").corpus.count == len(byte_ids(TEXTS))
 
 
 def test_a_glob_passes_over_what_a_run_wrote():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -59,8 +60,8 @@ def _are_plain(file: File, path: Path, names: list[str]) -> bool:
     return True
 
 
-def _all_equal(values: np.ndarray, expected: object) -> bool:
-    return np.shape(expected) in ((), values.shape) and bool((values == expected).all())  # type: ignore[arg-type]
+def _all_equal(values: np.ndarray, expected: Any) -> bool:
+    return np.shape(expected) in ((), values.shape) and bool((values == expected).all())
 
 
 def _runs(file: File, reading: Reading, done: int) -> Iterator[Run]:

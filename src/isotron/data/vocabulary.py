@@ -89,8 +89,12 @@ def character_tokenizer(alphabet: list[str], separator: str | None) -> Tokenizer
 
 def _own_separator(config: TokenizerConfig) -> str | None:
     """The special token that one of our tokenizers needs. A single character needs none."""
-    separator = END_OF_TEXT if config.separator == "auto" else config.separator
-    return separator if separator and len(separator) > 1 and not separator.isdecimal() else None
+    separator = (
+        END_OF_TEXT
+        if config.separator == "auto" or (config.separator or "").isdecimal()
+        else config.separator
+    )
+    return separator if separator and len(separator) > 1 else None
 
 
 def _finished(backend: tokenizers.Tokenizer, config: TokenizerConfig) -> str:

@@ -53,9 +53,9 @@ def plan_run(config: Config, hardware: str | None = None, resume: bool = True) -
     config = with_run_dir(config)
     checkpoint = Store(Path(config.run.dir)).latest() if resume else None
     if not config.data.timeline():
-        resume = f"To resume this run, give its config: {Path(config.run.dir, RUN_CONFIG)}"
+        advice = f"To resume this run, give its config: {Path(config.run.dir, RUN_CONFIG)}"
         raise InputError(
-            f"data.train is not set. {resume if checkpoint else 'Name some text, as in data.train=notes/'}"
+            f"data.train is not set. {advice if checkpoint else 'Name some text, as in data.train=notes/'}"
         )
     given, tokenizer = config, None
     if checkpoint:
