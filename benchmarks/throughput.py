@@ -20,6 +20,7 @@ from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
 from isotron.model import Decoder
 from isotron.model.cost import flops_per_token
+from isotron.model.decoder import DTYPES
 
 SECONDS_A_TURN = 3
 HOPELESS = 0.5
@@ -75,12 +76,13 @@ def compare(shape: str, rates: dict[str, float], pythons: dict[str, str], turns:
         f"\n## {shape}\n\n| Trainer | Tokens/s | isotron's ratio (lowest to highest) | Peak GiB | First "
         "step, s |\n|---|---|---|---|---|"
     )
-    our_rates = []
+    our_rates, product_rates = [], []
 
-    def against(name: list[str]) -> float:
+    def against(name: list[str]) -> None:
         other = Trainer(shape, name, pythons.get(name[0], sys.executable))
         pairs = [(ours.turn(), other.turn()) for _ in range(turns)]
         other.close()
+        product_rates.append(product_rate(DTYPES[hardware.fastest_precision(DEVICE)]))
         ratios = sorted(mine / theirs for mine, theirs in pairs)
         our_rates.extend(mine for mine, _ in pairs)
         spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
@@ -89,7 +91,6 @@ def compare(shape: str, rates: dict[str, float], pythons: dict[str, str], turns:
             f"{other.memory_gib:.1f} | {other.first_step:.0f} |",
             flush=True,
         )
-        return median(ratios)
 
     for peer in peers:
         against(peer)
@@ -101,8 +102,7 @@ def compare(shape: str, rates: dict[str, float], pythons: dict[str, str], turns:
     config = without_data(load_config(None, [*SHAPES[shape].overrides(), "train.steps=1"]))
     flops = flops_per_token(Decoder(Architecture.of(config.model)), SHAPES[shape].length)
     print(
-        "| the limit | "
-        f"{rates['fp32' if hardware.fastest_precision(DEVICE) == 'fp32' else 'bf16'] / flops:,.0f} | | | |"
+        f"| the limit, at {max(product_rates) / 1e9:,.0f} GFLOP/s | {max(product_rates) / flops:,.0f} | | | |"
     )
 
 

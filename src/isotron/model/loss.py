@@ -21,8 +21,10 @@ ChunkGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 def chunk_tokens(device: torch.device, vocab_size: int) -> int:
-    """Enough rows for efficient products; on a CPU no more, so that small chunks stay in its cache."""
-    return 512 if device.type == "cpu" else max(1024, 2**28 // vocab_size // 1024 * 1024)
+    """Each chunk makes three passes over the head, so a large head wants more rows in one."""
+    if device.type == "cpu":
+        return 512 if vocab_size <= 2**15 else 1024
+    return max(1024, 2**28 // vocab_size // 1024 * 1024)
 
 
 def chunk_gradient(
