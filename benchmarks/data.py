@@ -72,6 +72,7 @@ def preparation(small: Path, large: Path, tokenizer: str, turns: int) -> None:
 
 def loading(corpus: Path, tokenizer: str) -> None:
     print("\n| Batch | Million tokens/s | Step 1, ms | Step 1,000,000, ms |\n|---|---|---|---|")
+    seeds = itertools.count()
     for rows, length, masked in [(8, 256, False), (64, 2048, False), (64, 2048, True)]:
         settings = [
             f"data.train=[{corpus}, {{path: {corpus}, fraction: 0.5}}]",
@@ -83,7 +84,9 @@ def loading(corpus: Path, tokenizer: str) -> None:
             f"data.sequence_length={length}",
             f"data.mask_documents={masked}",
         ]
-        loaders = [plan_run(load_config(None, [*settings, f"run.seed={seed}"])).loader for seed in range(9)]
+        loaders = [
+            plan_run(load_config(None, [*settings, f"run.seed={next(seeds)}"])).loader for _ in range(9)
+        ]
 
         def seconds(loader, first: int, steps: int) -> float:
             started = time.perf_counter()
@@ -92,7 +95,8 @@ def loading(corpus: Path, tokenizer: str) -> None:
             return time.perf_counter() - started
 
         # Each seed has a shuffle of its own, so no timing profits from an earlier one.
-        near, far = (1000 * median(seconds(loader, step, 1) for loader in loaders) for step in (1, 1_000_000))
+        pairs = [(seconds(loader, 1, 1), seconds(loader, 1_000_000, 1)) for loader in loaders]
+        near, far = (1000 * median(times) for times in zip(*pairs, strict=True))
         steps = 40_000_000 // (rows * length)
         rate = steps * rows * length / seconds(loaders[0], 1, steps) / 1e6
         print(

@@ -1,6 +1,7 @@
 """Token ids that lie in one or more files, read as one long array."""
 
 import hashlib
+import mmap
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -103,6 +104,7 @@ class Tokens:
                 highest = max(highest, int(ids.max()))
                 has_separator = has_separator or (self.separator is not None and self.separator in ids)
                 hashed.update(ids.astype("<u4").data)
+                _release_pages(ids)
         return Survey(hashed.hexdigest()[:16], highest, looks == chunks, has_separator)
 
     def _spans(self, start: int, end: int) -> Iterator[tuple[Shard, int, int, int]]:
@@ -126,6 +128,14 @@ class Tokens:
                 "Check model.vocab_size, the tokenizer, and the source's token_bytes."
             )
         return ids
+
+
+def _release_pages(array: Any) -> None:
+    """A mapped file's pages count as this process's memory until it lets go of them."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        array.madvise(mmap.MADV_DONTNEED)
 
 
 def mapped(path: Path, dtype: str, count: int, offset: int = 0) -> Lazy:
