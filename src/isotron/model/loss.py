@@ -38,9 +38,9 @@ def chunk_gradient(
     return chosen, F.pad(weighted, (0, padding)) if padding else weighted
 
 
-def _softmax_in_place(hidden: Tensor, matrix: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax_in_place(hidden: Tensor, matrix: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's log-probability and the softmax, with one exponential a logit and no second buffer."""
-    logits = hidden @ matrix.T
+    logits = torch.mm(hidden, matrix.T, out=room[: len(hidden)])
     chosen = torch.softmax(logits, -1, out=logits).gather(1, targets).log_()
     if chosen.min() < _LOWEST_EXACT_LOG:
         chosen = torch.log_softmax(hidden @ matrix.T, -1).gather(1, targets)
@@ -101,9 +101,13 @@ class _ScaledLoss(torch.autograd.Function):
         in_place = hidden.is_cpu and hidden.dtype == torch.float32 and len(matrix) == len(head)
         # In fp32 the weights can go on the hidden side, which spares a pass over the logits.
         inner, weighted = (torch.ones_like(weights), hidden * weights) if in_place else (weights, hidden)
+        # One buffer serves every chunk. New ones would leave gaps in the heap that nothing else fills.
+        room = hidden.new_empty(
+            min(len(hidden), chunk_tokens(hidden.device, len(head))) * in_place, len(head)
+        )
         for rows in _chunks(hidden, len(head)):
             if in_place:
-                chosen, grad_logits = _softmax_in_place(hidden[rows], matrix, targets[rows])
+                chosen, grad_logits = _softmax_in_place(hidden[rows], matrix, targets[rows], room)
             else:
                 chosen, grad_logits = gradient(hidden[rows] @ matrix.T, targets[rows], inner[rows], len(head))
             loss -= (chosen * weights[rows]).sum()
