@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+OLDER := .venv/transformers-4
 
 .PHONY: demo test lint bench
 
 demo: .venv/.base
 	$(BIN)/isotron train demo
 
-test: lint
-	$(BIN)/pytest
+test: lint $(OLDER)
+	TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(BIN)/pytest
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -17,9 +18,14 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.throughput small wide-vocab experts
+	$(BIN)/python -m benchmarks.generation
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.data
+
+# Exports are tested in transformers 4 too. It lies apart, with the two packages that it needs older.
+$(OLDER): | .venv/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

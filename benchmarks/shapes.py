@@ -1,4 +1,4 @@
-"""The benchmark's model shapes. All are Qwen3 blocks with tied embeddings."""
+"""The benchmark's model shapes. All are Qwen3 blocks with tied embeddings, dense or with experts."""
 
 from typing import NamedTuple
 
@@ -13,9 +13,14 @@ class Shape(NamedTuple):
     vocab_size: int
     batch: int
     length: int
+    num_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
 
     def model_keys(self) -> dict[str, int]:
-        return {key: value for key, value in self._asdict().items() if key not in ("batch", "length")}
+        return {
+            key: value for key, value in self._asdict().items() if value and key not in ("batch", "length")
+        }
 
     def overrides(self) -> list[str]:
         sizes = [f"train.batch_size={self.batch}", f"data.sequence_length={self.length}"]
@@ -25,5 +30,6 @@ class Shape(NamedTuple):
 SHAPES = {
     "small": Shape(256, 4, 4, 2, 64, 768, 8192, 8, 256),
     "wide-vocab": Shape(512, 4, 8, 4, 64, 1536, 151_936, 2, 1024),
+    "experts": Shape(256, 4, 4, 2, 64, 768, 8192, 8, 256, 32, 4, 128),
     "qwen3-0.6b": Shape(1024, 28, 16, 8, 128, 3072, 151_936, 1, 1024),
 }

@@ -68,9 +68,9 @@ def compare(shape: str, rates: dict[str, float], pythons: dict[str, str], turns:
     )
     peers = [
         [library, *dtype, *compiled]
-        for library in pythons
+        for library in (["transformers"] if SHAPES[shape].num_experts else pythons)
         for dtype in dtypes
-        for compiled in ([], ["compiled"])
+        for compiled in ([], ["compiled"], *[["loop"]] * bool(SHAPES[shape].num_experts))
     ]
     print(
         f"\n## {shape}\n\n| Trainer | Tokens/s | isotron's ratio (lowest to highest) | Peak GiB | First "

@@ -46,16 +46,21 @@ def isotron_step(shape: Shape, overrides: list[str]) -> Callable[[], object]:
     return steps().__next__
 
 
-def transformers_model(shape: Shape) -> tuple[torch.nn.Module, Callable]:
+def transformers_model(shape: Shape, options: list[str]) -> tuple[torch.nn.Module, Callable]:
+    """Experts are balanced by an auxiliary loss, as ours are. `loop` takes them one by one."""
     import transformers
 
-    model = transformers.Qwen3ForCausalLM(
-        transformers.Qwen3Config(**shape.model_keys(), tie_word_embeddings=True, use_cache=False)
-    )
+    keys = shape.model_keys() | {"tie_word_embeddings": True, "use_cache": False}
+    if shape.num_experts:
+        config = transformers.Qwen3MoeConfig(**keys, norm_topk_prob=True, output_router_logits=True)
+        chosen = {"experts_implementation": "eager"} if "loop" in options else {}
+        model = transformers.AutoModelForCausalLM.from_config(config, **chosen)
+    else:
+        model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**keys))
     return model, lambda ids: model(input_ids=ids[:, :-1], labels=ids[:, :-1]).loss
 
 
-def litgpt_model(shape: Shape) -> tuple[torch.nn.Module, Callable]:
+def litgpt_model(shape: Shape, options: list[str]) -> tuple[torch.nn.Module, Callable]:
     import litgpt
     from litgpt.utils import chunked_cross_entropy
 
@@ -78,11 +83,11 @@ def litgpt_model(shape: Shape) -> tuple[torch.nn.Module, Callable]:
 
 
 def peer_step(shape: Shape, library: str, options: list[str]) -> Callable[[], object]:
-    """A plain loop. The options are `bf16` or `autocast`, `compiled` and `heap`."""
+    """A plain loop. The options are `bf16` or `autocast`, `compiled`, `loop` and `heap`."""
     if "heap" in options:
         tune_process()
     torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
-    model, loss_of = {"transformers": transformers_model, "litgpt": litgpt_model}[library](shape)
+    model, loss_of = {"transformers": transformers_model, "litgpt": litgpt_model}[library](shape, options)
     model.to(DEVICE, torch.bfloat16 if "bf16" in options else torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     loss_of = torch.compile(loss_of) if "compiled" in options else loss_of

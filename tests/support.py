@@ -25,6 +25,10 @@ SHARED = Path(__file__).parent.parent.parent / "shared" / "data"
 SHAPE = ["model.hidden_size=32", "model.num_hidden_layers=2", "model.num_attention_heads=2"]
 BATCH = ["tokenizer.name=bytes", "data.sequence_length=16", "train.batch_size=4", "train.steps=10"]
 TINY = [*SHAPE, *BATCH, "run.dir=run", "system.device=cpu", "system.precision=fp32", "log.every=1"]
+LOOPED = [
+    *("model.family=recurrent", "model.num_hidden_layers=null", "model.prelude_layers=1"),
+    *("model.coda_layers=1", "model.max_loop_iters=3", "model.num_experts=6"),
+]
 _WORDS = "the a fox owl café naïve river stone sees finds likes keeps green quiet small old and near".split()  # noqa: SIM905
 
 
@@ -45,6 +49,15 @@ def hub_tokenizer(name):
     try:
         return hf_hub_download(name, "tokenizer.json")
     except OSError:
+        return unavailable(f"needs {name} from the hub")
+
+
+def hub_model(name):
+    try:
+        return isotron.load_model(name, device="cpu")
+    except isotron.InputError as error:
+        if "the hub gave no" not in str(error):
+            raise
         return unavailable(f"needs {name} from the hub")
 
 
@@ -98,6 +111,7 @@ def rows(planned, steps, cursor=None):
 
 def architecture(*overrides):
     base = [*SHAPE, "model.vocab_size=97", "model.max_position_embeddings=512", "train.steps=10"]
+    base += LOOPED if "model.family=recurrent" in overrides else []
     return Architecture.of(without_data(load_config(None, [*base, *overrides])).model)
 
 
@@ -107,6 +121,32 @@ def decoder(*overrides, precision="fp32", device="cpu"):
     )
     initialise(model, seed=1)
     return model
+
+
+def lively(model):
+    """Gains and biases leave their initial values, at which a mistake in them would not show."""
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1 and not name.endswith(".load"):
+            tensor += 0.2 * torch.randn(tensor.shape, generator=generator)
+    return model
+
+
+@torch.no_grad()
+def logits(model, ids, **options):
+    return model.logits(model.hidden_states(ids, **options))
+
+
+def gradients(model, *arguments):
+    model.zero_grad()
+    torch.manual_seed(3)
+    model(*arguments, torch.tensor(0.01, device=arguments[0].device)).backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).cpu()
+
+
+def settings(text):
+    """`a=1 b=2` as overrides of the model's keys."""
+    return [f"model.{setting}" for setting in text.split()]
 
 
 def train(*overrides):

@@ -8,6 +8,7 @@ from isotron.errors import InputError, IsotronError
 if TYPE_CHECKING:
     from isotron.config import Config, load_config
     from isotron.infer.loading import generate, load_model
+    from isotron.interop.export import export
     from isotron.training.evaluation import evaluate
     from isotron.training.run import train
 
@@ -16,6 +17,7 @@ __all__ = [
     "InputError",
     "IsotronError",
     "evaluate",
+    "export",
     "generate",
     "load_config",
     "load_model",
@@ -27,6 +29,7 @@ _HOMES = {
     "load_config": "config",
     "train": "training.run",
     "evaluate": "training.evaluation",
+    "export": "interop.export",
     "load_model": "infer.loading",
     "generate": "infer.loading",
 }

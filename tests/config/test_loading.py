@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -111,10 +110,34 @@ def test_a_hugging_face_config_gives_the_presets_shape():
         assert {key for key in found if found[key] != expected[key]} <= {"preset", "initializer_range"}
 
 
-def test_an_unknown_rope_type_is_refused():
-    Path("config.json").write_text(json.dumps({"model_type": "llama", "rope_scaling": {"type": "odd"}}))
-    with pytest.raises(InputError, match="RoPE type is odd"):
-        load_config(None, ["model.preset=config.json"])
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        (["rope_scaling={type: odd}"], "rope_scaling.rope_type: found 'odd'"),
+        (["rope_scaling={rope_type: yarn}"], "needs a factor"),
+        (["rope_scaling={rope_type: linear, factor: 2, beta_fast: 8}"], "has no beta_fast"),
+        (["rope_scaling={rope_type: linear, facter: 2}"], "Did you mean factor"),
+        (["rope_scaling.factor=2"], "model.rope_scaling={factor: VALUE"),
+        (["num_experts=2", "num_experts_per_tok=3"], "3 is more than model.num_experts"),
+        (["num_hidden_layers=2", "mlp_only_layers=[2]"], "there is no layer 2"),
+        (["family=recurrent", "num_hidden_layers=2"], "prelude_layers"),
+        (["family=recurrent", "qk_rope_head_dim=7"], "even"),
+        (["family=recurrent", "act_threshold=1.5"], "model.act_threshold"),
+        (["family=gpt2", "attn_type=mla"], "needs rotary positions"),
+    ],
+)
+def test_a_model_that_cannot_be_built_is_refused(keys, words):
+    with pytest.raises(InputError, match=re.escape(words)):
+        load_config(None, [f"model.{key}" for key in keys])
+
+
+def test_keys_of_parts_that_a_model_lacks_are_named_unless_a_preset_gave_them():
+    assert idle_settings(load_config(None, ["model.preset=recurrent-1b"])) == []
+    assert idle_settings(load_config(None, ["model.preset=recurrent-1b", "model.attn_type=gqa"])) == []
+    assert idle_settings(load_config(None, ["model.num_experts_per_tok=2", "model.ponder_cost=1"])) == [
+        "model.ponder_cost has no effect, since the family is not recurrent.",
+        "model.num_experts_per_tok has no effect, since there are no experts.",
+    ]
 
 
 def test_more_data_gets_a_larger_model_and_batch_and_fewer_repeats():

@@ -7,22 +7,16 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from isotron.model import blocked, flex
+from isotron.model.layers import linear
 from isotron.model.loss import scaled_loss, summed_loss
 from isotron.model.transforms import apply_transforms
-from tests.support import decoder, relative_error
+from tests.support import decoder, gradients, relative_error
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def positions_of(*rows):
     return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
-
-
-def gradients(model, *arguments):
-    model.zero_grad()
-    torch.manual_seed(3)
-    model(*arguments, torch.tensor(0.01, device=arguments[0].device)).backward()
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).cpu()
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -55,9 +49,9 @@ def test_attention_dropout_has_the_gradient_of_its_own_mask():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "starcoder2 model.sliding_window=50", "recurrent"])
 def test_masked_documents_are_learned_as_if_each_stood_alone(family, device):
-    model, lengths = decoder(f"model.family={family}", device=device), [70, 1, 200, 29]
+    model, lengths = decoder(*f"model.family={family}".split(), device=device), [70, 1, 200, 29]
     ids, targets = torch.randint(97, (2, 1, 300), device=device)
     pairs = zip(ids.split(lengths, 1), targets.split(lengths, 1), strict=True)
     alone = sum(gradients(model, *pair, None) for pair in pairs)
@@ -93,10 +87,31 @@ def test_the_chunked_loss_is_cross_entropy_with_or_without_padding(row_multiple,
     targets = torch.randint(97, (1200,))
     targets[500:1030] = -100  # One chunk has no target at all.
     expected = 0.01 * F.cross_entropy(hidden @ head.T, targets, reduction="sum")
-    found = scaled_loss(hidden, head, targets, torch.tensor(0.01), row_multiple=row_multiple)
+    found, _ = scaled_loss(hidden, head, targets, torch.tensor(0.01), row_multiple=row_multiple)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(0.01 * summed_loss(hidden, head, targets, row_multiple), expected)
     torch.testing.assert_close(*(torch.autograd.grad(3 * loss, (hidden, head)) for loss in (found, expected)))
+
+
+@pytest.mark.parametrize("row_multiple", [1, 64])
+def test_the_z_loss_is_the_square_of_the_log_sum_exp(row_multiple):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(700, 16, requires_grad=True), torch.randn(97, 16, requires_grad=True)
+    targets = torch.randint(97, (700,))
+    targets[::5] = -100
+    logits = hidden @ head.T
+    z_part = 0.01 * 0.3 * logits[targets >= 0].logsumexp(1).square().sum()
+    expected = 0.01 * F.cross_entropy(logits, targets, reduction="sum") + z_part
+    found = scaled_loss(hidden, head, targets, torch.tensor(0.01), row_multiple=row_multiple, z_loss=0.3)
+    torch.testing.assert_close(found, (expected, z_part))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, (hidden, head)) for loss in (found[0], expected)))
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 512), (6, 513)])
+def test_the_product_for_few_rows_is_the_plain_one(rows, outputs):
+    x, weight, bias = torch.randn(rows, 1, 256), torch.randn(outputs, 256) / 16, torch.randn(outputs)
+    with torch.no_grad():
+        torch.testing.assert_close(linear(x, weight, bias), F.linear(x, weight, bias))
 
 
 def test_no_tensor_grows_with_batch_times_vocabulary():
@@ -116,9 +131,11 @@ def test_no_tensor_grows_with_batch_times_vocabulary():
     assert sizes == [512 * 5000] * 2
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "recurrent"])
 @pytest.mark.parametrize("recompute", ["selective", "block"])
-def test_recomputation_keeps_less_and_changes_no_gradient_under_dropout(recompute):
-    model, batch, results, kept = decoder("model.dropout=0.2"), torch.randint(97, (2, 2, 80)), [], []
+def test_recomputation_keeps_less_and_changes_no_gradient_under_dropout(recompute, family):
+    model = decoder("model.dropout=0.2", f"model.family={family}")
+    batch, results, kept = torch.randint(97, (2, 2, 80)), [], []
     for setting in ("none", recompute):
         apply_transforms(model, setting, compiled=False)
         kept.append([])

@@ -22,7 +22,9 @@ SHAPES = {"table": (30, 16), "tall": (48, 16), "twin": (48, 16), "wide": (16, 48
 def build(precision="fp32", **settings):
     torch.manual_seed(0)
     weights = {name: torch.nn.Parameter(0.1 * torch.randn(shape)) for name, shape in SHAPES.items()}
-    return weights, Optimizer(weights, ROLES, OptimizerConfig(lr=0.01, **settings), precision)
+    return weights, Optimizer(
+        weights, ROLES, OptimizerConfig(**{"lr": 0.01, "muon_lr": 0.02} | settings), precision
+    )
 
 
 def give_gradients(weights, seed, scale=1.0):

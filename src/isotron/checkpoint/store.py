@@ -88,8 +88,8 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
     store = Store(path.parent if path.name == "checkpoints" and not (path / "config.yaml").exists() else path)
     if not (latest := store.latest()):
         raise InputError(
-            f"{path} {'holds no isotron checkpoint' if path.exists() else 'does not exist'}. Give a run "
-            "folder, or one of its checkpoints."
+            f"{path} holds neither an isotron checkpoint nor a config.json. Give a run folder, one of its "
+            "checkpoints, a Hugging Face folder or a hub id."
         )
     if best and not store.best():
         raise InputError(f"No checkpoint of {path} was validated, so none is the best.")

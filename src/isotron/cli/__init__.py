@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from isotron.cli import config, evaluate, generate, peek, prepare, train
+from isotron.cli import config, evaluate, export, generate, peek, prepare, train
 from isotron.errors import IsotronError, log
 from isotron.report.console import say
 
@@ -18,6 +18,7 @@ for name, module in {
     "train": train,
     "generate": generate,
     "eval": evaluate,
+    "export": export,
     "prepare": prepare,
     "peek": peek,
     "config": config,

@@ -16,7 +16,14 @@ ConfigAndOverrides = Annotated[
         "lists the keys.",
     ),
 ]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or one of its checkpoints.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A run folder, one of its checkpoints, a Hugging Face folder or a hub id."
+    ),
+]
+Loops = Annotated[int | None, typer.Option(help="How often a recurrent model runs its looped block.")]
+TokenizerName = Annotated[str | None, typer.Option("--tokenizer", help="For a model that has none.")]
 Best = Annotated[
     bool, typer.Option("--best", help="Use the run's checkpoint with the lowest validation loss.")
 ]

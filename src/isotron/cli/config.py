@@ -27,4 +27,8 @@ def command(
     config = with_run_dir(read_config(arguments))
     for sentence in idle_settings(config):
         notice(sentence)
+    if config.model.init_from:
+        from isotron.training.start import with_start
+
+        config, _ = with_start(config)
     say(to_yaml(without_data(config)), end="")

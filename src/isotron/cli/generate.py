@@ -1,38 +1,85 @@
 """`isotron generate`."""
 
 import json
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from isotron.cli.arguments import Best, Json, Model
+from isotron.cli.arguments import Best, Json, Loops, Model, TokenizerName
+from isotron.cli.process import tune_process
+from isotron.errors import InputError
 from isotron.report.console import say
 
 
 def command(
     model: Model,
-    prompt: Annotated[str, Option(help="The text to continue. With none, the model starts a document.")] = "",
+    prompt: Annotated[
+        list[str] | None,
+        Option(help="Text to continue; repeat it for a batch. With none, a document starts."),
+    ] = None,
+    prompt_file: Annotated[
+        list[Path] | None, Option(help="A UTF-8 file whose whole text is a prompt.")
+    ] = None,
+    samples: Annotated[int, Option("--samples", "--num-samples", help="Texts for each prompt.")] = 1,
     tokens: Annotated[int, Option("--tokens", "--max-new-tokens", help="The most to generate.")] = 200,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.8,
     top_k: Annotated[int, Option(help="Draw from the k likeliest tokens. 0 is off.")] = 40,
     top_p: Annotated[float, Option(help="Draw from the likeliest tokens that together reach p.")] = 1.0,
     seed: Annotated[int, Option(help="The same seed gives the same text.")] = 0,
-    stop: Annotated[bool, Option(help="Whether the end of a document ends the text.")] = True,
+    stop: Annotated[list[str] | None, Option(help="End a text before this string. Repeatable.")] = None,
+    stop_token: Annotated[
+        list[str] | None, Option(help="End a text at this token or id. Repeatable.")
+    ] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's stop tokens.")] = False,
+    loops: Loops = None,
+    cache: Annotated[bool, Option(help="Without it, each token is computed from the whole text.")] = True,
+    batch_size: Annotated[int, Option(help="The most texts that are generated together.")] = 32,
     device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto",
-    tokenizer: Annotated[str | None, Option(help="For a run that was trained without one.")] = None,
+    precision: Annotated[str, Option(help="fp32, bf16 or fp16. auto is fp32 on a CPU.")] = "auto",
+    tokenizer: TokenizerName = None,
     best: Best = False,
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt."""
+    """Continue one prompt, or several."""
+    prompts = [*(prompt or []), *map(_read_prompt, prompt_file or [])] or [""]
+    tune_process()
     from isotron.infer.generation import Sampling
     from isotron.infer.loading import load_model
 
-    sampling = Sampling(tokens, temperature, top_k, top_p, seed, stop)
-    pieces = load_model(model, best=best, device=device, tokenizer=tokenizer).stream(prompt, sampling)
-    if as_json:
-        say(json.dumps({"prompt": prompt, "text": "".join(pieces)}))
+    stop_tokens = [int(token) if token.isascii() and token.isdigit() else token for token in stop_token or []]
+    sampling = Sampling(
+        tokens,
+        temperature,
+        top_k,
+        top_p,
+        seed,
+        samples,
+        stop or (),
+        stop_tokens,
+        ignore_eos,
+        loops,
+        cache,
+        batch_size,
+    )
+    loaded = load_model(model, best=best, device=device, precision=precision, tokenizer=tokenizer)
+    if as_json or len(prompts) * samples > 1:
+        for index, completion in enumerate(loaded.complete(prompts, **asdict(sampling))):
+            plain = "---\n" * bool(index) + completion.prompt + completion.text
+            say(json.dumps(asdict(completion)) if as_json else plain)
         return
-    say(prompt, end="")
-    for piece in pieces:
+    pieces = loaded.pieces(prompts, sampling)
+    say(prompts[0], end="")
+    for _, piece in pieces:
         say(piece, end="")
     say()
+
+
+def _read_prompt(path: Path) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"--prompt-file: {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"--prompt-file: {path} is not UTF-8 text, at byte {error.start:,}.") from None

@@ -36,6 +36,7 @@ def command(arguments: ConfigAndOverrides = None) -> None:
         prompt = next((text for text in config.sample.prompts if text.isprintable()), "The")
         say(f"  {program} generate {folder} --prompt {shlex.quote(prompt)}")
     say(f"  {program} eval {folder}{' data.val=PATH' if config.data.val == () else ''}")
+    say(f"  {program} export {folder} {shlex.quote(f'{result.run_dir}-export')}")
     say(f"  {program} peek {shlex.quote(str(result.run_dir / 'config.yaml'))} --step 1")
 
 

@@ -5,9 +5,10 @@ It reads the config and the size of the data, never the hardware, so one config 
 
 import math
 
-from isotron.config.architecture import FAMILIES, with_shape
+from isotron.config.families import unused_keys
 from isotron.config.fields import either, is_open, settled
 from isotron.config.schema import Config
+from isotron.config.shape import with_shape
 from isotron.errors import InputError
 
 # (width, layers), from small to large. A shape has about 13 x width^2 x layers weights in its blocks.
@@ -16,6 +17,10 @@ _TOKENS_PER_WEIGHT = 12
 _SMALL_CORPUS_EPOCHS = 4
 _REPEAT_UP_TO_TOKENS = 8_000_000
 _FEWEST_STEPS = 50
+_MUON_RATE = 0.02
+_MUP_RATE = 0.001
+_MOST_ROUTER_RATE = 0.001  # A faster router outruns balancing, which answers a step late.
+_TUNING_SHARE = 0.05  # Of the rates for random weights, which would undo what trained ones know.
 
 
 def with_sizes(config: Config, corpus_tokens: int | None) -> Config:
@@ -34,19 +39,31 @@ def with_sizes(config: Config, corpus_tokens: int | None) -> Config:
     length = either(
         config.data.sequence_length, min(usual_length, config.model.max_position_embeddings or 2048)
     )
-    rate = 0.1 if config.optimizer.name == "sgd" else float(f"{min(0.004, 0.5 / width):.2g}")
-    if config.optimizer.name == "muon":
-        rate = float(f"{min(0.008, 0.003 * math.sqrt(1024 / width)):.2g}")
+    longest, scaling = either(config.model.max_position_embeddings, length), config.model.rope_scaling
     values = {
         "data.sequence_length": length,
-        "model.max_position_embeddings": either(config.model.max_position_embeddings, length),
-        "optimizer.lr": either(config.optimizer.lr, rate),
+        "model.max_position_embeddings": longest,
+        "model.rope_scaling": scaling and scaling.extending(longest),
+        **_rates(config, width),
     }
     if budget is not None:
         # The best batch grows about as the square root of the run's length.
         step_tokens = 2 ** round(math.log2(2048 * max(1, budget / 2e6) ** 0.5))
         values["train.batch_size"] = either(config.train.batch_size, max(1, step_tokens // length))
     return config.updated(values)
+
+
+def _rates(config: Config, width: int) -> dict[str, float]:
+    optimizer, share = config.optimizer, _TUNING_SHARE if config.model.init_from else 1
+    by_width = {"muon": min(0.008, 0.003 * math.sqrt(1024 / width)), "adamw": min(0.004, 0.5 / width)}
+    rate = 0.1 if optimizer.name == "sgd" else _MUP_RATE if config.model.mup else by_width[optimizer.name]
+    rates = {"optimizer.lr": either(optimizer.lr, float(f"{rate * share:.2g}"))}
+    if config.model.num_experts or config.model.halting:
+        most = math.inf if optimizer.name == "sgd" else _MOST_ROUTER_RATE
+        rates["optimizer.router_lr"] = either(optimizer.router_lr, min(most, rates["optimizer.lr"]))
+    if optimizer.name == "muon":
+        rates["optimizer.muon_lr"] = either(optimizer.muon_lr, _MUON_RATE * share)
+    return rates
 
 
 def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int | None) -> Config:
@@ -91,6 +108,8 @@ def with_vocabulary(config: Config, tokenizer_size: int) -> Config:
 
 def without_data(config: Config) -> Config:
     """Everything that can be derived before the data is read."""
+    if config.tokenizer.name == "auto" and not config.model.init_from:
+        config = config.updated({"tokenizer.name": "bpe"})
     return with_length(with_sizes(config, None), None, None)
 
 
@@ -116,19 +135,28 @@ def idle_settings(config: Config) -> list[str]:
     muon_keys = ["optimizer.muon_lr", "optimizer.muon_weight_decay", "optimizer.muon_momentum"]
     sample_keys = ["sample.tokens", "sample.prompts", "sample.temperature", "sample.top_k"]
     decay_keys = ["schedule.min_lr_ratio", "schedule.plateau_steps", "schedule.decay_steps"]
-    rotary = FAMILIES[config.model.family or "qwen3"].rotary
+    trains_bpe = config.tokenizer.name in ("bpe", None if config.model.init_from else "auto")
+    init_keys = ["model.init", "model.initializer_range", "model.init_output", "model.halting_bias"]
+    shape_is_open = config.model.init_from and not config.model.family
+    unused = {} if shape_is_open else unused_keys(config.model)
     rules = [
         (optimizer != "muon", f"the optimizer is {optimizer}", muon_keys),
         (optimizer != "sgd", f"the optimizer is {optimizer}", ["optimizer.momentum"]),
         (optimizer == "sgd", "the optimizer is sgd", ["optimizer.betas", "optimizer.eps"]),
-        (config.tokenizer.name != "bpe", "only bpe is trained to a size", ["tokenizer.vocab_size"]),
+        (not trains_bpe, "only bpe is trained to a size", ["tokenizer.vocab_size"]),
         (schedule.decay == "constant", "the rate does not decay", decay_keys),
         (schedule.warmup_steps == 0, "there is no warm-up", ["schedule.warmup_start"]),
         (data.val is not None, "data.val is set", ["data.val_fraction", "data.val_from"]),
         (data.val == (), "validation is off", ["eval.sequences", "checkpoint.keep_best"]),
         (data.val == () and config.eval.every > 0, "validation is off", ["eval.every"]),
         (config.sample.every == 0, "sample.every is 0", sample_keys),
-        (not rotary and config.model.rope_theta != 10_000, "positions are learned", ["model.rope_theta"]),
+        (bool(config.model.init_from), "the weights come from model.init_from", init_keys),
+        (
+            {"num_experts_per_tok", "ponder_cost"} <= unused.keys(),
+            "there is no router",
+            ["optimizer.router_lr"],
+        ),
+        *((True, reason, [f"model.{key}"]) for key, reason in unused.items()),
     ]
     values, defaults = config.flat(), Config().flat()
     sentences = [

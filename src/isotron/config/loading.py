@@ -9,8 +9,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from isotron.config.architecture import with_preset
 from isotron.config.schema import LENGTH_KEYS, Config
+from isotron.config.shape import with_preset
 from isotron.config.syntax import dump_yaml, parse_override, parse_yaml
 from isotron.config.validation import KEYS, unknown_key, validate
 from isotron.errors import InputError, notice, suggestion

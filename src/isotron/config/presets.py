@@ -1,9 +1,9 @@
-"""Named model shapes, and the same facts read from a Hugging Face `config.json`."""
+"""Named model shapes."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from isotron.config.hugging_face import CONFIG, from_hugging_face, read_json
 from isotron.errors import InputError, suggestion
 
 _QWEN3 = {
@@ -22,47 +22,45 @@ def _shape(width: int, layers: int, heads: int, **rest: int) -> dict[str, int]:
     return {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads, **rest}
 
 
+_RECURRENT_KEYS = (
+    *("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
+    *("max_loop_iters", "prelude_layers", "kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "v_head_dim"),
+    *("num_experts", "num_shared_experts", "num_experts_per_tok", "moe_intermediate_size", "rope_theta"),
+    "loop_lora_rank",
+)
+# All but the first are the variants of the OpenMythos project.
+_RECURRENT = {
+    "tiny": (None, 128, 4, 2, None, 4, 1, 32, 64, 16, 32, 8, 1, 2, 64, 1e4, 8),
+    "1b": (32_000, 2048, 16, 4, 4096, 16, 2, 256, 512, 32, 64, 64, 2, 4, 2048, 5e5, 8),
+    "3b": (32_000, 3072, 24, 6, 4096, 16, 2, 384, 768, 32, 96, 64, 2, 4, 4096, 5e5, 8),
+    "10b": (32_000, 4096, 32, 8, 8192, 24, 2, 512, 1024, 64, 128, 128, 2, 4, 5632, 5e5, 16),
+    "50b": (32_000, 6144, 48, 8, 8192, 32, 3, 512, 1536, 64, 128, 256, 4, 4, 9728, 5e5, 32),
+    "100b": (32_000, 8192, 64, 8, 10**6, 32, 4, 512, 2048, 64, 128, 256, 4, 8, 13_568, 1e6, 64),
+    "500b": (100_000, 12_288, 96, 16, 10**6, 48, 4, 1024, 3072, 64, 128, 512, 8, 8, 23_040, 1e6, 128),
+    "1t": (100_000, 16_384, 128, 16, 10**6, 64, 6, 1024, 4096, 64, 128, 512, 8, 8, 34_560, 2e6, 256),
+}
+
+
+def _recurrent(row: tuple[float | None, ...]) -> dict[str, Any]:
+    values: dict[str, Any] = dict(zip(_RECURRENT_KEYS, row, strict=True))
+    alike = {"coda_layers": values["prelude_layers"], "qk_nope_head_dim": values["v_head_dim"]}
+    return {"family": "recurrent"} | values | alike
+
+
 PRESETS: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN3 | _shape(1024, 28, 16, intermediate_size=3072),
     "qwen3-1.7b": _QWEN3 | _shape(2048, 28, 16, intermediate_size=6144),
+    "qwen3-30b-a3b": _QWEN3
+    | _shape(2048, 48, 32, num_key_value_heads=4, intermediate_size=6144, moe_intermediate_size=768)
+    | {"family": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "tie_word_embeddings": False},
     "smollm2-135m": _SMOLLM2 | _shape(576, 30, 9, num_key_value_heads=3, intermediate_size=1536),
     "gpt2": _GPT2 | _shape(768, 12, 12),
     "gpt2-medium": _GPT2 | _shape(1024, 24, 16),
     "gpt2-large": _GPT2 | _shape(1280, 36, 20),
     "gpt2-xl": _GPT2 | _shape(1600, 48, 25),
+    **{f"recurrent-{size}": _recurrent(row) for size, row in _RECURRENT.items()},
 }
-
-_SAME_NAMES = (
-    *_shape(0, 0, 0),
-    "num_key_value_heads",
-    "head_dim",
-    "intermediate_size",
-    "vocab_size",
-    "max_position_embeddings",
-    "tie_word_embeddings",
-    "hidden_act",
-    "rms_norm_eps",
-    "rope_theta",
-    "attention_bias",
-    "mlp_bias",
-    "initializer_range",
-)
-_GPT2_NAMES = {
-    "n_embd": "hidden_size",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_inner": "intermediate_size",
-    "n_positions": "max_position_embeddings",
-    "activation_function": "hidden_act",
-    "layer_norm_epsilon": "rms_norm_eps",
-}
-# What transformers assumes for a key that a file leaves out, where isotron would assume otherwise.
-_OMITTED: dict[str, dict[str, Any]] = {
-    "qwen3": {"tie_word_embeddings": False, "head_dim": 128},
-    "llama": {"tie_word_embeddings": False, "rms_norm_eps": 1e-6},
-    "gpt2": {},
-}
-_UNSUPPORTED = ("use_sliding_window", "rope_interleaved", "scale_attn_by_inverse_layer_idx")
+PRESETS["recurrent-tiny"]["router_bias_step"] = 0.01  # Its runs are too short for the usual step.
 
 
 def preset_values(preset: str) -> dict[str, Any]:
@@ -70,33 +68,11 @@ def preset_values(preset: str) -> dict[str, Any]:
     if preset in PRESETS:
         return PRESETS[preset]
     path = Path(preset)
-    path = path / "config.json" if path.is_dir() else path
+    path = path / CONFIG if path.is_dir() else path
     if not path.is_file():
         hint = suggestion(preset, PRESETS) or f" The presets are: {', '.join(PRESETS)}."
         raise InputError(f"model.preset: {preset} is neither a preset nor a config.json.{hint}")
     try:
-        return _from_hugging_face(json.loads(path.read_bytes()))
-    except (OSError, ValueError, AttributeError, TypeError) as error:
+        return from_hugging_face(read_json(path))
+    except (OSError, ValueError) as error:
         raise InputError(f"model.preset: {path} cannot be used: {error}.") from None
-
-
-def _from_hugging_face(stored: dict[str, Any]) -> dict[str, Any]:
-    family = stored.get("model_type")
-    if family not in _OMITTED:
-        raise ValueError(f"its model_type is {family}, and the families are {', '.join(_OMITTED)}")
-    for key in _UNSUPPORTED:
-        if stored.get(key):
-            raise ValueError(f"it sets {key}, which isotron does not implement")
-    names = {name: name for name in _SAME_NAMES} | _GPT2_NAMES
-    values = {ours: stored[theirs] for theirs, ours in names.items() if stored.get(theirs) is not None}
-    if values.get("hidden_act") == "gelu_pytorch_tanh":
-        values["hidden_act"] = "gelu_new"
-    # transformers 4 has rope_theta and rope_scaling, and transformers 5 has both in rope_parameters.
-    for rope in (stored.get("rope_scaling") or {}, stored.get("rope_parameters") or {}):
-        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-            raise ValueError(f"its RoPE type is {kind}, which isotron does not implement")
-        if "rope_theta" in rope and values.setdefault("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
-            raise ValueError("it gives two different values of rope_theta")
-    if missing := [key for key in _shape(0, 0, 0) if key not in values]:
-        raise ValueError(f"it lacks {', '.join(missing)}")
-    return {"family": family} | _OMITTED[family] | values

@@ -50,8 +50,12 @@ def changed_settings(config: Config, stored: Config) -> dict[str, str]:
         if key in _LENGTHS and (key != "train.steps" or now[key] is None or now[key] > before[key]):
             continue
         if key != "optimizer.clip" or now[key] or before[key]:
-            changes[key] = f"was {json.dumps(before[key])}, is now {json.dumps(now[key])}"
+            changes[key] = f"was {_shown(before[key])}, is now {_shown(now[key])}"
     return changes
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value, default=lambda section: section.model_dump(mode="json"))
 
 
 def refuse_changes(config: Config, changes: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and meaning."""
+"""Every config key, with its type, default and meaning. `model` and `data` have files of their own."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -18,12 +18,11 @@ from isotron.config.fields import (
     Whole,
     as_list,
 )
+from isotron.config.model import ModelConfig
 from isotron.config.sources import DataConfig
 from isotron.roles import Role
 
-Family = Literal["qwen3", "llama", "gpt2"]
 One = Annotated[Literal[1], AsNumber]
-Activation = Literal["silu", "gelu", "gelu_new", "relu"]
 
 
 class RunConfig(Section):
@@ -33,58 +32,9 @@ class RunConfig(Section):
     """Fixes the initial weights, the data order, dropout and samples."""
 
 
-class ModelConfig(Section):
-    preset: Text | None = None
-    """A named shape, or the path of a Hugging Face `config.json`. The keys below override it."""
-    init_from: None = None
-    """Every run starts from random weights, so only null is accepted."""
-    family: Family | None = None
-    """By default the preset's, or qwen3."""
-    hidden_size: Count | None = None
-    """The width. With no preset, the shape follows the length of the run."""
-    num_hidden_layers: Count | None = None
-    """The number of blocks."""
-    num_attention_heads: Count | None = None
-    """By default, as many as give heads of 64, or of 32 in a narrow model."""
-    num_key_value_heads: Count | None = None
-    """Fewer than `num_attention_heads` gives grouped-query attention."""
-    head_dim: Count | None = None
-    """By default, width / heads."""
-    intermediate_size: Count | None = None
-    """The MLP's width. By default 3 x width, or 4 x for gpt2."""
-    vocab_size: Count | None = None
-    """By default the preset's, or else the tokenizer's."""
-    max_position_embeddings: Count | None = None
-    """The longest sequence. By default the preset's, or else `data.sequence_length`."""
-    tie_word_embeddings: bool | None = None
-    """Whether the head is the embedding matrix. True unless the preset says otherwise."""
-    hidden_act: Activation | None = None
-    """gelu_new is the tanh form."""
-    rms_norm_eps: Positive | None = None
-    """The norms' epsilon, also for gpt2's LayerNorm."""
-    rope_theta: Positive | None = None
-    """The base of the rotary angles."""
-    bias: bool | None = None
-    """Biases in every linear layer of a block, and in LayerNorm. By default only gpt2 has them."""
-    attention_bias: bool | None = None
-    """Overrides `bias` for attention."""
-    mlp_bias: bool | None = None
-    """Overrides `bias` for the MLP."""
-    dropout: BelowOne = 0.0
-    """On attention probabilities and both residual branches; in gpt2 also on the embeddings."""
-    num_experts: Annotated[Literal[0], AsNumber] = 0
-    """Every MLP is dense, so only 0 is accepted."""
-    init: Literal["normal", "truncated_normal"] = "normal"
-    """The truncated normal is cut at three standard deviations."""
-    initializer_range: Positive | None = None
-    """The standard deviation of initial matrices. 0.02 unless the preset says otherwise."""
-    init_output: Literal["scaled", "zero", "plain"] = "scaled"
-    """Output projections start divided by sqrt(2 x layers), at zero, or like any other matrix."""
-
-
 class TokenizerConfig(Section):
-    name: Text = "bpe"
-    """`bpe` (trained on the data), `bytes`, `chars`, a hub id, or the path of a file or folder."""
+    name: Text = "auto"
+    """`bpe` (trained on the data), `bytes`, `chars`, a hub id or a path. auto is `init_from`'s, or bpe."""
     vocab_size: Annotated[Count, Field(ge=257)] | Auto = "auto"
     """For `bpe`. auto follows the amount of text."""
     separator: Text | None = "auto"
@@ -116,7 +66,9 @@ class OptimizerConfig(Section):
     name: Literal["muon", "adamw", "sgd"] = "muon"
     """muon trains the hidden matrices and leaves the rest to AdamW."""
     lr: NonNegative | Auto = "auto"
-    """AdamW's or SGD's peak rate. auto follows the width."""
+    """AdamW's or SGD's peak rate. auto follows the width, and is lower with `model.init_from`."""
+    router_lr: NonNegative | Auto = "auto"
+    """The same for routers and the halting head. auto is `lr`, and under AdamW at most 0.001."""
     weight_decay: NonNegative = 0.1
     """AdamW's or SGD's, decoupled from the gradient."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -125,13 +77,13 @@ class OptimizerConfig(Section):
     """AdamW's."""
     momentum: BelowOne = 0.0
     """SGD's."""
-    muon_lr: NonNegative = 0.02
-    """Muon's peak rate."""
+    muon_lr: NonNegative | Auto = "auto"
+    """Muon's peak rate. auto is 0.02, or 0.001 with `model.init_from`."""
     muon_weight_decay: NonNegative = 0.1
     """Muon's weight decay."""
     muon_momentum: BelowOne = 0.95
     """Muon's Nesterov momentum."""
-    no_decay: Annotated[tuple[Role, ...], BeforeValidator(as_list)] = (Role.GAIN, Role.BIAS)
+    no_decay: Annotated[tuple[Role, ...], BeforeValidator(as_list)] = (Role.GAIN, Role.BIAS, Role.INJECTION)
     """The roles that are exempt from weight decay."""
     clip: NonNegative | None = 1.0
     """The limit on the global gradient norm. 0 or null is off."""
@@ -166,7 +118,7 @@ class SystemConfig(Section):
     micro_batch_size: Count | Auto = "auto"
     """Sequences in one forward pass. Gradients accumulate up to `train.batch_size`."""
     recompute: Literal["none", "selective", "block"] = "none"
-    """Trade time for memory: keep only the linear layers' results, or only each block's input."""
+    """Trade time for memory: keep only the linear layers' results, or only each block's and loop's input."""
     threads: Annotated[Count, Field(le=4096)] | Auto = "auto"
     """CPU threads for arithmetic."""
     deterministic: bool = False

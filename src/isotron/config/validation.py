@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from isotron.config.model import RopeScaling
 from isotron.config.schema import Config
 from isotron.config.sources import Source, Stage
 from isotron.errors import InputError, suggestion
@@ -50,10 +51,11 @@ def validate(values: dict[str, Any]) -> Config:
 
 def unknown_key(key: str) -> str:
     section, _, last = key.rpartition(".")
-    if "[" in section:
-        names = list(
-            Stage.model_fields if re.fullmatch(r"data\.stages\[\d+]", section) else Source.model_fields
-        )
+    if "[" in section or section == "model.rope_scaling":
+        item = Stage if re.fullmatch(r"data\.stages\[\d+]", section) else Source
+        names = list((item if "[" in section else RopeScaling).model_fields)
+        if last in names:
+            return f"{key} is not a key. Write '{section}={{{last}: VALUE, ...}}'."
         return f"{key} is not a key.{suggestion(last, names) or ' There are: ' + ', '.join(names) + '.'}"
     if section == "data" and last in Source.model_fields:
         return (

@@ -59,6 +59,8 @@ class Corpus:
 def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     """A resumed run passes its own tokenizer."""
     config = with_absolute_paths(config)
+    if config.tokenizer.name == "auto":
+        config = config.updated({"tokenizer.name": "bpe"})
     train, val = find_origins(config.data)
     origins = [*train.values(), *val]
     _check_length(config, list(train.values()))
@@ -98,7 +100,7 @@ def with_absolute_paths(config: Config) -> Config:
 
     data, name = config.data, config.tokenizer.name
     stages = tuple(stage.model_copy(update={"train": absolute(stage.train)}) for stage in data.stages)
-    if name not in (*LEARNED, "bytes") and user_path(name).exists():
+    if name not in (*LEARNED, "bytes", "auto") and user_path(name).exists():
         name = str(user_path(name).absolute())
     paths = {"data.train": absolute(data.train), "data.val": absolute(data.val), "data.stages": stages}
     if undecoded(here := str(Path.cwd())):
@@ -135,7 +137,8 @@ def _tokenizer(
 ) -> Tokenizer | None:
     settings = config.tokenizer
     if settings.name not in LEARNED:
-        return fixed_tokenizer(settings)
+        fixed = fixed_tokenizer(settings)
+        return fixed if config.model.init_from else fixed.without_additions()
     if isinstance(stated, list):
         return character_tokenizer(stated, settings.separator)
     texts = [origin for origin in train + val if origin.kind in ("text", "stream")]
@@ -149,6 +152,11 @@ def _tokenizer(
                 "to learn from."
             )
         return None
+    if config.model.init_from:
+        raise InputError(
+            f"tokenizer.name: {config.model.init_from} has no tokenizer.json, and a new tokenizer would "
+            "not match its ids. Name the one that it was trained with."
+        )
     if ready := next((origin for origin in train + val if origin.kind in ("tokens", "rows")), None):
         raise InputError(
             f"tokenizer.name: {ready.name} holds tokens and {texts[0].name} holds text, so a new "
@@ -171,7 +179,8 @@ def _tokenizer(
         for o in texts
     ]
     scale = max(1, sum(file.size for origin in streams for file in origin.files) / STREAM_SAMPLE_CHARACTERS)
-    tokenizer = learned_tokenizer(settings, lambda: sample_texts(texts), key, config.model.vocab_size, scale)
+    most, as_qwen = config.model.vocab_size, config.model.family == "qwen2"
+    tokenizer = learned_tokenizer(settings, lambda: sample_texts(texts), key, most, scale, as_qwen)
     if (
         settings.name == "bpe"
         and isinstance(settings.vocab_size, int)

@@ -15,8 +15,8 @@ from isotron import atomic
 from isotron.data import cache
 from isotron.errors import InputError
 
-DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
-FILES = (DEFINITION, SETTINGS, "special_tokens_map.json", "chat_template.jinja")
+DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+FILES = (DEFINITION, SETTINGS, "special_tokens_map.json", TEMPLATE)
 END_OF_TEXT = "<|endoftext|>"
 # A chat model's eos_token ends a turn. These end a document, so they come first.
 _SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
@@ -34,27 +34,24 @@ class Tokenizer:
         """files: Hugging Face's, by name. They are kept as they came, so that an export can copy them."""
         self.files = files
         try:
-            self._definition = json.loads(files[DEFINITION])
+            self.definition = json.loads(files[DEFINITION])
             self._backend = tokenizers.Tokenizer.from_buffer(files[DEFINITION])
-            settings = json.loads(files.get(SETTINGS, "{}"))
+            self.settings = dict(json.loads(files.get(SETTINGS, "{}")))
         except Exception as error:  # The library raises nothing narrower.
             raise InputError(f"tokenizer.name: {origin} is not a usable tokenizer: {error}.") from None
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = True  # A text that spells a special token stays text.
-        if self._definition["model"].get("dropout"):
+        if self.definition["model"].get("dropout"):
             self._backend.model.dropout = None
         self.vocabulary: dict[str, int] = self._backend.get_vocab()
         if not self.vocabulary:
             raise InputError(f"tokenizer.name: {origin} has no tokens. Is the text empty?")
         self.size = max(self.vocabulary.values()) + 1
+        self.special_tokens = {token["content"] for token in self.definition.get("added_tokens", [])}
         if separator == "auto":
-            eos = settings.get("eos_token") or settings.get("sep_token")
-            specials = {token["content"] for token in self._definition.get("added_tokens", [])}
-            known = [
-                *(token for token in _SEPARATORS if token in specials),
-                eos["content"] if isinstance(eos, dict) else eos,
-            ]
+            known = [token for token in _SEPARATORS if token in self.special_tokens]
+            known += [self._special("eos_token") or self._special("sep_token")]
             separator = next((token for token in known if token in self.vocabulary), "auto")
         elif separator and (separator.isdecimal() or separator not in self.vocabulary):
             ids = [int(separator)] if separator.isdecimal() else self.encode(separator)
@@ -88,11 +85,62 @@ class Tokenizer:
     def fingerprint(self) -> str:
         keys = ("model", "normalizer", "pre_tokenizer", "added_tokens")
         return cache.digest(
-            json.dumps([self._definition.get(key) for key in keys], sort_keys=True), self.separator
+            json.dumps([self.definition.get(key) for key in keys], sort_keys=True), self.separator
         )
 
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0].tolist()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As transformers encodes it: special tokens count, and a start token is added if there is one."""
+        if not any(token in text for token in self.special_tokens):
+            return self._start + self.encode(text)
+        ids = self._prompt_backend.encode(text, add_special_tokens=False).ids
+        return ids if ids[: len(self._start)] == self._start else self._start + ids
+
+    def without_additions(self) -> "Tokenizer":
+        """For a model that learns from text with no start or end token added, and so must never get one."""
+        processor = self._backend.post_processor
+        if not (processor and processor.num_special_tokens_to_add(False)):
+            return self
+        settings = self.settings | {"add_bos_token": False, "add_eos_token": False}
+        changed = {DEFINITION: self.definition | {"post_processor": None}, SETTINGS: settings}
+        files = {name: json.dumps(values, indent=2).encode() for name, values in changed.items()}
+        return Tokenizer(self.files | files, self.separator, "the tokenizer")
+
+    def special_id(self, role: str) -> int | None:
+        """By its key in the settings, such as `eos_token`."""
+        return self.vocabulary.get(self._special(role))
+
+    def _special(self, role: str) -> str:
+        token = self.settings.get(role)
+        return str(token.get("content") if isinstance(token, dict) else token or "")
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.files.get(TEMPLATE, b"").decode(errors="replace") or self.settings.get(
+            "chat_template"
+        )
+        return template if isinstance(template, str) else None
+
+    @property
+    def is_characters(self) -> bool:
+        return self._character_ids is not None
+
+    def can_spell(self, character: str) -> bool:
+        return self._character_ids is None or self._character_ids[ord(character)] >= 0
+
+    @cached_property
+    def _start(self) -> list[int]:
+        if self.is_characters:
+            return []
+        encoding = self._backend.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    @cached_property
+    def _prompt_backend(self) -> tokenizers.Tokenizer:
+        """A second one, since another thread may be encoding documents with the first."""
+        return tokenizers.Tokenizer.from_str(self._backend.to_str())
 
     def encode_many(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], list[int]]:
         """All the texts' ids end to end, and how many each has. It uses all cores."""
@@ -117,8 +165,8 @@ class Tokenizer:
     def byte_counts(self) -> NDArray[np.int64]:
         """Of each id's text. A special token counts as one byte, as a line end between documents would."""
         counts = np.zeros(self.size, np.int64)
-        byte_level = '"ByteLevel"' in json.dumps(self._definition.get("pre_tokenizer"))
-        prefix = self._definition["model"].get("continuing_subword_prefix")
+        byte_level = '"ByteLevel"' in json.dumps(self.definition.get("pre_tokenizer"))
+        prefix = self.definition["model"].get("continuing_subword_prefix")
         for token, index in self.vocabulary.items():
             if byte_level:
                 counts[index] = len(token)
@@ -130,7 +178,7 @@ class Tokenizer:
                 counts[index] = len(token.encode())
             else:
                 counts[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
-        for added in self._definition.get("added_tokens", []):
+        for added in self.definition.get("added_tokens", []):
             counts[self.vocabulary[added["content"]]] = (
                 1 if added["special"] else len(added["content"].encode())
             )
@@ -138,20 +186,20 @@ class Tokenizer:
 
     @cached_property
     def _has_no_merges(self) -> bool:
-        model, added = self._definition["model"], self._definition.get("added_tokens", [])
-        plain = not self._definition.get("normalizer") and all(token["special"] for token in added)
+        model, added = self.definition["model"], self.definition.get("added_tokens", [])
+        plain = not self.definition.get("normalizer") and all(token["special"] for token in added)
         return plain and model.get("merges") == [] and not model.get("unk_token")
 
     @cached_property
     def _is_bytes(self) -> bool:
-        splitter = self._definition.get("pre_tokenizer") or {}
+        splitter = self.definition.get("pre_tokenizer") or {}
         in_order = [self.vocabulary.get(symbol) for symbol in byte_symbols()] == list(range(256))
         return self._has_no_merges and in_order and splitter.get("add_prefix_space") is False
 
     @cached_property
     def _character_ids(self) -> NDArray[np.int32] | None:
         """By code point, for a tokenizer that only looks characters up."""
-        if not self._has_no_merges or self._definition.get("pre_tokenizer"):
+        if not self._has_no_merges or self.definition.get("pre_tokenizer"):
             return None
         ids = np.full(0x110000, -1, np.int32)
         for token, index in self.vocabulary.items():

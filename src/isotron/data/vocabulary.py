@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from isotron import atomic
 from isotron.config.loading import user_path
@@ -17,7 +17,11 @@ from isotron.progress import progress
 
 LEARNED = ("bpe", "chars")
 BUILT_IN = (*LEARNED, "bytes")
-_SHORT_NAMES = {"gpt2": "openai-community/gpt2"}
+SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|"
+    r"\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _SAMPLE_CHARACTERS = 2**24
 # (characters of text at most, tokens in the vocabulary)
 _VOCABULARY_SIZES = ((3e5, 512), (1.5e6, 1024), (2e7, 2048), (1e8, 4096), (5e8, 8192), (2e9, 16384))
@@ -39,7 +43,7 @@ def fixed_tokenizer(config: TokenizerConfig) -> Tokenizer:
         }
         return Tokenizer(beside | {DEFINITION: path.read_bytes()}, config.separator, name)
     if not path.is_dir():
-        return Tokenizer(_download(_SHORT_NAMES.get(name, name)), config.separator, name)
+        return Tokenizer(_download(SHORT_NAMES.get(name, name)), config.separator, name)
     for folder in (path, path / "tokenizer"):
         if (folder / DEFINITION).is_file():
             return Tokenizer.load(folder, config.separator)
@@ -54,8 +58,12 @@ def learned_tokenizer(
     key: object,
     most: int | None,
     scale: float = 1,
+    as_qwen: bool = False,
 ) -> Tokenizer:
-    """`key` identifies the texts, of which the corpus is `scale` times as large. `most` caps an auto size."""
+    """`key` identifies the texts, of which the corpus is `scale` times as large. `most` caps an auto size.
+
+    `as_qwen` splits text as Qwen does, which transformers 5 imposes on every qwen2 model's tokenizer.
+    """
     separator = _own_separator(config)
     path = cache.entry(
         "tokenizers",
@@ -63,6 +71,7 @@ def learned_tokenizer(
         config.vocab_size,
         most if config.vocab_size == "auto" else None,
         separator,
+        as_qwen,
         key,
     )
     with cache.building(path):
@@ -76,7 +85,7 @@ def learned_tokenizer(
                 alphabet.update(text)
             backend = _by_characters(sorted(alphabet))
         else:
-            backend = _trained(config, texts(), most, scale)
+            backend = _trained(config, texts(), most, scale, as_qwen)
         atomic.write_text(path, definition := _finished(backend, config))
     return _wrapped(definition, config)
 
@@ -128,7 +137,7 @@ def _by_characters(alphabet: list[str]) -> tokenizers.Tokenizer:
 
 
 def _trained(
-    config: TokenizerConfig, texts: Iterable[str], most: int | None, scale: float
+    config: TokenizerConfig, texts: Iterable[str], most: int | None, scale: float, as_qwen: bool
 ) -> tokenizers.Tokenizer:
     sample: list[str] = []
     stride, held, total = 1, 0, 0
@@ -148,6 +157,13 @@ def _trained(
         )
         size = min(size, most or size)
     backend = _byte_level(models.BPE())
+    if as_qwen:
+        words = pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.normalizer, backend.pre_tokenizer = (
+            normalizers.NFC(),
+            pre_tokenizers.Sequence([words, to_bytes]),
+        )
     trainer = trainers.BpeTrainer(
         vocab_size=size - bool(_own_separator(config)),
         initial_alphabet=byte_symbols(),

@@ -1,16 +1,16 @@
-"""Text from a model, a token at a time, with a cache of keys and values."""
+"""Token ids from a model, for a batch of prompts at once, with a cache of keys and values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from isotron.data import Tokenizer
 from isotron.errors import InputError, IsotronError
 from isotron.model import Decoder
+from isotron.model.cache import Cache
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,35 @@ class Sampling:
     """0 is off."""
     top_p: float = 1.0
     seed: int = 0
-    stop: bool = True
-    """Whether the end of a document ends the text."""
+    samples: int = 1
+    """Texts for each prompt."""
+    stop: str | Sequence[str] = ()
+    """A text ends before the first of these."""
+    stop_tokens: Sequence[int | str] = ()
+    """Tokens or ids that end a text, beside the model's own."""
+    ignore_eos: bool = False
+    """Go on past the model's own stop tokens."""
+    loops: int | None = None
+    """For a recurrent model. By default its `max_loop_iters`."""
+    cache: bool = True
+    """Without it, each token is computed from the whole text again."""
+    batch_size: int = 32
+    """The most texts that are generated together."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        if isinstance(self.stop_tokens, int | str):
+            object.__setattr__(self, "stop_tokens", (self.stop_tokens,))
         rules = {
             "tokens must be 1 or more": self.tokens >= 1,
             "temperature must be 0 or more": 0 <= self.temperature < math.inf,
             "top-k must be 0 or more": self.top_k >= 0,
             "top-p must be above 0 and at most 1": 0 < self.top_p <= 1,
             "seed must be from 0 to 2^63 - 1": 0 <= self.seed < 2**63,
+            "samples must be 1 or more": self.samples >= 1,
+            "a stop string cannot be empty": all(self.stop),
+            "loops must be 0 or more": (self.loops or 0) >= 0,
+            "batch size must be 1 or more": self.batch_size >= 1,
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise InputError(f"Sampling: {'; '.join(broken)}.")
@@ -40,74 +59,89 @@ class Sampling:
 
 @contextmanager
 def evaluating(model: Decoder) -> Iterator[None]:
-    training = model.training
-    model.train(False)
+    if training := model.training:
+        model.train(False)
     try:
         with torch.no_grad():
             yield
     finally:
-        model.train(training)
+        if training:
+            model.train(True)
 
 
-def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """An empty prompt is the start of a document, or else of a line."""
-    try:
-        ids = tokenizer.encode(prompt.encode().decode())
-    except UnicodeError:
-        raise InputError("The prompt is not valid UTF-8.") from None
-    if ids or tokenizer.separator_id is not None:
-        return ids or [tokenizer.separator_id or 0]
-    return [
-        next((tokenizer.vocabulary[line_end] for line_end in "\nĊ" if line_end in tokenizer.vocabulary), 0)
-    ]
+class Row:
+    """One text in the making. It has a generator of its own, so the rest of the batch changes nothing."""
+
+    def __init__(self, prompt: list[int], seed: int) -> None:
+        self.ids, self.generator = list(prompt), torch.Generator().manual_seed(seed)
+        self.start = 0
+        """Of the ids that the model sees."""
+        self.done = False
+        """Set by whoever reads the tokens."""
 
 
 def generate_ids(
-    model: Decoder, prompt: list[int], sampling: Sampling, context: int, usable: int, stop_id: int | None
-) -> Iterator[int]:
-    """The model sees at most `context` tokens, and only ids below `usable` are drawn."""
-    generator, ids = torch.Generator().manual_seed(sampling.seed), list(prompt)
-    capacity = min(context, len(ids) + sampling.tokens)
-    caches, unseen, seen = model.new_caches(capacity), ids[-context:], 0
-    for _ in range(sampling.tokens):
-        if seen + len(unseen) > context:
-            # Cached keys hold their positions, so the window moves by starting again from its newer half.
-            caches, unseen, seen = model.new_caches(capacity), ids[-max(1, context // 2) :], 0
-        with evaluating(model):
-            hidden = model.hidden_states(torch.tensor([unseen], device=model.head.device), caches=caches)
-            token = draw(model.logits(hidden[0, -1])[:usable].cpu(), sampling, generator)
-        if sampling.stop and token == stop_id:
+    model: Decoder, rows: list[Row], sampling: Sampling, context: int, usable: int
+) -> Iterator[tuple[Row, int]]:
+    """Each row's tokens in turn. The model sees at most `context`, and only ids below `usable` are drawn."""
+    cache = None
+    for row in rows:
+        row.start = max(0, len(row.ids) - context)
+    for left in range(sampling.tokens, 0, -1):
+        for row in rows:
+            if len(row.ids) - row.start > context:
+                # Cached keys hold their positions, so the window moves by starting again from its newer half.
+                row.start, cache = len(row.ids) - max(1, context // 2), None
+        lengths = [len(row.ids) - row.start for row in rows]
+        if cache and cache.length < cache.capacity:
+            ids, positions = [row.ids[-1:] for row in rows], [[length - 1] for length in lengths]
+            padded = min(lengths) <= cache.length
+        else:
+            # Padding goes on the left, at position 0, where each token is a document of its own.
+            gaps = [[0] * (max(lengths) - length) for length in lengths]
+            ids = [gap + row.ids[row.start :] for gap, row in zip(gaps, rows, strict=True)]
+            positions = [[*gap, *range(length)] for gap, length in zip(gaps, lengths, strict=True)]
+            padded, room = any(gaps), min(context, max(lengths) + min(left, max(256, *lengths)))
+            cache = Cache(room) if sampling.cache else None
+        logits = _next_logits(model, ids, positions if padded else None, cache, sampling.loops)[:, :usable]
+        for row, token in zip(rows, draw(logits, sampling, [row.generator for row in rows]), strict=True):
+            row.ids.append(token)
+            yield row, token
+        going = [index for index, row in enumerate(rows) if not row.done]
+        if not going:
             return
-        yield token
-        ids.append(token)
-        seen, unseen = seen + len(unseen), [token]
+        if cache and len(going) < len(rows):
+            with torch.inference_mode():
+                cache.keep_rows(going)
+        rows = [rows[index] for index in going]
 
 
-def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
-    """logits: (vocabulary,), on the CPU, so that a seed means the same on every device."""
-    if not logits.isfinite().all():
+def _next_logits(
+    model: Decoder,
+    ids: list[list[int]],
+    positions: list[list[int]] | None,
+    cache: Cache | None,
+    loops: int | None,
+) -> Tensor:
+    device = model.head.device
+    with evaluating(model), torch.inference_mode():
+        places = None if positions is None else torch.tensor(positions, device=device)
+        hidden = model.hidden_states(torch.tensor(ids, device=device), places, cache, loops)
+        return model.logits(hidden[:, -1]).cpu()
+
+
+def draw(logits: Tensor, sampling: Sampling, generators: list[torch.Generator]) -> list[int]:
+    """logits: (rows, vocabulary), on the CPU, so that a seed means the same on every device."""
+    if not logits.sum().isfinite():
         raise IsotronError(
             "The model's outputs are not finite, so it has diverged. Lower the learning rates."
         )
     if sampling.temperature == 0:
-        return int(logits.argmax())
-    values, ids = logits.double().topk(min(sampling.top_k or len(logits), len(logits)))
-    probabilities = ((values - values[0]) / sampling.temperature).softmax(0)
-    probabilities[probabilities.cumsum(0) - probabilities >= sampling.top_p] = 0
-    return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
-
-
-def generate_text(
-    model: Decoder, tokenizer: Tokenizer, prompt: str, sampling: Sampling, context: int
-) -> Iterator[str]:
-    """The continuation, in pieces as they come. A character that spans tokens comes whole."""
-    start = prompt_ids(tokenizer, prompt)
-    # A token's text may depend on the one before it, so a few that are already out are decoded with it.
-    lead, pending = start[-4:], []
-    for token in generate_ids(model, start, sampling, context, tokenizer.size, tokenizer.separator_id):
-        pending.append(token)
-        text = tokenizer.decode(lead + pending)
-        if not text.endswith("\ufffd"):
-            yield text[len(tokenizer.decode(lead)) :]
-            lead, pending = pending, []
-    yield tokenizer.decode(lead + pending)[len(tokenizer.decode(lead)) :]
+        return logits.argmax(1).tolist()
+    values, ids = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+    probabilities = ((values - values[:, :1]).double() / sampling.temperature).softmax(1)
+    probabilities[probabilities.cumsum(1) - probabilities >= sampling.top_p] = 0
+    return [
+        int(choices[torch.multinomial(odds, 1, generator=generator)])
+        for choices, odds, generator in zip(ids, probabilities, generators, strict=True)
+    ]

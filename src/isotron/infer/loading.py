@@ -1,25 +1,23 @@
-"""A trained model, with its tokenizer and config, from a run folder or a checkpoint."""
+"""A trained model with its tokenizer, ready to generate."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from isotron.checkpoint import Checkpoint, find_checkpoint
-from isotron.checkpoint.tensors import read_tensors
-from isotron.config import Architecture, Config, settled
-from isotron.config.derive import with_vocabulary
-from isotron.config.loading import user_path
-from isotron.config.schema import TokenizerConfig
+from isotron import hardware
+from isotron.config import Architecture
 from isotron.data import Tokenizer
-from isotron.data.vocabulary import LEARNED, fixed_tokenizer
-from isotron.errors import InputError, notice, some
-from isotron.hardware import pick_device
-from isotron.infer.generation import Sampling, generate_text, prompt_ids
+from isotron.errors import InputError, notice
+from isotron.infer.generation import Sampling
+from isotron.infer.text import Completion, generate_texts, prompt_ids
+from isotron.interop.reading import check_weights, load_weights
+from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder, parameter_roles
+from isotron.model.decoder import DTYPES
 from isotron.roles import Role
+
+_MATRICES = (Role.HIDDEN, Role.OUTPUT, Role.EMBEDDING, Role.HEAD)
 
 
 @dataclass(frozen=True)
@@ -27,59 +25,84 @@ class TrainedModel:
     decoder: Decoder
     tokenizer: Tokenizer | None
     """None if it was trained on token files alone."""
-    checkpoint: Checkpoint
+    stored: StoredModel
+    stop_ids: list[int]
 
-    @property
-    def config(self) -> Config:
-        return self.checkpoint.config
+    def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[tuple[Completion, str]]:
+        """Each piece of text as it comes, with the completion that it has been added to."""
+        return self._filling(_blank(prompts, sampling), sampling)
 
-    def stream(self, prompt: str, sampling: Sampling) -> Iterator[str]:
+    def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
+        """One text, in pieces. The keywords are `Sampling`'s fields."""
+        if sampling.get("samples", 1) != 1:
+            raise InputError("A stream is one text. For several samples, use complete or pieces.")
+        return (piece for _, piece in self.pieces([prompt], Sampling(**sampling)) if piece)
+
+    def complete(self, prompts: Sequence[str], **sampling: Any) -> list[Completion]:
+        """The first prompt's samples, then the second's, and so on."""
+        settings = Sampling(**sampling)
+        completions = _blank(prompts, settings)
+        for _ in self._filling(completions, settings):
+            pass
+        return completions
+
+    def _filling(self, completions: list[Completion], sampling: Sampling) -> Iterator[tuple[Completion, str]]:
         if self.tokenizer is None:
-            raise InputError(
-                f"{self.checkpoint.folder} was trained without a tokenizer. Name its tokens' one with "
-                "--tokenizer."
-            )
-        context: int = settled(self.config.data.sequence_length)
-        if (count := len(prompt_ids(self.tokenizer, prompt))) > context:
-            notice(f"The prompt has {count:,} tokens, and the model sees only the last {context:,}.")
-        return generate_text(self.decoder, self.tokenizer, prompt, sampling, context)
+            raise InputError(f"{self.stored.name} has no tokenizer. Name its tokens' one with --tokenizer.")
+        check_loops(self.decoder.arch, sampling.loops)
+        context, prompts = self.stored.context, {completion.prompt for completion in completions}
+        if (count := max((len(prompt_ids(self.tokenizer, text)) for text in prompts), default=0)) > context:
+            notice(f"A prompt has {count:,} tokens, and the model sees only the last {context:,}.")
+        if sampling.samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1):
+            notice("The choice is greedy, so a prompt's samples are all the same.")
+        return generate_texts(self.decoder, self.tokenizer, completions, sampling, context, self.stop_ids)
+
+
+def _blank(prompts: Sequence[str], sampling: Sampling) -> list[Completion]:
+    prompts = [prompts] if isinstance(prompts, str) else prompts
+    return [Completion(prompt, sample) for prompt in prompts for sample in range(sampling.samples)]
+
+
+def check_loops(arch: Architecture, loops: int | None) -> None:
+    if loops and not arch.parts.looped:
+        raise InputError(f"Only a recurrent model has loops to count, and this one is a {arch.family}.")
+    if loops and loops < 0:
+        raise InputError("The number of loops cannot be negative.")
 
 
 def load_model(
-    path: str | os.PathLike[str], *, best: bool = False, device: str = "auto", tokenizer: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    tokenizer: str | None = None,
 ) -> TrainedModel:
-    """A run's newest checkpoint, or its best. `tokenizer` serves a run that had none."""
-    checkpoint = find_checkpoint(user_path(path), best)
-    decoder = load_decoder(checkpoint, checkpoint.config, pick_device(device), "fp32")
-    return TrainedModel(decoder.train(False), load_tokenizer(checkpoint, tokenizer), checkpoint)
+    """A run's newest checkpoint or its best, a Hugging Face folder, or a hub id.
+
+    The precision auto is fp32 on a CPU, and the fastest elsewhere. `tokenizer` serves a model that has none.
+    """
+    place = hardware.pick_device(device)
+    if precision == "auto":
+        precision = "fp32" if place.type == "cpu" else hardware.fastest_precision(place)
+    if precision not in DTYPES:
+        raise InputError(f"The precision {precision} is not auto or one of {', '.join(DTYPES)}.")
+    stored = find_model(path, best)
+    vocabulary = stored.tokenizer(tokenizer)
+    check_weights(stored)
+    decoder = Decoder(Architecture.of(stored.model), precision)
+    roles = parameter_roles(decoder)
+    for name, parameter in decoder.named_parameters():
+        if roles[name] in _MATRICES:  # Nothing is trained here, so they need no copy in fp32.
+            parameter.data = parameter.data.to(DTYPES[precision])
+    load_weights(decoder.to_empty(device=place), stored)
+    return TrainedModel(decoder.train(False), vocabulary, stored, stored.stop_ids(vocabulary))
 
 
-def load_tokenizer(checkpoint: Checkpoint, name: str | None) -> Tokenizer | None:
-    folder = checkpoint.folder / "tokenizer"
-    if folder.is_dir():
-        if name:
-            raise InputError(f"{checkpoint.folder} has a tokenizer of its own, which {name} cannot replace.")
-        return Tokenizer.load(folder, checkpoint.config.tokenizer.separator)
-    if name in LEARNED:
-        raise InputError(
-            f"A new {name} tokenizer would not match the model's ids. Name the one that made them."
-        )
-    tokenizer = fixed_tokenizer(TokenizerConfig(name=name)) if name else None
-    if tokenizer:
-        with_vocabulary(checkpoint.config, tokenizer.size)
-    return tokenizer
+def generate(model: TrainedModel, prompt: str | Sequence[str] = "", **sampling: Any) -> Any:
+    """The text that follows the prompt; for a list of prompts or several samples, a list of texts.
 
-
-def load_decoder(checkpoint: Checkpoint, config: Config, device: torch.device, precision: str) -> Decoder:
-    decoder = Decoder(Architecture.of(config.model), precision).to_empty(device=device)
-    tables = [name for name, role in parameter_roles(decoder).items() if role == Role.POSITION]
-    if unmatched := read_tensors(checkpoint.folder / "model", dict(decoder.named_parameters()), tables):
-        raise InputError(
-            f"{checkpoint.folder} and this config's model do not both have {some(sorted(unmatched))}."
-        )
-    return decoder
-
-
-def generate(model: TrainedModel, prompt: str = "", **sampling: Any) -> str:
-    """The text that follows the prompt. The keywords are `Sampling`'s fields."""
-    return "".join(model.stream(prompt, Sampling(**sampling)))
+    The keywords are `Sampling`'s fields.
+    """
+    texts = [completion.text for completion in model.complete(prompt, **sampling)]
+    return texts[0] if isinstance(prompt, str) and len(texts) == 1 else texts

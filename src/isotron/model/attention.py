@@ -1,7 +1,4 @@
-"""Causal grouped-query attention: its projections, its cache, and the choice of kernel."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Causal attention, grouped-query or latent: its projections, and the choice of kernel."""
 
 import torch
 from torch import Tensor, nn
@@ -9,86 +6,112 @@ from torch.nn import functional as F
 
 from isotron.config import Architecture
 from isotron.model.blocked import blocked_attention
+from isotron.model.cache import Slot
+from isotron.model.context import Context
 from isotron.model.layers import Linear, Norm
 from isotron.model.rotary import rotate
 from isotron.roles import Role
 
 
-@dataclass(frozen=True)
-class Context:
-    """What every block needs to know about one batch."""
+class _Attention(nn.Module):
+    """Heads are (batch, length, heads, size) throughout."""
 
-    dtype: torch.dtype
-    """Of matrix products."""
-    rotary: tuple[Tensor, Tensor] | None
-    first_keys: Tensor | None = None
-    """(batch, length): where each token's document starts, if attention must stay inside it."""
-    flex: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    """Attention within those documents, where a kernel for that exists."""
-
-
-class KVCache:
-    """One layer's keys and values so far, in room for `capacity` positions."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.length = 0
-        self._room: Tensor | None = None
-
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """k, v: (batch, kv_heads, new positions, size). Returns them for all positions so far."""
-        if self._room is None:
-            self._room = k.new_empty(2, *k.shape[:2], self.capacity, k.shape[3])
-        start, self.length = self.length, self.length + k.shape[2]
-        keys, values = self._room[:, :, :, : self.length]
-        keys[:, :, start:], values[:, :, start:] = k, v
-        return keys, values
-
-
-class Attention(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        width, size, bias = arch.hidden_size, arch.head_dim, arch.attention_bias
-        self.head_dim = size
-        self.dropout = arch.dropout
-        self.q_proj = Linear(width, arch.num_attention_heads * size, Role.HIDDEN, bias)
-        self.k_proj = Linear(width, arch.num_key_value_heads * size, Role.HIDDEN, bias)
-        self.v_proj = Linear(width, arch.num_key_value_heads * size, Role.HIDDEN, bias)
-        self.o_proj = Linear(arch.num_attention_heads * size, width, Role.OUTPUT, bias)
-        self.q_norm = Norm(size, arch) if arch.parts.qk_norm else nn.Identity()
-        self.k_norm = Norm(size, arch) if arch.parts.qk_norm else nn.Identity()
+        self.dropout, self.interleaved = arch.dropout, arch.rope_interleaved
+        self.extra_scale = arch.query_size**-0.5 if arch.mup else None
+        """muP divides scores by the head's size, and every kernel by its root."""
 
-    def forward(self, x: Tensor, context: Context, cache: KVCache | None = None) -> Tensor:
-        """x: (batch, length, width)."""
-        by_head = (*x.shape[:2], -1, self.head_dim)
-        q = self.q_norm(self.q_proj(x).view(by_head))
-        k = self.k_norm(self.k_proj(x).view(by_head))
-        v = self.v_proj(x).view(by_head)
+    def placed(self, x: Tensor, context: Context) -> Tensor:
         if context.rotary is not None:
-            q, k = rotate(q, *context.rotary), rotate(k, *context.rotary)
-        q, k = q.to(v.dtype), k.to(v.dtype)
+            x = rotate(x, *context.rotary, self.interleaved)
+        return x.to(context.dtype)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context, cached: bool) -> Tensor:
         dropout = self.dropout if self.training else 0.0
+        if self.extra_scale:
+            q = q * self.extra_scale
         if context.flex is not None:
             mixed = context.flex(q, k, v)
-        elif cache is None and (x.is_cpu or context.first_keys is not None):
+        elif not cached and (q.is_cpu or context.first_keys is not None):
             mixed = blocked_attention(q, k, v, context.first_keys, dropout)
         else:
-            mixed = fused_attention(q, k, v, dropout, cache)
-        return self.o_proj(mixed.flatten(2))
+            mixed = fused_attention(q, k, v, dropout, context.mask)
+        return mixed.flatten(2)
 
 
-def fused_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, cache: KVCache | None = None) -> Tensor:
-    """Through torch's own kernels: flash attention on CUDA. Shapes are (batch, length, heads, size)."""
+class GroupedAttention(_Attention):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__(arch)
+        width, size, bias = arch.hidden_size, arch.head_dim, arch.attention_bias
+        queries, keys = arch.num_attention_heads * size, arch.num_key_value_heads * size
+        self.head_dim = size
+        self.q_proj = Linear(width, queries, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
+        self.k_proj = Linear(width, keys, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
+        self.v_proj = Linear(width, keys, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
+        self.o_proj = Linear(queries, width, Role.OUTPUT, bias and arch.parts.attention_output_bias)
+        self.q_norm = Norm(size, arch) if arch.parts.qk_norm else None
+        self.k_norm = Norm(size, arch) if arch.parts.qk_norm else None
+
+    def forward(self, x: Tensor, context: Context, slot: Slot | None = None) -> Tensor:
+        """x: (batch, length, width)."""
+        by_head = (*x.shape[:2], -1, self.head_dim)
+        q, k, v = self.q_proj(x).view(by_head), self.k_proj(x).view(by_head), self.v_proj(x).view(by_head)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = self.placed(q, context), self.placed(k, context)
+        if slot:
+            k, v = (kept.transpose(1, 2) for kept in slot.extend(k.transpose(1, 2), v.transpose(1, 2)))
+        return self.o_proj(self.attend(q, k, v, context, slot is not None))
+
+
+class LatentAttention(_Attention):
+    """As in DeepSeek-V2. The cache holds only the latent and one rotated key that all heads share."""
+
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__(arch)
+        width, heads, rank = arch.hidden_size, arch.num_attention_heads, arch.kv_lora_rank
+        plain, rotated, values = arch.qk_nope_head_dim, arch.qk_rope_head_dim, arch.v_head_dim
+        self.latent_sizes, self.head_sizes = [rank, rotated], [plain, values]
+        self.q_down = Linear(width, arch.q_lora_rank, Role.HIDDEN, False)
+        self.q_norm = Norm(arch.q_lora_rank, arch)
+        self.q_up_nope = Linear(arch.q_lora_rank, heads * plain, Role.HIDDEN, False)
+        self.q_up_rope = Linear(arch.q_lora_rank, heads * rotated, Role.HIDDEN, False)
+        self.kv_down = Linear(width, rank + rotated, Role.HIDDEN, False)
+        self.kv_norm = Norm(rank, arch)
+        self.kv_up = Linear(rank, heads * (plain + values), Role.HIDDEN, False)
+        self.o_proj = Linear(heads * values, width, Role.OUTPUT, False)
+
+    def forward(self, x: Tensor, context: Context, slot: Slot | None = None) -> Tensor:
+        q_latent = self.q_norm(self.q_down(x)).to(x.dtype)
+        q_plain = self.q_up_nope(q_latent).unflatten(2, (-1, self.head_sizes[0]))
+        q_rotated = self.placed(self.q_up_rope(q_latent).unflatten(2, (-1, self.latent_sizes[1])), context)
+        latent, k_rotated = self.kv_down(x)[:, :, None].split(self.latent_sizes, -1)
+        k_rotated = self.placed(k_rotated, context)
+        if slot:
+            kept = slot.extend(latent.transpose(1, 2), k_rotated.transpose(1, 2))
+            latent, k_rotated = (part.transpose(1, 2) for part in kept)
+        rebuilt = self.kv_up(self.kv_norm(latent[:, :, 0]).to(x.dtype))
+        k_plain, v = rebuilt.unflatten(2, (-1, sum(self.head_sizes))).split(self.head_sizes, -1)
+        q = torch.cat([q_plain, q_rotated], -1)
+        k = torch.cat([k_plain, k_rotated.expand(-1, -1, q.shape[2], -1)], -1)
+        return self.o_proj(self.attend(q, k, v, context, slot is not None))
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
+    """Through torch's own kernels: flash attention on CUDA."""
+    value_size, size = v.shape[3], q.shape[3]
+    if q.shape[1] == 1:
+        # With one new token, the heads that share a key head are the rows of one product.
+        by_group = q.reshape(len(q), k.shape[2], -1, size)
+        mixed = F.scaled_dot_product_attention(by_group, k.transpose(1, 2), v.transpose(1, 2), mask, dropout)
+        return mixed.reshape(len(q), 1, -1, value_size)
+    if value_size < size:  # The kernels that do not hold every score take one size.
+        v = F.pad(v, (0, size - value_size))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if cache is not None:
-        k, v = cache.extend(k, v)
-    new, total = q.shape[2], k.shape[2]
-    mask = None
-    if 1 < new < total:
-        mask = torch.ones(new, total, dtype=torch.bool, device=q.device).tril(total - new)
-    if q.is_cuda and q.dtype != torch.bfloat16:
+    if q.is_cuda and (q.dtype != torch.bfloat16 or mask is not None):
         # Without flash attention, grouped heads would fall to the kernel that holds every score.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     grouped = q.shape[1] != k.shape[1]
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=new == total, enable_gqa=grouped)
-    return mixed.transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
+    return mixed[..., :value_size].transpose(1, 2)

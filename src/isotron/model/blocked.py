@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotron.model.operators import register
+
 _BLOCK = 64
 # Up to this length the probabilities are kept for the backward pass. Beyond it they are computed
 # again, so that memory grows with the length and not with its square.
@@ -17,7 +19,7 @@ _KEEP_UP_TO = 1024
 
 
 def blocked_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None, dropout: float) -> Tensor:
-    """q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). Returns q's shape.
+    """q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's size may be its own.
 
     first_keys: (batch, length), the earliest key that each query may see; None is the row's start.
     """
@@ -31,7 +33,7 @@ def blocked_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None
     scores = batch * heads * sum([(end - start) * end for start, end in ends])
     keep = scores if torch.is_grad_enabled() and length <= _KEEP_UP_TO else 0
     out = _Attention.apply(q, k, v, first_keys, dropout, seed, keep)
-    return out.view(batch, kv_heads, length, -1, size).transpose(1, 2).reshape(batch, length, heads, size)
+    return out.unflatten(0, (batch, kv_heads)).transpose(1, 2).reshape(batch, length, heads, -1)
 
 
 class _Blocks:
@@ -71,9 +73,9 @@ class _Blocks:
         return draws.ge_(self.dropout).div_(1 - self.dropout).to(like.dtype)
 
 
-def _allocate(q: Tensor, keep: int) -> tuple[Tensor, Tensor]:
+def _allocate(q: Tensor, v: Tensor, keep: int) -> tuple[Tensor, Tensor]:
     """The result, and room for the probabilities that are kept."""
-    return torch.empty_like(q), q.new_empty(keep)
+    return q.new_empty(*q.shape[:3], v.shape[2]), q.new_empty(keep)
 
 
 def _forward(
@@ -85,7 +87,7 @@ def _forward(
     seed: Tensor | None,
     keep: int,
 ) -> tuple[Tensor, Tensor]:
-    out, kept = _allocate(q, keep)
+    out, kept = _allocate(q, v, keep)
     blocks = _Blocks(q, k, first_keys, dropout, seed)
     for rows, keys, probabilities in blocks.walk(kept):
         blocks.fill_probabilities(rows, keys, probabilities)
@@ -123,15 +125,8 @@ def _backward(
     return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
 
 
-def _register(name: str, function: Any, shapes: Any) -> None:
-    # torch.library.custom_op would import the compiler, a second's work, also in runs that never compile.
-    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
-    torch.library.impl(name, "default", function)
-    torch.library.register_fake(name, shapes)
-
-
-_register("isotron::attention", _forward, lambda q, *rest: _allocate(q, rest[-1]))
-_register("isotron::attention_backward", _backward, lambda _, *rest: tuple(map(torch.empty_like, rest[:3])))
+register("isotron::attention", _forward, lambda q, _, v, *rest: _allocate(q, v, rest[-1]))
+register("isotron::attention_backward", _backward, lambda _, *rest: tuple(map(torch.empty_like, rest[:3])))
 
 
 class _Attention(torch.autograd.Function):

@@ -1,9 +1,14 @@
 """What a model costs: parameters, arithmetic and activation memory."""
 
 from collections import Counter
+from statistics import mean
+
+from torch import nn
 
 from isotron.config import Architecture
-from isotron.model.decoder import Decoder, parameter_roles
+from isotron.model.decoder import Decoder, parameter_roles, weighted_modules
+from isotron.model.experts import Stack
+from isotron.model.layers import Table
 from isotron.roles import Role
 
 
@@ -15,18 +20,78 @@ def parameter_counts(model: Decoder) -> Counter[Role]:
     return counts
 
 
-def flops_per_token(model: Decoder, length: int) -> int:
-    """Forward and backward. Causal attention is counted once, where many published figures count it twice."""
+def active_parameters(model: Decoder) -> int:
+    """Those that one token uses."""
+    unused = model.arch.num_experts - model.arch.num_experts_per_tok
+    stacks = [module for module in model.modules() if isinstance(module, Stack)]
+    return parameter_counts(model).total() - unused * sum(stack.weight[0].numel() for stack in stacks)
+
+
+def describe_model(model: Decoder) -> list[str]:
     arch, counts = model.arch, parameter_counts(model)
-    matrices = counts[Role.HIDDEN] + counts[Role.OUTPUT] + model.head.numel()
-    return 6 * matrices + 6 * arch.num_hidden_layers * arch.num_attention_heads * arch.head_dim * length
+    tables = counts[Role.EMBEDDING] + counts[Role.POSITION] + counts[Role.HEAD]
+    keys = f"latent, {arch.kv_lora_rank} wide" if arch.latent else f"{arch.num_key_value_heads} for keys"
+    mlp = f"MLP {arch.intermediate_size}, " * (len(model.routers()) < arch.num_hidden_layers)
+    lines = [
+        f"{arch.family}, {counts.total():,} parameters "
+        f"({tables:,} in {'tied ' * arch.tie_word_embeddings}embeddings)",
+        f"{arch.num_hidden_layers} layers of width {arch.hidden_size}, {arch.num_attention_heads} heads of "
+        f"{arch.query_size} ({keys}), {mlp}vocabulary {arch.vocab_size:,}",
+    ]
+    if arch.num_experts:
+        shared = f", and {arch.num_shared_experts} shared" * bool(arch.num_shared_experts)
+        lines.append(
+            f"{arch.num_experts_per_tok} of {arch.num_experts} experts of width {arch.moe_intermediate_size}"
+            f"{shared}; a token uses {active_parameters(model):,} parameters"
+        )
+    if arch.parts.looped:
+        drawn = f" (in training, one of {', '.join(map(str, arch.loop_counts))})" * bool(arch.loop_counts)
+        lines.append(
+            f"layer {arch.prelude_layers} runs {arch.max_loop_iters} times{drawn}, "
+            f"{'with' if arch.halting else 'without'} halting"
+        )
+    return lines
+
+
+def flops_per_token(model: Decoder, length: int, loops: float | None = None) -> int:
+    """Forward and backward, by default at the mean of training's loop counts.
+
+    Causal attention is counted once, where many published figures count it twice.
+    """
+    arch, products = model.arch, float(model.head.numel())
+    loops = loops or mean(arch.loop_counts or [arch.max_loop_iters])
+    for key, layer in model.layers.items():
+        window = min(arch.window(int(key)) or length, length)
+        keys = window - window**2 / (2 * length)
+        attention = arch.num_attention_heads * (arch.query_size + arch.value_size) * keys
+        products += (_products(layer, arch) + attention) * (loops if arch.is_looped(int(key)) else 1)
+    return round(6 * products)
+
+
+def _products(layer: nn.Module, arch: Architecture) -> int:
+    """The multiplications of one token by a layer's matrices."""
+    return sum(
+        module.weight[0].numel() * arch.num_experts_per_tok
+        if isinstance(module, Stack)
+        else module.weight.numel()
+        for module in weighted_modules(layer).values()
+        if module.weight.ndim > 1 and not isinstance(module, Table)
+    )
 
 
 def activation_bytes_per_token(arch: Architecture, precision: str, recompute: str) -> int:
     """A generous estimate of what the backward pass keeps, apart from attention's probabilities."""
-    size = 4 if precision == "fp32" else 2
-    heads = (arch.num_attention_heads + arch.num_key_value_heads) * arch.head_dim
-    products = size * (2 * arch.hidden_size + 2 * heads + 2 * arch.intermediate_size)
-    block = 2 * products + 4 * (2 * arch.hidden_size + heads)
-    kept = {"none": block, "selective": products + 4 * arch.hidden_size, "block": 4 * arch.hidden_size}
-    return arch.num_hidden_layers * kept[recompute] + 2 * block
+    size, width, total, largest = 4 if precision == "fp32" else 2, arch.hidden_size, 0, 0
+    heads = (
+        arch.num_attention_heads + (arch.num_key_value_heads or arch.num_attention_heads)
+    ) * arch.query_size
+    experts = arch.num_experts_per_tok * (arch.moe_intermediate_size + width) + arch.num_experts
+    experts += arch.num_shared_experts * arch.shared_expert_intermediate_size
+    for layer in range(arch.num_hidden_layers):
+        looped, inner = arch.is_looped(layer), experts if arch.has_experts(layer) else arch.intermediate_size
+        products = 2 * size * (width + heads + inner + arch.q_lora_rank + arch.kv_lora_rank)
+        block = 2 * products + 4 * ((6 if looped else 2) * width + heads)
+        kept = {"none": block, "selective": products + 4 * width, "block": 4 * width}[recompute]
+        total += kept * (max(arch.loop_counts or [arch.max_loop_iters]) if looped else 1)
+        largest = max(largest, block)
+    return total + 2 * largest

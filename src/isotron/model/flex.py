@@ -1,4 +1,4 @@
-"""Attention inside documents on CUDA, through FlexAttention. The mask is built by blocks, never in full."""
+"""Attention inside documents and windows on CUDA, through FlexAttention, with a mask built by blocks."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -20,7 +20,7 @@ def flex_obstacle(arch: Architecture, device: torch.device) -> str | None:
     """Why FlexAttention cannot serve this model here, if it cannot."""
     if arch.dropout:
         return "FlexAttention has no dropout"
-    if arch.head_dim < _SMALLEST_HEAD:
+    if min(arch.query_size, arch.value_size) < _SMALLEST_HEAD:
         return f"FlexAttention needs a head size of {_SMALLEST_HEAD} or more"
     return missing_compiler(device)
 

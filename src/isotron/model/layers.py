@@ -17,14 +17,21 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
+_FEW_ROWS, _LARGE = 32, 2**16
 
 
 class Weighted(nn.Module):
     """A weight with a role, and perhaps a bias."""
 
-    def __init__(self, shape: tuple[int, ...], role: Role, bias: bool = False) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], role: Role, bias: bool = False, start: float = 0.0, fan_out: int = 0
+    ) -> None:
         super().__init__()
         self.role = role
+        self.start, self.bias_start = start, 0.0
+        """The initial values of those that are not drawn at random."""
+        self.fan_out = fan_out
+        """For muP, where it counts as one matrix with others that read the same input."""
         self.weight = nn.Parameter(torch.empty(shape, device="meta"))
         self.bias = nn.Parameter(torch.empty(shape[0], device="meta")) if bias else None
 
@@ -37,28 +44,51 @@ class Table(Weighted):
 class Linear(Weighted):
     """Multiplies in the input's dtype, while the weight and its gradient stay fp32."""
 
-    def __init__(self, inputs: int, outputs: int, role: Role, bias: bool) -> None:
-        super().__init__((outputs, inputs), role, bias)
+    def __init__(self, inputs: int, outputs: int, role: Role, bias: bool, fan_out: int = 0) -> None:
+        super().__init__((outputs, inputs), role, bias, fan_out=fan_out)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        return linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With the few rows of generation, a CPU's BLAS copies the matrix or reads it with one thread.
+    As a batch of slices, one for each thread, it is read once and at the full rate of the memory."""
+    outputs, inputs = weight.shape
+    if torch.is_grad_enabled() or not (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and x.numel() <= _FEW_ROWS * inputs
+        and outputs * inputs >= _LARGE
+    ):
+        return F.linear(x, weight, bias)
+    threads, columns = torch.get_num_threads(), x.reshape(-1, inputs).T
+    even = outputs - outputs % threads
+    slices = (weight if even == outputs else weight[:even]).view(threads, -1, inputs)
+    result = torch.bmm(slices, columns.expand(threads, -1, -1)).flatten(0, 1)
+    if even < outputs:
+        result = torch.cat([result, weight[even:] @ columns])
+    result = result.T.contiguous().view(*x.shape[:-1], outputs)
+    return result if bias is None else result.add_(bias)
 
 
 class Norm(Weighted):
     """RMSNorm or LayerNorm over the last dimension. It computes and returns fp32."""
 
     def __init__(self, size: int, arch: Architecture) -> None:
-        super().__init__((size,), Role.GAIN, arch.parts.layer_norm and arch.bias)
+        super().__init__((size,), Role.GAIN, arch.parts.layer_norm and arch.bias, start=1.0)
         self.centred = arch.parts.layer_norm
         self.eps = arch.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.float()
+        x, gain = x.float(), self.weight.float()
         if self.centred:
-            return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
-        if x.is_cpu and not torch.compiler.is_compiling():
-            return _EagerRMSNorm.apply(x, self.weight, self.eps)
-        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+            return F.layer_norm(
+                x, gain.shape, gain, None if self.bias is None else self.bias.float(), self.eps
+            )
+        if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return _EagerRMSNorm.apply(x, gain, self.eps)
+        return F.rms_norm(x, gain.shape, gain, self.eps)
 
 
 class _EagerRMSNorm(torch.autograd.Function):
@@ -82,11 +112,11 @@ class _EagerRMSNorm(torch.autograd.Function):
 
 
 class MLP(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: Architecture, inner: int, gated: bool, bias: bool) -> None:
         super().__init__()
-        width, inner, bias = arch.hidden_size, arch.intermediate_size, arch.mlp_bias
-        self.gate_proj = Linear(width, inner, Role.HIDDEN, bias) if arch.parts.gated_mlp else None
-        self.up_proj = Linear(width, inner, Role.HIDDEN, bias)
+        width, fan_out = arch.hidden_size, 2 * inner if gated else inner
+        self.gate_proj = Linear(width, inner, Role.HIDDEN, bias, fan_out) if gated else None
+        self.up_proj = Linear(width, inner, Role.HIDDEN, bias, fan_out)
         self.down_proj = Linear(inner, width, Role.OUTPUT, bias)
         self.activation = ACTIVATIONS[arch.hidden_act]
 

@@ -38,9 +38,10 @@ def chunk_gradient(
     return chosen, F.pad(weighted, (0, padding)) if padding else weighted
 
 
-def _softmax_in_place(hidden: Tensor, matrix: Tensor, targets: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax_in_place(
+    logits: Tensor, hidden: Tensor, matrix: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
     """Each target's log-probability and the softmax, with one exponential a logit and no second buffer."""
-    logits = torch.mm(hidden, matrix.T, out=room[: len(hidden)])
     chosen = torch.softmax(logits, -1, out=logits).gather(1, targets).log_()
     if chosen.min() < _LOWEST_EXACT_LOG:
         chosen = torch.log_softmax(hidden @ matrix.T, -1).gather(1, targets)
@@ -76,9 +77,13 @@ def scaled_loss(
     scale: Tensor,
     gradient: ChunkGradient = chunk_gradient,
     row_multiple: int | None = None,
-) -> Tensor:
-    """`summed_loss` times `scale`, with gradients. The scale enters before any rounding to 16 bits."""
-    return _ScaledLoss.apply(hidden, head, targets, scale, gradient, row_multiple)
+    z_loss: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """`summed_loss` and the z-loss together, times `scale`, with gradients; and the z-loss's part of that.
+
+    The scale enters before any rounding to 16 bits.
+    """
+    return _ScaledLoss.apply(hidden, head, targets, scale, gradient, row_multiple, z_loss)
 
 
 class _ScaledLoss(torch.autograd.Function):
@@ -91,13 +96,14 @@ class _ScaledLoss(torch.autograd.Function):
         scale: Tensor,
         gradient: ChunkGradient,
         row_multiple: int | None,
-    ) -> Tensor:
+        z_loss: float,
+    ) -> tuple[Tensor, Tensor]:
         matrix = _compute_copy(head, hidden.dtype, row_multiple)
         weights = (targets != IGNORED)[:, None] * scale
         targets = targets.clamp(min=0)[:, None]
         grad_hidden = torch.empty_like(hidden)
         grad_head = head.new_empty(matrix.shape)
-        loss = head.new_zeros(())
+        loss, z_part = head.new_zeros(()), head.new_zeros(())
         in_place = hidden.is_cpu and hidden.dtype == torch.float32 and len(matrix) == len(head)
         # In fp32 the weights can go on the hidden side, which spares a pass over the logits.
         inner, weighted = (torch.ones_like(weights), hidden * weights) if in_place else (weights, hidden)
@@ -106,12 +112,21 @@ class _ScaledLoss(torch.autograd.Function):
             min(len(hidden), chunk_tokens(hidden.device, len(head))) * in_place, len(head)
         )
         for rows in _chunks(hidden, len(head)):
+            logits = torch.mm(hidden[rows], matrix.T, out=room[: len(hidden[rows])] if in_place else None)
+            target_logits = logits.gather(1, targets[rows])
             if in_place:
-                chosen, grad_logits = _softmax_in_place(hidden[rows], matrix, targets[rows], room)
+                chosen, grad_logits = _softmax_in_place(logits, hidden[rows], matrix, targets[rows])
             else:
-                chosen, grad_logits = gradient(hidden[rows] @ matrix.T, targets[rows], inner[rows], len(head))
+                chosen, grad_logits = gradient(logits, targets[rows], inner[rows], len(head))
+            del logits
             loss -= (chosen * weights[rows]).sum()
-            grad_logits.scatter_(1, targets[rows], (chosen.expm1() * inner[rows]).to(hidden.dtype))
+            at_targets = chosen.expm1()
+            if z_loss:  # z is the log-sum-exp, and its gradient is the softmax.
+                z = target_logits - chosen
+                z_part += z_loss * (z.square() * weights[rows]).sum()
+                grad_logits *= 1 + 2 * z_loss * z
+                at_targets += 2 * z_loss * z * chosen.exp()
+            grad_logits.scatter_(1, targets[rows], (at_targets * inner[rows]).to(hidden.dtype))
             torch.mm(grad_logits, matrix, out=grad_hidden[rows])
             if hidden.dtype == head.dtype:
                 grad_head.addmm_(grad_logits.T, weighted[rows], beta=1 if rows.start else 0)
@@ -119,10 +134,11 @@ class _ScaledLoss(torch.autograd.Function):
                 (grad_head.add_ if rows.start else grad_head.copy_)(grad_logits.T @ weighted[rows])
             del grad_logits  # Or it would live on beside the next chunk's.
         ctx.grads = grad_hidden.mul_(weights) if in_place else grad_hidden, grad_head[: len(head)]
-        return loss
+        ctx.mark_non_differentiable(z_part)
+        return loss + z_part, z_part
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_head = ctx.grads
         del ctx.grads  # As their only owner, autograd can add to them in place.
-        return grad_hidden.mul_(grad), grad_head.mul_(grad), None, None, None, None
+        return grad_hidden.mul_(grad), grad_head.mul_(grad), None, None, None, None, None

@@ -1,20 +1,61 @@
-"""Rotary positions with half-split pairs. Angles are computed from the positions, always in fp32."""
+"""Rotary positions and their scaling. Angles are computed from the positions, always in fp32."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def rotary_angles(positions: Tensor, head_dim: int, theta: float) -> tuple[Tensor, Tensor]:
-    """positions: (batch or 1, length). Returns cos and sin, each (batch or 1, length, 1, head_dim / 2)."""
-    exponents = torch.arange(0, head_dim, 2, device=positions.device, dtype=torch.float32) / head_dim
-    angles = positions[..., None, None].float() * (1.0 / theta**exponents)
-    return angles.cos(), angles.sin()
+from isotron.config import Architecture, settled
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x: (batch, length, heads, head_dim). Returns fp32."""
+def rotary_angles(positions: Tensor, arch: Architecture) -> tuple[Tensor, Tensor]:
+    """positions: (batch or 1, length). Returns cos and sin, each (batch or 1, length, 1, pairs)."""
+    plain, scaling = frequencies(arch, positions.device), arch.rope_scaling
+    angles = positions[..., None, None].float() * scaled(plain, arch)
+    if scaling.rope_type != "yarn":
+        return angles.cos(), angles.sin()
+    length = scaling.attention_factor or 1 + math.log(scaling.factor) / 10
+    return angles.cos() * length, angles.sin() * length
+
+
+def frequencies(arch: Architecture, device: torch.device) -> Tensor:
+    """Radians a position, for each pair."""
+    size = arch.qk_rope_head_dim if arch.latent else arch.head_dim
+    return 1.0 / arch.rope_theta ** (torch.arange(0, size, 2, device=device, dtype=torch.float32) / size)
+
+
+def scaled(plain: Tensor, arch: Architecture) -> Tensor:
+    """Linear scaling slows every pair. The others spare those that turn often in the original length."""
+    scaling, pairs = arch.rope_scaling, len(plain)
+    if scaling.rope_type in ("default", "linear"):
+        return plain / scaling.factor
+    circles = settled(scaling.original_max_position_embeddings) / (2 * math.pi)
+    if scaling.rope_type == "llama3":
+        low, high = scaling.low_freq_factor, scaling.high_freq_factor
+        slowed = (high - plain * circles) / (high - low)
+    else:  # YaRN's ramp is over the pairs' numbers, between those that make beta_fast and beta_slow turns.
+        low, high = (
+            pairs * math.log(circles / n, arch.rope_theta) for n in (scaling.beta_fast, scaling.beta_slow)
+        )
+        if scaling.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        slowed = (torch.arange(pairs, device=plain.device) - low) / (high - low or 0.001)
+    return plain.lerp(plain / scaling.factor, slowed.clamp(0, 1))
+
+
+def half_split(x: Tensor, dim: int = -1) -> Tensor:
+    """Neighbouring features move to the same place in the two halves."""
+    return x.movedim(dim, -1).unflatten(-1, (-1, 2)).mT.flatten(-2).movedim(-1, dim)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """x: (batch, length, heads, size). Returns fp32, in halves: scores are the same in any shared order."""
+    if interleaved:
+        x = half_split(x)
+    if not torch.is_grad_enabled():
+        return _turn(x.float(), cos, sin)
     if not torch.compiler.is_compiling():
         return _EagerRotation.apply(x.float(), cos, sin)
     a, b = x.float().chunk(2, dim=-1)

@@ -36,6 +36,7 @@ def muon_update(
     dtype: torch.dtype,
 ) -> None:
     """`blend` is 1 - momentum. It and `rate` are tensors, so that a step is skipped by making them 0."""
+    weights, grads, buffers = map(_matrices, (weights, grads, buffers))
     for batch in _batches(weights):
         updates = torch.stack([grads[index] for index in batch])
         averages = torch.stack([buffers[index] for index in batch]).lerp_(updates, blend)
@@ -47,6 +48,11 @@ def muon_update(
         if decay:
             torch._foreach_mul_(chosen, 1 - rate * decay)
         torch._foreach_sub_(chosen, directions.unbind())
+
+
+def _matrices(tensors: list[Tensor]) -> list[Tensor]:
+    """Stacked experts are taken apart."""
+    return [matrix for tensor in tensors for matrix in (tensor.unbind() if tensor.ndim == 3 else [tensor])]
 
 
 def _batches(weights: list[Tensor]) -> Iterator[list[int]]:

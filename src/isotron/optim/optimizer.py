@@ -22,16 +22,25 @@ _STEPS_BEFORE_DOUBLING = 2000
 
 class Optimizer:
     def __init__(
-        self, parameters: dict[str, Tensor], roles: dict[str, Role], config: OptimizerConfig, precision: str
+        self,
+        parameters: dict[str, Tensor],
+        roles: dict[str, Role],
+        config: OptimizerConfig,
+        precision: str,
+        multipliers: dict[str, float] | None = None,
     ) -> None:
+        """`multipliers` scale AdamW's or SGD's rate, by name. Muon's steps have that scaling already."""
         self.parameters, self.config, self.precision = parameters, config, precision
-        self.groups: dict[tuple[str, float], list[str]] = defaultdict(list)
-        """Parameter names by (rule, weight decay)."""
+        self.groups: dict[tuple[str, float, float], list[str]] = defaultdict(list)
+        """Parameter names by (rule, weight decay, peak rate)."""
         self.state: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
             rule = "adamw" if config.name == "muon" and roles[name] not in _MUON_ROLES else config.name
             decay = config.muon_weight_decay if rule == "muon" else config.weight_decay
-            self.groups[rule, 0.0 if roles[name] in config.no_decay else decay].append(name)
+            usual = config.router_lr if roles[name] == Role.ROUTER else config.lr
+            rate: float = settled(config.muon_lr if rule == "muon" else usual)
+            rate *= 1 if rule == "muon" else (multipliers or {}).get(name, 1)
+            self.groups[rule, 0.0 if roles[name] in config.no_decay else decay, rate].append(name)
             if rule == "adamw":
                 self.state[f"{name}.exp_avg"] = torch.zeros_like(parameter)
                 self.state[f"{name}.exp_avg_sq"] = torch.zeros_like(parameter)
@@ -47,7 +56,7 @@ class Optimizer:
 
     def rates(self, factor: float) -> dict[str, float | None]:
         lr: float = settled(self.config.lr)
-        muon_lr = self.config.muon_lr * factor if self.config.name == "muon" else None
+        muon_lr = settled(self.config.muon_lr) * factor if self.config.name == "muon" else None
         return {"lr": lr * factor, "muon_lr": muon_lr}
 
     @torch.no_grad()
@@ -59,8 +68,8 @@ class Optimizer:
         divisor = self.loss_scale.clone()
         if self.config.clip:
             divisor *= ((norm + 1e-6) / self.config.clip).clamp(min=1)
-        lr: float = settled(self.config.lr) * factor
-        for (rule, decay), names in self.groups.items():
+        for (rule, decay, rate), names in self.groups.items():
+            lr = rate * factor
             weights, group_grads = [self.parameters[name] for name in names], [grads[name] for name in names]
             if rule == "adamw":
                 self._adamw(names, weights, group_grads, lr, decay, divisor, finite)
@@ -76,7 +85,7 @@ class Optimizer:
                 weights,
                 group_grads,
                 self._slots(names, "momentum"),
-                rate=finite * (self.config.muon_lr * factor),
+                rate=finite * lr,
                 decay=decay,
                 blend=finite * (1 - self.config.muon_momentum),
                 momentum=self.config.muon_momentum,

@@ -45,6 +45,13 @@ def scores(figures: dict[str, Any]) -> str:
     )
 
 
+def _routing(line: dict[str, Any]) -> str:
+    text = f"loops {line.get('loops_used', line['loops']):.3g}  " if "loops" in line else ""
+    if "expert_load" in line:
+        text += f"load {line['expert_load_min']:.2f}-{line['expert_load_max']:.2f}  "
+    return text
+
+
 class RunConsole:
     def __init__(self, steps: int) -> None:
         self._steps, self._step, self._status = steps, 0, ""
@@ -80,7 +87,7 @@ class RunConsole:
         if line["kind"] == "train":
             left = timedelta(seconds=round((self._steps - line["step"]) * line["step_seconds"]))
             speed = f"{line['tokens_per_second']:,.0f} tokens/s  {left} left"
-            self._status = f"loss {line['loss']:.4f}  lr {line['lr']:.2e}  {speed}"
+            self._status = f"loss {line['loss']:.4f}  lr {line['lr']:.2e}  {_routing(line)}{speed}"
             if not self._live:
                 say(f"{label}  {self._status}")
         elif line["kind"] == "eval":

@@ -9,8 +9,9 @@ from typing import Any
 from isotron.checkpoint import Store
 from isotron.config import Config, settled
 from isotron.errors import IsotronError, notice, some
-from isotron.infer.generation import Sampling, generate_text
+from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.scoring import validate
+from isotron.infer.text import Completion, generate_texts
 from isotron.report.console import RunConsole
 from isotron.report.metrics import MetricsFile
 from isotron.seeds import derive_seed
@@ -65,8 +66,8 @@ def run_steps(state: State, plan: Plan, config: Config) -> float | None:
                 scores = validate(state.model, loader, tokenizer, micro_batch_size)
                 report("eval", scores)
                 val_loss = _checked(scores["val_loss"], step)
-            for index, prompt in enumerate((config.sample.prompts or ("",)) if samples else ()):
-                report("sample", {"prompt": prompt, "text": _sample(state, plan, config, index, prompt)})
+            for sample in _samples(state, plan, config) if samples else ():
+                report("sample", {"prompt": sample.prompt, "text": sample.text})
             if saves or (validates and _is_among_best(val_loss, config)):
                 metrics.sync()
                 save_state(state, plan, config, val_loss if validates else None, only_as_best=not saves)
@@ -130,8 +131,11 @@ def _is_among_best(val_loss: float | None, config: Config) -> bool:
     return as_good < config.checkpoint.keep_best
 
 
-def _sample(state: State, plan: Plan, config: Config, index: int, prompt: str) -> str:
+def _samples(state: State, plan: Plan, config: Config) -> list[Completion]:
     assert plan.corpus.tokenizer
-    settings, seed = config.sample, derive_seed(config.run.seed, "sample", state.step, index)
-    sampling = Sampling(settings.tokens, settings.temperature, settings.top_k, seed=seed, stop=False)
-    return "".join(generate_text(state.model, plan.corpus.tokenizer, prompt, sampling, plan.loader.length))
+    settings, seed = config.sample, derive_seed(config.run.seed, "sample", state.step)
+    sampling = Sampling(settings.tokens, settings.temperature, settings.top_k, seed=seed)
+    samples = [Completion(prompt, index) for index, prompt in enumerate(settings.prompts or ("",))]
+    with evaluating(state.model):
+        list(generate_texts(state.model, plan.corpus.tokenizer, samples, sampling, plan.loader.length))
+    return samples

@@ -8,6 +8,7 @@ import torch
 
 from isotron import hardware
 from isotron.config import Config, settled
+from isotron.model import Decoder
 from isotron.model.cost import flops_per_token
 from isotron.optim import rate_factor
 from isotron.training.state import State
@@ -21,7 +22,7 @@ class Meter:
         self._state, self._config = state, config
         self._pending: list[Outcome] = []
         self._steps, self._seconds, self._since = 0, 0.0, time.perf_counter()
-        self._loss = self._grad_norm = math.nan
+        self._loops, self._last = 0, dict[str, float]()
 
     def add(self, outcome: Outcome) -> None:
         self._pending.append(outcome)
@@ -31,7 +32,10 @@ class Meter:
         if not self._pending:
             return []
         norms = torch.stack([outcome.grad_norm for outcome in self._pending]).tolist()
-        self._loss, self._grad_norm = self._pending[-1].loss.item(), norms[-1]
+        last = self._pending[-1]
+        self._last = {name: mean.item() for name, mean in last.means.items()} | {"grad_norm": norms[-1]}
+        self._last |= {"loops": last.loops} if last.loops else {}
+        self._loops += sum(outcome.loops for outcome in self._pending)
         self._seconds += time.perf_counter() - self._since
         self._steps += len(self._pending)
         skipped = [
@@ -51,14 +55,24 @@ class Meter:
         length, seconds = settled(config.data.sequence_length), self._seconds / self._steps
         rate = settled(config.train.batch_size) * length / seconds
         peak = hardware.peak_flops(state.device, settled(config.system.precision))
-        self._steps, self._seconds = 0, 0.0
+        flops = flops_per_token(state.model, length, self._loops / self._steps)
+        self._steps, self._seconds, self._loops = 0, 0.0, 0
         return {
-            "loss": self._loss,
-            "grad_norm": self._grad_norm,
+            **self._last,
             **state.optimizer.rates(rate_factor(config.schedule, state.step)),
             "tokens_seen": state.tokens_seen,
             "tokens_per_second": rate,
             "step_seconds": seconds,
             "memory_gib": hardware.peak_memory_gib(state.device),
-            "mfu": peak and rate * flops_per_token(state.model, length) / peak,
+            "mfu": peak and rate * flops / peak,
+            **_load(state.model),
         }
+
+
+def _load(model: Decoder) -> dict[str, Any]:
+    """The last step's picks of each expert, as multiples of an even share."""
+    loads = {layer: router.load.tolist() for layer, router in model.routers().items()}
+    if not loads:
+        return {}
+    every = [share for load in loads.values() for share in load]
+    return {"expert_load_max": max(every), "expert_load_min": min(every), "expert_load": loads}

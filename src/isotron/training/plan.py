@@ -3,21 +3,35 @@
 Nothing here needs torch or writes to the run folder.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from isotron.checkpoint import Checkpoint, Store
 from isotron.config import Config
-from isotron.config.architecture import check_shape
 from isotron.config.derive import idle_settings, with_length, with_sizes
 from isotron.config.loading import RUN_CONFIG, with_run_dir
 from isotron.config.resume import ChangedRunError, changed_settings, inherit, refuse_changes
+from isotron.config.shape import check_shape
 from isotron.config.sources import Source
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
 from isotron.data.origins import source_id
 from isotron.errors import InputError, notice
+from isotron.interop.stored import StoredModel
+from isotron.training.start import as_at_the_start, naming_init_from, with_start, with_start_tokenizer
+
+# Which of the user's other keys have an effect depends on these.
+_PARTS_KEYS = (
+    "family",
+    "attn_type",
+    "num_experts",
+    "num_shared_experts",
+    "router_bias",
+    "halting",
+    "sliding_window",
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,8 @@ class Plan:
     loader: Loader
     checkpoint: Checkpoint | None
     fingerprints: dict[str, Any]
+    start: StoredModel | None
+    """What `model.init_from` names, unless the run resumes."""
 
     @property
     def cursor(self) -> Cursor:
@@ -48,8 +64,16 @@ def preview_run(config: Config) -> Plan:
         return plan_run(config, resume=False)
 
 
-def plan_run(config: Config, hardware: str | None = None, resume: bool = True) -> Plan:
-    """Tokenizes what is not cached. Refuses to resume a run that was started with other settings."""
+def plan_run(
+    config: Config,
+    hardware: str | None = None,
+    resume: bool = True,
+    check_start: Callable[[StoredModel], None] | None = None,
+) -> Plan:
+    """Tokenizes what is not cached. Refuses to resume a run that was started with other settings.
+
+    `check_start` gets the model that `init_from` names, before any data is read.
+    """
     config = with_run_dir(config)
     checkpoint = Store(Path(config.run.dir)).latest() if resume else None
     if not config.data.timeline():
@@ -57,14 +81,23 @@ def plan_run(config: Config, hardware: str | None = None, resume: bool = True) -
         raise InputError(
             f"data.train is not set. {advice if checkpoint else 'Name some text, as in data.train=notes/'}"
         )
-    given, tokenizer = config, None
+    given, tokenizer, start = config, None, None
     if checkpoint:
+        config = as_at_the_start(config, checkpoint.config)
         config = inherit(config, checkpoint.config, checkpoint.manifest.hardware == hardware)
         changes = changed_settings(config, checkpoint.config)
         changes.pop("tokenizer.separator", None)  # It has several spellings until the tokenizer is loaded.
         refuse_changes(config, changes)
         check_shape(config)
         tokenizer = _own_tokenizer(with_absolute_paths(config), checkpoint)
+    else:
+        config, start = with_start(config)
+    if start:
+        config, tokenizer = with_start_tokenizer(config, start)
+        given = given.updated({f"model.{key}": getattr(config.model, key) for key in _PARTS_KEYS})
+        if check_start:
+            with naming_init_from():
+                check_start(start)
     corpus = open_corpus(config, tokenizer)
     config = with_sizes(corpus.config, corpus.count)
     loader = Loader(corpus, config)
@@ -90,7 +123,7 @@ def plan_run(config: Config, hardware: str | None = None, resume: bool = True) -
     repeated = checkpoint and given.schedule == checkpoint.config.schedule
     for sentence in () if repeated else idle_settings(given.updated({"train.steps": config.train.steps})):
         notice(sentence)
-    return Plan(config, corpus, loader, checkpoint, fingerprints)
+    return Plan(config, corpus, loader, checkpoint, fingerprints, start)
 
 
 def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
@@ -114,7 +147,8 @@ def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
 def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
     """The checkpoint's copy, unless the config names another, or a file that may have changed."""
     name, folder = config.tokenizer.name, checkpoint.folder / "tokenizer"
-    names_a_file = Path(name).is_absolute() and Path(name).exists()
+    from_start = config.model.init_from and name == checkpoint.config.tokenizer.name
+    names_a_file = Path(name).is_absolute() and Path(name).exists() and not from_start
     if names_a_file or Path(name).name != Path(checkpoint.config.tokenizer.name).name or not folder.is_dir():
         return None
     if config.tokenizer.separator != checkpoint.config.tokenizer.separator:

@@ -10,7 +10,8 @@ from isotron.checkpoint import Store
 from isotron.config import Config, settled
 from isotron.config.loading import RUN_CONFIG, with_run_dir
 from isotron.errors import InputError, notice
-from isotron.infer.generation import prompt_ids
+from isotron.infer.text import prompt_ids
+from isotron.interop.reading import check_weights
 from isotron.optim import rate_factor
 from isotron.report.console import say, say_table
 from isotron.training.folder import check_folder, claimed, describe_run
@@ -41,7 +42,7 @@ def train(config: Config) -> Result:
         # A new folder is made only once the input has proved good.
         if existed := folder.exists():
             stack.enter_context(claimed(folder))
-        plan = plan_run(config, hardware.describe(device))
+        plan = plan_run(config, hardware.describe(device), check_start=check_weights)
         steps: int = settled(plan.config.train.steps)
         if plan.checkpoint and (manifest := plan.checkpoint.manifest).step >= steps:
             say(

@@ -11,8 +11,9 @@ from isotron.checkpoint.tensors import read_tensors, write_tensors
 from isotron.config import Architecture, Config, settled
 from isotron.data import Cursor
 from isotron.errors import IsotronError, notice, some
-from isotron.infer.loading import load_decoder
+from isotron.interop.reading import load_checkpoint, load_weights
 from isotron.model import Decoder, initialise, parameter_roles
+from isotron.model.initialise import rate_multipliers
 from isotron.optim import Optimizer
 from isotron.roles import Role
 from isotron.training.plan import Plan
@@ -36,13 +37,17 @@ class State:
 
 def build_state(plan: Plan, config: Config, device: torch.device) -> State:
     checkpoint, precision = plan.checkpoint, settled(config.system.precision)
+    model = Decoder(Architecture.of(config.model), precision).to_empty(device=device)
     if checkpoint:
-        model = load_decoder(checkpoint, config, device, precision)
+        load_checkpoint(model, checkpoint)
+    elif plan.start:
+        load_weights(model, plan.start)
     else:
-        model = Decoder(Architecture.of(config.model), precision).to_empty(device=device)
         initialise(model, config.run.seed)
     roles = parameter_roles(model)
-    optimizer = Optimizer(dict(model.named_parameters()), roles, config.optimizer, precision)
+    optimizer = Optimizer(
+        dict(model.named_parameters()), roles, config.optimizer, precision, rate_multipliers(model)
+    )
     if checkpoint:
         tables = [
             key
@@ -57,7 +62,7 @@ def build_state(plan: Plan, config: Config, device: torch.device) -> State:
 
 
 def save_state(state: State, plan: Plan, config: Config, val_loss: float | None, only_as_best: bool) -> None:
-    weights = state.optimizer.parameters
+    weights = state.model.state_dict()
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise IsotronError(
             f"The weights are not finite at step {state.step:,}, and are not saved. Lower the learning rates."

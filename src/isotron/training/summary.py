@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from isotron.config import Config, settled
+from isotron.config import Architecture, Config, settled
+from isotron.config.hugging_face import STOCK
+from isotron.config.stock import stock_form
 from isotron.data.loader import Supply
-from isotron.roles import Role
 from isotron.training.plan import Plan
 
 if TYPE_CHECKING:
@@ -71,28 +72,22 @@ def repeats(plan: Plan) -> list[str]:
 
 def training_rows(model: "Decoder", config: Config) -> list[Row]:
     from isotron.hardware import describe
-    from isotron.model.cost import parameter_counts
+    from isotron.model.cost import describe_model
 
-    arch, counts, system, schedule, optimizer = (
-        model.arch,
-        parameter_counts(model),
-        config.system,
-        config.schedule,
-        config.optimizer,
-    )
+    system, schedule, optimizer = config.system, config.schedule, config.optimizer
     steps, batch, length = (
         settled(config.train.steps),
         settled(config.train.batch_size),
         settled(config.data.sequence_length),
     )
-    micro, tables = (
-        settled(system.micro_batch_size),
-        counts[Role.EMBEDDING] + counts[Role.POSITION] + counts[Role.HEAD],
-    )
+    micro = settled(system.micro_batch_size)
     rule = "SGD" if optimizer.name == "sgd" else "AdamW"
     rates = f"{rule} at {optimizer.lr:g}, decay {optimizer.weight_decay:g}"
     if optimizer.name == "muon":
         rates = f"Muon at {optimizer.muon_lr:g}, decay {optimizer.muon_weight_decay:g}; {rates}"
+    if optimizer.router_lr not in ("auto", optimizer.lr):
+        rates += f", routers at {optimizer.router_lr:g}"
+    rates += ", times each matrix's multiplier under muP (experimental)" * model.arch.mup
     decay = f"{schedule.decay} decay over {schedule.decay_steps:,} to {schedule.min_lr_ratio:g} of the peak"
     phases = [f"warm-up over {schedule.warmup_steps:,} steps from {schedule.warmup_start:.2g}"] * bool(
         schedule.warmup_steps
@@ -100,18 +95,9 @@ def training_rows(model: "Decoder", config: Config) -> list[Row]:
     phases += [f"{schedule.plateau_steps:,} steps at the peak"] * bool(schedule.plateau_steps)
     phases += ["constant" if schedule.decay == "constant" else decay]
     return [
-        (
-            "model",
-            f"{arch.family}, {counts.total():,} parameters ({tables:,} in "
-            f"{'tied ' * arch.tie_word_embeddings}embeddings)",
-        ),
-        (
-            "",
-            f"{arch.num_hidden_layers} layers of width {arch.hidden_size}, {arch.num_attention_heads} heads "
-            f"of {arch.head_dim} "
-            f"({arch.num_key_value_heads} for keys), MLP {arch.intermediate_size}, vocabulary "
-            f"{arch.vocab_size:,}",
-        ),
+        *(("" if index else "model", line) for index, line in enumerate(describe_model(model))),
+        *[("weights", f"start from {config.model.init_from}")] * bool(config.model.init_from),
+        ("export", _export(model.arch)),
         (
             "length",
             f"{steps:,} steps of {batch:,} x {length:,} tokens, {steps * batch * length:,} in "
@@ -126,6 +112,13 @@ def training_rows(model: "Decoder", config: Config) -> list[Row]:
         ),
         ("", f"micro-batches of {micro:,}, {-(-batch // micro):,} a step; recompute {system.recompute}"),
     ]
+
+
+def _export(arch: Architecture) -> str:
+    form = stock_form(arch)
+    return (
+        f"for isotron alone: {form}" if isinstance(form, str) else f"as {STOCK[form.model_type].class_name}"
+    )
 
 
 def _taken(plan: Plan) -> list[tuple[Supply, int]]:

@@ -1,0 +1,191 @@
+"""The keys of the `model` section. A null is filled from `init_from`, the preset, the family or the width."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_serializer, model_validator
+
+from isotron.config.fields import (
+    AsNumber,
+    BelowOne,
+    Count,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Whole,
+    as_list,
+)
+
+Family = Literal["qwen3", "qwen3_moe", "qwen2", "llama", "smollm3", "starcoder2", "gpt2", "recurrent"]
+Layers = Annotated[tuple[Whole, ...], BeforeValidator(as_list)]
+
+_ORIGINAL = "original_max_position_embeddings"
+ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", _ORIGINAL, "beta_fast", "beta_slow", "attention_factor", "truncate"),
+}
+
+
+class RopeScaling(Section):
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: Annotated[Positive, Field(ge=1)] = 1.0
+    original_max_position_embeddings: Count | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    attention_factor: Positive | None = None
+    truncate: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _older_spelling(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("rope_type", given.get("type")) == given.get("type", ...):
+            return {"rope_type" if key == "type" else key: value for key, value in given.items()}
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        kind = self.rope_type
+        if foreign := sorted(self.model_fields_set - {"rope_type", *ROPE_KEYS[kind]}):
+            raise ValueError(f"model.rope_scaling: the rope_type is {kind}, which has no {foreign[0]}.")
+        if kind != "default" and "factor" not in self.model_fields_set:
+            raise ValueError(f"model.rope_scaling: the rope_type {kind} needs a factor.")
+        for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
+            if getattr(self, low) >= getattr(self, high):
+                raise ValueError(f"model.rope_scaling: {low} must be less than {high}.")
+        return self
+
+    @model_serializer
+    def own_keys(self) -> dict[str, Any]:
+        values = {key: getattr(self, key) for key in ("rope_type", *ROPE_KEYS[self.rope_type])}
+        return {key: value for key, value in values.items() if value is not None}
+
+    def extending(self, length: int | None) -> Self:
+        """With the length before scaling filled in, if it is needed and open."""
+        if _ORIGINAL not in ROPE_KEYS[self.rope_type] or self.original_max_position_embeddings:
+            return self
+        return self.model_copy(update={_ORIGINAL: length})
+
+
+class ModelConfig(Section):
+    preset: Text | None = None
+    """A named shape, or the path of a Hugging Face `config.json`. The keys below override it."""
+    init_from: Text | None = None
+    """A run, a checkpoint, a Hugging Face folder or a hub id. It gives shape, weights and tokenizer."""
+    family: Family | None = None
+    """By default the preset's, or qwen3."""
+    hidden_size: Count | None = None
+    """The width. With no preset, the shape follows the length of the run."""
+    num_hidden_layers: Count | None = None
+    """The number of blocks. A looped block counts once."""
+    num_attention_heads: Count | None = None
+    """By default, as many as give heads of 64, or of 32 in a narrow model."""
+    num_key_value_heads: Count | None = None
+    """Fewer than `num_attention_heads` gives grouped-query attention."""
+    head_dim: Count | None = None
+    """By default, width / heads."""
+    intermediate_size: Count | None = None
+    """A dense MLP's width. By default 3 x width; 4 x for gpt2 and starcoder2; 4/3 x for recurrent."""
+    vocab_size: Count | None = None
+    """By default the preset's, or else the tokenizer's."""
+    max_position_embeddings: Count | None = None
+    """The longest sequence. By default the preset's, or else `data.sequence_length`."""
+    tie_word_embeddings: bool | None = None
+    """Whether the head is the embedding matrix. True unless the preset or `mup` says otherwise."""
+    hidden_act: Literal["silu", "gelu", "gelu_new", "relu"] | None = None
+    """gelu_new is the tanh form."""
+    rms_norm_eps: Positive | None = None
+    """The norms' epsilon, also for LayerNorm."""
+    bias: bool | None = None
+    """Biases in attention, dense MLPs and LayerNorm. By default gpt2 and starcoder2 have them."""
+    attention_bias: bool | None = None
+    """Overrides `bias` for attention. qwen2 has them by default, and only on q, k and v."""
+    mlp_bias: bool | None = None
+    """Overrides `bias` for dense MLPs."""
+    dropout: BelowOne = 0.0
+    """On attention probabilities and both residual branches; in gpt2 also on the embeddings."""
+    z_loss: NonNegative = 0.0
+    """Adds this times the square of each token's log-sum-exp of logits to the loss."""
+
+    rope_theta: Annotated[Positive, Field(gt=1)] | None = None
+    """The base of the rotary angles."""
+    rope_scaling: RopeScaling | None = None
+    """As Hugging Face has it, such as `{rope_type: yarn, factor: 4}`. The type default is none."""
+    rope_interleaved: bool | None = None
+    """Rotate neighbouring features, as recurrent does, and not the two halves of a head."""
+    no_rope_layer_interval: Whole | None = None
+    """Every n-th layer has no rotary positions. 4 for smollm3; 0 is off."""
+    layers_without_rope: Layers | None = None
+    """Further such layers, counted from 0."""
+    sliding_window: Whole | None = None
+    """A token sees this many tokens, itself included. 0 is off."""
+    full_attention_layers: Layers | None = None
+    """The layers that have no window, counted from 0."""
+
+    attn_type: Literal["gqa", "mla"] | None = None
+    """Grouped-query or multi-head latent attention. mla for recurrent, otherwise gqa."""
+    kv_lora_rank: Count | None = None
+    """mla: the width of the latent for keys and values. By default width / 4."""
+    q_lora_rank: Count | None = None
+    """mla: the width of the latent for queries. By default 3/4 of the width."""
+    qk_rope_head_dim: Count | None = None
+    """mla: the rotated part of a head. By default half of width / heads."""
+    qk_nope_head_dim: Count | None = None
+    """mla: the part of a head that is not rotated. By default width / heads."""
+    v_head_dim: Count | None = None
+    """mla: the size of a head's values. By default width / heads."""
+
+    num_experts: Whole | None = None
+    """Routed experts in a block; 0 is a dense MLP. By default 8 for qwen3_moe, 64 for recurrent, else 0."""
+    num_experts_per_tok: Count | None = None
+    """How many each token picks. By default 2, or 4 for recurrent."""
+    moe_intermediate_size: Count | None = None
+    """A routed expert's width. By default the picked ones add up to 3 x width, or 1 x for recurrent."""
+    norm_topk_prob: bool | None = None
+    """Whether the picked experts' probabilities are scaled to sum to 1. By default, yes."""
+    mlp_only_layers: Layers | None = None
+    """The layers that keep a dense MLP, counted from 0."""
+    num_shared_experts: Whole | None = None
+    """Experts that every token uses. By default 2 for recurrent, else 0."""
+    shared_expert_intermediate_size: Count | None = None
+    """A shared expert's width. By default that of the picked experts together."""
+    shared_expert_gate: bool | None = None
+    """Multiply the shared experts by a learned sigmoid. By default only qwen2 does."""
+    router_bias: bool | None = None
+    """Balance by a bias on the choice of experts. By default only recurrent does."""
+    router_bias_step: NonNegative | None = None
+    """How far that bias moves after each step. By default 0.001."""
+    router_aux_loss_coef: NonNegative | None = None
+    """Balance by an auxiliary loss of this weight. By default 0.1, or 0 with `router_bias`."""
+
+    prelude_layers: Whole | None = None
+    """recurrent: dense blocks before the loop. By default 2."""
+    coda_layers: Whole | None = None
+    """recurrent: dense blocks after the loop. By default 2."""
+    max_loop_iters: Count | None = None
+    """recurrent: the loops that run when no count is given. By default the most in `loop_counts`, or 16."""
+    loop_counts: Annotated[tuple[Count, ...], BeforeValidator(as_list)] | None = None
+    """recurrent: each training step draws its number of loops from this list."""
+    loop_lora_rank: Count | None = None
+    """recurrent: the rank of the adapter that tells the loops apart. By default 16."""
+    halting: bool | None = None
+    """recurrent: each token learns how much to take from each loop. On by default."""
+    act_threshold: Share | None = None
+    """halting: a token halts when its probabilities add up to this. By default 0.99."""
+    halting_bias: Annotated[float, Field(allow_inf_nan=False), AsNumber] | None = None
+    """halting: its initial bias. By default -ln(`max_loop_iters` - 1), so that all loops start in use."""
+    ponder_cost: NonNegative | None = None
+    """halting: adds this times each token's loops and remainder to the loss. By default 0."""
+
+    init: Literal["normal", "truncated_normal"] = "normal"
+    """The truncated normal is cut at three standard deviations."""
+    initializer_range: Positive | None = None
+    """The standard deviation of initial matrices. 0.02 unless the preset says otherwise."""
+    init_output: Literal["scaled", "zero", "plain"] | None = None
+    """Output projections start divided by sqrt(2 x layers), at zero, or (recurrent, `mup`) like the rest."""
+    mup: bool | None = None
+    """Experimental: spectral muP sets the initial scales, each matrix's rate and attention's scale."""

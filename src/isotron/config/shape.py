@@ -1,0 +1,184 @@
+"""Fills the `model` section from a stored model, a preset, the family and the width, and checks it."""
+
+import json
+import math
+from typing import Any
+
+from isotron.config.families import LAYER_LISTS, parts_of, unused_keys, with_defaults
+from isotron.config.fields import either
+from isotron.config.model import ModelConfig, RopeScaling
+from isotron.config.presets import PRESETS, preset_values
+from isotron.config.schema import Config
+from isotron.config.validation import validate
+from isotron.errors import InputError
+
+# Trained weights still mean something when these change.
+_FREE_WITH_WEIGHTS = (
+    *("preset", "init_from", "max_position_embeddings", "dropout", "z_loss"),
+    *("rope_theta", "rope_scaling", "sliding_window", "full_attention_layers"),
+    *("num_experts_per_tok", "router_bias_step", "router_aux_loss_coef"),
+    *("loop_counts", "act_threshold", "halting_bias", "ponder_cost"),
+    *("init", "initializer_range", "init_output"),
+)
+
+
+def with_preset(config: Config) -> Config:
+    """Fill the open `model` keys from the preset, and check what is known of the shape."""
+    if preset := config.model.preset:
+        if config.model.init_from:
+            raise InputError(
+                "model.preset and model.init_from each give the shape. Keep one, as with model.preset=null."
+            )
+        try:
+            values = validate({"model": preset_values(preset)}).model
+        except InputError as error:
+            message = str(error)
+            raise InputError(message if "model.preset" in message else f"{preset}: {message}") from None
+        # A run must not depend on a file that may move, so only its values are kept.
+        config = _based_on(config, values).updated({"model.preset": preset if preset in PRESETS else None})
+    check_shape(config)
+    return config
+
+
+def with_stored_model(config: Config, stored: ModelConfig) -> Config:
+    """Take the shape of the model that `init_from` names, and refuse keys that its weights do not fit."""
+    name, unused = config.model.init_from, unused_keys(stored)
+    for key, value in config.model:
+        theirs = getattr(stored, key)
+        if value not in (None, theirs) and key not in _FREE_WITH_WEIGHTS and key not in unused:
+            raise InputError(
+                f"model.{key}: {json.dumps(value)} does not fit the weights of {name}, which has "
+                f"{json.dumps(theirs)}. Leave the key out, as with model.{key}=null."
+            )
+    rows, longest = stored.max_position_embeddings or 0, config.model.max_position_embeddings or 0
+    if longest > rows and not parts_of(stored).rotary:
+        raise InputError(
+            f"model.max_position_embeddings: {name} has learned {rows:,} positions, and its table cannot "
+            f"grow to {longest:,}."
+        )
+    config = _based_on(config, stored)
+    check_shape(config)
+    return config
+
+
+def whole_model(values: dict[str, Any]) -> ModelConfig:
+    """From keys that give at least the width and the depth."""
+    return with_shape(validate({"model": values}), 0, 0).model
+
+
+def _based_on(config: Config, base: ModelConfig) -> Config:
+    values, model = dict(base), config.model
+    for key in LAYER_LISTS if model.num_hidden_layers else ():
+        values[key] = values[key] and tuple(i for i in values[key] if i < (model.num_hidden_layers or 0))
+    if model.rope_scaling:
+        config = config.updated(
+            {"model.rope_scaling": model.rope_scaling.extending(base.max_position_embeddings)}
+        )
+    return _filled(config, values)
+
+
+def _filled(config: Config, values: dict[str, Any]) -> Config:
+    """Keys of parts that the result lacks stay open."""
+    new = {key: values[key] for key, value in config.model if value is None and key in values}
+    unused = unused_keys(config.model.model_copy(update=new))
+    return config.updated({f"model.{key}": value for key, value in new.items() if key not in unused})
+
+
+def with_shape(config: Config, width: int, layers: int) -> Config:
+    """Fill every open `model` key but the two that follow the tokenizer and the sequence length."""
+    model, parts, values = config.model, parts_of(config.model), with_defaults(config.model)
+    width, heads = _width_and_heads(model, width)
+    size, experts, mup = max(2, width // heads), values["num_experts"], values["mup"]
+    picks = either(model.num_experts_per_tok, min(values["num_experts_per_tok"], max(1, experts)))
+    expert_width = either(model.moe_intermediate_size, max(1, width * (1 if parts.looped else 3) // picks))
+    loops = either(model.max_loop_iters, max(values["loop_counts"], default=16))
+    derived = {
+        "family": "qwen3",
+        "hidden_size": width,
+        "num_hidden_layers": values["prelude_layers"] + 1 + values["coda_layers"] if parts.looped else layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 4 if parts.looped and heads % 4 == 0 else heads,
+        "head_dim": width // heads,
+        "intermediate_size": width * 4 // 3 if parts.looped else width * (3 if parts.gated_mlp else 4),
+        "tie_word_embeddings": not mup,
+        "attention_bias": values["bias"],
+        "mlp_bias": values["bias"],
+        "rope_scaling": RopeScaling(),
+        "kv_lora_rank": max(1, width // 4),
+        "q_lora_rank": max(1, width * 3 // 4),
+        "qk_rope_head_dim": max(2, size // 4 * 2),
+        "qk_nope_head_dim": size,
+        "v_head_dim": size,
+        "moe_intermediate_size": expert_width,
+        "shared_expert_intermediate_size": expert_width * picks,
+        "router_aux_loss_coef": 0.0 if values["router_bias"] else 0.1,
+        "max_loop_iters": loops,
+        "halting_bias": -math.log(loops - 1) if loops > 2 else 0.0,
+        "init_output": "plain" if mup else "scaled",
+    }
+    chosen = {key: value for key, value in values.items() if value is not None}
+    known = derived | chosen | {"num_experts_per_tok": picks}
+    # First without the head's size, so that heads which do not divide the width are named as the fault.
+    check_shape(_filled(config, known | {"head_dim": None}))
+    return _filled(config, known)
+
+
+def _width_and_heads(model: ModelConfig, width: int) -> tuple[int, int]:
+    heads, group = model.num_attention_heads, model.num_key_value_heads or 1
+    if model.hidden_size:
+        width = model.hidden_size
+    elif heads and not model.head_dim:
+        width = -(-width // (2 * heads)) * 2 * heads
+    elif not heads:
+        width = -(-width // (32 * group)) * 32 * group
+    best = 128 if parts_of(model).looped and width >= 2048 else 64 if width > 128 else 32
+    usual = next((size for size in (best, 32, 16, 8, 4, 2) if width % size == 0), width)
+    return width, heads or max(1, width // (model.head_dim or usual) // group) * group
+
+
+def check_shape(config: Config) -> None:
+    """Refuse a shape that cannot be built, as soon as the keys that show it are known."""
+    model, values = config.model, with_defaults(config.model)
+    if model.init_from and not model.family:
+        return  # The stored model's shape is not known yet.
+    (_check_latent if values["attn_type"] == "mla" else _check_heads)(model)
+    layers, picks, experts = model.num_hidden_layers, model.num_experts_per_tok, values["num_experts"]
+    if picks and experts and picks > experts:
+        raise InputError(f"model.num_experts_per_tok: {picks} is more than model.num_experts ({experts}).")
+    if parts_of(model).looped and layers not in (None, values["prelude_layers"] + 1 + values["coda_layers"]):
+        raise InputError(
+            f"model.num_hidden_layers: {layers} is not model.prelude_layers + 1 + model.coda_layers "
+            f"({values['prelude_layers']} + 1 + {values['coda_layers']}). In the recurrent family, set those "
+            "two and leave this key out."
+        )
+    for key in LAYER_LISTS:
+        if layers and (last := max(getattr(model, key) or [0])) >= layers:
+            raise InputError(f"model.{key}: there is no layer {last}. They count from 0 to {layers - 1}.")
+    length, longest = config.data.sequence_length, model.max_position_embeddings
+    if isinstance(length, int) and longest and length > longest:
+        raise InputError(
+            f"data.sequence_length: {length} is more than model.max_position_embeddings ({longest})."
+        )
+
+
+def _check_heads(model: ModelConfig) -> None:
+    width, heads, kv_heads = model.hidden_size, model.num_attention_heads, model.num_key_value_heads
+    if heads and kv_heads and heads % kv_heads:
+        raise InputError(
+            f"model.num_key_value_heads: {kv_heads} does not divide model.num_attention_heads ({heads})."
+        )
+    if width and heads and not model.head_dim and width % heads:
+        raise InputError(
+            f"model.num_attention_heads: {heads} does not divide model.hidden_size ({width}). "
+            "Change one, or set model.head_dim."
+        )
+    size = model.head_dim or (width // heads if width and heads else 0)
+    if size % 2 and parts_of(model).rotary:
+        raise InputError(f"model.head_dim: rotary positions need an even head size, but it is {size}.")
+
+
+def _check_latent(model: ModelConfig) -> None:
+    if not parts_of(model).rotary:
+        raise InputError(f"model.attn_type: mla needs rotary positions, which {model.family} does not have.")
+    if (size := model.qk_rope_head_dim or 0) % 2:
+        raise InputError(f"model.qk_rope_head_dim: rotary positions need an even size, but it is {size}.")

@@ -1,0 +1,1 @@
+"""Weights in and out: runs, Hugging Face folders and GGUF files. Finding a model needs no torch."""

@@ -1,0 +1,91 @@
+"""An export's model card: what the model is, how it was trained, and how to load it."""
+
+import re
+from importlib.metadata import version
+from pathlib import PurePath
+
+from isotron.config import Config, settled
+from isotron.config.hugging_face import STOCK
+from isotron.errors import printable
+from isotron.interop.stored import StoredModel
+from isotron.model import Decoder
+from isotron.model.cost import describe_model
+
+_WITH_TRANSFORMERS = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(path)
+tokenizer = AutoTokenizer.from_pretrained(path)
+ids = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=50)
+print(tokenizer.decode(ids[0]))"""
+_WITH_ISOTRON = """\
+import isotron
+
+print(isotron.generate(isotron.load_model(path), "The", tokens=50))"""
+
+
+def model_card(
+    title: str, stored: StoredModel, model: Decoder, model_type: str, obstacle: str | None, dtype: str
+) -> str:
+    """`obstacle` is why the model has no stock architecture, if it has none."""
+    facts = {
+        "Model": "; ".join(describe_model(model)),
+        "Context": f"{stored.context:,} tokens",
+        "Weights": dtype,
+    }
+    if checkpoint := stored.checkpoint:
+        manifest = checkpoint.manifest
+        facts |= _training(checkpoint.config, manifest.step, manifest.tokens_seen)
+        facts |= {"Validation loss": f"{manifest.val_loss:.4f}"} if manifest.val_loss is not None else {}
+        facts["Hardware"] = f"{_literal(manifest.hardware)}, {checkpoint.config.system.precision}"
+    else:
+        facts["Converted from"] = _named(stored.name)
+    kind = (
+        f"transformers cannot load this model, since {obstacle}. isotron loads it."
+        if obstacle
+        else f"It is a `{STOCK[model_type].class_name}`, for transformers 4 or 5."
+    )
+    lines = [
+        "---",
+        f"library_name: {'isotron' if obstacle else 'transformers'}",
+        "pipeline_tag: text-generation",
+        "tags: [isotron]",
+        "---",
+        f"\n# {_literal(title)}\n",
+        f"A language model, exported by isotron {version('isotron')}. {kind}\n",
+        "| Fact | Value |\n|---|---|",
+        *(f"| {name} | {value} |" for name, value in facts.items()),
+        '\n```python\npath = "."  # This folder.\n',
+        _WITH_ISOTRON if obstacle else _WITH_TRANSFORMERS,
+        "```\n",
+    ]
+    return "\n".join(lines)
+
+
+def _training(config: Config, step: int, tokens: int) -> dict[str, str]:
+    optimizer, batch = config.optimizer, settled(config.train.batch_size)
+    sources = dict.fromkeys(_named(source.path) for stage in config.data.timeline() for source in stage.train)
+    muon = f"Muon at {optimizer.muon_lr:g}, and AdamW" if optimizer.name == "muon" else optimizer.name
+    return {
+        "Started from": _named(config.model.init_from) if config.model.init_from else "random weights",
+        "Data": ", ".join(sources),
+        "Tokenizer": _named(config.tokenizer.name),
+        "Trained": f"{tokens:,} tokens; step {step:,} of {config.train.steps:,}",
+        "Batch": f"{batch:,} x {config.data.sequence_length:,} tokens",
+        "Optimizer": f"{muon} at {optimizer.lr:g}; {config.schedule.decay} schedule",
+        "Seed": str(config.run.seed),
+    }
+
+
+def _named(location: str) -> str:
+    """A card is published, so it has no folder of the user's, and no password or signature of a URL."""
+    path = PurePath(location)
+    shown = path.name if path.is_absolute() else re.sub(r"(?<=://)[^/@]*@|\?[^/]*=.*", "", location)
+    return _literal(shown)
+
+
+def _literal(text: str) -> str:
+    """As code, so that Markdown shows it and does not obey it."""
+    text = re.sub(r"[\t\n]", " ", printable(text)).replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -1,0 +1,87 @@
+"""An export's check of itself: the same tokens through the model and through what was written."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotron.config import Architecture
+from isotron.data import Tokenizer
+from isotron.errors import IsotronError, notice
+from isotron.model import Decoder
+
+_TOKENS = 96
+_TOLERANCE = 1e-3
+"""As a share of the largest logit. Another order of fp32 sums stays a hundred times below it."""
+_TEXTS = ("Hello, world! It's 2048.\n\n    def f(x):\n\treturn x  # café 語", "the end of the story")
+
+
+class Probe:
+    def __init__(self, arch: Architecture, context: int) -> None:
+        generator = torch.Generator().manual_seed(0)
+        self.ids = torch.randint(arch.vocab_size, (1, min(context, _TOKENS)), generator=generator)
+        self.may_flip = arch.num_experts > 0 or arch.halting
+
+    @torch.no_grad()
+    def logits(self, model: Decoder) -> Tensor:
+        return model.logits(model.hidden_states(self.ids))[0]
+
+    def compare(self, found: Tensor, expected: Tensor, what: str) -> float:
+        """Returns the largest difference. A near tie between experts may change a few positions."""
+        gaps = (found - expected).abs().amax(1)
+        gap = gaps.median() if self.may_flip else gaps.max()
+        if not (gap <= _TOLERANCE * expected.abs().max() and gaps.isfinite().all()):
+            raise IsotronError(
+                f"The export failed its check, and nothing is written: {what} gives logits that differ from "
+                f"the model's by up to {gaps.max():.3g}."
+            )
+        return float(gaps.max())
+
+
+def check_in_transformers(
+    folder: Path, probe: Probe, expected: Tensor, tokenizer: Tokenizer | None
+) -> dict[str, float]:
+    """The largest difference under transformers' version, or nothing if it is not there to ask."""
+    if not find_spec("transformers"):
+        return {}
+    try:
+        with _quiet_transformers() as transformers, torch.no_grad():
+            name = f"transformers {transformers.__version__}"
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            if "moe" in model.config.model_type and hasattr(model, "set_experts_implementation"):
+                model.set_experts_implementation("eager")  # Its default takes only aligned sizes.
+            found = model(probe.ids).logits[0]
+            theirs = transformers.AutoTokenizer.from_pretrained(folder) if tokenizer else None
+    except Exception as error:  # Any version may be installed, and each fails in its own way.
+        notice(f"The installed transformers could not check the export: {str(error).splitlines()[:1]}")
+        return {}
+    for text in _TEXTS if tokenizer and theirs is not None else ():
+        assert tokenizer and theirs is not None
+        known = "".join(filter(tokenizer.can_spell, text))
+        if theirs(known).input_ids != tokenizer.encode_prompt(known):
+            notice(
+                f"AutoTokenizer of {name} replaces this model's tokenizer with its architecture's own, and "
+                "gives other ids. Load it with PreTrainedTokenizerFast.from_pretrained."
+            )
+            break
+    return {name: probe.compare(found, expected, name)}
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[Any]:
+    import transformers
+
+    logging: Any = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

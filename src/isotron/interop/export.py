@@ -1,0 +1,145 @@
+"""Exports a model. The result appears under its name only after it has been loaded and compared."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from isotron import atomic
+from isotron.config import Architecture
+from isotron.config.hugging_face import OWN_TYPE
+from isotron.config.loading import user_path
+from isotron.config.stock import stock_form
+from isotron.data import Tokenizer
+from isotron.errors import InputError, IsotronError, notice, suggestion
+from isotron.interop.card import model_card
+from isotron.interop.checking import Probe, check_in_transformers
+from isotron.interop.conversion import converted
+from isotron.interop.reading import load_decoder
+from isotron.interop.stored import StoredModel, find_model
+from isotron.interop.writing import write_folder
+from isotron.model import Decoder
+from isotron.model.decoder import DTYPES
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    architecture: str
+    """Hugging Face's `model_type` or llama.cpp's name. It is `isotron` if only isotron loads the model."""
+    rounding: float
+    """The most that storing in 16 bits moves a logit of the check."""
+    differences: dict[str, float] = field(default_factory=dict)
+    """The largest difference in a logit after loading the result, by what loaded it."""
+
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    dtype: str = "fp32",
+    best: bool = False,
+    tokenizer: str | None = None,
+) -> Exported:
+    """`format` is hf or gguf, and by default follows `out`'s name. `tokenizer` serves a model without one."""
+    path = user_path(out)
+    format = format or ("gguf" if path.suffix == ".gguf" else "hf")
+    for option, value, known in (("format", format, ("hf", "gguf")), ("dtype", dtype, tuple(DTYPES))):
+        if value not in known:
+            raise InputError(
+                f"The {option} {value} is not one of {', '.join(known)}.{suggestion(value, known)}"
+            )
+    if format == "gguf" and path.is_dir():
+        path /= "model.gguf"
+    _check_destination(path)
+    stored = find_model(model, best)
+    vocabulary = stored.tokenizer(tokenizer)
+    try:
+        return (_as_gguf if format == "gguf" else _as_folder)(stored, vocabulary, path, dtype)
+    except OSError as error:
+        raise IsotronError(f"{path} could not be written: {error.strerror or error}.") from None
+
+
+def _check_destination(path: Path) -> None:
+    if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(
+            f"{path} exists, and an export writes over nothing. Remove it, or name another place."
+        )
+    nearest = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{path} cannot be made, since {nearest} is not a folder that can be written.")
+
+
+def _as_folder(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype: str) -> Exported:
+    arch = Architecture.of(stored.model)
+    if isinstance(form := stock_form(arch), str):
+        keys = stored.model.model_dump(mode="json", exclude_none=True, exclude={"preset", "init_from"})
+        settings, obstacle = {"model_type": OWN_TYPE, "model": keys}, form
+    else:
+        settings, obstacle, arch = form.stored, None, form.arch
+    probe, model_type = Probe(arch, stored.context), str(settings["model_type"])
+    model, expected, rounding = _prepared(stored, arch, probe, dtype)
+    with atomic.new_folder(path.resolve()) as folder:
+        write_folder(folder, model, settings, stored, tokenizer, DTYPES[dtype])
+        card = model_card(path.resolve().name, stored, model, model_type, obstacle, dtype)
+        (folder / "README.md").write_text(card, "utf-8")
+        del model
+        found = probe.logits(load_decoder(find_model(folder), _CPU))
+        differences = {"isotron": probe.compare(found, expected, "the written model")}
+        if not obstacle:
+            differences |= check_in_transformers(folder, probe, expected, tokenizer)
+    if obstacle:
+        notice(f"Only isotron loads this export. transformers has no architecture for it: {obstacle}.")
+    if model_type == "qwen2_moe" and arch.head_dim * arch.num_attention_heads != arch.hidden_size:
+        notice("This export needs transformers 5. Version 4's Qwen2-MoE has no head size of its own.")
+    if not tokenizer:
+        notice(f"{stored.name} has no tokenizer, so the export has none. --tokenizer can name one.")
+    return Exported(path, model_type, rounding, differences)
+
+
+def _as_gguf(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype: str) -> Exported:
+    try:
+        from isotron.interop import gguf_model, gguf_vocabulary
+    except ModuleNotFoundError:
+        raise InputError("Writing GGUF needs the gguf package. Run: pip install 'isotron[gguf]'") from None
+    if not tokenizer:
+        raise InputError(
+            f"A GGUF file needs a tokenizer, and {stored.name} has none. Name one with --tokenizer."
+        )
+    name, arch = gguf_model.gguf_form(Architecture.of(stored.model))
+    vocabulary = gguf_vocabulary.describe(tokenizer, arch.vocab_size, stored.stop_ids(tokenizer))
+    probe = Probe(arch, stored.context)
+    model, expected, rounding = _prepared(stored, arch, probe, dtype, gguf_model.is_rounded)
+    with atomic.new_file(path) as file:
+        gguf_model.write(file, name, model, vocabulary, DTYPES[dtype], path.stem)
+        gguf_model.read_back(file, model)
+        difference = probe.compare(probe.logits(model), expected, "the written file")
+    return Exported(path, name, rounding, {"isotron": difference})
+
+
+def _prepared(
+    stored: StoredModel,
+    arch: Architecture,
+    probe: Probe,
+    dtype: str,
+    is_rounded: Callable[[str, Tensor], bool] = lambda name, tensor: True,
+) -> tuple[Decoder, Tensor, float]:
+    """The model as it will be stored, its logits, and how far rounding has moved them."""
+    model = load_decoder(stored, _CPU)
+    exact = probe.logits(model)
+    if arch != model.arch:
+        model = converted(model, arch)
+        probe.compare(probe.logits(model), exact, "the model in its exported form")
+    if dtype == "fp32":
+        return model, exact, 0.0
+    for name, tensor in model.state_dict().items():
+        if is_rounded(name, tensor) and not tensor.copy_(tensor.to(DTYPES[dtype])).isfinite().all():
+            raise InputError(f"{name} has values that are too large for {dtype}. Use bf16 or fp32.")
+    rounded = probe.logits(model)
+    return model, rounded, float((rounded - exact).abs().max())

@@ -1,0 +1,118 @@
+"""Fills a decoder from a checkpoint or from Hugging Face's safetensors, strictly and a tensor at a time."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from isotron.checkpoint import Checkpoint
+from isotron.checkpoint.tensors import read_tensors
+from isotron.config import Architecture
+from isotron.errors import InputError, some
+from isotron.interop.layout import DERIVED, HEAD, links, prefix
+from isotron.interop.stored import StoredModel
+from isotron.model import Decoder, parameter_roles
+from isotron.roles import Role
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+
+    def read(self) -> Tensor:
+        """The file is mapped anew, so that the pages of one tensor leave memory before the next is read."""
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.key)
+
+
+@torch.no_grad()
+def load_weights(model: Decoder, stored: StoredModel) -> None:
+    """The model's learned positions may be fewer than the stored ones."""
+    if stored.checkpoint:
+        return load_checkpoint(model, stored.checkpoint)
+    entries, table = _matched(stored), model.embed_positions
+    for name, link in links(model, stored.settings["model_type"], _is_stacked(entries)).items():
+        tensor = entries[name].read()
+        if table is not None and link.pieces[0].data_ptr() == table.weight.data_ptr():
+            tensor = tensor[: len(table.weight)]
+        link.fill(tensor)
+        if not all(piece.sum(dtype=torch.float32).isfinite() for piece in link.pieces):
+            raise InputError(f"{stored.name} holds numbers that are not finite, in {name}.")
+    for router in model.routers().values():
+        router.load.fill_(1)
+    return None
+
+
+def load_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
+    tables = [name for name, role in parameter_roles(model).items() if role == Role.POSITION]
+    if unmatched := read_tensors(checkpoint.folder / "model", model.state_dict(), tables):
+        raise InputError(
+            f"{checkpoint.folder} and this config's model do not both have {some(sorted(unmatched))}."
+        )
+
+
+def load_decoder(stored: StoredModel, device: torch.device, precision: str = "fp32") -> Decoder:
+    check_weights(stored)
+    model = Decoder(Architecture.of(stored.model), precision).to_empty(device=device)
+    load_weights(model, stored)
+    return model.train(False)
+
+
+def check_weights(stored: StoredModel) -> None:
+    """That the files hold the tensors that the config calls for, by their headers. It downloads them."""
+    if not stored.checkpoint:
+        _matched(stored)
+
+
+def _is_stacked(entries: dict[str, _Entry]) -> bool:
+    return any(name.endswith("experts.gate_up_proj") for name in entries)
+
+
+def _matched(stored: StoredModel) -> dict[str, _Entry]:
+    model_type, model = stored.settings["model_type"], Decoder(Architecture.of(stored.model))
+    entries = _entries(stored.weight_files(), prefix(model_type))
+    expected = links(model, model_type, _is_stacked(entries))
+    if model.lm_head is None and (head := entries.pop(HEAD, None)):
+        embedding = entries.setdefault(next(iter(expected)), head)
+        if embedding is not head and not torch.equal(embedding.read().float(), head.read().float()):
+            raise InputError(
+                f"{stored.name} ties its embeddings, but holds an {HEAD} that differs from them. If that is "
+                "its head, set tie_word_embeddings to false in its config.json."
+            )
+    if missing := [name for name in expected if name not in entries]:
+        raise InputError(f"{stored.name} lacks {some(missing)}, which its config.json calls for.")
+    if spare := [entry.key for name, entry in entries.items() if name not in expected]:
+        raise InputError(f"{stored.name} holds {some(spare)}, for which its config.json has no place.")
+    for name, link in expected.items():
+        if entries[name].shape != link.shape:
+            raise InputError(
+                f"{stored.name} holds {name} in the shape {entries[name].shape}, and its config.json calls "
+                f"for {link.shape}."
+            )
+    return entries
+
+
+def _entries(paths: list[Path], start: str) -> dict[str, _Entry]:
+    """A model that was saved without its head has names without `start`."""
+    entries: dict[str, _Entry] = {}
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                for key in (key for key in file.keys() if not DERIVED.fullmatch(key)):  # noqa: SIM118
+                    header, name = file.get_slice(key), key if key.startswith((start, HEAD)) else start + key
+                    if header.get_dtype() not in _FLOATS:
+                        raise InputError(f"{path} holds {key} as {header.get_dtype()}, which is not read.")
+                    if name in entries:
+                        raise InputError(f"{path} holds {key}, and so does {entries[name].path.name}.")
+                    entries[name] = _Entry(path, key, tuple(header.get_shape()))
+        except (SafetensorError, OSError) as error:
+            raise InputError(
+                f"{path} is not a whole safetensors file ({error}). Copy or download it again."
+            ) from None
+    return entries

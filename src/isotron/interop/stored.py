@@ -1,0 +1,181 @@
+"""Finds the model that a user names: a run, a checkpoint, a Hugging Face folder or a hub id."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from isotron.checkpoint import Checkpoint, find_checkpoint
+from isotron.config import Config, settled
+from isotron.config.derive import with_vocabulary
+from isotron.config.hugging_face import CONFIG, OWN_TYPE, from_hugging_face, read_json
+from isotron.config.loading import is_run_folder, user_path
+from isotron.config.model import ModelConfig
+from isotron.config.schema import TokenizerConfig
+from isotron.config.shape import whole_model
+from isotron.data import Tokenizer
+from isotron.data.tokenizer import DEFINITION, FILES
+from isotron.data.vocabulary import LEARNED, SHORT_NAMES, fixed_tokenizer
+from isotron.errors import InputError, log, suggestion
+
+WEIGHTS, INDEX, GENERATION = "model.safetensors", "model.safetensors.index.json", "generation_config.json"
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str
+    """An absolute path or a hub id."""
+    folder: Path
+    model: ModelConfig
+    """Resolved."""
+    context: int
+    """The most tokens that it has learned to see at once."""
+    checkpoint: Checkpoint | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Its `config.json`, if it is not a checkpoint."""
+    on_hub: bool = False
+
+    def file(self, name: str) -> Path | None:
+        """From the hub, it is downloaded now, at the commit that the config came from."""
+        if self.on_hub:
+            return _download(self.name, name, self.folder.name)
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def weight_files(self) -> list[Path]:
+        if quantised := self.settings.get("quantization_config"):
+            method = quantised.get("quant_method", "") if isinstance(quantised, dict) else ""
+            raise InputError(f"{self.name} is quantised ({method}). Use the model that it was made from.")
+        if single := self.file(WEIGHTS):
+            return [single]
+        if not (index := self.file(INDEX)):
+            raise InputError(
+                f"{self.name} has neither {WEIGHTS} nor {INDEX}. Pickled weights are not read; "
+                "transformers' save_pretrained writes them as safetensors."
+            )
+        shards = _json(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(
+            isinstance(name, str) and name == Path(name).name for name in shards.values()
+        ):
+            raise InputError(f"{index} cannot be used: its weight_map must name files of the same folder.")
+        found = {name: self.file(name) for name in sorted(set(shards.values()))}
+        if missing := [name for name, path in found.items() if path is None]:
+            raise InputError(f"{self.name} lacks {missing[0]}, which {INDEX} names.")
+        return list(filter(None, found.values()))
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.folder / "tokenizer" if self.checkpoint else self.folder
+
+    def tokenizer(self, name: str | None = None, separator: str | None = "auto") -> Tokenizer | None:
+        """Its own. `name` serves a model that has none."""
+        if not (self.tokenizer_folder.is_dir() if self.checkpoint else self.file(DEFINITION)):
+            if name in LEARNED:
+                raise InputError(
+                    f"A new {name} tokenizer would not match the model's ids. Name the one that made them."
+                )
+            tokenizer = fixed_tokenizer(TokenizerConfig(name=name, separator=separator)) if name else None
+        elif name:
+            raise InputError(f"{self.name} has a tokenizer of its own, which {name} cannot replace.")
+        else:
+            for file in FILES[1:] if self.on_hub else ():
+                self.file(file)
+            tokenizer = self._own_tokenizer(separator)
+        if tokenizer:
+            with_vocabulary(Config(model=self.model), tokenizer.size)
+        return tokenizer
+
+    def _own_tokenizer(self, separator: str | None) -> Tokenizer:
+        if separator == "auto" and self.checkpoint:
+            separator = self.checkpoint.config.tokenizer.separator
+        elif separator == "auto":
+            separator = (self.settings.get(OWN_TYPE) or {}).get("separator", "auto")
+        try:
+            return Tokenizer.load(self.tokenizer_folder, separator)
+        except InputError:
+            if separator != "auto":
+                raise
+        return Tokenizer.load(self.tokenizer_folder, next(map(str, self.stop_ids(None)), None))
+
+    def generation_settings(self) -> dict[str, Any]:
+        path = None if self.checkpoint else self.file(GENERATION)
+        return _json(path) if path else {}
+
+    def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
+        """The ids that end a text."""
+        stated = self.generation_settings().get("eos_token_id", self.settings.get("eos_token_id"))
+        ids = stated if isinstance(stated, list) else [stated]
+        if tokenizer and stated is None:
+            ids = [tokenizer.separator_id, tokenizer.special_id("eos_token")]
+        elif self.checkpoint and (self.checkpoint.config.tokenizer.separator or "").isdecimal():
+            ids = [int(settled(self.checkpoint.config.tokenizer.separator))]
+        size: int = settled(self.model.vocab_size)
+        return list(dict.fromkeys(token for token in ids if isinstance(token, int) and 0 <= token < size))
+
+
+def canonical_name(name: str) -> str:
+    """The same from any folder."""
+    path = user_path(name)
+    return str(path.absolute()) if os.path.lexists(path) else SHORT_NAMES.get(name, name)
+
+
+def find_model(name: str | os.PathLike[str], best: bool = False) -> StoredModel:
+    """A run means its newest checkpoint, or its best. Of a hub model, only the config is fetched yet."""
+    given = os.fspath(name)
+    path, name = user_path(given), canonical_name(given)
+    if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for a name that is too long.
+        advice = "isotron writes GGUF and does not read it" if path.suffix == ".gguf" else "Give its folder"
+        raise InputError(f"{given} is a file, not a model's folder. {advice}.")
+    if on_hub := not os.path.lexists(path):
+        hub_id = re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name)
+        if not hub_id or (given == name and path.parent.is_dir()):
+            raise InputError(
+                f"{given} does not exist. Give a run folder, one of its checkpoints, a Hugging Face folder "
+                f"or a hub id.{suggestion(given, SHORT_NAMES)}"
+            )
+    elif is_run_folder(path) or not (path / CONFIG).is_file():
+        checkpoint = find_checkpoint(path, best)
+        run = checkpoint.config
+        context = run.model.max_position_embeddings if run.model.init_from else run.data.sequence_length
+        return StoredModel(name, checkpoint.folder.absolute(), run.model, settled(context), checkpoint)
+    if best:
+        raise InputError(f"{given} is one model and not a run, so it has no best checkpoint.")
+    return _hugging_face_model(name, on_hub)
+
+
+def _hugging_face_model(name: str, on_hub: bool) -> StoredModel:
+    config: Path = settled(_download(name, CONFIG)) if on_hub else Path(name, CONFIG)
+    settings = _json(config)
+    try:
+        model = whole_model(from_hugging_face(settings))
+    except (ValueError, InputError) as error:
+        raise InputError(f"{name}/{CONFIG} cannot be used: {str(error).rstrip('.')}.") from None
+    context = (settings.get(OWN_TYPE) or {}).get("context")
+    context = context if isinstance(context, int) and context > 0 else model.max_position_embeddings
+    return StoredModel(name, config.parent, model, settled(context), None, settings, on_hub)
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return read_json(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be used: {error}.") from None
+
+
+def _download(repository: str, file: str, commit: str | None = None) -> Path | None:
+    import huggingface_hub as hub
+
+    try:
+        if file.endswith(".safetensors") and not hub.try_to_load_from_cache(
+            repository, file, revision=commit
+        ):
+            log.info("Fetching %s of %s", file, repository)
+        return Path(hub.hf_hub_download(repository, file, revision=commit))
+    except (OSError, ValueError, hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
+        # Without a network, a file that is not in the cache may be one that the model never had.
+        if commit and isinstance(error, hub.errors.EntryNotFoundError):
+            return None
+        raise InputError(
+            f"{repository} is not a folder, and the hub gave no {file} for it ({type(error).__name__}). "
+            "Check the name and the network; a gated model needs `hf auth login`."
+        ) from None

@@ -1,0 +1,68 @@
+"""What `model.init_from` gives a config: the model's shape and its tokenizer. Nothing here needs torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+
+from isotron.config import Config
+from isotron.config.families import parts_of
+from isotron.config.shape import with_stored_model
+from isotron.data import Tokenizer
+from isotron.data.vocabulary import LEARNED, fixed_tokenizer
+from isotron.errors import InputError, notice
+from isotron.interop.stored import StoredModel, canonical_name, find_model
+
+
+@contextmanager
+def naming_init_from() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if str(error).startswith(("model.", "tokenizer.")):
+            raise
+        raise InputError(f"model.init_from: {error}") from None
+
+
+def with_start(config: Config) -> tuple[Config, StoredModel | None]:
+    if not config.model.init_from:
+        return config, None
+    with naming_init_from():
+        stored = find_model(config.model.init_from)
+    config = with_stored_model(config, stored.model)
+    rows, length = config.model.max_position_embeddings, config.data.sequence_length
+    whole = rows == stored.model.max_position_embeddings and not parts_of(stored.model).rotary
+    if whole and isinstance(length, int) and length != rows:
+        notice(
+            f"The position table keeps its {rows:,} rows. model.max_position_embeddings={length} crops it."
+        )
+    return config.updated({"model.init_from": stored.name}), stored
+
+
+def with_start_tokenizer(config: Config, stored: StoredModel) -> tuple[Config, Tokenizer | None]:
+    settings = config.tokenizer
+    if settings.name in LEARNED:
+        raise InputError(
+            f"tokenizer.name: a new {settings.name} tokenizer would not match the ids that {stored.name} has "
+            "learned. Set tokenizer.name=auto to use the model's own."
+        )
+    with naming_init_from():
+        own = stored.tokenizer(None, settings.separator if settings.name == "auto" else "auto")
+    if settings.name == "auto":
+        name = stored.name if stored.on_hub else str(stored.tokenizer_folder.absolute())
+        return config.updated({"tokenizer.name": name}) if own else config, own
+    named = fixed_tokenizer(settings)
+    if own and not own.vocabulary.items() <= named.vocabulary.items():
+        notice(
+            f"tokenizer.name: {settings.name} gives some ids another meaning than {stored.name} has learned."
+        )
+    return config, named
+
+
+def as_at_the_start(config: Config, stored: Config) -> Config:
+    """A resume reads nothing from `init_from`, which may since have moved with its project, or gone."""
+    given, before = config.model.init_from, stored.model.init_from
+    if not (given and before):
+        return config
+    parts = PurePath(given).parts
+    same = canonical_name(given) == before or PurePath(before).parts[-len(parts) :] == parts
+    return config.updated({"model.init_from": before if same else canonical_name(given)})

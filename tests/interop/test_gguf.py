@@ -1,0 +1,154 @@
+"""GGUF files in real llama.cpp, where it is installed."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+import tokenizers
+import torch
+
+import isotron
+from isotron.data.vocabulary import QWEN_PATTERN
+from tests.support import LOOPED, cli, documents, hub_tokenizer, settings, train
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
+TEXT = 'Story 12-345: the naïve owl, "said" a fox;\tand so on.\nThe end.'
+HARDER = f"{TEXT}\n\n    def f(x):  # It's 語 😀 I'LL\r\n\treturn x**2   \n"
+
+
+def llama_cpp(program, path, text, *options):
+    Path("prompt").write_bytes(text.encode())
+    command = [f"llama-{program}", "--model", path, "--no-escape", *map(str, options)]
+    command += ["--binary-file" if program == "completion" else "--file", "prompt"]
+    result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
+    return result.stdout.decode(errors="replace")
+
+
+def their_ids(path, text):
+    return json.loads(llama_cpp("tokenize", path, text, "--ids", "--log-disable"))
+
+
+def their_text(path, prompt, tokens):
+    """Greedy, with keys and values in fp32 as ours are."""
+    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", 1]
+    plain = ["--no-display-prompt", "--no-conversation", "--no-warmup"]
+    text = llama_cpp("completion", path, prompt, "--temp", 0, "--predict", tokens, *exact, *plain)
+    return text.removesuffix("\n\n").removesuffix(" [end of text]\n")
+
+
+@needs_llama_cpp
+def test_the_demos_model_gives_the_same_ids_and_greedy_text():
+    """The demo's recipe, on a part of its data and for fewer steps."""
+    shorter = ["train.steps=60", "schedule.plateau_steps=20", "sample.every=0", "eval.sequences=8"]
+    part = "data.train={path: python-stdlib, fraction: 0.1}"
+    run = isotron.train(isotron.load_config("demo", [*shorter, part, "run.dir=run"])).run_dir
+    assert cli("export", run, "demo.gguf", "--format", "gguf").code == 0
+    model, source = isotron.load_model(run, device="cpu"), Path(json.__file__).read_text() + HARDER
+    assert their_ids("demo.gguf", source) == model.tokenizer.encode(source)
+    for prompt in ("    def __init__(self,", "import os\n", "class A"):
+        assert their_text("demo.gguf", prompt, 40) == isotron.generate(
+            model, prompt, tokens=40, temperature=0
+        )
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("keys", "scaling", "tokenizer"),
+    [
+        ("family=llama bias=true head_dim=24 tie_word_embeddings=false", "llama3", "bpe"),
+        ("family=llama rope_interleaved=true", "linear", "chars"),
+        ("family=smollm3 num_hidden_layers=4", None, "bpe"),
+        ("family=qwen2", "yarn", "bpe"),
+        ("family=qwen3 head_dim=24 rope_interleaved=true vocab_size=301", None, "bytes"),
+        ("family=qwen3_moe", None, "bpe"),
+        ("family=qwen2 num_experts=4 num_shared_experts=1 norm_topk_prob=false", None, "bpe"),
+    ],
+)
+def test_each_family_and_tokenizer_gives_the_same_ids_and_greedy_text(keys, scaling, tokenizer, tiny):
+    # Large weights make the text depend on every part of the model.
+    keys = settings(f"{keys} num_key_value_heads=1 initializer_range=0.3 init_output=plain")
+    original = ", original_max_position_embeddings: 32" * (scaling != "linear")
+    keys += [f"model.rope_scaling={{rope_type: {scaling}, factor: 4{original}}}"] * bool(scaling)
+    train(*tiny, *keys, f"tokenizer.name={tokenizer}", "data.sequence_length=128", "train.steps=25")
+    isotron.export("run", "model.gguf")
+    model, text = isotron.load_model("run", device="cpu"), TEXT if tokenizer == "chars" else HARDER
+    assert their_ids("model.gguf", text) == model.tokenizer.encode(text)
+    expected = isotron.generate(model, TEXT[:40], tokens=40, temperature=0)
+    assert len(set(expected)) > 5
+    assert their_text("model.gguf", TEXT[:40], 40).rstrip("\ufffd") == expected
+
+
+def llama_2_style():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    backend.train_from_iterator(
+        documents(), tokenizers.trainers.BpeTrainer(vocab_size=150, show_progress=False)
+    )
+    trained = json.loads(backend.to_str())["model"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *trained["vocab"]]
+    vocabulary, merges = {token: i for i, token in enumerate(tokens)}, list(map(tuple, trained["merges"]))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True)
+    )
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    backend.normalizer = tokenizers.normalizers.Sequence(steps)
+    backend.add_special_tokens(tokens[:3])
+    backend.save("tokenizer.json")
+    return "tokenizer.json"
+
+
+def llama_3_style():
+    backend, splitters = (
+        tokenizers.Tokenizer.from_file(hub_tokenizer("openai-community/gpt2")),
+        tokenizers.pre_tokenizers,
+    )
+    words = splitters.Split(tokenizers.Regex(QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), "isolated")
+    backend.pre_tokenizer = splitters.Sequence([words, splitters.ByteLevel(False, use_regex=False)])
+    backend.save("tokenizer.json")
+    return "tokenizer.json"
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    "make", [llama_2_style, llama_3_style, lambda: hub_tokenizer("HuggingFaceTB/SmolLM2-135M")]
+)
+def test_other_peoples_tokenizers_give_the_same_ids(make, tiny):
+    train(*tiny, f"tokenizer.name={make()}", "train.steps=1", "data.val=false")
+    isotron.export("run", "model.gguf", dtype="fp16")
+    assert their_ids("model.gguf", HARDER) == isotron.load_model("run").tokenizer.encode_prompt(HARDER)
+
+
+def test_matrices_take_the_dtype_and_vectors_stay_fp32(tiny):
+    train(*tiny, "model.family=qwen3_moe", "train.steps=2")
+    Path("out").mkdir()
+    result = isotron.export("run", "out", format="gguf", dtype="bf16")
+    written = {tensor.name: tensor for tensor in gguf.GGUFReader(result.path).tensors}
+    kinds = [
+        written[f"blk.1.{name}.weight"].tensor_type.name
+        for name in ("ffn_up_exps", "ffn_gate_inp", "attn_norm")
+    ]
+    assert kinds == ["BF16", "F32", "F32"]
+    found = gguf.dequantize(written["token_embd.weight"].data, gguf.GGMLQuantizationType.BF16)
+    assert torch.equal(
+        torch.tensor(found), isotron.load_model("run", device="cpu").decoder.head.bfloat16().float()
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["model.family=gpt2"], "it is a gpt2"),
+        (LOOPED, "recurrent depth"),
+        (["model.sliding_window=4"], "model.sliding_window"),
+        (settings("family=qwen3_moe norm_topk_prob=false"), "model.norm_topk_prob"),
+    ],
+)
+def test_what_llama_cpp_would_compute_otherwise_is_refused(overrides, words, tiny):
+    train(*tiny, *overrides, "train.steps=1")
+    result = cli("export", "run", "model.gguf")
+    assert (result.code, words in result.err) == (2, True)
+    assert not Path("model.gguf").exists()

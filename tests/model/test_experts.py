@@ -1,0 +1,95 @@
+import copy
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from isotron.model import grouped
+from isotron.model.ledger import Ledger
+from tests.support import decoder, gradients, lively, relative_error, settings
+
+MOE = "family=qwen3_moe num_experts=5 moe_intermediate_size=24"
+
+
+def swiglu(x, gate, up, down):
+    return down @ (F.silu(gate @ x) * (up @ x))
+
+
+def token_by_token(mixture, x):
+    router, stacks = mixture.router, [part.weight for part in mixture.experts.children()]
+    scores = router.weight @ x
+    picked = (
+        (scores if router.choice_bias is None else scores + router.choice_bias).topk(router.picks).indices
+    )
+    gates = scores.softmax(0)[picked]
+    gates = gates / gates.sum() if router.renormalise else gates
+    routed = sum(gate * swiglu(x, *(w[i] for w in stacks)) for gate, i in zip(gates, picked, strict=True))
+    shared = sum(swiglu(x, *expert.parameters()) for expert in mixture.shared_experts)
+    gate = mixture.shared_expert_gate
+    return routed + shared * (1 if gate is None else (gate.weight @ x).sigmoid())
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "norm_topk_prob=false num_experts_per_tok=1",
+        "num_shared_experts=2 router_bias=true",
+        "num_shared_experts=1 shared_expert_gate=true num_experts_per_tok=5",
+    ],
+)
+def test_sorted_dispatch_is_the_formula_applied_to_each_token(keys):
+    torch.manual_seed(0)
+    mixture = lively(decoder(*settings(f"{MOE} {keys}"))).layers["0"].mlp
+    x, grad = torch.randn(2, 13, 32, requires_grad=True), torch.randn(2, 13, 32)
+    found, extras = mixture(x)
+    expected = torch.stack([token_by_token(mixture, token) for token in x.flatten(0, 1)]).view_as(x)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, [x, *mixture.parameters()], grad) for y in (found, expected))
+    )
+    assert extras["picks"].sum() == 26 * mixture.router.picks
+
+
+def test_an_idle_expert_gets_a_zero_gradient():
+    model = decoder(*settings(f"{MOE} router_bias=true"))
+    model.routers()["0"].choice_bias[[0, 4]] = -100
+    assert gradients(model, *torch.randint(97, (2, 2, 20)), None).isfinite().all()
+    for stack in model.layers["0"].mlp.experts.parameters():
+        assert [bool(grad.any()) for grad in stack.grad] == [False, True, True, True, False]
+
+
+def test_torchs_grouped_kernel_gives_the_loops_gradients(monkeypatch):
+    model, batch = decoder(*settings(f"{MOE} router_bias=true")), torch.randint(97, (2, 2, 20))
+    model.routers()["0"].choice_bias[2] = -100
+    expected = gradients(model, *batch, None)
+    monkeypatch.setattr(grouped, "has_kernel", lambda _: True)
+    assert relative_error(gradients(model, *batch, None), expected) < 1e-5
+
+
+@pytest.mark.cuda
+def test_experts_in_bf16_on_a_gpu_are_near_the_exact_ones():
+    keys, batch = settings(f"{MOE} num_experts_per_tok=5"), torch.randint(97, (2, 2, 40))
+    found = gradients(decoder(*keys, precision="bf16", device="cuda"), *batch.cuda(), None)
+    assert relative_error(found, gradients(decoder(*keys), *batch, None)) < 0.05
+
+
+def test_the_balance_loss_weighs_the_probabilities_by_the_load_of_the_step_before():
+    torch.manual_seed(0)
+    model = decoder(*settings(f"{MOE} num_hidden_layers=1 router_aux_loss_coef=0.5"))
+    router, ledger, seen = model.routers()["0"], Ledger(), []
+    router.rebalance(torch.tensor([10, 0, 4, 4, 2]), torch.tensor(True))
+    assert router.load.tolist() == [2.5, 0, 1, 1, 0.5]
+    router.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    total = model(*torch.randint(97, (2, 3, 10)), None, torch.tensor(1 / 30), ledger=ledger)
+    expected = 0.5 * (seen[0] @ router.weight.T).softmax(1).mean(0) @ router.load
+    torch.testing.assert_close(ledger.sums["balance_loss"], expected)
+    torch.testing.assert_close(total, ledger.sums["loss"] + expected)
+
+
+def test_the_bias_moves_against_the_load_except_in_a_skipped_step():
+    router = decoder(*settings(f"{MOE} router_bias=true")).routers()["0"]
+    router.rebalance(torch.tensor([10, 0, 4, 4, 2]), torch.tensor(True))
+    assert router.choice_bias.tolist() == pytest.approx([-1e-3, 1e-3, 0, 0, 1e-3])
+    before = copy.deepcopy(router.state_dict())
+    router.rebalance(torch.tensor([0, 20, 0, 0, 0]), torch.tensor(False))
+    torch.testing.assert_close(router.state_dict(), before, rtol=0, atol=0)
