@@ -97,9 +97,8 @@ def main() -> None:
             ratios = sorted(turn["isotron"][0] / turn[side][0] for turn in turns)
             same = sum(a == b for a, b in zip(turns[0]["isotron"][1], turns[0][side][1], strict=True))
             spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-            print(
-                f"| {count} | {side} | {rates[side]:.1f} | {rates['isotron']:.1f} | {spread} | {same} of {count} |"
-            )
+            speeds = f"{rates[side]:.1f} | {rates['isotron']:.1f}"
+            print(f"| {count} | {side} | {speeds} | {spread} | {same} of {count} |")
     for process in sides.values():
         process.communicate()
     return None

@@ -13,7 +13,10 @@ from isotron.config.schema import TokenizerConfig
 from isotron.data.vocabulary import fixed_tokenizer
 from isotron.infer.generation import Row, Sampling, draw, generate_ids
 from isotron.infer.text import Writer
-from tests.support import TINY, cli, decoder, logits, settings, train
+from isotron.model import Decoder
+from isotron.model.cache import Cache
+from isotron.model.decoding import prepare_decoding
+from tests.support import TINY, cli, decoder, lively, logits, settings, train
 
 BYTES = fixed_tokenizer(TokenizerConfig(name="bytes"))
 PROMPTS = [[5, 9, 2], [7], [1, 2, 3, 4, 5, 6, 7, 8, 9]]
@@ -49,6 +52,18 @@ def test_a_cached_batch_gives_what_each_whole_text_gives_alone(family, device):
     assert len({token for text in expected for token in text}) > 3
     for cache in (True, False):
         assert continued(model, PROMPTS, Sampling(20, temperature=0, cache=cache)) == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_that_is_prepared_for_decoding_gives_the_same_logits(family):
+    plain = lively(decoder(*settings(f"{family} hidden_size=192 initializer_range=0.05"))).train(False)
+    prepared, ids = Decoder(plain.arch).to_empty(device="cpu").train(False), torch.randint(97, (3, 9))
+    prepare_decoding(prepared)
+    prepared.load_state_dict(plain.state_dict())
+    for rows in (ids, ids[:1]):
+        cache = Cache(9)
+        found = torch.cat([logits(prepared, part, cache=cache) for part in rows.split([3] + [1] * 6, 1)], 1)
+        torch.testing.assert_close(found, logits(plain, rows), rtol=1e-4, atol=1e-5)
 
 
 def test_a_seed_fixes_a_text_whatever_its_batch_even_past_a_learned_position_table():

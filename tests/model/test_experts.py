@@ -50,6 +50,23 @@ def test_sorted_dispatch_is_the_formula_applied_to_each_token(keys):
     assert extras["picks"].sum() == 26 * mixture.router.picks
 
 
+@pytest.mark.parametrize("small", [0, 2**23])
+@pytest.mark.parametrize(("inputs", "outputs"), [(5, 7), (1, 3), (3, 1)])
+def test_grouped_products_are_the_same_in_one_call_and_in_a_loop(small, inputs, outputs, monkeypatch):
+    monkeypatch.setattr(grouped, "_SMALL_PRODUCT", small)
+    sizes = torch.tensor([0, 4, 1, 0, 9, 2, 0])
+    rows, stack = (
+        torch.randn(16, inputs, requires_grad=True),
+        torch.randn(7, outputs, inputs, requires_grad=True),
+    )
+    found = grouped.grouped_linear(rows, stack, sizes.cumsum(0).int())
+    expected = torch.einsum("ri,roi->ro", rows, stack.repeat_interleave(sizes, 0))
+    torch.testing.assert_close(found, expected)
+    for grad in (torch.randn(16, outputs), torch.randn(outputs, 16).T):
+        grads = [torch.autograd.grad(y, (rows, stack), grad, retain_graph=True) for y in (found, expected)]
+        torch.testing.assert_close(*grads)
+
+
 def test_an_idle_expert_gets_a_zero_gradient():
     model = decoder(*settings(f"{MOE} router_bias=true"))
     model.routers()["0"].choice_bias[[0, 4]] = -100

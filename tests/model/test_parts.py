@@ -6,8 +6,7 @@ from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from isotron.model import blocked, flex
-from isotron.model.layers import linear
+from isotron.model import blocked, flex, thin
 from isotron.model.loss import scaled_loss, summed_loss
 from isotron.model.transforms import apply_transforms
 from tests.support import decoder, gradients, relative_error
@@ -108,10 +107,12 @@ def test_the_z_loss_is_the_square_of_the_log_sum_exp(row_multiple):
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 512), (6, 513)])
-def test_the_product_for_few_rows_is_the_plain_one(rows, outputs):
-    x, weight, bias = torch.randn(rows, 1, 256), torch.randn(outputs, 256) / 16, torch.randn(outputs)
-    with torch.no_grad():
-        torch.testing.assert_close(linear(x, weight, bias), F.linear(x, weight, bias))
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_the_products_for_few_rows_are_the_plain_one_in_fp32(rows, outputs, stored):
+    x, weight, bias = torch.randn(rows, 256), torch.randn(outputs, 256) / 16, torch.randn(outputs)
+    weight = weight.to(stored).float()
+    for product in (thin.sliced_product, thin.halved_product):
+        torch.testing.assert_close(product(weight, bias)(x), F.linear(x, weight, bias))
 
 
 def test_no_tensor_grows_with_batch_times_vocabulary():

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
-from isotron.model import Decoder
+from isotron.model import Decoder, grouped
 from isotron.model.cache import Cache
 from isotron.model.cost import flops_per_token, parameter_counts
 from isotron.model.ledger import Ledger
@@ -195,7 +195,8 @@ def test_parameter_counts(keys, count):
 
 
 @pytest.mark.parametrize("loops", [1, 7])
-def test_flops_are_those_that_torch_counts_and_attentions(attention, loops):
+def test_flops_are_those_that_torch_counts_and_attentions(attention, loops, monkeypatch):
+    monkeypatch.setattr(grouped, "_SMALL_PRODUCT", 0)
     model = decoder(*settings(attention))
     with FlopCounterMode(display=False) as counter:  # It does not look into attention's operator.
         logits(model, IDS, loops=loops)

@@ -15,6 +15,7 @@ from isotron.interop.reading import check_weights, load_weights
 from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder, parameter_roles
 from isotron.model.decoder import DTYPES
+from isotron.model.decoding import prepare_decoding
 from isotron.roles import Role
 
 _MATRICES = (Role.HIDDEN, Role.OUTPUT, Role.EMBEDDING, Role.HEAD)
@@ -95,7 +96,8 @@ def load_model(
     for name, parameter in decoder.named_parameters():
         if roles[name] in _MATRICES:  # Nothing is trained here, so they need no copy in fp32.
             parameter.data = parameter.data.to(DTYPES[precision])
-    load_weights(decoder.to_empty(device=place), stored)
+    prepare_decoding(decoder.to_empty(device=place))
+    load_weights(decoder, stored)
     return TrainedModel(decoder.train(False), vocabulary, stored, stored.stop_ids(vocabulary))
 
 

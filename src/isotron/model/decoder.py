@@ -13,6 +13,7 @@ from isotron.model.layers import Norm, Table, Weighted, linear
 from isotron.model.ledger import Ledger
 from isotron.model.loss import IGNORED, ChunkGradient, chunk_gradient, scaled_loss, summed_loss
 from isotron.model.recurrence import Loop
+from isotron.model.thin import Product
 from isotron.roles import Role
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,6 +27,8 @@ class Decoder(nn.Module):
         self.arch = arch
         self.compute_dtype = DTYPES[precision]
         self.chunk_gradient: ChunkGradient = chunk_gradient
+        self.head_product: Product | None = None
+        """A faster way to the logits, in a model that is loaded to generate."""
         self.loops = arch.max_loop_iters
         """How often a looped block runs, where a call names no count."""
         table = arch.vocab_size, arch.hidden_size
@@ -115,7 +118,10 @@ class Decoder(nn.Module):
         return F.dropout(x + self.embed_positions(positions), self.arch.dropout, self.training)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden.to(self.head.dtype), self.head).float()
+        hidden = hidden.to(self.head.dtype)
+        if self.head_product and hidden.ndim == 2 and not torch.is_grad_enabled():
+            return self.head_product(hidden).float()
+        return linear(hidden, self.head).float()
 
     def routers(self) -> dict[str, Router]:
         """By layer."""

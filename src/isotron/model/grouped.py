@@ -1,13 +1,16 @@
 """Grouped matrix products: consecutive groups of rows, each times a matrix of its own."""
 
-from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from isotron.model import mkl
 from isotron.model.operators import register
+
+_SMALL_PRODUCT = 2**23  # Multiplications for each thread. A larger product is faster shared out.
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -26,13 +29,16 @@ def has_kernel(weights: Tensor) -> bool:
     return fits and torch.cuda.get_device_capability(weights.device)[0] in (9, 10)
 
 
-def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
-    """Those that have rows."""
-    start = 0
-    for group, end in enumerate(ends.tolist()):
-        if end > start:
-            yield group, slice(start, end)
-        start = end
+def _groups(ends: Tensor) -> tuple[mkl.Numbers, mkl.Numbers, mkl.Numbers]:
+    """The groups that have rows, their first rows, and their sizes."""
+    bounds = np.array([0, *ends.tolist()], np.int64)
+    groups = np.flatnonzero(np.diff(bounds))
+    return groups, bounds[groups], np.diff(bounds)[groups]
+
+
+def _are_small(sizes: mkl.Numbers, matrix: Tensor) -> bool:
+    threads = torch.get_num_threads()
+    return len(sizes) >= threads and sizes.mean() * matrix.numel() <= _SMALL_PRODUCT * threads
 
 
 def _product_room(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
@@ -40,9 +46,14 @@ def _product_room(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    result = _product_room(rows, matrices, ends)
-    for group, part in _groups(ends):
-        torch.mm(rows[part], matrices[group], out=result[part])
+    result, (groups, starts, sizes) = _product_room(rows, matrices, ends), _groups(ends)
+    _, inputs, outputs = matrices.shape
+    if rows.is_contiguous() and mkl.accepts(rows, matrices) and _are_small(sizes, matrices[0]):
+        places = (rows, starts * inputs), (matrices, groups * inputs * outputs), (result, starts * outputs)
+        mkl.multiply(len(groups), (sizes, outputs, inputs), *places)
+        return result
+    for group, start, end in zip(groups, starts, starts + sizes, strict=True):
+        torch.mm(rows[start:end], matrices[group], out=result[start:end])
     return result
 
 
@@ -51,12 +62,17 @@ def _outer_room(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    result, idle = _outer_room(left, right, ends), set(range(len(ends)))
-    for group, part in _groups(ends):
-        torch.mm(left[part].T, right[part], out=result[group])
-        idle.remove(group)
-    for group in idle:
-        result[group].zero_()
+    result, (groups, starts, sizes) = _outer_room(left, right, ends), _groups(ends)
+    count, height, width = result.shape
+    for idle in np.setdiff1d(range(count), groups):
+        result[idle].zero_()
+    if mkl.accepts(left, right) and _are_small(sizes, result[0]):
+        left, right = left.contiguous(), right.contiguous()
+        places = (left.T, starts * height), (right, starts * width), (result, groups * height * width)
+        mkl.multiply(len(groups), (height, width, sizes), *places)
+        return result
+    for group, start, end in zip(groups, starts, starts + sizes, strict=True):
+        torch.mm(left[start:end].T, right[start:end], out=result[group])
     return result
 
 

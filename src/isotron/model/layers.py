@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from isotron.config import Architecture
+from isotron.model.thin import sliced_product
 from isotron.roles import Role
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -17,7 +18,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
-_FEW_ROWS, _LARGE = 32, 2**16
 
 
 class Weighted(nn.Module):
@@ -52,24 +52,9 @@ class Linear(Weighted):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """With the few rows of generation, a CPU's BLAS copies the matrix or reads it with one thread.
-    As a batch of slices, one for each thread, it is read once and at the full rate of the memory."""
-    outputs, inputs = weight.shape
-    if torch.is_grad_enabled() or not (
-        x.is_cpu
-        and x.dtype == torch.float32
-        and x.numel() <= _FEW_ROWS * inputs
-        and outputs * inputs >= _LARGE
-    ):
+    if torch.is_grad_enabled():
         return F.linear(x, weight, bias)
-    threads, columns = torch.get_num_threads(), x.reshape(-1, inputs).T
-    even = outputs - outputs % threads
-    slices = (weight if even == outputs else weight[:even]).view(threads, -1, inputs)
-    result = torch.bmm(slices, columns.expand(threads, -1, -1)).flatten(0, 1)
-    if even < outputs:
-        result = torch.cat([result, weight[even:] @ columns])
-    result = result.T.contiguous().view(*x.shape[:-1], outputs)
-    return result if bias is None else result.add_(bias)
+    return sliced_product(weight, bias)(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
 class Norm(Weighted):
