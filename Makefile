@@ -9,7 +9,7 @@ demo: .venv/.base
 	$(BIN)/isotron train demo
 
 test: lint $(OLDER)
-	TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(BIN)/pytest
+	TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -20,6 +20,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.throughput small wide-vocab experts
 	$(BIN)/python -m benchmarks.generation
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.data
 

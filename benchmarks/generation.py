@@ -27,7 +27,7 @@ PROMPTS = [
 
 def with_isotron(name: str) -> Callable[[list[str]], list[str]]:
     """As the command runs it."""
-    from isotron.cli.process import tune_process
+    from isotron.process import tune_process
 
     tune_process()
     import isotron

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.shapes import SHAPES, Shape
 from isotron import hardware
-from isotron.cli.process import tune_process
+from isotron.process import tune_process
 
 DEVICE = hardware.pick_device("auto")
 
@@ -19,6 +19,8 @@ DEVICE = hardware.pick_device("auto")
 def isotron_step(shape: Shape, overrides: list[str]) -> Callable[[], object]:
     """The set-up and the step of `isotron train`, for a run of 100,000 steps with default settings."""
     from isotron.config import load_config
+    from isotron.config.layout import Layout
+    from isotron.parallel.team import Team
     from isotron.training.plan import plan_run
     from isotron.training.state import build_state
     from isotron.training.step import feeds, train_step, with_transforms
@@ -38,7 +40,7 @@ def isotron_step(shape: Shape, overrides: list[str]) -> Callable[[], object]:
 
     def steps():
         with configured(config):
-            state = build_state(plan, config, DEVICE)
+            state = build_state(plan, config, Team(Layout(), DEVICE))
             final = with_transforms(state, config)
             for feed in feeds(plan.loader, state, config.train.steps):
                 yield train_step(state, feed, final)

@@ -4,8 +4,10 @@ import os
 import pytest
 from hypothesis import settings
 
-from isotron.cli.process import tune_process
+from isotron.process import tune_process
 
+# Two workers and their ranks share the cores, so a thread that spins takes time from one that works.
+os.environ.setdefault("GOMP_SPINCOUNT", "300")
 tune_process()
 
 import torch  # noqa: E402

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
 
 import isotron
 from isotron.cli import main
@@ -172,7 +172,23 @@ def steps_saved(run_dir):
 
 def weights(run_dir, part="model"):
     folder = Path(run_dir, "checkpoints", f"step_{steps_saved(run_dir)[-1]:09d}", part)
-    return load_file(next(folder.glob("*.safetensors")))
+    pieces = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name, place in json.loads(file.metadata()["DCP_SHARDING_INFO"]).items():
+                piece, starts = file.get_tensor(name), place["saved_offsets"]
+                box = tuple(
+                    slice(start, start + size) for start, size in zip(starts, piece.shape, strict=True)
+                )
+                pieces.setdefault(name, []).append((box, piece))
+    wholes = {}
+    for name, parts in pieces.items():
+        shape = [max(side.stop for side in sides) for sides in zip(*(box for box, _ in parts), strict=True)]
+        wholes[name] = torch.full(shape, torch.nan)
+        for box, piece in parts:
+            wholes[name][box] = piece
+        assert sum(piece.numel() for _, piece in parts) == wholes[name].numel(), f"{name} is not stored once"
+    return wholes
 
 
 def assert_same_bits(first_run, second_run):

@@ -3,7 +3,8 @@
 import difflib
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger("isotron")
 
@@ -25,6 +26,22 @@ class InputError(IsotronError):
 def notice(message: str) -> None:
     """Tell the user of something that they did not ask for."""
     log.warning("%s", message)
+
+
+@contextmanager
+def collected_notices() -> Iterator[list[str]]:
+    """They are kept from the log."""
+    notes: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        notes.append(record.getMessage())
+        return False
+
+    log.addFilter(keep)
+    try:
+        yield notes
+    finally:
+        log.removeFilter(keep)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -5,23 +5,33 @@ import platform
 import shutil
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from isotron.errors import InputError
 
-# Dense 16-bit tensor-core FLOP/s from NVIDIA's data sheets. The first name that matches counts.
-_PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H100": 989e12,
-    "H200 NVL": 835e12,
-    "H200": 989e12,
-    "B200": 2250e12,
-    "A100": 312e12,
-    "L40S": 362e12,
-    "V100": 125e12,
+
+class Card(NamedTuple):
+    flops: float
+    """Dense, in 16 bits."""
+    memory_gib: float
+    link: float
+    """Bytes a second that it can send to a card of the same node."""
+
+
+# From NVIDIA's data sheets. The first name that matches counts.
+CARDS = {
+    "H100 PCIe": Card(756e12, 79, 64e9),
+    "H100 NVL": Card(835e12, 93, 64e9),
+    "H100": Card(989e12, 79, 450e9),
+    "H200 NVL": Card(835e12, 139, 64e9),
+    "H200": Card(989e12, 139, 450e9),
+    "B200": Card(2250e12, 178, 900e9),
+    "A100 40GB": Card(312e12, 39, 300e9),
+    "A100": Card(312e12, 79, 300e9),
+    "L40S": Card(362e12, 44, 32e9),
+    "V100": Card(125e12, 31, 150e9),
 }
 
 
@@ -58,8 +68,22 @@ def fastest_precision(device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
 
 
 def default_threads() -> int:
-    """torch's own choice, held to the container's CPU quota, which torch does not see."""
-    threads = torch.get_num_threads()
+    return _within_quota(torch.get_num_threads())
+
+
+def own_cores(processes: int) -> int:
+    """One's share, among so many on this machine. torch's own count is of no use: torchrun sets it to 1."""
+    try:
+        siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+    except (OSError, AttributeError):
+        cores = os.cpu_count() or 1
+    bound = "SLURM_CPUS_PER_TASK" in os.environ and "RANK" not in os.environ  # srun gave each its own.
+    return max(1, _within_quota(cores) // (1 if bound else processes))
+
+
+def _within_quota(threads: int) -> int:
+    """A container's CPU quota, which torch does not see."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return max(1, min(threads, int(quota) // int(period)))
@@ -80,7 +104,7 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     if device.type != "cuda" or precision == "fp32":
         return None
     name = describe(device)
-    return next((peak for card, peak in _PEAK_FLOPS.items() if card in name), None)
+    return next((card.flops for known, card in CARDS.items() if known in name), None)
 
 
 def total_memory(device: torch.device) -> int:

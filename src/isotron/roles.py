@@ -8,6 +8,8 @@ class Role(StrEnum):
     POSITION = "position"
     HIDDEN = "hidden"
     """A matrix that reads the residual stream: q, k, v, gate and up."""
+    LATENT = "latent"
+    """A matrix that makes a latent, which all heads read."""
     OUTPUT = "output"
     """A matrix that writes to the residual stream."""
     HEAD = "head"

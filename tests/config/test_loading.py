@@ -47,7 +47,7 @@ def test_values_are_converted_by_their_keys_type(in_file):
         ("model.dropout=1", "model.dropout"),
         ("model.preset=qwen3-06b", "Did you mean qwen3-0.6b?"),
         ("model.head_dim=15", "even head size"),
-        ("system.tp=2", "system.tp: found 2, but it must be 1"),
+        ("system.zero=4", "system.zero: found 4, but it must be 0, 1, 2 or 3"),
         ("data.train=[{path: a, weight: 1}, b]", "a weight to every source"),
         ("data.stages=[{start_step: 5, train: a}]", "nothing is trained on before step 5"),
         ("checkpoint.allow_changes=optimiser.lr", "Did you mean optimizer.lr?"),

@@ -3,6 +3,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -106,6 +107,14 @@ def written(data, stops=()):
 
 def test_a_character_that_spans_tokens_comes_whole_or_not_at_all():
     assert written("é 語!語".encode()[:-1]) == ["é", " ", "語", "!"]
+
+
+@pytest.mark.parametrize(("prompt", "text"), [("a語語", "語語a"), ("a😀\n", "\nab")])
+def test_a_prompts_last_bytes_do_not_spoil_a_tokenizer_that_falls_back_on_bytes(prompt, text):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"<0x{i:02X}>": i for i in range(256)}, []))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    writer = Writer(backend, list(prompt.encode()), ())
+    assert "".join(map(writer.add, text.encode())) == text
 
 
 @given(st.text("ab語"), st.lists(st.text("ab語", min_size=1, max_size=3), max_size=2))

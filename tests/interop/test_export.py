@@ -97,14 +97,15 @@ def test_a_large_model_is_written_in_shards_of_the_chosen_dtype(name, dtype, mon
     )
 
 
-def test_an_export_that_fails_its_check_leaves_nothing(tiny, monkeypatch):
+@pytest.mark.parametrize(("family", "part"), [("qwen3", "mlp"), ("qwen3_moe", "mlp.experts.5")])
+def test_an_export_that_fails_its_check_leaves_nothing(family, part, tiny, monkeypatch):
     def spoiling(folder, *rest):
         writing.write_folder(folder, *rest)
-        tensors = load_file(folder / "model.safetensors")
-        tensors["model.layers.1.mlp.down_proj.weight"] = -tensors["model.layers.1.mlp.down_proj.weight"]
+        tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+        tensors[f"model.layers.1.{part}.down_proj.weight"] *= -1
         save_file(tensors, folder / "model.safetensors")
 
-    trained(tiny)
+    trained(tiny, f"model.family={family}")
     monkeypatch.setattr(export, "write_folder", spoiling)
     result = cli("export", "run", "out")
     assert (result.code, "failed its check" in result.err) == (1, True)
@@ -139,6 +140,28 @@ def test_a_start_token_is_added_exactly_if_the_model_learned_with_it(tiny):
         ids = transformers.AutoTokenizer.from_pretrained(f"{name}-out")(TEXT).input_ids
         assert ids == isotron.load_model(name).tokenizer.encode_prompt(TEXT)
         assert (ids[0] == start) == starts
+
+
+def test_a_tuned_model_keeps_its_stop_tokens_and_resumes_without_its_source(tiny):
+    trained(tiny, "model.vocab_size=260")
+    isotron.export("run", "stock")
+    assert json.loads(Path("stock/generation_config.json").read_text())["suppress_tokens"] == [257, 258, 259]
+    Path("stock/generation_config.json").write_text('{"eos_token_id": [10, 11], "top_k": 7}')
+    tuning = [
+        *tiny,
+        "run.dir=tuned",
+        "tokenizer.name=auto",
+        "tokenizer.separator=256",
+        "model.init_from=stock",
+    ]
+    tuning += ["model.rope_scaling={rope_type: yarn, factor: 2}", "model.max_position_embeddings=32"]
+    train(*tuning, "train.steps=2")
+    Path("stock").rename("gone")
+    train(*tuning, "train.steps=4")
+    isotron.export("tuned", "out")
+    theirs = in_transformers("out")
+    assert (theirs.generation_config.eos_token_id, theirs.generation_config.top_k) == ([256, 10, 11], 7)
+    assert theirs.config.rope_parameters["original_max_position_embeddings"] == 16
 
 
 def test_a_tokenizer_that_transformers_would_replace_is_reported(tiny):

@@ -117,6 +117,7 @@ FAULTS = {
     "RoPE type is longrope": lambda: edit_config("in", rope_parameters={"rope_type": "longrope"}),
     "two different values of rope_theta": lambda: edit_config("in", rope_theta=10_000),
     "partial_rotary_factor": lambda: edit_config("in", partial_rotary_factor=0.5),
+    "has no vocab_size": lambda: edit_config("in", vocab_size=None),
     "model.hidden_act": lambda: edit_config("in", hidden_act="mish"),
     "quantised (awq)": lambda: edit_config("in", quantization_config={"quant_method": "awq"}),
     "not valid JSON": lambda: Path("in/config.json").write_text("{"),
@@ -159,7 +160,7 @@ def test_a_faulty_model_is_refused_before_any_work(words, tuning):
         ("model.max_position_embeddings=512", "cannot grow"),
         ("data.sequence_length=512", "more than model.max_position_embeddings (256)"),
         ("model.preset=gpt2", "Keep one"),
-        ("tokenizer.name=bpe", "would not match"),
+        ("tokenizer.name=bpe", "would not match its ids"),
         ("tokenizer.name=auto", "has no tokenizer.json"),
     ],
 )
@@ -193,6 +194,8 @@ def test_a_run_or_a_checkpoint_gives_its_shape_weights_and_tokenizer(tiny, stori
         assert metrics(str(index), "eval")[-1]["val_loss"] == pytest.approx(
             metrics("first", "eval")[-1]["val_loss"]
         )
+    train(*again, "model.init_from=first", "run.dir=0", "train.steps=2")
+    assert "first/checkpoints/step_000000010" in Path("0/config.yaml").read_text()
     assert "family: qwen3_moe" in cli("config", "model.init_from=first").out
 
 

@@ -79,7 +79,7 @@ def test_torchs_grouped_kernel_gives_the_loops_gradients(monkeypatch):
     model, batch = decoder(*settings(f"{MOE} router_bias=true")), torch.randint(97, (2, 2, 20))
     model.routers()["0"].choice_bias[2] = -100
     expected = gradients(model, *batch, None)
-    monkeypatch.setattr(grouped, "has_kernel", lambda _: True)
+    monkeypatch.setattr(grouped, "has_kernel", lambda *_: True)
     assert relative_error(gradients(model, *batch, None), expected) < 1e-5
 
 
@@ -93,7 +93,7 @@ def test_experts_in_bf16_on_a_gpu_are_near_the_exact_ones():
 def test_the_balance_loss_weighs_the_probabilities_by_the_load_of_the_step_before():
     torch.manual_seed(0)
     model = decoder(*settings(f"{MOE} num_hidden_layers=1 router_aux_loss_coef=0.5"))
-    router, ledger, seen = model.routers()["0"], Ledger(), []
+    router, ledger, seen = model.routers()["0"], Ledger(model.arch), []
     router.rebalance(torch.tensor([10, 0, 4, 4, 2]), torch.tensor(True))
     assert router.load.tolist() == [2.5, 0, 1, 1, 0.5]
     router.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -109,4 +109,5 @@ def test_the_bias_moves_against_the_load_except_in_a_skipped_step():
     assert router.choice_bias.tolist() == pytest.approx([-1e-3, 1e-3, 0, 0, 1e-3])
     before = copy.deepcopy(router.state_dict())
     router.rebalance(torch.tensor([0, 20, 0, 0, 0]), torch.tensor(False))
+    router.rebalance(torch.tensor([0, 0, 0, 0, 0]), torch.tensor(True))  # No row had a target.
     torch.testing.assert_close(router.state_dict(), before, rtol=0, atol=0)

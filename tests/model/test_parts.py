@@ -21,7 +21,7 @@ def positions_of(*rows):
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("keep_up_to", [0, 1024])
 def test_blocked_attention_matches_torchs(masked, keep_up_to, monkeypatch):
-    monkeypatch.setattr(blocked, "_KEEP_UP_TO", keep_up_to)
+    monkeypatch.setattr(blocked, "KEEP_UP_TO", keep_up_to)
     torch.manual_seed(0)
     inputs = [torch.randn(2, 200, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     columns = torch.arange(200)

@@ -108,7 +108,8 @@ def written_out(model, ids, loops):
     ("keys", "loops"), [("ponder_cost=0.1", 5), ("halting=false", 2), ("ponder_cost=0.1", 1)]
 )
 def test_logits_and_gradients_are_those_of_the_formulas(attention, keys, loops):
-    model, ledger = lively(decoder(*settings(f"{attention} {keys}"))), Ledger()
+    model = lively(decoder(*settings(f"{attention} {keys}")))
+    ledger = Ledger(model.arch)
     expected, ponder = written_out(model, IDS[0], loops)
     torch.testing.assert_close(logits(model, IDS[:1], loops=loops)[0], expected, rtol=1e-4, atol=1e-5)
     loss = F.cross_entropy(expected, IDS[1]) + 0.1 * sum(ponder) / 12

@@ -1,11 +1,12 @@
 """Named tensors in safetensors shards, laid out as PyTorch's Distributed Checkpoint lays them out.
 
-Each file says at which offsets its pieces lie in the whole tensors. One process writes one file with whole
-tensors, and the reader joins however many there are.
+Each rank writes one file, which says at which offsets its pieces lie in the whole tensors. A reader takes
+from every file what falls in its own boxes, so any layout reads what any other wrote.
 """
 
 import json
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -13,53 +14,81 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from isotron import atomic
 from isotron.errors import InputError
+from isotron.shards import Box, Shard, volume
 
 _SHARDING = "DCP_SHARDING_INFO"
 
 
-def write_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
-    folder.mkdir()
-    offsets = {name: {"saved_offsets": [0] * tensor.ndim} for name, tensor in tensors.items()}
+def _as_shards(tensors: Mapping[str, Tensor | Shard]) -> dict[str, Shard]:
+    return {name: part if isinstance(part, Shard) else Shard.whole(part) for name, part in tensors.items()}
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int = 0) -> None:
+    folder.mkdir(exist_ok=True)
+    if not (shards := _as_shards(tensors)):
+        return
+    offsets = {name: {"saved_offsets": [side.start for side in shard.box]} for name, shard in shards.items()}
     metadata = {_SHARDING: json.dumps(offsets), "DCP_VERSION": "1.0", "format": "pt"}
-    path = folder / "shard-00001-model-00001-of-00001.safetensors"
+    path = folder / f"shard-{rank + 1:05d}-model-00001-of-00001.safetensors"
     try:
-        save_file({name: tensor.detach() for name, tensor in tensors.items()}, path, metadata)
+        save_file({name: shard.tensor for name, shard in shards.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from None
     path.chmod(folder.stat().st_mode & 0o666)  # The library's temporary file is its owner's alone.
+    atomic.sync(path)  # On a network's file system, only the node that wrote it can.
 
 
 @torch.no_grad()
-def read_tensors(folder: Path, into: dict[str, Tensor], croppable: Collection[str] = ()) -> set[str]:
+def read_tensors(
+    folder: Path, into: Mapping[str, Tensor | Shard], croppable: Collection[str] = ()
+) -> set[str]:
     """Fill the tensors in place, a piece at a time. Returns the names that only one side has."""
-    filled: dict[str, int] = {}
+    shards, filled, stored = _as_shards(into), Counter[str](), set[str]()
     for path in sorted(folder.glob("*.safetensors")):
         try:
-            with safe_open(path, "pt") as file:
-                offsets = json.loads((file.metadata() or {}).get(_SHARDING, "{}"))
-                for name in file.keys():  # noqa: SIM118
-                    filled.setdefault(name, 0)
-                    if name in into:
-                        piece = file.get_tensor(name)
-                        at = offsets.get(name, {}).get("saved_offsets") or [0] * piece.ndim
-                        piece = piece[: max(0, len(into[name]) - at[0])] if name in croppable else piece
-                        room = into[name][
-                            tuple(slice(o, o + n) for o, n in zip(at, piece.shape, strict=True))
-                        ]
-                        if room.shape != piece.shape:
-                            raise _other_shape(folder, name, into[name])
-                        room.copy_(piece)
-                        filled[name] += piece.numel()
+            for name, box in _boxes(path).items():
+                stored.add(name)
+                if not (shard := shards.get(name)):
+                    continue
+                limits = zip(box, shard.shape, strict=False)
+                beyond = [side.stop > size for side, size in limits][name in croppable :]
+                if len(box) != len(shard.shape) or any(beyond):
+                    raise _other_shape(folder, name, shard)
+                if volume(shard.overlap(box)):
+                    with safe_open(path, "pt") as file:  # Anew, so that the pages read so far leave memory.
+                        filled[name] += shard.fill(file.get_tensor(name), box)
         except SafetensorError as error:
             raise InputError(
                 f"{path} is damaged: {error}. Move its checkpoint away to use the one before."
             ) from None
-    for name in filled.keys() & into.keys():
-        if filled[name] != into[name].numel():
-            raise _other_shape(folder, name, into[name])
-    return filled.keys() ^ into.keys()
+    for name in stored & shards.keys():
+        if filled[name] != shards[name].tensor.numel():
+            raise _other_shape(folder, name, shards[name])
+    return stored ^ shards.keys()
 
 
-def _other_shape(folder: Path, name: str, tensor: Tensor) -> InputError:
-    return InputError(f"{folder} holds {name} in another shape than this config's {tuple(tensor.shape)}.")
+def read_whole(folder: Path) -> dict[str, Tensor]:
+    shapes: dict[str, list[int]] = {}
+    for path in folder.glob("*.safetensors"):
+        for name, box in _boxes(path).items():
+            before = shapes.get(name, [0] * len(box))
+            shapes[name] = [max(side.stop, size) for side, size in zip(box, before, strict=True)]
+    read_tensors(folder, tensors := {name: torch.empty(shape) for name, shape in shapes.items()})
+    return tensors
+
+
+def _boxes(path: Path) -> dict[str, Box]:
+    boxes = {}
+    with safe_open(path, "pt") as file:
+        offsets = json.loads((file.metadata() or {}).get(_SHARDING, "{}"))
+        for name in file.keys():  # noqa: SIM118
+            shape = file.get_slice(name).get_shape()
+            starts = offsets.get(name, {}).get("saved_offsets") or [0] * len(shape)
+            boxes[name] = tuple(range(start, start + size) for start, size in zip(starts, shape, strict=True))
+    return boxes
+
+
+def _other_shape(folder: Path, name: str, shard: Shard) -> InputError:
+    return InputError(f"{folder} holds {name} in another shape than this config's {shard.shape}.")

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from isotron.cli import config, evaluate, export, generate, peek, prepare, train
+from isotron.cli import config, evaluate, export, generate, peek, plan, prepare, train, verify
 from isotron.errors import IsotronError, log
-from isotron.report.console import say
+from isotron.report.console import Notices, say
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -19,6 +19,8 @@ for name, module in {
     "generate": generate,
     "eval": evaluate,
     "export": export,
+    "plan": plan,
+    "verify": verify,
     "prepare": prepare,
     "peek": peek,
     "config": config,
@@ -42,13 +44,8 @@ def _options(
     """
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(("note: " if record.levelno >= logging.WARNING else "") + record.getMessage(), stream=sys.stderr)
-
-
 def main(arguments: list[str] | None = None) -> None:
-    handler, level = _Notices(), log.level
+    handler, level = Notices(), log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:

@@ -27,7 +27,7 @@ def command(
     config = with_run_dir(read_config(arguments))
     for sentence in idle_settings(config):
         notice(sentence)
-    if config.model.init_from:
+    if config.model.init_from and not config.model.hidden_size:
         from isotron.training.start import with_start
 
         config, _ = with_start(config)

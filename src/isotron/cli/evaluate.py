@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from isotron.cli.arguments import Best, Json, Loops, Model
-from isotron.cli.process import tune_process
+from isotron.process import tune_process
 from isotron.report.console import say, scores
 from isotron.report.metrics import as_json as dump
 

@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from isotron.cli.arguments import Best, Json, Loops, Model, TokenizerName
-from isotron.cli.process import tune_process
 from isotron.errors import InputError
+from isotron.process import tune_process
 from isotron.report.console import say
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import typer
 
 from isotron.cli.arguments import ConfigAndOverrides, read_config
-from isotron.cli.process import tune_process
 from isotron.errors import InputError
+from isotron.process import tune_process
 from isotron.report.console import say
 
 STOPPED_EARLY = 75
@@ -22,10 +22,13 @@ def command(arguments: ConfigAndOverrides = None) -> None:
         raise InputError(
             "data.train is not set. Try `isotron train demo`, or `isotron train data.train=notes/`."
         )
-    tune_process()
+    tune_process(frugal=config.system.zero > 0)
+    from isotron.parallel.world import find_world
     from isotron.training.run import train
 
     result = train(config)
+    if (world := find_world()) and not world.leads:
+        raise typer.Exit(0 if result.finished else STOPPED_EARLY)
     program, folder = _program(), shlex.quote(str(result.run_dir))
     if not result.finished:
         say(f"Stopped after step {result.step:,}. The same command resumes, and so does:")

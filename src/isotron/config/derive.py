@@ -131,7 +131,7 @@ def _token_budget(config: Config, corpus_tokens: int | None) -> int | None:
 
 def idle_settings(config: Config) -> list[str]:
     """A sentence for each setting that the rest of the config leaves without effect."""
-    optimizer, data, schedule = config.optimizer.name, config.data, config.schedule
+    optimizer, data, schedule, system = config.optimizer.name, config.data, config.schedule, config.system
     muon_keys = ["optimizer.muon_lr", "optimizer.muon_weight_decay", "optimizer.muon_momentum"]
     sample_keys = ["sample.tokens", "sample.prompts", "sample.temperature", "sample.top_k"]
     decay_keys = ["schedule.min_lr_ratio", "schedule.plateau_steps", "schedule.decay_steps"]
@@ -150,12 +150,19 @@ def idle_settings(config: Config) -> list[str]:
         (data.val == (), "validation is off", ["eval.sequences", "checkpoint.keep_best"]),
         (data.val == () and config.eval.every > 0, "validation is off", ["eval.every"]),
         (config.sample.every == 0, "sample.every is 0", sample_keys),
-        (bool(config.model.init_from), "the weights come from model.init_from", init_keys),
+        (
+            bool(config.model.init_from and not config.model.hidden_size),
+            "the weights come from model.init_from",
+            init_keys,
+        ),
         (
             {"num_experts_per_tok", "ponder_cost"} <= unused.keys(),
             "there is no router",
             ["optimizer.router_lr"],
         ),
+        (system.tp == 1, "system.tp is 1", ["system.sequence_parallel"]),
+        (system.pp == 1, "system.pp is 1", ["system.pipeline_schedule", "system.pipeline_cuts"]),
+        (system.zero == 0, "system.zero is 0", ["system.shard_size"]),
         *((True, reason, [f"model.{key}"]) for key, reason in unused.items()),
     ]
     values, defaults = config.flat(), Config().flat()
@@ -165,6 +172,12 @@ def idle_settings(config: Config) -> list[str]:
         for key in keys
         if applies and values[key] != defaults[key]
     ]
+    depth, counts = config.model.max_loop_iters, config.model.loop_counts
+    if depth and counts and not min(counts) <= depth <= max(counts):
+        sentences.append(
+            f"Validation and generation use model.max_loop_iters, {depth}, a depth that "
+            "model.loop_counts never trains."
+        )
     if (steps := config.train.steps) and isinstance(schedule.warmup_steps, int):
         if schedule.warmup_steps > steps:
             sentences.append(

@@ -18,7 +18,7 @@ from isotron.errors import InputError, notice, suggestion
 RECIPES = Path(__file__).parent.parent / "recipes"
 RUN_CONFIG = "config.yaml"
 RUN_HEADER = "# isotron run config, format 1."
-_FROM_AUTO = re.compile(r"^  (\w+): (\S+)  # auto gave \2\s*$", re.MULTILINE)
+_FROM_AUTO = re.compile(r"^  (\w+): (.+)  # auto gave \2\s*$", re.MULTILINE)
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 
@@ -80,7 +80,7 @@ def run_config_text(config: Config, given: Config) -> str:
     """The resolved config, with a comment on each `system` value that `given` left to auto."""
     before, system, after = re.split(r"(?m)(^system:\n(?:  .*\n)+)", to_yaml(config))
     for key in (key for key, value in given.system if value == "auto"):
-        system = re.sub(rf"(?m)^  {key}: (.*)$", r"\g<0>  # auto gave \1", system)
+        system = re.sub(rf"(?m)^  {key}: (?!auto$)(.*)$", r"\g<0>  # auto gave \1", system)
     return f"{RUN_HEADER} `isotron train` with this file resumes the run.\n{before}{system}{after}"
 
 

@@ -29,10 +29,15 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
     def inherits(key: str) -> bool:
         if key in _LENGTHS:
             return not length_given
+        if key in ("system.dp", "system.pipeline_schedule"):
+            return False
         if key.startswith("model."):
             return is_open(values[key])
         return values[key] == "auto" and (_says_what_is_learned(key) or same_hardware)
 
+    if (scaling := config.model.rope_scaling) and stored.model.rope_scaling:
+        original = stored.model.rope_scaling.original_max_position_embeddings
+        config = config.updated({"model.rope_scaling": scaling.extending(original)})
     return config.updated({key: before[key] for key in values if inherits(key)})
 
 

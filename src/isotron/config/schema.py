@@ -22,8 +22,6 @@ from isotron.config.model import ModelConfig
 from isotron.config.sources import DataConfig
 from isotron.roles import Role
 
-One = Annotated[Literal[1], AsNumber]
-
 
 class RunConfig(Section):
     dir: Text = "auto"
@@ -120,19 +118,31 @@ class SystemConfig(Section):
     recompute: Literal["none", "selective", "block"] = "none"
     """Trade time for memory: keep only the linear layers' results, or only each block's and loop's input."""
     threads: Annotated[Count, Field(le=4096)] | Auto = "auto"
-    """CPU threads for arithmetic."""
+    """CPU threads for arithmetic, in each process. auto divides the cores."""
     deterministic: bool = False
     """Makes a GPU repeat itself bit for bit, at some cost in speed. A CPU always does."""
-    dp: One | Auto = "auto"
-    """Data parallelism. A run is one process, so only 1 is accepted."""
-    zero: Annotated[Literal[0], AsNumber] = 0
-    """Sharding of the optimizer and the weights. Only 0."""
-    tp: One = 1
-    """Tensor parallelism. Only 1."""
-    pp: One = 1
-    """Pipeline parallelism. Only 1."""
-    ep: One = 1
-    """Expert parallelism. Only 1."""
+    dp: Annotated[Count, Field(le=2**20)] | Auto = "auto"
+    """Data parallelism. auto is what `tp` and `pp` leave of a launcher's processes, or else of the GPUs."""
+    zero: Annotated[Literal[0, 1, 2, 3], AsNumber] = 0
+    """The replicas share the optimizer's state (1), the gradients too (2), and the weights in use too (3)."""
+    shard_size: Count | Literal["all", "node"] = "all"
+    """How many replicas share in that way. `node` shards inside each node, and replicates across them."""
+    tp: Annotated[Count, Field(le=1024)] = 1
+    """Tensor parallelism: how many processes share each matrix."""
+    sequence_parallel: bool = False
+    """Those processes also share the residual stream, by position."""
+    pp: Annotated[Count, Field(le=1024)] = 1
+    """Pipeline parallelism: the number of stages."""
+    pipeline_schedule: Literal["auto", "1f1b", "afab"] = "auto"
+    """afab runs all forward passes first. auto is 1f1b, which keeps less, given enough micro-batches."""
+    pipeline_cuts: Auto | Annotated[tuple[Whole, ...], BeforeValidator(as_list)] = "auto"
+    """The first layer of each stage after the first, counted from 0. auto balances their arithmetic."""
+    ep: Annotated[Count, Field(le=4096)] = 1
+    """Expert parallelism: how many replicas share the experts. It divides `dp`."""
+    timeout_minutes: Annotated[Positive, Field(le=1e6)] = 30.0
+    """How long a process waits for the others, once the data is prepared."""
+    sanity_checks: bool = False
+    """After each step, check that copies of weights agree and that replicas had different data."""
 
 
 class CheckpointConfig(Section):

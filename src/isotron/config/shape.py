@@ -90,7 +90,9 @@ def with_shape(config: Config, width: int, layers: int) -> Config:
     width, heads = _width_and_heads(model, width)
     size, experts, mup = max(2, width // heads), values["num_experts"], values["mup"]
     picks = either(model.num_experts_per_tok, min(values["num_experts_per_tok"], max(1, experts)))
-    expert_width = either(model.moe_intermediate_size, max(1, width * (1 if parts.looped else 3) // picks))
+    expert_width = either(
+        model.moe_intermediate_size, -(-width * (1 if parts.looped else 3) // (8 * picks)) * 8
+    )
     loops = either(model.max_loop_iters, max(values["loop_counts"], default=16))
     derived = {
         "family": "qwen3",
@@ -157,7 +159,8 @@ def check_shape(config: Config) -> None:
     length, longest = config.data.sequence_length, model.max_position_embeddings
     if isinstance(length, int) and longest and length > longest:
         raise InputError(
-            f"data.sequence_length: {length} is more than model.max_position_embeddings ({longest})."
+            f"data.sequence_length: {length} is more than model.max_position_embeddings ({longest}). "
+            + ("Lower it, or raise that." if parts_of(model).rotary or not model.init_from else "Lower it.")
         )
 
 

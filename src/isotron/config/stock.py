@@ -64,7 +64,7 @@ def _differences(ours: Architecture, theirs: Architecture) -> tuple[list[str], i
     lost = [key for key in keys if needed[key] != given[key]]
     lost += [key.partition(" ")[0] for key in optional if optional[key] > offered[key]]
     added = sum(offered[key] > optional[key] for key in optional)
-    return [f"model.{key}" for key in dict.fromkeys(lost)], added
+    return [f"model.{key}" if " " not in key else key for key in dict.fromkeys(lost)], added
 
 
 def _function(arch: Architecture) -> tuple[dict[str, Any], dict[str, bool]]:
@@ -72,7 +72,8 @@ def _function(arch: Architecture) -> tuple[dict[str, Any], dict[str, bool]]:
     parts, layers = arch.parts, range(arch.num_hidden_layers)
     values = {key: value for key, value in asdict(arch).items() if key not in _NOT_COMPARED}
     values |= {
-        "family": (parts.rotary, parts.layer_norm, parts.qk_norm, parts.gated_mlp),
+        "q/k norm or lack of one": parts.qk_norm,
+        "kinds of positions, norms and MLPs": (parts.rotary, parts.layer_norm, parts.gated_mlp),
         "no_rope_layer_interval": list(map(arch.has_rope, layers)),
         "sliding_window": list(map(arch.window, layers)),
         "mlp_only_layers": list(map(arch.has_experts, layers)),

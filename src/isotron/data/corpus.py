@@ -59,7 +59,7 @@ class Corpus:
 def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     """A resumed run passes its own tokenizer."""
     config = with_absolute_paths(config)
-    if config.tokenizer.name == "auto":
+    if config.tokenizer.name == "auto" and not tokenizer:
         config = config.updated({"tokenizer.name": "bpe"})
     train, val = find_origins(config.data)
     origins = [*train.values(), *val]

@@ -19,6 +19,7 @@ from isotron.data.tokens import Rows, Tokens
 from isotron.data.windows import Epochs, HeldOut, State, held_out, window_count
 from isotron.errors import InputError, notice
 from isotron.seeds import derive_seed
+from isotron.shards import even_part
 
 IGNORED = -100
 _RANDOM_HELD_OUT = 8
@@ -58,6 +59,20 @@ class Batch:
             np.where(rows.counted[:, 1:], rows.ids[:, 1:], IGNORED),
             positions,
             sources,
+        )
+
+    def part(self, index: int, parts: int, rows: int) -> "Batch":
+        """One of so many even parts, filled up to `rows` with rows that have no target."""
+        ours = even_part(len(self.ids), parts, index)
+
+        def cut(array: NDArray[np.int64], filler: int) -> NDArray[np.int64]:
+            return np.pad(
+                array[ours.start : ours.stop], ((0, rows - len(ours)), (0, 0)), constant_values=filler
+            )
+
+        positions = None if self.positions is None else cut(self.positions, 0)
+        return Batch(
+            cut(self.ids, 0), cut(self.targets, IGNORED), positions, self.sources[ours.start : ours.stop]
         )
 
 

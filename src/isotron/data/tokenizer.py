@@ -16,7 +16,9 @@ from isotron.data import cache
 from isotron.errors import InputError
 
 DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-FILES = (DEFINITION, SETTINGS, "special_tokens_map.json", TEMPLATE)
+GENERATION = "generation_config.json"
+"""It travels with the tokenizer, so that a tuned model keeps its stop tokens."""
+FILES = (DEFINITION, SETTINGS, "special_tokens_map.json", TEMPLATE, GENERATION)
 END_OF_TEXT = "<|endoftext|>"
 # A chat model's eos_token ends a turn. These end a document, so they come first.
 _SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
@@ -101,6 +103,7 @@ class Tokenizer:
     def without_additions(self) -> "Tokenizer":
         """For a model that learns from text with no start or end token added, and so must never get one."""
         processor = self._backend.post_processor
+        self.files.pop(GENERATION, None)  # It is another model's.
         if not (processor and processor.num_special_tokens_to_add(False)):
             return self
         settings = self.settings | {"add_bos_token": False, "add_eos_token": False}

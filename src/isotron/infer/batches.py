@@ -17,13 +17,13 @@ class Tensors(NamedTuple):
 
     @classmethod
     def staged(cls, batch: Batch, device: torch.device) -> "Tensors":
-        """Still on the host, but pinned for CUDA, so that `rows` need not wait for the copy."""
+        """Still on the host, but pinned for CUDA, so that `on` need not wait for the copy."""
         tensors = [
             a if a is None else torch.from_numpy(a) for a in (batch.ids, batch.targets, batch.positions)
         ]
         return cls._make(t.pin_memory() if t is not None and device.type == "cuda" else t for t in tensors)
 
-    def rows(self, rows: slice, device: torch.device) -> "Tensors":
+    def on(self, device: torch.device) -> "Tensors":
         return Tensors._make(
-            t if t is None else t[rows].to(device, non_blocking=device.type == "cuda") for t in self
+            t if t is None else t.to(device, non_blocking=device.type == "cuda") for t in self
         )

@@ -111,7 +111,7 @@ def generate_ids(
         if not going:
             return
         if cache and len(going) < len(rows):
-            with torch.inference_mode():
+            with torch.inference_mode(model.head_product is not None), torch.no_grad():
                 cache.keep_rows(going)
         rows = [rows[index] for index in going]
 
@@ -123,11 +123,11 @@ def _next_logits(
     cache: Cache | None,
     loops: int | None,
 ) -> Tensor:
-    device = model.head.device
-    with evaluating(model), torch.inference_mode():
+    device = model.device
+    # A model in training may gather its weights here, which must then still be able to get gradients.
+    with evaluating(model), torch.inference_mode(model.head_product is not None), torch.no_grad():
         places = None if positions is None else torch.tensor(positions, device=device)
-        hidden = model.hidden_states(torch.tensor(ids, device=device), places, cache, loops)
-        return model.logits(hidden[:, -1]).cpu()
+        return model.next_logits(torch.tensor(ids, device=device), places, cache, loops).cpu()
 
 
 def draw(logits: Tensor, sampling: Sampling, generators: list[torch.Generator]) -> list[int]:

@@ -11,6 +11,7 @@ from isotron.data.loader import IGNORED
 from isotron.infer.batches import Tensors
 from isotron.infer.generation import evaluating
 from isotron.model import Decoder
+from isotron.parallel.team import Team
 
 
 @dataclass
@@ -28,19 +29,21 @@ class _Sums:
 
 
 def validate(
-    model: Decoder, loader: Loader, tokenizer: Tokenizer | None, micro_batch_size: int
+    model: Decoder, loader: Loader, tokenizer: Tokenizer | None, micro_batch_size: int, team: Team
 ) -> dict[str, Any]:
     """Every token counts the same. Bits per byte is None without a tokenizer."""
-    device, total, by_source = model.head.device, _Sums(), {}
+    device, total, by_source = team.device, _Sums(), {}
+    replicas = team.layout.dp
     with evaluating(model):
         for held in loader.validation:
             sums, losses = _Sums(), []
-            for batch in loader.held_out_batches(held, micro_batch_size):
-                losses.append(model(*Tensors.staged(batch, device).rows(slice(None), device)))
+            for batch in loader.held_out_batches(held, micro_batch_size * replicas):
+                ours = batch.part(team.place.replica, replicas, team.layout.rows(len(batch.ids)))
+                losses.append(model(*Tensors.staged(ours, device).on(device)))
                 targets = batch.targets[batch.targets != IGNORED]
                 sums.tokens += len(targets)
                 sums.bytes += int(tokenizer.byte_counts.take(targets, mode="clip").sum()) if tokenizer else 0
-            sums.nats = math.fsum(torch.stack(losses).tolist())
+            sums.nats = math.fsum(team.sum(torch.stack(losses)).tolist())
             by_source[held.name] = sums.figures()
             total = _Sums(total.nats + sums.nats, total.tokens + sums.tokens, total.bytes + sums.bytes)
     return total.figures() | {"sources": by_source}

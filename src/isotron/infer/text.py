@@ -44,6 +44,9 @@ class Writer:
         self._decode, self._stops = tokenizer.decode, stops
         # A token's text may depend on the one before it, so a few that are already out are decoded with it.
         self._lead, self._pending, self._held = prompt[-4:], list[int](), ""
+        for count in range(5, 9):  # They must not begin inside a character.
+            if self._decode(self._lead).startswith(_REPLACEMENT):
+                self._lead = prompt[-count:]
         self.stopped = False
 
     def add(self, token: int) -> str:

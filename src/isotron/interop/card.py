@@ -69,7 +69,7 @@ def _training(config: Config, step: int, tokens: int) -> dict[str, str]:
     return {
         "Started from": _named(config.model.init_from) if config.model.init_from else "random weights",
         "Data": ", ".join(sources),
-        "Tokenizer": _named(config.tokenizer.name),
+        "Tokenizer": "that model's" if config.tokenizer.name == "auto" else _named(config.tokenizer.name),
         "Trained": f"{tokens:,} tokens; step {step:,} of {config.train.steps:,}",
         "Batch": f"{batch:,} x {config.data.sequence_length:,} tokens",
         "Optimizer": f"{muon} at {optimizer.lr:g}; {config.schedule.decay} schedule",
@@ -80,6 +80,8 @@ def _training(config: Config, step: int, tokens: int) -> dict[str, str]:
 def _named(location: str) -> str:
     """A card is published, so it has no folder of the user's, and no password or signature of a URL."""
     path = PurePath(location)
+    if path.parent.name == "checkpoints":
+        return _literal(f"{path.parent.parent.name}, {path.name}")
     shown = path.name if path.is_absolute() else re.sub(r"(?<=://)[^/@]*@|\?[^/]*=.*", "", location)
     return _literal(shown)
 

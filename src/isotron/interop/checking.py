@@ -1,5 +1,6 @@
 """An export's check of itself: the same tokens through the model and through what was written."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from isotron.config import Architecture
 from isotron.data import Tokenizer
-from isotron.errors import IsotronError, notice
+from isotron.errors import IsotronError, notice, some
 from isotron.model import Decoder
 
 _TOKENS = 96
 _TOLERANCE = 1e-3
 """As a share of the largest logit. Another order of fp32 sums stays a hundred times below it."""
+_FLIPPED_SHARE = 0.04
 _TEXTS = ("Hello, world! It's 2048.\n\n    def f(x):\n\treturn x  # café 語", "the end of the story")
 
 
@@ -33,13 +35,24 @@ class Probe:
     def compare(self, found: Tensor, expected: Tensor, what: str) -> float:
         """Returns the largest difference. A near tie between experts may change a few positions."""
         gaps = (found - expected).abs().amax(1)
-        gap = gaps.median() if self.may_flip else gaps.max()
-        if not (gap <= _TOLERANCE * expected.abs().max() and gaps.isfinite().all()):
-            raise IsotronError(
-                f"The export failed its check, and nothing is written: {what} gives logits that differ from "
-                f"the model's by up to {gaps.max():.3g}."
-            )
+        apart = ~(gaps <= _TOLERANCE * expected.abs().max())
+        if apart.sum() > _FLIPPED_SHARE * len(gaps) * self.may_flip or not gaps.isfinite().all():
+            raise _failure(f"{what} gives logits that differ from the model's by up to {gaps.max():.3g}")
         return float(gaps.max())
+
+
+def checksums(model: Decoder) -> dict[str, int]:
+    return {name: zlib.crc32(weight.detach().numpy().data) for name, weight in model.named_parameters()}
+
+
+def check_weights_are(model: Decoder, expected: dict[str, int]) -> None:
+    """A few tokens reach only a few of the experts and embeddings, so every weight is compared too."""
+    if changed := [name for name, checksum in checksums(model).items() if checksum != expected[name]]:
+        raise _failure(f"{some(changed)} came back changed")
+
+
+def _failure(reason: str) -> IsotronError:
+    return IsotronError(f"The export failed its check, and nothing is written: {reason}.")
 
 
 def check_in_transformers(

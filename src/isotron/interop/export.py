@@ -16,7 +16,7 @@ from isotron.config.stock import stock_form
 from isotron.data import Tokenizer
 from isotron.errors import InputError, IsotronError, notice, suggestion
 from isotron.interop.card import model_card
-from isotron.interop.checking import Probe, check_in_transformers
+from isotron.interop.checking import Probe, check_in_transformers, check_weights_are, checksums
 from isotron.interop.conversion import converted
 from isotron.interop.reading import load_decoder
 from isotron.interop.stored import StoredModel, find_model
@@ -49,13 +49,13 @@ def export(
 ) -> Exported:
     """`format` is hf or gguf, and by default follows `out`'s name. `tokenizer` serves a model without one."""
     path = user_path(out)
-    format = format or ("gguf" if path.suffix == ".gguf" else "hf")
+    format = format or ("gguf" if path.suffix.lower() == ".gguf" else "hf")
     for option, value, known in (("format", format, ("hf", "gguf")), ("dtype", dtype, tuple(DTYPES))):
         if value not in known:
             raise InputError(
                 f"The {option} {value} is not one of {', '.join(known)}.{suggestion(value, known)}"
             )
-    if format == "gguf" and path.is_dir():
+    if format == "gguf" and (path.is_dir() or os.fspath(out).endswith(("/", os.sep))):
         path /= "model.gguf"
     _check_destination(path)
     stored = find_model(model, best)
@@ -71,6 +71,8 @@ def _check_destination(path: Path) -> None:
         raise InputError(
             f"{path} exists, and an export writes over nothing. Remove it, or name another place."
         )
+    if path.resolve() == Path.cwd():
+        raise InputError("An export takes the place of its folder, which cannot be the current one.")
     nearest = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{path} cannot be made, since {nearest} is not a folder that can be written.")
@@ -89,15 +91,22 @@ def _as_folder(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dty
         write_folder(folder, model, settings, stored, tokenizer, DTYPES[dtype])
         card = model_card(path.resolve().name, stored, model, model_type, obstacle, dtype)
         (folder / "README.md").write_text(card, "utf-8")
+        sums = checksums(model)
         del model
-        found = probe.logits(load_decoder(find_model(folder), _CPU))
-        differences = {"isotron": probe.compare(found, expected, "the written model")}
+        check_weights_are(model := load_decoder(find_model(folder), _CPU), sums)
+        differences = {"isotron": probe.compare(probe.logits(model), expected, "the written model")}
+        del model
         if not obstacle:
             differences |= check_in_transformers(folder, probe, expected, tokenizer)
     if obstacle:
         notice(f"Only isotron loads this export. transformers has no architecture for it: {obstacle}.")
     if model_type == "qwen2_moe" and arch.head_dim * arch.num_attention_heads != arch.hidden_size:
         notice("This export needs transformers 5. Version 4's Qwen2-MoE has no head size of its own.")
+    if not obstacle and arch.num_experts and (arch.hidden_size % 8 or arch.moe_intermediate_size % 8):
+        notice(
+            "The experts' widths are not multiples of 8, so transformers 5 runs this model only with "
+            "experts_implementation='eager'."
+        )
     if not tokenizer:
         notice(f"{stored.name} has no tokenizer, so the export has none. --tokenizer can name one.")
     return Exported(path, model_type, rounding, differences)
@@ -118,7 +127,9 @@ def _as_gguf(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype
     model, expected, rounding = _prepared(stored, arch, probe, dtype, gguf_model.is_rounded)
     with atomic.new_file(path) as file:
         gguf_model.write(file, name, model, vocabulary, DTYPES[dtype], path.stem)
+        sums = checksums(model)
         gguf_model.read_back(file, model)
+        check_weights_are(model, sums)
         difference = probe.compare(probe.logits(model), expected, "the written file")
     return Exported(path, name, rounding, {"isotron": difference})
 

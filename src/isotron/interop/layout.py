@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from isotron.model import Decoder
+from isotron.shards import Shard, whole_box
 
 # Words of our names, and what an architecture has in their place. Ours are Llama's.
 _WORDS = {
@@ -37,6 +38,8 @@ class Link:
     """One stored tensor, as views of ours that are joined along their rows."""
 
     pieces: list[Tensor]
+    places: list[tuple[str, int | None]]
+    """Our name for each piece, and its number if it is one expert of a stack."""
     transposed: bool
 
     @property
@@ -53,11 +56,16 @@ class Link:
         whole = torch.cat(self.pieces, self.rows_at) if len(self.pieces) > 1 else self.pieces[0]
         return whole.T if self.transposed else whole
 
-    def fill(self, stored: Tensor) -> None:
+    def fill(self, stored: Tensor, shards: dict[str, Shard]) -> None:
+        """Only what falls in the shards is touched, and so read from the disk."""
         sizes = [piece.shape[self.rows_at] for piece in self.pieces]
-        parts = (stored.T if self.transposed else stored).split(sizes, self.rows_at)
-        for piece, part in zip(self.pieces, parts, strict=True):
-            piece.copy_(part)
+        stored = stored.T if self.transposed else stored
+        parts = stored.split(sizes, self.rows_at) if sizes[1:] else [stored]  # A table may have more rows.
+        for (name, expert), part in zip(self.places, parts, strict=True):
+            if name in shards and expert is None:
+                shards[name].fill(part, whole_box(part.shape))
+            elif name in shards and expert is not None:
+                shards[name].fill(part[None], (range(expert, expert + 1), *whole_box(part.shape)))
 
 
 def prefix(model_type: str) -> str:
@@ -68,11 +76,11 @@ def links(model: Decoder, model_type: str, stacked: bool = False) -> dict[str, L
     """By stored name. Each expert has tensors of its own, unless they are `stacked` as transformers 5 can."""
     words, found = _WORDS.get(model_type, {}), dict[str, Link]()
 
-    def add(name: str, piece: Tensor) -> None:
+    def add(name: str, piece: Tensor, expert: int | None = None) -> None:
         transposed = model_type == "gpt2" and piece.ndim == 2 and ".c_" in name
-        found.setdefault(
-            name if name == HEAD else prefix(model_type) + name, Link([], transposed)
-        ).pieces.append(piece)
+        link = found.setdefault(name if name == HEAD else prefix(model_type) + name, Link([], [], transposed))
+        link.pieces.append(piece)
+        link.places.append((ours, expert))
 
     for ours, tensor in model.state_dict().items():
         name = ".".join(words.get(word, word) for word in ours.split(".")).replace(
@@ -86,5 +94,5 @@ def links(model: Decoder, model_type: str, stacked: bool = False) -> dict[str, L
             add(re.sub("(gate|up)_proj", "gate_up_proj", name).removesuffix(".weight"), tensor)
         else:
             for index, matrix in enumerate(tensor):
-                add(name.replace(".experts.", f".experts.{index}."), matrix)
+                add(name.replace(".experts.", f".experts.{index}."), matrix, index)
     return found

@@ -14,7 +14,9 @@ from isotron.errors import InputError, some
 from isotron.interop.layout import DERIVED, HEAD, links, prefix
 from isotron.interop.stored import StoredModel
 from isotron.model import Decoder, parameter_roles
+from isotron.model.decoder import whole_shards
 from isotron.roles import Role
+from isotron.shards import Shard
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -31,27 +33,27 @@ class _Entry:
             return file.get_tensor(self.key)
 
 
-@torch.no_grad()
-def load_weights(model: Decoder, stored: StoredModel) -> None:
-    """The model's learned positions may be fewer than the stored ones."""
+def load_weights(model: Decoder, stored: StoredModel, shards: dict[str, Shard] | None = None) -> None:
+    """Fills the model, or else the shards of it. Its learned positions may be fewer than the stored ones."""
+    shards = whole_shards(model) if shards is None else shards
     if stored.checkpoint:
-        return load_checkpoint(model, stored.checkpoint)
-    entries, table = _matched(stored), model.embed_positions
+        return load_checkpoint(model, stored.checkpoint, shards)
+    entries = _matched(stored)
     for name, link in links(model, stored.settings["model_type"], _is_stacked(entries)).items():
-        tensor = entries[name].read()
-        if table is not None and link.pieces[0].data_ptr() == table.weight.data_ptr():
-            tensor = tensor[: len(table.weight)]
-        link.fill(tensor)
-        if not all(piece.sum(dtype=torch.float32).isfinite() for piece in link.pieces):
+        if any(ours in shards for ours, _ in link.places):
+            link.fill(entries[name].read(), shards)
+    for name, shard in shards.items():
+        if name.endswith("router.load"):
+            shard.tensor.fill_(1)
+        if shard.tensor.numel() and not all(end.isfinite() for end in shard.tensor.aminmax()):
             raise InputError(f"{stored.name} holds numbers that are not finite, in {name}.")
-    for router in model.routers().values():
-        router.load.fill_(1)
     return None
 
 
-def load_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
+def load_checkpoint(model: Decoder, checkpoint: Checkpoint, shards: dict[str, Shard]) -> None:
     tables = [name for name, role in parameter_roles(model).items() if role == Role.POSITION]
-    if unmatched := read_tensors(checkpoint.folder / "model", model.state_dict(), tables):
+    elsewhere = model.state_dict().keys() - shards.keys()
+    if unmatched := read_tensors(checkpoint.folder / "model", shards, tables) - elsewhere:
         raise InputError(
             f"{checkpoint.folder} and this config's model do not both have {some(sorted(unmatched))}."
         )

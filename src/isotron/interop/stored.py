@@ -1,25 +1,27 @@
 """Finds the model that a user names: a run, a checkpoint, a Hugging Face folder or a hub id."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from isotron.checkpoint import Checkpoint, find_checkpoint
-from isotron.config import Config, settled
-from isotron.config.derive import with_vocabulary
+from isotron.config import settled
 from isotron.config.hugging_face import CONFIG, OWN_TYPE, from_hugging_face, read_json
 from isotron.config.loading import is_run_folder, user_path
 from isotron.config.model import ModelConfig
 from isotron.config.schema import TokenizerConfig
 from isotron.config.shape import whole_model
 from isotron.data import Tokenizer
-from isotron.data.tokenizer import DEFINITION, FILES
+from isotron.data.tokenizer import DEFINITION, FILES, GENERATION
 from isotron.data.vocabulary import LEARNED, SHORT_NAMES, fixed_tokenizer
-from isotron.errors import InputError, log, suggestion
+from isotron.errors import InputError, log, notice, suggestion
 
-WEIGHTS, INDEX, GENERATION = "model.safetensors", "model.safetensors.index.json", "generation_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_ALWAYS_STATED = ("hidden_size", "num_hidden_layers", "vocab_size", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class StoredModel:
             return [single]
         if not (index := self.file(INDEX)):
             raise InputError(
-                f"{self.name} has neither {WEIGHTS} nor {INDEX}. Pickled weights are not read; "
+                f"Neither {WEIGHTS} nor {INDEX} was found for {self.name}. Pickled weights are not read; "
                 "transformers' save_pretrained writes them as safetensors."
             )
         shards = _json(index).get("weight_map")
@@ -81,8 +83,12 @@ class StoredModel:
             for file in FILES[1:] if self.on_hub else ():
                 self.file(file)
             tokenizer = self._own_tokenizer(separator)
-        if tokenizer:
-            with_vocabulary(Config(model=self.model), tokenizer.size)
+            if settings := self.generation_settings():
+                tokenizer.files[GENERATION] = json.dumps(settings).encode()
+        if tokenizer and tokenizer.size > (size := settled(self.model.vocab_size)):
+            raise InputError(
+                f"{self.name} has {size:,} ids, and the tokenizer has {tokenizer.size:,} tokens."
+            )
         return tokenizer
 
     def _own_tokenizer(self, separator: str | None) -> Tokenizer:
@@ -98,19 +104,25 @@ class StoredModel:
         return Tokenizer.load(self.tokenizer_folder, next(map(str, self.stop_ids(None)), None))
 
     def generation_settings(self) -> dict[str, Any]:
-        path = None if self.checkpoint else self.file(GENERATION)
-        return _json(path) if path else {}
+        path = self.tokenizer_folder / GENERATION if self.checkpoint else self.file(GENERATION)
+        stated = {key: self.settings[key] for key in ["eos_token_id"] if self.settings.get(key) is not None}
+        return stated | (_json(path) if path and path.is_file() else {})
 
     def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
-        """The ids that end a text."""
-        stated = self.generation_settings().get("eos_token_id", self.settings.get("eos_token_id"))
-        ids = stated if isinstance(stated, list) else [stated]
-        if tokenizer and stated is None:
-            ids = [tokenizer.separator_id, tokenizer.special_id("eos_token")]
+        """The ids that end a text. A run's separator comes first."""
+        stated = self.generation_settings().get("eos_token_id")
+        ids, size = stated if isinstance(stated, list) else [stated], settled(self.model.vocab_size)
+        if tokenizer and (stated is None or self.checkpoint):
+            ids = [
+                tokenizer.separator_id,
+                *(ids if stated is not None else [tokenizer.special_id("eos_token")]),
+            ]
         elif self.checkpoint and (self.checkpoint.config.tokenizer.separator or "").isdecimal():
             ids = [int(settled(self.checkpoint.config.tokenizer.separator))]
-        size: int = settled(self.model.vocab_size)
-        return list(dict.fromkeys(token for token in ids if isinstance(token, int) and 0 <= token < size))
+        usable = [token for token in ids if isinstance(token, int) and 0 <= token < size]
+        if odd := [token for token in ids if token is not None and not any(token is i for i in usable)]:
+            notice(f"The eos_token_id {odd[0]!r} of {self.name} is not one of its ids, and ends no text.")
+        return list(dict.fromkeys(usable))
 
 
 def canonical_name(name: str) -> str:
@@ -148,6 +160,10 @@ def _hugging_face_model(name: str, on_hub: bool) -> StoredModel:
     settings = _json(config)
     try:
         model = whole_model(from_hugging_face(settings))
+        if missing := [key for key in _ALWAYS_STATED if not getattr(model, key)]:
+            raise ValueError(f"it has no {missing[0]}")
+        if not isinstance((settings.get(OWN_TYPE) or {}).get("separator"), str | None):
+            raise ValueError("its separator is not text")
     except (ValueError, InputError) as error:
         raise InputError(f"{name}/{CONFIG} cannot be used: {str(error).rstrip('.')}.") from None
     context = (settings.get(OWN_TYPE) or {}).get("context")
@@ -162,6 +178,11 @@ def _json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be used: {error}.") from None
 
 
+@cache
+def _say_unreachable(repository: str) -> None:
+    notice(f"The hub cannot be reached, so only the files of {repository} that are in its cache are used.")
+
+
 def _download(repository: str, file: str, commit: str | None = None) -> Path | None:
     import huggingface_hub as hub
 
@@ -172,8 +193,11 @@ def _download(repository: str, file: str, commit: str | None = None) -> Path | N
             log.info("Fetching %s of %s", file, repository)
         return Path(hub.hf_hub_download(repository, file, revision=commit))
     except (OSError, ValueError, hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
-        # Without a network, a file that is not in the cache may be one that the model never had.
         if commit and isinstance(error, hub.errors.EntryNotFoundError):
+            # Without a network, a file that is not in the cache may be one that the model never had.
+            unasked = isinstance(error, hub.errors.LocalEntryNotFoundError)
+            if unasked and not hub.try_to_load_from_cache(repository, file, revision=commit):
+                _say_unreachable(repository)
             return None
         raise InputError(
             f"{repository} is not a folder, and the hub gave no {file} for it ({type(error).__name__}). "

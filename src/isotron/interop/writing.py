@@ -10,12 +10,13 @@ from safetensors.torch import save_file
 
 from isotron.config.hugging_face import CONFIG, EXPORT_FORMAT, OWN_TYPE
 from isotron.data import Tokenizer
-from isotron.data.tokenizer import SETTINGS
+from isotron.data.tokenizer import GENERATION, SETTINGS
 from isotron.interop.layout import Link, links
-from isotron.interop.stored import GENERATION, INDEX, WEIGHTS, StoredModel
+from isotron.interop.stored import INDEX, WEIGHTS, StoredModel
 from isotron.model import Decoder
 
 SHARD_BYTES = 4 * 10**9
+_MOST_SUPPRESSED = 4096
 # What one version of transformers writes and another trips on, or what would run the source's code.
 _UNPORTABLE = ("auto_map", "backend", "is_local", "local_files_only", "tokenizer_file", "name_or_path")
 
@@ -36,18 +37,22 @@ def write_folder(
         "bos_token_id": first if first is not None or not tokenizer else tokenizer.separator_id,
         "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
     }
-    own: dict[str, Any] = {"format_version": EXPORT_FORMAT, "context": stored.context}
+    own: dict[str, Any] = {"format_version": EXPORT_FORMAT}
+    own |= {"context": stored.context} if stored.context < model.arch.max_position_embeddings else {}
     own |= {"separator": tokenizer.separator} if tokenizer else {}
     # A pad_token_id in the model's config would stop that token's embedding from learning.
     more = {"pad_token_id": None, "dtype": dtype_name, "torch_dtype": dtype_name, "use_cache": True}
     _write_json(folder / CONFIG, settings | ids | more | {OWN_TYPE: own})
     ids["pad_token_id"] = next(iter(stops), None) if padding is None else padding
     kept = {key: value for key, value in stored.generation_settings().items() if not key.startswith("_")}
-    _write_json(folder / GENERATION, {key: value for key, value in (kept | ids).items() if value is not None})
     _write_weights(folder, links(model, settings["model_type"]), dtype)
     if tokenizer:
         tokenizer.save(folder)
         _write_json(folder / SETTINGS, _portable_settings(tokenizer))
+        # isotron never draws an id that has no token.
+        if stored.checkpoint and 0 < model.arch.vocab_size - tokenizer.size <= _MOST_SUPPRESSED:
+            kept["suppress_tokens"] = list(range(tokenizer.size, model.arch.vocab_size))
+    _write_json(folder / GENERATION, {key: value for key, value in (kept | ids).items() if value is not None})
 
 
 def _portable_settings(tokenizer: Tokenizer) -> dict[str, Any]:

@@ -41,13 +41,16 @@ class _Attention(nn.Module):
 
 
 class GroupedAttention(_Attention):
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__(arch)
         width, size, bias = arch.hidden_size, arch.head_dim, arch.attention_bias
         queries, keys = arch.num_attention_heads * size, arch.num_key_value_heads * size
         self.head_dim = size
         self.q_proj = Linear(width, queries, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
         self.k_proj = Linear(width, keys, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
+        self.k_proj.inert_bias = not (
+            arch.has_rope(layer) or arch.parts.qk_norm
+        )  # It shifts all scores alike.
         self.v_proj = Linear(width, keys, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
         self.o_proj = Linear(queries, width, Role.OUTPUT, bias and arch.parts.attention_output_bias)
         self.q_norm = Norm(size, arch) if arch.parts.qk_norm else None
@@ -73,11 +76,11 @@ class LatentAttention(_Attention):
         width, heads, rank = arch.hidden_size, arch.num_attention_heads, arch.kv_lora_rank
         plain, rotated, values = arch.qk_nope_head_dim, arch.qk_rope_head_dim, arch.v_head_dim
         self.latent_sizes, self.head_sizes = [rank, rotated], [plain, values]
-        self.q_down = Linear(width, arch.q_lora_rank, Role.HIDDEN, False)
+        self.q_down = Linear(width, arch.q_lora_rank, Role.LATENT, False)
         self.q_norm = Norm(arch.q_lora_rank, arch)
         self.q_up_nope = Linear(arch.q_lora_rank, heads * plain, Role.HIDDEN, False)
         self.q_up_rope = Linear(arch.q_lora_rank, heads * rotated, Role.HIDDEN, False)
-        self.kv_down = Linear(width, rank + rotated, Role.HIDDEN, False)
+        self.kv_down = Linear(width, rank + rotated, Role.LATENT, False)
         self.kv_norm = Norm(rank, arch)
         self.kv_up = Linear(rank, heads * (plain + values), Role.HIDDEN, False)
         self.o_proj = Linear(heads * values, width, Role.OUTPUT, False)

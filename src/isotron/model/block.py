@@ -19,17 +19,19 @@ class Block(nn.Module):
         super().__init__()
         self.dropout = arch.dropout
         self.input_layernorm = Norm(arch.hidden_size, arch)
-        self.self_attn = LatentAttention(arch) if arch.latent else GroupedAttention(arch)
+        self.self_attn = LatentAttention(arch) if arch.latent else GroupedAttention(arch, layer)
         self.post_attention_layernorm = Norm(arch.hidden_size, arch)
         dense = MLP(arch, arch.intermediate_size, arch.parts.gated_mlp, arch.mlp_bias)
         self.mlp = Mixture(arch) if arch.has_experts(layer) else dense
 
     def forward(self, x: Tensor, context: Context, slot: Slot | None = None) -> tuple[Tensor, Extras]:
         """x: (batch, length, width), the residual stream, which stays fp32."""
-        x = x + self._dropped(self.self_attn(self.input_layernorm(x).to(context.dtype), context, slot))
-        result = self.mlp(self.post_attention_layernorm(x).to(context.dtype))
+        enter, leave = context.split.enter, context.split.leave
+        attended = self.self_attn(enter(self.input_layernorm(x).to(context.dtype)), context, slot)
+        x = x + self._dropped(leave(attended))
+        result = self.mlp(enter(self.post_attention_layernorm(x).to(context.dtype)))
         mixed, extras = result if isinstance(result, tuple) else (result, {})
-        return x + self._dropped(mixed), extras
+        return x + self._dropped(leave(mixed)), extras
 
     def _dropped(self, branch: Tensor) -> Tensor:
         return F.dropout(branch, self.dropout) if self.dropout and self.training else branch

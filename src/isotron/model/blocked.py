@@ -15,7 +15,7 @@ from isotron.model.operators import register
 _BLOCK = 64
 # Up to this length the probabilities are kept for the backward pass. Beyond it they are computed
 # again, so that memory grows with the length and not with its square.
-_KEEP_UP_TO = 1024
+KEEP_UP_TO = 1024
 
 
 def blocked_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None, dropout: float) -> Tensor:
@@ -31,7 +31,7 @@ def blocked_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None
     seed = torch.randint(2**62, (), device="cpu") if dropout else None
     ends = [(start, min(start + _BLOCK, length)) for start in range(0, length, _BLOCK)]
     scores = batch * heads * sum([(end - start) * end for start, end in ends])
-    keep = scores if torch.is_grad_enabled() and length <= _KEEP_UP_TO else 0
+    keep = scores if torch.is_grad_enabled() and length <= KEEP_UP_TO else 0
     out = _Attention.apply(q, k, v, first_keys, dropout, seed, keep)
     return out.unflatten(0, (batch, kv_heads)).transpose(1, 2).reshape(batch, length, heads, -1)
 

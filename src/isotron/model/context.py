@@ -9,12 +9,14 @@ from torch import Tensor
 from isotron.config import Architecture
 from isotron.model.flex import flex_obstacle, flex_within_documents
 from isotron.model.rotary import rotary_angles
+from isotron.model.split import Split
 
 
 @dataclass(frozen=True)
 class Context:
     dtype: torch.dtype
     """Of matrix products."""
+    split: Split
     rotary: tuple[Tensor, Tensor] | None
     first_keys: Tensor | None = None
     """(batch, length): the earliest key that each token sees, if a document or a window bounds it."""
@@ -25,9 +27,15 @@ class Context:
 
 
 def layer_contexts(
-    arch: Architecture, dtype: torch.dtype, ids: Tensor, positions: Tensor | None, cached: int | None
+    arch: Architecture,
+    dtype: torch.dtype,
+    split: Split,
+    ids: Tensor,
+    positions: Tensor | None,
+    cached: int | None,
 ) -> list[Context]:
-    """One for each layer. `cached` tokens come before `ids`; None means that there is no cache."""
+    """One for each layer. Of `ids`, only the shape counts. `cached` tokens come before them;
+    None means that there is no cache."""
     start, length = cached or 0, ids.shape[1]
     columns = torch.arange(start, start + length, device=ids.device)[None]
     rotary = rotary_angles(columns if positions is None else positions, arch) if arch.parts.rotary else None
@@ -48,4 +56,7 @@ def layer_contexts(
 
     layers = range(arch.num_hidden_layers)
     by_window = {window: bounds(window) for window in set(map(arch.window, layers))}
-    return [Context(dtype, rotary if arch.has_rope(i) else None, *by_window[arch.window(i)]) for i in layers]
+    return [
+        Context(dtype, split, rotary if arch.has_rope(i) else None, *by_window[arch.window(i)])
+        for i in layers
+    ]

@@ -6,6 +6,8 @@ from statistics import mean
 from torch import nn
 
 from isotron.config import Architecture
+from isotron.config.layout import Layout
+from isotron.model.blocked import KEEP_UP_TO
 from isotron.model.decoder import Decoder, parameter_roles, weighted_modules
 from isotron.model.experts import Stack
 from isotron.model.layers import Table
@@ -58,14 +60,18 @@ def flops_per_token(model: Decoder, length: int, loops: float | None = None) -> 
 
     Causal attention is counted once, where many published figures count it twice.
     """
-    arch, products = model.arch, float(model.head.numel())
+    return round(sum(layer_flops(model, length, loops))) + 6 * model.head.numel()
+
+
+def layer_flops(model: Decoder, length: int, loops: float | None = None) -> list[float]:
+    arch, found = model.arch, []
     loops = loops or mean(arch.loop_counts or [arch.max_loop_iters])
     for key, layer in model.layers.items():
         window = min(arch.window(int(key)) or length, length)
         keys = window - window**2 / (2 * length)
         attention = arch.num_attention_heads * (arch.query_size + arch.value_size) * keys
-        products += (_products(layer, arch) + attention) * (loops if arch.is_looped(int(key)) else 1)
-    return round(6 * products)
+        found.append(6 * (_products(layer, arch) + attention) * (loops if arch.is_looped(int(key)) else 1))
+    return found
 
 
 def _products(layer: nn.Module, arch: Architecture) -> int:
@@ -79,19 +85,25 @@ def _products(layer: nn.Module, arch: Architecture) -> int:
     )
 
 
-def activation_bytes_per_token(arch: Architecture, precision: str, recompute: str) -> int:
-    """A generous estimate of what the backward pass keeps, apart from attention's probabilities."""
-    size, width, total, largest = 4 if precision == "fp32" else 2, arch.hidden_size, 0, 0
-    heads = (
-        arch.num_attention_heads + (arch.num_key_value_heads or arch.num_attention_heads)
-    ) * arch.query_size
-    experts = arch.num_experts_per_tok * (arch.moe_intermediate_size + width) + arch.num_experts
-    experts += arch.num_shared_experts * arch.shared_expert_intermediate_size
-    for layer in range(arch.num_hidden_layers):
-        looped, inner = arch.is_looped(layer), experts if arch.has_experts(layer) else arch.intermediate_size
-        products = 2 * size * (width + heads + inner + arch.q_lora_rank + arch.kv_lora_rank)
-        block = 2 * products + 4 * ((6 if looped else 2) * width + heads)
-        kept = {"none": block, "selective": products + 4 * width, "block": 4 * width}[recompute]
-        total += kept * (max(arch.loop_counts or [arch.max_loop_iters]) if looped else 1)
-        largest = max(largest, block)
-    return total + 2 * largest
+def activation_bytes(
+    arch: Architecture, layer: int, size: int, blocked_length: int, layout: Layout
+) -> dict[str, float]:
+    """What one layer keeps of one token for the backward pass, under each kind of recomputation, and the
+    `working` memory of its own backward pass. `size` is the bytes of a product's element."""
+    width, heads, looped = arch.hidden_size, arch.num_attention_heads, arch.is_looped(layer)
+    key_heads = arch.num_key_value_heads or heads
+    attention = (heads + key_heads) * (arch.query_size + arch.value_size)
+    inner, rows = arch.intermediate_size, 0
+    if arch.has_experts(layer):
+        inner = arch.num_experts_per_tok * arch.moe_intermediate_size
+        inner += arch.num_shared_experts * arch.shared_expert_intermediate_size
+        rows = arch.num_experts_per_tok * width * size + 8 * arch.num_experts
+    stream = 4 * width / (layout.tp if layout.sequence_parallel else 1)
+    latents = (4 + size) * (arch.q_lora_rank + arch.kv_lora_rank)
+    head_norms = 4 * (heads + key_heads) * arch.query_size * arch.parts.qk_norm
+    probabilities = size * heads * blocked_length / 2 * (blocked_length <= KEEP_UP_TO)
+    shared = size * (attention + (4 if arch.parts.gated_mlp else 2) * inner) + head_norms + probabilities
+    whole = (6 if looped else 2) * stream + 2 * size * width + rows + latents + shared / layout.tp
+    products = stream + size * (2 * width + (attention + 2 * inner) / layout.tp) + rows
+    runs = max(arch.loop_counts or [arch.max_loop_iters]) if looped else 1
+    return {"none": runs * whole, "selective": runs * products, "block": runs * stream, "working": whole}

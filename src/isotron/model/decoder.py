@@ -1,5 +1,7 @@
 """The one decoder. A family is a choice among its parts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -13,8 +15,10 @@ from isotron.model.layers import Norm, Table, Weighted, linear
 from isotron.model.ledger import Ledger
 from isotron.model.loss import IGNORED, ChunkGradient, chunk_gradient, scaled_loss, summed_loss
 from isotron.model.recurrence import Loop
+from isotron.model.split import Relay, Split
 from isotron.model.thin import Product
 from isotron.roles import Role
+from isotron.shards import Shard, even_part
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,6 +31,7 @@ class Decoder(nn.Module):
         self.arch = arch
         self.compute_dtype = DTYPES[precision]
         self.chunk_gradient: ChunkGradient = chunk_gradient
+        self.split, self.relay = Split(), Relay()
         self.head_product: Product | None = None
         """A faster way to the logits, in a model that is loaded to generate."""
         self.loops = arch.max_loop_iters
@@ -45,41 +50,62 @@ class Decoder(nn.Module):
     def head(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def forward(
         self,
-        ids: Tensor,
+        inputs: Tensor,
         targets: Tensor,
         positions: Tensor | None = None,
         scale: Tensor | None = None,
         loops: int | None = None,
         ledger: Ledger | None = None,
     ) -> Tensor:
-        """ids, targets: (batch, length). The sum of the tokens' losses.
+        """inputs, targets: (batch, length). The sum of the tokens' losses, or this process's share of it.
 
         With `positions`, attention stays inside the documents that start where they are 0.
         With a `scale`, it is the training loss: it has the z-loss, the balance loss and the ponder cost
-        in it, is multiplied by the scale, and has gradients. The ledger gets its parts.
+        in it, is multiplied by the scale, and has gradients. The ledger gets its parts. A pipeline's stages
+        then take and return the residual stream, but for the first and the last.
         """
-        hidden, extras = self._run(ids, positions, None, loops)
-        rows = hidden.flatten(0, 1), self.head, targets.flatten()
         if scale is None:
-            return summed_loss(*rows)
-        arch, ledger = self.arch, ledger or Ledger()
-        loss, z_part = scaled_loss(*rows, scale, self.chunk_gradient, z_loss=arch.z_loss)
+            hidden = self.hidden_states(inputs, positions, None, loops)
+            if not self.relay.last:
+                return hidden.new_zeros((), dtype=torch.float32)
+            return summed_loss(hidden.flatten(0, 1), self.head, targets.flatten(), split=self.split)
+        scale, ledger, split = scale.reshape(()), ledger or Ledger(self.arch, targets.device), self.split
+        x = self.embed(inputs, positions, split) if self.relay.first else inputs
+        x, extras = self._layers(x, targets, positions, None, loops, split)
+        added = self._added_loss(extras, targets != IGNORED, scale, ledger)
+        if not self.relay.last:
+            return x if added is None else _WithLoss.apply(x, added)
+        rows = split.enter(self.norm(x).to(self.compute_dtype)).flatten(0, 1), self.head, targets.flatten()
+        loss, z_part = scaled_loss(*rows, scale, self.chunk_gradient, z_loss=self.arch.z_loss, split=split)
         ledger.add("loss", loss - z_part)
-        if arch.z_loss:
-            ledger.add("z_loss", z_part)
-        weights = (targets != IGNORED) * scale
+        ledger.add("z_loss", z_part)
+        return loss if added is None else loss + added
+
+    def _added_loss(
+        self, extras: dict[str, Extras], counted: Tensor, scale: Tensor, ledger: Ledger
+    ) -> Tensor | None:
+        arch, split, weights, terms = self.arch, self.split, counted * scale, []
+
+        def total(by_token: Tensor) -> Tensor:
+            ours = weights / split.ways if by_token.shape == weights.shape else split.own(weights)
+            return (by_token * ours).sum()
+
         for layer, reported in extras.items():
-            if "picks" in reported:
-                ledger.count(layer, reported["picks"])
+            if "picks" in reported:  # A row with no target is padding.
+                ledger.picks[layer] += (reported["picks"] * counted.any(1, keepdim=True)).sum(0)
             if "loops_used" in reported:
-                ledger.add("loops_used", (reported["loops_used"] * weights).sum())
+                ledger.add("loops_used", total(reported["loops_used"]))
             for name, coefficient in (("balance", arch.router_aux_loss_coef), ("ponder", arch.ponder_cost)):
                 if coefficient and name in reported:
-                    ledger.add(f"{name}_loss", term := coefficient * (reported[name] * weights).sum())
-                    loss = loss + term
-        return loss
+                    terms.append(coefficient * total(reported[name]))
+                    ledger.add(f"{name}_loss", terms[-1])
+        return torch.stack(terms).sum() if terms else None
 
     def hidden_states(
         self,
@@ -89,33 +115,67 @@ class Decoder(nn.Module):
         loops: int | None = None,
     ) -> Tensor:
         """What the head reads: (batch, length, width). With a cache, `ids` follow what it holds."""
-        return self._run(ids, positions, cache, loops)[0]
+        split = self.split.without_sequence()
+        if self.relay.first:
+            x = self.embed(ids, positions, split, cache.length if cache else 0)
+        else:
+            x = self.relay.receive(torch.empty(*ids.shape, self.arch.hidden_size, device=ids.device))
+        x, _ = self._layers(x, ids, positions, cache, loops, split)
+        if self.relay.last:
+            return self.norm(x).to(self.compute_dtype)
+        self.relay.send(x)
+        return x
 
-    def _run(
-        self, ids: Tensor, positions: Tensor | None, cache: Cache | None, loops: int | None
+    def _layers(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        positions: Tensor | None,
+        cache: Cache | None,
+        loops: int | None,
+        split: Split,
     ) -> tuple[Tensor, dict[str, Extras]]:
-        loops, start = loops or self.loops, cache.length if cache else 0
+        loops, start, extras = loops or self.loops, cache.length if cache else None, {}
         if cache:
             if cache.loops not in (None, loops):
                 raise ValueError(
                     f"A cache that was filled with {cache.loops} loops cannot go on with {loops}."
                 )
-            cache.loops, cache.length = loops, start + ids.shape[1]
-        contexts = layer_contexts(self.arch, self.compute_dtype, ids, positions, start if cache else None)
-        x, extras = self.embed(ids, positions, start), {}
+            cache.loops, cache.length = loops, cache.length + ids.shape[1]
+        contexts = layer_contexts(self.arch, self.compute_dtype, split, ids, positions, start)
         for key, layer in self.layers.items():
             looped = isinstance(layer, Loop)
             slots = [cache.slots[key, index] if cache else None for index in range(loops if looped else 1)]
             x, extras[key] = layer(x, contexts[int(key)], slots if looped else slots[0])
-        return self.norm(x).to(self.compute_dtype), extras
+        return x, extras
 
-    def embed(self, ids: Tensor, positions: Tensor | None, start: int = 0) -> Tensor:
-        x = self.embed_tokens(ids).float()
+    def embed(self, ids: Tensor, positions: Tensor | None, split: Split, start: int = 0) -> Tensor:
+        if split.ways == 1:
+            x = self.embed_tokens(ids).float()
+        else:
+            rows = ids - split.vocabulary_start
+            nearest = rows.clamp(0, len(self.embed_tokens.weight) - 1)
+            x = split.leave(self.embed_tokens(nearest) * (rows == nearest)[..., None])
         if self.embed_positions is None:
             return x
         if positions is None:
             positions = torch.arange(start, start + ids.shape[1], device=ids.device)[None]
-        return F.dropout(x + self.embed_positions(positions), self.arch.dropout, self.training)
+        return F.dropout(x + self.embed_positions(split.own(positions)), self.arch.dropout, self.training)
+
+    def next_logits(
+        self, ids: Tensor, positions: Tensor | None, cache: Cache | None, loops: int | None
+    ) -> Tensor:
+        """(batch, vocabulary), for the token after each row. Every process gets all of them."""
+        hidden, size, ways = (
+            self.hidden_states(ids, positions, cache, loops),
+            self.arch.vocab_size,
+            self.split.ways,
+        )
+        logits = self.logits(hidden[:, -1]) if self.relay.last else hidden.new_empty(len(ids), size)
+        if ways > 1 and self.relay.last:
+            parts = self.split.gather(F.pad(logits, (0, -(-size // ways) - logits.shape[1])))
+            logits = torch.cat([part[:, : len(even_part(size, ways, i))] for i, part in enumerate(parts)], 1)
+        return self.relay.from_last(logits)
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.head.dtype)
@@ -127,6 +187,23 @@ class Decoder(nn.Module):
         """By layer."""
         layers = self.layers.items()
         return {key: part for key, layer in layers for part in layer.modules() if isinstance(part, Router)}
+
+
+class _WithLoss(torch.autograd.Function):
+    """The residual stream unchanged. Its backward pass starts that of a loss which the last
+    stage never sees."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones(())
+
+
+def whole_shards(model: nn.Module) -> dict[str, Shard]:
+    return {name: Shard.whole(tensor) for name, tensor in model.state_dict().items()}
 
 
 def weighted_modules(model: nn.Module) -> dict[str, Weighted]:

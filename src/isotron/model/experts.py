@@ -1,5 +1,6 @@
 """A mixture of experts: the router, the stacked experts, and the shared ones. No token is dropped."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,14 +38,10 @@ class Router(Weighted):
         # Around 1, so that an even load gives no gradient at all, and not rounding noise for Adam to magnify.
         return picked, gates, 1 + probabilities @ (self.load.float() - 1)
 
-    def reset(self) -> None:
-        self.load.fill_(1)
-        if self.choice_bias is not None:
-            self.choice_bias.zero_()
-
     def rebalance(self, counts: Tensor, applies: Tensor) -> None:
         """counts: (experts,), a whole step's picks. Nothing changes unless `applies` is true."""
         total, scaled = counts.sum(), counts * len(counts)
+        applies = applies & (total > 0)
         self.load.copy_(torch.where(applies, scaled / total, self.load))
         if self.choice_bias is not None:
             self.choice_bias += self.bias_step * applies * (total - scaled).sign()
@@ -66,10 +63,10 @@ class Experts(nn.Module):
         self.down_proj = Stack((count, width, inner), Role.OUTPUT)
         self.activation = ACTIVATIONS[arch.hidden_act]
 
-    def forward(self, rows: Tensor, gates: Tensor, ends: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, gates: Tensor | None, ends: Tensor) -> Tensor:
         """rows: (count, width), sorted by expert; gates: (count, 1); ends: where each expert's rows end."""
         inner = self.activation(self.gate_proj(rows, ends)) * self.up_proj(rows, ends)
-        return self.down_proj(inner * gates.to(rows.dtype), ends)
+        return self.down_proj(inner if gates is None else inner * gates.to(rows.dtype), ends)
 
 
 class Mixture(nn.Module):
@@ -81,24 +78,29 @@ class Mixture(nn.Module):
             MLP(arch, arch.shared_expert_intermediate_size, gated=True, bias=False)
             for _ in range(arch.num_shared_experts)
         )
+        self.dispatch: Callable[..., Tensor] | None = None
+        """Calls the experts, if other processes hold some."""
         gated = arch.shared_expert_gate
         self.shared_expert_gate = Linear(arch.hidden_size, 1, Role.ROUTER, False) if gated else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """x: (batch, length, width). Also returns `picks` by expert, and `balance` by token."""
+        """x: (batch, length, width). Also returns `picks` by row and expert, and `balance` by token."""
         tokens = x.flatten(0, 1)
         picked, gates, balance = self.router(tokens)
         experts, order = picked.flatten().sort(stable=True)
-        numbers = torch.arange(len(self.router.load) + 1, device=x.device)
-        bounds = torch.searchsorted(experts, numbers, out_int32=True)
+        numbers = torch.arange(len(self.router.load), device=x.device)
+        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
         sources, places = order // picked.shape[1], order.argsort().view(picked.shape)
         rows = _Spread.apply(tokens, sources, places)
-        rows = self.experts(rows, gates.flatten().gather(0, order)[:, None], bounds[1:].clone())
+        arguments = rows, gates.flatten().gather(0, order)[:, None], ends
+        rows = self.dispatch(self.experts, *arguments) if self.dispatch else self.experts(*arguments)
         mixed = _Collect.apply(rows, sources, places).view(x.shape)
         for expert in self.shared_experts:
             gate = self.shared_expert_gate
             mixed = mixed + (expert(x) if gate is None else expert(x) * gate(x).sigmoid())
-        return mixed, {"picks": bounds.diff().long(), "balance": balance.view(x.shape[:2])}
+        by_row = picked.view(len(x), -1)
+        picks = by_row.new_zeros(len(x), len(numbers)).scatter_add(1, by_row, torch.ones_like(by_row))
+        return mixed, {"picks": picks, "balance": balance.view(x.shape[:2])}
 
 
 def _collect(rows: Tensor, places: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Grouped matrix products: consecutive groups of rows, each times a matrix of its own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,17 @@ _SMALL_PRODUCT = 2**23  # Multiplications for each thread. A larger product is f
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """rows: (count, inputs); weights: (groups, outputs, inputs); ends: (groups,), int32, the last `count`."""
-    if has_kernel(weights):
+    if len(rows) and has_kernel(weights.device, weights.dtype, weights.shape[1:]):
         return F.grouped_mm(rows, weights.mT, offs=ends)
     if not torch.is_grad_enabled():
         return _product(rows, weights.mT, ends)
     return _GroupedLinear.apply(rows, weights, ends)
 
 
-def has_kernel(weights: Tensor) -> bool:
+def has_kernel(device: torch.device, dtype: torch.dtype, widths: Sequence[int]) -> bool:
     """torch's kernel does not wait for the device, as a loop over groups must."""
-    aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0
-    fits = weights.is_cuda and weights.dtype == torch.bfloat16 and aligned
-    return fits and torch.cuda.get_device_capability(weights.device)[0] in (9, 10)
+    fits = device.type == "cuda" and dtype == torch.bfloat16 and widths[0] % 8 == 0 and widths[1] % 8 == 0
+    return fits and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def _groups(ends: Tensor) -> tuple[mkl.Numbers, mkl.Numbers, mkl.Numbers]:

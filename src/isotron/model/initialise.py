@@ -6,22 +6,29 @@ import torch
 from torch import Tensor
 
 from isotron.config import Architecture
-from isotron.model.decoder import Decoder, weighted_modules
+from isotron.model.decoder import Decoder, weighted_modules, whole_shards
 from isotron.model.layers import Table, Weighted
 from isotron.roles import Role
 from isotron.seeds import derive_seed
+from isotron.shards import Shard, whole_box
 
 _TRUNCATION_SIGMAS = 3
 
 
-@torch.no_grad()
-def initialise(model: Decoder, seed: int) -> None:
-    for path, module in weighted_modules(model).items():
-        module.weight.copy_(_draw(module, model.arch, derive_seed(seed, "init", f"{path}.weight")))
-        if module.bias is not None:
-            module.bias.fill_(module.bias_start)
-    for router in model.routers().values():
-        router.reset()
+def initialise(model: Decoder, seed: int, shards: dict[str, Shard] | None = None) -> None:
+    """Fills the model, or else the shards of it. Only one matrix is whole at a time."""
+    modules = weighted_modules(model)
+    for name, shard in (whole_shards(model) if shards is None else shards).items():
+        path, _, kind = name.rpartition(".")
+        module, matrix = modules[path], whole_box(shard.shape[-2:])
+        if kind != "weight":
+            shard.tensor.fill_({"bias": module.bias_start, "choice_bias": 0, "load": 1}[kind])
+        elif len(shard.shape) < 3:
+            shard.fill(_draw(module, model.arch, derive_seed(seed, "init", name)), matrix)
+        else:
+            for expert in shard.box[0]:
+                drawn = _draw(module, model.arch, derive_seed(seed, "init", name, expert))
+                shard.fill(drawn[None], (range(expert, expert + 1), *matrix))
 
 
 def rate_multipliers(model: Decoder) -> dict[str, float]:
@@ -40,7 +47,7 @@ def _spread(module: Weighted) -> float:
 
 def _draw(module: Weighted, arch: Architecture, seed: int) -> Tensor:
     """Drawn on the CPU, since each kind of device has random numbers of its own."""
-    shape, role = module.weight.shape, module.role
+    shape, role = module.weight.shape[-2:], module.role
     if role in (Role.GAIN, Role.INJECTION) or (role == Role.OUTPUT and arch.init_output == "zero"):
         return torch.full(shape, module.start)
     std = arch.initializer_range

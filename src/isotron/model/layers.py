@@ -30,6 +30,8 @@ class Weighted(nn.Module):
         self.role = role
         self.start, self.bias_start = start, 0.0
         """The initial values of those that are not drawn at random."""
+        self.bias_share = 1.0
+        """Where several processes add their results, each adds its share of the bias."""
         self.fan_out = fan_out
         """For muP, where it counts as one matrix with others that read the same input."""
         self.weight = nn.Parameter(torch.empty(shape, device="meta"))
@@ -44,11 +46,17 @@ class Table(Weighted):
 class Linear(Weighted):
     """Multiplies in the input's dtype, while the weight and its gradient stay fp32."""
 
+    inert_bias = False
+    """Its bias changes no result. The gradient is then an exact 0, not rounding noise for Adam to magnify."""
+
     def __init__(self, inputs: int, outputs: int, role: Role, bias: bool, fan_out: int = 0) -> None:
         super().__init__((outputs, inputs), role, bias, fan_out=fan_out)
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        bias = self.bias if self.bias is None or self.bias_share == 1 else self.bias * self.bias_share
+        if bias is not None and self.inert_bias:
+            bias = bias.detach() + 0 * bias
+        return linear(x, self.weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -11,11 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from isotron.model.split import Split
+
 IGNORED = -100
 """The target of a position that has no loss."""
 
 _LOWEST_EXACT_LOG = -80  # Below it, a probability in fp32 loses digits and then becomes 0.
 _CUDA_ROW_MULTIPLE = 64  # Tensor cores are several times slower on other sizes.
+
+_WHOLE = Split()
 
 ChunkGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
@@ -59,14 +63,38 @@ def _chunks(hidden: Tensor, vocab_size: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 
+def _own_targets(targets: Tensor, rows: int, split: Split) -> tuple[Tensor, Tensor]:
+    """Each target's row in our part of the head, or any row if it is elsewhere; and whether it is ours."""
+    places = (targets - split.vocabulary_start)[:, None]
+    return places.clamp(0, rows - 1), (places >= 0) & (places < rows)
+
+
+def _over_all_parts(log_sum: Tensor, target_logits: Tensor, split: Split) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp over the whole vocabulary, and the target's log-probability.
+    Only its owner has a logit."""
+    log_sums, logits = split.gather(torch.stack([log_sum, target_logits])).unbind(1)
+    whole = log_sums.logsumexp(0)
+    return whole, logits.sum(0) - whole
+
+
 @torch.no_grad()
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, row_multiple: int | None = None) -> Tensor:
-    """hidden: (tokens, width); head: (vocabulary, width); targets: (tokens,). The sum of the losses."""
-    matrix = _compute_copy(head, hidden.dtype, row_multiple)
-    sums = [
-        F.cross_entropy((hidden[rows] @ matrix.T)[:, : len(head)].float(), targets[rows], reduction="sum")
-        for rows in _chunks(hidden, len(head))
-    ]
+def summed_loss(
+    hidden: Tensor, head: Tensor, targets: Tensor, row_multiple: int | None = None, split: Split = _WHOLE
+) -> Tensor:
+    """hidden: (tokens, width); head: (vocabulary, width); targets: (tokens,). The sum of the losses.
+
+    With a split, `head` is one part of the vocabulary, and the result is one even share.
+    """
+    matrix, sums = _compute_copy(head, hidden.dtype, row_multiple), []
+    places, owned = _own_targets(targets, len(head), split)
+    for rows in _chunks(hidden, split.vocabulary or len(head)):
+        logits = (hidden[rows] @ matrix.T)[:, : len(head)].float()
+        if split.ways == 1:
+            sums.append(F.cross_entropy(logits, targets[rows], reduction="sum"))
+            continue
+        mine = logits.gather(1, places[rows]) * owned[rows]
+        _, chosen = _over_all_parts(logits.logsumexp(1, keepdim=True), mine, split)
+        sums.append(-(chosen[:, 0] * (targets[rows] != IGNORED)).sum() / split.ways)
     return torch.stack(sums).sum()
 
 
@@ -78,12 +106,13 @@ def scaled_loss(
     gradient: ChunkGradient = chunk_gradient,
     row_multiple: int | None = None,
     z_loss: float = 0.0,
+    split: Split = _WHOLE,
 ) -> tuple[Tensor, Tensor]:
     """`summed_loss` and the z-loss together, times `scale`, with gradients; and the z-loss's part of that.
 
     The scale enters before any rounding to 16 bits.
     """
-    return _ScaledLoss.apply(hidden, head, targets, scale, gradient, row_multiple, z_loss)
+    return _ScaledLoss.apply(hidden, head, targets, scale, gradient, row_multiple, z_loss, split)
 
 
 class _ScaledLoss(torch.autograd.Function):
@@ -97,10 +126,11 @@ class _ScaledLoss(torch.autograd.Function):
         gradient: ChunkGradient,
         row_multiple: int | None,
         z_loss: float,
+        split: Split,
     ) -> tuple[Tensor, Tensor]:
         matrix = _compute_copy(head, hidden.dtype, row_multiple)
         weights = (targets != IGNORED)[:, None] * scale
-        targets = targets.clamp(min=0)[:, None]
+        targets, owned = _own_targets(targets, len(head), split)
         grad_hidden = torch.empty_like(hidden)
         grad_head = head.new_empty(matrix.shape)
         loss, z_part = head.new_zeros(()), head.new_zeros(())
@@ -109,9 +139,9 @@ class _ScaledLoss(torch.autograd.Function):
         inner, weighted = (torch.ones_like(weights), hidden * weights) if in_place else (weights, hidden)
         # One buffer serves every chunk. New ones would leave gaps in the heap that nothing else fills.
         room = hidden.new_empty(
-            min(len(hidden), chunk_tokens(hidden.device, len(head))) * in_place, len(head)
+            min(len(hidden), chunk_tokens(hidden.device, split.vocabulary or len(head))) * in_place, len(head)
         )
-        for rows in _chunks(hidden, len(head)):
+        for rows in _chunks(hidden, split.vocabulary or len(head)):
             logits = torch.mm(hidden[rows], matrix.T, out=room[: len(hidden[rows])] if in_place else None)
             target_logits = logits.gather(1, targets[rows])
             if in_place:
@@ -119,13 +149,18 @@ class _ScaledLoss(torch.autograd.Function):
             else:
                 chosen, grad_logits = gradient(logits, targets[rows], inner[rows], len(head))
             del logits
-            loss -= (chosen * weights[rows]).sum()
             at_targets = chosen.expm1()
-            if z_loss:  # z is the log-sum-exp, and its gradient is the softmax.
-                z = target_logits - chosen
+            if z_loss or split.ways > 1:
+                z = own_z = target_logits - chosen  # The log-sum-exp. Its gradient is the softmax.
+                if split.ways > 1:
+                    z, chosen = _over_all_parts(own_z, target_logits * owned[rows], split)
                 z_part += z_loss * (z.square() * weights[rows]).sum()
-                grad_logits *= 1 + 2 * z_loss * z
-                at_targets += 2 * z_loss * z * chosen.exp()
+                grad_logits *= (own_z - z).exp() * (1 + 2 * z_loss * z)
+                probability = (target_logits - z).exp()
+                at_targets = (
+                    torch.where(owned[rows], chosen.expm1(), probability) + 2 * z_loss * z * probability
+                )
+            loss -= (chosen * weights[rows]).sum()
             grad_logits.scatter_(1, targets[rows], (at_targets * inner[rows]).to(hidden.dtype))
             torch.mm(grad_logits, matrix, out=grad_hidden[rows])
             if hidden.dtype == head.dtype:
@@ -134,6 +169,7 @@ class _ScaledLoss(torch.autograd.Function):
                 (grad_head.add_ if rows.start else grad_head.copy_)(grad_logits.T @ weighted[rows])
             del grad_logits  # Or it would live on beside the next chunk's.
         ctx.grads = grad_hidden.mul_(weights) if in_place else grad_hidden, grad_head[: len(head)]
+        loss, z_part = loss / split.ways, z_part / split.ways
         ctx.mark_non_differentiable(z_part)
         return loss + z_part, z_part
 
@@ -141,4 +177,4 @@ class _ScaledLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_head = ctx.grads
         del ctx.grads  # As their only owner, autograd can add to them in place.
-        return grad_hidden.mul_(grad), grad_head.mul_(grad), None, None, None, None, None
+        return grad_hidden.mul_(grad), grad_head.mul_(grad), None, None, None, None, None, None

@@ -14,14 +14,14 @@ from isotron.model.recurrence import Loop
 Forward = Callable[..., Any]
 
 
-def apply_transforms(model: Decoder, recompute: str, compiled: bool) -> None:
+def apply_transforms(model: Decoder, recompute: str, compiled: bool, whole_graphs: bool = True) -> None:
     """Replace any earlier transforms. Blocks of one kind share a compiled graph, and so do all loops."""
     for layer in model.layers.values():
         block = layer.step if isinstance(layer, Loop) else layer
         plain = trained = partial(type(block).forward, block)
         if recompute != "none":
             trained = partial(_recomputed, plain, recompute == "selective")
-        step: Forward = torch.compile(trained, dynamic=False, fullgraph=True) if compiled else trained
+        step: Forward = torch.compile(trained, dynamic=False, fullgraph=whole_graphs) if compiled else trained
         block.forward = partial(_by_mode, step, plain)
     model.chunk_gradient = torch.compile(chunk_gradient, dynamic=False) if compiled else chunk_gradient
 

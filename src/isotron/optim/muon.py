@@ -1,7 +1,7 @@
 """Muon: Nesterov momentum, orthogonalised. The algorithm is `torch.optim.Muon`'s, batched by shape."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -24,35 +24,42 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
+def orthogonalise_all(matrices: list[Tensor], dtype: torch.dtype) -> None:
+    """In place, with the factor by which a tall matrix's step is larger."""
+    for batch in _batches(matrices):
+        chosen = [matrices[index] for index in batch]
+        rows, columns = chosen[0].shape
+        directions = orthogonalise(torch.stack(chosen), dtype).float().mul_(max(1, rows / columns) ** 0.5)
+        torch._foreach_copy_(chosen, directions.unbind())
+
+
+def orthogonalise_whole(updates: dict[str, Tensor], dtype: torch.dtype) -> None:
+    """For a process that holds every matrix whole. Stacked experts are taken apart."""
+    orthogonalise_all([m for x in updates.values() for m in (x.unbind() if x.ndim == 3 else [x])], dtype)
+
+
 def muon_update(
     weights: list[Tensor],
-    grads: list[Tensor],
+    grads: dict[str, Tensor],
     buffers: list[Tensor],
     *,
-    rate: Tensor,
+    rate: float,
     decay: float,
-    blend: Tensor,
     momentum: float,
-    dtype: torch.dtype,
+    finite: Tensor,
+    orthogonalised: Callable[[dict[str, Tensor]], None],
 ) -> None:
-    """`blend` is 1 - momentum. It and `rate` are tensors, so that a step is skipped by making them 0."""
-    weights, grads, buffers = map(_matrices, (weights, grads, buffers))
-    for batch in _batches(weights):
-        updates = torch.stack([grads[index] for index in batch])
-        averages = torch.stack([buffers[index] for index in batch]).lerp_(updates, blend)
-        torch._foreach_copy_([buffers[index] for index in batch], averages.unbind())
-        rows, columns = updates.shape[1:]
-        directions = orthogonalise(updates.lerp_(averages, momentum), dtype).float()
-        directions *= rate * max(1, rows / columns) ** 0.5
-        chosen = [weights[index] for index in batch]
-        if decay:
-            torch._foreach_mul_(chosen, 1 - rate * decay)
-        torch._foreach_sub_(chosen, directions.unbind())
-
-
-def _matrices(tensors: list[Tensor]) -> list[Tensor]:
-    """Stacked experts are taken apart."""
-    return [matrix for tensor in tensors for matrix in (tensor.unbind() if tensor.ndim == 3 else [tensor])]
+    """It uses the gradients up. Unless `finite` is true, they must be finite anyway, and nothing changes."""
+    updates = list(grads.values())
+    torch._foreach_mul_(updates, finite.float())
+    torch._foreach_mul_(buffers, torch.where(finite, momentum, 1.0))
+    torch._foreach_add_(buffers, updates, alpha=1 - momentum)
+    torch._foreach_lerp_(updates, buffers, momentum)
+    orthogonalised(grads)
+    torch._foreach_mul_(updates, finite * rate)
+    if decay:
+        torch._foreach_mul_(weights, 1 - finite * (rate * decay))
+    torch._foreach_sub_(weights, updates)
 
 
 def _batches(weights: list[Tensor]) -> Iterator[list[int]]:

@@ -5,6 +5,9 @@ dictionary keyed by parameter name, which is what a checkpoint stores.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +15,27 @@ from torch.optim.adamw import adamw
 
 from isotron.config import settled
 from isotron.config.schema import OptimizerConfig
-from isotron.optim.muon import muon_update
+from isotron.optim.muon import muon_update, orthogonalise_whole
 from isotron.roles import Role
 
-_MUON_ROLES = (Role.HIDDEN, Role.OUTPUT)
+MUON_ROLES = (Role.HIDDEN, Role.LATENT, Role.OUTPUT)
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 2000
+
+
+class Partners(NamedTuple):
+    """What needs whole tensors, of which this process may hold only parts. Both take gradients by name."""
+
+    norm: Callable[[dict[str, Tensor]], Tensor]
+    orthogonalise: Callable[..., None]
+
+
+_ALONE = Partners(lambda grads: total_norm(list(grads.values())), orthogonalise_whole)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this process holds of a tensor that FSDP may have sharded."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 class Optimizer:
@@ -28,14 +46,16 @@ class Optimizer:
         config: OptimizerConfig,
         precision: str,
         multipliers: dict[str, float] | None = None,
+        partners: Partners | None = None,
     ) -> None:
         """`multipliers` scale AdamW's or SGD's rate, by name. Muon's steps have that scaling already."""
         self.parameters, self.config, self.precision = parameters, config, precision
+        self.partners = partners or _ALONE
         self.groups: dict[tuple[str, float, float], list[str]] = defaultdict(list)
         """Parameter names by (rule, weight decay, peak rate)."""
         self.state: dict[str, Tensor] = {}
-        for name, parameter in parameters.items():
-            rule = "adamw" if config.name == "muon" and roles[name] not in _MUON_ROLES else config.name
+        for name, parameter in zip(parameters, map(local, parameters.values()), strict=True):
+            rule = "adamw" if config.name == "muon" and roles[name] not in MUON_ROLES else config.name
             decay = config.muon_weight_decay if rule == "muon" else config.weight_decay
             usual = config.router_lr if roles[name] == Role.ROUTER else config.lr
             rate: float = settled(config.muon_lr if rule == "muon" else usual)
@@ -62,15 +82,18 @@ class Optimizer:
     @torch.no_grad()
     def step(self, factor: float) -> Tensor:
         """Update at `factor` times the peak rates, and drop the gradients. Returns their unclipped norm."""
-        grads = {name: settled(parameter.grad) for name, parameter in self.parameters.items()}
-        norm = _global_norm(list(grads.values())) / self.loss_scale
+        grads = {name: local(settled(parameter.grad)) for name, parameter in self.parameters.items()}
+        norm = self.partners.norm(grads) / self.loss_scale
         finite = norm.isfinite()
         divisor = self.loss_scale.clone()
         if self.config.clip:
             divisor *= ((norm + 1e-6) / self.config.clip).clamp(min=1)
         for (rule, decay, rate), names in self.groups.items():
             lr = rate * factor
-            weights, group_grads = [self.parameters[name] for name in names], [grads[name] for name in names]
+            weights, group_grads = (
+                [local(self.parameters[name]) for name in names],
+                [grads[name] for name in names],
+            )
             if rule == "adamw":
                 self._adamw(names, weights, group_grads, lr, decay, divisor, finite)
                 continue
@@ -81,15 +104,16 @@ class Optimizer:
             if rule == "sgd":
                 self._sgd(names, weights, group_grads, lr, decay, finite)
                 continue
+            dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
             muon_update(
                 weights,
-                group_grads,
+                dict(zip(names, group_grads, strict=True)),
                 self._slots(names, "momentum"),
-                rate=finite * lr,
+                rate=lr,
                 decay=decay,
-                blend=finite * (1 - self.config.muon_momentum),
                 momentum=self.config.muon_momentum,
-                dtype=torch.bfloat16 if self.precision == "bf16" else torch.float32,
+                finite=finite,
+                orthogonalised=partial(self.partners.orthogonalise, dtype=dtype),
             )
         self._record(finite)
         self.drop_gradients()
@@ -164,7 +188,7 @@ class Optimizer:
             quiet.mul_(~doubles)
 
 
-def _global_norm(grads: list[Tensor]) -> Tensor:
+def total_norm(grads: list[Tensor]) -> Tensor:
     if grads[0].is_cpu:
         # Over a whole large tensor, torch's CPU norm uses one thread and loses digits. By rows it does not.
         grads = [torch.linalg.vector_norm(grad, dim=-1) for grad in grads]

@@ -1,9 +1,13 @@
 """A run in the terminal: a live progress line there, and plain lines when the output is piped."""
 
+import logging
 import os
 import sys
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Self, TextIO
 
 from rich.console import Console
@@ -12,7 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from isotron.errors import printable
+from isotron.errors import log, printable
 
 
 def say(text: str = "", end: str = "\n", stream: TextIO | None = None) -> None:
@@ -24,6 +28,23 @@ def say(text: str = "", end: str = "\n", stream: TextIO | None = None) -> None:
         stream.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("note: " if record.levelno >= logging.WARNING else "") + record.getMessage(), stream=sys.stderr)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For every rank but the first, which would each say the same."""
+    level = log.level
+    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+        log.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            log.setLevel(level)
 
 
 def say_table(rows: list[tuple[str, str]]) -> None:

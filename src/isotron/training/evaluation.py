@@ -6,6 +6,7 @@ from typing import Any
 
 from isotron import hardware
 from isotron.config import Architecture, Config, either, settled
+from isotron.config.layout import Layout
 from isotron.config.loading import apply_overrides
 from isotron.config.schema import SystemConfig
 from isotron.config.shape import check_shape
@@ -17,6 +18,7 @@ from isotron.infer.loading import check_loops
 from isotron.infer.scoring import validate
 from isotron.interop.reading import check_weights, load_decoder
 from isotron.interop.stored import StoredModel, find_model
+from isotron.parallel.team import Team
 from isotron.training.plan import data_fingerprints
 from isotron.training.system import configured
 
@@ -59,7 +61,13 @@ def evaluate(
             stored, hardware.pick_device(config.system.device), settled(config.system.precision)
         )
         model.loops = loops or model.loops
-        scores = validate(model, Loader(corpus, config), tokenizer, settled(config.system.micro_batch_size))
+        scores = validate(
+            model,
+            Loader(corpus, config),
+            tokenizer,
+            settled(config.system.micro_batch_size),
+            Team(Layout(), model.device),
+        )
     return {"step": stored.checkpoint and stored.checkpoint.manifest.step, **scores}
 
 
@@ -88,8 +96,9 @@ def _with_system(config: Config, stored: StoredModel) -> Config:
         threads=hardware.default_threads(),
         micro_batch_size=1,
     )
-    if checkpoint and hardware.describe(device) == checkpoint.manifest.hardware:
-        usual = checkpoint.config.system
+    if checkpoint and hardware.describe(device) == checkpoint.manifest.hardware.partition("; ")[0]:
+        shared = "; " in checkpoint.manifest.hardware  # Then its threads were one process's part.
+        usual = checkpoint.config.system.model_copy(update={"threads": usual.threads} if shared else {})
     system = {
         f"system.{key}": either(getattr(config.system, key), getattr(usual, key)) for key in _SYSTEM_KEYS
     }

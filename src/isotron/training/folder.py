@@ -1,6 +1,9 @@
 """The run folder: one run at a time in it, and nothing of the user's written over."""
 
 import os
+import socket
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +19,7 @@ from isotron.errors import InputError
 from isotron.report.metrics import METRICS
 
 _OUR_NAMES = (RUN_CONFIG, METRICS, "tokenizer", "checkpoints")
+_SECONDS_TO_SHOW = 60  # A network's file system may remember for so long that a folder was missing.
 
 
 def check_folder(folder: Path) -> None:
@@ -48,6 +52,30 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def marked(folder: Path) -> Iterator[str]:
+    """A file that other nodes can look for."""
+    for left in folder.glob(".shared-*"):  # By a run that was killed.
+        left.unlink()
+    mark = folder / f".shared-{uuid.uuid4().hex}"
+    mark.touch()
+    try:
+        yield mark.name
+    finally:
+        mark.unlink()
+
+
+def check_shared(folder: Path, mark: str) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_SHOW
+    while not (folder / mark).exists():
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"run.dir: {folder.absolute()} on {socket.gethostname()} is not the folder that rank 0 has. "
+                "All nodes must share it, as on a network file system."
+            )
+        time.sleep(0.2)
 
 
 def describe_run(config: Config, given: Config, tokenizer: Tokenizer | None) -> None:

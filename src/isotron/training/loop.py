@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from isotron.errors import IsotronError, notice, some
 from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.scoring import validate
 from isotron.infer.text import Completion, generate_texts
+from isotron.parallel.team import Team
 from isotron.report.console import RunConsole
 from isotron.report.metrics import MetricsFile
 from isotron.seeds import derive_seed
@@ -27,21 +29,28 @@ def run_steps(state: State, plan: Plan, config: Config) -> float | None:
     steps, micro_batch_size = settled(config.train.steps), settled(config.system.micro_batch_size)
     loader, tokenizer = plan.loader, plan.corpus.tokenizer
     started = saved = state.step
+    team, metrics = state.team, MetricsFile(Path(config.run.dir), state.step) if state.team.leads else None
     val_loss, told, data_faults = None, dict[str, str](), list[Exception]()
     with (
-        stop_requests() as stop,
-        closing(MetricsFile(Path(config.run.dir), state.step)) as metrics,
+        stop_requests(team.leads) as stop,
+        closing(metrics) if metrics else nullcontext(),
         closing(feeds(loader, state, steps, stop)) as coming,
         RunConsole(steps) as console,
     ):
 
         def report(kind: str, figures: dict[str, Any], step: int | None = None) -> None:
             line = {"kind": kind, "step": step or state.step, **figures}
-            metrics.write(line)
-            console.write(line)
+            if metrics:
+                metrics.write(line)
+                console.write(line)
+
+        def save(val_loss: float | None, only_as_best: bool) -> None:
+            if metrics:
+                metrics.sync()
+            save_state(state, plan, config, val_loss, only_as_best)
 
         meter = Meter(state, config)
-        for feed in _until_fault(coming, data_faults):
+        for feed in _while_all_go_on(coming, data_faults, team):
             meter.add(train_step(state, feed, config))
             console.reached(step := state.step)
             if (blend := loader.blend_at(step)).start_step == step > 1:
@@ -63,21 +72,20 @@ def run_steps(state: State, plan: Plan, config: Config) -> float | None:
                     notice(sentence)
                     told[label] = sentence
             if validates:
-                scores = validate(state.model, loader, tokenizer, micro_batch_size)
+                scores = validate(state.model, loader, tokenizer, micro_batch_size, team)
                 report("eval", scores)
                 val_loss = _checked(scores["val_loss"], step)
             for sample in _samples(state, plan, config) if samples else ():
                 report("sample", {"prompt": sample.prompt, "text": sample.text})
-            if saves or (validates and _is_among_best(val_loss, config)):
-                metrics.sync()
-                save_state(state, plan, config, val_loss if validates else None, only_as_best=not saves)
+            if saves or (validates and team.all(not team.leads or _is_among_best(val_loss, config))):
+                save(val_loss if validates else None, only_as_best=not saves)
                 saved = step
             meter.resume()
 
         if state.step > saved:  # A signal or a fault in the data ended the feeds early.
             _check_skips(meter.pause(), state, config, report)
-            metrics.sync()
-            save_state(state, plan, config, None, only_as_best=False)
+            save(None, only_as_best=False)
+        data_faults = list(chain(*team.gather(data_faults)))
     if data_faults and state.step > started:
         raise IsotronError(f"{data_faults[0]} The run is saved at step {state.step:,}.") from data_faults[0]
     if data_faults:
@@ -85,11 +93,17 @@ def run_steps(state: State, plan: Plan, config: Config) -> float | None:
     return val_loss
 
 
-def _until_fault(coming: Iterator[Feed], faults: list[Exception]) -> Iterator[Feed]:
-    try:
-        yield from coming
-    except (IsotronError, OSError) as fault:
-        faults.append(fault)
+def _while_all_go_on(coming: Iterator[Feed], faults: list[Exception], team: Team) -> Iterator[Feed]:
+    """A signal or a fault that ends one rank's feeds ends every rank's, at the same step."""
+    while True:
+        try:
+            feed = next(coming, None)
+        except (IsotronError, OSError) as fault:
+            feed = None
+            faults.append(fault)
+        if not team.all(feed is not None) or feed is None:
+            return
+        yield feed
 
 
 def _is_due(step: int, every: int) -> bool:

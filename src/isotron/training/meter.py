@@ -22,7 +22,8 @@ class Meter:
         self._state, self._config = state, config
         self._pending: list[Outcome] = []
         self._steps, self._seconds, self._since = 0, 0.0, time.perf_counter()
-        self._loops, self._last = 0, dict[str, float]()
+        self._loops, self._last = 0, dict[str, Any]()
+        self._whole = Decoder(state.model.arch)
 
     def add(self, outcome: Outcome) -> None:
         self._pending.append(outcome)
@@ -35,6 +36,7 @@ class Meter:
         last = self._pending[-1]
         self._last = {name: mean.item() for name, mean in last.means.items()} | {"grad_norm": norms[-1]}
         self._last |= {"loops": last.loops} if last.loops else {}
+        self._last |= _load(last.picks)
         self._loops += sum(outcome.loops for outcome in self._pending)
         self._seconds += time.perf_counter() - self._since
         self._steps += len(self._pending)
@@ -55,7 +57,7 @@ class Meter:
         length, seconds = settled(config.data.sequence_length), self._seconds / self._steps
         rate = settled(config.train.batch_size) * length / seconds
         peak = hardware.peak_flops(state.device, settled(config.system.precision))
-        flops = flops_per_token(state.model, length, self._loops / self._steps)
+        flops = flops_per_token(self._whole, length, self._loops / self._steps)
         self._steps, self._seconds, self._loops = 0, 0.0, 0
         return {
             **self._last,
@@ -63,15 +65,14 @@ class Meter:
             "tokens_seen": state.tokens_seen,
             "tokens_per_second": rate,
             "step_seconds": seconds,
-            "memory_gib": hardware.peak_memory_gib(state.device),
-            "mfu": peak and rate * flops / peak,
-            **_load(state.model),
+            "memory_gib": max(state.team.gather(hardware.peak_memory_gib(state.device) or 0)) or None,
+            "mfu": peak and rate * flops / (peak * state.team.layout.size),
         }
 
 
-def _load(model: Decoder) -> dict[str, Any]:
+def _load(picks: dict[str, torch.Tensor]) -> dict[str, Any]:
     """The last step's picks of each expert, as multiples of an even share."""
-    loads = {layer: router.load.tolist() for layer, router in model.routers().items()}
+    loads = {layer: (row * len(row) / row.sum().clamp(min=1)).tolist() for layer, row in picks.items()}
     if not loads:
         return {}
     every = [share for load in loads.values() for share in load]

@@ -20,7 +20,7 @@ from isotron.data.corpus import with_absolute_paths
 from isotron.data.origins import source_id
 from isotron.errors import InputError, notice
 from isotron.interop.stored import StoredModel
-from isotron.training.start import as_at_the_start, naming_init_from, with_start, with_start_tokenizer
+from isotron.training.start import as_at_the_start, naming_init_from, start_tokenizer, with_start
 
 # Which of the user's other keys have an effect depends on these.
 _PARTS_KEYS = (
@@ -93,7 +93,7 @@ def plan_run(
     else:
         config, start = with_start(config)
     if start:
-        config, tokenizer = with_start_tokenizer(config, start)
+        tokenizer = start_tokenizer(config, start)
         given = given.updated({f"model.{key}": getattr(config.model, key) for key in _PARTS_KEYS})
         if check_start:
             with naming_init_from():
@@ -147,8 +147,9 @@ def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
 def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
     """The checkpoint's copy, unless the config names another, or a file that may have changed."""
     name, folder = config.tokenizer.name, checkpoint.folder / "tokenizer"
-    from_start = config.model.init_from and name == checkpoint.config.tokenizer.name
-    names_a_file = Path(name).is_absolute() and Path(name).exists() and not from_start
+    if name == checkpoint.config.tokenizer.name == "auto":
+        return Tokenizer.load(folder, config.tokenizer.separator)
+    names_a_file = Path(name).is_absolute() and Path(name).exists()
     if names_a_file or Path(name).name != Path(checkpoint.config.tokenizer.name).name or not folder.is_dir():
         return None
     if config.tokenizer.separator != checkpoint.config.tokenizer.separator:

@@ -35,27 +35,29 @@ def with_start(config: Config) -> tuple[Config, StoredModel | None]:
         notice(
             f"The position table keeps its {rows:,} rows. model.max_position_embeddings={length} crops it."
         )
-    return config.updated({"model.init_from": stored.name}), stored
+    # A run goes on to other weights, and its checkpoint does not.
+    return config.updated(
+        {"model.init_from": str(stored.folder) if stored.checkpoint else stored.name}
+    ), stored
 
 
-def with_start_tokenizer(config: Config, stored: StoredModel) -> tuple[Config, Tokenizer | None]:
+def start_tokenizer(config: Config, stored: StoredModel) -> Tokenizer | None:
     settings = config.tokenizer
-    if settings.name in LEARNED:
+    with naming_init_from():
+        own = stored.tokenizer(None, settings.separator if settings.name == "auto" else "auto")
+    if own and settings.name in LEARNED:
         raise InputError(
             f"tokenizer.name: a new {settings.name} tokenizer would not match the ids that {stored.name} has "
             "learned. Set tokenizer.name=auto to use the model's own."
         )
-    with naming_init_from():
-        own = stored.tokenizer(None, settings.separator if settings.name == "auto" else "auto")
-    if settings.name == "auto":
-        name = stored.name if stored.on_hub else str(stored.tokenizer_folder.absolute())
-        return config.updated({"tokenizer.name": name}) if own else config, own
+    if settings.name in ("auto", *LEARNED):
+        return own
     named = fixed_tokenizer(settings)
     if own and not own.vocabulary.items() <= named.vocabulary.items():
         notice(
             f"tokenizer.name: {settings.name} gives some ids another meaning than {stored.name} has learned."
         )
-    return config, named
+    return named
 
 
 def as_at_the_start(config: Config, stored: Config) -> Config:
@@ -63,6 +65,10 @@ def as_at_the_start(config: Config, stored: Config) -> Config:
     given, before = config.model.init_from, stored.model.init_from
     if not (given and before):
         return config
-    parts = PurePath(given).parts
-    same = canonical_name(given) == before or PurePath(before).parts[-len(parts) :] == parts
+    path, parts = PurePath(before), PurePath(given).parts
+    names = [
+        path,
+        *list(path.parents)[: 2 * (path.parent.name == "checkpoints")],
+    ]  # A checkpoint, and its run.
+    same = any(canonical_name(given) == str(name) or name.parts[-len(parts) :] == parts for name in names)
     return config.updated({"model.init_from": before if same else canonical_name(given)})

@@ -1,27 +1,30 @@
 """Everything that a step changes, and its way into and out of a checkpoint."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 
-from isotron import hardware
 from isotron.checkpoint import Manifest, Store
 from isotron.checkpoint.tensors import read_tensors, write_tensors
-from isotron.config import Architecture, Config, settled
+from isotron.config import Config, settled
 from isotron.data import Cursor
 from isotron.errors import IsotronError, notice, some
 from isotron.interop.reading import load_checkpoint, load_weights
 from isotron.model import Decoder, initialise, parameter_roles
 from isotron.model.initialise import rate_multipliers
 from isotron.optim import Optimizer
+from isotron.parallel.portion import Portion
+from isotron.parallel.team import Team
 from isotron.roles import Role
+from isotron.shards import Shard
 from isotron.training.plan import Plan
+from isotron.training.system import machine
 
 
 @dataclass
 class State:
-    model: Decoder
+    portion: Portion
     optimizer: Optimizer
     cursor: Cursor
     tokens_seen: int
@@ -31,60 +34,112 @@ class State:
         return self.cursor.step
 
     @property
+    def model(self) -> Decoder:
+        return self.portion.model
+
+    @property
+    def team(self) -> Team:
+        return self.portion.team
+
+    @property
     def device(self) -> torch.device:
-        return self.model.head.device
+        return self.team.device
 
 
-def build_state(plan: Plan, config: Config, device: torch.device) -> State:
-    checkpoint, precision = plan.checkpoint, settled(config.system.precision)
-    model = Decoder(Architecture.of(config.model), precision).to_empty(device=device)
+def build_state(plan: Plan, config: Config, team: Team) -> State:
+    """Each rank makes or reads only what it holds."""
+    checkpoint, portion = plan.checkpoint, Portion(config, team)
+    portion.allocate(team.device)
+    whole = Decoder(portion.model.arch)  # On the meta device.
     if checkpoint:
-        load_checkpoint(model, checkpoint)
+        load_checkpoint(whole, checkpoint, portion.shards)
     elif plan.start:
-        load_weights(model, plan.start)
+        load_weights(whole, plan.start, portion.shards)
     else:
-        initialise(model, config.run.seed)
-    roles = parameter_roles(model)
+        initialise(whole, config.run.seed, portion.shards)
+    roles, precision = parameter_roles(whole), settled(config.system.precision)
     optimizer = Optimizer(
-        dict(model.named_parameters()), roles, config.optimizer, precision, rate_multipliers(model)
+        portion.parameters, roles, config.optimizer, precision, rate_multipliers(whole), portion.partners
     )
     if checkpoint:
-        tables = [
-            key
-            for key, slot in optimizer.state.items()
-            if slot.ndim and roles[key.rpartition(".")[0]] == Role.POSITION
-        ]
-        unmatched = read_tensors(checkpoint.folder / "optimizer", optimizer.state, tables)
-        if fresh := sorted(unmatched & optimizer.state.keys()):
+        slots = _optimizer_shards(portion, optimizer)
+        tables = [key for key in slots if slots[key].shape and roles[_owner(key)] == Role.POSITION]
+        unmatched = read_tensors(checkpoint.folder / "optimizer", slots, tables)
+        if fresh := sorted(unmatched & slots.keys()):
             notice(f"The checkpoint has no optimizer state for {some(fresh)}, which start from zero.")
         optimizer.state["skipped_in_a_row"].clamp_(max=config.guard.max_skipped_steps - 1)
-    return State(model, optimizer, plan.cursor, checkpoint.manifest.tokens_seen if checkpoint else 0)
+    return State(portion, optimizer, plan.cursor, checkpoint.manifest.tokens_seen if checkpoint else 0)
+
+
+def _owner(key: str) -> str:
+    """The parameter that a slot of the optimizer belongs to, or nothing."""
+    return key.rpartition(".")[0]
+
+
+def _optimizer_shards(portion: Portion, optimizer: Optimizer) -> dict[str, Shard]:
+    return {
+        key: replace(portion.shards[_owner(key)], tensor=slot) if slot.ndim else Shard.whole(slot)
+        for key, slot in optimizer.state.items()
+    }
 
 
 def save_state(state: State, plan: Plan, config: Config, val_loss: float | None, only_as_best: bool) -> None:
-    weights = state.model.state_dict()
-    if not all(weight.isfinite().all() for weight in weights.values()):
+    """Every rank writes its files into the leader's scratch folder, which the leader then publishes."""
+    team, weights = state.team, state.portion.shards
+    if not team.all(all(shard.tensor.isfinite().all() for shard in weights.values())):
         raise IsotronError(
             f"The weights are not finite at step {state.step:,}, and are not saved. Lower the learning rates."
         )
 
-    def write(folder: Path) -> None:
-        write_tensors(folder / "model", weights)
-        write_tensors(folder / "optimizer", state.optimizer.state)
-        if plan.corpus.tokenizer:
+    def write(scratch: Path | None) -> None:
+        folder = store.folder / team.gather(scratch.name if scratch else "")[0]
+        if faults := list(filter(None, team.gather(_write_ours(state, folder)))):
+            if scratch:
+                raise OSError(faults[0])
+        elif scratch and plan.corpus.tokenizer:
             plan.corpus.tokenizer.save(folder / "tokenizer")
 
+    store = Store(Path(config.run.dir))
     manifest = Manifest(
         step=state.step,
         tokens_seen=state.tokens_seen,
         config=config.model_dump(mode="json"),
-        hardware=hardware.describe(state.device),
+        hardware=machine(state.device, team.layout),
         cursor=asdict(state.cursor),
         fingerprints=plan.fingerprints,
         val_loss=val_loss,
         only_as_best=only_as_best,
     )
-    store = Store(Path(config.run.dir))
-    store.save(manifest, write)
-    if not state.optimizer.state["skipped_in_a_row"]:  # A state in doubt never replaces a good one.
-        store.prune(config.checkpoint.keep_last, config.checkpoint.keep_best)
+    if team.leads:
+        store.save(manifest, write)
+        if not state.optimizer.state["skipped_in_a_row"]:  # A state in doubt never replaces a good one.
+            store.prune(config.checkpoint.keep_last, config.checkpoint.keep_best)
+    else:
+        write(None)
+    team.all(True)
+
+
+def _write_ours(state: State, folder: Path) -> str | None:
+    """Returns the fault, if there is one. The ranks that hold the same box take turns, by the tensor."""
+    portion, team = state.portion, state.team
+    turns = {name: index for index, name in enumerate(portion.spreads)}
+
+    def is_ours(name: str, shard: Shard) -> bool:
+        if not name:
+            return team.leads
+        copies, box = portion.copies(name), portion.shards[name].box
+        # A parameter's count of steps goes with its first box.
+        counts = bool(shard.shape) or not any(side.start for side in box)
+        return bool(copies) and counts and copies[turns[name] % len(copies)] == team.rank
+
+    slots = _optimizer_shards(portion, state.optimizer)
+    parts = {
+        "model": {name: shard for name, shard in portion.shards.items() if is_ours(name, shard)},
+        "optimizer": {key: shard for key, shard in slots.items() if is_ours(_owner(key), shard)},
+    }
+    try:
+        for part, shards in parts.items():
+            write_tensors(folder / part, shards, team.rank)
+    except OSError as error:
+        return error.strerror or str(error)
+    return None

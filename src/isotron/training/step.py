@@ -1,4 +1,4 @@
-"""One update: gradients summed over micro-batches, and then the optimizer."""
+"""One update: gradients summed over micro-batches and ranks, and then the optimizer."""
 
 import time
 from collections.abc import Generator
@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from isotron.config import Config, settled
-from isotron.data import Cursor, Loader
+from isotron.data import Batch, Cursor, Loader
 from isotron.data.background import prefetched
 from isotron.data.loader import IGNORED
-from isotron.errors import log, notice
+from isotron.errors import IsotronError, log, notice
 from isotron.infer.batches import Tensors
-from isotron.model.ledger import Ledger
 from isotron.model.recurrence import loops_at
 from isotron.model.transforms import apply_transforms
 from isotron.optim import rate_factor
+from isotron.parallel.sanity import check_ranks
 from isotron.seeds import derive_seed
 from isotron.training.state import State
 
@@ -28,7 +28,10 @@ _MOST_GRAPHS = 64  # Each kind of block has one for each shape of micro-batch. t
 class Feed(NamedTuple):
     """What one step consumes."""
 
+    batch: Batch
+    """Of all ranks."""
     tensors: Tensors
+    """This rank's rows."""
     supervised: int
     cursor: Cursor
 
@@ -40,6 +43,7 @@ class Outcome(NamedTuple):
     grad_norm: Tensor
     means: dict[str, Tensor]
     """The loss, and what else the ledger has, for one token."""
+    picks: dict[str, Tensor]
     loops: int
     """0 without a looped block."""
 
@@ -47,56 +51,63 @@ class Outcome(NamedTuple):
 def feeds(
     loader: Loader, state: State, last_step: int, stop: Event | None = None
 ) -> Generator[Feed, None, None]:
-    staged = (
-        Feed(Tensors.staged(batch, state.device), int((batch.targets != IGNORED).sum()), cursor)
-        for batch, cursor in loader.batches(state.cursor, last_step)
+    def staged(batch: Batch, cursor: Cursor) -> Feed:
+        ours = batch.part(state.team.place.replica, state.team.layout.dp, state.portion.rows)
+        return Feed(batch, Tensors.staged(ours, state.device), int((batch.targets != IGNORED).sum()), cursor)
+
+    return prefetched(
+        (staged(*item) for item in loader.batches(state.cursor, last_step)), _PREFETCHED_STEPS, stop
     )
-    return prefetched(staged, _PREFETCHED_STEPS, stop)
 
 
 def train_step(state: State, feed: Feed, config: Config) -> Outcome:
-    step, size = feed.cursor.step, settled(config.system.micro_batch_size)
+    step, model, team = feed.cursor.step, state.model, state.team
+
+    def seed_dropout(micro_batch: int) -> None:
+        if config.model.dropout:
+            # Ranks that hold the same residual stream must drop the same parts of it.
+            rank = team.rank if team.layout.sequence_parallel else team.rank - team.place.part
+            torch.manual_seed(derive_seed(config.run.seed, "dropout", step, micro_batch, rank))
+
     # Every micro-batch divides by the whole step's count, so how the batch is split changes nothing.
     scale = state.optimizer.loss_scale / max(1, feed.supervised)
-    model, ledger = state.model, Ledger()
     loops = loops_at(model.arch, config.run.seed, step) or model.loops
-    for index, start in enumerate(range(0, len(feed.tensors.ids), size)):
-        if config.model.dropout:
-            torch.manual_seed(derive_seed(config.run.seed, "dropout", step, index, 0))
-        model(*feed.tensors.rows(slice(start, start + size), state.device), scale, loops, ledger).backward()
+    ledger = state.portion.backward(feed.tensors.on(state.device), scale, loops, seed_dropout)
     means = {name: total / state.optimizer.loss_scale for name, total in ledger.sums.items()}
     grad_norm = state.optimizer.step(rate_factor(config.schedule, step))
     for layer, router in model.routers().items() if ledger.picks else ():
         router.rebalance(ledger.picks[layer], grad_norm.isfinite())
-    state.cursor, state.tokens_seen = feed.cursor, state.tokens_seen + feed.tensors.ids.numel()
-    return Outcome(step, grad_norm, means, loops)
+    if config.system.sanity_checks:
+        check_ranks(
+            state.portion, state.optimizer.state, torch.from_numpy(feed.batch.ids), feed.tensors.ids, step
+        )
+    state.cursor, state.tokens_seen = feed.cursor, state.tokens_seen + feed.batch.ids.size
+    return Outcome(step, grad_norm, means, ledger.picks, loops)
 
 
 def with_transforms(state: State, config: Config) -> Config:
     """Compile now, for each micro-batch shape, so that a failure costs no step. Returns what then holds."""
-    apply_transforms(state.model, config.system.recompute, settled(config.system.compile))
-    if not config.system.compile:
+    portion, layout, system = state.portion, state.team.layout, config.system
+    apply_transforms(state.model, system.recompute, settled(system.compile), whole_graphs=layout.ep == 1)
+    if not system.compile:
         return config
     log.info("Compiling the model")
-    started, size, batch_size = (
-        time.monotonic(),
-        settled(config.system.micro_batch_size),
-        settled(config.train.batch_size),
-    )
+    started, size = time.monotonic(), portion.micro_batch_size
+    rows = portion.rows if layout.pp > 1 else size + portion.rows % size
+    ids = torch.zeros(rows, settled(config.data.sequence_length), dtype=torch.int64, device=state.device)
+    batch = ids, ids.clone(), ids.clone() if config.data.mask_documents else None
     try:
-        for rows in {size, batch_size % size or size}:
-            ids = torch.zeros(
-                rows, settled(config.data.sequence_length), dtype=torch.int64, device=state.device
-            )
-            positions = ids.clone() if config.data.mask_documents else None
-            with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
-                state.model(
-                    ids, ids.clone(), positions, state.optimizer.loss_scale / ids.numel(), 2
-                ).backward()
+        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+            portion.backward(batch, state.optimizer.loss_scale / ids.numel(), 2, lambda _: None)
         log.info("Compiled in %.0f s", time.monotonic() - started)
     except torch._dynamo.exc.TorchDynamoException as error:
-        notice(f"The model is not compiled, which is somewhat slower: {str(error).strip().splitlines()[0]}")
-        apply_transforms(state.model, config.system.recompute, compiled=False)
+        reason = str(error).strip().splitlines()[0]
+        if not state.team.alone:  # The other ranks may be in the middle of a collective.
+            raise IsotronError(
+                f"The model could not be compiled: {reason}. Set system.compile=false."
+            ) from error
+        notice(f"The model is not compiled, which is somewhat slower: {reason}")
+        apply_transforms(state.model, system.recompute, compiled=False)
         config = config.updated({"system.compile": False})
     state.optimizer.drop_gradients()
     return config

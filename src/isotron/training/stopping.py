@@ -12,7 +12,7 @@ _SECONDS_OF_ONE_PRESS = 1.0
 
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
+def stop_requests(speaks: bool = True) -> Iterator[threading.Event]:
     requested, first = threading.Event(), 0.0
 
     def handle(number: int, frame: object) -> None:
@@ -21,7 +21,7 @@ def stop_requests() -> Iterator[threading.Event]:
             first = time.monotonic()
             requested.set()
             with suppress(OSError):  # Not print: the interrupted code may be inside it.
-                os.write(2, b"\nSaving after this step. Ctrl-C again stops without saving.\n")
+                os.write(2, b"\nSaving after this step. Ctrl-C again stops without saving.\n" * speaks)
         elif number == signal.SIGINT and time.monotonic() - first > _SECONDS_OF_ONE_PRESS:
             raise KeyboardInterrupt
 

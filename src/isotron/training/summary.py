@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING
 
 from isotron.config import Architecture, Config, settled
 from isotron.config.hugging_face import STOCK
+from isotron.config.layout import Layout
 from isotron.config.stock import stock_form
 from isotron.data.loader import Supply
 from isotron.training.plan import Plan
 
 if TYPE_CHECKING:
-    from isotron.model import Decoder
+    from isotron.parallel.team import Team
 
 Row = tuple[str, str]
 
@@ -18,12 +19,13 @@ def data_rows(plan: Plan) -> list[Row]:
     config, loader, tokenizer = plan.config, plan.loader, plan.corpus.tokenizer
     rows = [("tokenizer", f"none; ids below {config.model.vocab_size:,}")]
     if tokenizer:
+        name = "the starting model's" if config.tokenizer.name == "auto" else config.tokenizer.name
         separator = (
             "no separator"
             if tokenizer.separator is None
             else f"separator {tokenizer.separator!r} (id {tokenizer.separator_id})"
         )
-        rows = [("tokenizer", f"{config.tokenizer.name}, {tokenizer.size:,} tokens, {separator}")]
+        rows = [("tokenizer", f"{name}, {tokenizer.size:,} tokens, {separator}")]
         if unused := settled(config.model.vocab_size) - tokenizer.size:
             rows.append(("", f"the model has {unused:,} more ids, which never occur"))
     for (supply, taken), opened in zip(_taken(plan), plan.corpus.train.values(), strict=True):
@@ -70,10 +72,12 @@ def repeats(plan: Plan) -> list[str]:
     return sentences
 
 
-def training_rows(model: "Decoder", config: Config) -> list[Row]:
+def training_rows(config: Config, team: "Team") -> list[Row]:
     from isotron.hardware import describe
+    from isotron.model import Decoder
     from isotron.model.cost import describe_model
 
+    model, layout = Decoder(Architecture.of(config.model)), team.layout
     system, schedule, optimizer = config.system, config.schedule, config.optimizer
     steps, batch, length = (
         settled(config.train.steps),
@@ -81,6 +85,7 @@ def training_rows(model: "Decoder", config: Config) -> list[Row]:
         settled(config.data.sequence_length),
     )
     micro = settled(system.micro_batch_size)
+    passes = -(-layout.rows(batch) // micro)
     rule = "SGD" if optimizer.name == "sgd" else "AdamW"
     rates = f"{rule} at {optimizer.lr:g}, decay {optimizer.weight_decay:g}"
     if optimizer.name == "muon":
@@ -107,11 +112,20 @@ def training_rows(model: "Decoder", config: Config) -> list[Row]:
         ("schedule", ", ".join(phases)),
         (
             "system",
-            f"{describe(model.head.device)}; {system.threads} threads, {system.precision}, "
+            f"{describe(team.device)}; {system.threads} threads, {system.precision}, "
             f"{'' if system.compile else 'not '}compiled",
         ),
-        ("", f"micro-batches of {micro:,}, {-(-batch // micro):,} a step; recompute {system.recompute}"),
+        ("", f"micro-batches of {micro:,}, {passes:,} a step; recompute {system.recompute}"),
+        *[("layout", _layout(layout, config))] * (layout.size > 1),
     ]
+
+
+def _layout(layout: Layout, config: Config) -> str:
+    system, text = config.system, f"{layout.size} processes, dp {layout.dp} x tp {layout.tp} x pp {layout.pp}"
+    text += f"; ZeRO {layout.zero} among {layout.shard_size}" * bool(layout.zero)
+    text += "; sequence parallel" * layout.sequence_parallel + f"; experts over {layout.ep}" * (layout.ep > 1)
+    cuts = ", ".join(map(str, system.pipeline_cuts))
+    return text + f"; {system.pipeline_schedule}, with stages cut before layer {cuts}" * (layout.pp > 1)
 
 
 def _export(arch: Architecture) -> str:

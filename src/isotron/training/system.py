@@ -3,86 +3,148 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
 from isotron import hardware
-from isotron.config import Architecture, Config, either, settled
+from isotron.config import Config, either, settled
+from isotron.config.derive import without_data
+from isotron.config.layout import Layout, check_layout, choose_layout
 from isotron.errors import InputError, IsotronError, notice
-from isotron.model import Decoder
-from isotron.model.cost import activation_bytes_per_token, flops_per_token, parameter_counts
+from isotron.model.cost import parameter_counts
+from isotron.model.decoder import DTYPES
 from isotron.model.flex import flex_obstacle
-from isotron.model.loss import chunk_tokens
+from isotron.model.grouped import has_kernel
+from isotron.parallel.estimate import GIB, RUNTIME, Estimator, Setup
+from isotron.parallel.world import World
 
-# Larger micro-batches gain nothing: on a CPU they leave its cache, and a GPU is full by then.
-_MOST_MICRO_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
-_USABLE_MEMORY = 0.7
-_STATE_BYTES_A_WEIGHT = {"muon": 12, "adamw": 16, "sgd": 8}
-_BYTES_A_LOGIT = 12
 # Compiling takes up to a minute and saves about a fifth of each step.
 _SECONDS_THAT_REPAY_COMPILING = 300
 _FLOPS_A_THREAD = {"fp32": 5e10, "bf16": 1.5e11, "fp16": 5e10}
 _FLOPS_A_GPU = 1e14
 
 
-def with_system(config: Config, device: torch.device) -> Config:
+def device_and_layout(config: Config, world: World | None) -> tuple[torch.device, Layout]:
+    """This process's device. It refuses a layout that cannot work, as far as the config alone shows."""
+    system, device = config.system, hardware.pick_device(config.system.device)
+    gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+    layout = choose_layout(system, world.size if world else None, world.local_size if world else gpus)
+    known_shape = config.model.hidden_size and not config.model.init_from
+    check_layout(layout, without_data(config) if known_shape else config)
+    if device.type == "mps" and layout.size > 1:
+        raise InputError("system.device: several processes cannot share MPS. Use system.device=cpu")
+    # Slurm may show each process only its own GPU.
+    own = bool(world) and gpus == 1 and "RANK" not in os.environ
+    if gpus and not own and (needed := world.local_size if world else layout.size) > gpus:
+        raise InputError(
+            f"system: {needed} processes on this machine need as many GPUs, and it has {gpus}. This works: "
+            f"system.dp={gpus} system.tp=1 system.pp=1 system.ep=1; or system.device=cpu"
+        )
+    if gpus > layout.size and not world and system.dp == "auto":
+        notice(f"This layout uses {layout.size} of the {gpus} GPUs.")
+    if not gpus and not world and layout.size * RUNTIME["cpu"] > hardware.total_memory(device):
+        raise InputError(f"system: this machine has no memory for {layout.size:,} processes. Use system.dp=1")
+    if gpus and world:
+        torch.cuda.set_device(device := torch.device("cuda", 0 if own else world.local_rank))
+    return device, layout
+
+
+def machine(device: torch.device, layout: Layout) -> str:
+    """What was derived for one machine is reused only on the same."""
+    return hardware.describe(device) + f"; {layout.overrides()}" * (layout.size > 1)
+
+
+def with_system(config: Config, device: torch.device, layout: Layout = Layout(), on_node: int = 1) -> Config:  # noqa: B008
     """Every choice here follows from the config and the kind of hardware, never from a timing."""
-    system, model = config.system, Decoder(Architecture.of(config.model))
-    length, batch_size = settled(config.data.sequence_length), settled(config.train.batch_size)
-    fastest = hardware.fastest_precision(device)
+    system, fastest = config.system, hardware.fastest_precision(device)
     precision = either(system.precision, fastest)
     if device.type == "cpu" and precision not in ("fp32", fastest):
         notice(
             f"system.precision: this CPU has no fast {precision}, so it will be much slower than {fastest}."
         )
-    threads = either(system.threads, hardware.default_threads())
-
-    weights, memory = parameter_counts(model).total(), hardware.total_memory(device)
-    state = weights * _STATE_BYTES_A_WEIGHT[config.optimizer.name]
-    if state > memory:
-        raise InputError(
-            f"model: {weights:,} parameters need {state / 2**30:,.1f} GiB with their gradients and "
-            "optimizer state, "
-            f"and this {device.type} device has {memory / 2**30:,.1f} GiB. Choose a smaller model."
-        )
-    room = _USABLE_MEMORY * memory - state - 4 * weights
-    activations, vocab_size = (
-        activation_bytes_per_token(model.arch, precision, system.recompute),
-        model.arch.vocab_size,
-    )
-    logits, chunk = _BYTES_A_LOGIT * vocab_size, chunk_tokens(device, vocab_size)
-    # The loss's memory grows with the tokens only up to one chunk of them.
-    tokens = min(
-        _MOST_MICRO_TOKENS[device.type],
-        max(room / (activations + logits), (room - logits * chunk) / activations),
-    )
-    passes = -(-batch_size // max(1, int(tokens) // length))
-    micro_batch_size = either(system.micro_batch_size, -(-batch_size // passes))
-    if micro_batch_size > batch_size:
-        notice(f"system.micro_batch_size is cut to train.batch_size, {batch_size}.")
+    cores = hardware.default_threads() if on_node == 1 else hardware.own_cores(on_node)
+    threads, estimator = either(system.threads, cores), Estimator(config, device.type, precision)
+    memory = hardware.total_memory(device) / (on_node if device.type == "cpu" else 1)
+    setup = choose_setup(config, estimator, layout, memory)
+    _check_memory(estimator, setup, memory, device)
 
     rate = threads * _FLOPS_A_THREAD[precision] if device.type == "cpu" else _FLOPS_A_GPU
-    seconds = settled(config.train.steps) * batch_size * length * flops_per_token(model, length) / rate
+    seconds = settled(config.train.steps) * estimator.device_flops(setup) / rate
     compiled = either(system.compile, seconds > _SECONDS_THAT_REPAY_COMPILING)
     if compiled and (obstacle := hardware.missing_compiler(device)):
         notice(f"The model is not compiled, which is somewhat slower: {obstacle}.")
         compiled = False
-    if (
-        config.data.mask_documents
-        and device.type != "cpu"
-        and (obstacle := flex_obstacle(model.arch, device))
-    ):
-        notice(f"data.mask_documents takes a slower path, of plain matrix products: {obstacle}.")
+    arch = estimator.model.arch
+    bounded = config.data.mask_documents or 0 < arch.sliding_window < estimator.length
+    if bounded and device.type != "cpu" and (obstacle := flex_obstacle(arch, device)):
+        notice(f"Attention within documents or windows takes a slower path, of plain products: {obstacle}.")
+    widths = arch.hidden_size, arch.moe_intermediate_size // layout.tp
+    if arch.num_experts and device.type == "cuda" and not has_kernel(device, DTYPES[precision], widths):
+        notice(
+            "The experts run one by one, which is slower. One kernel for all needs bf16, a Hopper or "
+            "Blackwell "
+            "GPU, and widths that are multiples of 8."
+        )
+    pipeline = {"system.pipeline_cuts": setup.cuts, "system.pipeline_schedule": setup.schedule}
     return config.updated(
         {
             "system.device": device.type,
             "system.precision": precision,
             "system.threads": threads,
-            "system.micro_batch_size": min(micro_batch_size, batch_size),
+            "system.micro_batch_size": setup.micro_batch_size,
             "system.compile": compiled,
-            "system.dp": 1,
+            "system.recompute": setup.recompute,
+            "system.dp": layout.dp,
+            **(pipeline if layout.pp > 1 else {}),
         }
     )
+
+
+def choose_setup(config: Config, estimator: Estimator, layout: Layout, memory: float) -> Setup:
+    """The micro-batch, and a pipeline's cuts and schedule."""
+    system, batch_size = config.system, estimator.batch_size
+    cuts = either(system.pipeline_cuts, estimator.cuts(layout.pp)) if layout.pp > 1 else ()
+    if system.zero and not layout.zero:
+        notice("system.zero has no effect, since system.dp is 1.")
+    if (recompute := system.recompute) == "selective" and not layout.recomputes_selectively:
+        notice("With system.ep below system.dp, whole blocks are recomputed, and not only their cheap parts.")
+        recompute = "block"
+    setup = Setup(layout, 1, recompute, cuts, either(system.pipeline_schedule, "1f1b"))
+    size, rows = (
+        either(system.micro_batch_size, estimator.largest_micro_batch(setup, memory)),
+        layout.rows(batch_size),
+    )
+    if size > rows:
+        whose = "train.batch_size" if layout.dp == 1 else "each replica's part of the batch"
+        notice(f"system.micro_batch_size is cut to {whose}, {rows}.")
+    setup = replace(setup, micro_batch_size=min(size, rows))
+    passes = estimator.passes(setup)
+    if padding := layout.dp * (passes * setup.micro_batch_size if layout.pp > 1 else rows) - batch_size:
+        notice(
+            f"A batch of {batch_size:,} does not divide evenly over this layout, so each step also computes "
+            f"{padding:,} rows of padding. They change nothing that is learned."
+        )
+    if passes < layout.pp and setup.schedule == "1f1b":
+        notice(f"1F1B needs a micro-batch for each stage, and there are {passes}. The schedule is afab.")
+        setup = replace(setup, schedule="afab")
+    if layout.pp > 1 and layout.zero > 1:
+        notice(
+            f"A pipeline keeps a stage's weights and gradients whole in a step, so ZeRO {layout.zero} "
+            "acts as 1."
+        )
+    return setup
+
+
+def _check_memory(estimator: Estimator, setup: Setup, memory: float, device: torch.device) -> None:
+    needs = estimator.memory(setup)
+    if (state := needs["weights"] + needs["gradients"] + needs["optimizer"]) > memory:
+        raise InputError(
+            f"model: {parameter_counts(estimator.model).total():,} parameters need {state / GIB:,.1f} "
+            "GiB in each "
+            f"process with their gradients and optimizer state, and each has {memory / GIB:,.1f} GiB on this "
+            f"{device.type} device. Choose a smaller model, or ask `isotron plan` for a layout that fits."
+        )
 
 
 @contextmanager

@@ -1,0 +1,67 @@
+"""`isotron plan`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from isotron.cli.arguments import ConfigAndOverrides, Json, read_config
+from isotron.report.console import say, say_table
+from isotron.report.metrics import as_json as dump
+
+
+def command(
+    arguments: ConfigAndOverrides = None,
+    device: Annotated[
+        str | None, Option(help="A GPU, such as H100. By default, this machine's device.")
+    ] = None,
+    count: Annotated[int | None, Option("--count", "--devices", help="How many there are.")] = None,
+    per_node: Annotated[int, Option(help="GPUs in one node.")] = 8,
+    mfu: Annotated[float, Option(help="The share of the GPU's peak rate that times assume.")] = 0.4,
+    as_json: Json = False,
+) -> None:
+    """Say what a run would take, without data, weights or a GPU.
+    For a named GPU, rank the layouts that fit."""
+    config = read_config(arguments)
+    from isotron.training.forecast import forecast
+
+    plan = forecast(config, device, count, per_node, mfu)
+    if as_json:
+        say(dump(plan))
+        return
+    used = f", of which a token uses {plan['active_parameters']:,}" * (
+        plan["active_parameters"] < plan["parameters"]
+    )
+    steps = (
+        f"{plan['steps']:,} steps, {plan['tokens']:,} in all"
+        if plan["steps"]
+        else "the steps follow the data"
+    )
+    layout = ", ".join(f"{key} {plan['layout'][key]}" for key in ("dp", "tp", "pp", "ep", "zero"))
+    layout += f", micro-batches of {plan['micro_batch_size']}"
+    rows = [
+        ("parameters", f"{plan['parameters']:,}{used}"),
+        ("tokens", f"{plan['tokens_per_step']:,} a step; {steps}"),
+        ("checkpoint", f"{plan['checkpoint_gib']:,.2f} GiB"),
+        ("layout", f"{plan['devices']:,} x {plan['device']}, {plan['precision']}: {layout}"),
+        ("memory", f"{plan['memory_gib']:,.2f} GiB on a device: {_by_kind(plan['memory_gib_by_kind'])}"),
+    ]
+    if sent := plan["sent_gib_per_step"]:
+        rows.append(("traffic", f"{sum(sent.values()):,.2f} GiB from a device in a step: {_by_kind(sent)}"))
+    say_table(rows + ([("time", _time(plan))] if device else []))
+    if plan["layouts"]:
+        say("\nLayouts that fit, the fastest first:")
+        say_table(
+            [(f"{_time(row)}, {row['memory_gib']:.0f} GiB", row["overrides"]) for row in plan["layouts"]]
+        )
+    for note in plan["notes"]:
+        say(f"note: {note}")
+
+
+def _by_kind(sizes: dict[str, float]) -> str:
+    return ", ".join(f"{kind} {size:,.2f}" for kind, size in sizes.items())
+
+
+def _time(figures: dict[str, Any]) -> str:
+    return f"{figures['step_seconds']:.3g} s a step" + (
+        f", {figures['hours']:,.1f} h" if figures["hours"] else ""
+    )

@@ -1,0 +1,152 @@
+"""How a run's processes share the work, and whether a model can be shared that way."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import NamedTuple
+
+from isotron.config.families import with_defaults
+from isotron.config.fields import either
+from isotron.config.schema import Config, SystemConfig
+from isotron.errors import InputError
+
+
+class Place(NamedTuple):
+    stage: int
+    """Of the pipeline."""
+    replica: int
+    """Among those that see different data."""
+    part: int
+    """Among those that share each matrix."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks count through the parts first, so that those that talk the most are on one node."""
+
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    zero: int = 0
+    shard_size: int = 1
+    """How many replicas share one copy of the weights and the optimizer's state."""
+    sequence_parallel: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.dp * self.tp * self.pp
+
+    @property
+    def expert_shard_size(self) -> int:
+        return self.shard_size // math.gcd(self.shard_size, self.ep)
+
+    def place(self, rank: int) -> Place:
+        return Place(rank // (self.dp * self.tp), rank // self.tp % self.dp, rank % self.tp)
+
+    def ranks_of(self, stage: int) -> range:
+        return range(stage * self.dp * self.tp, (stage + 1) * self.dp * self.tp)
+
+    def rows(self, batch_size: int) -> int:
+        """Of each replica, with padding."""
+        return -(-batch_size // self.dp)
+
+    @property
+    def recomputes_selectively(self) -> bool:
+        """Sharded experts gather their weights inside a block, which torch cannot replay in part."""
+        return not 1 < self.ep < self.dp
+
+    def overrides(self, given: SystemConfig | None = None) -> str:
+        """What turns the given keys, or the defaults, into this layout."""
+        before = dict(given or SystemConfig())
+        wanted = asdict(self) | {"shard_size": "all" if self.shard_size == self.dp else self.shard_size}
+        keys = [key for key in wanted if wanted[key] != before[key] and (self.zero or key != "shard_size")]
+        return " ".join(f"system.{key}={str(wanted[key]).lower()}" for key in keys)
+
+
+def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> Layout:
+    """`launched` is the count of processes, if they exist.
+    `on_node` is that on one node, or else its GPUs."""
+    copy = system.tp * system.pp
+    free = (launched or on_node) // copy
+    dp = either(system.dp, max(1, free // system.ep) * system.ep)
+    if launched and dp * copy != launched:
+        tp = math.gcd(system.tp, launched)
+        fitting = f"system.dp={launched // tp} system.tp={tp} system.pp=1 system.ep=1"
+        raise InputError(
+            f"system: dp x tp x pp is {dp} x {system.tp} x {system.pp} = {dp * copy}, but there are "
+            f"{launched} processes. Have {dp * copy}, or use {fitting}"
+        )
+    if dp % system.ep:
+        raise InputError(
+            f"system.ep: {system.ep} does not divide system.dp ({dp}). Use "
+            f"system.ep={math.gcd(dp, system.ep)}"
+        )
+    zero, wish = system.zero if dp > 1 else 0, system.shard_size
+    in_a_node = math.gcd(dp, max(1, on_node // system.tp)) if on_node else dp
+    shard_size = dp if wish == "all" else in_a_node if wish == "node" else wish
+    if zero and dp % shard_size:
+        raise InputError(
+            f"system.shard_size: {shard_size} does not divide system.dp ({dp}). Use "
+            f"system.shard_size={math.gcd(dp, shard_size)}"
+        )
+    sequence_parallel = system.sequence_parallel and system.tp > 1
+    return Layout(dp, system.tp, system.pp, system.ep, zero, shard_size if zero else 1, sequence_parallel)
+
+
+def obstacle(layout: Layout, config: Config) -> str | None:
+    """Why the model cannot be laid out so, as far as its shape is known."""
+    model, tp, layers = config.model, layout.tp, config.model.num_hidden_layers
+    for key in ("num_attention_heads", "num_key_value_heads"):
+        if (heads := getattr(model, key)) and heads % tp:
+            return f"system.tp: {tp} does not divide model.{key} ({heads})"
+    for key in (
+        "intermediate_size",
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+        "vocab_size",
+    ):
+        if (size := getattr(model, key)) and size < tp:
+            return f"system.tp: {tp} is more than model.{key} ({size})"
+    length = config.data.sequence_length
+    if layout.sequence_parallel and isinstance(length, int) and length % tp:
+        return f"system.sequence_parallel: system.tp ({tp}) does not divide data.sequence_length ({length})"
+    if layers and layout.pp > layers + 2:
+        return f"system.pp: {layers} layers, the embedding and the head cannot fill {layout.pp} stages"
+    experts = with_defaults(model)["num_experts"]
+    if layout.ep > 1 and (model.family or not model.init_from) and (not experts or experts % layout.ep):
+        return f"system.ep: {layout.ep} does not divide model.num_experts ({experts})"
+    return None
+
+
+def check_layout(layout: Layout, config: Config) -> None:
+    if reason := obstacle(layout, config):
+
+        def distance(other: Layout) -> tuple[bool, int]:
+            gaps = (abs(getattr(other, key) - getattr(layout, key)) for key in ("tp", "pp", "ep"))
+            return other.tp > layout.tp or other.pp > layout.pp or other.ep > layout.ep, sum(gaps)
+
+        best = min(workable_layouts(layout.size, config), key=distance)
+        keys = " ".join(f"system.{key}={getattr(best, key)}" for key in ("dp", "tp", "pp", "ep"))
+        plain = " system.sequence_parallel=false" * bool(layout.sequence_parallel and best.tp > 1)
+        raise InputError(f"{reason}. On {layout.size} processes, this works: {keys}{plain}")
+    cuts, layers = config.system.pipeline_cuts, config.model.num_hidden_layers
+    if cuts != "auto" and layout.pp > 1:
+        rising = list(cuts) == sorted(set(cuts)) and (not layers or max(cuts, default=0) <= layers)
+        if len(cuts) != layout.pp - 1 or not rising:
+            raise InputError(
+                f"system.pipeline_cuts: {layout.pp} stages need {layout.pp - 1} rising layer numbers, "
+                "up to the "
+                f"count of layers, but it is {list(cuts)}. Use system.pipeline_cuts=auto"
+            )
+
+
+def workable_layouts(size: int, config: Config) -> Iterator[Layout]:
+    """Each way to divide the processes, without sharding."""
+    divisors = [n for n in range(1, size + 1) if size % n == 0]
+    for tp, pp, ep in product(divisors, repeat=3):
+        if size % (tp * pp * ep) == 0 and not obstacle(
+            layout := Layout(size // (tp * pp), tp, pp, ep), config
+        ):
+            yield layout

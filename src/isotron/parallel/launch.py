@@ -1,0 +1,101 @@
+"""Starts a run's processes on this machine, passes signals on, and ends them all when one fails."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from isotron import atomic
+from isotron.errors import InputError, IsotronError
+from isotron.parallel.world import STORE_FILE
+
+_POLL_SECONDS = 0.05
+
+
+def launch(command: list[str], count: int, request: Any) -> Any:
+    """Run `command`, which calls `serve`, as each rank. Returns the leader's answer. Both are JSON."""
+    with tempfile.TemporaryDirectory(prefix="isotron-") as name:
+        folder, processes = Path(name), list[subprocess.Popen[bytes]]()
+        (folder / "request").write_text(json.dumps(request))
+        common = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), STORE_FILE: str(folder / "store")}
+        if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
+            common["GLOO_SOCKET_IFNAME"] = loopback
+
+        def pass_on(number: int, frame: object) -> None:
+            for process in processes:
+                process.send_signal(number)
+
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
+        before = {number: signal.signal(number, pass_on) for number in numbers}
+        try:
+            for rank in map(str, range(count)):
+                env = os.environ | common | {"RANK": rank, "LOCAL_RANK": rank}
+                processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=env))
+            while None in (codes := [process.poll() for process in processes]) and not any(codes):
+                time.sleep(_POLL_SECONDS)
+            if any(codes):
+                time.sleep(_POLL_SECONDS)  # A rank that was killed may be seen after one that noticed.
+                _raise_first_failure(folder, [process.poll() for process in processes])
+            return json.loads((folder / "answer").read_text())
+        finally:
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.communicate()
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _raise_first_failure(folder: Path, codes: list[int | None]) -> NoReturn:
+    """The others fail only because that rank has gone."""
+    for rank, code in enumerate(codes):
+        if code in (-signal.SIGINT, 128 + signal.SIGINT):
+            raise KeyboardInterrupt
+        if code and not (folder / f"failure-{rank}").exists():
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            hint = " The machine may have run out of memory." * (code == -signal.SIGKILL)
+            raise IsotronError(f"Rank {rank} {how}.{hint} The same command resumes from the last checkpoint.")
+    _, message, code = min(json.loads(path.read_text()) for path in folder.glob("failure-*"))
+    raise (InputError if code == InputError.exit_code else IsotronError)(message)
+
+
+def serve(work: Callable[[Any], Any]) -> NoReturn:
+    """The whole life of one launched rank."""
+    folder, rank, code = Path(os.environ[STORE_FILE]).parent, os.environ["RANK"], 0
+    threading.Thread(target=_end_with_the_launcher, daemon=True).start()
+    try:
+        answer = work(json.loads((folder / "request").read_text()))
+        if rank == "0":
+            atomic.write_text(folder / "answer", json.dumps(answer))
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    except Exception as error:
+        code = getattr(error, "exit_code", 1)
+        message = (
+            str(error)
+            if isinstance(error, IsotronError | OSError)
+            else f"Rank {rank} failed:\n{traceback.format_exc()}"
+        )
+        atomic.write_text(folder / f"failure-{rank}", json.dumps([time.time(), message, code]))
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)  # An orderly exit could wait for ranks that are gone.
+
+
+def _end_with_the_launcher() -> None:
+    """Nothing is ever written to this pipe. It closes when the launcher ends, however it ends."""
+    os.read(0, 1)
+    os._exit(1)

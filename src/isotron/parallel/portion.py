@@ -1,0 +1,143 @@
+"""One rank's portion of a model: cut by each axis in turn, and then run. On one process it is all of it."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from isotron.config import Architecture, Config, settled
+from isotron.model import Decoder
+from isotron.model.decoder import weighted_modules
+from isotron.model.experts import Mixture
+from isotron.model.ledger import Ledger
+from isotron.optim.optimizer import Partners, local, total_norm
+from isotron.parallel import data
+from isotron.parallel.muon import SharedMuon
+from isotron.parallel.pipeline import Pipeline, StageRelay
+from isotron.parallel.placement import computed_box, held_box, holders, spreads
+from isotron.parallel.team import Team
+from isotron.parallel.tensor import TensorSplit
+from isotron.roles import Role
+from isotron.shards import Shard
+
+
+class Portion:
+    def __init__(self, config: Config, team: Team) -> None:
+        """The model is still on the meta device. `system` must be resolved."""
+        self.team, layout, system = team, team.layout, config.system
+        self.model = Decoder(Architecture.of(config.model), settled(system.precision))
+        self.spreads = spreads(self.model, settled(system.pipeline_cuts) if layout.pp > 1 else ())
+        self.micro_batch_size: int = settled(system.micro_batch_size)
+        self.rows = layout.rows(settled(config.train.batch_size))
+        """Of this rank in one step, with padding."""
+        self.partners: Partners | None = None
+        self._pipeline: Callable[[], Pipeline] | None = None
+        self._sums: list[tuple[dist.ProcessGroup, list[str]]] = []
+        if not team.alone:
+            self._cut()
+            self._connect(config)
+        # FSDP shows other objects under these names while it has them gathered.
+        self.parameters: dict[str, Tensor] = {}
+        self.shards: dict[str, Shard] = {}
+
+    def allocate(self, device: torch.device) -> None:
+        self.model.to_empty(device=device)
+        self.parameters = dict(self.model.named_parameters())
+        for name, tensor in (self.parameters | dict(self.model.named_buffers())).items():
+            spread = self.spreads[name]
+            box = held_box(spread, self.team.layout, self.team.rank)
+            assert local(tensor).shape == tuple(map(len, box)), f"FSDP has dealt {name} out in another way"
+            self.shards[name] = Shard(local(tensor).detach(), box, spread.shape)
+
+    def copies(self, name: str) -> list[int]:
+        """The ranks that hold what we hold of a tensor. None, if that is nothing."""
+        return holders(self.spreads[name], self.team.layout).get(self.shards[name].box, [])
+
+    def _cut(self) -> None:
+        model, team = self.model, self.team
+        for path, module in weighted_modules(model).items():
+            for name, _ in module.named_parameters():
+                box = computed_box(self.spreads[f"{path}.{name}"], team.layout, team.rank)
+                setattr(module, name, nn.Parameter(torch.empty(*map(len, box), device="meta")))
+            if module.role == Role.OUTPUT:
+                module.bias_share = 1 / team.layout.tp
+        ours = {name for name, spread in self.spreads.items() if team.place.stage in spread.stages}
+        for key in [
+            key for key in model.layers if not any(name.startswith(f"layers.{key}.") for name in ours)
+        ]:
+            del model.layers[key]
+        for name in ("embed_tokens", "embed_positions", "norm", "lm_head"):
+            if f"{name}.weight" not in ours:
+                setattr(model, name, None)
+
+    def _connect(self, config: Config) -> None:
+        model, team, layout, table = self.model, self.team, self.team.layout, "embed_tokens.weight"
+        names = [name for name, _ in model.named_parameters()]
+        if layout.tp > 1:
+            group = team.mesh("part", rest=layout.size // layout.tp, part=layout.tp).get_group()
+            model.split = TensorSplit(
+                group.group_name, layout.tp, team.place.part, model.arch.vocab_size, layout.sequence_parallel
+            )
+            self._sums.append((group, [name for name in names if self.spreads[name].cut is None]))
+        if layout.ep > 1:
+            from isotron.parallel.expert import dispatch
+
+            sizes = {"rest": layout.size // (layout.ep * layout.tp), "experts": layout.ep, "part": layout.tp}
+            among = team.mesh("experts", **sizes).get_group()
+            for mixture in (module for module in model.modules() if isinstance(module, Mixture)):
+                mixture.dispatch = partial(dispatch, among)
+        if layout.pp > 1:
+            model.relay = relay = StageRelay(
+                team.mesh("stage", stage=layout.pp, rest=layout.size // layout.pp).get_group()
+            )
+            passes = -(-self.rows // self.micro_batch_size)
+            self.rows, shape = (
+                passes * self.micro_batch_size,
+                (self.micro_batch_size, settled(config.data.sequence_length)),
+            )
+            schedule = settled(config.system.pipeline_schedule)
+            self._pipeline = cache(lambda: Pipeline(model, relay, schedule, passes, shape))
+        if len(self.spreads[table].stages) > 1:
+            pairs = list(map(list, zip(layout.ranks_of(0), layout.ranks_of(layout.pp - 1), strict=True)))
+            ends, _ = dist.new_subgroups_by_enumeration(pairs)
+            self._sums.append((ends, [table] * (table in names)))
+        if layout.dp > 1:
+            data.shard(model, team)
+        self.partners = Partners(self._norm, SharedMuon(team, self.spreads))
+
+    def backward(
+        self,
+        batch: tuple[Tensor, Tensor, Tensor | None],
+        scale: Tensor,
+        loops: int,
+        before_each: Callable[[int], object],
+    ) -> Ledger:
+        """batch: this rank's ids, targets and positions.
+        Leaves the whole step's gradients in the parameters."""
+        ledger, size, layout = Ledger(self.model.arch, scale.device), self.micro_batch_size, self.team.layout
+        if self._pipeline:
+            before_each(0)
+            self._pipeline().run(*batch, scale, loops, ledger)
+        for start in () if self._pipeline else range(0, len(batch[0]), size):
+            before_each(start // size)
+            if layout.dp > 1:
+                data.before_micro_batch(self.model, layout.zero, last=start + size >= len(batch[0]))
+            self.model(
+                *(x if x is None else x[start : start + size] for x in batch), scale, loops, ledger
+            ).backward()
+        for group, names in self._sums:
+            if grads := [local(settled(self.parameters[name].grad)) for name in names]:
+                dist.all_reduce(flat := torch.cat([grad.flatten() for grad in grads]), group=group)
+                for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+                    grad.copy_(total.view_as(grad))
+        for total in ledger.totals:
+            self.team.sum(total)
+        return ledger
+
+    def _norm(self, grads: dict[str, Tensor]) -> Tensor:
+        """Each element counts once, on the first rank that holds it."""
+        ours = [grad for name, grad in grads.items() if self.copies(name)[:1] == [self.team.rank]]
+        square = total_norm(ours).square() if ours else torch.zeros((), device=self.team.device)
+        return self.team.sum(square).sqrt()

@@ -1,0 +1,44 @@
+"""`system.sanity_checks`: ranks that should hold the same numbers do, and those that should not, do not."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from isotron.errors import IsotronError, notice, some
+from isotron.parallel.portion import Portion
+
+
+def check_ranks(portion: Portion, state: dict[str, Tensor], batch: Tensor, ours: Tensor, step: int) -> None:
+    """`state` is the optimizer's. `batch` is the ids of the global batch, and `ours` those
+    that we trained on."""
+    team, tensors = portion.team, {name: shard.tensor for name, shard in portion.shards.items()}
+    sums = {
+        (name, portion.shards[owner].box): _checksum(tensor)
+        for name, tensor in (tensors | state).items()
+        if (owner := name if name in tensors else name.rpartition(".")[0]) and tensor.ndim
+    }
+    reports = team.gather((sums, _checksum(batch), _checksum(ours) if ours.any() else None))
+    found = defaultdict(set)
+    for theirs, _, _ in reports:
+        for key, checksum in theirs.items():
+            found[key].add(checksum)
+    if apart := sorted({name for (name, _), checksums in found.items() if len(checksums) > 1}):
+        raise IsotronError(
+            f"system.sanity_checks: after step {step:,}, the ranks' copies of {some(apart)} differ."
+        )
+    if len({report[1] for report in reports}) > 1:
+        raise IsotronError(f"system.sanity_checks: the ranks have read different batches for step {step:,}.")
+    rows = [reports[replica * team.layout.tp][2] for replica in range(team.layout.dp)]
+    if len(set(filter(None, rows))) < len(list(filter(None, rows))):
+        if len(batch.unique(dim=0)) == len(batch):
+            raise IsotronError(
+                f"system.sanity_checks: two replicas trained on the same rows in step {step:,}."
+            )
+        notice(f"Two replicas trained on the same rows in step {step:,}, whose batch has repeated sequences.")
+
+
+def _checksum(tensor: Tensor) -> tuple[int, int]:
+    """Of the bits. The second sum depends on their order."""
+    words = tensor.detach().reshape(-1).view(torch.int32).long()
+    return int(words.sum()), int(words.cumsum(0).sum())

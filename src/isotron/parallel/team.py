@@ -1,0 +1,70 @@
+"""A run's process groups. One process is a team too, and has none."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from isotron.config.layout import Layout
+from isotron.parallel.world import World
+
+T = TypeVar("T")
+
+
+class Team:
+    def __init__(self, layout: Layout, device: torch.device, rank: int = 0) -> None:
+        """With several ranks, the default process group must exist."""
+        self.layout, self.device, self.rank = layout, device, rank
+        self.place, self.leads, self.alone = layout.place(rank), rank == 0, layout.size == 1
+        # Decisions go over the host's network, so that agreeing on one never waits for a GPU.
+        self._host = dist.new_group(backend="gloo") if not self.alone and device.type == "cuda" else None
+
+    def mesh(self, *wanted: str, **sizes: int) -> Any:
+        """Our part of the grid of all ranks that has these sizes. Every rank must ask, in the same order."""
+        from torch.distributed.device_mesh import init_device_mesh
+
+        return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))[wanted]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, in place."""
+        if not self.alone and tensor.numel():
+            dist.all_reduce(tensor)
+        return tensor
+
+    def all(self, holds: bool) -> bool:
+        if self.alone:
+            return holds
+        dist.all_reduce(failures := torch.tensor([int(not holds)]), group=self._host)
+        return not failures
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's, on every rank."""
+        values = [value] * self.layout.size
+        if not self.alone:
+            dist.all_gather_object(values, value, self._host)
+        return values
+
+
+@contextmanager
+def joined(world: World, layout: Layout, device: torch.device, timeout_minutes: float) -> Iterator[Team]:
+    """A program that has its own default group keeps it."""
+    if ours := world.size > 1 and not dist.is_initialized():
+        timeout, cuda = timedelta(minutes=timeout_minutes), device.type == "cuda"
+        # A mesh's groups take no timeout of their own.
+        dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
+        dist.init_process_group(
+            "nccl" if cuda else "gloo",
+            timeout=timeout,
+            store=world.new_store(),
+            rank=world.rank,
+            world_size=world.size,
+            device_id=device if cuda else None,
+        )
+    yield (team := Team(layout, device, world.rank))
+    if ours:  # Not after a failure, when the others may never come.
+        team.all(True)
+        dist.destroy_process_group()

@@ -1,0 +1,72 @@
+"""Tensor parallelism: each rank computes its heads, its part of each MLP, and its part of the vocabulary.
+
+Each collective's gradient is its exact adjoint. So every rank ends with a term of the gradient of whatever
+it shares with others, and one rule serves all parts of the model: add the terms up.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotron.model.split import Split
+from isotron.shards import even_part
+
+_ops = torch.ops._c10d_functional  # These can be compiled.
+
+
+def _all_reduce(x: Tensor, group: str, ways: int) -> Tensor:
+    return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), "sum", group))
+
+
+def _stacked(x: Tensor, group: str, ways: int) -> Tensor:
+    return _ops.wait_tensor(_ops.all_gather_into_tensor(x[None].contiguous(), ways, group))
+
+
+def _join_sequence(x: Tensor, group: str, ways: int) -> Tensor:
+    return _stacked(x, group, ways).transpose(0, 1).reshape(x.shape[0], -1, x.shape[2])
+
+
+def _sum_and_cut_sequence(x: Tensor, group: str, ways: int) -> Tensor:
+    by_rank = x.unflatten(1, (ways, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+    return _ops.wait_tensor(_ops.reduce_scatter_tensor(by_rank, "sum", ways, group))
+
+
+_ADJOINTS = {
+    "sum": (_all_reduce, _all_reduce),
+    "join": (_join_sequence, _sum_and_cut_sequence),
+    "cut": (_sum_and_cut_sequence, _join_sequence),
+}
+
+
+class _Collective(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: str, group: str, ways: int) -> Tensor:
+        ctx.kind, ctx.group, ctx.ways = kind, group, ways
+        return _ADJOINTS[kind][0](x, group, ways)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _ADJOINTS[ctx.kind][1](grad, ctx.group, ctx.ways), None, None, None
+
+
+class TensorSplit(Split):
+    def __init__(self, group: str, ways: int, part: int, vocabulary: int, by_sequence: bool) -> None:
+        self.group, self.ways, self.part = group, ways, part
+        self.vocabulary, self.vocabulary_start = vocabulary, even_part(vocabulary, ways, part).start
+        self.by_sequence = by_sequence
+
+    def without_sequence(self) -> Split:
+        return TensorSplit(self.group, self.ways, self.part, self.vocabulary, False)
+
+    def enter(self, x: Tensor) -> Tensor:
+        return _Collective.apply(x, "join", self.group, self.ways) if self.by_sequence else x
+
+    def leave(self, x: Tensor) -> Tensor:
+        return _Collective.apply(x, "cut" if self.by_sequence else "sum", self.group, self.ways)
+
+    def own(self, x: Tensor) -> Tensor:
+        return x.chunk(self.ways, 1)[self.part] if self.by_sequence else x
+
+    def gather(self, x: Tensor) -> Tensor:
+        return _stacked(x.detach(), self.group, self.ways)

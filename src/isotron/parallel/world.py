@@ -1,0 +1,142 @@
+"""The processes that a launcher started, and the little that they tell each other before they compute."""
+
+import json
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from itertools import count
+from typing import Any
+
+import torch.distributed as dist
+
+from isotron.errors import InputError, IsotronError
+
+STORE_FILE = "ISOTRON_STORE"
+"""Set by our own launcher, whose processes meet in a file and need no port."""
+_SILENT_SECONDS = 60
+_START = timedelta(minutes=30)  # For all processes to appear.
+_meetings = count()
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def new_store(self) -> dist.Store:
+        """All ranks ask in the same order, and get one that no earlier meeting has used."""
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return dist.PrefixStore(f"isotron/{restarts}/{next(_meetings)}", _store(self))
+
+    def share(self, value: Any) -> Any:
+        """The leader's value, which must be JSON."""
+        if self.size == 1:
+            return value
+        store = self.new_store()
+        if self.leads:
+            store.set("value", json.dumps(value))
+        _wait(store, "value", _START.total_seconds())
+        return json.loads(store.get("value"))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for every rank to end the block. One rank's failure becomes that of all."""
+        if self.size == 1:
+            yield
+            return
+        store, mine, ended = self.new_store(), None, threading.Event()
+
+        def show_life() -> None:
+            with suppress(RuntimeError):  # The waiting thread will report a store that has gone.
+                while not ended.wait(1):
+                    store.add(f"alive {self.rank}", 1)
+
+        threading.Thread(target=show_life, daemon=True).start()
+        try:
+            yield
+        except (IsotronError, OSError, MemoryError) as error:
+            mine = error
+        finally:
+            ended.set()
+        store.set(str(self.rank), json.dumps(mine and [str(mine), getattr(mine, "exit_code", 1)]))
+        if self.leads:
+            outcomes = (_outcome(store, rank) for rank in range(self.size))
+            store.set("first", json.dumps(next(filter(None, outcomes), None)))
+        _wait(store, "first", math.inf)  # The leader's death ends the store, or else the launcher ends us.
+        first = json.loads(store.get("first"))
+        if store.add("told", 1) == self.size:
+            store.set("all told", "")
+        if self.leads and first:  # It may hold the store, so it leaves last.
+            _wait(store, "all told", _SILENT_SECONDS / 10)
+        if first:
+            raise (InputError if first[1] == InputError.exit_code else IsotronError)(first[0]) from mine
+
+
+def _wait(store: dist.Store, key: str, seconds: float) -> bool:
+    """By asking again and again, since the store's own wait is deaf to Ctrl-C."""
+    started = time.monotonic()
+    while not store.check([key]):
+        if (waited := time.monotonic() - started) > seconds:
+            return False
+        time.sleep(min(1, 0.002 + waited / 20))
+    return True
+
+
+def _outcome(store: dist.Store, rank: int) -> list[Any] | None:
+    """A rank may take any time, while it shows that it lives."""
+    signs = 0
+    while not _wait(store, str(rank), _SILENT_SECONDS):
+        if signs == (signs := store.add(f"alive {rank}", 0)):
+            return [f"Rank {rank} has stopped answering while the run was starting. See its own output.", 1]
+    return json.loads(store.get(str(rank)))
+
+
+def find_world() -> World | None:
+    """From the variables of torchrun or srun. None if neither started this process."""
+    env = os.environ
+    try:
+        if "RANK" in env and "WORLD_SIZE" in env:
+            rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+            return World(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size)))
+        if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+            on_first_node = re.split(r"\D", env["SLURM_STEP_TASKS_PER_NODE"])[0]
+            return World(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), int(on_first_node))
+    except (KeyError, ValueError) as error:
+        raise InputError(f"The launcher's environment variables are incomplete: {error}.") from None
+    return None
+
+
+def first_host(hosts: str) -> str:
+    """Of a Slurm list such as `gpu[03-05,9],login`."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).split(",")[0]
+
+
+@cache
+def _store(world: World) -> dist.Store:
+    env = os.environ
+    if STORE_FILE in env:
+        store: dist.Store = dist.FileStore(env[STORE_FILE], -1)
+    else:
+        if "SLURM_STEP_NODELIST" in env:
+            env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
+            job = int(env.get("SLURM_JOB_ID", 0)) + 97 * int(env.get("SLURM_STEP_ID", 0))
+            env.setdefault("MASTER_PORT", str(20_000 + job % 10_000))
+        try:
+            store, _, _ = next(dist.rendezvous("env://", world.rank, world.size, timeout=_START))
+        except ValueError as error:
+            raise InputError(f"The launcher's environment variables are incomplete: {error}.") from None
+    store.set_timeout(_START)
+    return store

@@ -1,0 +1,32 @@
+"""One process of a run that `train` has launched."""
+
+import logging
+import signal
+from dataclasses import asdict
+from typing import Any
+
+from isotron.process import tune_process
+
+
+def _train(request: dict[str, Any]) -> dict[str, Any]:
+    from isotron.config.validation import validate
+    from isotron.errors import log
+    from isotron.report.console import Notices
+    from isotron.training.run import train
+
+    log.addHandler(Notices())
+    log.setLevel(request["log_level"] or logging.WARNING)
+    config = validate(request["config"])
+    tune_process(frugal=config.system.zero > 0)
+    result = train(config)
+    return asdict(result) | {"run_dir": str(result.run_dir)}
+
+
+if __name__ == "__main__":
+    signal.signal(
+        signal.SIGINT, signal.SIG_DFL
+    )  # Until training begins. The launcher says what has happened.
+    tune_process()
+    from isotron.parallel.launch import serve
+
+    serve(_train)

@@ -1,0 +1,237 @@
+"""Tries a config's two promises on this machine: the same run on its layout, and the same run
+after a kill."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isotron.checkpoint import Store
+from isotron.checkpoint.tensors import read_whole
+from isotron.config import Architecture, Config, settled, to_yaml
+from isotron.config.layout import Layout, check_layout
+from isotron.config.schema import CheckpointConfig, EvalConfig, SampleConfig
+from isotron.errors import InputError, IsotronError, log, notice
+from isotron.model import Decoder
+from isotron.model.cost import flops_per_token, parameter_counts
+from isotron.parallel.world import find_world
+from isotron.report.metrics import METRICS
+from isotron.training.plan import plan_run
+from isotron.training.system import device_and_layout
+
+STEPS = 10
+_KILL_AFTER = 3
+_SMALL_FLOPS, _SMALL_WEIGHTS = 2e10, 2e7  # A step, and a model, that need no shrinking.
+_ONE_PROCESS = {"dp": 1, "tp": 1, "pp": 1, "ep": 1, "zero": 0, "sequence_parallel": False}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    found: float
+    limit: float
+    where: str = ""
+
+    @property
+    def holds(self) -> bool:
+        return self.found <= self.limit
+
+
+def verify(config: Config, shrink: bool = True) -> list[Check]:
+    """It works in a temporary folder, and leaves `run.dir` alone."""
+    if find_world():
+        raise InputError("verify starts and kills its own processes, so run it without torchrun or srun.")
+    _, layout = device_and_layout(config, None)
+    with tempfile.TemporaryDirectory(prefix="isotron-verify-") as name:
+        folder = Path(name)
+        config = _trial_config(config.updated({"run.dir": name}), layout, shrink, folder)
+        alone = config.updated({f"system.{key}": value for key, value in _ONE_PROCESS.items()})
+        if layout.size == 1:
+            notice("The layout is one process, so it is compared with one that has another micro-batch.")
+            other = config.train.batch_size if config.system.micro_batch_size == 1 else 1
+            alone = alone.updated({"system.micro_batch_size": other})
+        if config.system.compile == "auto":
+            notice("So short a run is not compiled. system.compile=true tries that too.")
+        plain = {"system.recompute": "none", "system.compile": False}
+        for label, run, kill in (
+            ("one", alone.updated(plain), False),
+            ("layout", config, False),
+            ("killed", config, True),
+        ):
+            log.info("Training %d steps %s", STEPS, _LABELS[label].format(layout=layout.overrides()))
+            killed_at = _train(run, folder / label, kill)
+        checks = compare_runs(folder / "layout", folder / "one")
+        return [
+            *checks,
+            _same_bits(
+                folder / "killed", folder / "layout", f"killed after the checkpoint of step {killed_at}"
+            ),
+        ]
+
+
+_LABELS = {"one": "on one process", "layout": "with {layout}", "killed": "again, with a kill and a resume"}
+
+
+def _trial_config(config: Config, layout: Layout, shrink: bool, folder: Path) -> Config:
+    plan = plan_run(config, resume=False)
+    config = plan.config
+    check_layout(layout, config)
+    model = Decoder(Architecture.of(config.model))
+    tokens = settled(config.train.batch_size) * (length := settled(config.data.sequence_length))
+    large = (
+        tokens * flops_per_token(model, length) > _SMALL_FLOPS
+        or parameter_counts(model).total() > _SMALL_WEIGHTS
+    )
+    if shrink and large:
+        smaller = _smaller(config, layout)
+        notice("Shrunk to " + " ".join(f"{key}={json.dumps(value)}" for key, value in smaller.items()))
+        config = config.updated(smaller)
+    if config.model.dropout or config.system.precision not in ("auto", "fp32"):
+        notice("The promise is for fp32 without dropout, so that is what is tried.")
+    if plan.corpus.tokenizer:  # The runs must not train one each.
+        plan.corpus.tokenizer.save(folder / "tokenizer")
+        config = config.updated({"tokenizer.name": str(folder / "tokenizer"), "tokenizer.vocab_size": "auto"})
+    trial = {"train.steps": STEPS, "log.every": 1, "model.dropout": 0.0, "system.precision": "fp32"}
+    # A long warm-up would leave the weights where they began, and any layout would pass.
+    trial |= {"schedule.warmup_steps": min(2, settled(config.schedule.warmup_steps))}
+    trial |= {"system.deterministic": True, "system.sanity_checks": True}
+    sections = {
+        "checkpoint": CheckpointConfig(every=1),
+        "eval": EvalConfig(sequences=7),
+        "sample": SampleConfig(every=0),
+    }
+    return config.updated(trial).model_copy(update=sections)
+
+
+def _smaller(config: Config, layout: Layout) -> dict[str, Any]:
+    """The keys that change. The family, the kinds of layers and all that the layout divides stay."""
+    model, tp = config.model, layout.tp
+    group = min(
+        2,
+        settled(model.num_attention_heads)
+        // (model.num_key_value_heads or settled(model.num_attention_heads)),
+    )
+    depth = max(2, layout.pp, model.no_rope_layer_interval or 0)
+    most = {"hidden_size": 64, "num_attention_heads": tp * group, "num_key_value_heads": tp, "head_dim": 16}
+    most |= dict.fromkeys(
+        ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 48 + tp
+    )
+    most |= dict.fromkeys(
+        ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 16
+    )
+    most |= {
+        "num_experts": 8 * layout.ep,
+        "num_experts_per_tok": 4,
+        "max_loop_iters": 3,
+        "sliding_window": 16,
+    }
+    most |= {"prelude_layers": depth // 2, "coda_layers": depth // 2, "num_hidden_layers": depth}
+    keys: dict[str, Any] = {
+        key: min(getattr(model, key), limit) for key, limit in most.items() if getattr(model, key)
+    }
+    if model.family == "recurrent":
+        keys["num_hidden_layers"] = keys.get("prelude_layers", 0) + 1 + keys.get("coda_layers", 0)
+        keys["loop_counts"] = tuple(
+            min(count, 1 + index % 3) for index, count in enumerate(model.loop_counts or ())
+        )
+    for key in ("layers_without_rope", "full_attention_layers", "mlp_only_layers"):
+        keys[key] = (0,) if getattr(model, key) else getattr(model, key)
+    wanted = {f"model.{key}": value for key, value in keys.items()} | {
+        "model.preset": None,
+        "model.init_from": None,
+        "data.sequence_length": min(settled(config.data.sequence_length), -(-32 // tp) * tp),
+        "train.batch_size": min(settled(config.train.batch_size), layout.dp * max(4, layout.pp)),
+        "system.micro_batch_size": 1 if layout.size > 1 else 2,
+        "system.pipeline_cuts": "auto",
+    }
+    before = config.flat()
+    return {key: value for key, value in wanted.items() if value != before[key]}
+
+
+def _train(config: Config, folder: Path, kill: bool) -> int | None:
+    """As a user would, in a process of its own. Returns the last step that was saved before a kill."""
+    (path := folder.with_suffix(".yaml")).write_text(
+        to_yaml(config.updated({"run.dir": str(folder)})), "utf-8"
+    )
+    command, saved = [sys.executable, "-P", "-m", "isotron", "train", str(path)], None
+    for attempt in range(1 + kill):
+        with tempfile.TemporaryFile() as errors:
+            process = subprocess.Popen(
+                command, stdout=subprocess.DEVNULL, stderr=errors, start_new_session=True
+            )
+            try:
+                while process.poll() is None and not (
+                    kill and not attempt and _last_saved(folder) >= _KILL_AFTER
+                ):
+                    time.sleep(0.002 if kill else 0.1)
+            finally:
+                if killed := process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
+            if killed:
+                saved = _last_saved(folder)
+            elif process.returncode:
+                errors.seek(0)
+                message = errors.read().decode(errors="replace").rpartition("error: ")[2].strip()
+                raise (InputError if process.returncode == InputError.exit_code else IsotronError)(message)
+    if kill and (saved or STEPS) == STEPS:
+        raise IsotronError("The run ended before it could be killed, so its resume was not tried. Try again.")
+    return saved
+
+
+def _last_saved(folder: Path) -> int:
+    return max((int(path.name.removeprefix("step_")) for path in Store(folder).folders()), default=0)
+
+
+def compare_runs(found: Path, expected: Path) -> list[Check]:
+    """The largest relative differences, over all steps and all weights."""
+    lines = [
+        [json.loads(line) for line in (run / METRICS).read_bytes().splitlines()] for run in (found, expected)
+    ]
+    pairs, checks = list(zip(*lines, strict=True)), []
+    for name, key, limit in (
+        ("loss", "loss", 1e-4),
+        ("gradient norm", "grad_norm", 1e-3),
+        ("validation loss", "val_loss", 1e-4),
+    ):
+        if gaps := [(_gap(ours[key], theirs[key]), ours["step"]) for ours, theirs in pairs if key in ours]:
+            checks.append(Check(name, max(gaps)[0], limit, f"at step {max(gaps)[1]}"))
+    for key, what, least in (("expert_load", "its experts", 0), ("loops_used", "when to halt", 1e-5)):
+        flips = (
+            a["step"]
+            for a, b in pairs
+            if key in a and (_gap(a[key], b[key]) > least if least else a[key] != b[key])
+        )
+        if step := next(flips, None):
+            notice(
+                f"In step {step}, a token first chose {what} differently. A near tie can do that, and "
+                "the runs "
+                "then drift apart without a fault. If a check fails, try another run.seed."
+            )
+    ours, theirs = (read_whole(Store(run).folders()[-1] / "model") for run in (found, expected))
+    gap, name = max((_gap(ours[name], theirs[name]), name) for name in theirs)
+    return [*checks, Check("weights", gap, 1e-3, f"in {name}")]
+
+
+def _gap(found: Any, expected: Any) -> float:
+    if found is None or expected is None:
+        return math.inf
+    found, expected = (torch.as_tensor(value, dtype=torch.float64) for value in (found, expected))
+    return float(((found - expected).norm() / expected.norm().clamp(min=1e-30)).nan_to_num(math.inf))
+
+
+def _same_bits(found: Path, expected: Path, where: str) -> Check:
+    differing = 0
+    for part in ("model", "optimizer"):
+        ours, theirs = (read_whole(Store(run).folders()[-1] / part) for run in (found, expected))
+        differing += sum(int((ours[name] != theirs[name]).sum()) for name in theirs)
+    return Check("numbers changed by a kill", differing, 0, where)

@@ -1,0 +1,51 @@
+"""Trains many configs on one set of real processes, since starting them is what takes the time."""
+
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+from isotron.process import tune_process
+
+tune_process()
+
+import isotron  # noqa: E402
+from isotron.parallel.launch import launch, serve  # noqa: E402
+from isotron.parallel.portion import Portion  # noqa: E402
+
+
+def train_all(count, runs):
+    """runs: (overrides, the name of a fault or None) by name. Returns each run's error, or None."""
+    path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        return launch([sys.executable, "-m", "tests.parallel.ranks"], count, runs)
+
+
+def with_fault(fault):
+    backward = Portion.backward
+
+    def faulty(self, *arguments):
+        ledger = backward(self, *arguments)
+        if fault == "averaged gradient":
+            self.parameters["layers.1.self_attn.v_proj.weight"].grad /= 2
+        elif fault == "drifting copy" and self.team.rank == 1:
+            self.shards["norm.weight"].tensor[0] += 1e-6
+        return ledger
+
+    return mock.patch.object(Portion, "backward", faulty)
+
+
+def work(runs):
+    errors = dict.fromkeys(runs)
+    for name, (overrides, fault) in runs.items():
+        print(name)
+        with with_fault(fault):
+            try:
+                isotron.train(isotron.load_config(None, overrides))
+            except isotron.IsotronError as error:
+                errors[name] = str(error)
+    return errors
+
+
+if __name__ == "__main__":
+    serve(work)

@@ -1,0 +1,233 @@
+"""The same run on any layout, on real gloo processes."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+import isotron
+from isotron.training.verification import compare_runs
+from tests.interop.stock import stock_model
+from tests.parallel.ranks import train_all
+from tests.support import (
+    LOOPED,
+    assert_same_bits,
+    metrics,
+    relative_error,
+    settings,
+    train,
+    weights,
+    write_jsonl,
+)
+
+# Nothing divides evenly: the batch, the vocabulary, the MLPs' widths, or the layers over the stages.
+COMMON = [
+    *settings("hidden_size=32 num_attention_heads=4 intermediate_size=37"),
+    *(
+        "tokenizer.name=bytes",
+        "data.sequence_length=16",
+        "train.batch_size=7",
+        "train.steps=10",
+        "log.every=1",
+    ),
+    *(
+        "optimizer.clip=0.1",
+        "schedule.warmup_steps=0",
+        "schedule.decay=constant",
+        "eval.every=0",
+        "eval.sequences=5",
+    ),
+    *(
+        "sample.every=10",
+        "sample.tokens=4",
+        "sample.prompts=[a,bcd]",
+        "system.device=cpu",
+        "system.precision=fp32",
+    ),
+]
+MODELS = {
+    "qwen3": [*settings("num_hidden_layers=3 num_key_value_heads=2 z_loss=0.01"), "data.mask_documents=true"],
+    "gpt2": [*settings("family=gpt2 num_hidden_layers=2"), "optimizer.name=adamw"],
+    "experts": settings(
+        "family=qwen3_moe num_hidden_layers=2 num_experts=32 moe_intermediate_size=9 num_shared_experts=1 "
+        "shared_expert_gate=true tie_word_embeddings=false sliding_window=8"
+    ),
+    "recurrent": [
+        *LOOPED,
+        *settings("num_experts=8 loop_counts=[1,3] ponder_cost=0.01 router_aux_loss_coef=0.1"),
+    ],
+}
+SEQUENCE = "sequence_parallel=true"
+LAYOUTS = {
+    2: [
+        "dp=2",
+        "dp=2 zero=2 micro_batch_size=3",
+        "dp=2 zero=3 micro_batch_size=2 recompute=block",
+        "tp=2",
+        f"tp=2 {SEQUENCE} micro_batch_size=4 recompute=selective",
+        "pp=2 micro_batch_size=2",
+        "pp=2 micro_batch_size=4 pipeline_schedule=afab pipeline_cuts=[2] recompute=block",
+        "dp=2 ep=2 zero=1 micro_batch_size=2",
+    ],
+    4: [
+        "dp=4 zero=3 shard_size=2",
+        f"dp=2 tp=2 zero=3 {SEQUENCE}",
+        "dp=2 pp=2 zero=1 micro_batch_size=2",
+        f"tp=2 pp=2 {SEQUENCE} micro_batch_size=4",
+        "dp=4 ep=2 zero=3 recompute=selective",
+        "dp=2 ep=2 tp=2",
+        "dp=2 ep=2 pp=2 micro_batch_size=2",
+    ],
+    8: ["dp=2 tp=2 pp=2 zero=1 micro_batch_size=2"],
+}
+# Variants of an axis that every model has been through.
+ONLY = {
+    LAYOUTS[2][1]: ["experts"],
+    LAYOUTS[2][4]: ["gpt2"],
+    LAYOUTS[2][6]: ["qwen3"],
+    LAYOUTS[4][0]: ["qwen3"],
+}
+CASES = [
+    (count, layout, model)
+    for count, layouts in LAYOUTS.items()
+    for layout in layouts
+    for model in MODELS
+    if model in ONLY.get(layout, ("experts", "recurrent") if "ep=" in layout else MODELS)
+]
+QWEN, WRONG = MODELS["qwen3"], "dp=2 zero=1 sanity_checks=false"
+OTHERS = {
+    2: {
+        "wrong": (QWEN, WRONG, "averaged gradient"),
+        "drifting": (QWEN, "tp=2 sanity_checks=true", "drifting copy"),
+        "moving to ZeRO-3": ([*MODELS["experts"], "run.dir=moving", "train.steps=4"], "dp=2 zero=3", None),
+        "dropout": ([*QWEN, "model.dropout=0.2"], "tp=2 sanity_checks=true", None),
+        "dropout, first half": (
+            [*QWEN, "model.dropout=0.2", "run.dir=resumed", "train.steps=5"],
+            "tp=2",
+            None,
+        ),
+        "dropout, second half": ([*QWEN, "model.dropout=0.2", "run.dir=resumed"], "tp=2", None),
+        "compiled": (QWEN, f"tp=2 {SEQUENCE} compile=true", None),
+        "overflow": ([*QWEN, "system.precision=fp16", "model.initializer_range=0.5"], "pp=2", None),
+    },
+    4: {
+        "moving to tp x pp": ([*MODELS["experts"], "run.dir=moving", "train.steps=7"], "tp=2 pp=2", None),
+        "imported": (
+            ["model.init_from=stock", "model.hidden_size=null", "model.intermediate_size=null"],
+            "dp=2 tp=2 zero=3",
+            None,
+        ),
+    },
+}
+
+
+def overrides(name, model, layout=""):
+    system = [f"system.{setting}" for setting in layout.split()]
+    return [*COMMON, "data.train=rows.jsonl", f"run.dir={name}", *model, *system]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Gives the folder, and each run's error, after all runs on that many processes."""
+    folder, errors, draw = tmp_path_factory.mktemp("layouts"), {}, random.Random(0)
+    rows = [[draw.choice([*b"abcdefgh \xf0", 256]) for _ in range(17)] for _ in range(120)]
+    masked = [[-100] * (cut := draw.randrange(15)) + row[cut:] for row in rows]
+    write_jsonl(
+        folder / "rows.jsonl", [{"input_ids": a, "labels": b} for a, b in zip(rows, masked, strict=True)]
+    )
+    stock_model("gpt2").save_pretrained(folder / "stock")
+
+    def after(count):
+        os.chdir(folder)
+        if not errors:
+            errors[1] = {name: train(*overrides(name, model)) for name, model in MODELS.items()}
+            train(*overrides("moving", MODELS["experts"]), "train.steps=2")
+        for size in (size for size in LAYOUTS if size <= count and size not in errors):
+            wanted = {
+                f"{model} {layout}": (MODELS[model], f"{layout} sanity_checks=true", None)
+                for processes, layout, model in CASES
+                if processes == size
+            } | OTHERS.get(size, {})
+            errors[size] = None  # So that a crash is not run again for each test.
+            errors[size] = train_all(
+                size, {name: (overrides(name, *rest), fault) for name, (*rest, fault) in wanted.items()}
+            )
+        return errors[count]
+
+    return after
+
+
+def assert_same_run(found, expected):
+    for kind, key, limit in (
+        ("train", "loss", 1e-4),
+        ("train", "grad_norm", 1e-3),
+        ("eval", "val_loss", 1e-4),
+    ):
+        ours, theirs = ({line["step"]: line[key] for line in metrics(run, kind)} for run in (found, expected))
+        assert {step: ours[step] for step in theirs} == pytest.approx(theirs, rel=limit), key
+    ours, theirs = weights(found), weights(expected)
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        assert torch.equal(ours[name], theirs[name]) or relative_error(ours[name], theirs[name]) < 1e-3, name
+    assert weights(found, "optimizer").keys() == weights(expected, "optimizer").keys()
+    assert metrics(found, "sample") == metrics(expected, "sample") != []
+
+
+def test_the_reference_runs_clip_and_leave_experts_idle(runs):
+    runs(1)
+    assert all(line["grad_norm"] > 0.1 for model in MODELS for line in metrics(model))
+    assert all(line["expert_load_min"] == 0 for line in metrics("experts"))
+
+
+@pytest.mark.parametrize(("count", "layout", "model"), CASES)
+def test_a_layout_is_the_run_of_one_process(runs, count, layout, model):
+    assert runs(count)[f"{model} {layout}"] is None
+    assert_same_run(f"{model} {layout}", model)
+
+
+def test_a_wrongly_scaled_gradient_is_noticed(runs):
+    runs(2)
+    with pytest.raises(AssertionError, match="grad_norm"):
+        assert_same_run("wrong", "qwen3")
+    assert "gradient norm" in [
+        check.name for check in compare_runs(Path("wrong"), Path("qwen3")) if not check.holds
+    ]
+
+
+def test_collectives_compile_with_their_block(runs):
+    assert runs(2)["compiled"] is None
+    assert_same_run("compiled", "qwen3")
+
+
+def test_the_sanity_checks_notice_a_copy_that_drifts(runs):
+    assert "after step 1, the ranks' copies of norm.weight differ" in runs(2)["drifting"]
+
+
+def test_with_dropout_copies_agree_and_a_resume_changes_no_bit(runs):
+    assert runs(2)["dropout"] is None
+    assert_same_bits("resumed", "dropout")
+
+
+def test_all_ranks_skip_the_steps_that_one_process_skips_in_fp16(runs):
+    assert runs(2)["overflow"] is None
+    train(*overrides("overflow alone", OTHERS[2]["overflow"][0]))
+    assert metrics("overflow", "skipped") == metrics("overflow alone", "skipped") != []
+    assert metrics("overflow", "eval")[0]["val_loss"] == pytest.approx(
+        metrics("overflow alone", "eval")[0]["val_loss"], rel=0.02
+    )
+
+
+def test_a_run_moves_from_layout_to_layout_and_back(runs):
+    runs(4)
+    assert isotron.export("moving", "exported").architecture == "isotron"
+    train(*overrides("moving", MODELS["experts"]))
+    assert [line["step"] for line in metrics("moving", "eval")] == [2, 4, 7, 10]
+    assert_same_run("moving", "experts")
+
+
+def test_each_rank_reads_its_part_of_a_stock_model(runs):
+    assert runs(4)["imported"] is None
+    train(*overrides("imported alone", OTHERS[4]["imported"][0]))
+    assert_same_run("imported", "imported alone")

@@ -1,0 +1,112 @@
+"""Full-size models on a fake process group, and what `isotron plan` says of them."""
+
+import json
+from itertools import combinations
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from isotron.config import load_config
+from isotron.config.derive import without_data
+from isotron.config.layout import choose_layout
+from isotron.model import Decoder
+from isotron.model.cost import layer_flops
+from isotron.parallel.estimate import Estimator
+from isotron.parallel.placement import balanced_cuts, holders, stage_layers
+from isotron.parallel.portion import Portion
+from isotron.parallel.team import Team
+from isotron.shards import volume
+from isotron.training.system import choose_setup
+from tests.support import architecture, cli, settings
+
+SIZES = ["data.sequence_length=2048", "train.batch_size=256", "train.steps=1000"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "count", "keys"),
+    [
+        ("qwen3-0.6b", 8, "zero=3"),
+        ("qwen3-0.6b", 8, "tp=2 pp=2 zero=1"),
+        ("recurrent-3b", 64, "zero=3"),
+        ("recurrent-3b", 64, "tp=2 pp=2 ep=8 zero=1 sequence_parallel=true"),
+    ],
+)
+def test_full_size_models_build_and_shard(preset, count, keys):
+    config = without_data(
+        load_config(None, [f"model.preset={preset}", *SIZES, *(f"system.{k}" for k in keys.split())])
+    )
+    layout, estimator = choose_layout(config.system, count, 8), Estimator(config, "cuda", "bf16")
+    setup = choose_setup(config, estimator, layout, 80 * 2**30)
+    system = {
+        "precision": "bf16",
+        "micro_batch_size": 1,
+        "pipeline_cuts": setup.cuts,
+        "pipeline_schedule": "1f1b",
+    }
+    config, held = config.updated({f"system.{key}": value for key, value in system.items()}), []
+    for rank in (0, count - 1):
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
+        try:
+            portion = Portion(config, Team(layout, torch.device("cpu"), rank))
+            portion.allocate(torch.device("meta"))
+        finally:
+            dist.destroy_process_group()
+        held.append(sum(shard.tensor.numel() for shard in portion.shards.values()))
+    whole = sum(parameter.numel() for parameter in estimator.model.parameters())
+    assert whole == {"qwen3-0.6b": 596_049_920, "recurrent-3b": 3_041_725_186}[preset]
+    assert max(held) <= 1.01 * layout.pp * whole / count
+    for spread in portion.spreads.values():
+        assert sum(map(volume, holders(spread, layout))) == torch.Size(spread.shape).numel()
+
+
+@pytest.mark.parametrize("stages", [2, 3, 5, 9])
+def test_no_other_cuts_have_a_cheaper_costliest_stage(stages):
+    model = Decoder(
+        architecture(
+            *settings(
+                "num_hidden_layers=7 vocab_size=900 num_experts=4 mlp_only_layers=[1,2] intermediate_size=400"
+            )
+        )
+    )
+    flops = layer_flops(model, 16)
+
+    def costliest(cuts):
+        costs = [sum(flops[layer] for layer in layers) for layers in stage_layers(cuts, 7)]
+        return max(*costs, costs[-1] + 6 * 900 * 32)
+
+    assert costliest(balanced_cuts(model, 16, stages)) == min(
+        map(costliest, combinations(range(8), stages - 1))
+    )
+
+
+def planned(*arguments):
+    result = cli("plan", *arguments, "--json")
+    assert result.code == 0, result.err
+    return json.loads(result.out)
+
+
+def test_a_plan_needs_no_data_and_sharding_divides_the_state():
+    base = ["model.preset=qwen3-0.6b", *SIZES, "data.train=absent/", "optimizer.name=adamw", "--device=H100"]
+    one, eight = planned(*base), planned(*base, "--count=8", "system.zero=3")
+    assert (one["parameters"], one["steps"], one["tokens_per_step"]) == (596_049_920, 1000, 256 * 2048)
+    assert one["checkpoint_gib"] == 12 * 596_049_920 / 2**30
+    assert one["memory_gib"] == pytest.approx(sum(one["memory_gib_by_kind"].values()))
+    assert eight["memory_gib_by_kind"]["optimizer"] == one["memory_gib_by_kind"]["optimizer"] / 8
+    assert one["sent_gib_per_step"] == {}
+    assert planned(*base, "--count=8")["sent_gib_per_step"] == {"dp": 2 * 7 / 8 * 4 * 596_049_920 / 2**30}
+
+
+def test_a_named_cluster_gets_layouts_that_fit_and_times_that_say_they_are_assumed():
+    base = ["model.preset=qwen3-30b-a3b", *SIZES, "system.tp=4", "--device=h100", "--count=64"]
+    plan = planned(*base)
+    assert any("does not fit" in note for note in plan["notes"])
+    assert any("assume an MFU of 40%" in note for note in plan["notes"])
+    times = [layout["step_seconds"] for layout in plan["layouts"]]
+    assert len(times) > 3
+    assert times == sorted(times)
+    best = planned(*base, *plan["layouts"][0]["overrides"].split())
+    assert best["memory_gib"] == plan["layouts"][0]["memory_gib"] < 79
+    assert "the fastest first" in cli("plan", *base).out
+    assert "h100" in cli("plan", *base, "--device=h10").err
