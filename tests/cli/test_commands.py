@@ -60,7 +60,7 @@ def test_the_demo_recipe_trains_and_the_commands_that_it_suggests_work():
         for line in done.out.partition("Try next:\n")[2].splitlines()
     ]
     assert [command[0] for command in suggested] == ["generate", "eval", "export", "peek"]
-    assert [cli(*command).code for command in suggested] == [0, 0, 0]
+    assert [cli(*command).code for command in suggested] == [0, 0, 0, 0]
 
 
 def test_a_folder_of_notes_is_a_whole_run():
