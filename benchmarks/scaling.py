@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -34,21 +35,23 @@ def trained(*overrides: str) -> list[dict]:
 
 
 def speed(turns: int = 3) -> None:
-    """The same global batch, of twice the shape's."""
-    shape = [*SHAPES["small"].overrides(), "train.batch_size=16", "train.steps=5", "system.threads=1"]
-    layouts = ["system.dp=1", "system.dp=2", "system.dp=2 system.zero=3", "system.tp=2"]
-    rates = [
-        [
-            median(line["tokens_per_second"] for line in trained(*shape, *layout.split())[1:])
-            for layout in layouts
-        ]
-        for _ in range(turns)
-    ]
+    """The same global batch, of twice the shape's. Two runs at once show what the machine can give."""
+    shape = [*SHAPES["small"].overrides(), "train.batch_size=16", "train.steps=8", "system.threads=1"]
+
+    def rate(overrides: str) -> float:
+        return median(line["tokens_per_second"] for line in trained(*shape, *overrides.split())[2:])
+
+    def two_apart() -> float:
+        with ThreadPoolExecutor() as pool:
+            return sum(pool.map(rate, ["train.batch_size=8"] * 2))
+
+    names = ["One process", "`system.dp=2`", "Two runs that share nothing"]
+    rates = [[rate("system.dp=1"), rate("system.dp=2"), two_apart()] for _ in range(turns)]
     print("| Layout | Tokens/s | Times one process (lowest to highest) |\n|---|---|---|")
-    for index, layout in enumerate(layouts):
+    for index, name in enumerate(names):
         ratios = sorted(turn[index] / turn[0] for turn in rates)
         spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"| `{layout}` | {median(turn[index] for turn in rates):,.0f} | {spread} |", flush=True)
+        print(f"| {name} | {median(turn[index] for turn in rates):,.0f} | {spread} |", flush=True)
 
 
 def zero() -> None:

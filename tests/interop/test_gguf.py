@@ -32,12 +32,19 @@ def their_ids(path, text):
     return json.loads(llama_cpp("tokenize", path, text, "--ids", "--log-disable"))
 
 
-def their_text(path, prompt, tokens):
-    """Greedy, with keys and values in fp32 as ours are."""
+def assert_same_greedy_text(path, model, prompt):
+    """With keys and values in fp32, as ours are."""
+    (ours,) = model.complete([prompt], tokens=40, temperature=0)
+    expected = ours.text + " [end of text]" * (ours.finish_reason == "stop")
     exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", 1]
     plain = ["--no-display-prompt", "--no-conversation", "--no-warmup"]
-    text = llama_cpp("completion", path, prompt, "--temp", 0, "--predict", tokens, *exact, *plain)
-    return text.removesuffix("\n\n").removesuffix(" [end of text]\n")
+    # llama.cpp prints from a thread that it does not wait for, so a busy machine loses the end of its text.
+    texts = (
+        llama_cpp("completion", path, prompt, "--temp", 0, "--predict", 150, *exact, *plain)
+        for _ in range(20)
+    )
+    assert next(text for text in texts if len(text) >= len(expected))[: len(expected)] == expected
+    return expected
 
 
 @needs_llama_cpp
@@ -50,9 +57,7 @@ def test_the_demos_model_gives_the_same_ids_and_greedy_text():
     model, source = isotron.load_model(run, device="cpu"), Path(json.__file__).read_text() + HARDER
     assert their_ids("demo.gguf", source) == model.tokenizer.encode(source)
     for prompt in ("    def __init__(self,", "import os\n", "class A"):
-        assert their_text("demo.gguf", prompt, 40) == isotron.generate(
-            model, prompt, tokens=40, temperature=0
-        )
+        assert_same_greedy_text("demo.gguf", model, prompt)
 
 
 @needs_llama_cpp
@@ -77,9 +82,7 @@ def test_each_family_and_tokenizer_gives_the_same_ids_and_greedy_text(keys, scal
     isotron.export("run", "model.gguf")
     model, text = isotron.load_model("run", device="cpu"), TEXT if tokenizer == "chars" else HARDER
     assert their_ids("model.gguf", text) == model.tokenizer.encode(text)
-    expected = isotron.generate(model, TEXT[:40], tokens=40, temperature=0)
-    assert len(set(expected)) > 5
-    assert their_text("model.gguf", TEXT[:40], 40).rstrip("\ufffd") == expected
+    assert len(set(assert_same_greedy_text("model.gguf", model, TEXT[:40]))) > 5
 
 
 def llama_2_style():

@@ -195,7 +195,8 @@ def _download(repository: str, file: str, commit: str | None = None) -> Path | N
     except (OSError, ValueError, hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
         if commit and isinstance(error, hub.errors.EntryNotFoundError):
             # Without a network, a file that is not in the cache may be one that the model never had.
-            unasked = isinstance(error, hub.errors.LocalEntryNotFoundError)
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            unasked = isinstance(error, hub.errors.LocalEntryNotFoundError) and status not in (403, 404)
             if unasked and not hub.try_to_load_from_cache(repository, file, revision=commit):
                 _say_unreachable(repository)
             return None
