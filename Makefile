@@ -3,6 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDER := .venv/transformers-4
 TRL := .venv/trl
+OLDEST ?= .venv/oldest-torch
+OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml)
 
 .PHONY: demo test lint bench
 
@@ -11,6 +13,10 @@ demo: .venv/.base
 
 test: lint $(OLDER) $(TRL)
 	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+
+.PHONY: test-oldest
+test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL)
+	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -47,3 +53,10 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[dev]'
 	touch $@ .venv/.base
+
+# The oldest torch that pyproject.toml allows, with the tested versions of the rest. Each torch caps setuptools.
+$(OLDEST)/.dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(OLDEST)
+	grep -v -e '^torch==' -e '^setuptools==' constraints.txt > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt 'torch==$(OLDEST_TORCH).0' --editable '.[dev]'
+	touch $@
