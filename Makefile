@@ -18,6 +18,10 @@ test: lint $(OLDER) $(TRL)
 test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL)
 	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
 
+.PHONY: docs
+docs: .venv/.base
+	$(BIN)/python -m scripts.config_page
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -106,9 +106,11 @@ ValidationSources = Annotated[
 
 class Stage(Section):
     name: Text | None = None
+    """What reports call the stage."""
     start_step: Count
     """The first step that trains on this stage."""
     train: Sources
+    """A source, or a list of sources to blend."""
 
 
 class DataConfig(Section):
