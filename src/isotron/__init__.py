@@ -1,4 +1,7 @@
-"""isotron trains language models. Importing it loads nothing heavy and changes no global setting."""
+"""isotron trains language models. Its public API is what this module exports; docs/api.md describes it.
+
+Importing it loads nothing heavy and changes no global setting.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,33 +11,48 @@ from isotron.errors import InputError, IsotronError
 if TYPE_CHECKING:
     from isotron.config import Config, load_config
     from isotron.infer.dialogue import Dialogue
-    from isotron.infer.loading import generate, load_model
-    from isotron.interop.export import export
+    from isotron.infer.generation import Sampling
+    from isotron.infer.loading import TrainedModel, generate, load_model
+    from isotron.infer.tasks import load_for_harness
+    from isotron.infer.text import Completion
+    from isotron.interop.export import Exported, export
     from isotron.training.evaluation import evaluate
-    from isotron.training.run import train
+    from isotron.training.run import Result, train
 
 __all__ = [
+    "Completion",
     "Config",
     "Dialogue",
+    "Exported",
     "InputError",
     "IsotronError",
+    "Result",
+    "Sampling",
+    "TrainedModel",
     "evaluate",
     "export",
     "generate",
     "load_config",
+    "load_for_harness",
     "load_model",
     "train",
 ]
 
 _HOMES = {
+    "Completion": "infer.text",
     "Config": "config",
-    "load_config": "config",
     "Dialogue": "infer.dialogue",
-    "train": "training.run",
+    "Exported": "interop.export",
+    "Result": "training.run",
+    "Sampling": "infer.generation",
+    "TrainedModel": "infer.loading",
     "evaluate": "training.evaluation",
     "export": "interop.export",
-    "load_model": "infer.loading",
     "generate": "infer.loading",
+    "load_config": "config",
+    "load_for_harness": "infer.tasks",
+    "load_model": "infer.loading",
+    "train": "training.run",
 }
 
 
@@ -42,3 +60,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'isotron' has no attribute {name!r}")
     return getattr(import_module(f"isotron.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,7 +13,6 @@ from lm_eval.tasks import TaskManager
 import isotron
 from isotron.data.questions import read_questions
 from isotron.infer.answers import _rouge
-from isotron.infer.harness import IsotronLM
 from tests.interop.stock import write_base
 from tests.support import cli, hub_model, instructions, questions, shared, train, write_jsonl
 
@@ -59,7 +58,7 @@ def test_every_kind_of_request_gets_the_answers_of_the_harnesss_own_back_end():
     write_base("base", "qwen2")
     files = [task_file(name, write_jsonl("quiz.jsonl", questions()), kind) for name, kind in KINDS.items()]
     ours, theirs = (
-        harness(IsotronLM.load("base"), files),
+        harness(isotron.load_for_harness("base"), files),
         harness(HFLM("base", device="cpu", prefix_token_id=256), files),
     )
     for name in ("choice", "next"):
@@ -118,7 +117,7 @@ def test_the_harness_can_ask_in_a_models_chat_template():
     files = [task_file("choice", write_jsonl("quiz.jsonl", questions()), CHOICE)]
     ours, theirs = (
         responses(harness(model, files, apply_chat_template=True), "choice")
-        for model in (IsotronLM.load("run"), HFLM("out", device="cpu"))
+        for model in (isotron.load_for_harness("run"), HFLM("out", device="cpu"))
     )
     assert ours == [(pytest.approx(a, abs=1e-3), b) for a, b in theirs]
 

@@ -14,7 +14,7 @@ from isotron.config.foreign.nanogpt import Settings, from_nanogpt
 from isotron.config.foreign.nanotron import from_nanotron, is_nanotron, without_nulls
 from isotron.config.schema import LENGTH_KEYS, TEMPLATES, Config
 from isotron.config.shape import with_preset
-from isotron.config.syntax import dump_yaml, parse_override, parse_yaml
+from isotron.config.syntax import Overrides, as_arguments, dump_yaml, parse_override, parse_yaml
 from isotron.config.validation import KEYS, unknown_key, validate
 from isotron.errors import InputError, notice, suggestion
 
@@ -28,7 +28,7 @@ _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 def load_config(
     source: str | os.PathLike[str] | None = None,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     skip_unused_config_keys: bool = False,
     skip_null_keys: bool = False,
@@ -38,7 +38,7 @@ def load_config(
     The file is isotron's YAML, nanotron's, or nanoGPT's Python, whose `--key=value` flags may be among the
     overrides. The options pass over a YAML file's unknown sections, and its nulls.
     """
-    path, overrides = None if source is None else _locate(os.fspath(source)), list(overrides)
+    path, overrides = None if source is None else _locate(os.fspath(source)), as_arguments(overrides)
     theirs = [
         item for item in overrides if item.startswith("--") or ("=" not in item and item.endswith(".py"))
     ]

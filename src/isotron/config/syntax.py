@@ -1,11 +1,17 @@
 """YAML in and out. Scalars stay text until a key's type converts them, so `no` is never a boolean."""
 
+import json
+import os
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
 
 from isotron.errors import InputError
+
+Overrides = Iterable[str] | Mapping[str, Any]
+"""`section.key=value` texts, or values by `section.key`."""
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MOST_VALUES = 1_000_000  # Aliases can make a short file expand without bound.
@@ -52,6 +58,19 @@ def parse_yaml(text: str, origin: str, repeats: list[str] | None = None) -> Any:
         raise InputError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
     except RecursionError:
         raise InputError(f"{origin}: it nests or repeats itself without end.") from None
+
+
+def as_arguments(overrides: Overrides) -> list[str]:
+    """As the command line has them."""
+    if not isinstance(overrides, Mapping):
+        return [overrides] if isinstance(overrides, str) else list(overrides)
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else os.fspath(value)  # numpy's, or a path.
+
+    return [
+        f"{key}={json.dumps(value, ensure_ascii=False, default=plain)}" for key, value in overrides.items()
+    ]
 
 
 def parse_override(argument: str) -> tuple[str, Any]:

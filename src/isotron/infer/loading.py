@@ -27,6 +27,9 @@ class TrainedModel:
     stored: StoredModel
     stop_ids: list[int]
 
+    def __repr__(self) -> str:
+        return f"<TrainedModel {self.stored.name} on {self.decoder.device}>"
+
     def own_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InputError(f"{self.stored.name} has no tokenizer. Name its tokens' one with --tokenizer.")
@@ -108,10 +111,13 @@ def load_model(
     return TrainedModel(decoder.train(False), vocabulary, stored, stored.stop_ids(vocabulary))
 
 
-def generate(model: TrainedModel, prompt: str | Sequence[str] = "", **sampling: Any) -> Any:
+def generate(
+    model: TrainedModel | str | os.PathLike[str], prompt: str | Sequence[str] = "", **sampling: Any
+) -> Any:
     """The text that follows the prompt; for a list of prompts or several samples, a list of texts.
 
     The keywords are `Sampling`'s fields.
     """
+    model = model if isinstance(model, TrainedModel) else load_model(model)
     texts = [completion.text for completion in model.complete(prompt, **sampling)]
     return texts[0] if isinstance(prompt, str) and len(texts) == 1 else texts

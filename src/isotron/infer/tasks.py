@@ -1,6 +1,7 @@
 """The tasks that `eval.tasks` names: multiple-choice files, and those of lm-evaluation-harness."""
 
 import math
+import os
 import re
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +20,13 @@ from isotron.infer.likelihood import Pair, Splitter, Subject
 
 Task = Callable[[Subject], dict[str, dict[str, Any]]]
 """Gives figures by name. A group of the harness has several names."""
+
+
+def load_for_harness(path: str | os.PathLike[str], **options: Any) -> Any:
+    """A model for `lm_eval.simple_evaluate`. The options are `load_model`'s."""
+    with needing_extra("eval", "A model for lm-evaluation-harness"):
+        from isotron.infer.harness import IsotronLM
+    return IsotronLM.load(path, **options)
 
 
 def open_tasks(settings: EvalConfig, split: Splitter) -> list[Task]:

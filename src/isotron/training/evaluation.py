@@ -1,7 +1,6 @@
 """Measures a stored model: on its run's held-out data, on other data, and on tasks."""
 
 import os
-from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from isotron.config.layout import Layout
 from isotron.config.loading import apply_overrides, user_path, with_template_text
 from isotron.config.schema import SystemConfig
 from isotron.config.shape import check_shape
-from isotron.config.syntax import parse_override
+from isotron.config.syntax import Overrides, as_arguments, parse_override
 from isotron.config.validation import validate as validate_config
 from isotron.data import Corpus, Loader, open_corpus
 from isotron.errors import InputError, notice
@@ -34,7 +33,7 @@ _USUAL_LENGTH = 1024
 
 def evaluate(
     path: str | os.PathLike[str],
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     best: bool = False,
     loops: int | None = None,
@@ -46,7 +45,7 @@ def evaluate(
     in `sources`.
     A test gives these with `test_` in front. The others are `answers`, and `tasks` by name.
     """
-    overrides = list(overrides)
+    overrides = as_arguments(overrides)
     given, stored = dict(map(parse_override, overrides)), find_model(path, best)
     check_loops(Architecture.of(stored.model), loops)
     config = _config(stored, overrides, given)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from isotron.config import Config, settled
+from isotron.config import Config, load_config, settled
 from isotron.config.layout import Layout
 from isotron.config.loading import RUN_CONFIG, with_run_dir
 from isotron.errors import InputError, IsotronError, log, notice
@@ -52,12 +52,13 @@ class Result:
     """A signal, the stop file or the time limit, in words."""
 
 
-def train(config: Config, started: float | None = None) -> Result:
+def train(config: Config | str | os.PathLike[str], started: float | None = None) -> Result:
     """Train, or resume what is in `run.dir` or `checkpoint.remote`.
 
     If the layout needs processes and no launcher made them, it does. `system.time_limit` counts
     from `started`.
     """
+    config = config if isinstance(config, Config) else load_config(config)
     world, started, config = find_world(), started or time.time(), with_stored_config(config)
     device, layout = device_and_layout(config, world)
     if layout.size > 1 and not world:
