@@ -23,6 +23,11 @@ class InputError(IsotronError):
     exit_code = 2
 
 
+def with_exit_code(code: int, message: str) -> IsotronError:
+    """The failure that another process has reported."""
+    return InputError(message) if code == InputError.exit_code else IsotronError(message)
+
+
 def notice(message: str) -> None:
     """Tell the user of something that they did not ask for."""
     log.warning("%s", message)
@@ -30,11 +35,12 @@ def notice(message: str) -> None:
 
 @contextmanager
 def collected_notices(level: int = 0) -> Iterator[list[str]]:
-    """They are kept from the log. Those below `level` are dropped."""
+    """Yield a list that takes the messages instead of the log. Those below `level` are dropped."""
     notes: list[str] = []
 
     def keep(record: logging.LogRecord) -> bool:
-        notes.extend([record.getMessage()] * (record.levelno >= level))
+        if record.levelno >= level:
+            notes.append(record.getMessage())
         return False
 
     log.addFilter(keep)
@@ -71,6 +77,11 @@ def some(names: Iterable[object], most: int = 3) -> str:
 def without_secrets(text: str) -> str:
     """Without the password or the signature of any URL in it."""
     return re.sub(r"(?<=://)[^/@\s]*@|\?[^/\s]*=\S*", "", text)
+
+
+def reason_of(error: BaseException) -> str:
+    """Another library's failure, as a clause for one of our messages."""
+    return without_secrets(f"{type(error).__name__}: {error}".splitlines()[0].rstrip("."))
 
 
 def printable(text: str) -> str:

@@ -26,4 +26,4 @@ class Role(StrEnum):
 
 
 MATRICES = (Role.HIDDEN, Role.OUTPUT, Role.EMBEDDING, Role.HEAD)
-"""Unless they are trained, these need no copy in fp32."""
+"""The large weights. Unless they are trained, they need no copy in fp32."""

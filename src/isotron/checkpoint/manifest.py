@@ -68,9 +68,8 @@ class Manifest(BaseModel, frozen=True):
                 raise DamagedError(f"{place} is damaged: {MANIFEST} does not match its checksum.")
             if version > FORMAT_VERSION:
                 raise InputError(
-                    f"{place} has checkpoint format {version}, and this isotron reads up to "
-                    f"{FORMAT_VERSION}. "
-                    "Upgrade isotron."
+                    f"{place} has checkpoint format {version}, "
+                    f"and this isotron reads up to {FORMAT_VERSION}. Upgrade isotron."
                 )
             manifest = cls.model_validate(values)
             if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.files):
@@ -115,7 +114,9 @@ def check_files(folder: Path, manifest: Manifest, verify: bool, place: object) -
     for name, size in manifest.files.items():
         if (found := (folder / name).stat().st_size) != size:
             raise DamagedError(f"{place} is damaged: {name} has {found:,} bytes of {size:,}.")
-    for name, expected in manifest.sha256.items() if verify else ():
+    if not verify:
+        return
+    for name, expected in manifest.sha256.items():
         if checksum(folder / name) != expected:
             raise DamagedError(f"{place} is damaged: {name} does not match its checksum.")
 
@@ -143,10 +144,14 @@ def current(manifests: list[Manifest]) -> list[Manifest]:
 def retained(
     manifests: list[Manifest], keep_last: int | str, keep_best: int, proven: float = math.inf
 ) -> set[int]:
-    """The steps to keep: also the newest, and the newest good one up to the step that is `proven`."""
+    """The steps to keep: the last and the best so many, the permanent ones, and two to go on from.
+
+    Those two are the newest, and the newest good one up to the step that is `proven`.
+    """
     manifests = current(manifests)
     regular = [manifest for manifest in manifests if not (manifest.only_as_best or manifest.doubtful)]
+    last = regular[-keep_last:] if isinstance(keep_last, int) else manifests
+    best = best_first(manifests)[:keep_best]
+    permanent = [manifest for manifest in manifests if manifest.permanent]
     sound = [manifest for manifest in manifests if not manifest.doubtful and manifest.step <= proven]
-    kept = manifests[-1:] + sound[-1:] + (regular[-keep_last:] if isinstance(keep_last, int) else manifests)
-    kept += best_first(manifests)[:keep_best] + [manifest for manifest in manifests if manifest.permanent]
-    return {manifest.step for manifest in kept}
+    return {manifest.step for manifest in (*last, *best, *permanent, *manifests[-1:], *sound[-1:])}

@@ -1,5 +1,4 @@
-"""Keeps a run's checkpoints, here and on its remote: retention in both, uploads on a thread, and
-restoring."""
+"""Keeps a run's checkpoints here and on its remote: it uploads on a thread, prunes both, and restores."""
 
 import json
 import math
@@ -13,10 +12,10 @@ from typing import TypeVar
 
 from isotron import atomic
 from isotron.checkpoint.manifest import Checkpoint, DamagedError, Manifest, current, folder_name, retained
-from isotron.checkpoint.remote import RECORDS, Remote, reason_of
+from isotron.checkpoint.remote import RECORDS, Remote
 from isotron.checkpoint.store import Store
 from isotron.config.schema import CheckpointConfig
-from isotron.errors import InputError, IsotronError, log, notice
+from isotron.errors import InputError, IsotronError, log, notice, reason_of
 
 T = TypeVar("T")
 PAUSES = (0.25, 0.5, 1, 2, 4, 8, 15, 30)
@@ -27,7 +26,7 @@ _UPLOADED = ".uploaded"
 
 
 def insisting(action: Callable[[], T], name: str, pauses: tuple[float, ...] | None = None) -> T:
-    """For what a run must wait for."""
+    """Try an action on the remote `name` a few times, where a run cannot go on without it."""
     for pause in (*(pauses or PAUSES[:_TRIES_AT_THE_START]), None):
         try:
             return action()
@@ -65,10 +64,14 @@ class Mirror:
         if self.remote and self.remote.is_at(run_dir):
             raise InputError("checkpoint.remote is run.dir itself. It must be another place.")
         self._damaged: set[int] = set()
-        self._lock, self._wake, self._even = threading.RLock(), threading.Event(), threading.Event()
+        self._lock = threading.RLock()
+        self._wake = threading.Event()
+        self._in_sync = threading.Event()
+        """Set while the remote has all that it should."""
         self._sending: int | None = None
         self._thread: threading.Thread | None = None
-        self._closed, self._failure, self._failing_since = False, "", 0.0
+        self._closed = False
+        self._failure, self._failing_since = "", 0.0
 
     def restore(self) -> Checkpoint | None:
         """The newest whole checkpoint of either place, brought here."""
@@ -78,15 +81,12 @@ class Mirror:
                 local = self._newer_from(self.remote, local, faults)
             except InputError as error:
                 raise type(error)(f"checkpoint.remote: {error}") from None
-        if (
-            (last := self._uploaded())
-            and not faults
-            and (not local or list(_recency(local.manifest)[:2]) < last["at"])
-        ):
+        last = self._uploaded()
+        if last and not faults and (not local or list(_recency(local.manifest)[:2]) < last["at"]):
             raise InputError(
-                f"checkpoint.remote: step {last['at'][1]:,} of {self.run_dir} lies only in "
-                f"{last['remote']}, and is not "
-                f"found. Name that place again. To do without it, remove {self.run_dir / _UPLOADED}."
+                f"checkpoint.remote: step {last['at'][1]:,} of {self.run_dir} lies only in {last['remote']}, "
+                "and is not found. Name that place again. "
+                f"To do without it, remove {self.run_dir / _UPLOADED}."
             )
         return self.store.chosen(local, faults)
 
@@ -120,7 +120,7 @@ class Mirror:
         return local
 
     def look(self) -> None:
-        """At what the remote holds now."""
+        """Bring `there` up to date."""
         if remote := self.remote:
             found = insisting(lambda: catalogue(remote), remote.name)
             self.there = {step: manifest for step, manifest in found.items() if step not in self._damaged}
@@ -133,9 +133,10 @@ class Mirror:
                 scratch.write_bytes(text)
 
     def _foreign(self, local: list[Manifest]) -> str | None:
-        ours = {manifest.run_id for manifest in local} | {
-            last["run_id"] for last in filter(None, [self._uploaded()])
-        }
+        """The complaint, if the remote holds another run."""
+        ours = {manifest.run_id for manifest in local}
+        if last := self._uploaded():
+            ours.add(last["run_id"])
         theirs = {manifest.run_id for manifest in self.there.values()} - {None}
         if not (ours and theirs - ours):
             return None
@@ -143,7 +144,8 @@ class Mirror:
         return f"{self.remote.name} holds another run than {self.run_dir}. Give each run a place of its own."
 
     def fetch(self, manifest: Manifest) -> Checkpoint:
-        remote, folder = self.remote, self.store.folder / folder_name(manifest.step)
+        remote = self.remote
+        folder = self.store.folder / folder_name(manifest.step)
         assert remote
         log.info("Downloading %s", remote.place(manifest.step))
         self.store.set_aside(folder)
@@ -172,10 +174,10 @@ class Mirror:
         with self._lock:
             if prune:
                 self._prune()
-            self._even.clear()
+            self._in_sync.clear()
             self._wake.set()
             if self.remote and not self._thread:
-                self._thread = threading.Thread(target=self._keep_even, name="isotron-upload", daemon=True)
+                self._thread = threading.Thread(target=self._keep_in_sync, name="isotron-upload", daemon=True)
                 self._thread.start()
 
     def _prune(self) -> None:
@@ -186,10 +188,10 @@ class Mirror:
 
     def finish(self, minutes: float) -> str | None:
         """Wait for the uploads, while they do not fail for too long. Returns why they are not done, if so."""
-        if self._thread and not self._even.wait(1):
+        if self._thread and not self._in_sync.wait(1):
             log.info("Waiting for the upload")
         asked, patience = time.monotonic(), 60 * minutes
-        while self._thread and not self._even.wait(0.05):
+        while self._thread and not self._in_sync.wait(0.05):
             if self._failure and time.monotonic() - max(asked, self._failing_since) > patience:
                 return self._failure
         return None
@@ -198,10 +200,11 @@ class Mirror:
         self._closed = True
         self._wake.set()
 
-    def _keep_even(self) -> None:
+    def _keep_in_sync(self) -> None:
         assert self.remote
         failures = 0
-        while self._wake.wait(PAUSES[min(failures, len(PAUSES)) - 1] if failures else None) or failures:
+        while True:
+            self._wake.wait(PAUSES[min(failures, len(PAUSES)) - 1] if failures else None)
             self._wake.clear()
             try:
                 while not self._closed and self._one_upload(self.remote):
@@ -218,7 +221,7 @@ class Mirror:
             with self._lock:
                 self._sending = None
                 if not (failures or self._wake.is_set()):
-                    self._even.set()
+                    self._in_sync.set()
             if self._closed:
                 return
 
@@ -252,15 +255,15 @@ class Mirror:
         return due is not None
 
     def _remove_uploaded(self, remote: Remote) -> None:
-        """And those that the remote's retention would drop at once."""
-        newest, local = max(self.there.values(), key=_recency), self.store.whole()
+        """Remove the local checkpoints that the remote has, and those that it would drop at once."""
+        newest = max(self.there.values(), key=_recency)
+        local = self.store.whole()
         last = {"remote": remote.name, "at": _recency(newest)[:2], "run_id": newest.run_id}
         atomic.write_text(self.run_dir / _UPLOADED, json.dumps(last))
         for found in local:
             manifest, step = found.manifest, found.manifest.step
-            if (self.there.get(step) == manifest and manifest.assessed) or step not in self._retained(
-                self.there | {step: manifest}
-            ):
+            uploaded = self.there.get(step) == manifest and manifest.assessed
+            if uploaded or step not in self._retained(self.there | {step: manifest}):
                 atomic.remove_folder(found.folder)
 
 

@@ -24,7 +24,8 @@ def is_url(name: str) -> bool:
 class Remote:
     def __init__(self, url: str, concurrency: int = 4) -> None:
         """Every method raises whatever the file system's library raises."""
-        self.name, self._concurrency = without_secrets(url).rstrip("/"), concurrency
+        self.name = without_secrets(url).rstrip("/")
+        self._concurrency = concurrency
         try:
             self._system, root = fsspec.core.url_to_fs(url)
         except (ImportError, ValueError, OSError) as error:
@@ -61,10 +62,9 @@ class Remote:
     def check_not_foreign(self) -> None:
         if self._system.exists(f"{self.root}/latest.txt"):
             raise InputError(
-                f"{self.name} holds nanotron's checkpoints, which are read only from a local folder, and "
-                "without "
-                "their optimizer's state. Download one, name it as checkpoint.branch_from with "
-                "checkpoint.load_optimizer=false, and give the run another remote."
+                f"{self.name} holds nanotron's checkpoints, which are read only from a local folder, "
+                "and without their optimizer's state. Download one, name it as checkpoint.branch_from "
+                "with checkpoint.load_optimizer=false, and give the run another remote."
             )
 
     def is_at(self, folder: Path) -> bool:
@@ -82,17 +82,15 @@ class Remote:
         return not self._system.async_impl
 
     def upload(self, checkpoint: Checkpoint, records: Path, there: Manifest | None) -> None:
-        """`there` is this step's manifest on the remote, whose files are not sent again if they are
-        the same."""
+        """`there` is this step's manifest on the remote. If it has the same files, they are not sent."""
         manifest, system, step = checkpoint.manifest, self._system, checkpoint.manifest.step
         files = {} if there and there.sha256 and there.sha256 == manifest.sha256 else manifest.files
         if files:
             with suppress(FileNotFoundError):
                 system.rm_file(self._path(step, MANIFEST))
-        for parent in (
-            {self._path(step, name).rpartition("/")[0] for name in files} if self._has_folders else ()
-        ):
-            system.makedirs(parent, exist_ok=True)
+        if self._has_folders:
+            for parent in {self._path(step, name).rpartition("/")[0] for name in files}:
+                system.makedirs(parent, exist_ok=True)
 
         def send(name: str) -> None:
             system.put_file(str(checkpoint.folder / name), path := self._path(step, name))
@@ -104,9 +102,11 @@ class Remote:
         texts = {name: (records / name).read_bytes() for name in RECORDS if (records / name).is_file()}
         for name, text in (texts | {MANIFEST: manifest.sealed().encode()}).items():
             path = self._path(step, name)
-            system.pipe_file(written := path + atomic.PARTIAL * self._has_folders, text)
-            if written != path:  # Only an object store replaces a file all at once.
-                system.mv(written, path)
+            if self._has_folders:  # Only an object store replaces a file all at once.
+                system.pipe_file(path + atomic.PARTIAL, text)
+                system.mv(path + atomic.PARTIAL, path)
+            else:
+                system.pipe_file(path, text)
         if self.manifest(step) != manifest:
             raise OSError(f"{MANIFEST} did not arrive whole")
 
@@ -137,7 +137,3 @@ class Remote:
     def _each(self, action: Callable[[str], Any], names: Iterable[str]) -> None:
         with ThreadPoolExecutor(self._concurrency) as pool:
             list(pool.map(action, names))
-
-
-def reason_of(error: BaseException) -> str:
-    return without_secrets(f"{type(error).__name__}: {error}".splitlines()[0].rstrip("."))

@@ -54,6 +54,7 @@ class Store:
 
     @staticmethod
     def chosen(checkpoint: Checkpoint | None, faults: list[str]) -> Checkpoint | None:
+        """Say which damaged ones were passed over. If no whole one is left, that is an error."""
         if faults and not checkpoint:
             raise InputError(
                 "\n".join([*faults, "No checkpoint is whole. Restore one, or set another run.dir."])
@@ -75,8 +76,7 @@ class Store:
     def save(self, manifest: Manifest, write: Callable[[Path], object], scratch: Path | None = None) -> Path:
         """`write` fills a folder, which appears under its name only when it is complete and on the disk.
 
-        It may return the checksums of some files. `scratch` is that folder, if other processes
-        write to it too.
+        `write` may return some files' checksums. `scratch` is the folder, if other processes write there too.
         """
         folder = self.folder / folder_name(manifest.step)
         try:
@@ -84,10 +84,10 @@ class Store:
                 shutil.rmtree(leftover, ignore_errors=True)
             self.set_aside(folder)
             with atomic.new_folder(folder, scratch) as scratch:
-                known = sums if isinstance(sums := write(scratch), dict) else {}
-                paths = {
-                    p.relative_to(scratch).as_posix(): p for p in sorted(scratch.rglob("*")) if p.is_file()
-                }
+                written = write(scratch)
+                known = written if isinstance(written, dict) else {}
+                files = [path for path in sorted(scratch.rglob("*")) if path.is_file()]
+                paths = {path.relative_to(scratch).as_posix(): path for path in files}
                 sizes = {name: path.stat().st_size for name, path in paths.items()}
                 sums = {name: known.get(name) or checksum(path) for name, path in paths.items()}
                 sealed = manifest.model_copy(update={"files": sizes, "sha256": sums}).sealed()
@@ -98,10 +98,10 @@ class Store:
 
     def failure(self, step: int, error: Exception) -> IsotronError:
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        advice = " Free some space, or keep fewer checkpoints." * bool(re.search("space|quota", reason))
+        advice = " Free some space, or keep fewer checkpoints." if re.search("space|quota", reason) else ""
         return IsotronError(
-            f"{self.folder / folder_name(step)} could not be saved: {reason}. The earlier checkpoints are "
-            f"whole.{advice}"
+            f"{self.folder / folder_name(step)} could not be saved: {reason}. "
+            f"The earlier checkpoints are whole.{advice}"
         )
 
     def amend(self, step: int, changes: dict[str, Any]) -> None:
@@ -133,8 +133,8 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
             notice(f"{fault} Using the next best.")
     if not (latest := store.latest()):
         raise InputError(
-            f"{path} holds neither an isotron checkpoint nor a config.json. Give a run folder, one of its "
-            "checkpoints, a Hugging Face folder or a hub id."
+            f"{path} holds neither an isotron checkpoint nor a config.json. "
+            "Give a run folder, one of its checkpoints, a Hugging Face folder or a hub id."
         )
     if best:
         raise InputError(f"No checkpoint of {path} was validated, so none is the best.")

@@ -25,18 +25,23 @@ def _as_shards(tensors: Mapping[str, Tensor | Shard]) -> dict[str, Shard]:
     return {name: part if isinstance(part, Shard) else Shard.whole(part) for name, part in tensors.items()}
 
 
+def save_safetensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
+    """It fails with an OSError, and whoever can read the folder can read the file."""
+    try:
+        save_file(tensors, path, metadata | {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library's temporary file is its owner's alone.
+
+
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int = 0) -> Path | None:
     folder.mkdir(exist_ok=True)
     if not (shards := _as_shards(tensors)):
         return None
     offsets = {name: {"saved_offsets": [side.start for side in shard.box]} for name, shard in shards.items()}
-    metadata = {_SHARDING: json.dumps(offsets), "DCP_VERSION": "1.0", "format": "pt"}
+    metadata = {_SHARDING: json.dumps(offsets), "DCP_VERSION": "1.0"}
     path = folder / f"shard-{rank + 1:05d}-model-00001-of-00001.safetensors"
-    try:
-        save_file({name: shard.tensor for name, shard in shards.items()}, path, metadata)
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
-    path.chmod(folder.stat().st_mode & 0o666)  # The library's temporary file is its owner's alone.
+    save_safetensors({name: shard.tensor for name, shard in shards.items()}, path, **metadata)
     atomic.sync(path)  # On a network's file system, only the node that wrote it can.
     return path
 
@@ -45,7 +50,10 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int
 def read_tensors(
     folder: Path, into: Mapping[str, Tensor | Shard], croppable: Collection[str] = ()
 ) -> set[str]:
-    """Fill the tensors in place, a piece at a time. Returns the names that only one side has."""
+    """Fill the tensors in place, a piece at a time. Returns the names that only one side has.
+
+    A `croppable` tensor may be stored with more rows than it has here.
+    """
     shards, filled, stored = _as_shards(into), Counter[str](), set[str]()
     for path in sorted(folder.glob("*.safetensors")):
         try:
@@ -53,9 +61,8 @@ def read_tensors(
                 stored.add(name)
                 if not (shard := shards.get(name)):
                     continue
-                limits = zip(box, shard.shape, strict=False)
-                beyond = [side.stop > size for side, size in limits][name in croppable :]
-                if len(box) != len(shard.shape) or any(beyond):
+                beyond = [side.stop > size for side, size in zip(box, shard.shape, strict=False)]
+                if len(box) != len(shard.shape) or any(beyond[1:] if name in croppable else beyond):
                     raise _other_shape(folder, name, shard)
                 if volume(shard.overlap(box)):
                     with safe_open(path, "pt") as file:  # Anew, so that the pages read so far leave memory.

@@ -38,6 +38,7 @@ def shard(model: Decoder, team: Team) -> None:
 
 
 def _mesh(team: Team, replicas: int, shard_size: int, inner: int) -> Any:
+    """FSDP's mesh: groups of `shard_size` replicas share the weights, and the groups copy each other."""
     wanted = ("shard",) if replicas == shard_size else ("copy", "shard")
     return team.mesh(
         *wanted, stage=team.layout.pp, copy=replicas // shard_size, shard=shard_size, inner=inner

@@ -16,18 +16,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from isotron import atomic
-from isotron.errors import InputError, IsotronError
+from isotron.errors import IsotronError, with_exit_code
 from isotron.parallel.world import STORE_FILE
 from isotron.process import STOP_SIGNALS, STOPPED_EARLY, handling
 
 _POLL_SECONDS = 0.05
+_STOPPED_CODES = {STOPPED_EARLY, *(-number for number in STOP_SIGNALS if number != signal.SIGINT)}
 _IF_KILLED = " If the machine ran out of memory, lower system.micro_batch_size or set system.recompute=block."
 
 
 def launch(command: list[str], count: int, request: Any) -> Any:
     """Run `command`, which calls `serve`, as each rank. Returns the leader's answer. Both are JSON.
 
-    It is None if a signal has ended a rank before that could answer one.
+    Returns None if a stop signal has ended a rank before it had begun to train.
     """
     with tempfile.TemporaryDirectory(prefix="isotron-") as name:
         folder, processes = Path(name), list[subprocess.Popen[bytes]]()
@@ -49,10 +50,7 @@ def launch(command: list[str], count: int, request: Any) -> Any:
                     time.sleep(_POLL_SECONDS)
                 if (folder / "answer").exists():
                     return json.loads((folder / "answer").read_text())
-                if set(codes) & {
-                    STOPPED_EARLY,
-                    *(-number for number in STOP_SIGNALS if number != signal.SIGINT),
-                }:
+                if set(codes) & _STOPPED_CODES:
                     return None
                 time.sleep(_POLL_SECONDS)  # A rank that was killed may be seen after one that noticed.
                 _raise_first_failure(folder, [process.poll() for process in processes])
@@ -70,15 +68,17 @@ def _raise_first_failure(folder: Path, codes: list[int | None]) -> NoReturn:
             raise KeyboardInterrupt
         if code and not (folder / f"failure-{rank}").exists():
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            hint = _IF_KILLED * (code == -signal.SIGKILL)
+            hint = _IF_KILLED if code == -signal.SIGKILL else ""
             raise IsotronError(f"Rank {rank} {how}.{hint} The same command resumes from the last checkpoint.")
     _, message, code = min(json.loads(path.read_text()) for path in folder.glob("failure-*"))
-    raise (InputError if code == InputError.exit_code else IsotronError)(message)
+    raise with_exit_code(code, message)
 
 
 def serve(work: Callable[[Any], Any]) -> NoReturn:
     """The whole life of one launched rank."""
-    folder, rank, code = Path(os.environ[STORE_FILE]).parent, os.environ["RANK"], 0
+    folder = Path(os.environ[STORE_FILE]).parent
+    rank = os.environ["RANK"]
+    code = 0
     threading.Thread(target=_end_with_the_launcher, daemon=True).start()
     try:
         answer = work(json.loads((folder / "request").read_text()))
@@ -88,11 +88,8 @@ def serve(work: Callable[[Any], Any]) -> NoReturn:
         code = 128 + signal.SIGINT
     except Exception as error:
         code = getattr(error, "exit_code", 1)
-        message = (
-            str(error)
-            if isinstance(error, IsotronError | OSError)
-            else f"Rank {rank} failed:\n{traceback.format_exc()}"
-        )
+        explained = isinstance(error, IsotronError | OSError)
+        message = str(error) if explained else f"Rank {rank} failed:\n{traceback.format_exc()}"
         atomic.write_text(folder / f"failure-{rank}", json.dumps([time.time(), message, code]))
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):

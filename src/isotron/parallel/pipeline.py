@@ -33,7 +33,8 @@ class Pipeline:
         """`shape` is a micro-batch's rows and length."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-        (rows, length), split, device = shape, model.split, model.device
+        rows, length = shape
+        split, device = model.split, model.device
         self.first, self.passes = relay.first, passes
         size = rows, length // (split.ways if split.by_sequence else 1), model.arch.hidden_size
         # Given these, the stage need not run the model once to learn its shapes.
@@ -55,8 +56,9 @@ class Pipeline:
         ledger: Ledger,
     ) -> None:
         """The schedule cuts each tensor into micro-batches."""
+        inputs = [ids] if self.first else []
         self.schedule.step(
-            *[ids] * self.first,
+            *inputs,
             target=targets,
             return_outputs=False,
             targets=targets,

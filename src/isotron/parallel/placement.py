@@ -91,13 +91,17 @@ def computed_box(spread: Spread, layout: Layout, rank: int) -> Box:
 
 def held_box(spread: Spread, layout: Layout, rank: int) -> Box:
     """What it keeps between steps: its rows of that, as FSDP deals them out. The last ranks may get none."""
-    (rows, *rest), replica = computed_box(spread, layout, rank), layout.place(rank).replica
-    ways, index = (
-        (layout.expert_shard_size, replica // layout.ep) if spread.is_stack else (layout.shard_size, replica)
-    )
-    ways = ways if spread.trained else 1
+    rows, *rest = computed_box(spread, layout, rank)
+    replica = layout.place(rank).replica
+    if not spread.trained:
+        ways, index = 1, 0
+    elif spread.is_stack:
+        ways, index = layout.expert_shard_size, replica // layout.ep
+    else:
+        ways, index = layout.shard_size, replica
     each = -(-len(rows) // ways)
-    return rows[index % ways * each :][:each], *rest
+    start = index % ways * each
+    return rows[start : start + each], *rest
 
 
 @lru_cache(1024)

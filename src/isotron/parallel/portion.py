@@ -34,7 +34,8 @@ class Portion:
         """Of this rank in one step, with padding."""
         self.partners: Partners | None = None
         self._pipeline: Callable[[], Pipeline] | None = None
-        self._sums: list[tuple[dist.ProcessGroup, list[str]]] = []
+        self._replicated: list[tuple[dist.ProcessGroup, list[str]]] = []
+        """Groups whose ranks each have a term of these weights' gradients, which FSDP does not add up."""
         if not team.alone:
             self._cut()
             self._connect(config)
@@ -59,62 +60,72 @@ class Portion:
         return {name: shard for name, shard in self.shards.items() if not self.spreads[name].frozen}
 
     def copies(self, name: str) -> list[int]:
-        """The ranks that hold what we hold of a tensor. None, if that is nothing."""
+        """The ranks that hold what we hold of a tensor. Empty, if that is nothing."""
         return holders(self.spreads[name], self.team.layout).get(self.shards[name].box, [])
 
     def _cut(self) -> None:
+        """Shrink each weight to this rank's box, and drop what belongs to other stages."""
         model, team = self.model, self.team
         for path, module in weighted_modules(model).items():
             for name, whole in list(module.named_parameters(recurse=False)):
                 box = computed_box(self.spreads[f"{path}.{name}"], team.layout, team.rank)
-                setattr(
-                    module, name, nn.Parameter(whole.new_empty(tuple(map(len, box))), whole.requires_grad)
-                )
+                cut = whole.new_empty(tuple(map(len, box)))
+                setattr(module, name, nn.Parameter(cut, whole.requires_grad))
             if module.role == Role.OUTPUT:
                 module.bias_share = 1 / team.layout.tp
         ours = {name for name, spread in self.spreads.items() if team.place.stage in spread.stages}
-        for key in [
-            key for key in model.layers if not any(name.startswith(f"layers.{key}.") for name in ours)
-        ]:
-            del model.layers[key]
+        for key in list(model.layers):
+            if not any(name.startswith(f"layers.{key}.") for name in ours):
+                del model.layers[key]
         for name in ("embed_tokens", "embed_positions", "norm", "lm_head"):
             if f"{name}.weight" not in ours:
                 setattr(model, name, None)
 
     def _connect(self, config: Config) -> None:
-        model, team, layout, table = self.model, self.team, self.team.layout, "embed_tokens.weight"
-        names = [name for name, weight in model.named_parameters() if weight.requires_grad]
+        """Join the cut model to the other ranks' parts. All ranks make their groups in this order."""
+        layout = self.team.layout
+        trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
         if layout.tp > 1:
-            group = team.mesh("part", rest=layout.size // layout.tp, part=layout.tp).get_group()
-            model.split = TensorSplit(
-                group.group_name, layout.tp, team.place.part, model.arch.vocab_size, layout.sequence_parallel
-            )
-            self._sums.append((group, [name for name in names if self.spreads[name].cut is None]))
+            self._connect_parts(trained)
         if layout.ep > 1:
-            from isotron.parallel.expert import dispatch
-
-            sizes = {"rest": layout.size // (layout.ep * layout.tp), "experts": layout.ep, "part": layout.tp}
-            among = team.mesh("experts", **sizes).get_group()
-            for mixture in (module for module in model.modules() if isinstance(module, Mixture)):
-                mixture.dispatch = partial(dispatch, among)
+            self._connect_experts()
         if layout.pp > 1:
-            model.relay = relay = StageRelay(
-                team.mesh("stage", stage=layout.pp, rest=layout.size // layout.pp).get_group()
-            )
-            passes = -(-self.rows // self.micro_batch_size)
-            self.rows, shape = (
-                passes * self.micro_batch_size,
-                (self.micro_batch_size, settled(config.data.sequence_length)),
-            )
-            schedule = settled(config.system.pipeline_schedule)
-            self._pipeline = cache(lambda: Pipeline(model, relay, schedule, passes, shape))
-        if len(self.spreads[table].stages) > 1:
+            self._connect_stages(config, trained)
+        if layout.dp > 1:
+            data.shard(self.model, self.team)
+        self.partners = Partners(self._norm, SharedMuon(self.team, self.spreads))
+
+    def _connect_parts(self, trained: list[str]) -> None:
+        model, team, layout = self.model, self.team, self.team.layout
+        group = team.mesh("part", rest=layout.size // layout.tp, part=layout.tp).get_group()
+        model.split = TensorSplit(
+            group.group_name, layout.tp, team.place.part, model.arch.vocab_size, layout.sequence_parallel
+        )
+        self._replicated.append((group, [name for name in trained if self.spreads[name].cut is None]))
+
+    def _connect_experts(self) -> None:
+        from isotron.parallel.expert import dispatch
+
+        layout = self.team.layout
+        rest = layout.size // (layout.ep * layout.tp)
+        group = self.team.mesh("experts", rest=rest, experts=layout.ep, part=layout.tp).get_group()
+        for module in self.model.modules():
+            if isinstance(module, Mixture):
+                module.dispatch = partial(dispatch, group)
+
+    def _connect_stages(self, config: Config, trained: list[str]) -> None:
+        model, layout = self.model, self.team.layout
+        group = self.team.mesh("stage", stage=layout.pp, rest=layout.size // layout.pp).get_group()
+        model.relay = relay = StageRelay(group)
+        passes = -(-self.rows // self.micro_batch_size)
+        self.rows = passes * self.micro_batch_size  # A schedule takes only whole micro-batches.
+        shape = self.micro_batch_size, settled(config.data.sequence_length)
+        schedule = settled(config.system.pipeline_schedule)
+        self._pipeline = cache(lambda: Pipeline(model, relay, schedule, passes, shape))
+        if len(self.spreads["embed_tokens.weight"].stages) > 1:  # It is also the last stage's head.
             pairs = list(map(list, zip(layout.ranks_of(0), layout.ranks_of(layout.pp - 1), strict=True)))
             ends, _ = dist.new_subgroups_by_enumeration(pairs)
-            self._sums.append((ends, [name for name in names if self.spreads[name].stages[1:]]))
-        if layout.dp > 1:
-            data.shard(model, team)
-        self.partners = Partners(self._norm, SharedMuon(team, self.spreads))
+            self._replicated.append((ends, [name for name in trained if len(self.spreads[name].stages) > 1]))
 
     def backward(
         self,
@@ -123,27 +134,36 @@ class Portion:
         loops: int,
         before_each: Callable[[int], object],
     ) -> Ledger:
-        """batch: this rank's ids, targets and positions.
-        Leaves the whole step's gradients in the parameters."""
-        ledger, size, layout = Ledger(self.model.arch, scale.device), self.micro_batch_size, self.team.layout
+        """Leave the whole step's gradients in the parameters.
+
+        `batch` is this rank's ids, targets and positions. `before_each` takes a micro-batch's number.
+        """
+        ledger = Ledger(self.model.arch, scale.device)
         if self._pipeline:
             before_each(0)
             self._pipeline().run(*batch, scale, loops, ledger)
-        for start in () if self._pipeline else range(0, len(batch[0]), size):
-            before_each(start // size)
-            if layout.dp > 1:
-                data.before_micro_batch(self.model, layout.zero, last=start + size >= len(batch[0]))
-            self.model(
-                *(x if x is None else x[start : start + size] for x in batch), scale, loops, ledger
-            ).backward()
-        for group, names in self._sums:
-            if grads := [local(settled(self.parameters[name].grad)) for name in names]:
-                dist.all_reduce(flat := torch.cat([grad.flatten() for grad in grads]), group=group)
-                for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
-                    grad.copy_(total.view_as(grad))
+        else:
+            layout = self.team.layout
+            size = self.micro_batch_size
+            rows = len(batch[0])
+            for start in range(0, rows, size):
+                before_each(start // size)
+                if layout.dp > 1:
+                    data.before_micro_batch(self.model, layout.zero, last=start + size >= rows)
+                micro_batch = [x if x is None else x[start : start + size] for x in batch]
+                self.model(*micro_batch, scale, loops, ledger).backward()
+        self._sum_replicated_gradients()
         for total in ledger.totals:
             self.team.sum(total)
         return ledger
+
+    def _sum_replicated_gradients(self) -> None:
+        for group, names in self._replicated:
+            if grads := [local(settled(self.parameters[name].grad)) for name in names]:
+                flat = torch.cat([grad.flatten() for grad in grads])
+                dist.all_reduce(flat, group=group)
+                for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+                    grad.copy_(total.view_as(grad))
 
     def release(self) -> None:
         """Drop the weights that an evaluation has left gathered, before their shards are changed."""
@@ -153,7 +173,7 @@ class Portion:
     def layer_norms(self, scale: Tensor) -> dict[str, Tensor]:
         """Of the gradients, by `layers.N` or the name of a part outside the layers."""
         parts = {
-            name: ".".join(name.split(".")[: 1 + name.startswith("layers.")])
+            name: ".".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
             for name, spread in self.spreads.items()
             if spread.trained and not spread.frozen
         }

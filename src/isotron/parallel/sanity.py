@@ -10,9 +10,9 @@ from isotron.parallel.portion import Portion
 
 
 def check_ranks(portion: Portion, state: dict[str, Tensor], batch: Tensor, ours: Tensor, step: int) -> None:
-    """`state` is the optimizer's. `batch` is the ids of the global batch, and `ours` those
-    that we trained on."""
-    team, tensors = portion.team, {name: shard.tensor for name, shard in portion.changing.items()}
+    """`state` is the optimizer's. `batch` is the global batch's ids, and `ours` those of this rank."""
+    team = portion.team
+    tensors = {name: shard.tensor for name, shard in portion.changing.items()}
     sums = {
         (name, portion.shards[owner].box): _checksum(tensor)
         for name, tensor in (tensors | state).items()
@@ -27,10 +27,11 @@ def check_ranks(portion: Portion, state: dict[str, Tensor], batch: Tensor, ours:
         raise IsotronError(
             f"system.sanity_checks: after step {step:,}, the ranks' copies of {some(apart)} differ."
         )
-    if len({report[1] for report in reports}) > 1:
+    if len({checksum for _, checksum, _ in reports}) > 1:
         raise IsotronError(f"system.sanity_checks: the ranks have read different batches for step {step:,}.")
-    rows = [reports[replica * team.layout.tp][2] for replica in range(team.layout.dp)]
-    if len(set(filter(None, rows))) < len(list(filter(None, rows))):
+    replicas = [reports[replica * team.layout.tp] for replica in range(team.layout.dp)]
+    rows = [checksum for _, _, checksum in replicas if checksum]
+    if len(set(rows)) < len(rows):
         if len(batch.unique(dim=0)) == len(batch):
             raise IsotronError(
                 f"system.sanity_checks: two replicas trained on the same rows in step {step:,}."

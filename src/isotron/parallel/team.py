@@ -19,7 +19,9 @@ class Team:
     def __init__(self, layout: Layout, device: torch.device, rank: int = 0) -> None:
         """With several ranks, the default process group must exist."""
         self.layout, self.device, self.rank = layout, device, rank
-        self.place, self.leads, self.alone = layout.place(rank), rank == 0, layout.size == 1
+        self.place = layout.place(rank)
+        self.leads = rank == 0
+        self.alone = layout.size == 1
         self.pulse: Callable[[], None] = lambda: None
         """All ranks call it together between the batches of an evaluation, which it may end by raising."""
         # Decisions go over the host's network, so that agreeing on one never waits for a GPU.
@@ -60,7 +62,8 @@ def joined(world: World, layout: Layout, device: torch.device, timeout_minutes: 
     """A program that has its own default group keeps it."""
     if ours := world.size > 1 and not dist.is_initialized():
         # The watchdog comes first, since it says where each rank stands.
-        timeout, cuda = timedelta(minutes=timeout_minutes, seconds=20), device.type == "cuda"
+        timeout = timedelta(minutes=timeout_minutes, seconds=20)
+        cuda = device.type == "cuda"
         # A mesh's groups take no timeout of their own.
         dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
         dist.init_process_group(

@@ -53,7 +53,8 @@ class _Collective(torch.autograd.Function):
 class TensorSplit(Split):
     def __init__(self, group: str, ways: int, part: int, vocabulary: int, by_sequence: bool) -> None:
         self.group, self.ways, self.part = group, ways, part
-        self.vocabulary, self.vocabulary_start = vocabulary, even_part(vocabulary, ways, part).start
+        self.vocabulary = vocabulary
+        self.vocabulary_start = even_part(vocabulary, ways, part).start
         self.by_sequence = by_sequence
 
     def without_sequence(self) -> Split:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from isotron.errors import InputError, IsotronError
+from isotron.errors import InputError, IsotronError, with_exit_code
 
 STORE_FILE = "ISOTRON_STORE"
 """Set by our own launcher, whose processes meet in a file and need no port."""
@@ -82,7 +82,8 @@ class World:
         if self.leads and first:  # It may hold the store, so it leaves last.
             _wait(store, "all told", _SILENT_SECONDS / 10)
         if first:
-            raise (InputError if first[1] == InputError.exit_code else IsotronError)(first[0]) from mine
+            message, code = first
+            raise with_exit_code(code, message) from mine
 
 
 def _wait(store: dist.Store, key: str, seconds: float) -> bool:
@@ -99,7 +100,8 @@ def _outcome(store: dist.Store, rank: int) -> list[Any] | None:
     """A rank may take any time, while it shows that it lives."""
     signs = 0
     while not _wait(store, str(rank), _SILENT_SECONDS):
-        if signs == (signs := store.add(f"alive {rank}", 0)):
+        before, signs = signs, store.add(f"alive {rank}", 0)
+        if signs == before:
             return [f"Rank {rank} has stopped answering while the run was starting. See its own output.", 1]
     return json.loads(store.get(str(rank)))
 

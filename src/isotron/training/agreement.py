@@ -3,9 +3,10 @@
 import re
 import shutil
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -40,27 +41,43 @@ class Agreed:
     """The leader's."""
 
 
+@dataclass(frozen=True)
+class _Told:
+    """What the leader tells the other ranks, as JSON."""
+
+    config: dict[str, Any]
+    fingerprints: dict[str, Any]
+    mark: str | None
+    """A file in the run folder, by which they see that they share it."""
+    checkpoint: str | None
+    """The name of the one to resume from."""
+    parent_step: int | None
+    run_id: str
+
+
 def with_stored_config(config: Config) -> Config:
     """A remote or a parent alone names a run. Its config is then the base for what else is given."""
-    url, parent = config.checkpoint.remote, config.checkpoint.branch_from
-    if config.data.timeline() or not (url or parent):
+    if config.data.timeline():
         return config
-    if not parent:
-        remote = Remote(settled(url))
-        for step in sorted(insisting(lambda: catalogue(remote, {}), remote.name), reverse=True):
-            if text := insisting(partial(remote.read, step, RUN_CONFIG), remote.name):
-                return from_run_config(
-                    text.decode(errors="replace"), f"{remote.place(step)}/{RUN_CONFIG}", config
-                )
-        raise InputError(f"data.train is not set, and {remote.name} holds no run to resume.")
+    if config.checkpoint.branch_from:
+        return _with_branch_config(config, config.checkpoint.branch_from)
+    if config.checkpoint.remote:
+        return _with_remote_config(config, Remote(config.checkpoint.remote))
+    return config
+
+
+def _with_remote_config(config: Config, remote: Remote) -> Config:
+    for step in sorted(insisting(lambda: catalogue(remote, {}), remote.name), reverse=True):
+        if text := insisting(partial(remote.read, step, RUN_CONFIG), remote.name):
+            place = f"{remote.place(step)}/{RUN_CONFIG}"
+            return from_run_config(text.decode(errors="replace"), place, config)
+    raise InputError(f"data.train is not set, and {remote.name} holds no run to resume.")
+
+
+def _with_branch_config(config: Config, parent: str) -> Config:
     run = re.sub(r"/checkpoints/step_\d+$", "", parent.rstrip("/"))
-    config = config.updated(
-        {
-            "run.dir": either(
-                config.run.dir, f"runs/{Path(run).name}-branch" if is_url(run) else f"{run}-branch"
-            )
-        }
-    )
+    usual_folder = f"runs/{Path(run).name}-branch" if is_url(run) else f"{run}-branch"
+    config = config.updated({"run.dir": either(config.run.dir, usual_folder)})
     own = user_path(config.run.dir) / RUN_CONFIG
     if is_run_folder(own.parent) and Store(own.parent).folders():  # The parent may be gone by now.
         return from_run_config(own.read_text("utf-8"), str(own), config)
@@ -69,37 +86,45 @@ def with_stored_config(config: Config) -> Config:
 
 def agree(given: Config, world: World, device: torch.device, layout: Layout, stack: ExitStack) -> Agreed:
     """The leader goes first and prepares the data. No process group exists yet, so no wait can time out."""
-    folder, hardware, told = Path(given.run.dir), world.share(machine(device, layout)), None
+    hardware = world.share(machine(device, layout))
+    message = None
     with ExitStack() as marks:
         with world.together():
             if world.leads:
                 agreed = _as_leader(given, device, layout, world.local_size, stack)
-                mark = marks.enter_context(marked(folder)) if world.size > 1 else None
-                resumed, parent = agreed.plan.checkpoint, agreed.plan.parent
-                origins = resumed and resumed.folder.name, parent and parent.manifest.step
-                told = [
-                    agreed.config.model_dump(mode="json"),
-                    agreed.plan.fingerprints,
-                    mark,
-                    *origins,
-                    agreed.run_id,
-                ]
-        values, fingerprints, mark, name, parent_step, identity = world.share(told)
+                mark = marks.enter_context(marked(Path(given.run.dir))) if world.size > 1 else None
+                message = asdict(_to_tell(agreed, mark))
+        told = _Told(**world.share(message))
         with world.together():
             if not world.leads:
-                check_shared(folder, settled(mark))
-                checkpoint = Checkpoint.read(Store(folder).folder / name, verify=False) if name else None
-                plan = plan_from(given, checkpoint, hardware)
-                if plan.fingerprints != fingerprints:
-                    raise InputError(
-                        f"data: rank {world.rank} has other data or another tokenizer than rank 0."
-                    )
-                if (plan.parent and plan.parent.manifest.step) != parent_step:
-                    raise InputError(
-                        "checkpoint.branch_from: that run has moved on. Name one of its checkpoints."
-                    )
-                agreed = Agreed(plan, validate(values), _assessment(plan), identity)
+                agreed = _as_follower(given, told, hardware, world.rank)
     return agreed
+
+
+def _to_tell(agreed: Agreed, mark: str | None) -> _Told:
+    plan = agreed.plan
+    return _Told(
+        config=agreed.config.model_dump(mode="json"),
+        fingerprints=plan.fingerprints,
+        mark=mark,
+        checkpoint=plan.checkpoint.folder.name if plan.checkpoint else None,
+        parent_step=plan.parent.manifest.step if plan.parent else None,
+        run_id=agreed.run_id,
+    )
+
+
+def _as_follower(given: Config, told: _Told, hardware: str, rank: int) -> Agreed:
+    folder = Path(given.run.dir)
+    check_shared(folder, settled(told.mark))
+    resumed = None
+    if told.checkpoint:
+        resumed = Checkpoint.read(Store(folder).folder / told.checkpoint, verify=False)
+    plan = plan_from(given, resumed, hardware)
+    if plan.fingerprints != told.fingerprints:
+        raise InputError(f"data: rank {rank} has other data or another tokenizer than rank 0.")
+    if (plan.parent and plan.parent.manifest.step) != told.parent_step:
+        raise InputError("checkpoint.branch_from: that run has moved on. Name one of its checkpoints.")
+    return Agreed(plan, validate(told.config), _assessment(plan), told.run_id)
 
 
 def _as_leader(given: Config, device: torch.device, layout: Layout, on_node: int, stack: ExitStack) -> Agreed:
@@ -110,22 +135,22 @@ def _as_leader(given: Config, device: torch.device, layout: Layout, on_node: int
     mirror = Mirror(folder, given.checkpoint)
     stack.callback(mirror.close)
     # A new folder is made only once the input has proved good, or there may be a run to download.
-    if claims_first := (existed := folder.exists()) or bool(mirror.remote):
+    existed = folder.exists()
+    claims_first = existed or bool(mirror.remote)
+    if claims_first:
         stack.enter_context(claimed(folder))
     try:
         plan = plan_from(given, mirror.restore(), machine(device, layout), check_weights)
     except InputError as error:
-        if (
-            claims_first
-            and not existed
-            and (isinstance(error, ChangedRunError) or not mirror.store.folders())
-        ):
+        made_here = claims_first and not existed
+        if made_here and (isinstance(error, ChangedRunError) or not mirror.store.folders()):
             shutil.rmtree(folder, ignore_errors=True)
         raise
     if plan.is_finished:
         return Agreed(plan, plan.config, None, "", mirror)
     check_layout(layout, plan.config)
-    config, assessment = with_system(plan.config, device, layout, on_node), _assessment(plan)
+    config = with_system(plan.config, device, layout, on_node)
+    assessment = _assessment(plan)
     if not claims_first:
         stack.enter_context(claimed(folder))
         if mirror.store.folders():
@@ -137,8 +162,6 @@ def _as_leader(given: Config, device: torch.device, layout: Layout, on_node: int
 
 
 def _assessment(plan: Plan) -> Assessment | None:
-    return (
-        None
-        if plan.is_finished
-        else Assessment(plan.config, plan.corpus, plan.loader, plan.context, sampling=True)
-    )
+    if plan.is_finished:
+        return None
+    return Assessment(plan.config, plan.corpus, plan.loader, plan.context, sampling=True)

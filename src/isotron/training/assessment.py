@@ -63,15 +63,14 @@ class Assessment:
         if self._prompts:
             figures, records = answer(subject, self._prompts, self.config)
             if team.leads:
-                atomic.write_text(
-                    answers, "".join(as_json(record, readable=True) + "\n" for record in records)
-                )
+                lines = (as_json(record, readable=True) + "\n" for record in records)
+                atomic.write_text(answers, "".join(lines))
             yield "answers", figures | {"file": str(answers)}
         seen = Counter[str]()
         for task in self._tasks:
             for name, figures in task(subject).items():
                 seen[name] += 1
-                yield "task", {"name": name + f"-{seen[name]}" * (seen[name] > 1), **figures}
+                yield "task", {"name": f"{name}-{seen[name]}" if seen[name] > 1 else name, **figures}
 
 
 class Sampler:
@@ -82,19 +81,18 @@ class Sampler:
         self._stops: list[int] = []
         if config.sample.every and not self.tokenizer:
             notice(
-                "There is no tokenizer, so there are no samples and no bits per byte. tokenizer.name can "
-                "name one."
+                "There is no tokenizer, so there are no samples and no bits per byte. "
+                "tokenizer.name can name one."
             )
         if not (config.sample.every and self.tokenizer):
             return
         chat = Chat.of(config, self.tokenizer) if any(supply.examples for supply in loader.supplies) else None
         for prompt in config.sample.prompts or ("Hello!" if chat else "",):
             try:
-                ids = (
-                    chat.prompt_ids([{"role": "user", "content": prompt}])
-                    if chat
-                    else prompt_ids(self.tokenizer, prompt)
-                )
+                if chat:
+                    ids = chat.prompt_ids([{"role": "user", "content": prompt}])
+                else:
+                    ids = prompt_ids(self.tokenizer, prompt)
             except InputError as error:
                 raise InputError(f"sample.prompts: {error}") from None
             self._prompts[self.tokenizer.decode(ids) if chat else prompt] = ids
@@ -104,10 +102,8 @@ class Sampler:
         return bool(self._prompts)
 
     def __call__(self, model: Decoder, step: int) -> list[Line]:
-        settings, seed = (
-            self.config.sample,
-            derive_seed(either(self.config.sample.seed, self.config.run.seed), "sample", step),
-        )
+        settings = self.config.sample
+        seed = derive_seed(either(settings.seed, self.config.run.seed), "sample", step)
         sampling = Sampling(
             settings.tokens, settings.temperature, settings.top_k, settings.top_p, seed, stop=settings.stop
         )

@@ -28,21 +28,20 @@ def with_parent(config: Config) -> tuple[Config, Checkpoint | None]:
         )
     if settings.load_optimizer:
         raise InputError(
-            f"checkpoint.load_optimizer: {stored.foreign.tool}'s optimizer state in {stored.name} cannot "
-            "be read. "
-            "With checkpoint.load_optimizer=false, the run starts from its weights."
+            f"checkpoint.load_optimizer: {stored.foreign.tool}'s optimizer state in {stored.name} "
+            "cannot be read. With checkpoint.load_optimizer=false, the run starts from its weights."
         )
+    first_step = stored.foreign.step + 1 if settings.load_schedule else 1
     values = {
         "model.init_from": stored.name,
-        "train.first_step": either(config.train.first_step, 1 + stored.foreign.step * settings.load_schedule),
+        "train.first_step": either(config.train.first_step, first_step),
         "data.sequence_length": either(config.data.sequence_length, stored.context),
     }
     return config.updated(values), None
 
 
 def like_the_parent(config: Config) -> Config:
-    """For a config that names no data. All that it leaves out is the parent's, but for where and
-    how it runs."""
+    """A config that names no data takes what it leaves out from the parent, except where and how it runs."""
     if not (checkpoint := _named(config).checkpoint):
         return config
     parent, usual = checkpoint.config, Config().flat()
@@ -54,7 +53,8 @@ def like_the_parent(config: Config) -> Config:
 
 def branched(config: Config, parent: Checkpoint) -> Config:
     """With what the parent has derived, as far as that still holds."""
-    open_values, inherited = config.flat(), inherit(config, parent.config, same_hardware=False)
+    open_values = config.flat()
+    inherited = inherit(config, parent.config, same_hardware=False)
     config = inherited.updated({key: open_values[key] for key in _derived_anew(config)})
     if config.lora != parent.config.lora:
         raise InputError(
@@ -64,8 +64,8 @@ def branched(config: Config, parent: Checkpoint) -> Config:
 
 
 def _derived_anew(config: Config) -> list[str]:
-    keys = ["schedule.warmup_steps", "schedule.warmup_start", "train.first_step"] * (
-        not config.checkpoint.load_schedule
-    )
+    """The keys whose derived values a branch does not take from its parent."""
+    if not config.checkpoint.load_schedule:
+        return ["schedule.warmup_steps", "schedule.warmup_start", "train.first_step", "schedule.decay_steps"]
     has_length = any(getattr(config.train, key) for key in LENGTH_KEYS)
-    return keys + ["schedule.decay_steps"] * bool(keys or has_length)
+    return ["schedule.decay_steps"] if has_length else []

@@ -41,17 +41,15 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns `step`, and the figures of each thing that is measured. `answers` is a new file for those.
 
-    Validation gives `val_loss`, `val_perplexity`, `val_bits_per_byte`, `val_tokens`, and the same
-    in `sources`.
-    A test gives these with `test_` in front. The others are `answers`, and `tasks` by name.
+    Validation gives `val_loss`, `val_perplexity`, `val_bits_per_byte` and `val_tokens`, also for each of
+    `sources`. A test gives these with `test_` in front. The others are `answers`, and `tasks` by name.
     """
     overrides = as_arguments(overrides)
-    given, stored = dict(map(parse_override, overrides)), find_model(path, best)
+    given = dict(map(parse_override, overrides))
+    stored = find_model(path, best)
     check_loops(Architecture.of(stored.model), loops)
     config = _config(stored, overrides, given)
-    if answers and (os.path.lexists(answers := user_path(answers)) or not config.eval.answers):
-        why = "exists, and is not written over" if config.eval.answers else "needs eval.answers=N"
-        raise InputError(f"The file for answers, {answers}, {why}.")
+    answers_file = _answers_file(answers, config)
     tokenizer = stored.tokenizer(given.get("tokenizer.name"))
     check_weights(stored)
     corpus = open_corpus(config, tokenizer)
@@ -65,25 +63,37 @@ def evaluate(
     with configured(config):
         team = Team(Layout(), hardware.pick_device(config.system.device))
         model = Decoder(Architecture.of(config.model), settled(config.system.precision))
-        load_weights(
-            model.to_empty(device=team.device).train(False),
-            stored,
-            stops=corpus.tokenizer.stop_ids if corpus.tokenizer else (),
-        )
+        stops = corpus.tokenizer.stop_ids if corpus.tokenizer else ()
+        load_weights(model.to_empty(device=team.device).train(False), stored, stops=stops)
         model.loops = loops or model.loops
-        figures |= assessment.held_out(model, team, config) if loader.validation else {}
+        if loader.validation:
+            figures |= assessment.held_out(model, team, config)
         if loader.test:
             tested = assessment.held_out(model, team, config, test=True)
             figures |= {"test_sources": tested.pop("sources")} | tested
-        names = (Path(f"answers{f'-{n}' * (n > 1)}.jsonl") for n in count(1))
-        file = Path(answers or next(name for name in names if not os.path.lexists(name)))
-        for kind, line in assessment.tasks(model, team, file) if assessment.has_tasks else ():
-            figures |= (
-                {"tasks": figures.get("tasks", {}) | {line.pop("name"): line}}
-                if kind == "task"
-                else {kind: line}
-            )
+        if assessment.has_tasks:
+            for kind, line in assessment.tasks(model, team, answers_file or _free_answers_file()):
+                if kind == "task":
+                    figures.setdefault("tasks", {})[line.pop("name")] = line
+                else:
+                    figures[kind] = line
     return figures
+
+
+def _answers_file(given: str | os.PathLike[str] | None, config: Config) -> Path | None:
+    if not given:
+        return None
+    path = user_path(given)
+    if not config.eval.answers:
+        raise InputError(f"The file for answers, {path}, needs eval.answers=N.")
+    if os.path.lexists(path):
+        raise InputError(f"The file for answers, {path}, exists, and is not written over.")
+    return path
+
+
+def _free_answers_file() -> Path:
+    names = ("answers.jsonl" if number == 1 else f"answers-{number}.jsonl" for number in count(1))
+    return Path(next(name for name in names if not os.path.lexists(name)))
 
 
 def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) -> Config:
@@ -105,13 +115,12 @@ def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) ->
         values = {"data.val": (), "data.test": None, "data.train": None, "data.stages": (), "eval.answers": 0}
     elif data.val is not None and not data.test_size:
         values = {"data.train": None, "data.stages": ()}
-    values = {key: value for key, value in values.items() if key not in given}
-    data = (config := config.updated(values)).data
+    config = config.updated({key: value for key, value in values.items() if key not in given})
+    data = config.data
     if not (data.timeline() or data.val or data.test or config.eval.tasks):
         raise InputError(
-            f"{stored.name} has no validation data of its own. Name some text with data.val=PATH, or tasks "
-            "with "
-            "eval.tasks=NAME."
+            f"{stored.name} has no validation data of its own. "
+            "Name some text with data.val=PATH, or tasks with eval.tasks=NAME."
         )
     return config
 
@@ -129,13 +138,15 @@ def _own_config(stored: StoredModel) -> dict[str, Any]:
 def _holds_out_as_the_run(stored: StoredModel, corpus: Corpus, given: dict[str, Any]) -> bool:
     if not stored.checkpoint or given.keys() & _SPLIT_KEYS:
         return False
-    now, before = data_fingerprints(corpus), stored.checkpoint.manifest.fingerprints
+    now = data_fingerprints(corpus)
+    before = stored.checkpoint.manifest.fingerprints
     return all(now[key] == before[key] for key in ("data.train", "data.stages"))
 
 
 def _with_system(config: Config, stored: StoredModel) -> Config:
     """On the run's own hardware, the run's settings give the run's figures. A stranger's model gets fp32."""
-    device, checkpoint = hardware.pick_device(config.system.device), stored.checkpoint
+    device = hardware.pick_device(config.system.device)
+    checkpoint = stored.checkpoint
     usual = SystemConfig(
         precision=hardware.fastest_precision(device) if checkpoint or device.type != "cpu" else "fp32",
         threads=hardware.default_threads(),

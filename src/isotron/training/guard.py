@@ -17,31 +17,36 @@ class Diverged(Exception):
 
 
 def check_steps(verdicts: list[Verdict], config: Config, report: Callable[..., None]) -> None:
-    """Reports skipped steps, up to the one at which too many in a row have been bad."""
+    """Report the bad steps. Raises Diverged at the one at which too many in a row have been bad."""
     limit = config.guard.max_skipped_steps
-    last = next((verdict for verdict in verdicts if verdict.bad_in_a_row >= limit), None)
-    verdicts = [one for one in verdicts if not last or one.cursor.step <= last.cursor.step]
-    diverged = [one for one in verdicts if one.bad_in_a_row and not one.skipped and one.loss]
+    fatal = next((one for one in verdicts if one.bad_in_a_row >= limit), None)
+    if fatal:
+        verdicts = [one for one in verdicts if one.cursor.step <= fatal.cursor.step]
+    _report_diverged([one for one in verdicts if one.bad_in_a_row and not one.skipped and one.loss], report)
+    _report_skipped([one for one in verdicts if one.skipped], config, report)
+    if fatal:
+        fates = {"spike": "were spikes", None: f"had a loss that diverged, to {fatal.loss:.3g}"}
+        fate = fates.get(fatal.skipped, "had no finite gradient")
+        step = fatal.cursor.step
+        reason = f"The last {limit} steps, up to step {step:,}, {fate} (guard.max_skipped_steps)."
+        raise Diverged(reason, fatal.cursor, first_step=step - limit + 1)
+
+
+def _report_diverged(diverged: list[Verdict], report: Callable[..., None]) -> None:
     for one in diverged:
         report("diverged", {"loss": one.loss}, one.cursor.step)
     if steps := [one.cursor.step for one in diverged if one.bad_in_a_row == 1]:
         notice(f"The loss has jumped by more than guard.divergence_loss: step {some(steps)}.")
-    skipped = [one for one in verdicts if one.skipped]
+
+
+def _report_skipped(skipped: list[Verdict], config: Config, report: Callable[..., None]) -> None:
     for one in skipped:
         details = {"loss": one.loss, "grad_norm": one.grad_norm} if one.skipped == "spike" else {}
         report("skipped", {"reason": one.skipped, **details}, one.cursor.step)
     if steps := [one.cursor.step for one in skipped if one.skipped != "spike"]:
-        usual = " In fp16 a few such steps are how the loss scale is found." * (
-            config.system.precision == "fp16"
-        )
-        notice(f"Skipped for a gradient that is not finite: step {some(steps)}.{usual}")
+        message = f"Skipped for a gradient that is not finite: step {some(steps)}."
+        if config.system.precision == "fp16":
+            message += " In fp16 a few such steps are how the loss scale is found."
+        notice(message)
     if steps := [one.cursor.step for one in skipped if one.skipped == "spike"]:
         notice(f"Skipped as a spike: step {some(steps)}. `isotron peek --step N` shows a step's text.")
-    if last:
-        fates = {"spike": "were spikes", None: f"had a loss that diverged, to {last.loss:.3g}"}
-        raise Diverged(
-            f"The last {limit} steps, up to step {last.cursor.step:,}, "
-            f"{fates.get(last.skipped, 'had no finite gradient')} (guard.max_skipped_steps).",
-            last.cursor,
-            last.cursor.step - limit + 1,
-        )

@@ -20,9 +20,8 @@ class Profiler:
         self._folder = Path(config.run.dir) / user_path(config.profile.dir)
         self._running: torch.profiler.profile | None = None
         self._first = 0
-        if past := [
-            step for step in config.profile.start if step <= state.step and not self._path(step).exists()
-        ]:
+        past = [step for step in config.profile.start if step <= state.step and not self._path(step).exists()]
+        if past:
             notice(
                 f"profile.start: the run is already past step {past[0]:,}, which is therefore not profiled."
             )
@@ -31,6 +30,9 @@ class Profiler:
         return self
 
     def __exit__(self, *failure: object) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
         if not self._running:
             return
         running, self._running = self._running, None
@@ -46,12 +48,10 @@ class Profiler:
     def around(self, step: int) -> Iterator[None]:
         settings = self._settings
         if self._leads and step in settings.start and not self._running:
-            options = {
-                "record_shapes": settings.shapes,
-                "profile_memory": settings.memory,
-                "with_stack": settings.stack,
-            }
-            self._running, self._first = torch.profiler.profile(**options), step  # type: ignore[arg-type]
+            self._first = step
+            self._running = torch.profiler.profile(
+                record_shapes=settings.shapes, profile_memory=settings.memory, with_stack=settings.stack
+            )
             self._running.start()
         if not self._running:
             yield
@@ -59,7 +59,7 @@ class Profiler:
         with torch.profiler.record_function(f"ProfilerStep#{step}"):
             yield
         if step + 1 >= self._first + settings.steps:
-            self.__exit__()
+            self._finish()
 
     def _path(self, step: int) -> Path:
         return self._folder / f"{folder_name(step)}.pt.trace.json"

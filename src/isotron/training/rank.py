@@ -23,9 +23,8 @@ def _train(request: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    signal.signal(
-        signal.SIGINT, signal.SIG_DFL
-    )  # Until training begins. The launcher says what has happened.
+    # Until training begins, Ctrl-C just ends this process, and the launcher says what has happened.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     tune_process()
     from isotron.parallel.launch import serve
 

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 
 from isotron import atomic
 from isotron.checkpoint import Checkpoint
@@ -15,10 +16,12 @@ from isotron.training.state import load_state
 
 def roll_back(run: Session, failure: Diverged) -> None:
     """A kill at any point of this only makes the run diverge, and come here, once more."""
-    state, saver, mirror, most = run.state, run.saver, run.saver.mirror, run.config.guard.max_rollbacks
+    state, saver, mirror = run.state, run.saver, run.saver.mirror
     saver.wait()
-    if (number := 1 + sum("number" in detour for detour in state.detours)) > most:
-        tried = f" The run has been rolled back {most} times (guard.max_rollbacks)." * bool(most)
+    number = 1 + sum("number" in detour for detour in state.detours)
+    most = run.config.guard.max_rollbacks
+    if number > most:
+        tried = f" The run has been rolled back {most} times (guard.max_rollbacks)." if most else ""
         raise IsotronError(
             f"{failure}{tried} The checkpoints from before are kept. Lower the learning rates."
         )
@@ -28,7 +31,7 @@ def roll_back(run: Session, failure: Diverged) -> None:
         if not good and run.config.checkpoint.branch_from and not (run.plan.parent or run.plan.start):
             raise IsotronError(f"{failure} The branch has no good checkpoint to go back to.")
         load_state(state, run.plan, run.config, good)
-        state.team.all(True)
+        state.team.all(True)  # Every rank has read the checkpoint before the leader changes it.
         state.cursor = replace(state.cursor, sources=failure.cursor.sources)
         state.detours = [*state.detours, {"number": number, "cursor": asdict(state.cursor)}]
         run.journal.rewind(state.step)
@@ -46,8 +49,7 @@ def roll_back(run: Session, failure: Diverged) -> None:
         saver.save()
     notice(
         f"{failure} Rollback {number} of {most} goes back to step {state.step:,}, and skips the data since "
-        "then. "
-        f"`isotron peek --step {failure.first_step} --before-rollback {number}` shows where it began."
+        f"then. `isotron peek --step {failure.first_step} --before-rollback {number}` shows where it began."
     )
 
 
@@ -56,9 +58,8 @@ def _last_good(mirror: Mirror, first_bad: int) -> int | None:
     try:
         mirror.look()
     except InputError as error:
-        if not any(
-            not found.manifest.doubtful and found.manifest.step < first_bad for found in mirror.store.whole()
-        ):
+        here = [found.manifest for found in mirror.store.whole()]
+        if not any(not one.doubtful and one.step < first_bad for one in here):
             raise IsotronError(
                 f"The run has diverged, and its good checkpoints are out of reach: {error}"
             ) from None
@@ -67,9 +68,12 @@ def _last_good(mirror: Mirror, first_bad: int) -> int | None:
         sound = sound[1:] + sound[:1]
     for manifest in sound:
         folder = mirror.store.folder / folder_name(manifest.step)
-        for is_here in [True] * folder.exists() + [False] * (manifest.step in mirror.there):
+        copies = [partial(Checkpoint.read, folder)] if folder.exists() else []
+        if manifest.step in mirror.there:
+            copies.append(partial(mirror.fetch, manifest))
+        for read in copies:
             try:
-                return (Checkpoint.read(folder) if is_here else mirror.fetch(manifest)).manifest.step
+                return read().manifest.step
             except DamagedError as fault:
                 notice(str(fault))
                 mirror.store.set_aside(folder)

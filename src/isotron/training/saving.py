@@ -26,6 +26,7 @@ from isotron.training.system import machine
 _SLOW_DISK = 1e8  # Bytes a second.
 _MOST_RANKS_A_NODE, _USABLE_SHARE = 8, 0.7
 _Parts = dict[str, dict[str, Shard]]
+"""This rank's shards, by the checkpoint's subfolder and then by name."""
 
 
 class Saver:
@@ -35,21 +36,20 @@ class Saver:
         self.state, self.plan, self.config, self.mirror, self.run_id = state, plan, config, mirror, run_id
         self.store, self.team = Store(Path(config.run.dir)), state.team
         self.step = plan.checkpoint.manifest.step if plan.checkpoint else -1
-        """The last one that was saved."""
+        """The last one that was saved, or -1."""
         self.saved_at = time.monotonic()
-        self.seconds = (
-            sum(shard.tensor.nbytes for part in own_shards(state).values() for shard in part.values())
-            / _SLOW_DISK
-        )
+        self.seconds = _size(own_shards(state)) / _SLOW_DISK
         """How long a save takes: a guess, and then the last one's time."""
         self.prove(state.step - 1 - int(state.optimizer.state["skipped_in_a_row"]))
         self.fault: str | None = None
         self._room: bool | None = None
         self._thread: threading.Thread | None = None
-        self._cancelled, self._copies = threading.Event(), dict[tuple[str, str], torch.Tensor]()
+        self._cancelled = threading.Event()
+        self._copies = dict[tuple[str, str], torch.Tensor]()
 
     def save(self, val_loss: float | None = None, only_as_best: bool = False, assessed: bool = True) -> None:
-        state, settings = self.state, self.config.checkpoint
+        """A step that is saved already only gets its manifest brought up to date."""
+        state = self.state
         self.wait()
         if state.step == self.step:
             self.amend(val_loss=val_loss, assessed=assessed)
@@ -58,8 +58,26 @@ class Saver:
             raise Diverged(
                 f"The weights are not finite at step {state.step:,}, and are not saved.", state.cursor
             )
-        every = settings.permanent_every
-        manifest = Manifest(
+        manifest = self._manifest(val_loss, only_as_best, assessed)
+        leaders_tag = self.team.gather(uuid.uuid4().hex[:8])[0]
+        scratch = self.store.folder / f".{folder_name(state.step)}.{leaders_tag}{atomic.PARTIAL}"
+        self.step, self.saved_at = state.step, time.monotonic()
+        parts = own_shards(state)
+        first_or_last = state.step in (self.plan.cursor.step, self.config.train.steps)
+        background = self.config.checkpoint.background and not first_or_last and self._has_room(parts)
+        arguments = manifest, scratch, self._copied(parts) if background else parts
+        self._thread = threading.Thread(target=self._write, args=arguments, name="isotron-save", daemon=True)
+        self._thread.start()
+        if not background:
+            self.wait()
+
+    def _manifest(self, val_loss: float | None, only_as_best: bool, assessed: bool) -> Manifest:
+        state, settings = self.state, self.config.checkpoint
+        if self.step < 0 and state.step == self.plan.cursor.step:
+            permanent = settings.initial
+        else:
+            permanent = bool(settings.permanent_every and state.step % settings.permanent_every == 0)
+        return Manifest(
             step=state.step,
             tokens_seen=state.tokens_seen,
             config=self.config.model_dump(mode="json"),
@@ -69,25 +87,11 @@ class Saver:
             val_loss=val_loss,
             only_as_best=only_as_best,
             run_id=self.run_id,
-            permanent=settings.initial
-            if self.step < 0 and state.step == self.plan.cursor.step
-            else bool(every and state.step % every == 0),
+            permanent=permanent,
             doubtful=bool(state.optimizer.state["skipped_in_a_row"]),
             assessed=assessed,
             detours=state.detours,
         )
-        name = f".{folder_name(state.step)}.{self.team.gather(uuid.uuid4().hex[:8])[0]}{atomic.PARTIAL}"
-        self.step, self.saved_at, parts = state.step, time.monotonic(), own_shards(state)
-        background = settings.background and state.step not in (
-            self.plan.cursor.step,
-            self.config.train.steps,
-        )
-        background = background and self._has_room(parts)
-        arguments = manifest, self.store.folder / name, self._copied(parts) if background else parts
-        self._thread = threading.Thread(target=self._write, args=arguments, name="isotron-save", daemon=True)
-        self._thread.start()
-        if not background:
-            self.wait()
 
     def prove(self, step: int) -> None:
         """The state of this step has been followed by a good one."""
@@ -104,13 +108,18 @@ class Saver:
         """For the save in progress. One rank's failure is that of all."""
         if not (thread := self._thread):
             return
-        for leader_too in (False, True):
-            if leader_too or not self.team.leads:
-                thread.join()
-            if fault := next(filter(None, self.team.gather(self.fault)), None):
-                self.close()
-                raise IsotronError(fault)
+        # The leader's thread waits for the others' files, so their failures must be known first.
+        if not self.team.leads:
+            thread.join()
+        self._raise_any_fault()
+        thread.join()
+        self._raise_any_fault()
         self._thread = None
+
+    def _raise_any_fault(self) -> None:
+        if fault := next(filter(None, self.team.gather(self.fault)), None):
+            self.close()
+            raise IsotronError(fault)
 
     def close(self, seconds: float = 0) -> None:
         """After a failure, when other ranks may be gone. The leader waits only so long for their files."""
@@ -122,13 +131,13 @@ class Saver:
     def _has_room(self, parts: _Parts) -> bool:
         """For every rank's copy, beside what a step needs. It is asked once."""
         if self._room is None:
-            needed = sum(shard.tensor.nbytes for shards in parts.values() for shard in shards.values())
+            needed = _size(parts)
             total = needed * min(self.team.layout.size, _MOST_RANKS_A_NODE)
             self._room = self.team.all(total < _USABLE_SHARE * hardware.free_host_memory())
             if not self._room:
                 notice(
-                    f"There is no memory for a copy of {needed / 2**30:,.1f} GiB, so saves make training "
-                    "wait."
+                    f"There is no memory for a copy of {needed / 2**30:,.1f} GiB, "
+                    "so saves make training wait."
                 )
         return self._room
 
@@ -166,9 +175,8 @@ class Saver:
             else:
                 atomic.write_text(scratch / f"{self.team.rank}.done", json.dumps(write_ours(scratch)))
         except Exception as error:  # No failure may end this thread unseen.
-            self.fault = str(
-                error if isinstance(error, IsotronError) else self.store.failure(manifest.step, error)
-            )
+            explained = error if isinstance(error, IsotronError) else self.store.failure(manifest.step, error)
+            self.fault = str(explained)
         self.seconds = time.monotonic() - self.saved_at
 
     def _others(self, scratch: Path) -> dict[str, str]:
@@ -180,6 +188,10 @@ class Saver:
         for mark in marks:
             mark.unlink()
         return sums
+
+
+def _size(parts: _Parts) -> int:
+    return sum(shard.tensor.nbytes for shards in parts.values() for shard in shards.values())
 
 
 def _are_finite(shards: dict[str, Shard]) -> bool:

@@ -50,24 +50,46 @@ class Session:
     def report(self, kind: str, figures: dict[str, Any], step: int | None = None) -> None:
         self.journal.write({"kind": kind, "step": step or self.state.step, **figures})
 
+    def stepped(self, seconds: float) -> None:
+        """Tell the progress line and the time limit of a step, and report a stage that began with it."""
+        step = self.state.step
+        self.journal.reached(step)
+        self.stop.has_progressed = True
+        self.stop.seconds_to_leave = seconds + 2 * self.saver.seconds
+        blend = self.plan.loader.blend_at(step)
+        if step > 1 and blend.start_step == step:
+            self.report("stage", {"name": blend.name, "sources": [supply.name for supply in blend.supplies]})
+
+    def owed(self) -> Due | None:
+        """What comes before this start's first step: a new run's opening, or an evaluation that a
+        stop cut."""
+        if not self.plan.checkpoint:
+            return self.due(at_start=True)
+        return None if self.plan.checkpoint.manifest.assessed else self.due()
+
     def due(self, at_start: bool = False) -> Due:
         config, loader, step = self.config, self.plan.loader, self.state.step
-        at_start, last = at_start or step == 0, step == config.train.steps
-        everything = (config.eval.at_start or config.eval.only) if at_start else last
+        at_start = at_start or step == 0
+        last = step == config.train.steps
 
         def after(every: int) -> bool:
             return not at_start and every > 0 and step % every == 0
 
-        saves = after(config.checkpoint.every) or after(config.checkpoint.permanent_every) or last
-        return Due(
-            after(config.log.every) or last,
-            bool(loader.validation) and (after(config.eval.every) or everything),
-            bool(loader.test) and everything,
-            self.assessment.has_tasks
-            and (after(either(config.eval.tasks_every, config.eval.every)) or everything),
-            bool(self.assessment.samples) and after(config.sample.every),
+        if at_start:
+            everything = config.eval.at_start or config.eval.only
             # A branch saves at once, since the checkpoint that it came from may not last.
-            (config.checkpoint.initial or bool(self.plan.parent)) if at_start else saves,
+            save = config.checkpoint.initial or bool(self.plan.parent)
+        else:
+            everything = last
+            save = after(config.checkpoint.every) or after(config.checkpoint.permanent_every) or last
+        tasks_every = either(config.eval.tasks_every, config.eval.every)
+        return Due(
+            log=after(config.log.every) or last,
+            validation=bool(loader.validation) and (after(config.eval.every) or everything),
+            test=bool(loader.test) and everything,
+            tasks=self.assessment.has_tasks and (after(tasks_every) or everything),
+            samples=bool(self.assessment.samples) and after(config.sample.every),
+            save=save,
         )
 
     def follow_up(self, due: Due) -> None:
@@ -95,7 +117,9 @@ class Session:
             raise Interrupted
 
     def _assess(self, due: Due) -> float | None:
-        model, team, step, loss = self.state.model, self.state.team, self.state.step, None
+        """Returns the validation loss, if that was due."""
+        model, team, step = self.state.model, self.state.team, self.state.step
+        loss = None
         if due.validation:
             self.report("eval", scores := self.assessment.held_out(model, team, self.config))
             self.val_loss = loss = scores["val_loss"]
@@ -104,13 +128,13 @@ class Session:
                 raise Diverged(reason, self.state.cursor)
         if due.test:
             self.report("test", self.assessment.held_out(model, team, self.config, test=True))
-        answers = Path(self.config.run.dir, "answers", f"{folder_name(step)}.jsonl")
-        for kind, figures in self.assessment.tasks(model, team, answers) if due.tasks else ():
-            self.report(kind, figures)
-        for kind, figures in (
-            self.assessment.samples(model, step) if due.samples and self.assessment.samples else ()
-        ):
-            self.report(kind, figures)
+        if due.tasks:
+            answers = Path(self.config.run.dir, "answers", f"{folder_name(step)}.jsonl")
+            for kind, figures in self.assessment.tasks(model, team, answers):
+                self.report(kind, figures)
+        if due.samples and self.assessment.samples:
+            for kind, figures in self.assessment.samples(model, step):
+                self.report(kind, figures)
         return loss
 
     def _is_among_best(self, val_loss: float | None) -> bool:

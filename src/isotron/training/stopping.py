@@ -29,7 +29,9 @@ class Stop:
     def __init__(self, config: Config, started: float) -> None:
         """`started` is when the command began, by the wall clock."""
         self.requested, self.reason = threading.Event(), ""
-        self._file, self._limit, self._started = stop_file(config), config.system.time_limit, started
+        self._file = stop_file(config)
+        self._limit = config.system.time_limit
+        self._started = started
         self.seconds_to_leave = 0.0
         """What one more step and a save are expected to take."""
         self.has_progressed = False
@@ -40,14 +42,13 @@ class Stop:
         self.requested.set()
 
     def __call__(self) -> bool:
+        """Look at the file and the clock. Returns whether a stop has been requested, in any way."""
         if os.path.lexists(self._file):
             self.request(f"the file {self._file}")
-        elif (
-            self._limit
-            and self.has_progressed
-            and time.time() + self.seconds_to_leave > self._started + self._limit
-        ):
-            self.request(f"the time limit of {timedelta(seconds=round(self._limit))}")
+        elif self._limit and self.has_progressed:
+            seconds_left = self._started + self._limit - time.time()
+            if seconds_left < self.seconds_to_leave:
+                self.request(f"the time limit of {timedelta(seconds=round(self._limit))}")
         return self.requested.is_set()
 
     @contextmanager
@@ -59,9 +60,10 @@ class Stop:
             if first is None:
                 first = time.monotonic()
                 self.request(signal.Signals(number).name)
-                again = b" Ctrl-C again stops without saving." * (number == signal.SIGINT)
-                with suppress(OSError):  # Not print: the interrupted code may be inside it.
-                    os.write(2, (b"\nSaving after this step." + again + b"\n") * speaks)
+                again = b" Ctrl-C again stops without saving." if number == signal.SIGINT else b""
+                if speaks:
+                    with suppress(OSError):  # Not print: the interrupted code may be inside it.
+                        os.write(2, b"\nSaving after this step." + again + b"\n")
             elif number == signal.SIGINT and time.monotonic() - first > _SECONDS_OF_ONE_PRESS:
                 raise KeyboardInterrupt
 

@@ -1,5 +1,4 @@
-"""Tries a config's two promises on this machine: the same run on its layout, and the same run
-after a kill."""
+"""Tries two promises on this machine: a config is the same run on its layout, and after a kill."""
 
 import json
 import math
@@ -20,7 +19,7 @@ from isotron.checkpoint.tensors import read_whole
 from isotron.config import Architecture, Config, settled, to_yaml
 from isotron.config.layout import Layout, check_layout
 from isotron.config.schema import CheckpointConfig, EvalConfig, LogConfig, ProfileConfig, SampleConfig
-from isotron.errors import InputError, IsotronError, log, notice
+from isotron.errors import InputError, IsotronError, log, notice, with_exit_code
 from isotron.model import Decoder
 from isotron.model.cost import flops_per_token, parameter_counts
 from isotron.parallel.world import find_world
@@ -62,23 +61,15 @@ def verify(config: Config, shrink: bool = True) -> list[Check]:
         if config.system.compile == "auto":
             notice("So short a run is not compiled. system.compile=true tries that too.")
         plain = {"system.recompute": "none", "system.compile": False}
-        for label, run, kill in (
-            ("one", alone.updated(plain), False),
-            ("layout", config, False),
-            ("killed", config, True),
-        ):
-            log.info("Training %d steps %s", STEPS, _LABELS[label].format(layout=layout.overrides()))
-            killed_at = _train(run, folder / label, kill)
+        log.info("Training %d steps on one process", STEPS)
+        _train(alone.updated(plain), folder / "one")
+        log.info("Training %d steps with %s", STEPS, layout.overrides())
+        _train(config, folder / "layout")
+        log.info("Training %d steps again, with a kill and a resume", STEPS)
+        killed_at = _train_with_a_kill(config, folder / "killed")
+        where = f"killed after the checkpoint of step {killed_at}"
         checks = compare_runs(folder / "layout", folder / "one")
-        return [
-            *checks,
-            _same_bits(
-                folder / "killed", folder / "layout", f"killed after the checkpoint of step {killed_at}"
-            ),
-        ]
-
-
-_LABELS = {"one": "on one process", "layout": "with {layout}", "killed": "again, with a kill and a resume"}
+        return [*checks, _same_bits(folder / "killed", folder / "layout", where)]
 
 
 def _trial_config(config: Config, layout: Layout, shrink: bool, folder: Path) -> Config:
@@ -86,12 +77,9 @@ def _trial_config(config: Config, layout: Layout, shrink: bool, folder: Path) ->
     config = plan.config
     check_layout(layout, config)
     model = Decoder(Architecture.of(config.model))
-    tokens = settled(config.train.batch_size) * (length := settled(config.data.sequence_length))
-    large = (
-        tokens * flops_per_token(model, length) > _SMALL_FLOPS
-        or parameter_counts(model).total() > _SMALL_WEIGHTS
-    )
-    if shrink and large:
+    length = settled(config.data.sequence_length)
+    step_flops = settled(config.train.batch_size) * length * flops_per_token(model, length)
+    if shrink and (step_flops > _SMALL_FLOPS or parameter_counts(model).total() > _SMALL_WEIGHTS):
         smaller = _smaller(config, layout)
         notice("Shrunk to " + " ".join(f"{key}={json.dumps(value)}" for key, value in smaller.items()))
         config = config.updated(smaller)
@@ -118,26 +106,26 @@ def _trial_config(config: Config, layout: Layout, shrink: bool, folder: Path) ->
 def _smaller(config: Config, layout: Layout) -> dict[str, Any]:
     """The keys that change. The family, the kinds of layers and all that the layout divides stay."""
     model, tp = config.model, layout.tp
-    group = min(
-        2,
-        settled(model.num_attention_heads)
-        // (model.num_key_value_heads or settled(model.num_attention_heads)),
-    )
+    heads = settled(model.num_attention_heads)
+    group = min(2, heads // (model.num_key_value_heads or heads))
     depth = max(2, layout.pp, model.no_rope_layer_interval or 0)
-    most = {"hidden_size": 64, "num_attention_heads": tp * group, "num_key_value_heads": tp, "head_dim": 16}
-    most |= dict.fromkeys(
-        ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 48 + tp
-    )
-    most |= dict.fromkeys(
-        ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 16
-    )
-    most |= {
+    inner_sizes = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+    latent_sizes = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+    most = {
+        "hidden_size": 64,
+        "num_attention_heads": tp * group,
+        "num_key_value_heads": tp,
+        "head_dim": 16,
+        **dict.fromkeys(inner_sizes, 48 + tp),
+        **dict.fromkeys(latent_sizes, 16),
         "num_experts": 8 * layout.ep,
         "num_experts_per_tok": 4,
         "max_loop_iters": 3,
         "sliding_window": 16,
+        "prelude_layers": depth // 2,
+        "coda_layers": depth // 2,
+        "num_hidden_layers": depth,
     }
-    most |= {"prelude_layers": depth // 2, "coda_layers": depth // 2, "num_hidden_layers": depth}
     keys: dict[str, Any] = {
         key: min(getattr(model, key), limit) for key, limit in most.items() if getattr(model, key)
     }
@@ -161,34 +149,34 @@ def _smaller(config: Config, layout: Layout) -> dict[str, Any]:
     return {key: value for key, value in wanted.items() if value != before[key]}
 
 
-def _train(config: Config, folder: Path, kill: bool) -> int | None:
-    """As a user would, in a process of its own. Returns the last step that was saved before a kill."""
-    (path := folder.with_suffix(".yaml")).write_text(
-        to_yaml(config.updated({"run.dir": str(folder)})), "utf-8"
-    )
-    command, saved = [sys.executable, "-P", "-m", "isotron", "train", str(path)], None
-    for attempt in range(1 + kill):
-        with tempfile.TemporaryFile() as errors:
-            process = subprocess.Popen(
-                command, stdout=subprocess.DEVNULL, stderr=errors, start_new_session=True
-            )
-            try:
-                while process.poll() is None and not (
-                    kill and not attempt and _last_saved(folder) >= _KILL_AFTER
-                ):
-                    time.sleep(0.002 if kill else 0.1)
-            finally:
-                if killed := process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
-            if killed:
-                saved = _last_saved(folder)
-            elif process.returncode:
-                errors.seek(0)
-                message = errors.read().decode(errors="replace").rpartition("error: ")[2].strip()
-                raise (InputError if process.returncode == InputError.exit_code else IsotronError)(message)
-    if kill and (saved or STEPS) == STEPS:
+def _train(config: Config, folder: Path, kill_after: int | None = None) -> bool:
+    """As a user would, in a process of its own. Returns whether it was killed, once that step was saved."""
+    path = folder.with_suffix(".yaml")
+    path.write_text(to_yaml(config.updated({"run.dir": str(folder)})), "utf-8")
+    command = [sys.executable, "-P", "-m", "isotron", "train", str(path)]
+    with tempfile.TemporaryFile() as errors:
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, start_new_session=True)
+        try:
+            while process.poll() is None and not (kill_after and _last_saved(folder) >= kill_after):
+                time.sleep(0.002 if kill_after else 0.1)
+        finally:
+            if killed := process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        if process.returncode and not killed:
+            errors.seek(0)
+            message = errors.read().decode(errors="replace").rpartition("error: ")[2].strip()
+            raise with_exit_code(process.returncode, message)
+    return killed
+
+
+def _train_with_a_kill(config: Config, folder: Path) -> int:
+    """Returns the step that the run resumed from."""
+    killed = _train(config, folder, _KILL_AFTER)
+    saved = _last_saved(folder)
+    if not killed or saved == STEPS:
         raise IsotronError("The run ended before it could be killed, so its resume was not tried. Try again.")
+    _train(config, folder)
     return saved
 
 
@@ -209,17 +197,15 @@ def compare_runs(found: Path, expected: Path) -> list[Check]:
     ):
         if gaps := [(_gap(ours[key], theirs[key]), ours["step"]) for ours, theirs in pairs if key in ours]:
             checks.append(Check(name, max(gaps)[0], limit, f"at step {max(gaps)[1]}"))
-    for key, what, least in (("expert_load", "its experts", 0), ("loops_used", "when to halt", 1e-5)):
-        flips = (
-            a["step"]
-            for a, b in pairs
-            if key in a and (_gap(a[key], b[key]) > least if least else a[key] != b[key])
-        )
+    for key, what, differ in (
+        ("expert_load", "its experts", lambda ours, theirs: ours != theirs),
+        ("loops_used", "when to halt", lambda ours, theirs: _gap(ours, theirs) > 1e-5),
+    ):
+        flips = (ours["step"] for ours, theirs in pairs if key in ours and differ(ours[key], theirs[key]))
         if step := next(flips, None):
             notice(
-                f"In step {step}, a token first chose {what} differently. A near tie can do that, and "
-                "the runs "
-                "then drift apart without a fault. If a check fails, try another run.seed."
+                f"In step {step}, a token first chose {what} differently. A near tie can do that, "
+                "and the runs then drift apart without a fault. If a check fails, try another run.seed."
             )
     ours, theirs = (read_whole(Store(run).folders()[-1] / "model") for run in (found, expected))
     gap, name = max((_gap(ours[name], theirs[name]), name) for name in theirs)
