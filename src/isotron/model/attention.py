@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from isotron.config import Architecture
+from isotron.kernels import attention, rows
 from isotron.model.blocked import blocked_attention
 from isotron.model.cache import Slot
 from isotron.model.context import Context
@@ -22,7 +23,12 @@ class _Attention(nn.Module):
         self.extra_scale = arch.query_size**-0.5 if arch.mup else None
         """muP divides scores by the head's size, and every kernel by its root."""
 
-    def placed(self, x: Tensor, context: Context) -> Tensor:
+    def placed(self, x: Tensor, context: Context, norm: Norm | None = None) -> Tensor:
+        """Queries or keys, normalised and then turned to their positions."""
+        if context.rotary is not None and not self.interleaved and rows.accepts(x):
+            gain, eps = (norm.weight.float(), norm.eps) if norm else (None, 0.0)
+            return rows.place_heads(x, gain, eps, *context.rotary)
+        x = norm(x) if norm else x
         if context.rotary is not None:
             x = rotate(x, *context.rotary, self.interleaved)
         return x.to(context.dtype)
@@ -33,6 +39,8 @@ class _Attention(nn.Module):
             q = q * self.extra_scale
         if context.flex is not None:
             mixed = context.flex(q, k, v)
+        elif not cached and attention.accepts(k, dropout):
+            mixed = attention.causal_attention(q, k, v, context.first_keys)
         elif not cached and (q.is_cpu or context.first_keys is not None):
             mixed = blocked_attention(q, k, v, context.first_keys, dropout)
         else:
@@ -48,9 +56,8 @@ class GroupedAttention(_Attention):
         self.head_dim = size
         self.q_proj = Linear(width, queries, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
         self.k_proj = Linear(width, keys, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
-        self.k_proj.inert_bias = not (
-            arch.has_rope(layer) or arch.parts.qk_norm
-        )  # It shifts all scores alike.
+        # Without either, the keys' bias shifts all scores alike.
+        self.k_proj.inert_bias = not (arch.has_rope(layer) or arch.parts.qk_norm)
         self.v_proj = Linear(width, keys, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
         self.o_proj = Linear(queries, width, Role.OUTPUT, bias and arch.parts.attention_output_bias)
         self.q_norm = Norm(size, arch) if arch.parts.qk_norm else None
@@ -60,9 +67,7 @@ class GroupedAttention(_Attention):
         """x: (batch, length, width)."""
         by_head = (*x.shape[:2], -1, self.head_dim)
         q, k, v = (y.view(by_head) for y in projections(x, self.q_proj, self.k_proj, self.v_proj))
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = self.placed(q, context), self.placed(k, context)
+        q, k = self.placed(q, context, self.q_norm), self.placed(k, context, self.k_norm)
         if slot:
             k, v = (kept.transpose(1, 2) for kept in slot.extend(k.transpose(1, 2), v.transpose(1, 2)))
         return self.o_proj(self.attend(q, k, v, context, slot is not None))
@@ -86,7 +91,7 @@ class LatentAttention(_Attention):
         self.o_proj = Linear(heads * values, width, Role.OUTPUT, False)
 
     def forward(self, x: Tensor, context: Context, slot: Slot | None = None) -> Tensor:
-        q_latent = self.q_norm(self.q_down(x)).to(x.dtype)
+        q_latent = self.q_norm(self.q_down(x), x.dtype)
         q_plain = self.q_up_nope(q_latent).unflatten(2, (-1, self.head_sizes[0]))
         q_rotated = self.placed(self.q_up_rope(q_latent).unflatten(2, (-1, self.latent_sizes[1])), context)
         latent, k_rotated = self.kv_down(x)[:, :, None].split(self.latent_sizes, -1)
@@ -94,7 +99,7 @@ class LatentAttention(_Attention):
         if slot:
             kept = slot.extend(latent.transpose(1, 2), k_rotated.transpose(1, 2))
             latent, k_rotated = (part.transpose(1, 2) for part in kept)
-        rebuilt = self.kv_up(self.kv_norm(latent[:, :, 0]).to(x.dtype))
+        rebuilt = self.kv_up(self.kv_norm(latent[:, :, 0], x.dtype))
         k_plain, v = rebuilt.unflatten(2, (-1, sum(self.head_sizes))).split(self.head_sizes, -1)
         q = torch.cat([q_plain, q_rotated], -1)
         k = torch.cat([k_plain, k_rotated.expand(-1, -1, q.shape[2], -1)], -1)

@@ -27,9 +27,9 @@ class Block(nn.Module):
     def forward(self, x: Tensor, context: Context, slot: Slot | None = None) -> tuple[Tensor, Extras]:
         """x: (batch, length, width), the residual stream, which stays fp32."""
         enter, leave = context.split.enter, context.split.leave
-        attended = self.self_attn(enter(self.input_layernorm(x).to(context.dtype)), context, slot)
+        attended = self.self_attn(enter(self.input_layernorm(x, context.dtype)), context, slot)
         x = x + self._dropped(leave(attended))
-        result = self.mlp(enter(self.post_attention_layernorm(x).to(context.dtype)))
+        result = self.mlp(enter(self.post_attention_layernorm(x, context.dtype)))
         mixed, extras = result if isinstance(result, tuple) else (result, {})
         return x + self._dropped(leave(mixed)), extras
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotron.model.operators import register
+from isotron.kernels.operators import register
 
 _BLOCK = 64
 # Up to this length the probabilities are kept for the backward pass. Beyond it they are computed

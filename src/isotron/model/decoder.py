@@ -24,13 +24,18 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SCORED_AT_ONCE = 512
 
 
+def dtype_of(precision: str) -> torch.dtype:
+    """Of the tensors that enter a product. Those of int16 are converted inside its kernel."""
+    return torch.float32 if precision == "int16" else DTYPES[precision]
+
+
 class Decoder(nn.Module):
     """Built on the meta device: call `to_empty`, then initialise or load it."""
 
     def __init__(self, arch: Architecture, precision: str = "fp32") -> None:
         super().__init__()
         self.arch = arch
-        self.compute_dtype = DTYPES[precision]
+        self.compute_dtype = dtype_of(precision)
         self.chunk_gradient: ChunkGradient = chunk_gradient
         self.split, self.relay = Split(), Relay()
         self.head_product: Product | None = None
@@ -93,7 +98,7 @@ class Decoder(nn.Module):
         if not self.relay.last:
             return x if added is None else _WithLoss.apply(x, added)
         rows = (
-            split.enter(self.norm(x).to(self.compute_dtype)).flatten(0, 1),
+            split.enter(self.norm(x, self.compute_dtype)).flatten(0, 1),
             self._tuned_head(),
             targets.flatten(),
         )
@@ -137,7 +142,7 @@ class Decoder(nn.Module):
             x = self.relay.receive(torch.empty(*ids.shape, self.arch.hidden_size, device=ids.device))
         x, _ = self._layers(x, ids, positions, cache, loops, split)
         if self.relay.last:
-            return self.norm(x).to(self.compute_dtype)
+            return self.norm(x, self.compute_dtype)
         self.relay.send(x)
         return x
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from isotron.config import Architecture
 from isotron.model.grouped import grouped_linear
-from isotron.model.layers import ACTIVATIONS, MLP, Linear, Weighted
+from isotron.model.layers import ACTIVATIONS, MLP, Linear, Weighted, gated
 from isotron.roles import Role
 
 
@@ -65,7 +65,7 @@ class Experts(nn.Module):
 
     def forward(self, rows: Tensor, gates: Tensor | None, ends: Tensor) -> Tensor:
         """rows: (count, width), sorted by expert; gates: (count, 1); ends: where each expert's rows end."""
-        inner = self.activation(self.gate_proj(rows, ends)) * self.up_proj(rows, ends)
+        inner = gated(self.activation, self.gate_proj(rows, ends), self.up_proj(rows, ends))
         return self.down_proj(inner if gates is None else inner * gates.to(rows.dtype), ends)
 
 
@@ -80,8 +80,8 @@ class Mixture(nn.Module):
         )
         self.dispatch: Callable[..., Tensor] | None = None
         """Calls the experts, if other processes hold some."""
-        gated = arch.shared_expert_gate
-        self.shared_expert_gate = Linear(arch.hidden_size, 1, Role.ROUTER, False) if gated else None
+        has_gate = arch.shared_expert_gate
+        self.shared_expert_gate = Linear(arch.hidden_size, 1, Role.ROUTER, False) if has_gate else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """x: (batch, length, width). Also returns `picks` by row and expert, and `balance` by token."""

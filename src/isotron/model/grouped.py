@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from isotron.model import mkl
-from isotron.model.operators import register
+from isotron.kernels import mkl
+from isotron.kernels.operators import register
+from isotron.kernels.products import in_integers, integer_products
 
 _SMALL_PRODUCT = 2**23  # Multiplications for each thread. A larger product is faster shared out.
 
@@ -48,6 +49,10 @@ def _product_room(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     result, (groups, starts, sizes) = _product_room(rows, matrices, ends), _groups(ends)
     _, inputs, outputs = matrices.shape
+    if in_integers(rows, len(rows) // len(matrices), inputs, outputs):
+        pieces = zip(rows.split(sizes.tolist()), groups, result.split(sizes.tolist()), strict=True)
+        integer_products((part, matrices[group], out) for part, group, out in pieces)
+        return result
     if rows.is_contiguous() and mkl.accepts(rows, matrices) and _are_small(sizes, matrices[0]):
         places = (rows, starts * inputs), (matrices, groups * inputs * outputs), (result, starts * outputs)
         mkl.multiply(len(groups), (sizes, outputs, inputs), *places)
@@ -66,6 +71,10 @@ def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     count, height, width = result.shape
     for idle in np.setdiff1d(range(count), groups):
         result[idle].zero_()
+    if in_integers(left, len(left) // count, height, width):
+        pieces = zip(left.split(sizes.tolist()), right.split(sizes.tolist()), groups, strict=True)
+        integer_products((one.T, other, result[group]) for one, other, group in pieces)
+        return result
     if mkl.accepts(left, right) and _are_small(sizes, result[0]):
         left, right = left.contiguous(), right.contiguous()
         places = (left.T, starts * height), (right, starts * width), (result, groups * height * width)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from isotron.config import Architecture
+from isotron.kernels import products, rows
 from isotron.model.thin import sliced_product
 from isotron.roles import Role
 
@@ -74,32 +75,36 @@ class Linear(Weighted):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled():
-        return F.linear(x, weight, bias)
+    if torch.is_grad_enabled() or products.in_integers(x, x.shape[:-1].numel(), *weight.shape):
+        return products.linear(x, weight, bias)
     return sliced_product(weight, bias)(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
 def projections(x: Tensor, *parts: Linear) -> Sequence[Tensor]:
     """On a CPU, matrices that are smaller than their input are quicker to join than to apply one by one."""
-    rows = [len(part.weight) for part in parts]
+    sizes = [len(part.weight) for part in parts]
     eager = x.is_cpu and not torch.compiler.is_compiling()
-    if not eager or sum(rows) * x.shape[-1] > x.numel() or any(part.lora_a for part in parts):
+    if not eager or sum(sizes) * x.shape[-1] > x.numel() or any(part.lora_a for part in parts):
         return [part(x) for part in parts]
     biases = [bias for part in parts if (bias := part.bias_as(x.dtype)) is not None]
     weight = torch.cat([part.weight for part in parts]).to(x.dtype)
-    return linear(x, weight, torch.cat(biases) if biases else None).split(rows, -1)
+    return linear(x, weight, torch.cat(biases) if biases else None).split(sizes, -1)
 
 
 class Norm(Weighted):
-    """RMSNorm or LayerNorm over the last dimension. It computes and returns fp32."""
+    """RMSNorm or LayerNorm over the last dimension. It computes in fp32."""
 
     def __init__(self, size: int, arch: Architecture) -> None:
         super().__init__((size,), Role.GAIN, arch.parts.layer_norm and arch.bias, start=1.0)
         self.centred = arch.parts.layer_norm
         self.eps = arch.rms_norm_eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        x, gain = x.float(), self.weight.float()
+    def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        if not self.centred and rows.accepts(x) and dtype != torch.float16:
+            return rows.rms_norm(x, self.weight.float(), self.eps, dtype)
+        return self._by_torch(x.float(), self.weight.float()).to(dtype)
+
+    def _by_torch(self, x: Tensor, gain: Tensor) -> Tensor:
         if self.centred:
             return F.layer_norm(
                 x, gain.shape, gain, None if self.bias is None else self.bias.float(), self.eps
@@ -129,6 +134,10 @@ class _EagerRMSNorm(torch.autograd.Function):
         return grad_x, product.sum(0), None
 
 
+def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return rows.swiglu(gate, up) if activation is F.silu and rows.accepts(gate) else activation(gate) * up
+
+
 class MLP(nn.Module):
     def __init__(self, arch: Architecture, inner: int, gated: bool, bias: bool) -> None:
         super().__init__()
@@ -141,4 +150,4 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.gate_proj is None:
             return self.down_proj(self.activation(self.up_proj(x)))
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(gated(self.activation, self.gate_proj(x), self.up_proj(x)))

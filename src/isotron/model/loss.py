@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from isotron.kernels import rows as kernels
+from isotron.kernels.products import multiply
 from isotron.model.split import Split
 
 IGNORED = -100
 """The target of a position that has no loss."""
 
 _LOWEST_EXACT_LOG = -80  # Below it, a probability in fp32 loses digits and then becomes 0.
+_ADDED_AT_ONCE = 2**18
 _CUDA_ROW_MULTIPLE = 64  # Tensor cores are several times slower on other sizes.
 
 _WHOLE = Split()
@@ -42,14 +45,27 @@ def chunk_gradient(
     return chosen, F.pad(weighted, (0, padding)) if padding else weighted
 
 
-def _softmax_in_place(
-    logits: Tensor, hidden: Tensor, matrix: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability and the softmax, with one exponential a logit and no second buffer."""
+def _in_place(logits: Tensor, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    """As `chunk_gradient`, on a CPU, with one exponential a logit. The logits become the weighted softmax."""
+    if kernels.accepts(logits):
+        return kernels.log_probabilities(logits, targets, weights)
     chosen = torch.softmax(logits, -1, out=logits).gather(1, targets).log_()
+    logits.mul_(weights)
     if chosen.min() < _LOWEST_EXACT_LOG:
         chosen = torch.log_softmax(hidden @ matrix.T, -1).gather(1, targets)
-    return chosen, logits
+    return chosen
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """To an fp32 sum, which the first product overwrites."""
+    if left.dtype == total.dtype:
+        multiply(left, right, total, beta=not is_first)
+    elif is_first:
+        total.copy_(left @ right)
+    else:  # A CPU converts the whole term before it adds. In slices, that copy stays in its cache.
+        size = _ADDED_AT_ONCE // total.shape[1] if total.is_cpu else len(total)
+        for part, term in zip(total.split(size), (left @ right).split(size), strict=True):
+            part.add_(term)
 
 
 def _compute_copy(head: Tensor, dtype: torch.dtype, multiple: int | None) -> Tensor:
@@ -79,8 +95,7 @@ def _own_targets(targets: Tensor, rows: int, split: Split) -> tuple[Tensor, Tens
 
 
 def _over_all_parts(log_sum: Tensor, target_logits: Tensor, split: Split) -> tuple[Tensor, Tensor]:
-    """The log-sum-exp over the whole vocabulary, and the target's log-probability.
-    Only its owner has a logit."""
+    """The whole vocabulary's log-sum-exp, and the target's log-probability. Only its owner has a logit."""
     log_sums, logits = split.gather(torch.stack([log_sum, target_logits])).unbind(1)
     whole = log_sums.logsumexp(0)
     return whole, logits.sum(0) - whole
@@ -98,7 +113,11 @@ def summed_loss(
     matrix, sums = _compute_copy(head, hidden.dtype, row_multiple), []
     places, owned = _own_targets(targets, len(head), split)
     for rows in _chunks(hidden, split.vocabulary or len(head)):
-        logits = (hidden[rows] @ matrix.T)[:, : len(head)].float()
+        logits = multiply(hidden[rows], matrix.T)[:, : len(head)]
+        if split.ways == 1 and kernels.accepts(logits):
+            sums.append(-kernels.log_probabilities(logits, places[rows])[owned[rows]].sum())
+            continue
+        logits = logits.float()
         if split.ways == 1:
             sums.append(F.cross_entropy(logits, targets[rows], reduction="sum"))
             continue
@@ -145,21 +164,21 @@ class _ScaledLoss(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden)
         grad_head = head.new_empty(matrix.shape) if ctx.needs_input_grad[1] else None
         loss, z_part = torch.zeros(2, device=head.device).unbind()
-        in_place = hidden.is_cpu and hidden.dtype == torch.float32 and len(matrix) == len(head)
-        # In fp32 the weights can go on the hidden side, which spares a pass over the logits.
-        inner, weighted = (torch.ones_like(weights), hidden * weights) if in_place else (weights, hidden)
+        in_place = hidden.is_cpu and len(matrix) == len(head)
+        in_place &= hidden.dtype == torch.float32 or kernels.accepts(hidden)
+        chunks = list(_chunks(hidden, split.vocabulary or len(head)))
         # One buffer serves every chunk. New ones would leave gaps in the heap that nothing else fills.
-        room = hidden.new_empty(
-            min(len(hidden), chunk_tokens(hidden.device, split.vocabulary or len(head))) * in_place, len(head)
-        )
-        for rows in _chunks(hidden, split.vocabulary or len(head)):
-            logits = torch.mm(hidden[rows], matrix.T, out=room[: len(hidden[rows])] if in_place else None)
+        room = hidden.new_empty(len(hidden[chunks[0]]), len(matrix))
+        for rows in chunks:
+            logits = multiply(hidden[rows], matrix.T, room[: len(hidden[rows])])
             target_logits = logits.gather(1, targets[rows])
             if in_place:
-                chosen, grad_logits = _softmax_in_place(logits, hidden[rows], matrix, targets[rows])
+                chosen, grad_logits = (
+                    _in_place(logits, hidden[rows], matrix, targets[rows], weights[rows]),
+                    logits,
+                )
             else:
-                chosen, grad_logits = gradient(logits, targets[rows], inner[rows], len(head))
-            del logits
+                chosen, grad_logits = gradient(logits, targets[rows], weights[rows], len(head))
             at_targets = chosen.expm1()
             if z_loss or split.ways > 1:
                 z = own_z = target_logits - chosen  # The log-sum-exp. Its gradient is the softmax.
@@ -172,32 +191,20 @@ class _ScaledLoss(torch.autograd.Function):
                     torch.where(owned[rows], chosen.expm1(), probability) + 2 * z_loss * z * probability
                 )
             loss -= (chosen * weights[rows]).sum()
-            grad_logits.scatter_(1, targets[rows], (at_targets * inner[rows]).to(hidden.dtype))
-            torch.mm(grad_logits, matrix, out=grad_hidden[rows])
-            if grad_head is not None and hidden.dtype == head.dtype:
-                grad_head.addmm_(grad_logits.T, weighted[rows], beta=1 if rows.start else 0)
-            elif grad_head is not None:
-                (grad_head.add_ if rows.start else grad_head.copy_)(grad_logits.T @ weighted[rows])
+            grad_logits.scatter_(1, targets[rows], (at_targets * weights[rows]).to(hidden.dtype))
+            multiply(grad_logits, matrix, grad_hidden[rows])
+            if grad_head is not None:
+                _add_product(grad_head, grad_logits.T, hidden[rows], is_first=not rows.start)
             del grad_logits  # Or it would live on beside the next chunk's.
-        ctx.grads = (
-            grad_hidden.mul_(weights) if in_place else grad_hidden,
-            grad_head if grad_head is None else grad_head[: len(head)],
-        )
+        ctx.grads = grad_hidden, grad_head if grad_head is None else grad_head[: len(head)]
         loss, z_part = loss / split.ways, z_part / split.ways
         ctx.mark_non_differentiable(z_part)
         return loss + z_part, z_part
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_head = ctx.grads
+        grads = ctx.grads
         del ctx.grads  # As their only owner, autograd can add to them in place.
-        return (
-            grad_hidden.mul_(grad),
-            None if grad_head is None else grad_head.mul_(grad),
-            None,
-            None,
-            None,
-            None,
-            None,
-            None,
-        )
+        if not (grad.is_cpu and grad == 1):
+            grads = [None if each is None else each.mul_(grad) for each in grads]
+        return *grads, None, None, None, None, None, None

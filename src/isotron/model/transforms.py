@@ -37,6 +37,6 @@ def _recomputed(forward: Forward, selective: bool, *arguments: Any) -> Any:
 
 
 def _keep_products() -> Any:
-    aten = torch.ops.aten
-    products = aten.mm, aten.addmm, aten._grouped_mm, torch.ops.isotron.grouped_product
+    aten, ours = torch.ops.aten, torch.ops.isotron
+    products = aten.mm, aten.addmm, aten._grouped_mm, ours.product, ours.grouped_product
     return create_selective_checkpoint_contexts([product.default for product in products])

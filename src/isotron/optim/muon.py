@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from isotron.kernels.products import multiply
+
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _BATCH_ELEMENTS = 2**25  # Bounds the scratch memory of one batch of matrices.
@@ -18,9 +20,10 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     norms = torch.linalg.vector_norm(matrices, dim=(-2, -1), keepdim=True)
     x = (matrices / norms.clamp(min=1e-7)).to(dtype)
     for _ in range(_ITERATIONS):
-        gram = x.mT @ x if tall else x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
+        gram = multiply(x.mT, x) if tall else multiply(x, x.mT)
+        polynomial = multiply(gram, gram, gram.clone(), alpha=c, beta=b)
+        left, right = (x, polynomial) if tall else (polynomial, x)
+        x = multiply(left, right, x.clone(), beta=a)
     return x
 
 

@@ -10,6 +10,7 @@ from isotron.config import Config, settled
 from isotron.config.layout import Layout
 from isotron.model import parameter_roles
 from isotron.model.cost import activation_bytes, layer_flops
+from isotron.model.decoder import dtype_of
 from isotron.model.lora import decoder_of
 from isotron.model.loss import chunk_tokens
 from isotron.optim.optimizer import MUON_ROLES
@@ -35,14 +36,10 @@ class Setup:
 
 class Estimator:
     def __init__(self, config: Config, device_type: str, precision: str) -> None:
-        self.model, self.device_type, self.precision = (
-            decoder_of(config),
-            device_type,
-            precision,
-        )
+        self.model, self.device_type = decoder_of(config), device_type
         self.length: int = settled(config.data.sequence_length)
         self.batch_size: int = settled(config.train.batch_size)
-        self.size = 4 if precision == "fp32" else 2
+        self.size = dtype_of(precision).itemsize
         self.flops = layer_flops(self.model, self.length)
         self.cuts = cache(lambda stages: balanced_cuts(self.model, self.length, stages))
         optimizer, roles = config.optimizer, parameter_roles(self.model)

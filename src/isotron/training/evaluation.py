@@ -20,11 +20,12 @@ from isotron.interop.reading import check_weights, load_weights
 from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder
 from isotron.parallel.team import Team
+from isotron.training.arithmetic import choose_arithmetic
 from isotron.training.assessment import Assessment
 from isotron.training.plan import data_fingerprints
 from isotron.training.system import configured
 
-_SYSTEM_KEYS = ("device", "precision", "micro_batch_size", "threads")
+_SYSTEM_KEYS = ("device", "precision", "kernels", "micro_batch_size", "threads")
 _KEYS = ("tokenizer.name", "tokenizer.chat_template", "run.seed", *(f"system.{key}" for key in _SYSTEM_KEYS))
 _OF_A_RUN = ("eval.every", "eval.at_start", "eval.only", "eval.tasks_every")
 _SPLIT_KEYS = {"data.sequence_length", "data.val_fraction", "data.val_from", "data.test_size", "run.seed"}
@@ -148,7 +149,7 @@ def _with_system(config: Config, stored: StoredModel) -> Config:
     device = hardware.pick_device(config.system.device)
     checkpoint = stored.checkpoint
     usual = SystemConfig(
-        precision=hardware.fastest_precision(device) if checkpoint or device.type != "cpu" else "fp32",
+        precision="auto" if checkpoint or device.type != "cpu" else "fp32",
         threads=hardware.default_threads(),
         micro_batch_size=1,
     )
@@ -158,4 +159,5 @@ def _with_system(config: Config, stored: StoredModel) -> Config:
     system = {
         f"system.{key}": either(getattr(config.system, key), getattr(usual, key)) for key in _SYSTEM_KEYS
     }
-    return config.updated(system | {"system.device": device.type})
+    config = config.updated(system | {"system.device": device.type})
+    return config.updated(choose_arithmetic(config.system, device).settings())

@@ -14,6 +14,7 @@ from isotron.config.layout import Layout, check_layout, choose_layout, workable_
 from isotron.errors import InputError, collected_notices, notice, suggestion
 from isotron.model.cost import active_parameters, flops_per_token, parameter_counts
 from isotron.parallel.estimate import GIB, USABLE_MEMORY, Estimator, Setup
+from isotron.training.arithmetic import choose_arithmetic
 from isotron.training.start import with_shape_of_start
 from isotron.training.system import choose_setup
 
@@ -69,7 +70,7 @@ def forecast(
             )
         else:
             here = hardware.pick_device(config.system.device)
-            kind, precision = here.type, either(config.system.precision, hardware.fastest_precision(here))
+            kind, precision = here.type, choose_arithmetic(config.system, here).precision
             layout = choose_layout(
                 config.system, count, count or torch.cuda.device_count() * (kind == "cuda")
             )

@@ -146,7 +146,7 @@ def training_rows(config: Config, team: "Team") -> list[Row]:
         (
             "system",
             f"{describe(team.device)}; {system.threads} threads, {system.precision}, "
-            f"{'' if system.compile else 'not '}compiled",
+            f"{'own kernels, ' if system.kernels else ''}{'' if system.compile else 'not '}compiled",
         ),
         ("", f"micro-batches of {micro:,}, {passes:,} a step; recompute {system.recompute}"),
         ("saves", _saves(config)),

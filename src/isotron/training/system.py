@@ -13,16 +13,18 @@ from isotron.config import Config, either, settled
 from isotron.config.derive import without_data
 from isotron.config.layout import Layout, check_layout, choose_layout
 from isotron.errors import InputError, IsotronError, notice
+from isotron.kernels import native
 from isotron.model.cost import parameter_counts
-from isotron.model.decoder import DTYPES
+from isotron.model.decoder import dtype_of
 from isotron.model.flex import flex_obstacle
 from isotron.model.grouped import has_kernel
 from isotron.parallel.estimate import GIB, RUNTIME, Estimator, Setup
 from isotron.parallel.world import World
+from isotron.training.arithmetic import choose_arithmetic
 
 # Compiling takes up to a minute and saves about a fifth of each step.
 _SECONDS_THAT_REPAY_COMPILING = 300
-_FLOPS_A_THREAD = {"fp32": 5e10, "bf16": 1.5e11, "fp16": 5e10}
+_FLOPS_A_THREAD = {"fp32": 5e10, "bf16": 1.5e11, "fp16": 5e10, "int16": 1e11}
 _FLOPS_A_GPU = 1e14
 _NO_MEMORY = re.compile("out of memory|can.t allocate memory|not enough memory|ALLOC_FAILED|bad_alloc")
 
@@ -59,12 +61,8 @@ def machine(device: torch.device, layout: Layout) -> str:
 
 def with_system(config: Config, device: torch.device, layout: Layout = Layout(), on_node: int = 1) -> Config:  # noqa: B008
     """Every choice here follows from the config and the kind of hardware, never from a timing."""
-    system, fastest = config.system, hardware.fastest_precision(device)
-    precision = either(system.precision, fastest)
-    if device.type == "cpu" and precision not in ("fp32", fastest):
-        notice(
-            f"system.precision: this CPU has no fast {precision}, so it will be much slower than {fastest}."
-        )
+    system, arithmetic = config.system, choose_arithmetic(config.system, device)
+    precision = arithmetic.precision
     cores = hardware.default_threads() if on_node == 1 else hardware.own_cores(on_node)
     threads, estimator = either(system.threads, cores), Estimator(config, device.type, precision)
     memory = hardware.total_memory(device) / (on_node if device.type == "cpu" else 1)
@@ -73,7 +71,7 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
 
     rate = threads * _FLOPS_A_THREAD[precision] if device.type == "cpu" else _FLOPS_A_GPU
     seconds = settled(config.train.steps) * estimator.device_flops(setup) / rate
-    compiled = either(system.compile, seconds > _SECONDS_THAT_REPAY_COMPILING)
+    compiled = either(system.compile, not arithmetic.kernels and seconds > _SECONDS_THAT_REPAY_COMPILING)
     if compiled and (obstacle := hardware.missing_compiler(device)):
         notice(f"The model is not compiled, which is somewhat slower: {obstacle}.")
         compiled = False
@@ -82,7 +80,7 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
     if bounded and device.type != "cpu" and (obstacle := flex_obstacle(arch, device)):
         notice(f"Attention within documents or windows takes a slower path, of plain products: {obstacle}.")
     widths = arch.hidden_size, arch.moe_intermediate_size // layout.tp
-    if arch.num_experts and device.type == "cuda" and not has_kernel(device, DTYPES[precision], widths):
+    if arch.num_experts and device.type == "cuda" and not has_kernel(device, dtype_of(precision), widths):
         notice(
             "The experts run one by one, which is slower. One kernel for all needs bf16, a Hopper or "
             "Blackwell "
@@ -92,7 +90,7 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
     return config.updated(
         {
             "system.device": device.type,
-            "system.precision": precision,
+            **arithmetic.settings(),
             "system.threads": threads,
             "system.micro_batch_size": setup.micro_batch_size,
             "system.compile": compiled,
@@ -191,8 +189,10 @@ def configured(config: Config) -> Iterator[None]:
     # TF32 keeps 10 bits, as 16-bit products do. Whoever asks for fp32 is owed all 23.
     backend.allow_tf32 = system.device == "cuda" and system.precision != "fp32"
     try:
-        with torch.random.fork_rng(
-            [torch.cuda.current_device()] if system.device == "cuda" else [], device_type="cuda"
+        gpus = [torch.cuda.current_device()] if system.device == "cuda" else []
+        with (
+            torch.random.fork_rng(gpus, device_type="cuda"),
+            native.using(system.kernels is True, system.precision == "int16"),
         ):
             yield
     finally:

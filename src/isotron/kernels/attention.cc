@@ -1,0 +1,225 @@
+// Causal attention in fp32 that never holds more than one block of queries' scores.
+//
+// Scores lie by key, with the block's queries across the lanes, so a softmax needs no sum across a vector.
+// A thread takes one key head of one sequence with all its query heads, so no sum depends on the threads.
+#include "vectors.h"
+
+namespace {
+
+constexpr Index QUERIES = 32, KEYS = 48;  // In one block.
+constexpr Index VECTORS = QUERIES / LANES, TILE = 2 * LANES;
+
+struct Lines {
+    float* data;
+    Index step;
+    float* operator[](Index line) const { return data + line * step; }
+    Lines from(Index line) const { return {data + line * step, step}; }
+};
+
+// out[i][j] (+)= sum over k of left[i * row_step + k * term_step] * right[k][j]
+template <int ROWS>
+__attribute__((noinline)) void tiles(const float* left, Index row_step, Index term_step, Lines right, Lines out,
+                                     Index columns, Index terms, bool adds) {
+    for (Index column = 0; column < columns; column += TILE) {
+        Floats sums[ROWS][2];
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            UNROLLED for (int half = 0; half < 2; half++)
+                sums[row][half] = adds ? load(out[row] + column + half * LANES) : Floats{};
+        const float *a = left, *b = right.data + column;
+        _Pragma("GCC unroll 2") for (Index k = 0; k < terms; k++, a += term_step, b += right.step) {
+            Floats first = load(b), second = load(b + LANES);
+            UNROLLED for (int row = 0; row < ROWS; row++) {
+                sums[row][0] += a[row * row_step] * first;
+                sums[row][1] += a[row * row_step] * second;
+            }
+        }
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            UNROLLED for (int half = 0; half < 2; half++) store(out[row] + column + half * LANES, sums[row][half]);
+    }
+}
+
+// The same for any multiple of 4 rows.
+void multiply(Lines left, bool transposed, Lines right, Lines out, Index rows, Index columns, Index terms, bool adds) {
+    const Index row_step = transposed ? 1 : left.step, term_step = transposed ? left.step : 1;
+    Index row = 0;
+    for (; row < rows / 12 * 12; row += 6)
+        tiles<6>(left.data + row * row_step, row_step, term_step, right, out.from(row), columns, terms, adds);
+    for (; row < rows; row += 4)
+        tiles<4>(left.data + row * row_step, row_step, term_step, right, out.from(row), columns, terms, adds);
+}
+
+// Tensors have a row for each token, in which the heads follow each other.
+struct Problem {
+    const Matrix &q, &k, &v;
+    const int64_t* first_keys;
+    Index length, size;
+    Index key_heads = k.columns / size, group = q.columns / k.columns, value_size = v.columns / key_heads;
+    float scale = 1 / __builtin_sqrtf(size);
+};
+
+// A thread's copies of one key head, and of one block of queries. All are padded with zeros.
+struct Work {
+    const Problem& of;
+    Index top, key_head;  // The sequence's first row.
+    Index padded = rounded_up(of.length, QUERIES), size = rounded_up(of.size, TILE);
+    Index value_size = rounded_up(of.value_size, TILE), widest = larger(size, value_size);
+    float* free = scratch.reserve((4 * padded + 4 * QUERIES) * (widest + 16) + (padded + 2 * widest + 2 * KEYS) * QUERIES);
+    Lines keys = head(of.k, key_head, of.size, 0, padded, 1), values = head(of.v, key_head, of.value_size, 0, padded, 1);
+    Index start = 0, end = 0, earliest = 0, unbounded_from = 0;
+    Floats places[VECTORS] = {}, firsts[VECTORS] = {};
+
+    Lines take(Index count, Index step) { return {(free += count * step) - count * step, step}; }
+    // An odd number of cache lines apart, or a column would crowd into a few of the cache's sets.
+    Lines take_rows(Index count, Index width) { return take(count, rounded_up(width, TILE) | 16); }
+
+    Lines head(const Matrix& x, Index index, Index width, Index first, Index count, float factor) {
+        Lines to = take_rows(count, width);
+        for (Index i = 0; i < count; i++) {
+            const Index given = first + i < of.length ? width : 0;
+            const float* from = x.read(top + first + i, index * width, given, to[i]);
+            for (Index j = 0; j < rounded_up(width, TILE); j += LANES) store(to[i] + j, load(from + j, given - j) * factor);
+        }
+        return to;
+    }
+
+    Lines across(Lines rows, Index width) {
+        Lines to = take(width, QUERIES);
+        for (Index i = 0; i < QUERIES; i += 8)
+            for (Index j = 0; j < width; j++)
+                UNROLLED for (Index row = i; row < i + 8; row++) to[j][row] = rows[row][j];
+        return to;
+    }
+
+    // Calls `visit(query head)` for each block, and takes back the memory that it took.
+    template <class Visit>
+    void by_block(Visit visit) {
+        for (start = 0; start < of.length; start += QUERIES) {
+            end = smaller(start + QUERIES, of.length), earliest = start, unbounded_from = 0;
+            for (Index i = 0; i < QUERIES; i++) {
+                Index place = smaller(start + i, end - 1);
+                Index first = of.first_keys ? larger(0, smaller(place, of.first_keys[top + place])) : 0;
+                places[i / LANES][i % LANES] = place, firsts[i / LANES][i % LANES] = first;
+                earliest = smaller(earliest, first / 4 * 4), unbounded_from = larger(unbounded_from, first);
+            }
+            for (Index index = key_head * of.group; index < (key_head + 1) * of.group; index++) {
+                float* before = free;
+                visit(index);
+                free = before;
+            }
+        }
+    }
+
+    // Calls `visit(first, count)` for each block of the keys that these queries can see.
+    template <class Visit>
+    void by_keys(Visit visit) const {
+        const Index last = rounded_up(end, 4);
+        for (Index first = earliest; first < last; first += KEYS) visit(first, smaller(KEYS, last - first));
+    }
+
+    void score(Lines queries_across, Index first, Index count, Lines scores) const {
+        multiply(keys.from(first), false, queries_across, scores, count, QUERIES, of.size, false);
+        for (Index key = first; key < first + count; key++)
+            for (Index i = 0; i < VECTORS && (key > start || key < unbounded_from); i++) {
+                float* at = scores[key - first] + i * LANES;
+                store(at, (float)key <= places[i] && (float)key >= firsts[i] ? load(at) : filled(-INFINITE));
+            }
+    }
+
+    void write(const Matrix& x, Index index, Index width, Index first, Index last, Lines rows) const {
+        for (Index i = first; i < last; i++) x.write(top + i, index * width, width, rows[i - first]);
+    }
+};
+
+INLINE void scale_row(float* row, Index width, float factor) {
+    for (Index j = 0; j < width; j += LANES) store(row + j, load(row + j) * factor);
+}
+
+template <class Visit>
+void by_key_head(int threads, const Problem& problem, Visit visit) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (Index task = 0; task < problem.q.rows / problem.length * problem.key_heads; task++) {
+        NoSubnormals fast;
+        Work work{problem, task / problem.key_heads * problem.length, task % problem.key_heads};
+        visit(work);
+    }
+}
+
+}  // namespace
+
+// `log_sums` has a column for each query head, and gets the log of each softmax's denominator.
+extern "C" void attention(int threads, const Matrix& q, const Matrix& k, const Matrix& v, const int64_t* first_keys,
+                          const Matrix& out, const Matrix& log_sums, Index length, Index size) {
+    const Problem of{q, k, v, first_keys, length, size};
+    by_key_head(threads, of, [&](Work& work) {
+        work.by_block([&](Index head) {
+            Lines queries = work.across(work.head(q, head, size, work.start, QUERIES, of.scale), size);
+            Lines scores = work.take(work.padded, QUERIES), mixed = work.take_rows(QUERIES, of.value_size);
+            Floats tops[VECTORS], sums[VECTORS] = {};
+            for (Floats& top : tops) top = filled(-INFINITE);
+            work.by_keys([&](Index first, Index count) {
+                work.score(queries, first, count, scores.from(first));
+                for (Index key = first; key < first + count; key++)
+                    UNROLLED for (Index i = 0; i < VECTORS; i++) tops[i] = maximum(tops[i], load(scores[key] + i * LANES));
+            });
+            work.by_keys([&](Index first, Index count) {
+                for (Index key = first; key < first + count; key++)
+                    UNROLLED for (Index i = 0; i < VECTORS; i++) {
+                        Floats weight = exponential(load(scores[key] + i * LANES) - tops[i]);
+                        sums[i] += weight;
+                        store(scores[key] + i * LANES, weight);
+                    }
+                multiply(scores.from(first), true, work.values.from(first), mixed, QUERIES, work.value_size, count,
+                         first > work.earliest);
+            });
+            for (Index i = 0; i < work.end - work.start; i++) {
+                const float sum = sums[i / LANES][i % LANES];
+                scale_row(mixed[i], work.value_size, 1 / sum);
+                *log_sums.at(work.top + work.start + i, head) = tops[i / LANES][i % LANES] + __builtin_logf(sum);
+            }
+            work.write(out, head, of.value_size, work.start, work.end, mixed);
+        });
+    });
+}
+
+extern "C" void attention_backward(int threads, const Matrix& grad, const Matrix& q, const Matrix& k, const Matrix& v,
+                                   const int64_t* first_keys, const Matrix& out, const Matrix& log_sums,
+                                   const Matrix& grad_q, const Matrix& grad_k, const Matrix& grad_v, Index length,
+                                   Index size) {
+    const Problem of{q, k, v, first_keys, length, size};
+    by_key_head(threads, of, [&](Work& work) {
+        Lines grad_keys = work.take_rows(work.padded, size), grad_values = work.take_rows(work.padded, of.value_size);
+        memset(grad_keys.data, 0, 4 * (work.free - grad_keys.data));
+        work.by_block([&](Index head) {
+            Lines queries = work.head(q, head, size, work.start, QUERIES, of.scale);
+            Lines grads = work.head(grad, head, of.value_size, work.start, QUERIES, 1);
+            Lines results = work.head(out, head, of.value_size, work.start, QUERIES, 1);
+            Lines queries_across = work.across(queries, size), grads_across = work.across(grads, of.value_size);
+            Lines weights = work.take(KEYS, QUERIES), grad_scores = work.take(KEYS, QUERIES);
+            Lines grad_queries = work.take_rows(QUERIES, size);
+            Floats logs[VECTORS], means[VECTORS];
+            for (Index i = 0; i < QUERIES; i++) {
+                const bool is_real = work.start + i < work.end;
+                logs[i / LANES][i % LANES] = is_real ? *log_sums.at(work.top + work.start + i, head) : 0;
+                means[i / LANES][i % LANES] = dot(grads[i], results[i], work.value_size);
+            }
+            work.by_keys([&](Index first, Index count) {
+                work.score(queries_across, first, count, weights);
+                multiply(work.values.from(first), false, grads_across, grad_scores, count, QUERIES, of.value_size, false);
+                for (Index key = 0; key < count; key++)
+                    UNROLLED for (Index i = 0; i < VECTORS; i++) {
+                        Floats weight = exponential(load(weights[key] + i * LANES) - logs[i]);
+                        store(weights[key] + i * LANES, weight);
+                        store(grad_scores[key] + i * LANES, weight * (load(grad_scores[key] + i * LANES) - means[i]));
+                    }
+                multiply(weights, false, grads, grad_values.from(first), count, work.value_size, QUERIES, true);
+                multiply(grad_scores, false, queries, grad_keys.from(first), count, work.size, QUERIES, true);
+                multiply(grad_scores, true, work.keys.from(first), grad_queries, QUERIES, work.size, count,
+                         first > work.earliest);
+            });
+            for (Index i = 0; i < QUERIES; i++) scale_row(grad_queries[i], work.size, of.scale);
+            work.write(grad_q, head, size, work.start, work.end, grad_queries);
+        });
+        work.write(grad_k, work.key_head, size, 0, length, grad_keys);
+        work.write(grad_v, work.key_head, of.value_size, 0, length, grad_values);
+    });
+}

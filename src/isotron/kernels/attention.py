@@ -1,0 +1,76 @@
+"""Causal attention whose memory grows with the length, and not with its square. `attention.cc` says how."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotron.kernels import native
+from isotron.kernels.native import as_rows, call
+from isotron.kernels.operators import register
+
+
+def accepts(k: Tensor, dropout: float) -> bool:
+    """A thread takes a whole key head, so with few of them most threads would have nothing to do."""
+    return native.accepts(k) and not dropout and 2 * k.shape[0] * k.shape[2] >= native.in_use.threads
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None) -> Tensor:
+    """q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's size may be its own.
+
+    first_keys: (batch, length), the earliest key that each query may see; None is the row's start.
+    """
+    return _Attention.apply(q, k, v, first_keys)
+
+
+def _by_token(*tensors: Tensor) -> list[Tensor]:
+    return [as_rows(x, x.shape[2] * x.shape[3]) for x in tensors]
+
+
+def _bounds(first_keys: Tensor | None, q: Tensor) -> Tensor | int:
+    """0 goes as a null pointer."""
+    return 0 if first_keys is None else first_keys.long().expand(q.shape[:2]).contiguous()
+
+
+def _room(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _ = q.shape
+    log_sums = q.new_empty(batch * length, heads, dtype=torch.float32)
+    return q.new_empty(batch, length, heads, v.shape[3]), log_sums
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None) -> tuple[Tensor, Tensor]:
+    batch, length, heads, size = q.shape
+    assert k.shape == (batch, length, v.shape[2], size) and v.shape[:2] == (batch, length)
+    assert heads % k.shape[2] == 0
+    out, log_sums = _room(q, k, v, first_keys)
+    call("attention", *_by_token(q, k, v), _bounds(first_keys, q), *_by_token(out), log_sums, length, size)
+    return out, log_sums
+
+
+def _gradient_room(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None, out: Tensor, log_sums: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    grads = _gradient_room(grad, q, k, v)
+    inputs = *_by_token(grad, q, k, v), _bounds(first_keys, q), *_by_token(out), log_sums
+    call("attention_backward", *inputs, *_by_token(*grads), q.shape[1], q.shape[3])
+    return grads
+
+
+register("isotron::causal_attention", _forward, _room)
+register("isotron::causal_attention_backward", _backward, _gradient_room)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None) -> Tensor:
+        out, log_sums = torch.ops.isotron.causal_attention(q, k, v, first_keys)
+        ctx.save_for_backward(q, k, v, first_keys, out, log_sums)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *torch.ops.isotron.causal_attention_backward(grad, *ctx.saved_tensors), None

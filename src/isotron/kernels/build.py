@@ -1,0 +1,107 @@
+"""Compiles the kernels for this CPU, once. It takes seconds, since they include none of torch's headers."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+from isotron.errors import log
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-O2", "-std=c++17", "-fopenmp", "-fPIC", "-fno-math-errno", "-fno-strict-aliasing")
+_FOR_THIS_CPU = ("-march=native",)
+
+
+class BuildError(Exception):
+    pass
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+        return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+    return frozenset()
+
+
+def suits_this_cpu() -> bool:
+    return sys.platform == "linux" and platform.machine() == "x86_64" and {"avx2", "fma"} <= cpu_flags()
+
+
+def integers_are_faster() -> bool:
+    """AVX-512 multiplies fp32 as fast as 16-bit integers, unless it has VNNI."""
+    return "avx512f" not in cpu_flags() or "avx512_vnni" in cpu_flags()
+
+
+@cache
+def obstacle() -> str | None:
+    """Why there are no kernels here, if there are none. It builds them to find out."""
+    if not suits_this_cpu():
+        return "they need Linux and an x86 CPU with AVX2"
+    try:
+        library()
+    except (BuildError, OSError) as error:
+        return str(error)
+    return None
+
+
+@cache
+def library() -> ctypes.CDLL:
+    return load(_FOR_THIS_CPU)
+
+
+def load(target: tuple[str, ...]) -> ctypes.CDLL:
+    """From the cache, or else built. `target` has the compiler's flags for an instruction set."""
+    sources = sorted([*_SOURCES.glob("*.cc"), *_SOURCES.glob("*.h")])
+    facts = [*_FLAGS, *target, *sorted(cpu_flags()), *platform.libc_ver()]
+    digest = hashlib.sha256(b"\0".join([*map(str.encode, facts), *map(Path.read_bytes, sources)]))
+    try:
+        path = _cache_folder() / f"{digest.hexdigest()[:24]}.so"
+        with suppress(OSError):
+            return ctypes.CDLL(str(path))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            with suppress(OSError):  # Another rank may have built it meanwhile.
+                return ctypes.CDLL(str(path))
+            return _build(path, target)
+    except (OSError, RuntimeError):  # No home folder, or one that is read-only or runs no programs.
+        with tempfile.TemporaryDirectory() as folder:
+            return _build(Path(folder) / "kernels.so", target)
+
+
+def _cache_folder() -> Path:
+    """Beside the other code that is built for torch."""
+    if named := os.environ.get("TORCH_EXTENSIONS_DIR"):
+        return Path(named).absolute() / "isotron"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_extensions" / "isotron"
+
+
+def _build(path: Path, target: tuple[str, ...]) -> ctypes.CDLL:
+    name = os.environ.get("CXX") or "g++"
+    if not (compiler := shutil.which(name)):
+        raise BuildError(f"the compiler {name} is not installed")
+
+    def run(*arguments: str | Path) -> None:
+        done = subprocess.run([compiler, *_FLAGS, *target, *arguments], capture_output=True, check=False)
+        if done.returncode:
+            lines = done.stderr.decode(errors="replace").splitlines() or ["it gave no reason"]
+            raise BuildError(f"{name} failed: {next((line for line in lines if 'error' in line), lines[0])}")
+
+    log.info("Building the CPU kernels")
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, ThreadPoolExecutor() as pool:
+        objects = {source: Path(folder) / f"{source.stem}.o" for source in _SOURCES.glob("*.cc")}
+        list(pool.map(lambda source: run("-c", source, "-o", objects[source]), objects))
+        run("-shared", *objects.values(), "-o", built := Path(folder) / path.name)
+        with built.open("rb") as file:  # A library that a crash has cut short would kill whoever loads it.
+            os.fsync(file.fileno())
+        built.replace(path)
+    return ctypes.CDLL(str(path))

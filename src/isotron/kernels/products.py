@@ -1,0 +1,77 @@
+"""Matrix products, which the precision int16 takes in 16-bit integers. `product.cc` says how."""
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from isotron.kernels.native import call, fields, in_use
+from isotron.kernels.operators import register
+
+_SHORTEST_SIDE = 48  # Below it, the conversion costs more than the integers save.
+
+
+def in_integers(like: Tensor, *sides: int) -> bool:
+    return in_use.integers and like.is_cpu and like.dtype == torch.float32 and min(sides) >= _SHORTEST_SIDE
+
+
+def integer_products(
+    triples: Iterable[tuple[Tensor, Tensor, Tensor]], alpha: float = 1.0, beta: float = 0.0
+) -> None:
+    """For each (left, right, out), out = beta * out + alpha * left @ right. None may be empty."""
+    kept, described = [], list[int]()
+    for left, right, out in triples:
+        assert left.shape[1] == len(right) > 0 and out.shape == (len(left), right.shape[1]) and out.numel()
+        assert left.dtype == right.dtype == out.dtype == torch.float32 and out.stride(1) == 1
+        kept += [x if 1 in x.stride() else x.contiguous() for x in (left, right)]
+        described += [*fields(kept[-2]), *fields(kept[-1]), *fields(out)]
+    matrices = (ctypes.c_int64 * len(described))(*described)
+    call("products", matrices, len(kept) // 2, float(alpha), float(beta))
+
+
+def multiply(
+    left: Tensor, right: Tensor, out: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
+) -> Tensor:
+    """beta * out + alpha * left @ right, in `out`, for matrices or stacks of them. It has no gradient."""
+    if out is None:
+        out = left.new_empty(*left.shape[:-1], right.shape[-1])
+    if not in_integers(left, *left.shape[-2:], right.shape[-1]):
+        return (out.addmm_ if out.ndim == 2 else out.baddbmm_)(left, right, beta=beta, alpha=alpha)
+    triples = [(left, right, out)] if out.ndim == 2 else zip(left, right, out, strict=True)
+    integer_products(triples, alpha, beta)
+    return out
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not in_integers(x, x.numel() // x.shape[-1], *weight.shape):
+        return F.linear(x, weight, bias)
+    y = _Linear.apply(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias
+
+
+def _room(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1])
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    integer_products([(left, right, out := _room(left, right))])
+    return out
+
+
+register("isotron::product", _product, _room)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return torch.ops.isotron.product(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), product = ctx.saved_tensors, torch.ops.isotron.product
+        for_x, for_weight = ctx.needs_input_grad
+        return product(grad, weight) if for_x else None, product(grad.T, x) if for_weight else None

@@ -1,0 +1,98 @@
+"""RMSNorm, rotary positions, SwiGLU and the loss's softmax, each in one pass. `rows.cc` has the
+arithmetic."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotron.kernels import native
+from isotron.kernels.native import as_rows, call
+
+_ROWS_IN_A_SUM = 32
+
+
+def accepts(x: Tensor) -> bool:
+    """The compiler fuses these with their neighbours, so it gets torch's operators."""
+    return not torch.compiler.is_compiling() and native.accepts(x)
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    return _NormAndTurn.apply(x, gain, None, None, eps, x.shape[-1], dtype)
+
+
+def place_heads(x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+    """x: (batch, length, heads, size); cos, sin: (batch or 1, length, 1, size / 2).
+
+    Each head is normalised if there is a gain, and then turned in halves.
+    """
+    batch, length, heads, size = x.shape
+    assert cos.shape == sin.shape and cos.shape[1:] == (length, 1, size / 2) and len(cos) in (1, batch)
+    angles = (as_rows(part.float(), size // 2) for part in (cos, sin))
+    return _NormAndTurn.apply(x, gain, *angles, eps, heads * size, x.dtype)
+
+
+class _NormAndTurn(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gain: Tensor | None,
+        cos: Tensor | None,
+        sin: Tensor | None,
+        eps: float,
+        width: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        rows, out = as_rows(x, width), x.new_empty(x.shape, dtype=dtype)
+        if gain is not None:
+            assert gain.shape == x.shape[-1:] and gain.dtype == torch.float32
+            gain = as_rows(gain, len(gain))
+        ctx.settings = x.shape[-1], float(eps)
+        call("norm_and_turn", rows, gain, cos, sin, out.view(-1, width), *ctx.settings)
+        ctx.save_for_backward(None if gain is None else rows, gain, cos, sin)
+        ctx.width, ctx.dtype = width, x.dtype
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, gain, cos, sin = ctx.saved_tensors
+        grads, grad_x = as_rows(grad, ctx.width), grad.new_empty(grad.shape, dtype=ctx.dtype)
+        sums = grad.new_zeros(-(-len(grads) // _ROWS_IN_A_SUM), grad.shape[-1], dtype=torch.float32)
+        inputs = grads, grads if rows is None else rows, gain, cos, sin
+        call("norm_and_turn_backward", *inputs, grad_x.view(grads.shape), sums, *ctx.settings)
+        return grad_x, None if gain is None else sums.sum(0), None, None, None, None, None
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    assert gate.shape == up.shape
+    return _SwiGLU.apply(gate, up)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        width, out = gate.shape[-1], gate.new_empty(gate.shape)
+        gate, up = as_rows(gate, width), as_rows(up, width)
+        call("swiglu", gate, up, out.view(-1, width))
+        ctx.save_for_backward(gate, up)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grad_gate, grad_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
+        call("swiglu_backward", as_rows(grad, gate.shape[1]), gate, up, grad_gate, grad_up)
+        return grad_gate.view(grad.shape), grad_up.view(grad.shape)
+
+
+def log_probabilities(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+    """logits: (tokens, vocabulary). The targets, the weights and the result are (tokens, 1).
+
+    With weights, each row of logits is overwritten with its softmax times its weight.
+    """
+    assert logits.stride(1) == 1 and targets.shape == (len(logits), 1) and targets.dtype == torch.int64
+    assert weights is None or (weights.shape == targets.shape and weights.dtype == torch.float32)
+    chosen = logits.new_empty(targets.shape, dtype=torch.float32)
+    call("softmax", logits, targets.clamp(0, logits.shape[1] - 1), weights, chosen)
+    return chosen

@@ -1,0 +1,141 @@
+// What the kernels share: vectors as wide as the CPU's, and a view of a tensor.
+#pragma once
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512BW__) && !defined(LANES)
+#define LANES 16
+#elif !defined(LANES)
+#define LANES 8
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef int64_t Index;
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+constexpr float INFINITE = __builtin_inff();
+// Adding it rounds a float to an integer, and leaves that integer in the sum's low bits.
+constexpr float ROUNDER = 3 << 22;
+
+INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
+INLINE Index larger(Index a, Index b) { return a > b ? a : b; }
+INLINE Index pieces(Index total, Index size) { return (total + size - 1) / size; }
+INLINE Index rounded_up(Index total, Index size) { return pieces(total, size) * size; }
+
+// Lanes past `count` read as zero, and are not written.
+template <class Vector = Floats, class Element>
+INLINE Vector load(const Element* from, Index count = LANES) {
+    Vector vector = {};
+    if (count >= LANES) memcpy(&vector, from, sizeof vector);
+    else if (count > 0) memcpy(&vector, from, count * sizeof(Element));
+    return vector;
+}
+
+template <class Vector, class Element>
+INLINE void store(Element* to, Vector vector, Index count = LANES) {
+    if (count >= LANES) memcpy(to, &vector, sizeof vector);
+    else if (count > 0) memcpy(to, &vector, count * sizeof(Element));
+}
+
+// Calls `visit(start, count)` for each vector of an array. The count is a constant in all but the last.
+template <class Visit>
+INLINE void by_vector(Index length, Visit visit) {
+    Index start = 0;
+    for (; start + LANES <= length; start += LANES) visit(start, LANES);
+    if (start < length) visit(start, length - start);
+}
+#define EACH_VECTOR(i, count) [&](Index i, Index count) __attribute__((always_inline))
+
+INLINE Floats filled(float value) { return value - Floats{}; }
+INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+INLINE float total(Floats x) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2) {
+        Words partners;
+        UNROLLED for (int lane = 0; lane < LANES; lane++) partners[lane] = lane ^ half;
+        x += __builtin_shuffle(x, partners);
+    }
+    return x[0];
+}
+
+INLINE float dot(const float* a, const float* b, Index length) {
+    Floats even = {}, odd = {};
+    by_vector(length, EACH_VECTOR(i, n) {
+        Floats sum = even + load(a + i, n) * load(b + i, n);
+        even = odd, odd = sum;
+    });
+    return total(even + odd);
+}
+
+// e^x for x up to 88, as 2^n times a Taylor series in the rest. Below -87 it is 0.
+INLINE Floats exponential(Floats x) {
+    Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+    Floats rest = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, of which the first is exact.
+    Floats series = rest * (1.f / 720) + 1.f / 120;
+    series = (((series * rest + 1.f / 24) * rest + 1.f / 6) * rest + 0.5f) * rest;
+    series = (series + 1) * rest + 1;
+    return x < -87 ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+// A tensor of two dimensions, in fp32 or bf16. A missing one has no data. `native.py` has the same fields.
+struct Matrix {
+    void* data;
+    Index rows, columns, row_step, column_step, is_bf16;
+
+    float* at(Index row, Index column = 0) const { return (float*)data + row * row_step + column * column_step; }
+    Matrix transposed() const { return {data, columns, rows, column_step, row_step, is_bf16}; }
+
+    // A part of a row in fp32: where it lies, or else converted into `room`.
+    const float* read(Index row, Index column, Index length, float* room) const {
+        if (!is_bf16) return at(row, column);
+        const uint16_t* from = (uint16_t*)data + row * row_step + column;
+        by_vector(length, EACH_VECTOR(i, n) {
+            store(room + i, __builtin_convertvector(load<Halves>(from + i, n), Words) << 16, n);
+        });
+        return room;
+    }
+
+    // Where to compute a part of a row, so that `write` has least to do.
+    float* place(Index row, Index column, float* room) const { return is_bf16 ? room : at(row, column); }
+
+    void write(Index row, Index column, Index length, const float* values) const {
+        if (!is_bf16) {
+            if (values != at(row, column)) memcpy(at(row, column), values, 4 * length);
+            return;
+        }
+        uint16_t* to = (uint16_t*)data + row * row_step + column;
+        by_vector(length, EACH_VECTOR(i, n) {
+            Floats x = load(values + i, n);
+            Words nearest_even = ((Words)x + 0x7fff + ((Words)x >> 16 & 1)) >> 16;
+            store(to + i, __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0, Halves), n);
+        });
+    }
+};
+
+// While it lives, this thread takes subnormal numbers for zero. Some CPUs need a hundred cycles for each.
+struct NoSubnormals {
+    unsigned before = __builtin_ia32_stmxcsr();
+    NoSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~NoSubnormals() { __builtin_ia32_ldmxcsr(before); }
+};
+
+// Scratch memory that a thread keeps from call to call.
+struct Scratch {
+    float* data = nullptr;
+    Index size = 0;
+    ~Scratch() { free(data); }
+
+    float* reserve(Index floats) {
+        if (floats > size) {
+            free(data);
+            data = (float*)aligned_alloc(64, 4 * (size = rounded_up(floats, 16)));
+            if (!data) abort();
+        }
+        return data;
+    }
+};
+static thread_local Scratch scratch;

@@ -1,0 +1,41 @@
+"""The precision and the kernels that a run computes with, on the hardware at hand."""
+
+from typing import NamedTuple
+
+import torch
+
+from isotron import hardware
+from isotron.config import either
+from isotron.config.schema import SystemConfig
+from isotron.errors import notice
+from isotron.kernels import build
+
+
+class Arithmetic(NamedTuple):
+    precision: str
+    kernels: bool
+
+    def settings(self) -> dict[str, str | bool]:
+        return {"system.precision": self.precision, "system.kernels": self.kernels}
+
+
+def choose_arithmetic(system: SystemConfig, device: torch.device) -> Arithmetic:
+    """What is asked for and cannot be had gives way to the nearest, so that one config runs anywhere."""
+    obstacle = "they are for CPUs" if device.type != "cpu" else None
+    obstacle = obstacle or ("system.kernels is off" if system.kernels is False else build.obstacle())
+    expected = either(system.kernels, device.type == "cpu" and build.suits_this_cpu())
+    if obstacle and expected:
+        slower = ", which is slower" if device.type == "cpu" else ""
+        notice(f"isotron's CPU kernels are not used{slower}: {obstacle}.")
+    fastest: str = hardware.fastest_precision(device)
+    if fastest == "fp32" and not obstacle and build.integers_are_faster():
+        fastest = "int16"
+    precision = either(system.precision, fastest)
+    if precision == "int16" and obstacle:
+        notice("system.precision: int16 needs isotron's CPU kernels, so the products are in fp32.")
+        precision = "fp32"
+    if device.type == "cpu" and precision not in ("fp32", "int16", fastest):
+        notice(
+            f"system.precision: this CPU has no fast {precision}, so it will be much slower than {fastest}."
+        )
+    return Arithmetic(precision, not obstacle)

@@ -1,0 +1,214 @@
+"""Each kernel against torch in fp64, with the vectors of this CPU and with AVX-512's wider ones."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from isotron.kernels import attention, build, native, products, rows
+from tests.support import decoder, gradients, relative_error
+
+pytestmark = pytest.mark.skipif(not build.suits_this_cpu(), reason="the kernels need x86 Linux with AVX2")
+LIMITS = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
+"""Relative errors. One rounding to bf16 is up to 2^-8."""
+each_dtype = pytest.mark.parametrize("dtype", LIMITS)
+
+
+@pytest.fixture(scope="module", params=["native", "wide"], autouse=True)
+def _kernels(request):
+    library = build.library() if request.param == "native" else build.load(("-march=haswell", "-DLANES=16"))
+    with pytest.MonkeyPatch.context() as patch, native.using(True, integers=True):
+        patch.setattr(build, "library", lambda: library)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def assert_agree(ours, exact, inputs, limit):
+    """In their results and in their gradients."""
+    doubles = [x.detach().double().requires_grad_() for x in inputs]
+    found, expected = ours(*(x.requires_grad_() for x in inputs)), exact(*doubles)
+    grad = torch.randn_like(found)
+    pairs = zip(
+        (found, *torch.autograd.grad(found, inputs, grad)),
+        (expected, *torch.autograd.grad(expected, doubles, grad.double())),
+        strict=True,
+    )
+    for one, other in pairs:
+        assert one.shape == other.shape
+        assert (one - other).norm() <= limit * other.norm().clamp(min=1)
+
+
+def integer_product(left, right, alpha=1, beta=0, out=None):
+    out = torch.full((len(left), right.shape[1]), torch.nan) if out is None else out.clone()
+    products.integer_products([(left, right, out)], alpha, beta)
+    return out
+
+
+def laid_out(layout, *shape):
+    height, width = shape
+    wider = torch.randn(2 * height, 2 * width + 3)
+    return {
+        "rows": torch.randn(shape),
+        "columns": torch.randn(width, height).T,
+        "slice": wider[:height, 3 : width + 3],
+        "strided": wider[::2, 3::2],
+        "repeated": wider[:1, :width].expand(shape),
+    }[layout]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.tuples(st.integers(1, 210), st.integers(1, 1100), st.integers(1, 300)),
+    st.tuples(*[st.sampled_from(["rows", "columns", "slice", "strided", "repeated"])] * 2),
+    st.sampled_from([(1, 0), (-0.5, 1), (2, 0.25)]),
+)
+def test_an_integer_product_is_near_the_exact_one_for_any_shape_and_layout(sides, layouts, factors):
+    left, right = laid_out(layouts[0], *sides[:2]), laid_out(layouts[1], *sides[1:])
+    (alpha, beta), before = factors, torch.randn(sides[0], sides[2])
+    found = integer_product(left, right, alpha, beta, before if beta else None)
+    error = found - (alpha * left.double() @ right.double() + beta * before)
+    assert (error.abs() <= 1e-6 + 1e-4 * abs(alpha) * left.norm(dim=1)[:, None] * right.norm(dim=0)).all()
+
+
+@pytest.mark.parametrize("sides", [(2400, 1100, 20), (20, 1100, 2400), (2400, 20, 2400)])
+def test_large_integer_products_beat_bf16_fivefold_and_do_not_depend_on_the_threads(sides):
+    left, right, threads = torch.randn(sides[:2]), torch.randn(sides[1:]), torch.get_num_threads()
+    try:
+        results = [torch.set_num_threads(count) or integer_product(left, right) for count in (1, 3)]
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)
+    rounded = left.bfloat16().float() @ right.bfloat16().float()
+    assert 5 * relative_error(results[0], left @ right) < relative_error(rounded, left @ right)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1, 1e15])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_no_values_overflow_an_integer_product(size, transposed):
+    left = size * torch.stack([torch.ones(512), -torch.ones(512), torch.eye(512)[7], torch.zeros(512)])
+    left = left.T.contiguous().T if transposed else left
+    torch.testing.assert_close(integer_product(left, left.T), left @ left.T, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_a_value_that_is_not_finite_reaches_its_own_row_alone(bad, layout):
+    left = laid_out(layout, 20, 70)
+    left[5, 66] = bad
+    finite = integer_product(left, torch.randn(70, 30)).isfinite()
+    assert not finite[5].any()
+    assert finite.sum() == 19 * 30
+
+
+def test_a_stack_of_products_is_each_of_them():
+    left, right = torch.randn(9, 50, 64), torch.randn(9, 60, 64).mT
+    expected = torch.stack([integer_product(*pair) for pair in zip(left, right, strict=True)])
+    assert torch.equal(products.multiply(left, right), expected)
+
+
+def test_a_linear_layer_in_integers_has_its_gradients():
+    inputs = torch.randn(2, 40, 64), torch.randn(50, 64), torch.randn(50)
+    assert_agree(products.linear, F.linear, inputs, 3e-4)
+    assert not torch.equal(products.linear(*inputs), F.linear(*inputs))
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [5, 64, 100])
+def test_the_norm_is_rms_norm(width, dtype):
+    assert_agree(
+        lambda x, gain: rows.rms_norm(x, gain, 0.1, dtype),
+        lambda x, gain: F.rms_norm(x, (width,), gain, 0.1),
+        (torch.randn(3, 70, width), torch.randn(width)),
+        LIMITS[dtype],
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize(("size", "angle_rows", "normed"), [(6, 1, True), (64, 3, True), (40, 1, False)])
+def test_heads_are_normalised_and_then_turned(size, angle_rows, normed, dtype):
+    angles = torch.randn(angle_rows, 50, 1, size // 2)
+
+    def exact(x, gain=None):
+        turned = torch.complex(*(F.rms_norm(x, (size,), gain, 0.1) if normed else x).chunk(2, -1))
+        turned = turned * torch.complex(angles.cos(), angles.sin())
+        return torch.cat([turned.real, turned.imag], -1)
+
+    assert_agree(
+        lambda x, gain=None: rows.place_heads(x, gain, 0.1, angles.cos(), angles.sin()),
+        exact,
+        (torch.randn(3, 50, 5, size, dtype=dtype)[:, :, 1:4], torch.randn(size))[: 1 + normed],
+        LIMITS[dtype],
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize("spread", [1, 100])
+def test_swiglu_is_silu_times_the_other(spread, dtype):
+    inputs = spread * torch.randn(300, 37, dtype=dtype), torch.randn(37, 300, dtype=dtype).T
+    assert_agree(rows.swiglu, lambda gate, up: F.silu(gate) * up, inputs, LIMITS[dtype])
+
+
+@each_dtype
+@pytest.mark.parametrize(("width", "spread"), [(3, 1), (97, 50), (151_936, 2)])
+def test_logits_become_their_weighted_softmax(width, spread, dtype):
+    logits = (spread * torch.randn(9, width) - 200).to(dtype)
+    targets, weights, exact = torch.randint(width, (9, 1)), torch.rand(9, 1), logits.double().log_softmax(1)
+    for arguments in ((), (weights,)):  # The first call must leave the logits as they are.
+        chosen = rows.log_probabilities(logits, targets, *arguments)
+        torch.testing.assert_close(chosen, exact.gather(1, targets).float())
+    assert relative_error(logits.double(), exact.exp() * weights) < LIMITS[dtype]
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_logit_that_is_not_finite_shows_in_the_loss(bad):
+    logits = torch.randn(2, 97)
+    logits[1, 40] = bad
+    chosen = rows.log_probabilities(logits, torch.zeros(2, 1, dtype=torch.int64))
+    assert chosen.isfinite().flatten().tolist() == [True, False]
+
+
+@each_dtype
+@pytest.mark.parametrize("bounded", [False, True])
+@pytest.mark.parametrize(
+    ("length", "heads", "size", "value_size"),
+    [(1, (2, 1), 8, 8), (33, (3, 3), 6, 6), (203, (4, 2), 64, 64), (128, (6, 2), 48, 20)],
+)
+def test_attention_is_torchs(length, heads, size, value_size, bounded, dtype):
+    columns = torch.arange(length)
+    starts = torch.rand(2, length) < 0.02 * bounded
+    first = (columns * starts).cummax(1).values.maximum((columns - 100) * bounded)
+    mask = (columns <= columns[:, None]) & (columns >= first[:, None, :, None])
+
+    def exact(*inputs):
+        by_head = (x.transpose(1, 2) for x in inputs)
+        return F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(1, 2)
+
+    q, k = (2 * torch.randn(2, length, sum(heads), size, dtype=dtype)).split(heads, 2)
+    inputs = q, k, torch.randn(2, length, heads[1], value_size, dtype=dtype)
+    limit = {torch.float32: 1e-5, torch.bfloat16: 1e-2}[dtype]
+    assert_agree(lambda *x: attention.causal_attention(*x, first if bounded else None), exact, inputs, limit)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama", "gpt2", "qwen3_moe", "recurrent"])
+def test_a_whole_model_has_the_gradients_that_torchs_operators_give(family):
+    overrides = [f"model.family={family}", "model.hidden_size=64"]
+    if family == "qwen3_moe":  # Every token takes every expert, so that no rounding flips a choice.
+        overrides += ["model.num_experts=4", "model.num_experts_per_tok=4", "model.moe_intermediate_size=48"]
+    batch = torch.randint(97, (2, 4, 70))
+
+    def found(kernels, integers=False, precision="fp32"):
+        with native.using(kernels, integers):
+            return gradients(decoder(*overrides, precision=precision), *batch, None)
+
+    exact = found(False)
+    assert 0 < relative_error(found(True), exact) < 1e-5
+    in_bf16 = relative_error(found(False, precision="bf16"), exact)
+    assert 1e-5 < relative_error(found(True, integers=True), exact) < in_bf16 / 3
+    assert relative_error(found(True, precision="bf16"), exact) < 1.5 * in_bf16
