@@ -49,6 +49,25 @@ def test_a_fresh_machine_resumes_from_the_url_alone(saving, store, stop_at, url,
     assert [event["kind"] for event in events("run")][-2:] == ["resumed", "finished"]
 
 
+def test_a_remote_and_the_datas_new_place_resume_with_the_stored_settings(saving, stories, stop_at, tmp_path):
+    remote, own = (
+        f"checkpoint.remote=file://{tmp_path}/elsewhere",
+        ["checkpoint.keep_last=all", "optimizer.eps=1e-6"],
+    )
+    train(*saving, *own, "checkpoint.remote=null", "run.dir=calm")
+    stop_at(3, 7)
+    train(*saving, *own, remote)
+    shutil.rmtree("run")
+    moved = [remote, f"data.train={shutil.copy(stories, 'moved.txt')}", "run.dir=new"]
+    assert [cli("train", *moved).code for _ in range(2)] == [75, 0]
+    assert_same_bits("new", "calm")
+    assert set(steps_saved("elsewhere")) >= {2, 4, 6, 8, 10}
+    assert (
+        cli("train", f"{remote}-empty", *moved[1:-1], "system.time_limit=0.001", "eval.sequences=1").code
+        == 75
+    )
+
+
 def test_an_outage_in_the_middle_of_an_upload_is_outlasted_and_the_marker_goes_last(saving, store, caplog):
     def mend():
         while store.refused < 6:

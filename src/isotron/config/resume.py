@@ -24,6 +24,12 @@ def _says_what_is_learned(key: str) -> bool:
     return key == "run.seed" or (key.partition(".")[0] in _LEARNING and key != "model.preset")
 
 
+def names_only_places(config: Config) -> bool:
+    """Whether all that it sets of what is learned is where the data and the starting weights lie."""
+    given = (f"{name}.{key}" for name, section in config for key in section.model_fields_set)
+    return set(filter(_says_what_is_learned, given)) <= {*BY_CONTENT, "model.init_from"}
+
+
 def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
     """Fill what the config leaves open with what the first start derived."""
     values, before = config.flat(), stored.flat()

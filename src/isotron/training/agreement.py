@@ -15,8 +15,8 @@ from isotron.checkpoint.mirror import Mirror, catalogue, insisting
 from isotron.checkpoint.remote import Remote, is_url
 from isotron.config import Config, either, settled
 from isotron.config.layout import Layout, check_layout
-from isotron.config.loading import RUN_CONFIG, from_run_config, is_run_folder, user_path
-from isotron.config.resume import ChangedRunError
+from isotron.config.loading import RUN_CONFIG, from_run_config, is_run_folder, user_path, with_run_dir
+from isotron.config.resume import ChangedRunError, names_only_places
 from isotron.config.validation import validate
 from isotron.errors import InputError
 from isotron.interop.reading import check_weights
@@ -56,13 +56,17 @@ class _Told:
 
 
 def with_stored_config(config: Config) -> Config:
-    """A remote or a parent alone names a run. Its config is then the base for what else is given."""
-    if config.data.timeline():
-        return config
-    if config.checkpoint.branch_from:
-        return _with_branch_config(config, config.checkpoint.branch_from)
-    if config.checkpoint.remote:
-        return _with_remote_config(config, Remote(config.checkpoint.remote))
+    """A remote or a parent alone names a run. Its config is then the base for what else is given.
+
+    So does a remote with the data's new place, which must not bring the default retention with it.
+    """
+    url, parent = config.checkpoint.remote, config.checkpoint.branch_from
+    if not config.data.timeline():
+        if parent:
+            return _with_branch_config(config, parent)
+        return _with_remote_config(config, Remote(url)) if url else config
+    if url and not parent and names_only_places(config):
+        return _with_own_config(with_run_dir(config)) or _with_remote_config(config, Remote(url))
     return config
 
 
@@ -71,17 +75,24 @@ def _with_remote_config(config: Config, remote: Remote) -> Config:
         if text := insisting(partial(remote.read, step, RUN_CONFIG), remote.name):
             place = f"{remote.place(step)}/{RUN_CONFIG}"
             return from_run_config(text.decode(errors="replace"), place, config)
-    raise InputError(f"data.train is not set, and {remote.name} holds no run to resume.")
+    if not config.data.timeline():
+        raise InputError(f"data.train is not set, and {remote.name} holds no run to resume.")
+    return config
 
 
 def _with_branch_config(config: Config, parent: str) -> Config:
     run = re.sub(r"/checkpoints/step_\d+$", "", parent.rstrip("/"))
     usual_folder = f"runs/{Path(run).name}-branch" if is_url(run) else f"{run}-branch"
     config = config.updated({"run.dir": either(config.run.dir, usual_folder)})
+    return _with_own_config(config) or like_the_parent(config)
+
+
+def _with_own_config(config: Config) -> Config | None:
+    """A run with a checkpoint in its folder needs neither its parent nor a remote that works."""
     own = user_path(config.run.dir) / RUN_CONFIG
-    if is_run_folder(own.parent) and Store(own.parent).folders():  # The parent may be gone by now.
+    if is_run_folder(own.parent) and Store(own.parent).folders():
         return from_run_config(own.read_text("utf-8"), str(own), config)
-    return like_the_parent(config)
+    return None
 
 
 def agree(given: Config, world: World, device: torch.device, layout: Layout, stack: ExitStack) -> Agreed:
