@@ -67,6 +67,7 @@ def arrow_batches(file: File, handle: Any) -> tuple[pa.Schema, Iterator[pa.Recor
 
 
 def _columns(schema: pa.Schema) -> dict[str, bool]:
+    """Whether each holds text."""
     kinds = {f.name: f.type.value_type if pa.types.is_dictionary(f.type) else f.type for f in schema}
     return {name: kind in (pa.string(), pa.large_string(), pa.string_view()) for name, kind in kinds.items()}
 

@@ -81,7 +81,8 @@ def prefetched(
 @atexit.register
 def _wait_for_threads() -> None:
     """A thread that is still in native code when Python shuts down can abort the process."""
-    deadline, closers = time.monotonic() + _SECONDS_TO_WAIT_AT_EXIT, _closers.copy()
+    deadline = time.monotonic() + _SECONDS_TO_WAIT_AT_EXIT
+    closers = _closers.copy()
     for close in closers.values():
         close()
     for thread in closers:

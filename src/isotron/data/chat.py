@@ -22,10 +22,11 @@ _MARKER = re.compile(r"<\|\w+\|>")
 
 
 def template_source(settings: TokenizerConfig, own: str | None = None) -> str:
+    """The Jinja text that `tokenizer.chat_template` stands for. `own` is the tokenizer's."""
     name = settings.chat_template
-    if name == "auto" and own:
-        return own
-    return built_in_template(either(name, "chatml")) if name in ("auto", *TEMPLATES) else name
+    if name == "auto":
+        return own or built_in_template("chatml")
+    return built_in_template(name) if name in TEMPLATES else name
 
 
 def built_in_template(name: str) -> str:
@@ -36,13 +37,15 @@ def for_chats(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
     """The tokenizer with the template, its tokens and its stop tokens. Doing it again changes nothing."""
     settings, own = config.tokenizer, tokenizer.chat_template
     source = template_source(settings, own)
-    if settings.chat_template in ("auto", *TEMPLATES) and source != own and tokenizer.start_ids:
-        source = "{{ bos_token }}" + source if "bos_token" in tokenizer.named_tokens else source
+    built_in = settings.chat_template in ("auto", *TEMPLATES) and source != own
+    if built_in and tokenizer.start_ids and "bos_token" in tokenizer.named_tokens:
+        source = "{{ bos_token }}" + source
     if settings.chat_template == "auto" and not own:
         notice(
             "The tokenizer has no chat template, so it gets ChatML. tokenizer.chat_template names another."
         )
-    markers = either(settings.add_tokens, tuple(dict.fromkeys(_MARKER.findall(source) * (source != own))))
+    in_template = _MARKER.findall(source) if source != own else []
+    markers = either(settings.add_tokens, tuple(dict.fromkeys(in_template)))
     if new := [token for token in markers if token not in tokenizer.special_tokens]:
         notice(f"The tokenizer gets the special tokens {some(new, 8)}.")
     values: dict[str, object] = {"tokenizer.add_tokens": markers}
@@ -59,18 +62,24 @@ def for_chats(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
     if source != own:
         kept = {key: value for key, value in tokenizer.settings.items() if key != "chat_template"}
         tokenizer = tokenizer.with_files({TEMPLATE: source, SETTINGS: json.dumps(kept, indent=2)})
+    return config.updated(values), _with_stops(tokenizer, markers)
+
+
+def _with_stops(tokenizer: Tokenizer, markers: Sequence[str]) -> Tokenizer:
+    """Its generation settings stop at the template's end of a turn, and suppress none of its tokens."""
     generation = json.loads(tokenizer.files.get(GENERATION, "{}"))
     generation["eos_token_id"] = list(dict.fromkeys(Chat(tokenizer).stop_ids + tokenizer.stop_ids))
     if suppressed := generation.get("suppress_tokens"):  # An export suppresses its spare rows.
         used = {*generation["eos_token_id"], *(tokenizer.vocabulary[token] for token in markers)}
         generation["suppress_tokens"] = [token for token in suppressed if token not in used] or None
-    return config.updated(values), tokenizer.with_files({GENERATION: json.dumps(generation)})
+    return tokenizer.with_files({GENERATION: json.dumps(generation)})
 
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer, day: date | None = None) -> None:
         assert tokenizer.chat_template
-        self.tokenizer, today = tokenizer, datetime(day.year, day.month, day.day) if day else None
+        self.tokenizer = tokenizer
+        today = datetime(day.year, day.month, day.day) if day else None
         self._render = Renderer(tokenizer.chat_template, tokenizer.named_tokens, today)
         self.spans = Spans(self._render, tokenizer.special_tokens)
         self.stop_ids = [tokenizer.vocabulary[token] for token in self.spans.stops]
@@ -97,8 +106,9 @@ class Chat:
         masks = []
         for encoding, (_, spans) in zip(encodings, rendered, strict=True):
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-            masks.append(mask := np.zeros(len(starts), bool))
+            mask = np.zeros(len(starts), bool)
             for low, high in spans:
                 mask[max(1, ends.searchsorted(low, "right")) : starts.searchsorted(high)] = True
+            masks.append(mask)
         ids = np.concatenate([np.array(encoding.ids, np.uint32) for encoding in encodings])
         return Run(ids, np.cumsum(list(map(len, masks))), np.concatenate(masks))

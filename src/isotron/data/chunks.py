@@ -32,6 +32,7 @@ _OPEN_PARTS = 8
 Address = tuple[int, int, int]
 """The number of a file, of a part in it, and of a chunk in that."""
 _Walk = Iterator[tuple[int, list[Piece], bool, Counter[str]]]
+"""A part's chunks before tokenizing: each one's number, its pieces, whether it is the last, and its tally."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Chunks:
     def get(self, addresses: list[Address]) -> list[Chunk]:
         """First those that no other process is working on, so that processes share the work."""
         found: dict[Address, Chunk] = {}
-        for patience in (0, -1):
+        for patience in (0, -1):  # No wait for a lock, and then any.
             for address in addresses:
                 # A fixed set of locks, since a lock file can never be removed safely.
                 lock = FileLock(self.folder / f"{derive_seed(0, *address) % _LOCKS}.lock")
@@ -94,9 +95,8 @@ class Chunks:
 
     def _walk(self, file: int, part: int) -> _Walk:
         reading = Reading(self.source)
-        phase = (
-            derive_seed(0, "fraction", file, part) / 2**63
-        )  # Or a part with few documents would give none.
+        # Each part has a phase of its own, or `fraction` would keep nothing of parts with few documents.
+        phase = derive_seed(0, "fraction", file, part) / 2**63
         batches = batched(
             pieces([self.parts(file)[part]], reading, self.tokenizer.encode, phase), CHUNK_CHARACTERS
         )
@@ -111,8 +111,7 @@ class Chunks:
 
     def _prune(self) -> None:
         with suppress(FileNotFoundError):  # Another process is pruning too.
-            # With the halves of chunks that killed processes left.
-            for path in sorted(self.folder.glob("*.npz*"), key=lambda path: path.stat().st_mtime_ns)[
-                :-KEPT_CHUNKS
-            ]:
+            # The pattern also finds the halves of chunks that killed processes left.
+            by_age = sorted(self.folder.glob("*.npz*"), key=lambda path: path.stat().st_mtime_ns)
+            for path in by_age[:-KEPT_CHUNKS]:
                 path.unlink()

@@ -25,12 +25,17 @@ def find_column(wanted: str, names: Iterable[str]) -> str | None:
     return wanted if wanted in alike else next(iter(alike), None)
 
 
+def first_column(wanted: Iterable[str], names: Iterable[str]) -> str | None:
+    """The first of the wanted columns that is there."""
+    return next(filter(None, (find_column(name, names) for name in wanted)), None)
+
+
 def evident_shape(columns: dict[str, bool]) -> str | None:
     """One column of text is no chat, whatever its name."""
-    for shape, (needed, _) in SHAPES.items():
-        found = [name for name in (find_column(key, columns) for key in needed) if name]
-        if len(found) == len(needed) and (found[1:] or not columns[found[0]]):
-            return shape
+    for name, shape in SHAPES.items():
+        found = [column for key in shape.needed if (column := find_column(key, columns))]
+        if len(found) == len(shape.needed) and (len(found) > 1 or not columns[found[0]]):
+            return name
     return None
 
 
@@ -59,14 +64,14 @@ class Selection:
         source = self.source
         if named := source.text_key or source.prompt_key:
             return (named,)
-        return (*USUAL_NAMES, *(needed[0] for needed, _ in SHAPES.values()))
+        return (*USUAL_NAMES, *(shape.needed[0] for shape in SHAPES.values()))
 
     def choose(self, columns: dict[str, bool], sampled: bool = False) -> list[str]:
         """columns: whether each holds text, by its name. If they are `sampled`, there may be more."""
         self.offered = columns
         filters = [self._named(name, "where") for name in self.source.where]
         if needed := self._example_columns(columns):
-            own = () if self.source.prompt_key else SHAPES[self.shape or ""][1]
+            own = () if self.source.prompt_key else SHAPES[self.shape or ""].optional
             optional = {key: find_column(key, columns) for key in (*own, *IN_ANY_SHAPE)}
             fields = needed | {key: name or key for key, name in optional.items() if name or sampled}
             first, *rest = fields.values()
@@ -96,23 +101,24 @@ class Selection:
         source = self.source
         if source.prompt_key and source.answer_key:
             self.shape = "completion"
-            prompt, answer = (
-                self._named(source.prompt_key, "prompt_key"),
-                self._named(source.answer_key, "answer_key"),
-            )
-            return {"prompt": prompt, "completion": answer}
-        usual = source.text_key or any(find_column(name, columns) for name in (*USUAL_NAMES, TOKENS))
-        self.shape = source.shape if source.shape != "auto" else None if usual else evident_shape(columns)
-        return (
-            {key: self._named(key, f"the shape {self.shape}") for key in SHAPES[self.shape][0]}
-            if self.shape
-            else {}
-        )
+            return {
+                "prompt": self._named(source.prompt_key, "prompt_key"),
+                "completion": self._named(source.answer_key, "answer_key"),
+            }
+        if source.shape != "auto":
+            self.shape = source.shape
+        elif source.text_key or first_column((*USUAL_NAMES, TOKENS), columns):
+            self.shape = None
+        else:
+            self.shape = evident_shape(columns)
+        if not self.shape:
+            return {}
+        return {key: self._named(key, f"the shape {self.shape}") for key in SHAPES[self.shape].needed}
 
     def _main(self, columns: dict[str, bool], filters: list[str]) -> str:
         if self.source.text_key:
             return self._named(self.source.text_key, "text_key")
-        if usual := next(filter(None, (find_column(name, columns) for name in (*USUAL_NAMES, TOKENS))), None):
+        if usual := first_column((*USUAL_NAMES, TOKENS), columns):
             return usual
         texts = [name for name in columns if columns[name] and name not in filters]
         if len(texts) == 1:

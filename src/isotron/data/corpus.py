@@ -1,6 +1,7 @@
 """Opens all of a config's data: the tokenizer, and each source as tokens or as a stream."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,12 +20,13 @@ from isotron.data.origins import Origin, find_origins
 from isotron.data.packing import example_lengths
 from isotron.data.reading import tally_sentences
 from isotron.data.stream import stream_fingerprint
-from isotron.data.texts import STREAM_SAMPLE_CHARACTERS, sample_texts, tokenized
-from isotron.data.token_files import llmc_flavour, nanogpt_alphabet, open_shard
+from isotron.data.texts import tokenized
+from isotron.data.token_files import llmc_flavour, open_shard
 from isotron.data.token_rows import open_rows
-from isotron.data.tokenizer import Tokenizer, byte_symbols
+from isotron.data.tokenizer import Tokenizer
+from isotron.data.tokenizer_choice import choose_tokenizer, stated_vocabulary
 from isotron.data.tokens import RandomIds, Shard, Survey, Tokens
-from isotron.data.vocabulary import LEARNED, character_tokenizer, fixed_tokenizer, learned_tokenizer
+from isotron.data.vocabulary import BUILT_IN
 from isotron.errors import InputError, collected_notices, notice
 
 _RANDOM_TOKENS = 2**44
@@ -42,9 +44,9 @@ class Opened:
     @property
     def count(self) -> int | None:
         """Tokens, where they have an end that is known."""
-        return (
-            self.content.count if isinstance(self.content, Tokens) and self.origin.kind != "random" else None
-        )
+        if isinstance(self.content, Tokens) and self.origin.kind != "random":
+            return self.content.count
+        return None
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,8 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     train, val = find_origins(config.data)
     origins = [*train.values(), *val]
     _check_length(config, list(train.values()))
-    stated = _stated_vocabulary(origins)
-    tokenizer = tokenizer or _tokenizer(config, list(train.values()), val, stated)
+    stated = stated_vocabulary(origins)
+    tokenizer = tokenizer or choose_tokenizer(config, list(train.values()), val, stated)
     if tokenizer:
         config = with_vocabulary(config, tokenizer.size).updated({"tokenizer.separator": tokenizer.separator})
         if any(origin.kind == "examples" for origin in train.values() or val):
@@ -105,8 +107,8 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
             )
         config = with_vocabulary(config, 1 + max(o.survey.highest for o in every))
         notice(
-            "The vocabulary is taken to end at the highest id, so model.vocab_size is "
-            f"{config.model.vocab_size:,}."
+            "The vocabulary is taken to end at the highest id, "
+            f"so model.vocab_size is {config.model.vocab_size:,}."
         )
     validation, test = ([o for o in held if o.origin.key == key] for key in ("data.val", "data.test"))
     return Corpus(config, tokenizer, opened, validation, test)
@@ -129,8 +131,8 @@ def _for_held_out(origin: Origin, config: Config, tokenizer: Tokenizer | None) -
         chatting = for_chats(config, tokenizer)[1]
     if chatting.size > tokenizer.size:
         raise InputError(
-            f"{origin.key}: {origin.name} holds chats, whose template has tokens that this run on plain text "
-            "never learns. tokenizer.chat_template=instruction needs none."
+            f"{origin.key}: {origin.name} holds chats, whose template has tokens "
+            "that this run on plain text never learns. tokenizer.chat_template=instruction needs none."
         )
     return chatting
 
@@ -146,7 +148,7 @@ def with_absolute_paths(config: Config) -> Config:
 
     data, name = config.data, config.tokenizer.name
     stages = tuple(stage.model_copy(update={"train": absolute(stage.train)}) for stage in data.stages)
-    if name not in (*LEARNED, "bytes", "auto") and user_path(name).exists():
+    if name not in (*BUILT_IN, "auto") and user_path(name).exists():
         name = str(user_path(name).absolute())
     paths = {
         "data.train": absolute(data.train),
@@ -165,88 +167,9 @@ def _check_length(config: Config, origins: list[Origin]) -> None:
     endless = next((origin for origin in origins if origin.kind in ("stream", "random")), None)
     if endless and not (config.train.steps or config.train.tokens):
         raise InputError(
-            f"{endless.key}: the size of {endless.name} is not known in advance, so epochs cannot "
-            "be counted. "
-            "Give the run's length as train.steps or train.tokens."
+            f"{endless.key}: the size of {endless.name} is not known in advance, "
+            "so epochs cannot be counted. Give the run's length as train.steps or train.tokens."
         )
-
-
-def _stated_vocabulary(origins: list[Origin]) -> list[str] | int | None:
-    """What token files say of it: nanoGPT's characters, or a size."""
-    found = []
-    for origin in (origin for origin in origins if origin.kind == "tokens"):
-        flavour = llmc_flavour(origin.files[0])
-        found.append(flavour.vocab_size if flavour else nanogpt_alphabet(origin.files[0], origin.listing))
-    alphabets = [item for item in found if isinstance(item, list)]
-    if any(alphabet != alphabets[0] for alphabet in alphabets):
-        raise InputError("data: the meta.pkl files of two sources give their ids different characters.")
-    return alphabets[0] if alphabets else max((item for item in found if isinstance(item, int)), default=None)
-
-
-def _tokenizer(
-    config: Config, train: list[Origin], val: list[Origin], stated: list[str] | int | None
-) -> Tokenizer | None:
-    settings = config.tokenizer
-    only_bytes = (config.model.vocab_size, settings.separator) == (256, "auto") and settings.name in (
-        "bpe",
-        "bytes",
-    )
-    if only_bytes and any(origin.kind in ("text", "stream") for origin in train):
-        notice("model.vocab_size is 256, which holds only the bytes. The zero byte ends each document.")
-        settings = settings.model_copy(update={"name": "bytes", "separator": byte_symbols()[0]})
-    if settings.name not in LEARNED:
-        fixed = fixed_tokenizer(settings)
-        return fixed if config.model.init_from else fixed.without_additions()
-    if isinstance(stated, list):
-        return character_tokenizer(stated, settings.separator)
-    texts = [origin for origin in train + val if origin.kind in ("text", "stream", "examples")]
-    if not texts:
-        if any(origin.kind != "random" for origin in train) and (settings.name, settings.vocab_size) != (
-            "bpe",
-            "auto",
-        ):
-            notice(
-                "tokenizer.name and tokenizer.vocab_size have no effect, since there is no text "
-                "to learn from."
-            )
-        return None
-    if config.model.init_from:
-        raise InputError(
-            f"tokenizer.name: {config.model.init_from} has no tokenizer.json, and a new tokenizer would "
-            "not match its ids. Name the one that it was trained with."
-        )
-    if ready := next((origin for origin in train + val if origin.kind in ("tokens", "rows")), None):
-        raise InputError(
-            f"tokenizer.name: {ready.name} holds tokens and {texts[0].name} holds text, so a new "
-            f"{settings.name} "
-            "tokenizer would give ids two meanings. Name the tokenizer that made the tokens."
-        )
-    streams = [origin for origin in texts if origin.kind == "stream"]
-    if settings.name == "chars" and streams:
-        raise InputError(
-            "tokenizer.name: chars must see all the text first, which a stream prevents. Use bytes."
-        )
-    if settings.name == "bpe":
-        texts = [origin for origin in texts if origin.is_trained] or texts
-    else:
-        texts += [origin.validation for origin in texts if origin.validation]
-    key: list[object] = [
-        [o.source.reading(), *((f.location, f.size, f.version) for f in o.files)]
-        if o in streams
-        else o.identity
-        for o in texts
-    ]
-    key += [[settings.chat_template]] * any(origin.kind == "examples" for origin in texts)
-    scale = max(1, sum(file.size for origin in streams for file in origin.files) / STREAM_SAMPLE_CHARACTERS)
-    most, as_qwen = config.model.vocab_size, config.model.family == "qwen2"
-    tokenizer = learned_tokenizer(settings, lambda: sample_texts(texts, settings), key, most, scale, as_qwen)
-    if (
-        settings.name == "bpe"
-        and isinstance(settings.vocab_size, int)
-        and tokenizer.size < settings.vocab_size
-    ):
-        notice(f"tokenizer.vocab_size: the text has only enough pairs for {tokenizer.size:,} tokens.")
-    return tokenizer
 
 
 def _open(origin: Origin, config: Config, tokenizer: Tokenizer | None) -> Opened:
@@ -260,24 +183,15 @@ def _open(origin: Origin, config: Config, tokenizer: Tokenizer | None) -> Opened
         assert tokenizer
         chunks = Chunks(origin.files, source, tokenizer)
         return Opened(origin, chunks, Survey(stream_fingerprint(chunks), 0, False))
-    if origin.kind == "text":
+    if origin.kind in ("text", "examples"):
         assert tokenizer
-        shard, tally = tokenized(origin, tokenizer)
-        tokens = Tokens([shard], separator)
-    elif origin.kind == "examples":
-        assert tokenizer
-        shard, tally = tokenized_examples(origin, Chat.of(config, tokenizer))
+        if origin.kind == "text":
+            shard, tally = tokenized(origin, tokenizer)
+        else:
+            shard, tally = tokenized_examples(origin, Chat.of(config, tokenizer))
         tokens = Tokens([shard], separator)
     else:
-        shards, tally = [], {}
-        for file in origin.files:
-            more, counts = (
-                open_rows(file, source)
-                if origin.kind == "rows"
-                else ([open_shard(file, source, origin.listing)], {})
-            )
-            shards += more
-            tally = {kind: tally.get(kind, 0) + counts.get(kind, 0) for kind in tally | counts}
+        shards, tally = _ready_shards(origin)
         tokens = Tokens(shards, separator, source.fraction)
     for sentence in tally_sentences(origin.name, tally).values():
         notice(sentence)
@@ -288,16 +202,27 @@ def _open(origin: Origin, config: Config, tokenizer: Tokenizer | None) -> Opened
         tokens.count = source.kept(tokens.count)
     tokens.vocab_size = vocab_size
     survey = examples_survey(tokens) if origin.kind == "examples" else tokens.survey()
-    if config.data.mask_documents and not (
-        tokens.is_indexed or survey.has_separator or not origin.is_trained
-    ):
+    knows_documents = tokens.is_indexed or survey.has_separator
+    if config.data.mask_documents and origin.is_trained and not knows_documents:
         raise InputError(
-            f"data.mask_documents: {origin.name} does not record where its documents end, and no separator "
-            "occurs in it. "
-            "Name its tokenizer, or give the separator's id as tokenizer.separator."
+            f"data.mask_documents: {origin.name} does not record where its documents end, and no "
+            "separator occurs in it. Name its tokenizer, or give the separator's id as tokenizer.separator."
         )
     own = origin.validation if config.data.val is None else None
     return Opened(origin, tokens, survey, _open(own, config, tokenizer) if own else None)
+
+
+def _ready_shards(origin: Origin) -> tuple[list[Shard], dict[str, int]]:
+    """Of a source that holds tokens already, with the tally of what is left out."""
+    if origin.kind == "tokens":
+        return [open_shard(file, origin.source, origin.listing) for file in origin.files], {}
+    shards: list[Shard] = []
+    tally: Counter[str] = Counter()
+    for file in origin.files:
+        more, counts = open_rows(file, origin.source)
+        shards += more
+        tally.update(counts)
+    return shards, tally
 
 
 def _separator_id(origin: Origin, config: Config) -> int | None:

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from isotron.data.columns import Rows, Selection, find_column
+from isotron.data.columns import Rows, Selection, first_column
 from isotron.data.decoding import text_lines
 from isotron.data.reading import RECORD_LIMIT, Part, Reading, too_large
 from isotron.errors import InputError
@@ -19,13 +19,25 @@ _NOT_TEXT = re.compile(r"[\d\s.,:/+eET%-]*|true|false|null|nan", re.IGNORECASE)
 _SENTENCE = re.compile(r"(\S+\s+){5}|.*\s.*[.!?]$", re.DOTALL)
 
 
+class _Merit(NamedTuple):
+    """How well a dialect reads a table. The earlier fields count for more."""
+
+    has_known_column: bool
+    is_table: bool
+    """Any text reads as one even column, so several columns count for more, even with some broken rows."""
+    even_share: float
+    """Of the rows, those that are as wide as the header."""
+    width: int
+    table_rows: int
+
+
 @dataclass(frozen=True)
 class _Layout:
     dialect: dict[str, Any]
     rows: list[list[str]]
     header: int
     """Its index among the rows that are not blank."""
-    merit: tuple[bool, bool, float, int, int]
+    merit: _Merit
 
 
 def read_csv(part: Part, reading: Reading, selection: Selection) -> Rows:
@@ -45,7 +57,7 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Rows:
     wanted = selection.telling_names
     layout = max((_layout(sample, dialect, wanted) for dialect in dialects), key=lambda layout: layout.merit)
     header, *body = layout.rows[layout.header :] or [[]]
-    if not layout.merit[0] and any(map(_SENTENCE.match, header)):
+    if not layout.merit.has_known_column and any(map(_SENTENCE.match, header)):
         raise InputError(f"{part.file} seems to have no header. Add a first line that names its columns.")
     cells = {name: [row[index] for row in body if index < len(row)] for index, name in enumerate(header)}
     names = selection.choose({name: not all(map(_NOT_TEXT.fullmatch, cells[name])) for name in cells})
@@ -82,7 +94,7 @@ def _rows(lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, 
 
 def _names_a_column(row: list[str], wanted: tuple[str, ...], later: list[list[str]] | None) -> bool:
     """Below the first row, `text` may be only a cell's value: beside numbers or prose, or one of many."""
-    name = next(filter(None, (find_column(name, row) for name in wanted)), None)
+    name = first_column(wanted, row)
     if name is None or later is None:
         return name is not None
     column = row.index(name)
@@ -105,7 +117,6 @@ def _layout(sample: list[str], dialect: dict[str, Any], wanted: tuple[str, ...])
     header = next(chain((index for index in named if index in full), named, full), 0)
     width = len(rows[header]) if rows else 0
     even = sum(len(row) == width for row in rows[header:]) / max(1, len(rows) - header)
-    # Any text reads as one even column, so several columns count for more, even with some broken rows.
-    return _Layout(
-        dialect, rows, header, (bool(named), width > 1 and even > 0.5, even, width, len(rows) * (width > 1))
-    )
+    is_wide = width > 1
+    merit = _Merit(bool(named), is_wide and even > 0.5, even, width, len(rows) if is_wide else 0)
+    return _Layout(dialect, rows, header, merit)

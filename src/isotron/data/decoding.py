@@ -89,10 +89,8 @@ def _decoded(part: Part, reading: Reading) -> Iterator[str]:
     for block in _byte_blocks(part.file, reading.open(part), _BLOCK_BYTES):
         if decoder is None:
             encoding = reading.source.encoding or marked_encoding(block)
-            decoder, guessing = (
-                codecs.getincrementaldecoder(encoding or "utf-8")("surrogateescape"),
-                not encoding,
-            )
+            decoder = codecs.getincrementaldecoder(encoding or "utf-8")("surrogateescape")
+            guessing = not encoding
         try:
             text = decoder.decode(block)
         except UnicodeError as error:
@@ -113,15 +111,19 @@ def _decoded(part: Part, reading: Reading) -> Iterator[str]:
                 text = decoder.decode(block)
         yield text
     if decoder and (rest := decoder.getstate()[0]):
-        reading.tally["cp1252" if guessing and len(rest) == 1 else "cut character"] += 1
-        yield rest.decode("cp1252") if guessing and len(rest) == 1 else ""
+        if guessing and len(rest) == 1:  # The file's only accent is its last byte.
+            reading.tally["cp1252"] += 1
+            yield rest.decode("cp1252")
+        else:
+            reading.tally["cut character"] += 1
 
 
 def _is_western(text: str) -> bool:
     """Invalid as UTF-8 nearly wherever it leaves ASCII, and with accents here and there, not whole words."""
     if not UNDECODED.search(text):
         return False
-    invalid, other = len(UNDECODED.findall(text)), len(re.findall("[^\0-\x7f\ud800-\udfff]", text))
+    invalid = len(UNDECODED.findall(text))
+    other = len(re.findall("[^\0-\x7f\ud800-\udfff]", text))
     in_runs = sum(map(len, re.findall("[\ud800-\udfff]{4,}", text)))
     return other <= invalid // 50 and in_runs <= invalid // 5
 
@@ -144,7 +146,10 @@ def text_lines(part: Part, reading: Reading) -> Iterator[str]:
 
 
 def undecoded(text: str) -> bool:
-    try:
-        return not (text.isascii() or text.encode())
-    except UnicodeEncodeError:
-        return True
+    """Whether it has bytes that were not valid text. Encoding finds them faster than a search."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return True
+    return False

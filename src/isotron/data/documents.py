@@ -56,15 +56,14 @@ def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tupl
     if selection.guessed and sample:
         if all(_LABEL.fullmatch(str(values[0])) for _, values in sample):
             raise InputError(
-                f"{part.file}: its only text column, {selection.names[0]}, holds labels such as "
-                f"{sample[0][1][0]!r}, "
-                f"not documents. Its columns are: {some(selection.offered, 12)}. text_key names one."
+                f"{part.file}: its only text column, {selection.names[0]}, "
+                f"holds labels such as {sample[0][1][0]!r}, not documents. "
+                f"Its columns are: {some(selection.offered, 12)}. text_key names one."
             )
         if all(CHAT_AS_TEXT.match(str(values[0])) for _, values in sample):
             raise InputError(
-                f"{part.file}: {selection.names[0]} holds chats as JSON text. Give the source shape: "
-                "messages "
-                "or shape: sharegpt, or text_key to train on the JSON itself."
+                f"{part.file}: {selection.names[0]} holds chats as JSON text. "
+                "Give the source shape: messages or shape: sharegpt, or text_key to train on the JSON itself."
             )
         reading.tally[f"guessed:{selection.names[0]}"] += 1
     for number, values in chain(sample, rows):
@@ -77,15 +76,17 @@ def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tupl
 def first_selection(part: Part, reading: Reading) -> Selection:
     """Which columns a file is read by. Plain text has none."""
     selection = Selection(reading.source, part.file)
-    if kind := _READERS.get(detect_format(part.file, reading.source) or ""):
-        next(kind[0](part, reading, selection), None)
+    if (kind := detect_format(part.file, reading.source)) in _READERS:
+        read, _ = _READERS[kind]
+        next(read(part, reading, selection), None)
     return selection
 
 
 def pieces(
     parts: Iterable[Part], reading: Reading, encode: Encode | None, phase: float = 0.5
 ) -> Iterator[Piece]:
-    """`encode` lets a long document be cut where that changes no token."""
+    """`encode` lets a long document be cut where that changes no token. `phase` shifts what
+    `fraction` keeps."""
     every = _cut((fragment for part in parts for fragment in _fragments(part, reading)), encode)
     fraction = reading.source.fraction
     if fraction == 1:
@@ -108,8 +109,8 @@ def _fragments(part: Part, reading: Reading) -> Iterator[Fragment]:
     for unit, number, (text, *_) in records(part, reading, selection):
         if selection.shape:
             raise InputError(
-                f"{part.file} holds instructions or chats, unlike the source's first file. Make it a "
-                "source of its own."
+                f"{part.file} holds instructions or chats, unlike the source's first file. "
+                "Make it a source of its own."
             )
         if not isinstance(text, str | None):
             kind = {"list": "a list", "dict": "an object"}.get(type(text).__name__, repr(text)[:40])
@@ -132,7 +133,8 @@ def _cut(fragments: Iterable[Fragment], encode: Encode | None) -> Iterator[Piece
         while len(text) - start > 2 * PIECE_CHARACTERS:
             end, context = _cut_point(text, start + PIECE_CHARACTERS, encode)
             yield Piece(text[start:end], skip, False)
-            start, skip, begun = end - _CONTEXT if context else end, context, True
+            start = end - _CONTEXT if context else end
+            skip, begun = context, True
         text = text[start:]
         if last:
             if begun or (text and not text.isspace()):

@@ -34,7 +34,8 @@ def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
 
 def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> Run:
     ids, counts = tokenizer.encode_many([piece.text for piece in pieces])
-    lengths, skips = np.array(counts, np.int64), np.array([piece.skip for piece in pieces], np.int64)
+    lengths = np.array(counts, np.int64)
+    skips = np.array([piece.skip for piece in pieces], np.int64)
     if skips.any():
         starts = np.cumsum(lengths) - lengths
         ids = np.delete(ids, np.concatenate([np.arange(skips[i]) + starts[i] for i in skips.nonzero()[0]]))

@@ -21,6 +21,7 @@ from isotron.data.rendering import Renderer
 from isotron.data.shapes import Conversation, ShapeError, conversation
 from isotron.data.spans import Span
 from isotron.data.store import stored, token_width
+from isotron.data.tokenizer import Tokenizer
 from isotron.data.tokens import Shard, Survey, Tokens
 from isotron.errors import InputError
 from isotron.progress import progress
@@ -39,16 +40,12 @@ def tokenized_examples(origin: Origin, chat: Chat) -> tuple[Shard, dict[str, int
             raise ShapeError("its text is not valid UTF-8 (is the encoding another?)")
         if not spans:
             raise ShapeError("the chat template leaves out its answers")
-        for character in set(tokenizer.controls.sub("", text)) if tokenizer.is_characters else ():
-            if not tokenizer.can_spell(character):
-                raise ShapeError(f"the character {character!r} is not in the tokenizer's alphabet")
-        reading.tally["spelled"] += any(tokenizer.controls.search(turn["content"]) for turn in one.messages)
-        asked, last = [turn for turn in one.messages if turn["role"] == "user"], one.messages[one.answers[-1]]
-        reading.tally["unasked"] += any(not turn["content"].strip() for turn in asked)
-        reading.tally["toolless"] += bool(one.tools) and "tools" not in (tokenizer.chat_template or "")
-        reading.tally["thoughtless"] += any(
-            last.get(key, "").strip() not in text for key in ("reasoning_content", "thinking")
-        )
+        if tokenizer.is_characters:
+            for character in set(tokenizer.controls.sub("", text)):
+                if not tokenizer.can_spell(character):
+                    raise ShapeError(f"the character {character!r} is not in the tokenizer's alphabet")
+        for kind, applies in _oddities(one, text, tokenizer).items():
+            reading.tally[kind] += applies
         return text, spans
 
     def runs_after(done: int) -> Iterator[Run]:
@@ -59,6 +56,19 @@ def tokenized_examples(origin: Origin, chat: Chat) -> tuple[Shard, dict[str, int
 
     key = ("examples", origin.identity, chat.fingerprint, _EXAMPLES_A_RUN)
     return stored(key, origin.name, runs_after, reading.tally, token_width(tokenizer.size), with_mask=True)
+
+
+def _oddities(chat: Conversation, text: str, tokenizer: Tokenizer) -> dict[str, bool]:
+    """What the user should hear of an example that is kept, by its name in the tally."""
+    last = chat.messages[chat.answers[-1]]
+    return {
+        "spelled": any(tokenizer.controls.search(turn["content"]) for turn in chat.messages),
+        "unasked": any(turn["role"] == "user" and not turn["content"].strip() for turn in chat.messages),
+        "toolless": bool(chat.tools) and "tools" not in (tokenizer.chat_template or ""),
+        "thoughtless": any(
+            last.get(key, "").strip() not in text for key in ("reasoning_content", "thinking")
+        ),
+    }
 
 
 def example_texts(origin: Origin, settings: TokenizerConfig) -> Iterator[str]:
@@ -76,12 +86,12 @@ def _each(
         for unit, number, values in records(part, reading, selection):
             if not selection.shape:
                 raise InputError(
-                    f"{file} holds no instructions or chats, unlike the source's first file. Make it a "
-                    "source "
-                    "of its own."
+                    f"{file} holds no instructions or chats, unlike the source's first file. "
+                    "Make it a source of its own."
                 )
-            if (seen := seen + 1) % _EXAMPLES_A_RUN == 0 and reading.handle and not reading.handle.closed:
-                report(done + reading.handle.tell())
+            seen += 1
+            if seen % _EXAMPLES_A_RUN == 0 and reading.position:
+                report(done + reading.position)
             if math.floor(seen * fraction + 0.5) == math.floor((seen - 1) * fraction + 0.5):
                 reading.tally["fraction"] += 1
                 continue

@@ -100,7 +100,10 @@ class File:
 
 class _Stretch(io.RawIOBase):
     def __init__(self, fetch: Fetch, start: int, end: int) -> None:
-        self._fetch, self._start, self._size, self._position = fetch, start, end - start, 0
+        self._fetch = fetch
+        self._start = start
+        self._size = end - start
+        self._position = 0
 
     def readable(self) -> bool:
         return True

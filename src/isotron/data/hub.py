@@ -22,9 +22,8 @@ def list_data_set(name: str, source: Source, usual_split: str) -> list[File]:
     info = retried(ask, f"There is no file or folder {name}, and the hub data set {name}{at}", listing=True)
     siblings = {sibling.rfilename: sibling for sibling in info.siblings or []}
     subsets = (info.card_data.get("configs") if info.card_data else None) or []
-    splits = _splits(
-        _subset(name, subsets, source.subset), sorted(siblings), source.subset if not subsets else None
-    )
+    folder = None if subsets else source.subset  # Without a card's list, a subset is a folder.
+    splits = _splits(_subset(name, subsets, source.subset), sorted(siblings), folder)
     split = source.split or usual_split
     if not splits.get(split):
         known = [key for key in splits if splits[key]]

@@ -36,10 +36,8 @@ def read_json(part: Part, reading: Reading, selection: Selection) -> Rows:
             columns[name] = columns.get(name, False) or isinstance(value, str)
     names = selection.choose(columns, sampled=True)
     for line, record in chain(sample, records):
-        yield (
-            line,
-            [record[name] if name in record else record.get(find_column(name, record)) for name in names],
-        )
+        values = [record[name] if name in record else record.get(find_column(name, record)) for name in names]
+        yield line, values
 
 
 def _as_objects(values: Iterator[tuple[int, Any]], part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
@@ -106,8 +104,6 @@ def _values(part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
 
 
 def _reason(error: Exception) -> str:
-    return (
-        error.msg.removesuffix(" at").removesuffix(" starting")
-        if isinstance(error, json.JSONDecodeError)
-        else "too deep or too large"
-    )
+    if isinstance(error, json.JSONDecodeError):
+        return error.msg.removesuffix(" at").removesuffix(" starting")
+    return "too deep or too large"

@@ -6,6 +6,7 @@ import re
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from isotron.config.sources import Source
 from isotron.data.file import File
 from isotron.data.formats import SUFFIXES, detect_format
 from isotron.data.splits import by_split, saved_data_sets
-from isotron.errors import InputError, notice, some, suggestion
+from isotron.errors import InputError, notice, some
 
 STDLIB, RANDOM = "python-stdlib", "random"
 
@@ -83,8 +84,8 @@ def _list_local(path: Path) -> list[File]:
     pattern = str(path.relative_to(base))
     if not glob.has_magic(pattern):
         near = {item.name.lower(): item for item in base.iterdir()}
-        meant = re.fullmatch(r" Did you mean (.*)\?", suggestion(Path(pattern).parts[0], near))
-        raise InputError(f"{path} does not exist." + (f" Did you mean {near[meant[1]]}?" if meant else ""))
+        meant = get_close_matches(Path(pattern).parts[0].lower(), near, n=1)
+        raise InputError(f"{path} does not exist." + (f" Did you mean {near[meant[0]]}?" if meant else ""))
     matches = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]  # noqa: PTH207
 
     @cache
@@ -156,7 +157,9 @@ def _data_among(found: list[File], source: Source, beside: dict[str, File]) -> l
     tokens = [file for file in formats if formats[file] == "tokens"]
     texts = [file for file in formats if formats[file] not in ("tokens", None)]
     if tokens or any(formats[file] != "text" for file in texts):
-        texts = [file for file in texts if not _ABOUT_DATA.fullmatch(file.path.name)] or texts * (not tokens)
+        rest = [file for file in texts if not _ABOUT_DATA.fullmatch(file.path.name)]
+        if rest or tokens:
+            texts = rest
     laid_out = (_TOKEN_LAYOUT.search(f.path.name) or f"{f.location[:-4]}.idx" in beside for f in tokens)
     if tokens and (any(laid_out) or not texts):
         if texts:

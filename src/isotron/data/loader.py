@@ -52,29 +52,23 @@ class Batch:
     def of(cls, rows: Rows, sources: list[str], mask_first_tokens: bool = False) -> "Batch":
         positions = None
         if rows.starts is not None:
-            rows.counted[rows.starts & mask_first_tokens] = False
+            if mask_first_tokens:
+                rows.counted[rows.starts] = False
             columns = np.arange(rows.ids.shape[1] - 1)
             positions = columns - np.maximum.accumulate(rows.starts[:, :-1] * columns, axis=1)
-        return cls(
-            rows.ids[:, :-1].copy(),
-            np.where(rows.counted[:, 1:], rows.ids[:, 1:], IGNORED),
-            positions,
-            sources,
-        )
+        targets = np.where(rows.counted[:, 1:], rows.ids[:, 1:], IGNORED)
+        return cls(rows.ids[:, :-1].copy(), targets, positions, sources)
 
     def part(self, index: int, parts: int, rows: int) -> "Batch":
         """One of so many even parts, filled up to `rows` with rows that have no target."""
-        ours = even_part(len(self.ids), parts, index)
+        span = even_part(len(self.ids), parts, index)
+        ours = slice(span.start, span.stop)
 
         def cut(array: NDArray[np.int64], filler: int) -> NDArray[np.int64]:
-            return np.pad(
-                array[ours.start : ours.stop], ((0, rows - len(ours)), (0, 0)), constant_values=filler
-            )
+            return np.pad(array[ours], ((0, rows - len(span)), (0, 0)), constant_values=filler)
 
         positions = None if self.positions is None else cut(self.positions, 0)
-        return Batch(
-            cut(self.ids, 0), cut(self.targets, IGNORED), positions, self.sources[ours.start : ours.stop]
-        )
+        return Batch(cut(self.ids, 0), cut(self.targets, IGNORED), positions, self.sources[ours])
 
 
 @dataclass(frozen=True)
@@ -91,12 +85,13 @@ class Loader:
         self.batch_size: int = settled(config.train.batch_size)
         if self.batch_size * self.length > _MOST_STEP_TOKENS:
             raise InputError(
-                f"train.batch_size: {self.batch_size:,} sequences of {self.length:,} are more than "
-                f"{_MOST_STEP_TOKENS:,} tokens a step. The batch counts sequences, not tokens."
+                f"train.batch_size: {self.batch_size:,} sequences of {self.length:,} are more "
+                f"than {_MOST_STEP_TOKENS:,} tokens a step. The batch counts sequences, not tokens."
             )
         by_id: dict[str, Supply] = {}
         for name, opened in corpus.train.items():
             key = opened.survey.fingerprint.partition(":")[0]
+            # Sources with the same tokens each need a position of their own.
             twins = sum(supply.key.startswith(key) for supply in by_id.values())
             by_id[name] = supplies.supply(opened, key + "+" * twins, config)
         self.supplies = list(by_id.values())
@@ -178,20 +173,24 @@ class Loader:
     def _advance(
         self, cursor: Cursor, steps: int, rows: Rows | None, streams: bool = True
     ) -> tuple[list[str], Cursor]:
+        """Take so many steps' sequences of one stage. Returns each filled row's source, and the
+        new cursor."""
         blend = self.blend_at(cursor.step + 1)
         before = 0 if blend.start_step == cursor.step + 1 else cursor.blended
         after = before + steps * self.batch_size
-        states, sources = dict(cursor.sources), list[str]()
-        for supply, low, high in zip(
-            blend.supplies, *(blend_counts(blend.weights, n) for n in (before, after)), strict=True
-        ):
+        states = dict(cursor.sources)
+        sources: list[str] = []
+        had = blend_counts(blend.weights, before)
+        due = blend_counts(blend.weights, after)
+        for supply, low, high in zip(blend.supplies, had, due, strict=True):
             state = states.get(supply.key, {})
             if streams or isinstance(supply.sequences, Epochs):
                 seen = rows and self._as_seen_by(rows, bool(supply.examples))
                 states[supply.key] = supply.sequences.take(state, high - low, seen, len(sources))
             else:
                 states[supply.key] = {"taken": state.get("taken", 0) + high - low}
-            sources += [supply.name] * (high - low if rows else 0)
+            if rows:
+                sources += [supply.name] * (high - low)
         return sources, Cursor(cursor.step + steps, after, states)
 
 

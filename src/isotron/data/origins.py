@@ -77,11 +77,11 @@ def find_origins(data: DataConfig) -> tuple[dict[str, Origin], list[Origin]]:
     for key, sources in (("data.val", data.val), ("data.test", data.test)):
         for source in sources or ():
             val.append(_find(key, source, [origin.name for origin in val if origin.key == key]))
-    for first, second in combinations(train.values() if data.val is None else (), 2):
-        if _shared(first, second):
+    for first, second in combinations(train.values(), 2):
+        if data.val is None and _shared(first, second):
             notice(
-                f"{first.name} and {second.name} share text, so each may train on what the other holds out. "
-                "Set data.val."
+                f"{first.name} and {second.name} share text, "
+                "so each may train on what the other holds out. Set data.val."
             )
     return {key: _without(origin, val) for key, origin in train.items()}, val
 
@@ -99,23 +99,23 @@ def _find(key: str, source: Source, taken: list[str]) -> Origin:
         kind = _kind(source, listing) if listing.files else "random"
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
-    if source.stream and kind == "text" and key not in _SPLITS:
-        kind = "stream"
-    elif (
-        source.stream
-        and key not in _SPLITS
-        and kind != "examples"
-        and any(file.fetch for file in listing.files)
-    ):
-        raise InputError(
-            f"{key}: {source.path} holds tokens, which are not streamed. Without stream, they are "
-            "downloaded once."
-        )
+    if source.stream and key not in _SPLITS:
+        if kind == "text":
+            kind = "stream"
+        elif kind != "examples" and any(file.fetch for file in listing.files):
+            raise InputError(
+                f"{key}: {source.path} holds tokens, which are not streamed. "
+                "Without stream, they are downloaded once."
+            )
     _say_what_is_idle(key, source, kind, {detect_format(file, source) for file in listing.files[:100]})
+    return Origin(key, _unique_name(source, taken), source, listing, kind)
+
+
+def _unique_name(source: Source, taken: list[str]) -> str:
     words = [word for word in source.path.split("?")[0].replace("\\", "/").split("/") if word.strip(".")]
     base = source.name or next((word for word in reversed(words) if "*" not in word), "data")
-    name = next(n for n in (base, *(f"{base} ({i})" for i in range(2, len(taken) + 2))) if n not in taken)
-    return Origin(key, name, source, listing, kind)
+    names = (base, *(f"{base} ({number})" for number in range(2, len(taken) + 2)))
+    return next(name for name in names if name not in taken)
 
 
 def _kind(source: Source, listing: Listing) -> Kind:

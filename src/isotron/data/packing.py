@@ -24,15 +24,16 @@ def example_lengths(tokens: Tokens) -> Numbers:
 
 
 class Packed:
-    """Some of a source's examples, read like one long array of tokens in which each row starts at a
-    multiple of the length."""
+    """Some of a source's examples, read like one array of tokens with a row at each multiple of `length`."""
 
     def __init__(self, tokens: Tokens, chosen: Numbers, length: int, config: DataConfig) -> None:
         """`chosen` are the examples' numbers, already shuffled."""
         (shard,) = tokens.shards
         assert shard.counted
-        self._ids, self._answers, self._filler = shard.ids, shard.counted, tokens.separator or 0
-        self._on_all, self._joined = config.loss_on == "all", config.packing == "concatenate"
+        self._ids, self._answers = shard.ids, shard.counted
+        self._filler = tokens.separator or 0
+        self._on_all = config.loss_on == "all"
+        self._joined = config.packing == "concatenate"
         self._apart = config.mask_documents or not self._joined
         every = example_lengths(tokens)
         starts, whole = (np.cumsum(every) - every)[chosen], every[chosen]
@@ -40,32 +41,42 @@ class Packed:
         sizes = whole.copy() if self._joined else np.minimum(whole, length)
         for index in np.flatnonzero(sizes < whole):
             has_answer = self._on_all or self._answers()[starts[index] : starts[index] + length].any()
-            sizes[index] *= bool(has_answer and config.long_examples == "cut")
-        self.cut, self.dropped = int(((sizes > 0) & (sizes < whole)).sum()), int((sizes == 0).sum())
+            if not has_answer or config.long_examples == "drop":
+                sizes[index] = 0
+        self.cut = int(((sizes > 0) & (sizes < whole)).sum())
+        self.dropped = int((sizes == 0).sum())
         starts, sizes = starts[sizes > 0], sizes[sizes > 0]
         self.kept, self.tokens = len(sizes), int(sizes.sum())
         if self._joined:
             places = np.cumsum(sizes) - sizes
+        elif config.packing == "none":
+            places = np.arange(len(sizes)) * length
         else:
-            places = _best_fit(sizes, length) if config.packing != "none" else np.arange(len(sizes)) * length
+            places = _best_fit(sizes, length)
         order = np.argsort(places)
-        self._places, self._starts, self._sizes = places[order], starts[order], sizes[order]
-        self.rows = -(-(int((places + sizes).max(initial=0)) - self._joined) // length) if self.kept else 0
+        self._places = places[order]
+        self._starts = starts[order]
+        self._sizes = sizes[order]
+        end = int((places + sizes).max(initial=0))
+        inputs = end - 1 if self._joined else end  # Joined, the very last token is only a target.
+        self.rows = -(-inputs // length) if self.kept else 0
         self.count = self.rows * length + 1
         self.padding = max(0.0, 1 - self.tokens / max(1, self.rows * length))
         """The share of all rows."""
 
     def fill(self, rows: Rows, row: int, start: int) -> None:
         room, ids, answers = rows.ids.shape[1], self._ids(), self._answers()
-        rows.ids[row], rows.counted[row], end = self._filler, False, 0
-        first, last = self._places.searchsorted([start + 1, start + room - (not self._joined)])
-        for place, source, size in zip(
-            *(
-                array[max(0, first - 1) : last].tolist()
-                for array in (self._places, self._starts, self._sizes)
-            ),
-            strict=True,
-        ):
+        rows.ids[row] = self._filler
+        rows.counted[row] = False
+        # Joined, a row's last target may be the next example's first token.
+        reach = start + room if self._joined else start + room - 1
+        first, last = self._places.searchsorted([start + 1, reach])
+        inside = slice(max(0, first - 1), last)
+        places, sources, sizes = (
+            array[inside].tolist() for array in (self._places, self._starts, self._sizes)
+        )
+        end = 0
+        for place, source, size in zip(places, sources, sizes, strict=True):
             at, end = max(0, place - start), min(room, place + size - start)
             ours = slice(source + at + start - place, source + end + start - place)
             rows.ids[row, at:end] = ids[ours]
@@ -80,7 +91,8 @@ class Packed:
     def last_turns(self) -> Iterator[tuple[list[int], list[int]]]:
         """Each example's ids before its last answer, and that answer's. None is cut or dropped."""
         for start, end in self._examples.tolist():
-            ids, answers = self._ids()[start:end].tolist(), self._answers()[start:end]
+            ids = self._ids()[start:end].tolist()
+            answers = self._answers()[start:end]
             if answers.any():
                 stop = int(np.flatnonzero(answers)[-1]) + 1
                 begin = int(np.flatnonzero(~answers[:stop])[-1]) + 1
@@ -89,14 +101,16 @@ class Packed:
 
 def _best_fit(sizes: Numbers, length: int) -> Numbers:
     """Each example's place. From the longest down, each goes into the fullest row that has room for it."""
-    places, rows, gaps = np.empty_like(sizes), 0, list[int]()
+    places, rows = np.empty_like(sizes), 0
+    gaps: list[int] = []  # The sizes of room that some row has left, in order.
     rows_by_gap: dict[int, list[int]] = defaultdict(list)
     order = np.argsort(-sizes, kind="stable")
     for index, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
         if (at := bisect_left(gaps, size)) == len(gaps):
             row, gap, rows = rows, length, rows + 1
         else:
-            row = rows_by_gap[gap := gaps[at]].pop()
+            gap = gaps[at]
+            row = rows_by_gap[gap].pop()
             if not rows_by_gap[gap]:
                 del gaps[at]
         places[index] = (row + 1) * length - gap

@@ -19,14 +19,14 @@ class Parts:
     """Compressed files, UTF-16, CSV, JSON arrays and Arrow can only be read from their start."""
 
     def __init__(self, file: File, source: Source) -> None:
-        self.file, self.source, self.kind = file, source, detect_format(file, source)
+        self.file = file
+        self.source = source
+        self.kind = detect_format(file, source)
         self.count = row_groups(file) if self.kind == "parquet" else 1
         if self.kind in ("text", "jsonl", "json") and file.size > PART_BYTES:
             head = file.read(0, 2**13)
-            by_bytes = (
-                not is_compressed(head)
-                and "\n".encode(source.encoding or marked_encoding(head) or "utf-8") == b"\n"
-            )
+            encoding = source.encoding or marked_encoding(head) or "utf-8"
+            by_bytes = not is_compressed(head) and "\n".encode(encoding) == b"\n"
             if by_bytes and (self.kind == "text" or is_by_lines(file, source.encoding)):
                 self.count = -(-file.size // PART_BYTES)
 
@@ -35,7 +35,9 @@ class Parts:
             return Part(self.file, row_group=index)
         if self.count == 1:
             return Part(self.file)
-        return Part(self.file, None, *(self._boundary(at * PART_BYTES) for at in (index, index + 1)))
+        start = self._boundary(index * PART_BYTES)
+        end = self._boundary((index + 1) * PART_BYTES)
+        return Part(self.file, start=start, end=end)
 
     def _boundary(self, offset: int) -> int:
         if offset == 0 or offset >= self.file.size:

@@ -25,7 +25,9 @@ def read_plain(part: Part, reading: Reading) -> Iterator[Fragment]:
             text = text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
         body = text.rstrip()
         if last:
-            yield body + text[len(body) :].partition("\n")[0] if split else text, True
+            if split:
+                text = body + text[len(body) :].partition("\n")[0]
+            yield text, True
             held, fresh = "", True
         else:
             body = text if len(text) - len(body) > _MOST_HELD else body
@@ -68,10 +70,10 @@ def _checked(part: Part, reading: Reading) -> Iterator[str]:
             kept = []
             for offset, text in enumerate(re.split(r"(?<=\n)", block)):
                 if _NOT_TEXT.search(text):
-                    why = (
-                        "it is not UTF-8 text (if it is text in another encoding, set the source's encoding)"
+                    reading.broken(
+                        part.place("line", line + offset),
+                        "it is not UTF-8 text (if it is text in another encoding, set the source's encoding)",
                     )
-                    reading.broken(part.place("line", line + offset), why)
                 else:
                     kept.append(text)
             block = "".join(kept)

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from isotron.config.sources import Source
-from isotron.data.columns import Selection, find_column
+from isotron.data.columns import Selection, first_column
 from isotron.data.decoding import undecoded
 from isotron.data.documents import records
 from isotron.data.listing import list_files
 from isotron.data.reading import Part, Reading
 from isotron.errors import InputError, some
 
-_COLUMNS = (
-    ("query", "question", "ctx", "prompt", "context"),
-    ("choices", "endings", "options"),
-    ("gold", "label", "answer", "answerKey"),
-)
+_QUERIES = ("query", "question", "ctx", "prompt", "context")
+_CHOICES = ("choices", "endings", "options")
+_GOLDS = ("gold", "label", "answer", "answerKey")
 _PASSAGES = ("context", "passage", "article")
 
 
@@ -31,20 +29,19 @@ class Question:
 class _Columns(Selection):
     @property
     def telling_names(self) -> tuple[str, ...]:
-        return _COLUMNS[1]
+        return _CHOICES
 
     def choose(self, columns: dict[str, bool], sampled: bool = False) -> list[str]:
         self.names = []
-        for names in _COLUMNS:
-            if not (found := next(filter(None, (find_column(name, columns) for name in names)), None)):
+        for names in (_QUERIES, _CHOICES, _GOLDS):
+            if not (found := first_column(names, columns)):
                 raise InputError(
-                    f"{self.file} is not a multiple-choice file, since it has no column "
-                    f"{' or '.join(names)}. "
-                    f"Its columns are: {some(columns, 12)}."
+                    f"{self.file} is not a multiple-choice file, "
+                    f"since it has no column {' or '.join(names)}. Its columns are: {some(columns, 12)}."
                 )
             self.names.append(found)
-        passage = next(filter(None, (find_column(name, columns) for name in _PASSAGES)), None)
-        self.names += [passage] if passage and passage != self.names[0] else []
+        if (passage := first_column(_PASSAGES, columns)) and passage != self.names[0]:
+            self.names.append(passage)
         return self.names
 
 
@@ -52,20 +49,22 @@ def read_questions(path: str) -> list[Question]:
     """If one way of naming the answer fits all of the file, that one counts."""
     source, found = Source(path=path), []
     for file in list_files(source, "validation").files:
-        for unit, number, values in records(part := Part(file), Reading(source), _Columns(source, file)):
+        part = Part(file)
+        for unit, number, values in records(part, Reading(source), _Columns(source, file)):
             try:
                 found.append((part.place(unit, number), *_question(*values)))
             except ValueError as error:
                 raise InputError(f"{part.place(unit, number)}: {error}.") from None
     if not found:
         raise InputError(f"{path} holds no questions.")
-    shared, questions = set.intersection(*(set(readings) for *_, readings in found)), []
+    shared = set.intersection(*(set(readings) for *_, readings in found))
+    questions = []
     for place, query, choices, readings in found:
         golds = {readings[way] for way in shared or readings}
         if len(golds) > 1:
             raise InputError(
-                f"{place}: its answer could be a choice's place or a choice's text. Give places as numbers "
-                "without quotes, or as letters."
+                f"{place}: its answer could be a choice's place or a choice's text. "
+                "Give places as numbers without quotes, or as letters."
             )
         questions.append(Question(query, choices, *golds))
     return questions

@@ -51,7 +51,11 @@ class Reading:
     source: Source
     tally: Counter[str] = field(default_factory=Counter)
     handle: IO[bytes] | None = None
-    """The file being read, whose position is the progress."""
+
+    @property
+    def position(self) -> int:
+        """In the file that is being read, if one is."""
+        return self.handle.tell() if self.handle and not self.handle.closed else 0
 
     def open(self, part: Part) -> IO[bytes]:
         self.handle = part.file.open(part.start, part.end)
@@ -71,9 +75,10 @@ def too_large(place: str) -> InputError:
 
 
 def tally_sentences(name: str, tally: dict[str, int]) -> dict[str, str]:
-    """A kind may have a detail after a colon."""
-    return {
-        f"{name} {kind}": f"{name}: {_SENTENCES[kind.partition(':')[0]]}{kind.partition(':')[2]}: {count:,}."
-        for kind, count in tally.items()
-        if count
-    }
+    """By a label that stays the same as the count rises. A tally's key may have a detail after a colon."""
+    sentences = {}
+    for key, count in tally.items():
+        kind, _, detail = key.partition(":")
+        if count:
+            sentences[f"{name} {key}"] = f"{name}: {_SENTENCES[kind]}{detail}: {count:,}."
+    return sentences

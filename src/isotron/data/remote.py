@@ -28,28 +28,33 @@ _spool_lock = threading.Lock()
 
 def retried(action: Callable[[], T], location: str, listing: bool = False) -> T:
     """A fault that may pass is tried again. One that stays is an InputError only before work has begun."""
-    pauses = list(PAUSES[:_LISTING_TRIES] if listing else PAUSES)
+    pauses = PAUSES[:_LISTING_TRIES] if listing else PAUSES
+    tries = 0
     while True:
         try:
             return action()
         except IsotronError:
             raise
         except Exception as error:
-            # fsspec reports every failed HTTP request as a missing file, with the real fault as its cause.
-            cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-            status = getattr(cause, "status", None) or getattr(
-                getattr(cause, "response", 0), "status_code", 0
-            )
-            lasting = isinstance(cause, FileNotFoundError | PermissionError) or (
-                400 <= status < 500 and status not in _PASSING_STATUSES
-            )
-            reason = f"HTTP status {status}" if status else f"{type(cause).__name__}: {cause}".split("\n")[0]
-            if lasting or not pauses:
+            reason, lasting = _diagnosis(error)
+            if lasting or tries == len(pauses):
                 failure = InputError if listing else IsotronError
                 raise failure(f"{location} cannot be read ({reason}).") from error
-            if len(pauses) == (_LISTING_TRIES if listing else len(PAUSES)):
+            if not tries:
                 notice(f"Reading {location} failed ({reason}). Trying again.")
-            time.sleep(pauses.pop(0))
+            time.sleep(pauses[tries])
+            tries += 1
+
+
+def _diagnosis(error: Exception) -> tuple[str, bool]:
+    """Why a request failed, and whether another try would fail too."""
+    # fsspec reports every failed HTTP request as a missing file, with the real fault as its cause.
+    cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    response = getattr(cause, "response", None)
+    status = getattr(cause, "status", None) or getattr(response, "status_code", 0)
+    refused = 400 <= status < 500 and status not in _PASSING_STATUSES
+    reason = f"HTTP status {status}" if status else f"{type(cause).__name__}: {cause}".split("\n")[0]
+    return reason, refused or isinstance(cause, FileNotFoundError | PermissionError)
 
 
 def exactly(data: bytes, start: int, end: int) -> bytes:
@@ -86,7 +91,8 @@ def list_url(url: str) -> list[File]:
     for name, info in sorted(retried(listing, without_secrets(url), listing=True).items()):
         if info["type"] == "directory":
             continue
-        location, size = without_secrets(name if web else system.unstrip_protocol(name)), info.get("size")
+        location = without_secrets(name if web else system.unstrip_protocol(name))
+        size = info.get("size")
         if size is None:
             size = retried(partial(_spooled, system, name, ""), location).seek(0, 2)
         version = " ".join(str(info[key]) for key in _VERSION_FIELDS if key in info)
@@ -104,7 +110,8 @@ def _web_client_options() -> dict[str, Any]:
 
 class _Reader:
     def __init__(self, system: Any, name: str, location: str, size: int, version: str, web: bool) -> None:
-        self.system, self.name, self.location, self.size, self.version = system, name, location, size, version
+        self.system, self.name, self.location = system, name, location
+        self.size, self.version = size, version
         self.ranges: bool | None = None if web else True
         """Whether the server sends parts of a file. None until it has been asked."""
 

@@ -4,18 +4,26 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 
+
+class Shape(NamedTuple):
+    """The columns of a kind of record."""
+
+    needed: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
 _AROUND_A_QUESTION = ("context", "input", "history")
-# Each shape's columns that must be there, and those that may. The first shape that fits counts.
+# The first shape that fits counts.
 SHAPES = {
-    "messages": (("messages",), ()),
-    "sharegpt": (("conversations",), ()),
-    "dolly": (("instruction", "response"), _AROUND_A_QUESTION),
-    "alpaca": (("instruction", "output"), _AROUND_A_QUESTION),
-    "completion": (("prompt", "completion"), _AROUND_A_QUESTION),
+    "messages": Shape(("messages",)),
+    "sharegpt": Shape(("conversations",)),
+    "dolly": Shape(("instruction", "response"), _AROUND_A_QUESTION),
+    "alpaca": Shape(("instruction", "output"), _AROUND_A_QUESTION),
+    "completion": Shape(("prompt", "completion"), _AROUND_A_QUESTION),
 }
 IN_ANY_SHAPE = ("system", "tools", "chat_template_kwargs")
 _ROLES = {
@@ -47,35 +55,35 @@ class Conversation:
 def conversation(record: dict[str, Any]) -> Conversation:
     """record: the values of a shape's columns, by the names above."""
     if "instruction" in record or "prompt" in record:
-        prompt = _history(record.get("history")) + _turns(
-            record.get("instruction", record.get("prompt")), "user"
-        )
-        texts = (_text(record.get(key), f"the {key}") for key in ("context", "input"))
-        if (context := "\n\n".join(filter(str.strip, texts))) and prompt:
-            prompt[-1] |= {"context": context} if prompt[-1]["content"].strip() else {"content": context}
-        rest = _turns(
-            next(record[key] for key in ("response", "output", "completion") if key in record), "assistant"
-        )
+        prompt = _prompt(record)
+        answer = next(record[key] for key in ("response", "output", "completion") if key in record)
+        rest = _turns(answer, "assistant")
     else:
-        prompt, rest = (
-            [],
-            _turns(_parsed(record.get("messages", record.get("conversations")), "the chat") or []),
-        )
-    system, turns = _text(record.get("system"), "system"), prompt + rest
-    lead = [{"role": "system", "content": system}] * bool(system and turns and turns[0]["role"] != "system")
-    messages = lead + turns
+        prompt = []
+        rest = _turns(_parsed(record.get("messages", record.get("conversations")), "the chat") or [])
+    system, messages = _text(record.get("system"), "system"), prompt + rest
+    if system and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
     answers = [
         number
         for number, message in enumerate(messages)
-        if message.pop("learned", True) and number >= len(lead + prompt) and _is_answer(message)
+        if message.pop("learned", True) and number >= len(messages) - len(rest) and _is_answer(message)
     ]
-    tools, options = (
-        _parsed(record.get("tools"), "tools"),
-        _parsed(record.get("chat_template_kwargs"), "options"),
-    )
+    tools = _parsed(record.get("tools"), "tools")
+    options = _parsed(record.get("chat_template_kwargs"), "options")
     if not isinstance(tools or [], list) or not isinstance(options or {}, dict):
         raise ShapeError("tools must be a list, and chat_template_kwargs an object")
     return Conversation(messages, answers, tools or None, options or {})
+
+
+def _prompt(record: dict[str, Any]) -> list[Message]:
+    """The turns before an instruction's answer. The last of them gets the record's context."""
+    turns = _history(record.get("history")) + _turns(record.get("instruction", record.get("prompt")), "user")
+    texts = (_text(record.get(key), f"the {key}") for key in ("context", "input"))
+    context = "\n\n".join(filter(str.strip, texts))
+    if context and turns:
+        turns[-1]["context" if turns[-1]["content"].strip() else "content"] = context
+    return turns
 
 
 def _is_answer(message: Message) -> bool:
@@ -110,10 +118,8 @@ def _turn(turn: Any, number: int) -> Message:
         raise ShapeError(
             f"the role of turn {number} is {speaker[:40]!r}, not system, user, assistant or tool"
         )
-    content, calls = (
-        turn.get("content", turn.get("value")),
-        turn.get("tool_calls") or turn.get("function_call"),
-    )
+    content = turn.get("content", turn.get("value"))
+    calls = turn.get("tool_calls") or turn.get("function_call")
     if speaker == "function_call":
         content, calls = "", content
     elif speaker in ("tool", "observation") and isinstance(content, dict):
@@ -123,9 +129,8 @@ def _turn(turn: Any, number: int) -> Message:
     message: Message = {"role": _ROLES[speaker], "content": _text(content, f"turn {number}")}
     message |= {key: _text(turn[key], f"{key} of turn {number}") for key in _PASSED_ON if key in turn}
     if calls := _parsed(calls, f"the tool call of turn {number}"):
-        message["tool_calls"] = [
-            _call(call, number) for call in (calls if isinstance(calls, list) else [calls])
-        ]
+        listed = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [_call(call, number) for call in listed]
     return message | {"learned": not any(str(turn.get(key)).lower() in _NO for key in ("weight", "train"))}
 
 

@@ -45,8 +45,7 @@ class Spans:
             if missing := re.search(r"<[^\s<>]+>", after):
                 raise InputError(
                     f"tokenizer.chat_template: it ends an answer with {missing[0]}, which the tokenizer "
-                    "lacks. "
-                    "To train with it, list all its special tokens in tokenizer.add_tokens."
+                    "lacks. To train with it, list all its special tokens in tokenizer.add_tokens."
                 )
             raise InputError(
                 "tokenizer.chat_template: it must write each answer and then a special token, or the model "
@@ -54,30 +53,43 @@ class Spans:
             )
         opened = self._in_whole_tokens(prompt, len(commonprefix([prompt, before]))).partition(_ASKED)[2]
         heading = opened[len(commonprefix([opened, asked.partition(_ASKED)[2]])) :] or opened
-        self._headings, self._closes_each = [heading], True
+        self._headings = [heading]
+        """The texts that the template writes before an answer."""
+        self._closes_each = True
+        """Whether an answer that is not the last also ends with a token."""
         self.stops = [ending[0]]
         """The tokens that end a turn."""
         with suppress(ShapeError):
-            longer = render(
-                Conversation([question, answer, _turn("user", _ASKED_AGAIN), _turn("assistant", "a")])
-            )
-            before, _, after = longer.partition(_ASKED)[2].partition(_SAID)
-            shared = next(size for size in range(len(heading), -1, -1) if heading[:size] in before)
-            self._headings.append(self._in_whole_tokens(heading, shared))
-            self.stops += (found := self._token.findall(after.partition(_ASKED_AGAIN)[0])[:1])
-            self._closes_each = bool(found)
+            self._learn_earlier_answers(question, answer)
         with suppress(ShapeError):
-            call = {"id": "123456789", "type": "function", "function": {"name": _SAID, "arguments": {"a": 1}}}
-            calling = render(Conversation([question, _turn("assistant", "") | {"tool_calls": [call]}]))
-            following = self._token.findall(calling.partition(_SAID)[2])
-            self.stops += following[-1:] if not set(following) & set(self.stops) else []
+            self._learn_tool_calls(question)
         self.stops = list(dict.fromkeys(self.stops))
         self._stop = _any_of(self.stops)
+
+    def _learn_earlier_answers(self, question: Message, answer: Message) -> None:
+        """An answer that more turns follow may have a shorter heading, and another end."""
+        turns = [question, answer, _turn("user", _ASKED_AGAIN), _turn("assistant", "a")]
+        before, _, after = self._render(Conversation(turns)).partition(_ASKED)[2].partition(_SAID)
+        heading = self._headings[0]
+        shared = next(size for size in range(len(heading), -1, -1) if heading[:size] in before)
+        self._headings.append(self._in_whole_tokens(heading, shared))
+        endings = self._token.findall(after.partition(_ASKED_AGAIN)[0])
+        self.stops += endings[:1]
+        self._closes_each = bool(endings)
+
+    def _learn_tool_calls(self, question: Message) -> None:
+        """A turn that calls a tool may end with a token of its own."""
+        call = {"id": "123456789", "type": "function", "function": {"name": _SAID, "arguments": {"a": 1}}}
+        text = self._render(Conversation([question, _turn("assistant", "") | {"tool_calls": [call]}]))
+        following = self._token.findall(text.partition(_SAID)[2])
+        if not set(following) & set(self.stops):
+            self.stops += following[-1:]
 
     def __call__(self, chat: Conversation) -> tuple[str, list[Span]]:
         """The chat's text, and the characters of each of its answers."""
         turns = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        text, marked = self._render(chat), list(map(_marked, chat.messages, range(len(chat.messages))))
+        text = self._render(chat)
+        marked = list(map(_marked, chat.messages, range(len(chat.messages))))
         plain, marks = _unmarked(self._render(replace(chat, messages=marked)))
         if plain != text:
             raise ShapeError("its answers cannot be found in what the chat template makes of it")
@@ -88,16 +100,20 @@ class Spans:
         anchors = {
             turn: sorted(places[turn, kind] for kind in range(3) if (turn, kind) in places) for turn in turns
         }
-        shown, tagged = [turn for turn in turns if anchors[turn]], self._tagged(chat, text)
+        shown = [turn for turn in turns if anchors[turn]]
+        tagged = self._tagged(chat, text)
         spans, end = [], 0
         for turn, following in zip(shown, [*shown[1:], None], strict=False):
-            first, last, message = anchors[turn][0], anchors[turn][-1], chat.messages[turn]
+            first = anchors[turn][0]
+            last = anchors[turn][-1]
+            message = chat.messages[turn]
             start = next((low for low, high in tagged if low <= first <= high), None)
             start = self._start(text, end, first, message) if start is None else start
             limit = len(text) if following is None else anchors[following][0]
             stop = self._stop.search(text, last, limit) if following is None or self._closes_each else None
             end = stop.end() if stop else last
-            spans += [(start, end)] * (turn in chat.answers)
+            if turn in chat.answers:
+                spans.append((start, end))
         return text, spans
 
     def _in_whole_tokens(self, text: str, length: int) -> str:
@@ -119,7 +135,7 @@ class Spans:
             return max(ends)
         if content := message["content"].strip():
             blank = message["content"].partition(content)[0]
-            return anchor - len(blank) * text.endswith(blank, earliest, anchor)
+            return anchor - len(blank) if text.endswith(blank, earliest, anchor) else anchor
         return max((token.start() for token in self._token.finditer(text, earliest, anchor)), default=anchor)
 
 

@@ -15,10 +15,10 @@ _WORDS = {
 
 
 def named_split(path: str) -> str | None:
-    found = (
-        split for split, words in _WORDS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", path.lower())
-    )
-    return next(found, None)
+    for split, words in _WORDS.items():
+        if re.search(rf"(?<![a-z])({words})(?![a-z])", path.lower()):
+            return split
+    return None
 
 
 def by_split(files: list[File], unnamed_is_train: bool) -> dict[str, list[File]]:

@@ -39,7 +39,10 @@ class _State:
 
 
 def token_width(vocab_size: int) -> int:
-    return 1 if vocab_size <= 2**8 else 2 if vocab_size <= 2**16 else 4
+    """In bytes."""
+    if vocab_size <= 2**8:
+        return 1
+    return 2 if vocab_size <= 2**16 else 4
 
 
 def stored(
@@ -62,9 +65,8 @@ def stored(
                 _write(folder, state, runs_after(state.runs), tally)
     ids = mapped(folder / "ids", f"<u{state.token_bytes}", state.tokens)
     counted = mapped(folder / "counted", "?", state.tokens) if state.with_mask else None
-    return Shard(
-        origin, state.tokens, ids, mapped(folder / "ends", "<i8", state.documents), counted
-    ), state.tally
+    ends = mapped(folder / "ends", "<i8", state.documents)
+    return Shard(origin, state.tokens, ids, ends, counted), state.tally
 
 
 def _read_state(folder: Path, quiet: bool) -> _State | None:
@@ -101,9 +103,8 @@ def _write(folder: Path, state: _State, runs: Iterator[Run], tally: dict[str, in
             files["ids"].write(run.ids.astype(f"<u{state.token_bytes}").data)
             files["ends"].write((run.ends + state.tokens).astype("<i8").data)
             if state.with_mask:
-                files["counted"].write(
-                    (np.ones(len(run.ids), bool) if run.counted is None else run.counted).data
-                )
+                counted = np.ones(len(run.ids), bool) if run.counted is None else run.counted
+                files["counted"].write(counted.data)
             state.runs += 1
             state.tokens += len(run.ids)
             state.documents += len(run.ends)

@@ -8,6 +8,7 @@ of the round, the tokens left over from the round before, and how many of the ro
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,24 @@ _TELLING_TOKENS = 256
 class _Round:
     start: dict[str, Any]
     after: dict[str, Any]
+    """The next round's start."""
     tokens: Tokens
     size: int
+    """In sequences."""
+
+
+def _first_start() -> dict[str, Any]:
+    """A round's start is stored in checkpoints, so it is plain JSON."""
+    return {
+        "number": 0,
+        "pass": 0,
+        "dealt": 0,  # Shares given to lanes in this pass.
+        "lanes": [],
+        "ids": [],  # Left over from the round before.
+        "ends": [],
+        "tally": {},
+        "tokens": 0,  # Read in the first pass.
+    }
 
 
 def stream_fingerprint(chunks: Chunks) -> str:
@@ -64,16 +81,7 @@ class Stream:
         """The state after `count` more sequences, which go into `rows` unless that is None."""
         if count == 0:
             return state
-        start = state.get("round") or {
-            "number": 0,
-            "pass": 0,
-            "dealt": 0,
-            "lanes": [],
-            "ids": [],
-            "ends": [],
-            "tally": {},
-            "tokens": 0,
-        }
+        start = state.get("round") or _first_start()
         used, current = state.get("used", 0), self._round_at(start)
         for row in range(first_row, first_row + count):
             while used >= current.size:
@@ -114,9 +122,8 @@ class Stream:
                 if sum(len(run.ids) for run in runs) >= ROUND_TOKENS:
                     break
             # A chunk may end inside a long document, which must not seem to go on in the next lane's chunk.
-            ids, ends = _joined(
-                [runs[0], *(Run(run.ids, np.append(run.ends, len(run.ids))) for run in runs[1:])]
-            )
+            closed = [Run(run.ids, np.append(run.ends, len(run.ids))) for run in runs[1:]]
+            ids, ends = _joined([runs[0], *closed])
             size = window_count(len(ids), self.length)
             rest = size * self.length
             state |= {
@@ -139,9 +146,11 @@ class Stream:
 
     def _address(self, current_pass: int, lane: list[int]) -> Address | None:
         """None once the lane has read all of its share."""
-        (share, rank, chunk), files = lane, len(self.chunks.files)
+        share, rank, chunk = lane
+        files = len(self.chunks.files)
         file = shuffled(share % files, files, derive_seed(self.seed, "files", current_pass))
-        position, parts = rank * self._shares_a_file + share // files, self.chunks.parts(file).count
+        position = rank * self._shares_a_file + share // files
+        parts = self.chunks.parts(file).count
         if position >= parts:
             return None
         return file, shuffled(position, parts, derive_seed(self.seed, "parts", current_pass, file)), chunk
@@ -164,8 +173,8 @@ class Stream:
     def _check_size(self, state: dict[str, Any]) -> None:
         if state["tokens"] <= self.length:
             raise InputError(
-                f"{self.name} holds {state['tokens']:,} tokens for training, but one sequence needs "
-                f"{self.length + 1:,}. Add text or lower data.sequence_length."
+                f"{self.name} holds {state['tokens']:,} tokens for training, "
+                f"but one sequence needs {self.length + 1:,}. Add text or lower data.sequence_length."
             )
 
     def _hold_out(self, config: DataConfig) -> Tokens:
@@ -173,14 +182,10 @@ class Stream:
         files = self.chunks.files
         expected = sum(file.size for file in files) * self.chunks.source.fraction / _BYTES_A_TOKEN
         share = config.val_fraction
-        wanted = max(
-            self.length + 1,
-            round(min(expected * AUTO_SHARE, AUTO_MOST_TOKENS / 4) if share == "auto" else expected * share),
-        )
-        spread = [
-            index * len(files) // min(len(files), _MOST_HELD_CHUNKS)
-            for index in range(min(len(files), _MOST_HELD_CHUNKS))
-        ]
+        amount = min(expected * AUTO_SHARE, AUTO_MOST_TOKENS / 4) if share == "auto" else expected * share
+        wanted = max(self.length + 1, round(amount))
+        count = min(len(files), _MOST_HELD_CHUNKS)
+        spread = [index * len(files) // count for index in range(count)]
         addresses = (
             (file, part, 0)
             for part in range(_MOST_HELD_CHUNKS)
@@ -188,11 +193,12 @@ class Stream:
             if part < self.chunks.parts(file).count
         )
         runs = [Run(np.empty(0, np.uint32), np.empty(0, np.int64))]
-        for _, address in zip(range(_MOST_HELD_CHUNKS), addresses, strict=False):
+        for address in islice(addresses, _MOST_HELD_CHUNKS):
             ids, ends, _mask = self.chunks.get([address])[0].run
             most = min(wanted, len(ids) // 2)
-            whole = [*ends[ends <= most][-1:], *ends[ends <= len(ids) // 2][:1], most]
-            self._held[address] = taken = int(whole[0])
+            # Whole documents within that, or else one that is longer, or else a part of one.
+            choices = [*ends[ends <= most][-1:], *ends[ends <= len(ids) // 2][:1], most]
+            self._held[address] = taken = int(choices[0])
             runs.append(Run(ids[:taken], np.append(ends[ends < taken], taken)))
             wanted -= taken
             if wanted <= self.length or taken < most < len(ids) // 2:

@@ -13,6 +13,7 @@ from isotron.errors import InputError, notice
 from isotron.seeds import derive_seed
 
 _RANDOM_HELD_OUT = 8
+_USES = {"data.val": "validation", "data.test": "test"}
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,17 @@ class Supply:
 
     @property
     def examples(self) -> Packed | None:
-        return (
-            self.sequences.tokens
-            if isinstance(self.sequences, Epochs) and isinstance(self.sequences.tokens, Packed)
-            else None
-        )
+        if isinstance(self.sequences, Epochs) and isinstance(self.sequences.tokens, Packed):
+            return self.sequences.tokens
+        return None
 
 
 def supply(opened: Opened, key: str, config: Config) -> Supply:
-    data, name, seed = config.data, opened.origin.name, derive_seed(_seed(config), "data", key)
-    holding, length = data.val is None and not opened.validation, settled(data.sequence_length)
+    data = config.data
+    name = opened.origin.name
+    seed = derive_seed(_seed(config), "data", key)
+    holding = data.val is None and not opened.validation
+    length = settled(data.sequence_length)
     own = whole(opened.validation, config, name) if opened.validation else None
     if own and (data.val_fraction != "auto" or data.val_from != "spread"):
         notice(f"data.val_fraction and data.val_from have no effect on {name}, which has a validation part.")
@@ -53,11 +55,13 @@ def _seed(config: Config) -> int:
 
 def whole(opened: Opened, config: Config, name: str | None = None) -> HeldOut:
     """All of a validation or test source. Its last sequence is padded."""
-    tokens, name, length = opened.content, name or opened.origin.name, settled(config.data.sequence_length)
+    tokens = opened.content
+    name = name or opened.origin.name
+    length = settled(config.data.sequence_length)
     assert isinstance(tokens, Tokens)
     if opened.origin.kind == "examples":
         order = permutation(opened.origin.source.kept(len(example_lengths(tokens))), 0)
-        return _held(name, _packed(opened, tokens, order, config, opened.origin.key.removeprefix("data.")))
+        return _held(name, _packed(opened, tokens, order, config, _USES[opened.origin.key]))
     _check_held(opened.origin.key, name, tokens.count, length + 1, length)
     windows = _RANDOM_HELD_OUT if opened.count is None else -(-(tokens.count - 1) // length)
     return HeldOut(name, tokens, [range(windows)])
@@ -67,8 +71,7 @@ def _check_held(key: str, name: str, count: int, fewest: int, length: int) -> No
     if count < fewest:
         raise InputError(
             f"{key}: {name} holds {count:,} tokens for {'a test' if key == 'data.test' else 'validation'}, "
-            "but "
-            f"one sequence needs {length + 1:,}. Add text or lower data.sequence_length."
+            f"but one sequence needs {length + 1:,}. Add text or lower data.sequence_length."
         )
 
 
@@ -80,46 +83,45 @@ def _streamed(stream: Stream, key: str, config: Config) -> Supply:
         return Supply(name, key, stream, None)
     if data.val_fraction != "auto" or data.val_from != "spread":
         notice(
-            f"{name} is a stream, which can hold out only the starts of a few parts, whatever "
-            f"data.val_fraction and data.val_from ask: {held.count:,} tokens."
+            f"{name} is a stream, which can hold out only the starts of a few parts, "
+            f"whatever data.val_fraction and data.val_from ask: {held.count:,} tokens."
         )
     _check_held("data.val", name, held.count, 2, stream.length)
-    return Supply(
-        name, key, stream, None, HeldOut(name, held, [range(-(-(held.count - 1) // stream.length))])
-    )
+    windows = -(-(held.count - 1) // stream.length)
+    return Supply(name, key, stream, None, HeldOut(name, held, [range(windows)]))
 
 
 def _test_count(opened: Opened, config: Config, available: int, needed: int, unit: str) -> int:
     size = config.data.test_size
-    count = (
-        size
-        if isinstance(size, int)
-        else max(1, round(size * available))
-        if opened.count
-        else _RANDOM_HELD_OUT
-    )
+    if isinstance(size, int):
+        count = size
+    else:
+        count = max(1, round(size * available)) if opened.count else _RANDOM_HELD_OUT
     if count and available - count < needed:
         raise InputError(
-            f"data.test_size: {opened.origin.name} has {available:,} {unit}, so a test of {count:,} leaves "
-            "too few to train on."
+            f"data.test_size: {opened.origin.name} has {available:,} {unit}, "
+            f"so a test of {count:,} leaves too few to train on."
         )
     return count
 
 
 _Parts = tuple[Epochs, HeldOut | None, HeldOut | None]
+"""For training, validation and a test."""
 
 
 def _text(opened: Opened, tokens: Tokens, config: Config, holding: bool, seed: int) -> _Parts:
     origin, length = opened.origin, settled(config.data.sequence_length)
     windows = window_count(tokens.count, length)
-    if windows < 1 + holding:
+    fewest = 2 if holding else 1
+    if windows < fewest:
         needs = "one sequence for training and one for validation need" if holding else "one sequence needs"
         raise InputError(
-            f"{origin.key}: {origin.source.path} holds {tokens.count:,} tokens, but {needs} "
-            f"{(1 + holding) * length + 1:,}. Add text or lower data.sequence_length."
+            f"{origin.key}: {origin.source.path} holds {tokens.count:,} tokens, "
+            f"but {needs} {fewest * length + 1:,}. Add text or lower data.sequence_length."
         )
-    rest = windows - _test_count(opened, config, windows, 1 + holding, "sequences")
-    test, held = [range(rest, windows)] * (rest < windows), []
+    rest = windows - _test_count(opened, config, windows, fewest, "sequences")
+    test = [range(rest, windows)] if rest < windows else []
+    held = []
     if holding:
         held = held_out(rest, length, config.data) if opened.count else [range(rest - _RANDOM_HELD_OUT, rest)]
     validation, tested = (HeldOut(origin.name, tokens, part) if part else None for part in (held, test))
@@ -128,8 +130,10 @@ def _text(opened: Opened, tokens: Tokens, config: Config, holding: bool, seed: i
 
 def _examples(opened: Opened, tokens: Tokens, config: Config, holding: bool, seed: int) -> _Parts:
     """The split follows the seed and the count of examples alone, so two models or templates share it."""
-    origin, count = opened.origin, opened.origin.source.kept(len(example_lengths(tokens)))
-    if count < 1 + holding:
+    origin = opened.origin
+    count = opened.origin.source.kept(len(example_lengths(tokens)))
+    fewest = 2 if holding else 1
+    if count < fewest:
         raise InputError(
             f"{origin.key}: {origin.name} has {count} examples with an answer, so there is nothing to "
             + ("learn." if not count else "validate on. Add more, or set data.val=false.")
@@ -139,13 +143,14 @@ def _examples(opened: Opened, tokens: Tokens, config: Config, holding: bool, see
             f"data.val_from has no effect on {origin.name}, whose held-out examples are drawn by the seed."
         )
     order = permutation(count, derive_seed(_seed(config), "split"))
-    tested = _test_count(opened, config, count, 1 + holding, "examples")
+    tested = _test_count(opened, config, count, fewest, "examples")
     share = either(config.data.val_fraction, min(AUTO_SHARE, AUTO_MOST_TOKENS / tokens.count))
-    held = tested + holding * min(max(1, round(share * count)), count - tested - 1)
-    training = _packed(opened, tokens, order[held:], config, "train")
+    validated = min(max(1, round(share * count)), count - tested - 1) if holding else 0
+    held = tested + validated
+    training = _packed(opened, tokens, order[held:], config, "training")
     validation, test = (
         _held(origin.name, _packed(opened, tokens, part, config, use)) if len(part) else None
-        for part, use in ((order[tested:held], "val"), (order[:tested], "test"))
+        for part, use in ((order[tested:held], "validation"), (order[:tested], "test"))
     )
     return Epochs(training, settled(config.data.sequence_length), [], seed), validation, test
 
@@ -155,24 +160,23 @@ def _held(name: str, packed: Packed) -> HeldOut:
 
 
 def _packed(opened: Opened, tokens: Tokens, chosen: Numbers, config: Config, use: str) -> Packed:
-    origin, data, length = opened.origin, config.data, settled(config.data.sequence_length)
+    origin = opened.origin
+    data = config.data
+    length = settled(config.data.sequence_length)
     if not len(chosen):
         raise InputError(f"{origin.key}: {origin.name} has no example with an answer.")
     packed = Packed(tokens, chosen, length, data)
-    which = {"train": "training", "val": "validation", "test": "test"}[use]
     why = "are dropped" if data.long_examples == "drop" else "are dropped, since no answer starts within that"
     if not packed.rows:
         raise InputError(
-            f"{origin.key}: all {len(chosen):,} {which} examples of {origin.name} are longer than {length:,} "
-            f"tokens and {why}, so nothing is left to {'learn' if use == 'train' else 'score'}. Raise "
-            "data.sequence_length."
+            f"{origin.key}: all {len(chosen):,} {use} examples of {origin.name} are longer than {length:,} "
+            f"tokens and {why}, so nothing is left to {'learn' if use == 'training' else 'score'}. "
+            "Raise data.sequence_length."
         )
-    fates = [f"{packed.cut:,} lose their end"] * bool(packed.cut) + [f"{packed.dropped:,} {why}"] * bool(
-        packed.dropped
-    )
-    if fates:
+    counts = {"lose their end": packed.cut, why: packed.dropped}
+    if fates := [f"{count:,} {fate}" for fate, count in counts.items() if count]:
         notice(
-            f"{origin.name}: {packed.cut + packed.dropped:,} of {len(chosen):,} {which} examples are longer "
-            f"than {length:,} tokens. Of them, {' and '.join(fates)}."
+            f"{origin.name}: {packed.cut + packed.dropped:,} of {len(chosen):,} {use} "
+            f"examples are longer than {length:,} tokens. Of them, {' and '.join(fates)}."
         )
     return packed

@@ -47,7 +47,8 @@ def sample_texts(origins: list[Origin], settings: TokenizerConfig) -> Iterator[s
 
 
 def _start_of(origin: Origin) -> Iterator[str]:
-    stride, room = max(1, len(origin.files) // _SAMPLED_FILES), STREAM_SAMPLE_CHARACTERS
+    stride = max(1, len(origin.files) // _SAMPLED_FILES)
+    room = STREAM_SAMPLE_CHARACTERS
     for index in sorted(range(len(origin.files)), key=lambda index: index % stride)[:256]:
         share = STREAM_SAMPLE_CHARACTERS // min(_SAMPLED_FILES, len(origin.files))
         for piece in pieces([Part(origin.files[index])], Reading(origin.source), None):
@@ -75,5 +76,5 @@ def _batches(
             done += file.size
 
     for batch in batched(pieces(parts(), reading, encode), BATCH_CHARACTERS):
-        report(done + (reading.handle.tell() if reading.handle and not reading.handle.closed else 0))
+        report(done + reading.position)
         yield batch

@@ -97,8 +97,8 @@ def _check_size(file: File, expected: int, witness: str) -> None:
     if file.size != expected:
         fault = "cut short" if file.size < expected else "too long"
         raise InputError(
-            f"{file} is {fault}, or its ids have another width: it has {file.size:,} bytes, and {witness} "
-            f"says {expected:,}."
+            f"{file} is {fault}, or its ids have another width: "
+            f"it has {file.size:,} bytes, and {witness} says {expected:,}."
         )
 
 
@@ -106,8 +106,8 @@ def _bare(file: File, token_bytes: int | None) -> Shard:
     width = token_bytes or 2
     if file.size % width:
         raise InputError(
-            f"{file} is cut short, or its ids have another width: {file.size:,} bytes are not a whole number "
-            f"of {width}-byte ids."
+            f"{file} is cut short, or its ids have another width: "
+            f"{file.size:,} bytes are not a whole number of {width}-byte ids."
         )
     if token_bytes is None and file.size >= 256:
         # Read in 2-byte pieces, wider ids have pieces that are next to zero in all but the first place.
@@ -157,9 +157,8 @@ def _datatrove(file: File, source: Source, listing: Listing) -> Shard:
     shard = _bare(file, width)
     if loss:
         _check_size(loss, shard.count, file.path.name)
-    return Shard(
-        shard.origin, shard.count, shard.ids, ends, mapped(loss.on_disk(), "?", loss.size) if loss else None
-    )
+    counted = mapped(loss.on_disk(), "?", loss.size) if loss else None
+    return Shard(shard.origin, shard.count, shard.ids, ends, counted)
 
 
 def _megatron(file: File, index: File, source: Source) -> Shard:

@@ -94,8 +94,8 @@ def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray
             continue
         if (labels != ids)[counted & kept].any():
             raise InputError(
-                f"{part.place(unit, number)}: labels differ from {selection.names[0]}. They must be "
-                "unshifted, or left out."
+                f"{part.place(unit, number)}: labels differ from {selection.names[0]}. "
+                "They must be unshifted, or left out."
             )
         reading.tally["padding"] += int((~kept).sum())
         yield ids[kept], counted[kept]

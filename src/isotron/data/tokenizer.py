@@ -54,27 +54,32 @@ class Tokenizer:
             raise InputError(f"tokenizer.name: {origin} has no tokens. Is the text empty?")
         self.size = max(self.vocabulary.values()) + 1
         self.special_tokens = {token["content"] for token in self.definition.get("added_tokens", [])}
-        if separator == "auto":
-            known = [token for token in _SEPARATORS if token in self.special_tokens]
-            known += [self._special("eos_token") or self._special("sep_token")]
-            separator = next((token for token in known if token in self.vocabulary), "auto")
-        elif separator and (separator.isdecimal() or separator not in self.vocabulary):
-            ids = [int(separator)] if separator.isdecimal() else self.encode(separator)
-            single = self._backend.id_to_token(ids[0]) if len(ids) == 1 and ids[0] < self.size else None
-            if single is None:
-                raise InputError(
-                    f"tokenizer.separator: {origin} has no single token {separator}. Give a token or an id, "
-                    "or null for none."
-                )
-            separator = single
-        if separator == "auto":
-            raise InputError(
-                f"tokenizer.separator: {origin} has no end-of-text token. Name one of its tokens, or "
-                "null for none."
-            )
+        separator = self._separator_token(separator, origin)
         self.separator_id = None if separator is None else self.vocabulary[separator]
         self.separator = str(self.separator_id) if separator and separator.isdecimal() else separator
         """As a config spells it, where a number is an id."""
+
+    def _separator_token(self, given: str | None, origin: str) -> str | None:
+        """The entry of the vocabulary that `tokenizer.separator` names: by itself, its text or its id."""
+        if given == "auto":
+            known = [token for token in _SEPARATORS if token in self.special_tokens]
+            for token in (*known, self._special("eos_token") or self._special("sep_token")):
+                if token in self.vocabulary:
+                    return token
+            raise InputError(
+                f"tokenizer.separator: {origin} has no end-of-text token. "
+                "Name one of its tokens, or null for none."
+            )
+        if not given or (given in self.vocabulary and not given.isdecimal()):
+            return given
+        ids = [int(given)] if given.isdecimal() else self.encode(given)
+        single = self._backend.id_to_token(ids[0]) if len(ids) == 1 and ids[0] < self.size else None
+        if single is None:
+            raise InputError(
+                f"tokenizer.separator: {origin} has no single token {given}. "
+                "Give a token or an id, or null for none."
+            )
+        return single
 
     @classmethod
     def load(cls, folder: Path, separator: str | None) -> "Tokenizer":
@@ -164,13 +169,11 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        template = self.files.get(TEMPLATE, b"").decode(errors="replace") or self.settings.get(
-            "chat_template"
-        )
+        in_file = self.files.get(TEMPLATE, b"").decode(errors="replace")
+        template = in_file or self.settings.get("chat_template")
         if isinstance(template, list):
-            template = next(
-                (item.get("template") for item in template if item.get("name") == "default"), None
-            )
+            defaults = (item.get("template") for item in template if item.get("name") == "default")
+            template = next(defaults, None)
         return template if isinstance(template, str) else None
 
     @property
@@ -223,22 +226,21 @@ class Tokenizer:
             if byte_level:
                 counts[index] = len(token)
             elif prefix:
-                counts[index] = len(
-                    (token[len(prefix) :] if token.startswith(prefix) else f" {token}").encode()
-                )
+                text = token.removeprefix(prefix) if token.startswith(prefix) else f" {token}"
+                counts[index] = len(text.encode())
             elif self._character_ids is not None:
                 counts[index] = len(token.encode())
             else:
                 counts[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
         for added in self.definition.get("added_tokens", []):
-            counts[self.vocabulary[added["content"]]] = (
-                1 if added["special"] else len(added["content"].encode())
-            )
+            content = added["content"]
+            counts[self.vocabulary[content]] = 1 if added["special"] else len(content.encode())
         return counts
 
     @cached_property
     def _has_no_merges(self) -> bool:
-        model, added = self.definition["model"], self.definition.get("added_tokens", [])
+        model = self.definition["model"]
+        added = self.definition.get("added_tokens", [])
         plain = not self.definition.get("normalizer") and all(token["special"] for token in added)
         return plain and model.get("merges") == [] and not model.get("unk_token")
 

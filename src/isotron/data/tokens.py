@@ -112,7 +112,8 @@ class Tokens:
         position, end = start, min(end, self.count)
         index = bisect_right(self._offsets, start) - 1
         while position < end:
-            offset, until = self._offsets[index], min(end, self._offsets[index + 1])
+            offset = self._offsets[index]
+            until = min(end, self._offsets[index + 1])
             yield self.shards[index], position - offset, until - offset, position - start
             position, index = until, index + 1
 
@@ -124,8 +125,7 @@ class Tokens:
             size = f" of {self.vocab_size:,}" if self.vocab_size else ""
             raise InputError(
                 f"{shard.origin}: token {low + at:,} has the id {ids[at]:,}, which is outside the "
-                f"vocabulary{size}. "
-                "Check model.vocab_size, the tokenizer, and the source's token_bytes."
+                f"vocabulary{size}. Check model.vocab_size, the tokenizer, and the source's token_bytes."
             )
         return ids
 

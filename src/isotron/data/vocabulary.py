@@ -36,11 +36,8 @@ def fixed_tokenizer(config: TokenizerConfig) -> Tokenizer:
         return _wrapped(_finished(backend, config), config)
     path = user_path(name)
     if path.is_file():
-        beside = {
-            n: (path.parent / n).read_bytes()
-            for n in FILES
-            if path.name == DEFINITION and (path.parent / n).is_file()
-        }
+        others = [path.parent / file for file in FILES] if path.name == DEFINITION else []
+        beside = {other.name: other.read_bytes() for other in others if other.is_file()}
         return Tokenizer(beside | {DEFINITION: path.read_bytes()}, config.separator, name)
     if not path.is_dir():
         return Tokenizer(_download(SHORT_NAMES.get(name, name), config.revision), config.separator, name)
@@ -64,15 +61,9 @@ def learned_tokenizer(
 
     `as_qwen` splits text as Qwen does, which transformers 5 imposes on every qwen2 model's tokenizer.
     """
-    separator = _own_separator(config)
+    cap = most if config.vocab_size == "auto" else None
     path = cache.entry(
-        "tokenizers",
-        config.name,
-        config.vocab_size,
-        most if config.vocab_size == "auto" else None,
-        separator,
-        as_qwen,
-        key,
+        "tokenizers", config.name, config.vocab_size, cap, _own_separator(config), as_qwen, key
     )
     with cache.building(path):
         try:
@@ -98,11 +89,9 @@ def character_tokenizer(alphabet: list[str], separator: str | None) -> Tokenizer
 
 def _own_separator(config: TokenizerConfig) -> str | None:
     """The special token that one of our tokenizers needs. A single character needs none."""
-    separator = (
-        END_OF_TEXT
-        if config.separator == "auto" or (config.separator or "").isdecimal()
-        else config.separator
-    )
+    separator = config.separator
+    if separator == "auto" or (separator or "").isdecimal():
+        return END_OF_TEXT
     return separator if separator and len(separator) > 1 else None
 
 
@@ -136,12 +125,11 @@ def _by_characters(alphabet: list[str]) -> tokenizers.Tokenizer:
     return backend
 
 
-def _trained(
-    config: TokenizerConfig, texts: Iterable[str], most: int | None, scale: float, as_qwen: bool
-) -> tokenizers.Tokenizer:
+def _sampled(texts: Iterable[str]) -> tuple[list[str], int]:
+    """An even sample, and the characters of all. It takes every stride-th text, and halves when
+    it is full."""
     sample: list[str] = []
     stride, held, total = 1, 0, 0
-    # Every stride-th text, with the stride doubled whenever the sample is full: even, in one pass.
     for index, text in enumerate(texts):
         total += len(text)
         if index % stride == 0:
@@ -150,6 +138,13 @@ def _trained(
             if held > 2 * _SAMPLE_CHARACTERS:
                 sample, stride = sample[::2], 2 * stride
                 held = sum(map(len, sample))
+    return sample, total
+
+
+def _trained(
+    config: TokenizerConfig, texts: Iterable[str], most: int | None, scale: float, as_qwen: bool
+) -> tokenizers.Tokenizer:
+    sample, total = _sampled(texts)
     size = config.vocab_size
     if size == "auto":
         size = next(
@@ -160,17 +155,15 @@ def _trained(
     if as_qwen:
         words = pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.normalizer, backend.pre_tokenizer = (
-            normalizers.NFC(),
-            pre_tokenizers.Sequence([words, to_bytes]),
-        )
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     trainer = trainers.BpeTrainer(
         vocab_size=size - bool(_own_separator(config)),
         initial_alphabet=byte_symbols(),
         max_token_length=64,
         show_progress=False,
     )
-    with progress(f"Training a BPE tokenizer of {size:,} tokens", held) as report:
+    with progress(f"Training a BPE tokenizer of {size:,} tokens", sum(map(len, sample))) as report:
         backend.train_from_iterator(_fed(sample, report), trainer)
     return backend
 
@@ -179,9 +172,12 @@ def _fed(sample: list[str], report: Callable[[int], None]) -> Iterator[str]:
     done = 0
     for text in sample:
         # Merging takes time in the square of a word's length, so text with no spaces is broken up.
-        unbroken = len(text) > 2000 and max(map(len, text.split()), default=0) > 1000
-        yield from (text[start : start + 1000] for start in range(0, len(text), 1000)) if unbroken else [text]
-        report(done := done + len(text))
+        if len(text) > 2000 and max(map(len, text.split()), default=0) > 1000:
+            yield from (text[start : start + 1000] for start in range(0, len(text), 1000))
+        else:
+            yield text
+        done += len(text)
+        report(done)
 
 
 def _download(name: str, revision: str | None) -> dict[str, bytes]:
@@ -196,9 +192,8 @@ def _download(name: str, revision: str | None) -> dict[str, bytes]:
         definition = fetch(DEFINITION, revision)
     except (OSError, ValueError, hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
         raise InputError(
-            f"tokenizer.name: {name} is not {', '.join(BUILT_IN)} or a path, and the hub gave no "
-            f"{DEFINITION} "
-            f"for it ({type(error).__name__})."
+            f"tokenizer.name: {name} is not {', '.join(BUILT_IN)} or a path, "
+            f"and the hub gave no {DEFINITION} for it ({type(error).__name__})."
         ) from None
     files = {DEFINITION: definition.read_bytes()}
     for file in FILES[1:]:

@@ -10,6 +10,7 @@ from isotron.data.order import shuffled
 from isotron.data.packing import Packed
 from isotron.data.tokens import Rows, Tokens
 from isotron.seeds import derive_seed
+from isotron.shards import even_part
 
 AUTO_SHARE, AUTO_MOST_TOKENS = 0.05, 1_000_000
 _MOST_STRETCHES = 16
@@ -31,17 +32,15 @@ def held_out(windows: int, length: int, config: DataConfig) -> list[range]:
     else:
         wanted = round(windows * config.val_fraction)
     held = min(max(1, wanted), windows - 1)
-    count = (
-        1
-        if config.val_from == "end"
-        else max(1, min(_MOST_STRETCHES, held // _FEWEST_IN_A_STRETCH, windows - held))
-    )
+    trained = windows - held
+    count = 1
+    if config.val_from == "spread":
+        count = max(1, min(_MOST_STRETCHES, held // _FEWEST_IN_A_STRETCH, trained))
     stretches, end = [], 0
     for index in range(count):
-        size, gap = (
-            total * (index + 1) // count - total * index // count for total in (held, windows - held)
-        )
-        stretches.append(range(end + gap, end := end + gap + size))
+        start = end + len(even_part(trained, count, index))
+        end = start + len(even_part(held, count, index))
+        stretches.append(range(start, end))
     return stretches
 
 
@@ -59,11 +58,12 @@ class HeldOut:
         """Of the sequences to score: all, or so many, evenly spread."""
         before = [0, *accumulate(map(len, self.windows))]
         count = min(most, before[-1]) if isinstance(most, int) else before[-1]
-        places = (
-            (bisect_right(before, at) - 1, at)
-            for at in (index * before[-1] // count for index in range(count))
-        )
-        return [self.windows[stretch][at - before[stretch]] * length for stretch, at in places]
+        starts = []
+        for index in range(count):
+            at = index * before[-1] // count
+            stretch = bisect_right(before, at) - 1
+            starts.append(self.windows[stretch][at - before[stretch]] * length)
+        return starts
 
 
 class Epochs:
@@ -75,22 +75,22 @@ class Epochs:
         self._gaps_at = [
             stretch.start - before for stretch, before in zip(held, self._held_before, strict=False)
         ]
-        bounds = [
-            0,
-            *(end for stretch in held for end in (stretch.start, stretch.stop)),
-            window_count(tokens.count, length),
-        ]
+        """For each held stretch, how many training windows lie before it."""
+        total = window_count(tokens.count, length)
+        bounds = [0, *(end for stretch in held for end in (stretch.start, stretch.stop)), total]
         self.windows = list(map(range, bounds[::2], bounds[1::2]))
-        self.size = window_count(tokens.count, length) - self._held_before[-1]
+        self.size = total - self._held_before[-1]
 
     def take(self, state: State, count: int, rows: Rows | None, first_row: int) -> State:
         """The state after `count` more sequences, which go into `rows` unless that is None."""
         taken, seeds = state.get("taken", 0), {}
-        for offset in range(count if rows else 0):
+        if rows is None:
+            return {"taken": taken + count}
+        for offset in range(count):
             epoch, position = divmod(taken + offset, self.size)
             if epoch not in seeds:
                 seeds[epoch] = derive_seed(self.seed, "epoch", epoch)
             index = shuffled(position, self.size, seeds[epoch])
             window = index + self._held_before[bisect_right(self._gaps_at, index)]
-            self.tokens.fill(rows, first_row + offset, window * self.length)  # type: ignore[arg-type]
+            self.tokens.fill(rows, first_row + offset, window * self.length)
         return {"taken": taken + count}
