@@ -26,19 +26,28 @@ INLINE Index larger(Index a, Index b) { return a > b ? a : b; }
 INLINE Index pieces(Index total, Index size) { return (total + size - 1) / size; }
 INLINE Index rounded_up(Index total, Index size) { return pieces(total, size) * size; }
 
+template <class Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+    Vector value;
+};
+
 // Lanes past `count` read as zero, and are not written.
 template <class Vector = Floats, class Element>
 INLINE Vector load(const Element* from, Index count = LANES) {
+    if (count >= LANES) return ((const Unaligned<Vector>*)from)->value;
     Vector vector = {};
-    if (count >= LANES) memcpy(&vector, from, sizeof vector);
-    else if (count > 0) memcpy(&vector, from, count * sizeof(Element));
+    if (count > 0) memcpy(&vector, from, count * sizeof(Element));
     return vector;
 }
 
 template <class Vector, class Element>
 INLINE void store(Element* to, Vector vector, Index count = LANES) {
-    if (count >= LANES) memcpy(to, &vector, sizeof vector);
-    else if (count > 0) memcpy(to, &vector, count * sizeof(Element));
+    if (count >= LANES) {
+        ((Unaligned<Vector>*)to)->value = vector;
+    } else if (count > 0) {
+        Vector copy = vector;  // Only this one has to leave its register.
+        memcpy(to, &copy, count * sizeof(Element));
+    }
 }
 
 // Calls `visit(start, count)` for each vector of an array. The count is a constant in all but the last.

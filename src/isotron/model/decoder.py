@@ -22,6 +22,7 @@ from isotron.shards import Shard, even_part
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SCORED_AT_ONCE = 512
+_SPARSE = 8
 
 
 def dtype_of(precision: str) -> torch.dtype:
@@ -183,7 +184,9 @@ class Decoder(nn.Module):
         return F.dropout(x, self.arch.embedding_dropout, self.training)
 
     def _looked_up(self, rows: Tensor, ids: Tensor) -> Tensor:
-        x, tuned = self.embed_tokens(rows).float(), self.embed_tokens.tuned_rows
+        # Where the head's gradient is there to add it to, the lookup's needs no second table of zeros.
+        sparse = self.arch.tie_word_embeddings and self.relay.last and rows.is_cpu and rows.numel() * _SPARSE < len(self.head)
+        x, tuned = self.embed_tokens(rows, sparse).float(), self.embed_tokens.tuned_rows
         for token, row in zip(self.tuned_ids, tuned.weight if tuned else (), strict=True):
             x = torch.where((ids == token)[..., None], row, x)
         return x

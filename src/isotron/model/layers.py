@@ -42,8 +42,8 @@ class Weighted(nn.Module):
 
 
 class Table(Weighted):
-    def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight)
+    def forward(self, ids: Tensor, sparse: bool = False) -> Tensor:
+        return F.embedding(ids, self.weight, sparse=sparse)
 
 
 class Linear(Weighted):

@@ -1,0 +1,43 @@
+"""How far each precision's loss and gradients are from fp32's, on a trained model and real text.
+
+python -m benchmarks.precision --text FILE [--model MODEL]
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from isotron.interop.reading import load_decoder
+from isotron.interop.stored import find_model
+from isotron.kernels import native
+
+LENGTH = 256
+
+
+def loss_and_gradients(stored, ids: torch.Tensor, precision: str) -> tuple[float, list[torch.Tensor]]:
+    model = load_decoder(stored, torch.device("cpu"), precision).requires_grad_()
+    with native.using(True, integers=precision == "int16"):
+        loss = model(ids[:, :-1], ids[:, 1:], None, torch.tensor(1 / ids[:, 1:].numel()))
+        loss.backward()
+    return loss.item(), [weight.grad for weight in model.parameters()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    arguments = parser.parse_args()
+    stored = find_model(arguments.model)
+    text = arguments.text.read_text(encoding="utf-8")[: 20 * LENGTH]
+    ids = torch.tensor(stored.tokenizer(None).encode(text)[: LENGTH + 1])[None]
+    exact_loss, exact = loss_and_gradients(stored, ids, "fp32")
+    print("| Precision | Error of the loss | Of the median tensor's gradient | Of the worst |\n|---|---|---|---|")
+    for precision in ("int16", "bf16"):
+        loss, grads = loss_and_gradients(stored, ids, precision)
+        errors = torch.stack([(a - b).norm() / b.norm() for a, b in zip(grads, exact, strict=True)])
+        print(f"| {precision} | {abs(loss - exact_loss):.5f} | {errors.median():.2%} | {errors.max():.2%} |")
+
+
+if __name__ == "__main__":
+    main()
