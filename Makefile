@@ -6,7 +6,7 @@ TRL := .venv/trl
 OLDEST ?= .venv/oldest-torch
 OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/isotron train demo
@@ -38,6 +38,10 @@ bench: $(TRL)
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.data
+
+# It installs nothing, so that it needs no network: run `make lint` first, or name a PYTHON that has the dev extra.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
 
 # Exports are tested in transformers 4 too. It lies apart, with the two packages that it needs older.
 $(OLDER): | .venv/.dev

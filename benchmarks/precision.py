@@ -32,7 +32,10 @@ def main() -> None:
     text = arguments.text.read_text(encoding="utf-8")[: 20 * LENGTH]
     ids = torch.tensor(stored.tokenizer(None).encode(text)[: LENGTH + 1])[None]
     exact_loss, exact = loss_and_gradients(stored, ids, "fp32")
-    print("| Precision | Error of the loss | Of the median tensor's gradient | Of the worst |\n|---|---|---|---|")
+    print(
+        "| Precision | Error of the loss | Of the median tensor's gradient | Of the worst "
+        "|\n|---|---|---|---|"
+    )
     for precision in ("int16", "bf16"):
         loss, grads = loss_and_gradients(stored, ids, precision)
         errors = torch.stack([(a - b).norm() / b.norm() for a, b in zip(grads, exact, strict=True)])

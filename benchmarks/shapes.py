@@ -1,4 +1,4 @@
-"""The benchmark's model shapes. All are Qwen3 blocks with tied embeddings, dense or with experts."""
+"""The benchmark's model shapes. All have tied embeddings, and all but one have Qwen3's blocks."""
 
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ class Shape(NamedTuple):
     num_experts: int = 0
     num_experts_per_tok: int = 0
     moe_intermediate_size: int = 0
+    family: str = ""
 
-    def model_keys(self) -> dict[str, int]:
+    def model_keys(self) -> dict[str, int | str]:
         return {
             key: value for key, value in self._asdict().items() if value and key not in ("batch", "length")
         }
@@ -33,4 +34,22 @@ SHAPES = {
     "experts": Shape(256, 4, 4, 2, 64, 768, 8192, 8, 256, 32, 4, 128),
     "fine-experts": Shape(256, 4, 4, 2, 64, 768, 8192, 8, 256, 128, 8, 96),
     "qwen3-0.6b": Shape(1024, 28, 16, 8, 128, 3072, 151_936, 1, 1024),
+    "tiny": Shape(128, 4, 4, 2, 32, 384, 2048, 16, 128),
+    "between": Shape(384, 6, 6, 2, 64, 1024, 32_000, 4, 512),
+    "gpu-gpt2-124m": Shape(768, 12, 12, 12, 64, 3072, 50_257, 32, 1024, family="gpt2"),
+    "gpu-qwen3-0.6b": Shape(1024, 28, 16, 8, 128, 3072, 151_936, 8, 2048),
 }
+
+
+def flops_per_token(shape: Shape, attention_twice: bool = False) -> int:
+    """Published figures count causal attention twice, as if nothing were masked."""
+    from isotron.config import Architecture, load_config
+    from isotron.config.derive import without_data
+    from isotron.model import Decoder, cost
+
+    config = without_data(load_config(None, [*shape.overrides(), "train.steps=1"]))
+    attention = 6 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim * shape.length
+    return (
+        cost.flops_per_token(Decoder(Architecture.of(config.model)), shape.length)
+        + attention * attention_twice
+    )

@@ -1,6 +1,6 @@
 """Training throughput beside transformers and litgpt. docs/performance.md gives the method.
 
-python -m benchmarks.throughput [SHAPE...] [--litgpt PYTHON]
+python -m benchmarks.throughput [SHAPE...] [--litgpt PYTHON] [--only WORDS...]
 """
 
 import argparse
@@ -9,100 +9,130 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from functools import partial
 from statistics import median
 
 import torch
 
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, flops_per_token
 from benchmarks.trainers import DEVICE, timed
 from isotron import hardware
-from isotron.config import Architecture, load_config
-from isotron.config.derive import without_data
-from isotron.model import Decoder
-from isotron.model.cost import flops_per_token
-from isotron.model.decoder import DTYPES
+from isotron.config.schema import SystemConfig
+from isotron.kernels import native, products
+from isotron.model.decoder import dtype_of
+from isotron.training.arithmetic import choose_arithmetic
 
-SECONDS_A_TURN = 3
+SECONDS_A_TURN = 2
 HOPELESS = 0.5
 """A dtype whose large products run below this share of the best one's rate is not tried."""
+OURS = "isotron optimizer.name=adamw"
+OUR_OTHER_WAYS = [
+    f"{OURS} system.precision=fp32",
+    f"{OURS} system.kernels=false system.compile=false",
+    f"{OURS} system.compile=true",
+    "isotron optimizer.name=muon",
+]
 
 
 class Trainer:
-    def __init__(self, shape: str, name: list[str], python: str = sys.executable) -> None:
-        self.shape, self.name, self.python = SHAPES[shape], " ".join(name), python
-        command = [python, "-m", "benchmarks.trainers", shape, *name]
+    def __init__(self, shape: str, name: str, pythons: dict[str, str]) -> None:
+        self.shape, self.name, python = SHAPES[shape], name, pythons.get(name.split()[0], sys.executable)
+        command = [python, "-m", "benchmarks.trainers", shape, *name.split()]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.first_step, warm = self.run(2)
-        self.steps_a_turn = max(1, round(SECONDS_A_TURN / warm))
+        self.first_step = self.run(1)
+        self.steps_a_turn = max(1, round(SECONDS_A_TURN / self.run(1)))
 
-    def run(self, steps: int) -> list[float]:
+    def run(self, steps: int) -> float:
         print(steps, file=self.process.stdin, flush=True)
         answer = json.loads(self.process.stdout.readline())
         self.memory_gib = answer["memory_gib"]
         return answer["seconds"]
 
     def turn(self) -> float:
-        return self.shape.batch * self.shape.length / median(self.run(self.steps_a_turn))
+        return self.shape.batch * self.shape.length / self.run(self.steps_a_turn)
 
     def close(self) -> None:
         self.process.communicate()
 
+    def row(self, rate: float, ratio: str) -> str:
+        return f"| {self.name} | {rate:,.0f} | {ratio} | {self.memory_gib:.1f} | {self.first_step:.0f} |"
 
-def product_rate(dtype: torch.dtype) -> float:
-    """FLOP/s of a large matrix product, at the largest size that takes under a second."""
+
+Trial = tuple[Trainer, Trainer, list[tuple[float, float]]]
+"""Ours, another, and each turn's tokens a second of both."""
+
+
+def product_rate(precision: str) -> float:
+    """FLOP/s of a large matrix product: the best over sizes up to one that takes a tenth of a second."""
     best = 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
-        matrix = torch.randn(size, size, dtype=dtype, device=DEVICE)
-        seconds = min(timed(lambda matrix=matrix: matrix @ matrix.T) for _ in range(5))
+        left, right, out = torch.randn(3, size, size, dtype=dtype_of(precision), device=DEVICE)
+        with native.using(precision == "int16", integers=True):
+            seconds = min(timed(partial(products.multiply, left, right.T, out)) for _ in range(5))
         best = max(best, 2 * size**3 / seconds)
-        if seconds > 0.1:
+        if seconds > 0.1 or (size >= 2048 and DEVICE.type == "cpu"):
             break
     return best
 
 
-def compare(shape: str, rates: dict[str, float], pythons: dict[str, str], turns: int) -> None:
-    """Every other trainer takes turns with ours, so that a drift of the machine's speed cancels."""
-    ours = Trainer(shape, ["isotron", "optimizer.name=adamw"])
-    dtypes = [[]] * (rates["fp32"] > HOPELESS * rates["bf16"]) + [["bf16"], ["autocast"]] * (
-        rates["bf16"] > HOPELESS * rates["fp32"]
-    )
+def others(shape: str, rates: dict[str, float], libraries: list[str]) -> list[str]:
+    dtypes = [""] if rates["fp32"] > HOPELESS * rates["bf16"] else []
+    dtypes += [" bf16", " autocast"] if rates["bf16"] > HOPELESS * rates["fp32"] else []
+    has_experts = bool(SHAPES[shape].num_experts)
     peers = [
-        [library, *dtype, *compiled]
-        for library in (["transformers"] if SHAPES[shape].num_experts else pythons)
+        library + dtype + mode + heap
+        for library in (["transformers"] if has_experts else libraries)
         for dtype in dtypes
-        for compiled in ([], ["compiled"], *[["loop"]] * bool(SHAPES[shape].num_experts))
+        for mode in (["", " compiled", " loop"] if has_experts else ["", " compiled"])
+        for heap in ("", " heap")
     ]
-    print(
-        f"\n## {shape}\n\n| Trainer | Tokens/s | isotron's ratio (lowest to highest) | Peak GiB | First "
-        "step, s |\n|---|---|---|---|---|"
-    )
-    our_rates, product_rates = [], []
+    return peers + OUR_OTHER_WAYS
 
-    def against(name: list[str]) -> None:
-        other = Trainer(shape, name, pythons.get(name[0], sys.executable))
+
+def side_by_side(shape: str, names: list[str], pythons: dict[str, str], turns: int) -> Iterator[Trial]:
+    """Every other trainer takes turns with ours, so that a drift of the machine's speed cancels."""
+    ours = Trainer(shape, OURS, pythons)
+    for name in names:
+        other = Trainer(shape, name, pythons)
         pairs = [(ours.turn(), other.turn()) for _ in range(turns)]
         other.close()
-        product_rates.append(product_rate(DTYPES[hardware.fastest_precision(DEVICE)]))
-        ratios = sorted(mine / theirs for mine, theirs in pairs)
-        our_rates.extend(mine for mine, _ in pairs)
-        spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(
-            f"| {other.name} | {median(theirs for _, theirs in pairs):,.0f} | {spread} | "
-            f"{other.memory_gib:.1f} | {other.first_step:.0f} |",
-            flush=True,
-        )
-
-    for peer in peers:
-        against(peer)
-        against([*peer, "heap"])
-    against(["isotron", "optimizer.name=adamw", "system.compile=false"])
-    against(["isotron", "optimizer.name=muon"])
+        yield ours, other, pairs
     ours.close()
-    print(f"| **isotron** | {median(our_rates):,.0f} | | {ours.memory_gib:.1f} | {ours.first_step:.0f} |")
-    config = without_data(load_config(None, [*SHAPES[shape].overrides(), "train.steps=1"]))
-    flops = flops_per_token(Decoder(Architecture.of(config.model)), SHAPES[shape].length)
+
+
+def one_at_a_time(shape: str, names: list[str], pythons: dict[str, str], turns: int) -> Iterator[Trial]:
+    """Ours runs before and after each of the others, and the mean of both counts."""
+
+    def alone(name: str) -> tuple[Trainer, list[float]]:
+        trainer = Trainer(shape, name, pythons)
+        rates = [trainer.turn() for _ in range(turns)]
+        trainer.close()
+        return trainer, rates
+
+    _, before = alone(OURS)
+    for name in names:
+        (other, theirs), (ours, after) = alone(name), alone(OURS)
+        yield ours, other, [((a + b) / 2, rate) for a, b, rate in zip(before, after, theirs, strict=True)]
+        before = after
+
+
+def report(shape: str, trials: Iterator[Trial], precision: str) -> None:
+    print(f"\n## {shape}\n")
+    print("| Trainer | Tokens/s | isotron's ratio (lowest to highest) | Peak GiB | First step, s |")
+    print("|---" * 5 + "|")
+    our_rates, product_rates = [], []
+    for ours, other, pairs in trials:
+        product_rates.append(product_rate(precision))
+        our_rates += [mine for mine, _ in pairs]
+        ratios = sorted(mine / theirs for mine, theirs in pairs)
+        spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(other.row(median(theirs for _, theirs in pairs), spread), flush=True)
+        our_row = ours.row(median(our_rates), "")
+    share = median(our_rates) * flops_per_token(SHAPES[shape]) / (limit := max(product_rates))
     print(
-        f"| the limit, at {max(product_rates) / 1e9:,.0f} GFLOP/s | {max(product_rates) / flops:,.0f} | | | |"
+        f"{our_row}\n\nThat is {share:.0%} of a large {precision} product's {limit / 1e9:,.0f} GFLOP/s.",
+        flush=True,
     )
 
 
@@ -110,17 +140,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=["small", "wide-vocab"], help=", ".join(SHAPES))
     parser.add_argument("--litgpt", metavar="PYTHON", help="a Python that has litgpt and isotron installed")
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--only", nargs="+", metavar="WORDS", help="trainers, as the table names them")
+    parser.add_argument("--apart", action="store_true", help="for a shape of which two do not fit in memory")
+    parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
-    rates = {"fp32": product_rate(torch.float32), "bf16": product_rate(torch.bfloat16)}
+    precision = choose_arithmetic(SystemConfig(), DEVICE).precision
+    rates = {name: product_rate(name) for name in dict.fromkeys(("fp32", "bf16", precision))}
     print(f"{hardware.describe(DEVICE)}, torch {torch.__version__}")
     print(", ".join(f"{name} products at {rate / 1e9:,.0f} GFLOP/s" for name, rate in rates.items()))
     pythons = {"transformers": sys.executable} | ({"litgpt": arguments.litgpt} if arguments.litgpt else {})
-    for shape in arguments.shapes:
-        with tempfile.TemporaryDirectory() as os.environ[
-            "TORCHINDUCTOR_CACHE_DIR"
-        ]:  # So that compiling starts cold.
-            compare(shape, rates, pythons, arguments.turns)
+    trials = one_at_a_time if arguments.apart else side_by_side
+    with tempfile.TemporaryDirectory() as cold:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cold)
+        for shape in arguments.shapes:
+            names = arguments.only or others(shape, rates, list(pythons))
+            report(shape, trials(shape, names, pythons, arguments.turns), precision)
 
 
 if __name__ == "__main__":

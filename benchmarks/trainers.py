@@ -1,4 +1,4 @@
-"""One trainer in a process of its own. It reads a number of steps, runs them, and prints their seconds."""
+"""One trainer in a process of its own. It reads a number of steps, runs them, and prints a step's seconds."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from statistics import median
 
 import torch
 
@@ -52,7 +53,21 @@ def transformers_model(shape: Shape, options: list[str]) -> tuple[torch.nn.Modul
     import transformers
 
     keys = shape.model_keys() | {"tie_word_embeddings": True, "use_cache": False}
-    if shape.num_experts:
+    if shape.family == "gpt2":
+        sizes = {
+            "n_embd": shape.hidden_size,
+            "n_layer": shape.num_hidden_layers,
+            "n_head": shape.num_attention_heads,
+        }
+        config = transformers.GPT2Config(
+            **sizes,
+            vocab_size=-(-shape.vocab_size // 64) * 64,  # As anyone would pad it for a GPU.
+            n_positions=shape.length,
+            **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+            use_cache=False,
+        )
+        model = transformers.GPT2LMHeadModel(config)
+    elif shape.num_experts:
         config = transformers.Qwen3MoeConfig(**keys, norm_topk_prob=True, output_router_logits=True)
         chosen = {"experts_implementation": "eager"} if "loop" in options else {}
         model = transformers.AutoModelForCausalLM.from_config(config, **chosen)
@@ -105,12 +120,14 @@ def peer_step(shape: Shape, library: str, options: list[str]) -> Callable[[], ob
     return step
 
 
-def timed(step: Callable[[], object]) -> float:
+def timed(step: Callable[[], object], count: int = 1) -> float:
+    """The mean seconds of so many in a row. A GPU is waited for only after the last, as in a real run."""
     started = time.perf_counter()
-    step()
+    for _ in range(count):
+        step()
     if DEVICE.type != "cpu":
         torch.accelerator.synchronize()
-    return time.perf_counter() - started
+    return (time.perf_counter() - started) / count
 
 
 def main(shape: str, library: str, *options: str) -> None:
@@ -120,7 +137,8 @@ def main(shape: str, library: str, *options: str) -> None:
         else peer_step(SHAPES[shape], library, [*options])
     )
     for line in sys.stdin:
-        seconds = [timed(step) for _ in range(int(line))]
+        count = int(line)
+        seconds = median(timed(step) for _ in range(count)) if DEVICE.type == "cpu" else timed(step, count)
         print(json.dumps({"seconds": seconds, "memory_gib": hardware.peak_memory_gib(DEVICE)}), flush=True)
     os._exit(0)  # Or the open generator would be closed after torch is gone.
 

@@ -1,9 +1,11 @@
 """Settings of the whole process. Only our own processes make them, never an import."""
 
 import ctypes
+import gc
 import os
 import platform
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +30,21 @@ def tune_process(frugal: bool = False) -> None:
         libc.mallopt(_M_MMAP_MAX, 2**16 if frugal else 0)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**19)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Python would search torch's objects for garbage many times, now and at the exit, for a
+    second in all."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import typer
 
 from isotron.cli.arguments import ConfigAndOverrides, read_config
 from isotron.errors import InputError
-from isotron.process import STOPPED_EARLY, leaving_on_request, tune_process
+from isotron.process import STOPPED_EARLY, importing_torch, leaving_on_request, tune_process
 from isotron.report.console import say
 
 
@@ -26,8 +26,9 @@ def command(arguments: ConfigAndOverrides = None) -> None:
                 "data.train is not set. Try `isotron train demo`, or `isotron train data.train=notes/`."
             )
         tune_process(frugal=config.system.zero > 0)
-        from isotron.parallel.world import find_world
-        from isotron.training.run import train
+        with importing_torch():
+            from isotron.parallel.world import find_world
+            from isotron.training.run import train
 
         result = train(config, started)
     if world := find_world():  # A launcher signals the rest when one rank exits 75. Their code must stay 75.

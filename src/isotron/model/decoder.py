@@ -185,7 +185,12 @@ class Decoder(nn.Module):
 
     def _looked_up(self, rows: Tensor, ids: Tensor) -> Tensor:
         # Where the head's gradient is there to add it to, the lookup's needs no second table of zeros.
-        sparse = self.arch.tie_word_embeddings and self.relay.last and rows.is_cpu and rows.numel() * _SPARSE < len(self.head)
+        sparse = (
+            self.arch.tie_word_embeddings
+            and self.relay.last
+            and rows.is_cpu
+            and rows.numel() * _SPARSE < len(self.head)
+        )
         x, tuned = self.embed_tokens(rows, sparse).float(), self.embed_tokens.tuned_rows
         for token, row in zip(self.tuned_ids, tuned.weight if tuned else (), strict=True):
             x = torch.where((ids == token)[..., None], row, x)

@@ -5,7 +5,7 @@ import signal
 from dataclasses import asdict
 from typing import Any
 
-from isotron.process import leaving_on_request, tune_process
+from isotron.process import importing_torch, leaving_on_request, tune_process
 
 
 def _train(request: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +26,8 @@ if __name__ == "__main__":
     # Until training begins, Ctrl-C just ends this process, and the launcher says what has happened.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     tune_process()
-    from isotron.parallel.launch import serve
+    with importing_torch():
+        from isotron.parallel.launch import serve
 
     with leaving_on_request():
         serve(_train)
