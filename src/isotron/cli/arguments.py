@@ -11,7 +11,8 @@ from isotron.errors import InputError, collected_notices
 if TYPE_CHECKING:
     from isotron.config import Config
 
-_FILE, _LOADER_FLAGS = "--config-file", ("--skip-unused-config-keys", "--skip-null-keys")
+_FILE = "--config-file"
+_LOADER_FLAGS = ("--skip-unused-config-keys", "--skip-null-keys")
 ConfigAndOverrides = Annotated[
     list[str] | None,
     typer.Argument(
@@ -32,6 +33,11 @@ TokenizerName = Annotated[str | None, typer.Option("--tokenizer", help="For a mo
 Best = Annotated[
     bool, typer.Option("--best", help="Use the run's checkpoint with the lowest validation loss.")
 ]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+TopK = Annotated[int, typer.Option(help="Draw from the k likeliest tokens. 0 is off.")]
+TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that together reach p.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
+Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16. auto is fp32 on a CPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 
@@ -39,23 +45,23 @@ def read_config(arguments: list[str] | None) -> "Config":
     """Options that the command does not know arrive here: the loader's, and nanoGPT's flags."""
     from isotron.config import load_config
 
-    words = [
-        part
-        for word in arguments or ()
-        for part in (word.split("=", 1) if word.startswith(_FILE) else [word])
-    ]
+    words: list[str] = []
+    for word in arguments or ():
+        words += word.split("=", 1) if word.startswith(_FILE) else [word]
     options = {flag[2:].replace("-", "_"): flag in words for flag in _LOADER_FLAGS}
-    words, source = [word for word in words if word not in _LOADER_FLAGS], None
+    source, overrides = _source_and_overrides([word for word in words if word not in _LOADER_FLAGS])
+    # Under a launcher, each rank reads the config, and only the first says what it notices.
+    is_first = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+    with nullcontext() if is_first else collected_notices():
+        return load_config(source, overrides, **options)
+
+
+def _source_and_overrides(words: list[str]) -> tuple[str | None, list[str]]:
     if _FILE in words:
-        if not words[(at := words.index(_FILE)) + 1 :]:
+        at = words.index(_FILE)
+        if at + 1 == len(words):
             raise InputError(f"{_FILE} needs the path of a config.")
-        _, source = words.pop(at), words.pop(at)
-    elif words and not words[0].startswith("--") and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113
-        source = words.pop(0)
-    # Under a launcher, each rank reads the config, and the first has the say.
-    with (
-        collected_notices()
-        if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0"
-        else nullcontext()
-    ):
-        return load_config(source, words, **options)
+        return words[at + 1], words[:at] + words[at + 2 :]
+    if words and not words[0].startswith("--") and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113
+        return words[0], words[1:]
+    return None, words

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from isotron.cli.arguments import Best, Loops, Model
+from isotron.cli.arguments import Best, Device, Loops, Model, Precision, Temperature, TopK, TopP
 from isotron.errors import InputError, notice
 from isotron.process import tune_process
 from isotron.report.console import say
@@ -22,13 +22,13 @@ def command(
         str | None, Option(help="chatml, instruction, plain or a Jinja file. By default the model's.")
     ] = None,
     tokens: Annotated[int, Option("--tokens", "--max-new-tokens", help="The longest answer.")] = 512,
-    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.8,
-    top_k: Annotated[int, Option(help="Draw from the k likeliest tokens. 0 is off.")] = 40,
-    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that together reach p.")] = 1.0,
+    temperature: Temperature = 0.8,
+    top_k: TopK = 40,
+    top_p: TopP = 1.0,
     seed: Annotated[int, Option(help="The same seed gives the same chat.")] = 0,
     loops: Loops = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto",
-    precision: Annotated[str, Option(help="fp32, bf16 or fp16. auto is fp32 on a CPU.")] = "auto",
+    device: Device = "auto",
+    precision: Precision = "auto",
     best: Best = False,
 ) -> None:
     """Talk to a model. From a pipe, each line is one turn."""
@@ -39,7 +39,8 @@ def command(
 
     sampling = Sampling(tokens, temperature, top_k, top_p, seed, loops=loops)
     loaded = load_model(model, best=best, device=device, precision=precision)
-    dialogue, live = Dialogue(loaded, system, template, **asdict(sampling)), sys.stdin.isatty()
+    dialogue = Dialogue(loaded, system, template, **asdict(sampling))
+    live = sys.stdin.isatty()
     if live:
         with suppress(ImportError):
             import readline  # noqa: F401 - It gives `input` editing and a history.
@@ -51,7 +52,7 @@ def command(
             try:
                 for piece in dialogue.stream(text):
                     say(piece, end="")
-                say("\n" * live)
+                say("\n" if live else "")
             except (KeyboardInterrupt, InputError) as error:
                 if not live:
                     raise
@@ -61,8 +62,9 @@ def command(
 
 def _next_turn(live: bool) -> str | None:
     lines: list[str] = []
+    first, further = (">>> ", "... ") if live else ("", "")
     try:
-        while (line := input(("... " if lines else ">>> ") * live)).endswith("\\"):
+        while (line := input(further if lines else first)).endswith("\\"):
             lines.append(line[:-1])
     except EOFError:
         return "\n".join(lines) if lines else None

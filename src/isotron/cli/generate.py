@@ -7,7 +7,18 @@ from typing import Annotated
 
 from typer import Option
 
-from isotron.cli.arguments import Best, Json, Loops, Model, TokenizerName
+from isotron.cli.arguments import (
+    Best,
+    Device,
+    Json,
+    Loops,
+    Model,
+    Precision,
+    Temperature,
+    TokenizerName,
+    TopK,
+    TopP,
+)
 from isotron.errors import InputError
 from isotron.process import tune_process
 from isotron.report.console import say
@@ -24,9 +35,9 @@ def command(
     ] = None,
     samples: Annotated[int, Option("--samples", "--num-samples", help="Texts for each prompt.")] = 1,
     tokens: Annotated[int, Option("--tokens", "--max-new-tokens", help="The most to generate.")] = 200,
-    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.8,
-    top_k: Annotated[int, Option(help="Draw from the k likeliest tokens. 0 is off.")] = 40,
-    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that together reach p.")] = 1.0,
+    temperature: Temperature = 0.8,
+    top_k: TopK = 40,
+    top_p: TopP = 1.0,
     seed: Annotated[int, Option(help="The same seed gives the same text.")] = 0,
     stop: Annotated[list[str] | None, Option(help="End a text before this string. Repeatable.")] = None,
     stop_token: Annotated[
@@ -36,8 +47,8 @@ def command(
     loops: Loops = None,
     cache: Annotated[bool, Option(help="Without it, each token is computed from the whole text.")] = True,
     batch_size: Annotated[int, Option(help="The most texts that are generated together.")] = 32,
-    device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto",
-    precision: Annotated[str, Option(help="fp32, bf16 or fp16. auto is fp32 on a CPU.")] = "auto",
+    device: Device = "auto",
+    precision: Precision = "auto",
     tokenizer: TokenizerName = None,
     best: Best = False,
     benchmark_csv: Annotated[
@@ -53,18 +64,18 @@ def command(
 
     stop_tokens = [int(token) if token.isascii() and token.isdigit() else token for token in stop_token or []]
     sampling = Sampling(
-        tokens,
-        temperature,
-        top_k,
-        top_p,
-        seed,
-        samples,
-        stop or (),
-        stop_tokens,
-        ignore_eos,
-        loops,
-        cache,
-        batch_size,
+        tokens=tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        samples=samples,
+        stop=stop or (),
+        stop_tokens=stop_tokens,
+        ignore_eos=ignore_eos,
+        loops=loops,
+        cache=cache,
+        batch_size=batch_size,
     )
     loaded = load_model(model, best=best, device=device, precision=precision, tokenizer=tokenizer)
     if benchmark_csv:
@@ -74,7 +85,7 @@ def command(
         return
     if as_json or len(prompts) * samples > 1:
         for index, completion in enumerate(loaded.complete(prompts, **asdict(sampling))):
-            plain = "---\n" * bool(index) + completion.prompt + completion.text
+            plain = ("---\n" if index else "") + completion.prompt + completion.text
             say(json.dumps(asdict(completion)) if as_json else plain)
         return
     pieces = loaded.pieces(prompts, sampling)

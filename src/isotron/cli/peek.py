@@ -39,9 +39,8 @@ def command(
     plan = preview_run(config)
     if step > (plan.config.train.steps or 0):
         notice(f"The run ends at step {plan.config.train.steps:,}. This is what a longer one would train on.")
-    with closing(
-        plan.loader.batches(plan.loader.seek(plan.cursor_before(step, before_rollback), step - 1), step)
-    ) as batches:
+    cursor = plan.loader.seek(plan.cursor_before(step, before_rollback), step - 1)
+    with closing(plan.loader.batches(cursor, step)) as batches:
         batch, _ = next(batches)
     for row, source in enumerate(batch.sources):
         ids, targets = batch.ids[row].tolist(), batch.targets[row].tolist()
@@ -50,8 +49,8 @@ def command(
             say(json.dumps({"input_ids": ids, "targets": targets, "positions": positions, "source": source}))
             continue
         say(
-            f"step {step:,}, row {row + 1} of {len(batch.sources)}, from {source}: loss on "
-            f"{sum(t >= 0 for t in targets):,} of {len(ids):,} tokens"
+            f"step {step:,}, row {row + 1} of {len(batch.sources)}, from {source}: "
+            f"loss on {sum(t >= 0 for t in targets):,} of {len(ids):,} tokens"
         )
         text = Text("    | ")
         for part, counted in _marked(ids, targets, positions, plan.corpus.tokenizer):
@@ -73,11 +72,12 @@ def _marked(
     for (_, counted), group in groupby(range(len(ids)), stretch):
         indices = list(group)
         tokens = ids[indices[0] : indices[-1] + 1]
-        if indices[0] > 0 == positions[indices[0]]:
+        if indices[0] > 0 and positions[indices[0]] == 0:
             yield "‖", False
         if not counted and indices[-1] == len(ids) - 1 and (filler := _run_at_end(tokens)) > 3:
             lead = _decoded(tokens[:-filler], tokenizer)
-            yield f"⟦{lead}{' ' * bool(lead)}{filler:,} x {_decoded(tokens[-1:], tokenizer)}⟧", False
+            gap = " " if lead else ""
+            yield f"⟦{lead}{gap}{filler:,} x {_decoded(tokens[-1:], tokenizer)}⟧", False
         else:
             yield _decoded(tokens, tokenizer) if counted else f"⟦{_decoded(tokens, tokenizer)}⟧", counted
 

@@ -21,7 +21,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Say what a run would take, without data, weights or a GPU.
-    For a named GPU, rank the layouts that fit."""
+
+    For a named GPU, rank the layouts that fit.
+    """
     with collected_notices() as notes:
         config = read_config(arguments)
     if device in ("cpu", "cuda", "mps"):  # nanoGPT has a flag of this name.
@@ -32,10 +34,13 @@ def command(
     plan["notes"] = notes + plan["notes"]
     if as_json:
         say(dump(plan))
-        return
-    used = f", of which a token uses {plan['active_parameters']:,}" * (
-        plan["active_parameters"] < plan["parameters"]
-    )
+    else:
+        _say_plan(plan, with_time=bool(device))
+
+
+def _say_plan(plan: dict[str, Any], with_time: bool) -> None:
+    active = plan["active_parameters"]
+    used = f", of which a token uses {active:,}" if active < plan["parameters"] else ""
     steps = (
         f"{plan['steps']:,} steps, {plan['tokens']:,} in all"
         if plan["steps"]
@@ -52,7 +57,9 @@ def command(
     ]
     if sent := plan["sent_gib_per_step"]:
         rows.append(("traffic", f"{sum(sent.values()):,.2f} GiB from a device in a step: {_by_kind(sent)}"))
-    say_table(rows + ([("time", _time(plan))] if device else []))
+    if with_time:
+        rows.append(("time", _time(plan)))
+    say_table(rows)
     if plan["layouts"]:
         say("\nLayouts that fit, the fastest first:")
         say_table(
@@ -67,6 +74,5 @@ def _by_kind(sizes: dict[str, float]) -> str:
 
 
 def _time(figures: dict[str, Any]) -> str:
-    return f"{figures['step_seconds']:.3g} s a step" + (
-        f", {figures['hours']:,.1f} h" if figures["hours"] else ""
-    )
+    total = f", {figures['hours']:,.1f} h" if figures["hours"] else ""
+    return f"{figures['step_seconds']:.3g} s a step{total}"

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -13,6 +14,10 @@ from isotron.cli.arguments import ConfigAndOverrides, read_config
 from isotron.errors import InputError
 from isotron.process import STOPPED_EARLY, importing_torch, leaving_on_request, tune_process
 from isotron.report.console import say
+
+if TYPE_CHECKING:
+    from isotron.config import Config
+    from isotron.training.run import Result
 
 
 def command(arguments: ConfigAndOverrides = None) -> None:
@@ -34,15 +39,24 @@ def command(arguments: ConfigAndOverrides = None) -> None:
     if world := find_world():  # A launcher signals the rest when one rank exits 75. Their code must stay 75.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     quiet = config.log.benchmark_csv or config.eval.only or config.log.level not in ("auto", "debug", "info")
-    if (world and not world.leads) or (quiet and result.finished):
-        raise typer.Exit(0 if result.finished else STOPPED_EARLY)
+    if not world or world.leads:
+        if not result.finished:
+            _say_how_to_resume(result)
+        elif not quiet:
+            _say_what_to_try(result, config)
+    raise typer.Exit(0 if result.finished else STOPPED_EARLY)
+
+
+def _say_how_to_resume(result: "Result") -> None:
+    when = f" after step {result.step:,}" if result.step else ""
+    removal = " Once that is removed, the" if "the file" in (result.stopped_by or "") else " The"
+    own = result.run_dir / "config.yaml"
+    ending = f", and so does:\n  {_program()} train {shlex.quote(str(own))}" if own.exists() else "."
+    say(f"Stopped{when} by {result.stopped_by}.{removal} same command resumes{ending}")
+
+
+def _say_what_to_try(result: "Result", config: "Config") -> None:
     program, folder = _program(), shlex.quote(str(result.run_dir))
-    if not result.finished:
-        when, own = f" after step {result.step:,}" * bool(result.step), result.run_dir / "config.yaml"
-        removal = " Once that is removed, the" if "the file" in (result.stopped_by or "") else " The"
-        ending = f", and so does:\n  {program} train {shlex.quote(str(own))}" if own.exists() else "."
-        say(f"Stopped{when} by {result.stopped_by}.{removal} same command resumes{ending}")
-        raise typer.Exit(STOPPED_EARLY)
     say(f"\nFinished at step {result.step:,}. Try next:")
     if (result.run_dir / "tokenizer" / "chat_template.jinja").is_file():
         say(f"  {program} chat {folder}")

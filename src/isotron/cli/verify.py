@@ -26,15 +26,10 @@ def command(
     if as_json:
         say(dump({"holds": holds, "checks": [asdict(check) | {"holds": check.holds} for check in checks]}))
     else:
-        say_table(
-            [
-                (
-                    check.name,
-                    f"{check.found:<8.2g} limit {check.limit:<7g} {'ok' if check.holds else 'FAILS'}  "
-                    f"{check.where}",
-                )
-                for check in checks
-            ]
-        )
+        rows = []
+        for check in checks:
+            verdict = "ok" if check.holds else "FAILS"
+            rows.append((check.name, f"{check.found:<8.2g} limit {check.limit:<7g} {verdict}  {check.where}"))
+        say_table(rows)
         say("Verified: it is the same run." if holds else "Not verified: the runs differ.")
     raise typer.Exit(0 if holds else 1)

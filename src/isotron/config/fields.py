@@ -25,8 +25,10 @@ def _number(value: Any) -> Any:
         number = Decimal(value)
     except InvalidOperation:
         return value
+    if number.is_nan():
+        return value
     whole = number.is_finite() and number.adjusted() < 19 and number == number.to_integral_value()
-    return value if number.is_nan() else int(number) if whole else float(number)
+    return int(number) if whole else float(number)
 
 
 def as_list(value: Any) -> Any:

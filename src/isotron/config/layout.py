@@ -66,8 +66,7 @@ class Layout:
 
 
 def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> Layout:
-    """`launched` is the count of processes, if they exist.
-    `on_node` is that on one node, or else its GPUs."""
+    """`launched` is the count of processes, if they exist. `on_node` is those of one node, or its GPUs."""
     copy = system.tp * system.pp
     free = (launched or on_node) // copy
     dp = either(system.dp, max(1, free // system.ep) * system.ep)
@@ -75,21 +74,25 @@ def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> L
         tp = math.gcd(system.tp, launched)
         fitting = f"system.dp={launched // tp} system.tp={tp} system.pp=1 system.ep=1"
         raise InputError(
-            f"system: dp x tp x pp is {dp} x {system.tp} x {system.pp} = {dp * copy}, but there are "
-            f"{launched} processes. Have {dp * copy}, or use {fitting}"
+            f"system: dp x tp x pp is {dp} x {system.tp} x {system.pp} = {dp * copy}, "
+            f"but there are {launched} processes. Have {dp * copy}, or use {fitting}"
         )
     if dp % system.ep:
         raise InputError(
-            f"system.ep: {system.ep} does not divide system.dp ({dp}). Use "
-            f"system.ep={math.gcd(dp, system.ep)}"
+            f"system.ep: {system.ep} does not divide system.dp ({dp}). "
+            f"Use system.ep={math.gcd(dp, system.ep)}"
         )
-    zero, wish = system.zero if dp > 1 else 0, system.shard_size
-    in_a_node = math.gcd(dp, max(1, on_node // system.tp)) if on_node else dp
-    shard_size = dp if wish == "all" else in_a_node if wish == "node" else wish
+    zero = system.zero if dp > 1 else 0
+    if system.shard_size == "all":
+        shard_size = dp
+    elif system.shard_size == "node":
+        shard_size = math.gcd(dp, max(1, on_node // system.tp)) if on_node else dp
+    else:
+        shard_size = system.shard_size
     if zero and dp % shard_size:
         raise InputError(
-            f"system.shard_size: {shard_size} does not divide system.dp ({dp}). Use "
-            f"system.shard_size={math.gcd(dp, shard_size)}"
+            f"system.shard_size: {shard_size} does not divide system.dp ({dp}). "
+            f"Use system.shard_size={math.gcd(dp, shard_size)}"
         )
     sequence_parallel = system.sequence_parallel and system.tp > 1
     return Layout(dp, system.tp, system.pp, system.ep, zero, shard_size if zero else 1, sequence_parallel)
@@ -129,7 +132,7 @@ def check_layout(layout: Layout, config: Config) -> None:
 
         best = min(workable_layouts(layout.size, config), key=distance)
         keys = " ".join(f"system.{key}={getattr(best, key)}" for key in ("dp", "tp", "pp", "ep"))
-        plain = " system.sequence_parallel=false" * bool(layout.sequence_parallel and best.tp > 1)
+        plain = " system.sequence_parallel=false" if layout.sequence_parallel and best.tp > 1 else ""
         raise InputError(f"{reason}. On {layout.size} processes, this works: {keys}{plain}")
     cuts, layers = config.system.pipeline_cuts, config.model.num_hidden_layers
     if cuts != "auto" and layout.pp > 1:
@@ -137,8 +140,7 @@ def check_layout(layout: Layout, config: Config) -> None:
         if len(cuts) != layout.pp - 1 or not rising:
             raise InputError(
                 f"system.pipeline_cuts: {layout.pp} stages need {layout.pp - 1} rising layer numbers, "
-                "up to the "
-                f"count of layers, but it is {list(cuts)}. Use system.pipeline_cuts=auto"
+                f"up to the count of layers, but it is {list(cuts)}. Use system.pipeline_cuts=auto"
             )
 
 
@@ -146,7 +148,7 @@ def workable_layouts(size: int, config: Config) -> Iterator[Layout]:
     """Each way to divide the processes, without sharding."""
     divisors = [n for n in range(1, size + 1) if size % n == 0]
     for tp, pp, ep in product(divisors, repeat=3):
-        if size % (tp * pp * ep) == 0 and not obstacle(
-            layout := Layout(size // (tp * pp), tp, pp, ep), config
-        ):
-            yield layout
+        if size % (tp * pp * ep) == 0:
+            layout = Layout(size // (tp * pp), tp, pp, ep)
+            if not obstacle(layout, config):
+                yield layout

@@ -87,7 +87,9 @@ def _read_validation(value: Any) -> Any:
 def _write_sources(sources: tuple[Source, ...]) -> Any:
     items = [source.model_dump(mode="json", exclude_defaults=True) for source in sources]
     short = [item["path"] if len(item) == 1 else item for item in items]
-    return short[0] if len(short) == 1 and isinstance(short[0], str) else short or False
+    if len(short) == 1 and isinstance(short[0], str):
+        return short[0]
+    return short or False
 
 
 _Written = str | Source | list[str | Source]

@@ -60,7 +60,8 @@ def stock_form(arch: Architecture) -> StockForm | str:
 
 def _differences(ours: Architecture, theirs: Architecture) -> tuple[list[str], int]:
     """The keys that `theirs` does not honour, and how many kinds of weights it adds."""
-    (needed, optional), (given, offered) = _function(ours), _function(theirs)
+    needed, optional = _function(ours)
+    given, offered = _function(theirs)
     keys = [key for key in needed if ours.num_shared_experts or key not in _SHARED]
     lost = [key for key in keys if needed[key] != given[key]]
     lost += [key.partition(" ")[0] for key in optional if optional[key] > offered[key]]

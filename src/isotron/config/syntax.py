@@ -32,7 +32,8 @@ def parse_yaml(text: str, origin: str, repeats: list[str] | None = None) -> Any:
         own: dict[str, Any] = {}
         inherited: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key, where = key_node.value, f"{origin}, line {key_node.start_mark.line + 1}"
+            key = key_node.value
+            where = f"{origin}, line {key_node.start_mark.line + 1}"
             if not isinstance(key, str):
                 raise InputError(f"{where}: a key must be a name.")
             if key in own and repeats is None:

@@ -46,13 +46,15 @@ def answer(
     )
     completions = [Completion(tokenizer.decode(ids), index) for index, (_, (ids, _)) in enumerate(prompts)]
     known = {one.prompt: ids for one, (_, (ids, _)) in zip(completions, prompts, strict=True)}
-    by_length, done = sorted(completions, key=lambda one: len(known[one.prompt])), 0
+    by_length = sorted(completions, key=lambda one: len(known[one.prompt]))
+    pieces = generate_texts(subject.model, tokenizer, by_length, sampling, subject.context, stops, known)
+    done = 0
     with evaluating(subject.model), progress("Answering held-out prompts", len(prompts)) as report:
-        for one, _ in generate_texts(
-            subject.model, tokenizer, by_length, sampling, subject.context, stops, known
-        ):
+        for one, _ in pieces:
             subject.team.pulse()
-            report(done := done + bool(one.finish_reason))
+            if one.finish_reason:
+                done += 1
+            report(done)
     records = []
     for one, (source, (_, wanted)) in zip(completions, prompts, strict=True):
         reference = tokenizer.decode(wanted[:-1] if wanted[-1] in stops else wanted)

@@ -22,21 +22,20 @@ class Dialogue:
         **sampling: Any,
     ) -> None:
         """`template` takes the values of `tokenizer.chat_template`. The keywords are `Sampling`'s fields."""
-        self._model, self._sampling, tokenizer = (
-            model,
-            replace(Sampling(512), **sampling),
-            model.own_tokenizer(),
-        )
+        self._model = model
+        self._sampling = replace(Sampling(tokens=512), **sampling)
+        tokenizer = model.own_tokenizer()
         check_loops(model.decoder.arch, self._sampling.loops)
         if template:
             keys = {"tokenizer.chat_template": template, "tokenizer.add_tokens": ()}
             tokenizer = for_chats(with_template_text(Config().updated(keys)), tokenizer)[1]
         elif not tokenizer.chat_template:
             raise InputError(
-                f"{model.stored.name} has no chat template, so it has not learned to chat. Use `isotron "
-                "generate`, or try --template instruction."
+                f"{model.stored.name} has no chat template, so it has not learned to chat. "
+                "Use `isotron generate`, or try --template instruction."
             )
-        self._chat, self._lead = Chat(tokenizer), [{"role": "system", "content": system}] * bool(system)
+        self._chat = Chat(tokenizer)
+        self._lead = [{"role": "system", "content": system}] if system else []
         self._chat.prompt_ids([*self._lead, {"role": "user", "content": "a"}])  # Some refuse a system's turn.
         self.messages: list[dict] = []
         """The turns so far, without the system's."""
@@ -49,15 +48,18 @@ class Dialogue:
 
     def stream(self, text: str) -> Iterator[str]:
         """The answer in pieces. If it is stopped, what has come so far stays in the chat."""
-        model, turns = self._model, [*self.messages, {"role": "user", "content": text}]
-        sampling, context = replace(self._sampling, samples=1), model.stored.context
+        model = self._model
+        turns = [*self.messages, {"role": "user", "content": text}]
+        sampling = replace(self._sampling, samples=1)
+        context = model.stored.context
         room, skipped = max(context // 2, context - sampling.tokens), 0
         while len(ids := self._chat.prompt_ids(self._lead + turns[skipped:])) > room and turns[skipped + 1 :]:
             skipped += 2
         if skipped or len(ids) > context:
             lost = "the start of this turn" if len(ids) > context else f"the first {skipped} turns"
             notice(f"The model sees {context:,} tokens at once, and so not {lost}.")
-        completion, stops = Completion("", len(turns) // 2), [*model.stop_ids, *self._chat.stop_ids]
+        completion = Completion("", len(turns) // 2)
+        stops = [*model.stop_ids, *self._chat.stop_ids]
         pieces = generate_texts(
             model.decoder, self._chat.tokenizer, [completion], sampling, context, stops, {"": ids}
         )

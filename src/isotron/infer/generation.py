@@ -73,7 +73,8 @@ class Row:
     """One text in the making. It has a generator of its own, so the rest of the batch changes nothing."""
 
     def __init__(self, prompt: list[int], seed: int) -> None:
-        self.ids, self.generator = list(prompt), torch.Generator().manual_seed(seed)
+        self.ids = list(prompt)
+        self.generator = torch.Generator().manual_seed(seed)
         self.start = 0
         """Of the ids that the model sees."""
         self.done = False
@@ -94,14 +95,16 @@ def generate_ids(
                 row.start, cache = len(row.ids) - max(1, context // 2), None
         lengths = [len(row.ids) - row.start for row in rows]
         if cache and cache.length < cache.capacity:
-            ids, positions = [row.ids[-1:] for row in rows], [[length - 1] for length in lengths]
+            ids = [row.ids[-1:] for row in rows]
+            positions = [[length - 1] for length in lengths]
             padded = min(lengths) <= cache.length
         else:
             # Padding goes on the left, at position 0, where each token is a document of its own.
             gaps = [[0] * (max(lengths) - length) for length in lengths]
             ids = [gap + row.ids[row.start :] for gap, row in zip(gaps, rows, strict=True)]
             positions = [[*gap, *range(length)] for gap, length in zip(gaps, lengths, strict=True)]
-            padded, room = any(gaps), min(context, max(lengths) + min(left, max(256, *lengths)))
+            padded = any(gaps)
+            room = min(context, max(lengths) + min(left, max(256, *lengths)))
             cache = Cache(room) if sampling.cache else None
         logits = _next_logits(model, ids, positions if padded else None, cache, sampling.loops)[:, :usable]
         for row, token in zip(rows, draw(logits, sampling, [row.generator for row in rows]), strict=True):

@@ -19,7 +19,7 @@ from isotron.config.layout import Layout
 from isotron.config.loading import user_path
 from isotron.data.rendering import Renderer
 from isotron.data.shapes import Conversation
-from isotron.errors import InputError, collected_notices, notice, suggestion
+from isotron.errors import InputError, collected_notices, notice, reason_of, suggestion
 from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.likelihood import Splitter, Subject
 from isotron.infer.loading import load_model
@@ -54,7 +54,8 @@ class IsotronLM(LM):
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """With no generation prompt, the last message is left open, for the model to continue."""
-        tokenizer, last = self.subject.tokenizer, chat_history[-1]["content"].strip()
+        tokenizer = self.subject.tokenizer
+        last = chat_history[-1]["content"].strip()
         if not tokenizer.chat_template:
             raise InputError("apply_chat_template: the model has no chat template.")
         text = Renderer(tokenizer.chat_template, tokenizer.named_tokens)(
@@ -68,13 +69,10 @@ class IsotronLM(LM):
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         tokenizer, owners, pairs = self.subject.tokenizer, [], []
         for index, request in enumerate(requests):
-            ids, first = tokenizer.encode_prompt(request.args[0]), prompt_ids(tokenizer, "")[-1]
-            windows = list(
-                map(
-                    utils.make_disjoint_window,
-                    utils.get_rolling_token_windows(ids, first, self.subject.context, 1),
-                )
-            )
+            ids = tokenizer.encode_prompt(request.args[0])
+            first = prompt_ids(tokenizer, "")[-1]
+            rolling = utils.get_rolling_token_windows(ids, first, self.subject.context, 1)
+            windows = [utils.make_disjoint_window(window) for window in rolling]
             pairs += windows
             owners += [index] * len(windows)
         totals = [total for total, _ in self.subject.likelihoods(pairs)]
@@ -90,10 +88,9 @@ class IsotronLM(LM):
             room = max(1, context - sampling.tokens)
             prompts = {one.prompt: prompt_ids(tokenizer, one.prompt)[-room:] for one in group}
             group.sort(key=lambda one: len(one.prompt))
+            pieces = generate_texts(model, tokenizer, group, sampling, context, tokenizer.stop_ids, prompts)
             with evaluating(model):
-                for _ in generate_texts(
-                    model, tokenizer, group, sampling, context, tokenizer.stop_ids, prompts
-                ):
+                for _ in pieces:
                     self.subject.team.pulse()
         return [completion.text for completion in completions]
 
@@ -114,13 +111,13 @@ def open_harness_tasks(names: list[str], limit: int | None, shots: int | None, s
     with _quiet():
         folders = [path.parent for path in files.values() if "group" in path.read_text("utf-8", "replace")]
         manager = TaskManager(include_path=folders, include_defaults=len(files) < len(names) or bool(folders))
-        for name in (name for name in names if name not in files and name not in manager.all_tasks):
-            hint = suggestion(name, manager.all_tasks)
-            raise InputError(f"{name} is neither a file nor a task of lm-evaluation-harness.{hint}")
+        if unknown := [name for name in names if name not in files and name not in manager.all_tasks]:
+            hint = suggestion(unknown[0], manager.all_tasks)
+            raise InputError(f"{unknown[0]} is neither a file nor a task of lm-evaluation-harness.{hint}")
         try:
             loaded = manager.load([str(files.get(name, name)) for name in names])
         except Exception as error:  # A task may fail in any way: in its YAML, its code or its download.
-            reason = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+            reason = reason_of(error)
             raise InputError(f"lm-evaluation-harness cannot load {', '.join(names)} ({reason}).") from None
     for name, task in loaded["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
@@ -145,7 +142,7 @@ def _rehearse(name: str, task: Any, limit: int | None, split: Splitter) -> None:
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except Exception as error:  # As above.
-        reason = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+        reason = reason_of(error)
         raise InputError(f"lm-evaluation-harness cannot make the requests of {name} ({reason}).") from None
 
 
@@ -156,22 +153,24 @@ def _scores(loaded: Any, limit: int | None, subject: Subject) -> dict[str, dict[
         report = evaluator.evaluate(
             IsotronLM(subject), loaded, limit=limit, bootstrap_iters=1000, log_samples=False
         )
-    return {
-        name: {
-            key.removesuffix(",none").replace("sample_len", "items"): value
-            if isinstance(value, int | float)
-            else None
-            for key, value in figures.items()
-            if "," in key or key == "sample_len"
-        }
-        for name, figures in report["results"].items()
-    }
+    return {name: _figures(results) for name, results in report["results"].items()}
+
+
+def _figures(results: dict[str, Any]) -> dict[str, Any]:
+    """The harness names a score `metric,filter`, and has text where there is no number."""
+    figures = {}
+    for key, value in results.items():
+        if "," in key or key == "sample_len":
+            name = key.removesuffix(",none").replace("sample_len", "items")
+            figures[name] = value if isinstance(value, int | float) else None
+    return figures
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
     """The harness prints bars and draws from the global generators, which it must leave as they were."""
-    logger, states = logging.getLogger("lm_eval"), (random.getstate(), np.random.get_state())
+    logger = logging.getLogger("lm_eval")
+    states = (random.getstate(), np.random.get_state())
     level = logger.level
     logger.setLevel(logging.ERROR)
     random.seed(0)

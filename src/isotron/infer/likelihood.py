@@ -32,7 +32,8 @@ def split(tokenizer: Tokenizer, most: int, context: str, continuation: str) -> P
         ids = prompt_ids(tokenizer, context.rstrip())
         following = prompt_ids(tokenizer, context + continuation)[len(ids) :]
     else:
-        ids, following = prompt_ids(tokenizer, ""), tokenizer.encode(context + continuation)
+        ids = prompt_ids(tokenizer, "")
+        following = tokenizer.encode(context + continuation)
     if len(following) > most:
         raise InputError(f"A continuation has {len(following):,} tokens, and the model sees {most:,}.")
     return ids, following
@@ -57,20 +58,25 @@ class Subject:
             groups[tuple(context[len(continuation) - self.context - 1 :])].append((number, continuation))
         if cut := sum(len(a) + len(b) > self.context + 1 for a, b in pairs):
             notice(
-                f"{label}: {cut:,} texts are longer than the model's {self.context:,} tokens, and lose "
-                "their start."
+                f"{label}: {cut:,} texts are longer than the model's {self.context:,} tokens, "
+                "and lose their start."
             )
         ordered = sorted(groups.items(), key=lambda group: (len(group[0]) // 8, _longest(group)))
-        batches, replicas = list(_batches(ordered, _BATCH_TOKENS[team.device.type])), team.layout.dp
+        batches = list(_batches(ordered, _BATCH_TOKENS[team.device.type]))
+        replicas = team.layout.dp
+        # So that no replica idles, one-token batches fill the last round. Their scores go to a spare row.
         found = torch.zeros(len(pairs) + 1, 2, device=team.device)
-        batches += [[((0,), [(len(pairs), [0])])]] * (-len(batches) % replicas)  # So that no replica idles.
+        filler: _Group = (0,), [(len(pairs), [0])]
+        batches += [[filler]] * (-len(batches) % replicas)
         with evaluating(self.model), progress(label, len(batches)) as report:
             for index in range(team.place.replica, len(batches), replicas):
                 team.pulse()
                 numbers = [number for _, members in batches[index] for number, _ in members]
                 found[numbers] = self._scored(batches[index])
                 report(index)
-        team.sum(found.mul_(team.place.stage == team.place.part == 0))
+        if team.place.stage or team.place.part:  # All of a replica's ranks have its scores, which count once.
+            found.zero_()
+        team.sum(found)
         return [(total, not misses) for total, misses in found[:-1].tolist()]
 
     def _scored(self, batch: list[_Group]) -> Tensor:

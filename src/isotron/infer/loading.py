@@ -56,13 +56,14 @@ class TrainedModel:
     def _filling(self, completions: list[Completion], sampling: Sampling) -> Iterator[tuple[Completion, str]]:
         tokenizer = self.own_tokenizer()
         check_loops(self.decoder.arch, sampling.loops)
-        context, prompts = self.stored.context, {completion.prompt for completion in completions}
+        context = self.stored.context
+        prompts = {completion.prompt for completion in completions}
         if (count := max((len(prompt_ids(tokenizer, text)) for text in prompts), default=0)) > context:
             notice(f"A prompt has {count:,} tokens, and the model sees only the last {context:,}.")
         elif count + sampling.tokens - 1 > context:
             notice(
-                f"The model sees {context:,} tokens at once. A text that outgrows that goes on from its "
-                "newer half."
+                f"The model sees {context:,} tokens at once. "
+                "A text that outgrows that goes on from its newer half."
             )
         if sampling.samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1):
             notice("The choice is greedy, so a prompt's samples are all the same.")

@@ -24,13 +24,12 @@ class _Sums:
 
     def figures(self, prefix: str) -> dict[str, Any]:
         loss = self.nats / self.tokens if self.tokens else None
+        perplexity = None
+        if loss is not None:
+            perplexity = math.exp(loss) if loss < _LARGEST_LOG else math.inf
         return {
             f"{prefix}_loss": loss,
-            f"{prefix}_perplexity": None
-            if loss is None
-            else math.exp(loss)
-            if loss < _LARGEST_LOG
-            else math.inf,
+            f"{prefix}_perplexity": perplexity,
             f"{prefix}_bits_per_byte": self.nats / math.log(2) / self.bytes if self.bytes else None,
             f"{prefix}_tokens": self.tokens,
         }
@@ -44,8 +43,7 @@ def validate(
     team: Team,
     prefix: str = "val",
 ) -> dict[str, Any]:
-    """Every token counts the same. Bits per byte is None without a tokenizer. `prefix` is val, test
-    or train."""
+    """`prefix` is val, test or train. All tokens count the same, and bits per byte needs a tokenizer."""
     device, total, by_source = team.device, _Sums(), {}
     replicas = team.layout.dp
     with evaluating(model):

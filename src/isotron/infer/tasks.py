@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import PurePath
 from statistics import fmean, stdev
@@ -32,38 +32,42 @@ def load_for_harness(path: str | os.PathLike[str], **options: Any) -> Any:
 def open_tasks(settings: EvalConfig, split: Splitter) -> list[Task]:
     """Everything that can be wrong with a task is found here, before any model runs."""
     limit = settings.task_items if isinstance(settings.task_items, int) else None
-    matches = (re.fullmatch(r"(.+?)(?:@(\d+))?", entry, re.DOTALL) for entry in settings.tasks)
-    given = {
-        match[1]: int(match[2]) if match[2] else either(settings.fewshot, None) for match in matches if match
-    }
-    files = [
-        name
-        for name in given
-        if File(name, 0).suffix in SUFFIXES or ("/" in name and user_path(name).is_dir())
-    ]
-    stems, tasks = [PurePath(name).name.partition(".")[0] for name in files], list[Task]()
+    shots: dict[str, int | None] = {}
+    for entry in settings.tasks:
+        if match := re.fullmatch(r"(.+?)(?:@(\d+))?", entry, re.DOTALL):
+            shots[match[1]] = int(match[2]) if match[2] else either(settings.fewshot, None)
+    files = {name: count or 0 for name, count in shots.items() if _is_file(name)}
+    others = {name: count for name, count in shots.items() if name not in files}
     try:
-        for path, stem in zip(files, stems, strict=True):
-            questions, shots = read_questions(path), given[path] or 0
-            if shots >= len(questions):
-                raise InputError(f"{path} has {len(questions):,} questions, too few for {shots} solved ones.")
-            name, pairs = (
-                stem if stems.count(stem) == 1 else path,
-                _pairs(path, questions, limit, shots, split),
-            )
-            tasks.append(partial(_multiple_choice, name, questions[:limit], pairs))
-        others = [name for name in given if name not in files]
-        for count in dict.fromkeys(given[name] for name in others):
-            with needing_extra(
-                "eval", f"{others[0]} is not a multiple-choice file, and a task of lm-evaluation-harness"
-            ):
-                from isotron.infer.harness import open_harness_tasks
-            tasks.append(
-                open_harness_tasks([name for name in others if given[name] == count], limit, count, split)
-            )
+        return [*_file_tasks(files, limit, split), *_harness_tasks(others, limit, split)]
     except InputError as error:
         raise InputError(f"eval.tasks: {error}") from None
-    return tasks
+
+
+def _is_file(name: str) -> bool:
+    return File(name, 0).suffix in SUFFIXES or ("/" in name and user_path(name).is_dir())
+
+
+def _file_tasks(files: dict[str, int], limit: int | None, split: Splitter) -> Iterator[Task]:
+    """`files` has each one's count of solved questions. A task is named by its file's stem, if that tells."""
+    stems = [PurePath(path).name.partition(".")[0] for path in files]
+    for (path, shots), stem in zip(files.items(), stems, strict=True):
+        questions = read_questions(path)
+        if shots >= len(questions):
+            raise InputError(f"{path} has {len(questions):,} questions, too few for {shots} solved ones.")
+        name = stem if stems.count(stem) == 1 else path
+        yield partial(_multiple_choice, name, questions[:limit], _pairs(path, questions, limit, shots, split))
+
+
+def _harness_tasks(shots: dict[str, int | None], limit: int | None, split: Splitter) -> Iterator[Task]:
+    """One for all the names that have the same count of solved items."""
+    if not shots:
+        return
+    what = f"{next(iter(shots))} is not a multiple-choice file, and a task of lm-evaluation-harness"
+    with needing_extra("eval", what):
+        from isotron.infer.harness import open_harness_tasks
+    for count in dict.fromkeys(shots.values()):
+        yield open_harness_tasks([name for name in shots if shots[name] == count], limit, count, split)
 
 
 def _pairs(
@@ -71,7 +75,7 @@ def _pairs(
 ) -> list[Pair]:
     pairs, last = [], range(len(questions) - shots - 1, len(questions))
     for index, question in enumerate(questions[:limit]):
-        solved = [questions[number] for number in last if number != index][-shots:] * bool(shots)
+        solved = [questions[number] for number in last if number != index][-shots:] if shots else []
         lead = "".join(f"{one.query} {one.choices[one.gold]}\n\n" for one in solved)
         try:
             pairs += [split(lead + question.query, f" {choice}") for choice in question.choices]
@@ -98,6 +102,6 @@ def with_errors(values: dict[str, list[Any]]) -> dict[str, float | None]:
     """Each metric's mean, and the standard error of that."""
     figures: dict[str, float | None] = {}
     for metric, each in values.items():
-        error = stdev(map(float, each)) / math.sqrt(len(each)) if each[1:] else None
+        error = stdev(map(float, each)) / math.sqrt(len(each)) if len(each) > 1 else None
         figures |= {metric: fmean(each), f"{metric}_stderr": error}
     return figures

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 
 from isotron.data import Tokenizer
@@ -30,11 +31,12 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
         ids = tokenizer.encode_prompt(prompt.encode().decode())
     except UnicodeError:
         raise InputError("The prompt is not valid UTF-8.") from None
-    if ids or tokenizer.separator_id is not None:
-        return ids or [tokenizer.separator_id or 0]
-    return [
-        next((tokenizer.vocabulary[line_end] for line_end in "\nĊ" if line_end in tokenizer.vocabulary), 0)
-    ]
+    if ids:
+        return ids
+    if tokenizer.separator_id is not None:
+        return [tokenizer.separator_id]
+    line_ends = [tokenizer.vocabulary[token] for token in ("\n", "Ċ") if token in tokenizer.vocabulary]
+    return line_ends[:1] or [0]
 
 
 class Writer:
@@ -94,15 +96,14 @@ def generate_texts(
     }
 
     def batch(some: list[Completion]) -> Iterator[tuple[Completion, str]]:
-        rows = {
-            Row(prompts[c.prompt], derive_seed(sampling.seed, c.sample)): (
-                c,
-                Writer(tokenizer, prompts[c.prompt], sampling.stop),
-            )
-            for c in some
-        }
+        rows = {}
+        for completion in some:
+            ids = prompts[completion.prompt]
+            row = Row(ids, derive_seed(sampling.seed, completion.sample))
+            rows[row] = completion, Writer(tokenizer, ids, sampling.stop)
         for row, token in generate_ids(model, list(rows), sampling, context, tokenizer.size):
-            (completion, writer), piece = rows[row], ""
+            completion, writer = rows[row]
+            piece = ""
             if token not in stop_ids:
                 completion.ids.append(token)
                 piece = writer.add(token)
@@ -115,11 +116,8 @@ def generate_texts(
                 yield completion, piece
 
     size = sampling.batch_size
-    return (
-        item
-        for start in range(0, len(completions), size)
-        for item in batch(completions[start : start + size])
-    )
+    batches = (batch(completions[start : start + size]) for start in range(0, len(completions), size))
+    return chain.from_iterable(batches)
 
 
 def _token_id(tokenizer: Tokenizer, token: int | str) -> int:
@@ -129,7 +127,7 @@ def _token_id(tokenizer: Tokenizer, token: int | str) -> int:
         ids = [tokenizer.vocabulary[token]] if token in tokenizer.vocabulary else tokenizer.encode(token)
     if len(ids) != 1 or not 0 <= ids[0] < tokenizer.size:
         raise InputError(
-            f"The stop token {token!r} is not one of the tokenizer's {tokenizer.size:,} tokens. For any "
-            "text, use a stop string."
+            f"The stop token {token!r} is not one of the tokenizer's {tokenizer.size:,} tokens. "
+            "For any text, use a stop string."
         )
     return ids[0]

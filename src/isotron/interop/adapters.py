@@ -37,13 +37,16 @@ class Adapters:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Adapters":
-        tensors, lora = read_whole(checkpoint.folder / "model"), checkpoint.config.lora
+        tensors = read_whole(checkpoint.folder / "model")
+        lora = checkpoint.config.lora
 
         def taken(part: str) -> dict[str, Tensor]:
             names = [name for name in tensors if name.endswith(f".{part}.weight")]
             return {name.replace(f".{part}.", "."): tensors.pop(name) for name in names}
 
-        downs, ups, rows = taken("lora_a"), taken("lora_b"), taken("tuned_rows")
+        downs = taken("lora_a")
+        ups = taken("lora_b")
+        rows = taken("tuned_rows")
         pairs = {name: (downs[name], ups[name]) for name in downs}
         return cls(pairs, settled(lora.alpha) / lora.rank, either(lora.tokens, ()), rows, tensors)
 

@@ -6,16 +6,29 @@ from pathlib import PurePath
 
 from isotron.config import Config, settled
 from isotron.config.hugging_face import STOCK
+from isotron.data import Tokenizer
 from isotron.errors import printable, without_secrets
 from isotron.interop.stored import StoredModel
 from isotron.model import Decoder
 from isotron.model.cost import describe_model
 
-_CHAT = [
-    'chat = [{"role": "user", "content": "Hello!"}]',
-    'options = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": True}',
-    "inputs = tokenizer.apply_chat_template(chat, **options)",
-]
+_LOAD_MODEL = """\
+from transformers import AutoModelForCausalLM
+from transformers import AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(path)
+tokenizer = AutoTokenizer.from_pretrained(path)"""
+_LOAD_ADAPTERS = """\
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer, GenerationConfig
+
+model = AutoPeftModelForCausalLM.from_pretrained(path)
+tokenizer = AutoTokenizer.from_pretrained(path)
+model.generation_config = GenerationConfig.from_pretrained(path)"""
+_CHAT = """\
+chat = [{"role": "user", "content": "Hello!"}]
+options = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": True}
+inputs = tokenizer.apply_chat_template(chat, **options)"""
 _WITH_ISOTRON = """\
 import isotron
 
@@ -29,7 +42,7 @@ def model_card(
     model_type: str,
     obstacle: str | None,
     dtype: str,
-    chats: bool = False,
+    tokenizer: Tokenizer | None,
 ) -> str:
     """`obstacle` is why the model has no stock architecture, if it has none."""
     facts = {
@@ -40,20 +53,24 @@ def model_card(
     if checkpoint := stored.checkpoint:
         manifest = checkpoint.manifest
         facts |= _training(checkpoint.config, manifest.step, manifest.tokens_seen)
-        facts |= {"Validation loss": f"{manifest.val_loss:.4f}"} if manifest.val_loss is not None else {}
+        if manifest.val_loss is not None:
+            facts["Validation loss"] = f"{manifest.val_loss:.4f}"
         facts["Hardware"] = f"{_literal(manifest.hardware)}, {checkpoint.config.system.precision}"
     else:
         facts["Converted from"] = _named(stored.name)
-    kind = (
-        f"transformers cannot load this model, since {obstacle}. isotron loads it."
-        if obstacle
-        else "These are LoRA adapters for the model that it started from."
-        if model_type == "peft"
-        else f"It is a `{STOCK[model_type].class_name}`, for transformers 4 or 5."
-    )
+    chats = bool(tokenizer and tokenizer.chat_template)
+    if obstacle:
+        library, usage = "isotron", _WITH_ISOTRON
+        kind = f"transformers cannot load this model, since {obstacle}. isotron loads it."
+    elif model_type == "peft":
+        library, usage = "peft", _usage(_LOAD_ADAPTERS, chats)
+        kind = "These are LoRA adapters for the model that it started from."
+    else:
+        library, usage = "transformers", _usage(_LOAD_MODEL, chats)
+        kind = f"It is a `{STOCK[model_type].class_name}`, for transformers 4 or 5."
     lines = [
         "---",
-        f"library_name: {'isotron' if obstacle else 'peft' if model_type == 'peft' else 'transformers'}",
+        f"library_name: {library}",
         "pipeline_tag: text-generation",
         "tags: [isotron]",
         "---",
@@ -62,20 +79,15 @@ def model_card(
         "| Fact | Value |\n|---|---|",
         *(f"| {name} | {value} |" for name, value in facts.items()),
         '\n```python\npath = "."  # This folder.\n',
-        _WITH_ISOTRON if obstacle else _usage(model_type == "peft", chats),
+        usage,
         "```\n",
     ]
     return "\n".join(lines)
 
 
-def _usage(adapters: bool, chats: bool) -> str:
-    loader = "AutoPeftModelForCausalLM" if adapters else "AutoModelForCausalLM"
-    lines = [f"from {'peft' if adapters else 'transformers'} import {loader}"]
-    lines += [f"from transformers import AutoTokenizer{', GenerationConfig' * adapters}", ""]
-    lines += [f"model = {loader}.from_pretrained(path)", "tokenizer = AutoTokenizer.from_pretrained(path)"]
-    lines += ["model.generation_config = GenerationConfig.from_pretrained(path)"] * adapters
-    lines += _CHAT if chats else ['inputs = tokenizer("The", return_tensors="pt")']
-    return "\n".join([*lines, "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50)[0]))"])
+def _usage(loading: str, chats: bool) -> str:
+    inputs = _CHAT if chats else 'inputs = tokenizer("The", return_tensors="pt")'
+    return f"{loading}\n{inputs}\nprint(tokenizer.decode(model.generate(**inputs, max_new_tokens=50)[0]))"
 
 
 def _training(config: Config, step: int, tokens: int) -> dict[str, str]:

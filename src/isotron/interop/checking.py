@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isotron.config import Architecture
 from isotron.data import Tokenizer
-from isotron.errors import IsotronError, notice, some
+from isotron.errors import IsotronError, notice, reason_of, some
 from isotron.model import Decoder
 
 _TOKENS = 96
@@ -36,7 +36,8 @@ class Probe:
         """Returns the largest difference. A near tie between experts may change a few positions."""
         gaps = (found - expected).abs().amax(1)
         apart = ~(gaps <= _TOLERANCE * expected.abs().max())
-        if apart.sum() > _FLIPPED_SHARE * len(gaps) * self.may_flip or not gaps.isfinite().all():
+        allowed = _FLIPPED_SHARE * len(gaps) if self.may_flip else 0
+        if apart.sum() > allowed or not gaps.isfinite().all():
             raise _failure(f"{what} gives logits that differ from the model's by up to {gaps.max():.3g}")
         return float(gaps.max())
 
@@ -70,17 +71,15 @@ def check_in_transformers(
             found = model(probe.ids).logits[0]
             theirs = transformers.AutoTokenizer.from_pretrained(folder) if tokenizer else None
     except Exception as error:  # Any version may be installed, and each fails in its own way.
-        notice(f"The installed transformers could not check the export: {str(error).splitlines()[:1]}")
+        notice(f"The installed transformers could not check the export: {reason_of(error)}.")
         return {}
-    for text in _TEXTS if tokenizer and theirs is not None else ():
-        assert tokenizer and theirs is not None
-        known = "".join(filter(tokenizer.can_spell, text))
-        if theirs(known).input_ids != tokenizer.encode_prompt(known):
+    if tokenizer and theirs is not None:
+        texts = ["".join(filter(tokenizer.can_spell, text)) for text in _TEXTS]
+        if any(theirs(text).input_ids != tokenizer.encode_prompt(text) for text in texts):
             notice(
-                f"AutoTokenizer of {name} replaces this model's tokenizer with its architecture's own, and "
-                "gives other ids. Load it with PreTrainedTokenizerFast.from_pretrained."
+                f"AutoTokenizer of {name} replaces this model's tokenizer with its architecture's own, "
+                "and gives other ids. Load it with PreTrainedTokenizerFast.from_pretrained."
             )
-            break
     return {name: probe.compare(found, expected, name)}
 
 
@@ -89,7 +88,8 @@ def quiet_transformers() -> Iterator[Any]:
     import transformers
 
     logging: Any = transformers.utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

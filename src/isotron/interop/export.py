@@ -49,8 +49,10 @@ def export(
     best: bool = False,
     tokenizer: str | None = None,
 ) -> Exported:
-    """`format` is hf, gguf or peft, and by default follows `out`'s name. `tokenizer` serves a model
-    without one."""
+    """Write a model for other programs, and check it.
+
+    `format` is hf, gguf or peft, and by default follows `out`'s name. `tokenizer` serves a model without one.
+    """
     path = user_path(out)
     format = format or ("gguf" if path.suffix.lower() == ".gguf" else "hf")
     for option, value, known in (("format", format, tuple(_WRITERS)), ("dtype", dtype, tuple(DTYPES))):
@@ -88,19 +90,12 @@ def _as_folder(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dty
         settings, obstacle = {"model_type": OWN_TYPE, "model": keys}, form
     else:
         settings, obstacle, arch = form.stored, None, form.arch
-    probe, model_type = Probe(arch, stored.context), str(settings["model_type"])
+    probe = Probe(arch, stored.context)
+    model_type = str(settings["model_type"])
     model, expected, rounding = _prepared(stored, arch, probe, dtype)
     with atomic.new_folder(path.resolve()) as folder:
         write_folder(folder, model, settings, stored, tokenizer, DTYPES[dtype])
-        card = model_card(
-            path.resolve().name,
-            stored,
-            model,
-            model_type,
-            obstacle,
-            dtype,
-            bool(tokenizer and tokenizer.chat_template),
-        )
+        card = model_card(path.resolve().name, stored, model, model_type, obstacle, dtype, tokenizer)
         (folder / "README.md").write_text(card, "utf-8")
         sums = checksums(model)
         del model
@@ -115,8 +110,8 @@ def _as_folder(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dty
         notice("This export needs transformers 5. Version 4's Qwen2-MoE has no head size of its own.")
     if not obstacle and arch.num_experts and (arch.hidden_size % 8 or arch.moe_intermediate_size % 8):
         notice(
-            "The experts' widths are not multiples of 8, so transformers 5 runs this model only with "
-            "experts_implementation='eager'."
+            "The experts' widths are not multiples of 8, "
+            "so transformers 5 runs this model only with experts_implementation='eager'."
         )
     if not tokenizer:
         notice(f"{stored.name} has no tokenizer, so the export has none. --tokenizer can name one.")
@@ -149,26 +144,26 @@ def _as_adapters(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, d
             f"{stored.name} was not trained with lora.rank, so it has no adapters. Use --format hf."
         )
     peft.check_base(stored, base := frozen_base(stored.checkpoint))
-    probe, model = Probe(Architecture.of(stored.model), stored.context), load_decoder(stored, _CPU)
+    probe = Probe(Architecture.of(stored.model), stored.context)
+    model = load_decoder(stored, _CPU)
     expected, differences, rounding = probe.logits(model), {}, 0.0
-    card = model_card(
-        path.resolve().name, stored, model, "peft", None, dtype, bool(tokenizer and tokenizer.chat_template)
-    )
+    card = model_card(path.resolve().name, stored, model, "peft", None, dtype, tokenizer)
     del model
     with atomic.new_folder(path.resolve()) as folder:
         peft.write_adapters(folder, stored, base, DTYPES[dtype])
         (folder / "README.md").write_text(card, "utf-8")
         if tokenizer:
             write_tokenizer(folder, tokenizer)
-        if (found := peft.peft_logits(folder, probe)) and dtype == "fp32":
-            differences[found[0]] = probe.compare(found[1], expected, found[0])
-        elif found:
-            rounding = float((found[1] - expected).abs().max())
+        if found := peft.peft_logits(folder, probe):
+            reader, logits = found
+            if dtype == "fp32":
+                differences[reader] = probe.compare(logits, expected, reader)
+            else:
+                rounding = float((logits - expected).abs().max())
     if added := set(stored.stop_ids(tokenizer)) - set(base.stop_ids(tokenizer)):
         notice(
-            f"PEFT takes its stop tokens from {base.name}, which lacks the id {some(sorted(added))}. Pass "
-            "it the "
-            "adapter's generation_config.json, as its README shows."
+            f"PEFT takes its stop tokens from {base.name}, which lacks the id {some(sorted(added))}. "
+            "Pass it the adapter's generation_config.json, as its README shows."
         )
     return Exported(path, "peft", rounding, differences)
 

@@ -60,7 +60,8 @@ def find_foreign(path: Path) -> Foreign | None:
 
 
 def _nanotron(folder: Path) -> Foreign:
-    settings, metadata = read_json(folder / _MODEL), read_json(folder / _METADATA)
+    settings = read_json(folder / _MODEL)
+    metadata = read_json(folder / _METADATA)
     if tuple(map(int, str(metadata["version"]).split(".")[:2])) > _NEWEST_VERSION:
         raise InputError(
             f"{folder} has nanotron's checkpoint version {metadata['version']}, and isotron reads up to 1.5."
@@ -73,14 +74,12 @@ def _nanotron(folder: Path) -> Foreign:
     run = folder / "config.yaml"
     described = run.read_text("utf-8", "replace") if run.is_file() else ""
     # Only its Llama has muP's scale in attention.
-    keys |= (
-        {"mup": True}
-        if keys["family"] == "llama" and re.search(r"(?m)^\s*use_mup:\s*true", described)
-        else {}
-    )
+    if keys["family"] == "llama" and re.search(r"(?m)^\s*use_mup:\s*true", described):
+        keys["mup"] = True
     named = re.search(r"(?m)^\s*tokenizer_name_or_path:\s*(?!null)(\S+)", described)
     pieces, joins = defaultdict(list), defaultdict(list)
-    for file in (files := sorted((folder / "model").rglob("model_*.safetensors"))):
+    files = sorted((folder / "model").rglob("model_*.safetensors"))
+    for file in files:
         kind = "bias" if file.name.startswith("model_bias") else "weight"
         pieces[".".join([*file.parent.relative_to(folder / "model").parts, kind])].append(file)
     if keys["tie_word_embeddings"] and HEAD in pieces:  # It is written once, under either name.
@@ -89,16 +88,8 @@ def _nanotron(folder: Path) -> Foreign:
         joins[theirs].append(ours)
     tensors = {name: _in_pieces(paths) for name, paths in pieces.items()}
     step = metadata["metas"]["last_train_step"]
-    return Foreign(
-        "nanotron",
-        folder,
-        whole_model(keys),
-        step,
-        files,
-        tensors,
-        joins,
-        named[1].strip("'\"") if named else None,
-    )
+    tokenizer = named[1].strip("'\"") if named else None
+    return Foreign("nanotron", folder, whole_model(keys), step, files, tensors, joins, tokenizer)
 
 
 def _in_pieces(paths: list[Path]) -> tuple[tuple[int, ...], Callable[[], "Tensor"]]:
@@ -116,7 +107,8 @@ def _in_pieces(paths: list[Path]) -> tuple[tuple[int, ...], Callable[[], "Tensor
     for path in paths:
         try:
             with safe_open(path, "pt") as file:
-                facts, shape = file.metadata() or {}, tuple(file.get_slice("data").get_shape())
+                facts = file.metadata() or {}
+                shape = tuple(file.get_slice("data").get_shape())
         except SafetensorError as error:
             raise InputError(f"{path} is not a whole safetensors file ({error}).") from None
         pairs = facts.get("local_global_slices_pairs", "None,None,None#None,None,None")
@@ -147,7 +139,6 @@ def _in_pieces(paths: list[Path]) -> tuple[tuple[int, ...], Callable[[], "Tensor
 def _nanogpt(path: Path) -> Foreign:
     import torch
 
-    from isotron.data.token_files import read_alphabet
     from isotron.interop.layout import DERIVED, HEAD, links
     from isotron.model import Decoder
 
@@ -173,15 +164,21 @@ def _nanogpt(path: Path) -> Foreign:
         name: [ours for ours, _ in link.places]
         for name, link in links(Decoder(Architecture.of(model)), "gpt2").items()
     }
-    places = (
-        base / "data" / str(run.get("dataset")) / "meta.pkl"
-        for base in (Path(), path.absolute().parent.parent)
-    )
+    tokenizer = _nanogpt_tokenizer(path, run.get("dataset"), its["vocab_size"])
+    step = int(stored.get("iter_num", 0))
+    return Foreign("nanoGPT", path.parent, model, step, [path], tensors, joins, tokenizer)
+
+
+def _nanogpt_tokenizer(checkpoint: Path, dataset: str | None, vocab_size: int) -> str | list[str] | None:
+    """The characters in its data set's `meta.pkl`, or else GPT-2's tokenizer if that fits."""
+    from isotron.data.token_files import read_alphabet
+
+    bases = Path(), checkpoint.absolute().parent.parent
+    places = (base / "data" / str(dataset) / "meta.pkl" for base in bases)
     alphabet = next((read_alphabet(place.read_bytes(), place) for place in places if place.is_file()), None)
-    tokenizer = alphabet if isinstance(alphabet, list) else "gpt2" if its["vocab_size"] >= 50_257 else None
-    return Foreign(
-        "nanoGPT", path.parent, model, int(stored.get("iter_num", 0)), [path], tensors, joins, tokenizer
-    )
+    if isinstance(alphabet, list):
+        return alphabet
+    return "gpt2" if vocab_size >= 50_257 else None
 
 
 def check_foreign(foreign: Foreign, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -193,6 +190,6 @@ def check_foreign(foreign: Foreign, shapes: dict[str, tuple[int, ...]]) -> None:
         wanted = (sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:])
         if foreign.tensors[name][0] != wanted:
             raise InputError(
-                f"{foreign.folder} holds {name} in the shape {foreign.tensors[name][0]}, and its config "
-                f"calls for {wanted}."
+                f"{foreign.folder} holds {name} in the shape {foreign.tensors[name][0]}, "
+                f"and its config calls for {wanted}."
             )

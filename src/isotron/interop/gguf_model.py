@@ -54,8 +54,8 @@ def gguf_form(arch: Architecture) -> tuple[str, Architecture]:
     if isinstance(form, str) or form.model_type not in _ARCHITECTURES:
         reason = form if isinstance(form, str) else f"it is a {form.model_type}"
         raise InputError(
-            f"GGUF is written for the llama and qwen families, and this model is of neither: {reason}. "
-            "Use --format hf."
+            "GGUF is written for the llama and qwen families, "
+            f"and this model is of neither: {reason}. Use --format hf."
         )
     name, arch, layers = _ARCHITECTURES[form.model_type], form.arch, range(arch.num_hidden_layers)
     scaling, usual = arch.rope_scaling, RopeScaling()
@@ -74,8 +74,8 @@ def gguf_form(arch: Architecture) -> tuple[str, Architecture]:
     }
     if keys := [f"model.{key}" for key, found in obstacles.items() if found]:
         raise InputError(
-            f"llama.cpp's {name} cannot have this model's {', '.join(keys)}, and would give other text. "
-            "Use --format hf."
+            f"llama.cpp's {name} cannot have this model's {', '.join(keys)}, "
+            "and would give other text. Use --format hf."
         )
     return name, replace(arch, rope_interleaved=name in _INTERLEAVED)
 

@@ -21,7 +21,8 @@ _SPLITTERS = {
 
 def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, Any]:
     """Values for the GGUF writer's `add_` methods. The model has `size` ids, perhaps more than tokens."""
-    tokens, kinds = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
+    tokens = [f"[PAD{index}]" for index in range(size)]
+    kinds = [TokenType.UNUSED] * size
     for token, index in tokenizer.vocabulary.items():
         tokens[index], kinds[index] = token, TokenType.NORMAL
     for added in tokenizer.definition.get("added_tokens", []):
@@ -35,7 +36,8 @@ def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, 
         values = _sentencepiece(tokenizer, tokens, kinds, merges)
     else:
         values = _byte_level(tokenizer, merges)
-    start, first = tokenizer.encode_prompt(""), tokenizer.special_id("bos_token")
+    start = tokenizer.encode_prompt("")
+    first = tokenizer.special_id("bos_token")
     special = {
         "bos_token_id": next(i for i in (*start, first, tokenizer.separator_id, 0) if i is not None),
         "pad_token_id": tokenizer.special_id("pad_token"),
@@ -59,9 +61,9 @@ def _byte_level(tokenizer: Tokenizer, merges: list[list[str]]) -> dict[str, Any]
         or normalizer not in (None, "NFC")
     ):
         raise InputError(
-            "llama.cpp does not split text as this model's tokenizer does, and would give other ids. GGUF is "
-            "written for isotron's own tokenizers and those of GPT-2, SmolLM, Qwen and Llama. "
-            "Use --format hf."
+            "llama.cpp does not split text as this model's tokenizer does, and would give other ids. "
+            "GGUF is written for isotron's own tokenizers and those of GPT-2, "
+            "SmolLM, Qwen and Llama. Use --format hf."
         )
     # llama.cpp wants at least one merge. This one cannot occur, since neither half is a byte.
     lines = [" ".join(pair) for pair in merges] or ["<no> <merges>"]

@@ -60,7 +60,8 @@ class Link:
         """Only what falls in the shards is touched, and so read from the disk."""
         sizes = [piece.shape[self.rows_at] for piece in self.pieces]
         stored = stored.T if self.transposed else stored
-        parts = stored.split(sizes, self.rows_at) if sizes[1:] else [stored]  # A table may have more rows.
+        # One piece is not split, since a stored table may have more rows than ours.
+        parts = stored.split(sizes, self.rows_at) if len(sizes) > 1 else [stored]
         for (name, expert), part in zip(self.places, parts, strict=True):
             if name in shards and expert is None:
                 shards[name].fill(part, whole_box(part.shape))
@@ -83,9 +84,8 @@ def links(model: Decoder, model_type: str, stacked: bool = False) -> dict[str, L
         link.places.append((ours, expert))
 
     for ours, tensor in model.state_dict().items():
-        name = ".".join(words.get(word, word) for word in ours.split(".")).replace(
-            "shared_expert.0", "shared_expert"
-        )
+        name = ".".join(words.get(word, word) for word in ours.split("."))
+        name = name.replace("shared_expert.0", "shared_expert")
         if ours.endswith("router.load"):  # It belongs to a run, and not to the model.
             continue
         if tensor.ndim < 3:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
+from isotron.checkpoint.tensors import save_safetensors
 from isotron.config import Architecture, either, settled
 from isotron.config.model import DROPOUTS
-from isotron.errors import InputError, IsotronError, notice
+from isotron.errors import InputError, IsotronError, notice, reason_of
 from isotron.interop.adapters import Adapters
 from isotron.interop.checking import Probe, quiet_transformers
 from isotron.interop.layout import links
@@ -41,20 +42,23 @@ def check_base(stored: StoredModel, base: StoredModel) -> None:
 
 
 def write_adapters(folder: Path, stored: StoredModel, base: StoredModel, dtype: torch.dtype) -> None:
-    adapters, lora = Adapters.read(settled(stored.checkpoint)), settled(stored.checkpoint).config.lora
+    adapters = Adapters.read(settled(stored.checkpoint))
+    lora = settled(stored.checkpoint).config.lora
     model_type = base.settings["model_type"]
-    tensors, targets, joined, tables = dict[str, Tensor](), set(), dict[str, int](), []
+    tensors: dict[str, Tensor] = {}
+    joined: dict[str, int] = {}
+    targets, tables = set(), []
     for name, link in links(Decoder(Architecture.of(stored.model)), model_type).items():
-        module, ours = name.removesuffix(".weight"), [place for place, _ in link.places]
+        module = name.removesuffix(".weight")
+        ours = [place for place, _ in link.places]
         if ours[0] in adapters.pairs:
             # GPT-2 has q, k and v in one matrix, whose adapter then has three times the rank.
             downs, ups = zip(*(adapters.pairs[place] for place in ours), strict=True)
-            tensors |= {
-                f"{module}.lora_A.weight": torch.cat(downs),
-                f"{module}.lora_B.weight": torch.block_diag(*ups),
-            }
+            tensors[f"{module}.lora_A.weight"] = torch.cat(downs)
+            tensors[f"{module}.lora_B.weight"] = torch.block_diag(*ups)
             targets.add(module)
-            joined |= {module.rpartition(".")[2]: len(ours)} if ours[1:] else {}
+            if len(ours) > 1:
+                joined[module.rpartition(".")[2]] = len(ours)
         elif ours[0] in adapters.rows:
             tensors[f"{module}.token_adapter.trainable_tokens_delta"] = adapters.rows[ours[0]]
             tables.append(module.rpartition(".")[2])
@@ -72,14 +76,12 @@ def write_adapters(folder: Path, stored: StoredModel, base: StoredModel, dtype: 
         "rank_pattern": {name: count * lora.rank for name, count in joined.items()},
         "alpha_pattern": {name: count * settled(lora.alpha) for name, count in joined.items()},
     }
-    ids = list(adapters.ids)
-    settings |= (
-        {"trainable_token_indices": dict.fromkeys(tables, ids) if tables[1:] else ids} if tables else {}
-    )
+    if tables:
+        ids = list(adapters.ids)
+        settings["trainable_token_indices"] = dict.fromkeys(tables, ids) if len(tables) > 1 else ids
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
     written = {f"base_model.model.{name}": tensor.to(dtype) for name, tensor in tensors.items()}
-    save_file(written, folder / _WEIGHTS, {"format": "pt"})
-    (folder / _WEIGHTS).chmod(folder.stat().st_mode & 0o666)
+    save_safetensors(written, folder / _WEIGHTS)
     if not all(torch.equal(tensor, written[name]) for name, tensor in load_file(folder / _WEIGHTS).items()):
         raise IsotronError(
             "The export failed its check, and nothing is written: the adapters came back changed."
@@ -97,5 +99,5 @@ def peft_logits(folder: Path, probe: Probe) -> tuple[str, Tensor] | None:
             model = peft.AutoPeftModelForCausalLM.from_pretrained(str(folder), dtype=torch.float32)
             return f"PEFT {peft.__version__}", model.eval()(probe.ids).logits[0]
     except Exception as error:  # Any version may be installed, and each fails in its own way.
-        notice(f"The installed PEFT could not check the export: {str(error).splitlines()[:1]}")
+        notice(f"The installed PEFT could not check the export: {reason_of(error)}.")
         return None

@@ -43,21 +43,17 @@ def load_weights(
 
     The model may have fewer learned positions than the stored one, and more ids, of which `stops` end a turn.
     """
-    plain, size = (
-        Decoder(replace(model.arch, vocab_size=settled(stored.model.vocab_size))),
-        settled(stored.model.vocab_size),
-    )
-    names, tables = plain.state_dict().keys(), {"embed_tokens.weight", HEAD}
-    shards = {
-        name: shard
-        for name, shard in (whole_shards(model) if shards is None else shards).items()
-        if name in names
-    }
-    for name in tables & shards.keys() if model.arch.vocab_size > size else ():
-        shard, new = shards[name], range(size, model.arch.vocab_size)
-        shard.fill(table_rows(stored, name, new, stops), (new, range(shard.shape[1])))
-        old = shard.overlap((range(size), shard.box[1]))
-        shards[name] = Shard(shard.tensor[: len(old[0])], old, (size, shard.shape[1]))
+    size = settled(stored.model.vocab_size)
+    plain = Decoder(replace(model.arch, vocab_size=size))
+    names = plain.state_dict().keys()
+    shards = whole_shards(model) if shards is None else shards
+    shards = {name: shard for name, shard in shards.items() if name in names}
+    if new := range(size, model.arch.vocab_size):
+        for name in {"embed_tokens.weight", HEAD} & shards.keys():
+            shard = shards[name]
+            shard.fill(table_rows(stored, name, new, stops), (new, range(shard.shape[1])))
+            old = shard.overlap((range(size), shard.box[1]))  # What is left to load.
+            shards[name] = Shard(shard.tensor[: len(old[0])], old, (size, shard.shape[1]))
     if stored.foreign:
         _load_foreign(plain, stored, shards)
     elif not stored.checkpoint:
@@ -71,14 +67,23 @@ def load_weights(
 
 
 def table_rows(stored: StoredModel, name: str, ids: Sequence[int], stops: Collection[int]) -> Tensor:
-    """Of the embedding or the head. A new id starts as the mean of all rows, which disturbs the model
-    least, and one that ends a turn starts as the end of a text."""
+    """Of the embedding or the head.
+
+    A new id starts as the mean of all rows, which disturbs the model least.
+    One that ends a turn starts as the end of a text.
+    """
     model = Decoder(Architecture.of(stored.model))
     load_weights(model, stored, {name: Shard.whole(table := torch.empty(model.head.shape))})
     tokenizer = None if stored.foreign else stored.tokenizer()
     mean = table.double().mean(0).float()
     ending = table[ends[0]] if (ends := stored.stop_ids(tokenizer)) else mean
-    return torch.stack([table[i] if i < len(table) else ending if i in stops else mean for i in ids])
+
+    def row(token: int) -> Tensor:
+        if token < len(table):
+            return table[token]
+        return ending if token in stops else mean
+
+    return torch.stack([row(token) for token in ids])
 
 
 def _load_foreign(model: Decoder, stored: StoredModel, shards: dict[str, Shard]) -> None:
@@ -139,15 +144,16 @@ def _is_stacked(entries: dict[str, _Entry]) -> bool:
 
 
 def _matched(stored: StoredModel) -> dict[str, _Entry]:
-    model_type, model = stored.settings["model_type"], Decoder(Architecture.of(stored.model))
+    model_type = stored.settings["model_type"]
+    model = Decoder(Architecture.of(stored.model))
     entries = _entries(stored.weight_files(), prefix(model_type))
     expected = links(model, model_type, _is_stacked(entries))
     if model.lm_head is None and (head := entries.pop(HEAD, None)):
         embedding = entries.setdefault(next(iter(expected)), head)
         if embedding is not head and not torch.equal(embedding.read().float(), head.read().float()):
             raise InputError(
-                f"{stored.name} ties its embeddings, but holds an {HEAD} that differs from them. If that is "
-                "its head, set tie_word_embeddings to false in its config.json."
+                f"{stored.name} ties its embeddings, but holds an {HEAD} that differs from them. "
+                "If that is its head, set tie_word_embeddings to false in its config.json."
             )
     if missing := [name for name in expected if name not in entries]:
         raise InputError(f"{stored.name} lacks {some(missing)}, which its config.json calls for.")
@@ -156,8 +162,8 @@ def _matched(stored: StoredModel) -> dict[str, _Entry]:
     for name, link in expected.items():
         if entries[name].shape != link.shape:
             raise InputError(
-                f"{stored.name} holds {name} in the shape {entries[name].shape}, and its config.json calls "
-                f"for {link.shape}."
+                f"{stored.name} holds {name} in the shape {entries[name].shape}, "
+                f"and its config.json calls for {link.shape}."
             )
     return entries
 
@@ -169,7 +175,8 @@ def _entries(paths: list[Path], start: str) -> dict[str, _Entry]:
         try:
             with safe_open(path, "pt") as file:
                 for key in (key for key in file.keys() if not DERIVED.fullmatch(key)):  # noqa: SIM118
-                    header, name = file.get_slice(key), key if key.startswith((start, HEAD)) else start + key
+                    header = file.get_slice(key)
+                    name = key if key.startswith((start, HEAD)) else start + key
                     if header.get_dtype() not in _FLOATS:
                         raise InputError(f"{path} holds {key} as {header.get_dtype()}, which is not read.")
                     if name in entries:

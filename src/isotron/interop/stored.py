@@ -62,8 +62,8 @@ class StoredModel:
             return [single]
         if not (index := self.file(INDEX)):
             raise InputError(
-                f"Neither {WEIGHTS} nor {INDEX} was found for {self.name}. Pickled weights are not read; "
-                "transformers' save_pretrained writes them as safetensors."
+                f"Neither {WEIGHTS} nor {INDEX} was found for {self.name}. "
+                "Pickled weights are not read; transformers' save_pretrained writes them as safetensors."
             )
         shards = _json(index).get("weight_map")
         if not isinstance(shards, dict) or not all(
@@ -91,22 +91,13 @@ class StoredModel:
     def tokenizer(self, name: str | None = None, separator: str | None = "auto") -> Tokenizer | None:
         """Its own. `name` serves a model that has none."""
         if not (self.tokenizer_folder.is_dir() if self.checkpoint else self.file(DEFINITION)):
-            if name in LEARNED:
-                raise InputError(
-                    f"A new {name} tokenizer would not match the model's ids. Name the one that made them."
-                )
-            known = name or (self.foreign.tokenizer if self.foreign else None)
-            if isinstance(known, list):
-                tokenizer: Tokenizer | None = character_tokenizer(known, separator)
-            else:
-                tokenizer = (
-                    fixed_tokenizer(TokenizerConfig(name=known, separator=separator)) if known else None
-                )
+            tokenizer = self._other_tokenizer(name, separator)
         elif name:
             raise InputError(f"{self.name} has a tokenizer of its own, which {name} cannot replace.")
         else:
-            for file in FILES[1:] if self.on_hub else ():
-                self.file(file)
+            if self.on_hub:
+                for file in FILES[1:]:
+                    self.file(file)  # This downloads it.
             tokenizer = self._own_tokenizer(separator)
             if settings := self.generation_settings():
                 tokenizer.files[GENERATION] = json.dumps(settings).encode()
@@ -115,6 +106,17 @@ class StoredModel:
                 f"{self.name} has {size:,} ids, and the tokenizer has {tokenizer.size:,} tokens."
             )
         return tokenizer
+
+    def _other_tokenizer(self, name: str | None, separator: str | None) -> Tokenizer | None:
+        """The one that is named, or else the one that another trainer's checkpoint tells of."""
+        if name in LEARNED:
+            raise InputError(
+                f"A new {name} tokenizer would not match the model's ids. Name the one that made them."
+            )
+        known = name or (self.foreign.tokenizer if self.foreign else None)
+        if isinstance(known, list):
+            return character_tokenizer(known, separator)
+        return fixed_tokenizer(TokenizerConfig(name=known, separator=separator)) if known else None
 
     def _own_tokenizer(self, separator: str | None) -> Tokenizer:
         if separator == "auto" and self.checkpoint:
@@ -136,12 +138,12 @@ class StoredModel:
     def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
         """The ids that end a text. A run's separator comes first."""
         stated = self.generation_settings().get("eos_token_id")
-        ids, size = stated if isinstance(stated, list) else [stated], settled(self.model.vocab_size)
-        if tokenizer and (stated is None or self.checkpoint):
-            ids = [
-                tokenizer.separator_id,
-                *(ids if stated is not None else [tokenizer.special_id("eos_token")]),
-            ]
+        ids = stated if isinstance(stated, list) else [stated]
+        size = settled(self.model.vocab_size)
+        if tokenizer and stated is None:
+            ids = [tokenizer.separator_id, tokenizer.special_id("eos_token")]
+        elif tokenizer and self.checkpoint:
+            ids = [tokenizer.separator_id, *ids]
         elif self.checkpoint and (self.checkpoint.config.tokenizer.separator or "").isdecimal():
             ids = [int(settled(self.checkpoint.config.tokenizer.separator))]
         usable = [token for token in ids if isinstance(token, int) and 0 <= token < size]
@@ -163,16 +165,7 @@ def find_model(name: str | os.PathLike[str], best: bool = False) -> StoredModel:
     if remote := fetched(given, best) if is_url(given) else _from_its_remote(path, best):
         return _of_a_run(without_secrets(name), remote)
     if os.path.lexists(path) and not Store(path).folders() and (foreign := find_foreign(path.absolute())):
-        name = str(
-            foreign.files[0] if foreign.tool == "nanoGPT" else foreign.folder
-        )  # A run goes on to other weights.
-        return StoredModel(
-            name,
-            foreign.folder,
-            foreign.model,
-            settled(foreign.model.max_position_embeddings),
-            foreign=foreign,
-        )
+        return _of_another_trainer(foreign)
     if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for a name that is too long.
         advice = "isotron writes GGUF and does not read it" if path.suffix == ".gguf" else "Give its folder"
         raise InputError(f"{given} is a file, not a model's folder. {advice}.")
@@ -180,13 +173,13 @@ def find_model(name: str | os.PathLike[str], best: bool = False) -> StoredModel:
         hub_id = re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name)
         if not hub_id or (given == name and path.parent.is_dir()):
             raise InputError(
-                f"{given} does not exist. Give a run folder, one of its checkpoints, a Hugging Face folder "
-                f"or a hub id.{suggestion(given, SHORT_NAMES)}"
+                f"{given} does not exist. Give a run folder, one of its checkpoints, "
+                f"a Hugging Face folder or a hub id.{suggestion(given, SHORT_NAMES)}"
             )
     elif (path / "adapter_config.json").is_file() and not (path / CONFIG).is_file():
         raise InputError(
-            f"{given} holds a PEFT adapter, which isotron writes and does not read. Give its run, or a "
-            "merged model."
+            f"{given} holds a PEFT adapter, which isotron writes and does not read. "
+            "Give its run, or a merged model."
         )
     elif is_run_folder(path) or not (path / CONFIG).is_file():
         return _of_a_run(name, find_checkpoint(path, best))
@@ -199,6 +192,13 @@ def _of_a_run(name: str, checkpoint: Checkpoint) -> StoredModel:
     run = checkpoint.config
     context = run.model.max_position_embeddings if run.model.init_from else run.data.sequence_length
     return StoredModel(name, checkpoint.folder.absolute(), run.model, settled(context), checkpoint)
+
+
+def _of_another_trainer(foreign: Foreign) -> StoredModel:
+    """It is named by its checkpoint, since its run may go on to other weights."""
+    name = str(foreign.files[0] if foreign.tool == "nanoGPT" else foreign.folder)
+    context = settled(foreign.model.max_position_embeddings)
+    return StoredModel(name, foreign.folder, foreign.model, context, foreign=foreign)
 
 
 def _from_its_remote(folder: Path, best: bool) -> Checkpoint | None:
@@ -217,11 +217,9 @@ def _from_its_remote(folder: Path, best: bool) -> Checkpoint | None:
         notice(f"{error} Only the checkpoints in {folder} are compared.")
         return None
     lowest = best_first(mirror.manifests())[:1]
-    return (
-        fetched(settings.remote, best)
-        if lowest and not (mirror.store.folder / folder_name(lowest[0].step)).exists()
-        else None
-    )
+    if lowest and not (mirror.store.folder / folder_name(lowest[0].step)).exists():
+        return fetched(settings.remote, best)
+    return None
 
 
 def _hugging_face_model(name: str, on_hub: bool) -> StoredModel:

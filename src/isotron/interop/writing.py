@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
+from isotron.checkpoint.tensors import save_safetensors
 from isotron.config.hugging_face import CONFIG, EXPORT_FORMAT, OWN_TYPE
 from isotron.data import Tokenizer
 from isotron.data.tokenizer import GENERATION, SETTINGS
@@ -30,7 +29,8 @@ def write_folder(
     dtype: torch.dtype,
 ) -> None:
     """`settings` is the architecture's part of `config.json`."""
-    stops, dtype_name = stored.stop_ids(tokenizer), str(dtype).removeprefix("torch.")
+    stops = stored.stop_ids(tokenizer)
+    dtype_name = str(dtype).removeprefix("torch.")
     first = tokenizer.special_id("bos_token") if tokenizer else None
     padding = tokenizer.special_id("pad_token") if tokenizer else None
     ids = {
@@ -38,8 +38,10 @@ def write_folder(
         "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
     }
     own: dict[str, Any] = {"format_version": EXPORT_FORMAT}
-    own |= {"context": stored.context} if stored.context < model.arch.max_position_embeddings else {}
-    own |= {"separator": tokenizer.separator} if tokenizer else {}
+    if stored.context < model.arch.max_position_embeddings:
+        own["context"] = stored.context
+    if tokenizer:
+        own["separator"] = tokenizer.separator
     # A pad_token_id in the model's config would stop that token's embedding from learning.
     more = {"pad_token_id": None, "dtype": dtype_name, "torch_dtype": dtype_name, "use_cache": True}
     _write_json(folder / CONFIG, settings | ids | more | {OWN_TYPE: own})
@@ -86,21 +88,18 @@ def _write_weights(folder: Path, tensors: dict[str, Link], dtype: torch.dtype) -
         shards[-1].append(name)
         filled, total = filled + size, total + size
     places: dict[str, str] = {}
+    sharded = len(shards) > 1
     for number, names in enumerate(shards, 1):
-        path = folder / (f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else WEIGHTS)
+        path = folder / (f"model-{number:05d}-of-{len(shards):05d}.safetensors" if sharded else WEIGHTS)
         # safetensors refuses tensors that share a storage, as the experts of one stack do.
         shard = {name: tensors[name].joined() for name in names}
         shard = {
             name: tensor.to(dtype, copy=tensor.untyped_storage().nbytes() > tensor.nbytes).contiguous()
             for name, tensor in shard.items()
         }
-        try:
-            save_file(shard, path, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        path.chmod(folder.stat().st_mode & 0o666)
+        save_safetensors(shard, path)
         places |= dict.fromkeys(names, path.name)
-    if shards[1:]:
+    if sharded:
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 

@@ -17,9 +17,8 @@ def forward_flops(arch: Architecture, length: int) -> int:
     """For one token, by nanotron's formula, which counts causal attention twice."""
     width, heads, size = arch.hidden_size, arch.num_attention_heads, arch.query_size
     inner = arch.num_experts_per_tok * arch.moe_intermediate_size or arch.intermediate_size
-    attention = (
-        2 * width * (heads + 2 * (arch.num_key_value_heads or heads)) * size + 4 * heads * size * length
-    )
+    key_heads = arch.num_key_value_heads or heads
+    attention = 2 * width * (heads + 2 * key_heads) * size + 4 * heads * size * length
     layer = attention + 2 * heads * size * width + (6 if arch.parts.gated_mlp else 4) * width * inner
     return arch.num_hidden_layers * layer + 2 * width * arch.vocab_size
 
@@ -40,13 +39,12 @@ def check_csv(path: Path) -> list[str] | None:
 
 def append_row(path: Path, row: dict[str, Any]) -> None:
     """A file that exists keeps its columns, so both of nanotron's layouts can be added to."""
-    cells = {
-        name: _cell(value)
-        for name, value in ({"job_id": os.environ.get("SLURM_JOB_ID", "N/A")} | row).items()
-    }
+    row = {"job_id": os.environ.get("SLURM_JOB_ID", "N/A")} | row
+    cells = {name: _cell(value) for name, value in row.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
-        header, ended = check_csv(path), not path.exists() or path.read_bytes()[-1:] in b"\n"
+        header = check_csv(path)
+        ended = not path.exists() or path.read_bytes()[-1:] in b"\n"
         with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
             file.write("" if ended else "\r\n")
             writer = csv.DictWriter(file, header or list(cells), restval="0", extrasaction="ignore")

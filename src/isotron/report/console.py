@@ -87,12 +87,8 @@ def scores(figures: dict[str, Any], test: bool = False) -> str:
 
     trained = f"; training loss {figures['train_loss']:.4f}" if figures.get("train_loss") is not None else ""
     sources = figures["sources"] if len(figures["sources"]) > 1 else {}
-    return "\n".join(
-        [
-            f"{label} loss {one(figures)}{trained}",
-            *(f"    {name}: {one(part)}" for name, part in sources.items()),
-        ]
-    )
+    by_source = [f"    {name}: {one(part)}" for name, part in sources.items()]
+    return "\n".join([f"{label} loss {one(figures)}{trained}", *by_source])
 
 
 def task_scores(figures: dict[str, Any]) -> str:
@@ -119,18 +115,15 @@ class RunConsole:
     def __init__(self, steps: int) -> None:
         self._steps, self._step, self._status = steps, 0, ""
         console = Console()
-        live = sys.stdout.isatty() and not console.is_dumb_terminal
-        self._live = (
-            Live(
+        self._live: Live | None = None
+        if sys.stdout.isatty() and not console.is_dumb_terminal:
+            self._live = Live(
                 console=console,
                 get_renderable=self._render,
                 transient=True,
                 refresh_per_second=2,
                 redirect_stderr=sys.stderr.isatty(),
             )
-            if live
-            else None
-        )
 
     def __enter__(self) -> Self:
         if self._live:
@@ -160,10 +153,8 @@ class RunConsole:
         elif line["kind"] == "stage":
             say(f"{label}  stage {line['name'] or 'change'}: now training on {', '.join(line['sources'])}")
         elif line["kind"] == "sample":
-            say(
-                f"{label}  sample\n"
-                + textwrap.indent(printable(line["prompt"] + line["text"]), "    | ", lambda _: True)
-            )
+            text = textwrap.indent(printable(line["prompt"] + line["text"]), "    | ", lambda _: True)
+            say(f"{label}  sample\n{text}")
 
     def _label(self, step: int) -> str:
         return f"step {step:>{len(str(self._steps))}}/{self._steps}"

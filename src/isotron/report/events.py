@@ -38,10 +38,8 @@ class Events:
         if not self._path:
             return
         lines, self._waiting = self._waiting, []
-        with (
-            suppress(OSError),
-            self._path.open("a", encoding="utf-8") as file,
-        ):  # A full disk is told elsewhere.
+        # A full disk is reported elsewhere.
+        with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps({"step": self._step()} | line) + "\n" for line in lines))
 
     def _heard(self, record: logging.LogRecord) -> bool:

@@ -1,8 +1,9 @@
 """Where a run's lines go: the metrics file, the terminal and the trackers."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from isotron.checkpoint import Manifest
 from isotron.config import Config, settled
@@ -13,28 +14,34 @@ from isotron.report.trackers import Trackers
 _OF_AN_ASSESSMENT = ("eval", "test", "answers", "task", "sample")
 
 
+class _Outlets(NamedTuple):
+    metrics: MetricsFile
+    console: RunConsole
+    trackers: Trackers
+
+
+def _stands(resumed: Manifest | None, line: dict[str, Any]) -> bool:
+    """Whether an earlier start's line tells of something that will not happen again."""
+    if not resumed or line["step"] > resumed.step:
+        return False
+    if line["kind"] == "rollback":
+        return line["number"] <= resumed.rollbacks
+    return resumed.assessed or line["step"] < resumed.step or line["kind"] not in _OF_AN_ASSESSMENT
+
+
 class Journal:
     def __init__(self, config: Config, resumed: Manifest | None, run_id: str, leads: bool) -> None:
         """Only the leader's does anything."""
         self._stack = ExitStack()
-        self._outlets: tuple[MetricsFile, RunConsole, Trackers] | None = None
+        self._outlets: _Outlets | None = None
         if not leads:
             return
-
-        def stands(line: dict[str, Any]) -> bool:
-            if not resumed or line["step"] > resumed.step:
-                return False
-            if line["kind"] == "rollback":
-                return line["number"] <= resumed.rollbacks
-            return resumed.assessed or line["step"] < resumed.step or line["kind"] not in _OF_AN_ASSESSMENT
-
-        metrics, trackers = (
-            MetricsFile(Path(config.run.dir), stands),
-            Trackers(config, run_id, resumed.step if resumed else None),
-        )
+        metrics = MetricsFile(Path(config.run.dir), partial(_stands, resumed))
         self._stack.callback(metrics.close)
+        trackers = Trackers(config, run_id, resumed.step if resumed else None)
         self._stack.callback(trackers.close)
-        self._outlets = metrics, self._stack.enter_context(RunConsole(settled(config.train.steps))), trackers
+        console = self._stack.enter_context(RunConsole(settled(config.train.steps)))
+        self._outlets = _Outlets(metrics, console, trackers)
 
     def __enter__(self) -> Self:
         return self
@@ -48,14 +55,14 @@ class Journal:
 
     def reached(self, step: int) -> None:
         if self._outlets:
-            self._outlets[1].reached(step)
+            self._outlets.console.reached(step)
 
     def sync(self) -> None:
         """Before a checkpoint, so that the file is never behind it."""
         if self._outlets:
-            self._outlets[0].sync()
+            self._outlets.metrics.sync()
 
     def rewind(self, step: int) -> None:
         if self._outlets:
-            self._outlets[0].keep(lambda line: line["step"] <= step)
-            self._outlets[2].rewind(step)
+            self._outlets.metrics.keep(lambda line: line["step"] <= step)
+            self._outlets.trackers.rewind(step)

@@ -53,6 +53,7 @@ def _facts(run: History) -> dict[str, Any]:
     best = min(validated, key=lambda line: line["val_loss"], default=None)
     rates = sorted(line["tokens_per_second"] for line in train)
     samples = [(step, list(lines)) for step, lines in groupby(run.of("sample"), lambda line: line["step"])]
+    stride = max(1, -(-len(samples) // _MOST_SAMPLED_STEPS))  # Counted from the last, which always stays.
     events = _events(run)
     return {
         "status": run.status,
@@ -66,7 +67,7 @@ def _facts(run: History) -> dict[str, Any]:
         "rollbacks": len(run.of("rollback")),
         "events": events[-_MOST_EVENTS:],
         "earlier_events": max(0, len(events) - _MOST_EVENTS),
-        "samples": samples[:: -max(1, -(-len(samples) // _MOST_SAMPLED_STEPS))][::-1],
+        "samples": samples[::-stride][::-1],
     }
 
 

@@ -12,7 +12,8 @@ from isotron.report.history import History, Line
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a8a00", "#7f7f7f")
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
-_MOST_POINTS = 1500
+_MOST_POINTS, _MOST_COLUMNS = 1500, 300
+_MAP_LAYOUT = {"yaxis": {"type": "category", "showgrid": False}, "hovermode": "closest"}
 Series = dict[str, list[tuple[int, float | None]]]
 
 
@@ -47,8 +48,9 @@ def _held_out(key: str) -> Callable[[History], Series]:
     def series(run: History) -> Series:
         found = _fields("eval", **{f"val_{key}": ""})(run) | _fields("test", **{f"test_{key}": "test"})(run)
         for line in run.of("eval"):
-            for name, figures in line["sources"].items() if len(line.get("sources", ())) > 1 else ():
-                found.setdefault(f"on {name}", []).append((line["step"], figures.get(f"val_{key}")))
+            if len(line.get("sources", ())) > 1:
+                for name, figures in line["sources"].items():
+                    found.setdefault(f"on {name}", []).append((line["step"], figures.get(f"val_{key}")))
         return found
 
     return series
@@ -57,89 +59,99 @@ def _held_out(key: str) -> Callable[[History], Series]:
 def _scores(run: History) -> Series:
     found = _fields("answers", rougeL="ROUGE-L", stopped="answers that stop")(run)
     for line in run.of("task"):
-        for key in (
-            key for key in line if key.startswith(("acc", "exact_match", "f1")) and "stderr" not in key
-        ):
-            found.setdefault(f"{line['name']} {key}", []).append((line["step"], line[key]))
+        for key, score in line.items():
+            if key.startswith(("acc", "exact_match", "f1")) and "stderr" not in key:
+                found.setdefault(f"{line['name']} {key}", []).append((line["step"], score))
     return found
 
 
-_LINES: list[tuple[str, str, Callable[[History], Series], dict[str, Any]]] = [
-    ("Training loss", "", _fields("train", loss=""), {}),
-    ("Validation loss", "", _held_out("loss"), {}),
-    ("Bits per byte", "It compares across tokenizers.", _held_out("bits_per_byte"), {}),
-    ("Answers and tasks", "", _scores, {"rangemode": "tozero"}),
-    ("Gradient norm", "Before clipping.", _fields("train", grad_norm=""), {"type": "log"}),
-    (
-        "Learning rate",
-        "",
-        _fields("train", lr="", muon_lr="Muon"),
-        {"rangemode": "tozero", "exponentformat": "e"},
+class _Chart(NamedTuple):
+    """A plot of figures against the step."""
+
+    title: str
+    series: Callable[[History], Series]
+    axis: dict[str, Any]
+    remark: str = ""
+
+
+_FROM_ZERO = {"rangemode": "tozero"}
+_LOSS = _Chart(
+    "Training loss",
+    _fields("train", loss=""),
+    {},
+    "Marks: ▼ restart, ✕ skipped or diverged step, ◆ rollback. A dotted line starts a stage.",
+)
+_CHARTS = [
+    _LOSS,
+    _Chart("Validation loss", _held_out("loss"), {}),
+    _Chart("Bits per byte", _held_out("bits_per_byte"), {}, "It compares across tokenizers."),
+    _Chart("Answers and tasks", _scores, _FROM_ZERO),
+    _Chart("Gradient norm", _fields("train", grad_norm=""), {"type": "log"}, "Before clipping."),
+    _Chart("Learning rate", _fields("train", lr="", muon_lr="Muon"), _FROM_ZERO | {"exponentformat": "e"}),
+    _Chart("Tokens a second", _fields("train", tokens_per_second=""), _FROM_ZERO, "Over steps alone."),
+    _Chart(
+        "Seconds a step", _fields("train", step_seconds="", data_wait_seconds="waiting for data"), _FROM_ZERO
     ),
-    ("Tokens a second", "Over steps alone.", _fields("train", tokens_per_second=""), {"rangemode": "tozero"}),
-    (
-        "Seconds a step",
-        "",
-        _fields("train", step_seconds="", data_wait_seconds="waiting for data"),
-        {"rangemode": "tozero"},
-    ),
-    ("Peak memory, GiB", "Of the fullest process.", _fields("train", memory_gib=""), {"rangemode": "tozero"}),
-    (
+    _Chart("Peak memory, GiB", _fields("train", memory_gib=""), _FROM_ZERO, "Of the fullest process."),
+    _Chart(
         "Expert load",
-        "1 is an even share.",
         _fields("train", expert_load_max="busiest", expert_load_min="idlest"),
         {},
+        "1 is an even share.",
     ),
-    ("Loops", "The mean until a token halts.", _fields("train", loops_used=""), {"rangemode": "tozero"}),
+    _Chart("Loops", _fields("train", loops_used=""), _FROM_ZERO, "The mean until a token halts."),
 ]
 
 
 def plots(runs: list[History]) -> Iterator[Plot]:
-    for title, remark, series, axis in _LINES:
-        traces = [
-            trace
-            for index, run in enumerate(runs)
-            for trace in _traces(run, index, series(run), len(runs) > 1)
-        ]
-        if traces and title == "Training loss":
-            marks = [trace for index, run in enumerate(runs) for trace in _marks(run, index)]
-            strip = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-            remark = "Marks: ▼ restart, ✕ skipped or diverged step, ◆ rollback. A dotted line starts a stage."
-            yield Plot(
-                title, remark, traces + marks, {"yaxis": axis, "yaxis2": strip, "shapes": _stages(runs)}
-            )
-        elif traces:
-            yield Plot(title, remark, traces, {"yaxis": axis, "shapes": _stages(runs)})
+    several = len(runs) > 1
+    for chart in _CHARTS:
+        traces: list[dict[str, Any]] = []
+        for index, run in enumerate(runs):
+            traces += _traces(run, index, chart.series(run), several)
+        if not traces:
+            continue
+        layout: dict[str, Any] = {"yaxis": chart.axis, "shapes": _stages(runs)}
+        if chart is _LOSS:
+            traces += [trace for index, run in enumerate(runs) for trace in _marks(run, index)]
+            layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+        yield Plot(chart.title, chart.remark, traces, layout)
     for run in runs:
-        yield from _maps(run, f" of {run.name}" * (len(runs) > 1))
+        whose = f" of {run.name}" if several else ""
+        if lines := [line for line in run.of("train") if "expert_load" in line]:
+            yield _load_map(lines[-1], whose)
+        if lines := [line for line in run.of("train") if "grad_norms" in line]:
+            yield _norm_map(lines, whose)
 
 
 def _traces(run: History, index: int, series: Series, several: bool) -> Iterator[dict[str, Any]]:
+    """Among `several` runs, the colour tells the run and the dash the series."""
     present = {label: points for label, points in series.items() if any(y is not None for _, y in points)}
     for number, (label, points) in enumerate(present.items()):
-        name = ", ".join(filter(None, (run.name * (several or not label), label)))
-        line = {"color": colour(index if several else number), "width": 1.8}
-        line["dash"] = _DASHES[number % len(_DASHES) * several]
+        name = f"{run.name}, {label}" if several and label else label or run.name
+        dash = _DASHES[number % len(_DASHES)] if several else "solid"
         trace = {
             "name": _label(name),
             "legendgroup": f"{index} {number}",
-            "line": line,
+            "line": {"color": colour(index if several else number), "width": 1.8, "dash": dash},
             "marker": {"size": 5},
         }
-        if (
-            size := -(-len(points) // _MOST_POINTS)
-        ) > 1:  # Each stretch's extremes stay, so no spike is hidden.
-            parts = [
-                [p for p in points[at : at + size] if p[1] is not None] for at in range(0, len(points), size)
-            ]
-            ends = [pick(part, key=lambda p: p[1] or 0) for part in parts if part for pick in (min, max)]
-            yield (
-                trace
-                | _xy(sorted(ends))
-                | {"mode": "lines", "opacity": 0.2, "showlegend": False, "hoverinfo": "skip"}
-            )
-            points = [(part[-1][0], fmean(y or 0 for _, y in part)) for part in parts if part]
+        if len(points) > _MOST_POINTS:
+            points, extremes = _thinned(points)
+            faint = {"mode": "lines", "opacity": 0.2, "showlegend": False, "hoverinfo": "skip"}
+            yield trace | _xy(extremes) | faint
         yield trace | _xy(points) | {"mode": "lines+markers" if len(points) <= 40 else "lines"}
+
+
+def _thinned(points: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Each stretch's mean, and its extremes, so that no spike is hidden."""
+    size = -(-len(points) // _MOST_POINTS)
+    means, extremes = [], []
+    for start in range(0, len(points), size):
+        if stretch := [(x, y) for x, y in points[start : start + size] if y is not None]:
+            means.append((stretch[-1][0], fmean(y for _, y in stretch)))
+            extremes += [pick(stretch, key=lambda point: point[1]) for pick in (min, max)]
+    return means, sorted(extremes)
 
 
 def _xy(points: list[Any]) -> dict[str, list[Any]]:
@@ -190,48 +202,25 @@ def _stages(runs: list[History]) -> list[dict[str, Any]]:
     ]
 
 
-def _maps(run: History, whose: str) -> Iterator[Plot]:
-    def last_with(key: str) -> list[Line]:
-        return [line for line in run.of("train") if key in line]
-
-    rows = {"type": "category", "showgrid": False}
-    if lines := last_with("expert_load"):
-        load = lines[-1]["expert_load"]
-        cells = {
-            "z": list(load.values()),
-            "y": [f"layer {layer}" for layer in load],
-            "zmin": 0,
-            "zmax": 2,
-            "colorscale": "RdBu",
-        }
-        layout = {
-            "xaxis": {"title": {"text": "expert"}, "showgrid": False},
-            "yaxis": rows,
-            "hovermode": "closest",
-        }
-        yield Plot(f"Load by expert{whose}", f"At step {lines[-1]['step']:,}.", [_map(cells)], layout)
-    if lines := last_with("grad_norms"):
-        lines, parts = lines[:: -(-len(lines) // 300)], list(lines[-1]["grad_norms"])
-        logs = [
-            [
-                ((norm := line["grad_norms"].get(part)) and round(math.log10(norm), 3)) or None
-                for line in lines
-            ]
-            for part in parts
-        ]
-        cells = {
-            "z": logs,
-            "x": [line["step"] for line in lines],
-            "y": list(map(_label, parts)),
-            "colorscale": "Viridis",
-        }
-        yield Plot(
-            f"Gradient norm by layer{whose}",
-            "As a power of ten.",
-            [_map(cells)],
-            {"yaxis": rows, "hovermode": "closest"},
-        )
+def _load_map(line: Line, whose: str) -> Plot:
+    load = line["expert_load"]
+    cells = {"z": list(load.values()), "y": [f"layer {layer}" for layer in load], "zmin": 0, "zmax": 2}
+    layout = _MAP_LAYOUT | {"xaxis": {"title": {"text": "expert"}, "showgrid": False}}
+    return Plot(f"Load by expert{whose}", f"At step {line['step']:,}.", [_map(cells, "RdBu")], layout)
 
 
-def _map(cells: dict[str, Any]) -> dict[str, Any]:
-    return cells | {"type": "heatmap", "name": "", "colorbar": {"thickness": 10, "outlinewidth": 0}}
+def _norm_map(lines: list[Line], whose: str) -> Plot:
+    parts = list(lines[-1]["grad_norms"])
+    lines = lines[:: -(-len(lines) // _MOST_COLUMNS)]
+    powers = [[_power_of_ten(line["grad_norms"].get(part)) for line in lines] for part in parts]
+    cells = {"z": powers, "x": [line["step"] for line in lines], "y": list(map(_label, parts))}
+    return Plot(f"Gradient norm by layer{whose}", "As a power of ten.", [_map(cells, "Viridis")], _MAP_LAYOUT)
+
+
+def _power_of_ten(norm: float | None) -> float | None:
+    return (norm and round(math.log10(norm), 3)) or None
+
+
+def _map(cells: dict[str, Any], colours: str) -> dict[str, Any]:
+    bar = {"thickness": 10, "outlinewidth": 0}
+    return cells | {"type": "heatmap", "name": "", "colorscale": colours, "colorbar": bar}

@@ -57,7 +57,8 @@ def _parameters(config: Config) -> dict[str, Any]:
 
 def _metrics(lines: list[dict[str, Any]], config: Config, epochs: float) -> list[dict[str, Any]]:
     """Throughput is a moving average over the readings of about ten steps."""
-    window, batch = math.ceil(_WINDOW_STEPS / config.log.every), settled(config.train.batch_size)
+    window = math.ceil(_WINDOW_STEPS / config.log.every)
+    batch = settled(config.train.batch_size)
     ends = [max(0, lines[0]["step"] - config.log.every), *(line["step"] for line in lines)]
     steps = [end - start for start, end in pairwise(ends)]
     seconds = [count * line["step_seconds"] for count, line in zip(steps, lines, strict=True)]

@@ -11,7 +11,7 @@ from typing import Any
 from isotron.config import Config
 from isotron.config.loading import user_path
 from isotron.config.schema import LogConfig
-from isotron.errors import InputError, notice, printable, without_secrets
+from isotron.errors import InputError, notice, printable, reason_of, without_secrets
 from isotron.report.metrics import METRICS, read_lines
 
 _SECONDS_TO_CONNECT = 45
@@ -35,9 +35,12 @@ def scalars(line: dict[str, Any]) -> dict[str, float]:
         elif isinstance(value, int | float):
             yield name, value
 
-    kind, figures = line["kind"], {key: value for key, value in line.items() if key != "step"}
-    figures |= {"count": 1} if kind == "skipped" else {}
-    figures |= {"sources": None} if len(line.get("sources", ())) < 2 else {}
+    kind = line["kind"]
+    figures = {key: value for key, value in line.items() if key != "step"}
+    if kind == "skipped":
+        figures["count"] = 1
+    if len(line.get("sources", ())) < 2:  # One source's figures are the total's.
+        figures.pop("sources", None)
     return dict(walk(f"task/{line['name']}" if kind == "task" else kind, figures))
 
 
@@ -101,8 +104,9 @@ class _TensorBoard:
         self._events, is_new = event_pb2, not any(folder.glob("events.out.*"))
         self._writer = EventFileWriter(str(folder), flush_secs=10)
         self.rewind(-1 if resumed is None else resumed)
-        for line in read_lines(Path(config.run.dir, METRICS)) if is_new else ():
-            self.write(line)
+        if is_new:
+            for line in read_lines(Path(config.run.dir, METRICS)):
+                self.write(line)
 
     def write(self, line: dict[str, Any]) -> None:
         event = self._events.Event(wall_time=time.time(), step=line["step"])
@@ -134,7 +138,8 @@ class Trackers:
             ("TensorBoard", config.log.tensorboard, _TensorBoard),
         ):
             try:
-                self._open |= {name: kind(config, run_id, resumed)} if wanted else {}
+                if wanted:
+                    self._open[name] = kind(config, run_id, resumed)
             except Exception as error:
                 _gave_up(name, error)
 
@@ -157,5 +162,5 @@ class Trackers:
 
 
 def _gave_up(name: str, error: Exception) -> None:
-    reason = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+    reason = reason_of(error)
     notice(f"{name} has failed ({reason}), and gets nothing more until the next start. {METRICS} has it all.")

@@ -28,8 +28,8 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "min": min,
     "max": max,
     "round": round,
+    "time.time": time.time,
 }
-_CALLS["time.time"] = time.time
 _LARGEST = 2**63
 
 

@@ -33,7 +33,8 @@ _OF_ITS_LOADER = (
 def read_lighteval(lighteval: Keys, checkpoint_interval: int) -> dict[str, dict[str, Any]]:
     lighteval.ignore(*_OF_ITS_JOB)
     (tasks := lighteval.section("tasks")).ignore(*_OF_ITS_LOADER)
-    every, limit = lighteval("eval_interval", Count, checkpoint_interval), tasks("max_samples", Count)
+    every = lighteval("eval_interval", Count, checkpoint_interval)
+    limit = tasks("max_samples", Count)
     shots = _tasks(tasks)
     keys = {
         "tasks": [f"{name}@{count}" for name, count in shots.items()],
@@ -55,12 +56,7 @@ def _tasks(tasks: Keys) -> dict[str, int]:
     for spec in filter(None, specs):
         fields = spec.split("|")
         name, *numbers = fields[1:] if fields[1:] and not fields[1].isdecimal() else fields
-        subject = f"mmlu_{name[5:]}" if name.startswith("mmlu:") else None
-        if (
-            ours := _TASKS.get(name)
-            or subject
-            or (name if name.endswith((".jsonl", ".json", ".yaml")) else None)
-        ):
+        if ours := _our_name(name):
             found[ours] = int(numbers[0]) if numbers and numbers[0].isdecimal() else 0
         else:
             lost.append(spec)
@@ -70,6 +66,14 @@ def _tasks(tasks: Keys) -> dict[str, int]:
             "eval.tasks names tasks."
         )
     return found
+
+
+def _our_name(name: str) -> str | None:
+    if name in _TASKS:
+        return _TASKS[name]
+    if name.startswith("mmlu:"):
+        return name.replace(":", "_", 1)
+    return name if name.endswith((".jsonl", ".json", ".yaml")) else None
 
 
 def _generation(lighteval: Keys, every: int) -> dict[str, Any]:
@@ -82,16 +86,16 @@ def _generation(lighteval: Keys, every: int) -> dict[str, Any]:
         block = block.section(first)
     block.ignore("use_cache")
     sampler = block.choice("sampler", ("greedy", "top_k", "top_p", "basic"), "greedy")
-    temperature, top_k, top_p = (
-        block("temperature", NonNegative, 1.0),
-        block("top_k", Whole, 50),
-        block("top_p", Share, 0.9),
-    )
-    block.ignore(*({"top_k", "top_p"} - {sampler}), *["temperature"] * (sampler == "greedy"))
+    temperature = block("temperature", NonNegative, 1.0)
+    top_k = block("top_k", Whole, 50)
+    top_p = block("top_p", Share, 0.9)
+    block.ignore(*({"top_k", "top_p"} - {sampler}))
+    if sampler == "greedy":
+        block.ignore("temperature")
     return {
         "every": every,
         "temperature": 0 if sampler == "greedy" else temperature,
-        "top_k": top_k * (sampler == "top_k"),
+        "top_k": top_k if sampler == "top_k" else 0,
         "top_p": top_p if sampler == "top_p" else 1,
         "count": block("n_samples", Count),
         "stop": block("eos", Text),

@@ -78,18 +78,14 @@ class Settings:
             elif get_close_matches(key, _KEYS, cutoff=_MISSPELT) and key not in read:
                 raise InputError(f"{origin}: {key} is not a key of nanoGPT's.{suggestion(key, _KEYS)}")
             elif get_close_matches(key, _KEYS, cutoff=_MISSPELT) or key not in read:
-                notice(
-                    f"{origin}: {key} is not a key of nanoGPT's, and sets "
-                    f"nothing.{suggestion(key, _KEYS) * (key in read)}"
-                )
+                hint = suggestion(key, _KEYS) if key in read else ""
+                notice(f"{origin}: {key} is not a key of nanoGPT's, and sets nothing.{hint}")
 
     def add_flag(self, flag: str) -> None:
         key, equals, value = flag[2:].partition("=")
         if key not in _KEYS:
-            ours = " isotron's own keys take no dashes." * ("." in key)
-            raise InputError(
-                f"--{key} is neither an option nor a key of nanoGPT's.{ours or suggestion(key, _KEYS)}"
-            )
+            hint = " isotron's own keys take no dashes." if "." in key else suggestion(key, _KEYS)
+            raise InputError(f"--{key} is neither an option nor a key of nanoGPT's.{hint}")
         if not equals:
             raise InputError(f"--{key} needs a value, as in --{key}={_KEYS[key][1]}")
         self._set(key, value[1:-1] if value[1:] and value[0] == value[-1] in "'\"" else value, "--")
@@ -104,11 +100,42 @@ class Settings:
 
 def from_nanogpt(its: Settings, overrides: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """`overrides` are ours, which follow. The tokenizer depends on the data that they name."""
-    of_the_port, folder, micro = (
-        bool(_OF_THE_PORT & its.given.keys()),
-        overrides.get("run.dir") or its["out_dir"],
-        its["batch_size"],
-    )
+    of_the_port = bool(_OF_THE_PORT & its.given.keys())
+    values = _run(its, of_the_port) | _data(its, overrides)
+    if its["init_from"] == "scratch":
+        return values | {"model": _new_model(its, of_the_port, bool(values["tokenizer"].get("name")))}
+    if unread := [key for key in _SHAPE if key in its.given]:
+        notice(f"With init_from={its['init_from']}, the weights decide {', '.join(unread)}.")
+    values["model"] = {"dropout": its["dropout"]}
+    if "block_size" in its.given:
+        values["model"]["max_position_embeddings"] = its["block_size"]
+    if its["init_from"] in _GPT2:
+        values["model"]["init_from"] = its["init_from"]
+        values["tokenizer"] = {}
+        if its["eval_only"]:  # It neither resumes nor disturbs a run that is there.
+            values["run"]["dir"] = str(Path(its["out_dir"], its["init_from"]))
+        return values
+    if "block_size" not in its.given:
+        del values["data"]["sequence_length"]
+    values["checkpoint"] |= _resuming(Path(overrides.get("run.dir") or its["out_dir"]))
+    return values
+
+
+def _new_model(its: Settings, of_the_port: bool, has_gpt2_tokens: bool) -> dict[str, Any]:
+    keys = {ours: its[theirs] for theirs, ours in _SHAPE.items()} | {
+        "family": "gpt2",
+        "hidden_act": "gelu_new" if of_the_port else "gelu",
+        "max_position_embeddings": its["block_size"],
+        "dropout": its["dropout"],
+    }
+    if has_gpt2_tokens:
+        keys["vocab_size"] = _PADDED_VOCABULARY
+    return keys
+
+
+def _run(its: Settings, of_the_port: bool) -> dict[str, dict[str, Any]]:
+    """All sections but those of the model and the data."""
+    micro = its["batch_size"]
     if "backend" in its.given:
         notice("backend has no effect: isotron takes NCCL on GPUs, and gloo on CPUs.")
     if (device := its["device"].partition(":")[0]) != its["device"]:
@@ -129,7 +156,7 @@ def from_nanogpt(its: Settings, overrides: dict[str, Any]) -> dict[str, dict[str
         "schedule": _schedule(its, of_the_port),
         "system": {"device": device, "precision": _PRECISIONS[its["dtype"]], "micro_batch_size": micro},
         "checkpoint": {
-            "every": its["eval_interval"] * its["always_save_checkpoint"],
+            "every": its["eval_interval"] if its["always_save_checkpoint"] else 0,
             "keep_last": 1,
             "keep_best": its["max_checkpoints_to_keep"] if of_the_port else 1,
         },
@@ -143,33 +170,10 @@ def from_nanogpt(its: Settings, overrides: dict[str, Any]) -> dict[str, dict[str
         "sample": {"every": 0},
         "log": {"every": its["log_interval"]},
     }
-    values["system"] |= {"compile": its["compile"]} if "compile" in its.given else {}
-    values["log"] |= (
-        {"wandb": its["wandb_project"], "wandb_name": its["wandb_run_name"]} if its["wandb_log"] else {}
-    )
-    values |= _data(its, overrides)
-    shape, length = {ours: its[theirs] for theirs, ours in _SHAPE.items()}, its["block_size"]
-    if its["init_from"] == "scratch":
-        shape |= {
-            "family": "gpt2",
-            "hidden_act": "gelu_new" if of_the_port else "gelu",
-            "max_position_embeddings": length,
-        }
-        shape |= {"vocab_size": _PADDED_VOCABULARY} if values["tokenizer"].get("name") else {}
-        return values | {"model": shape | {"dropout": its["dropout"]}}
-    if unread := [key for key in _SHAPE if key in its.given]:
-        notice(f"With init_from={its['init_from']}, the weights decide {', '.join(unread)}.")
-    values["model"] = {"dropout": its["dropout"]} | (
-        {"max_position_embeddings": length} if "block_size" in its.given else {}
-    )
-    if its["init_from"] in _GPT2:
-        values["model"]["init_from"], values["tokenizer"] = its["init_from"], {}
-        if its["eval_only"]:  # It neither resumes nor disturbs a run that is there.
-            values["run"]["dir"] = str(Path(its["out_dir"], its["init_from"]))
-        return values
-    if "block_size" not in its.given:
-        del values["data"]["sequence_length"]
-    values["checkpoint"] |= _resuming(Path(folder))
+    if "compile" in its.given:
+        values["system"]["compile"] = its["compile"]
+    if its["wandb_log"]:
+        values["log"] |= {"wandb": its["wandb_project"], "wandb_name": its["wandb_run_name"]}
     return values
 
 
@@ -182,11 +186,10 @@ def _schedule(its: Settings, of_the_port: bool) -> dict[str, Any]:
             f"min_lr: {its['min_lr']:g} is above learning_rate, {rate:g}. Lower it, or set decay_lr=False."
         )
     keys = {"warmup_steps": warmup, "decay_steps": max(0, its["lr_decay_iters"] - warmup)}
-    return (
-        keys
-        | {"min_lr_ratio": its["min_lr"] / rate if rate else 1}
-        | ({"warmup_start": 0} if of_the_port and warmup else {})
-    )
+    keys["min_lr_ratio"] = its["min_lr"] / rate if rate else 1
+    if of_the_port and warmup:
+        keys["warmup_start"] = 0
+    return keys
 
 
 def _data(its: Settings, overrides: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -205,16 +208,8 @@ def _data(its: Settings, overrides: dict[str, Any]) -> dict[str, dict[str, Any]]
 
 def _resuming(folder: Path) -> dict[str, Any]:
     """nanoGPT takes only the shape from its checkpoint, and all else from the new settings."""
-    free = {
-        "allow_changes": [
-            "model.dropout",
-            "model.max_position_embeddings",
-            "data",
-            "train",
-            "optimizer",
-            "schedule",
-        ]
-    }
+    changing = ["model.dropout", "model.max_position_embeddings", "data", "train", "optimizer", "schedule"]
+    free = {"allow_changes": changing}
     if any(folder.glob("checkpoints/step_*")):
         return free
     if not (folder / CHECKPOINT).is_file():

@@ -23,13 +23,8 @@ _SECTIONS = (
     *("data_stages", "profiler", "lighteval", "s3_upload", "metrics_logging"),
 )
 _OF_2025 = {
-    *(
-        "metrics_logging",
-        "context_parallel_size",
-        "is_qwen2_config",
-        "attention_bias",
-        "_attn_implementation",
-    ),
+    *("metrics_logging", "context_parallel_size", "is_qwen2_config"),
+    *("attention_bias", "_attn_implementation"),
     *("z_loss_enabled", "z_loss_coefficient", "scaling_method", "weight_decay_exclude_named_params"),
     *("dataset_read_path", "tokenizer_name", "token_size_in_bytes", "return_positions", "shuffle_files"),
     *("dataset_max_tokens", "skip_in_stream", "pad_samples_to_global_batch_size", "use_old_brrr_dataloader"),
@@ -53,7 +48,8 @@ def from_nanotron(values: dict[str, Any], skip_unknown_sections: bool = False) -
     general, layout, model = (
         root.section(name, required=True) for name in ("general", "parallelism", "model")
     )
-    tokens, config = root.section("tokens"), model.section("model_config", required=True)
+    tokens = root.section("tokens")
+    config = model.section("model_config", required=True)
     shape, masks = model_keys(config)
     ours: Values = {"model": shape, "system": _layout(layout, shape)}
     data = read_stages(root, tokens("sequence_length", Count), bool(_OF_2025 & _all_keys(values)))
@@ -69,16 +65,17 @@ def from_nanotron(values: dict[str, Any], skip_unknown_sections: bool = False) -
         _profiler(root.section("profiler")),
     ]
     for part in parts:
-        for name, section in part.items():
-            ours.setdefault(name, {}).update(section)
-    for name, section in read_lighteval(
-        root.section("lighteval"), ours["checkpoint"].get("every", 0)
-    ).items():
-        ours.setdefault(name, {}).update(section)
+        _merge(ours, part)
+    _merge(ours, read_lighteval(root.section("lighteval"), ours["checkpoint"].get("every", 0)))
     root.check_unknown()
     if idle := list(dict.fromkeys(re.sub(r"\[\d+]", "[]", key) for key in root.idle)):
         notice(f"These keys of nanotron's have no effect here: {', '.join(idle)}.")
     return without_nulls(ours) | {"optimizer": ours["optimizer"]}  # There, a null turns clipping off.
+
+
+def _merge(values: Values, more: Values) -> None:
+    for name, section in more.items():
+        values.setdefault(name, {}).update(section)
 
 
 def without_nulls(value: Any) -> Any:
@@ -88,13 +85,15 @@ def without_nulls(value: Any) -> Any:
 
 
 def _all_keys(value: Any) -> set[str]:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return set(value if isinstance(value, dict) else ()).union(*map(_all_keys, inner))
+    if isinstance(value, dict):
+        return set(value) | _all_keys(list(value.values()))
+    return {key for item in value for key in _all_keys(item)} if isinstance(value, list) else set()
 
 
 def _general(general: Keys) -> Values:
     general.ignore("step", "consumed_train_samples")
-    project, name = general("project", Text, REQUIRED), general("run", Text, "%date_%jobid")
+    project = general("project", Text, REQUIRED)
+    name = general("run", Text, "%date_%jobid")
     log = {"benchmark_csv": general("benchmark_csv_path", Text)}
     if find_spec("wandb") and {"WANDB_API_KEY", "WANDB_MODE"} & os.environ.keys():
         log |= {"wandb": project, "wandb_name": None if "%" in name else name}
@@ -109,24 +108,23 @@ def _layout(layout: Keys, model: dict[str, Any]) -> dict[str, Any]:
     dp, pp, tp = (layout(key, Count, REQUIRED) for key in ("dp", "pp", "tp"))
     if (ways := layout("context_parallel_size", Count, 1)) > 1:
         notice(
-            f"parallelism.context_parallel_size: {ways} runs as 1, which learns the same on fewer "
-            "processes with more memory in each."
+            f"parallelism.context_parallel_size: {ways} runs as 1, "
+            "which learns the same on fewer processes with more memory in each."
         )
-    ep, engine = (
-        layout("expert_parallel_size", Count, 1),
-        layout("pp_engine", Literal["afab", "1f1b"], "afab"),
-    )
+    ep = layout("expert_parallel_size", Count, 1)
+    engine = layout("pp_engine", Literal["afab", "1f1b"], "afab")
     by_sequence = layout.choice("tp_mode", ("ALL_REDUCE", "REDUCE_SCATTER")) == "REDUCE_SCATTER"
     has_experts = bool(model.get("num_experts"))
     recomputes = layout("recompute_layer", bool, False) | (
         layout("moe_layer_recompute", bool, False) and has_experts
     )
-    layout.ignore(
-        *["expert_parallel_size"] * (ep > 1 and not has_experts),
-        *["pp_engine"] * (pp == 1),
-        *["tp_mode"] * (tp == 1),
-    )
-    ep = ep if has_experts else 1
+    if ep > 1 and not has_experts:
+        layout.ignore("expert_parallel_size")
+        ep = 1
+    if pp == 1:
+        layout.ignore("pp_engine")
+    if tp == 1:
+        layout.ignore("tp_mode")
     return {
         "dp": dp * (ep if dp % ep else 1),
         "tp": tp,
@@ -146,8 +144,8 @@ def _model(model: Keys, shape: dict[str, Any], data: Data, tp: int) -> Values:
     multiple = model("make_vocab_size_divisible_by", Count, 1) * tp
     if size is None and multiple > 1:
         notice(
-            "model.model_config.vocab_size is -1 and the data does not state it, so it is the tokenizer's, "
-            "unpadded."
+            "model.model_config.vocab_size is -1 and the data does not state it, "
+            "so it is the tokenizer's, unpadded."
         )
     keys: dict[str, Any] = {"vocab_size": size and math.ceil(size / multiple) * multiple}
     start = model.section("init_method", required=True)
@@ -169,7 +167,8 @@ def _model(model: Keys, shape: dict[str, Any], data: Data, tp: int) -> Values:
 
 def _tokenizer(tokenizer: Keys, config: Keys, data: Data) -> Values:
     tokenizer.ignore("tokenizer_max_length")
-    name, ending = tokenizer("tokenizer_name_or_path", Text), config("eos_token_id", Whole)
+    name = tokenizer("tokenizer_name_or_path", Text)
+    ending = config("eos_token_id", Whole)
     check_tokenizers(name, data.tokenizer, "tokenizer.tokenizer_name_or_path")
     keys = {"name": name or data.tokenizer, "revision": tokenizer("tokenizer_revision", Text)}
     if not keys["name"] and data.only_tokens and ending is not None:
@@ -184,17 +183,19 @@ def _tokens(tokens: Keys, model: dict[str, Any], dp: int, sources: int) -> Value
         return {}
     names = ("sequence_length", "train_steps", "micro_batch_size", "batch_accumulation_per_replica")
     length, steps, micro, passes = (tokens(name, Count, REQUIRED) for name in names)
-    every, batch = tokens("val_check_interval", Integer, -1), micro * passes * dp
+    every = tokens("val_check_interval", Integer, -1)
+    batch = micro * passes * dp
     # Our counts are for each source.
     validated, tested = (
         -(-batch * tokens(f"limit_{use}_batches", Whole, 0) // sources) for use in ("val", "test")
     )
     if length > (longest := model["max_position_embeddings"]):
         notice(
-            f"model.model_config.max_position_embeddings rises from {longest:,} to tokens.sequence_length, "
-            f"{length:,}."
+            "model.model_config.max_position_embeddings rises from "
+            f"{longest:,} to tokens.sequence_length, {length:,}."
         )
-    tokens.ignore(*["val_check_interval"] * (every > 0 and not validated))
+    if every > 0 and not validated:
+        tokens.ignore("val_check_interval")
     return {
         "model": {"max_position_embeddings": max(length, longest)},
         "data": {"sequence_length": length, "test_size": tested} | ({} if validated else {"val": False}),
@@ -218,16 +219,15 @@ def _optimizer(optimizer: Keys, model: dict[str, Any], steps: int | None) -> Val
         factory.ignore("torch_adam_is_fused")
     if not optimizer("accumulate_grad_in_fp32", bool, REQUIRED):
         notice(
-            "optimizer.accumulate_grad_in_fp32 is false, but isotron always keeps weights and gradient "
-            "sums in fp32."
+            "optimizer.accumulate_grad_in_fp32 is false, "
+            "but isotron always keeps weights and gradient sums in fp32."
         )
     scheduler = optimizer.section("learning_rate_scheduler", required=True)
     keys["lr"] = rate = scheduler("learning_rate", NonNegative, REQUIRED)
-    keys |= {"router_lr": rate} if model.get("num_experts") and rate > MOST_ROUTER_RATE else {}
-    keys |= {
-        "weight_decay": optimizer("weight_decay", NonNegative, REQUIRED),
-        **decay_exclusions(optimizer, model),
-    }
+    if model.get("num_experts") and rate > MOST_ROUTER_RATE:
+        keys["router_lr"] = rate
+    keys["weight_decay"] = optimizer("weight_decay", NonNegative, REQUIRED)
+    keys |= decay_exclusions(optimizer, model)
     sharded = optimizer("zero_stage", Annotated[Whole, Field(le=3)], REQUIRED) > 0
     return {
         "optimizer": keys,
@@ -237,8 +237,10 @@ def _optimizer(optimizer: Keys, model: dict[str, Any], steps: int | None) -> Val
 
 
 def _schedule(scheduler: Keys, rate: float, steps: int | None) -> dict[str, Any]:
-    warmup, floor = scheduler("lr_warmup_steps", Whole, 0), scheduler("min_decay_lr", NonNegative, rate)
-    start, length = scheduler("lr_decay_starting_step", Whole, warmup), scheduler("lr_decay_steps", Whole)
+    warmup = scheduler("lr_warmup_steps", Whole, 0)
+    floor = scheduler("min_decay_lr", NonNegative, rate)
+    start = scheduler("lr_decay_starting_step", Whole, warmup)
+    length = scheduler("lr_decay_steps", Whole)
     rises = scheduler("lr_warmup_style", Literal["linear", "constant"], "linear") == "linear"
     style = scheduler("lr_decay_style", Literal["linear", "cosine", "1-sqrt"], "linear")
     if floor > rate:
@@ -252,7 +254,9 @@ def _schedule(scheduler: Keys, rate: float, steps: int | None) -> dict[str, Any]
         )
     if floor == rate or warmup == length == 0:
         return keys | {"decay": "constant"}
-    plateau = start - warmup + (length == 0 and start == warmup)  # The warm-up's last rate is the peak.
+    plateau = start - warmup
+    if plateau == length == 0:  # The warm-up's last rate is the peak.
+        plateau = 1
     return keys | {
         "decay": style,
         "plateau_steps": plateau,
@@ -265,20 +269,16 @@ def _checkpoints(checkpoints: Keys, upload: Keys) -> Values:
     keys: dict[str, Any] = {}
     if upload.values:
         upload.ignore("s5cmd_path", "s5cmd_numworkers")
-        keys["remote"], keys["remove_after_upload"] = (
-            upload("upload_s3_path", Text, REQUIRED),
-            upload("remove_after_upload", bool, REQUIRED),
-        )
+        keys["remote"] = upload("upload_s3_path", Text, REQUIRED)
+        keys["remove_after_upload"] = upload("remove_after_upload", bool, REQUIRED)
         keys["upload_concurrency"] = upload("s5cmd_concurrency", Count)
     if not checkpoints.values:
         return {"checkpoint": keys}
     checkpoints.ignore("checkpoints_path_is_shared_file_system")
     if not checkpoints("save_final_state", bool, True):
         notice("checkpoints.save_final_state is false, but isotron always saves the last step.")
-    folder, origin = (
-        checkpoints("checkpoints_path", Text, REQUIRED),
-        checkpoints("resume_checkpoint_path", Text, ""),
-    )
+    folder = checkpoints("checkpoints_path", Text, REQUIRED)
+    origin = checkpoints("resume_checkpoint_path", Text, "")
     keys |= {"every": checkpoints("checkpoint_interval", Count, REQUIRED), "keep_last": "all"}
     keys["initial"] = checkpoints("save_initial_state", bool, False)
     loading = {
@@ -296,11 +296,9 @@ def _checkpoints(checkpoints: Keys, upload: Keys) -> Values:
 
 
 def _is_same(first: str, second: str) -> bool:
-    return (
-        first.rstrip("/") == second.rstrip("/")
-        if "://" in first
-        else os.path.realpath(first) == os.path.realpath(second)
-    )
+    if "://" in first:
+        return first.rstrip("/") == second.rstrip("/")
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def _parent(origin: str, folder: str, remote: str) -> str | None:
@@ -312,8 +310,8 @@ def _parent(origin: str, folder: str, remote: str) -> str | None:
     if _is_same(run, folder) or _is_same(run, remote or folder):
         if step:
             notice(
-                "checkpoints.resume_checkpoint_path: a run resumes from its newest checkpoint. To go back "
-                f"to {origin}, use another checkpoints_path."
+                "checkpoints.resume_checkpoint_path: a run resumes from its newest checkpoint. "
+                f"To go back to {origin}, use another checkpoints_path."
             )
         return None
     if "://" in origin:
@@ -323,8 +321,8 @@ def _parent(origin: str, folder: str, remote: str) -> str | None:
             return path
     if not os.path.isdir(Path(folder, "checkpoints")):  # noqa: PTH112
         notice(
-            f"checkpoints.resume_checkpoint_path: {origin} holds no checkpoint, so the run starts from "
-            "scratch."
+            "checkpoints.resume_checkpoint_path: "
+            f"{origin} holds no checkpoint, so the run starts from scratch."
         )
     return None
 
@@ -334,8 +332,8 @@ def _logging(logging: Keys, metrics: Keys) -> Values:
     metrics.ignore("log_detail_interval")
     if detailed := metrics("log_level", Annotated[Whole, Field(le=1)], 0) == 1:
         notice(
-            "metrics_logging.log_level: of the statistics for each tensor, isotron logs each layer's "
-            "gradient norm."
+            "metrics_logging.log_level: of the statistics for each tensor, "
+            "isotron logs each layer's gradient norm."
         )
     keys = {
         "level": None if first == "passive" else first,
@@ -350,8 +348,10 @@ def _profiler(profiler: Keys) -> Values:
     if not profiler.values:
         return {}
     profiler.ignore("export_chrome_trace")
-    folder, skipped = profiler("profiler_export_path", Text), profiler("skip_first", Whole, 3)
-    idle, active = profiler("wait", Whole, 1) + profiler("warmup", Whole, 1), profiler("active", Count, 1)
+    folder = profiler("profiler_export_path", Text)
+    skipped = profiler("skip_first", Whole, 3)
+    idle = profiler("wait", Whole, 1) + profiler("warmup", Whole, 1)
+    active = profiler("active", Count, 1)
     starts = [
         skipped + idle + 1 + turn * (idle + active)
         for turn in range(profiler("repeat", Annotated[Count, Field(le=1000)], 1))

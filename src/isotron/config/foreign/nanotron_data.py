@@ -30,7 +30,8 @@ def read_stages(root: Keys, length: int | None, equal_weights: bool) -> Data:
     data, stages, seeds = Data(), [], []
     for index, values in enumerate(root("data_stages", list, [])):
         stage = root.part(values, f"data_stages[{index}]")
-        name, start = stage("name", Text, REQUIRED), stage("start_training_step", Count, REQUIRED)
+        name = stage("name", Text, REQUIRED)
+        start = stage("start_training_step", Count, REQUIRED)
         if stage("sequence_length", Count, length) != length:
             stage.refuse("sequence_length", "it must equal tokens.sequence_length")
         (inner := stage.section("data", required=True)).ignore("num_loading_workers")
@@ -50,7 +51,8 @@ def read_stages(root: Keys, length: int | None, equal_weights: bool) -> Data:
         )
     data.sources = len({str(source | {"weight": None}) for stage in stages for source in stage["train"]})
     data.keys = {"train": stages[0]["train"], "stages": stages[1:], "seed": min(seeds)[1]}
-    data.keys |= {"packing": "none"} if data.has_examples else {}
+    if data.has_examples:
+        data.keys["packing"] = "none"
     return data
 
 

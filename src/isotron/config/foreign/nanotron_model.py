@@ -39,10 +39,8 @@ _SHARED = {
     "mlp.shared_experts.0.down_proj": ("mlp.shared_expert.down_proj", Role.OUTPUT, ""),
     "mlp.shared_expert_gate": ("mlp.shared_expert_gate", Role.ROUTER, ""),
 }
-EMBEDDING, HEAD = (
-    "model.token_position_embeddings.pp_block.token_embedding.weight",
-    "model.lm_head.pp_block.weight",
-)
+EMBEDDING = "model.token_position_embeddings.pp_block.token_embedding.weight"
+HEAD = "model.lm_head.pp_block.weight"
 
 
 def model_keys(config: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -52,10 +50,8 @@ def model_keys(config: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
             config.refuse(
                 marker, f"isotron has no {name} model. It reads nanotron's Llama, Qwen2 and Starcoder2"
             )
-    kinds = [kind for kind in ("llama", "qwen2", "starcoder2") if config(f"is_{kind}_config", bool)] or [
-        "llama"
-    ]
-    if kinds[1:]:
+    kinds = [kind for kind in ("llama", "qwen2", "starcoder2") if config(f"is_{kind}_config", bool)]
+    if len(kinds) > 1:
         config.refuse(f"is_{kinds[1]}_config", f"it cannot be set beside is_{kinds[0]}_config")
     config.ignore(*_KERNELS, "bos_token_id", "pad_token_id")
     if kinds == ["starcoder2"]:
@@ -75,7 +71,8 @@ def _activation(config: Keys, key: str, default: str) -> str:
 
 
 def _llama(config: Keys) -> dict[str, Any]:
-    heads, z_loss = config("num_attention_heads", Count, 32), config("z_loss_coefficient", NonNegative, 1e-4)
+    heads = config("num_attention_heads", Count, 32)
+    z_loss = config("z_loss_coefficient", NonNegative, 1e-4)
     return {
         "family": "llama",
         "hidden_size": config("hidden_size", Count, 4096),
@@ -91,7 +88,7 @@ def _llama(config: Keys) -> dict[str, Any]:
         "rope_scaling": config("rope_scaling", dict),
         "rope_interleaved": config("rope_interleaved", bool, config("interleaved_rotary", bool, False)),
         "tie_word_embeddings": config("tie_word_embeddings", bool, False),
-        "z_loss": z_loss * config("z_loss_enabled", bool, False),
+        "z_loss": z_loss if config("z_loss_enabled", bool, False) else 0.0,
     }
 
 
@@ -103,11 +100,9 @@ def _qwen2(config: Keys, model: dict[str, Any]) -> tuple[dict[str, Any], dict[st
         "log_attn_probs",
         "ring_attn_heads_k_stride",
     )
-    layers, window, interval = (
-        model["num_hidden_layers"],
-        config("sliding_window_size", Count),
-        config("no_rope_layer", Count),
-    )
+    layers = model["num_hidden_layers"]
+    window = config("sliding_window_size", Count)
+    interval = config("no_rope_layer", Count)
     mask = config("flex_attention_mask", Literal["sliding_window", "document", "sliding_window_document"], "")
     if "sliding_window" in mask and not window:
         config.refuse("flex_attention_mask", f"{mask} needs sliding_window_size")
@@ -120,7 +115,8 @@ def _qwen2(config: Keys, model: dict[str, Any]) -> tuple[dict[str, Any], dict[st
             config.refuse("rope_seq_len_interpolation_factor", "it cannot be combined with rope_scaling")
         model["rope_scaling"] = {"rope_type": "linear", "factor": factor}
     experts = config.section("moe_config")
-    model |= _experts(experts, layers) if "moe_config" in config else {}
+    if "moe_config" in config:
+        model |= _experts(experts, layers)
     masking = config("_use_doc_masking", bool, False)
     return model, {"mask_documents": masking or "document" in mask, "mask_first_tokens": masking}
 
@@ -128,7 +124,8 @@ def _qwen2(config: Keys, model: dict[str, Any]) -> tuple[dict[str, Any], dict[st
 def _experts(config: Keys, layers: int) -> dict[str, Any]:
     config.choice("token_dispatcher_type", ("alltoall", "allgather"))
     config.ignore("token_dispatcher_type")
-    chosen, shared = config("layers", list[Integer], [-1]), config("enable_shared_expert", bool, False)
+    chosen = config("layers", list[Integer], [-1])
+    shared = config("enable_shared_expert", bool, False)
     if odd := [layer for layer in chosen if not -1 <= layer < layers]:
         config.refuse("layers", f"there is no layer {odd[0]}")
     width = config("shared_expert_intermediate_size", Count, 5632)
@@ -146,7 +143,8 @@ def _experts(config: Keys, layers: int) -> dict[str, Any]:
 
 def _starcoder2(config: Keys) -> dict[str, Any]:
     config.ignore("attention_softmax_in_fp32", "scale_attention_softmax_in_fp32")
-    rotary, grouped = config("use_rotary_embeddings", bool, True), config("grouped_query", bool, False)
+    rotary = config("use_rotary_embeddings", bool, True)
+    grouped = config("grouped_query", bool, False)
     if config("use_position_embeddings", bool, False) == rotary:
         config.refuse(
             "use_position_embeddings", "isotron needs either it or use_rotary_embeddings, and not both"
@@ -157,12 +155,11 @@ def _starcoder2(config: Keys) -> dict[str, Any]:
         config.refuse("grouped_query", "it excludes multi_query")
     if (key_heads := config("num_kv_heads", Count)) is None and grouped:
         config.refuse("grouped_query", "it needs num_kv_heads")
-    config.ignore(*["num_kv_heads"] * (not grouped))
-    width, window, theta = (
-        config("hidden_size", Count, 2048),
-        config("sliding_window_size", Count),
-        config("rope_theta", Positive, 10_000.0),
-    )
+    if not grouped:
+        config.ignore("num_kv_heads")
+    width = config("hidden_size", Count, 2048)
+    window = config("sliding_window_size", Count)
+    theta = config("rope_theta", Positive, 10_000.0)
     exempt = config("global_attn_layers", list[Whole], [])
     return {
         "family": "starcoder2" if rotary else "gpt2",
@@ -189,7 +186,8 @@ def _starcoder2(config: Keys) -> dict[str, Any]:
 def parameter_names(model: dict[str, Any]) -> dict[str, tuple[str, Role]]:
     """nanotron's name and the role of each of our parameters. Several of ours may be rows of one of its."""
     names = {"embed_tokens.weight": (EMBEDDING, Role.EMBEDDING)}
-    names |= {} if model["tie_word_embeddings"] else {"lm_head.weight": (HEAD, Role.HEAD)}
+    if not model["tie_word_embeddings"]:
+        names["lm_head.weight"] = HEAD, Role.HEAD
     parts = {"norm": ("model.final_layer_norm.pp_block", Role.GAIN, "bias")}
     for layer in range(model["num_hidden_layers"]):
         block = dict(_BLOCK)
@@ -201,15 +199,16 @@ def parameter_names(model: dict[str, Any]) -> dict[str, tuple[str, Role]]:
     for ours, (theirs, role, bias) in parts.items():
         if not (model.get("bias") and ours.endswith("gate_proj")):
             names[f"{ours}.weight"] = f"{theirs}.weight", role
-            names |= (
-                {f"{ours}.bias": (f"{theirs}.bias", Role.BIAS)} if model.get(bias, model.get("bias")) else {}
-            )
+            if model.get(bias, model.get("bias")):
+                names[f"{ours}.bias"] = f"{theirs}.bias", Role.BIAS
     return names
 
 
 def decay_exclusions(optimizer: Keys, model: dict[str, Any]) -> dict[str, Any]:
     """By role where the patterns take all of one, and otherwise by name."""
-    key, names, exempt = "weight_decay_exclude_named_params", parameter_names(model), set()
+    key = "weight_decay_exclude_named_params"
+    names = parameter_names(model)
+    exempt = set()
     for pattern in optimizer(key, list[str], []):
         try:
             matched = {ours for ours, (theirs, _) in names.items() if re.match(pattern, theirs)}
@@ -218,9 +217,8 @@ def decay_exclusions(optimizer: Keys, model: dict[str, Any]) -> dict[str, Any]:
         if not matched:
             notice(f"{optimizer.path}{key}: {pattern} matches no parameter.")
         exempt |= matched
-    roles = {role for _, role in names.values()} - {
-        role for ours, (_, role) in names.items() if ours not in exempt
-    }
+    decayed = {role for ours, (_, role) in names.items() if ours not in exempt}
+    roles = {role for _, role in names.values()} - decayed
     return {
         "no_decay": sorted(roles),
         "no_decay_names": [n for n in names if n in exempt and names[n][1] not in roles],

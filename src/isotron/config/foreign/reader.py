@@ -1,5 +1,4 @@
-"""Reads another tool's keys one by one, so that each is either given a meaning, listed as idle,
-or refused."""
+"""Reads another tool's keys one by one, so that each is given a meaning, listed as idle, or refused."""
 
 from typing import Any, NoReturn
 
@@ -30,10 +29,9 @@ class Keys:
         self._known.add(key)
         if key not in self:
             if default is REQUIRED:
-                near = suggestion(key, self.values.keys() - self._known).replace(
-                    "Did you mean", "Is it meant by"
-                )
-                raise InputError(f"{self.path}{key} is missing.{near}")
+                near = suggestion(key, self.values.keys() - self._known)
+                hint = near.replace("Did you mean", "Is it meant by")
+                raise InputError(f"{self.path}{key} is missing.{hint}")
             return default
         try:
             return TypeAdapter(kind).validate_python(self.values[key])
@@ -45,11 +43,9 @@ class Keys:
         found = self(key, str, default)
         if match := next((choice for choice in choices if choice.lower() == str(found).lower()), None):
             return match
-        return (
-            None
-            if found is None
-            else self.refuse(key, f"found {found!r}, but it must be {' or '.join(choices)}")
-        )
+        if found is not None:
+            self.refuse(key, f"found {found!r}, but it must be {' or '.join(choices)}")
+        return None
 
     def section(self, key: str, required: bool = False) -> "Keys":
         """An absent one is empty."""
