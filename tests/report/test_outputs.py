@@ -13,7 +13,10 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from isotron.config import Config
 from isotron.report import trackers
+from isotron.report.history import History
+from isotron.report.plots import plots
 from tests.support import cli, metrics, settings, train
 
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\">**b**"
@@ -230,3 +233,12 @@ def test_a_browser_draws_every_plot_and_runs_nothing_of_the_users(page, tmp_path
     assert shown.count('class="plot js-plotly-plot"') == page.read_text().count('<div class="plot">') > 8
     assert "<title>&lt;i&gt;a, run" in shown
     assert re.search(r'class="legendtext"[^>]*>&lt;i&gt;a<', shown)
+
+
+def test_a_layers_gradient_norm_of_one_is_drawn_and_only_zero_is_a_gap():
+    lines = [
+        {"kind": "train", "step": step, "grad_norms": {"norm": norm}}
+        for step, norm in enumerate([10.0, 1.0, 0.0, None], 1)
+    ]
+    (plot,) = plots([History("run", Config(), lines, [])])
+    assert plot.traces[0]["z"] == [[1, 0, None, None]]

@@ -218,7 +218,7 @@ def _norm_map(lines: list[Line], whose: str) -> Plot:
 
 
 def _power_of_ten(norm: float | None) -> float | None:
-    return (norm and round(math.log10(norm), 3)) or None
+    return round(math.log10(norm), 3) if norm else None
 
 
 def _map(cells: dict[str, Any], colours: str) -> dict[str, Any]:
