@@ -17,7 +17,9 @@ from pyarrow import parquet
 import isotron
 from isotron.data.packing import _best_fit
 from tests.support import (
+    all_ids,
     batches,
+    byte_ids,
     cli,
     documents,
     hub_tokenizer,
@@ -92,6 +94,7 @@ def test_the_instruction_template_is_dollys():
             "completion": turns("", "3")[1:],
         },
         {"messages": turns([{"type": "text", "text": "Add\n\n1 2"}], "3"), "system": "Be brief", "id": "a"},
+        {"conversation": turns("Add\n\n1 2", "3"), "system": "Be brief", "conversation_id": "a"},
         {
             "conversations": [
                 {"from": who, "value": text}
@@ -125,6 +128,18 @@ def test_tables_and_named_columns_give_the_same_examples():
     for source in ("a.parquet", "a.csv", {"path": "b.jsonl", "prompt_key": "q", "answer_key": "a"}):
         assert examples(source)[0] == expected
     assert examples({"path": "a.csv", "where": {"category": "open_qa"}})[0] == expected[1::2]
+
+
+def test_a_conversation_column_is_a_chat_in_any_table_but_not_if_it_holds_prose():
+    chat = turns("Add", "3")
+    expected = examples(write_jsonl("a.jsonl", [{"messages": chat}]))[0]
+    parquet.write_table(pa.Table.from_pylist([{"model": "m", "conversation": chat}]), "a.parquet")
+    with Path("a.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([["conversation"], [json.dumps(chat)]])
+    for source in ("a.parquet", {"path": "a.csv", "shape": "messages"}):
+        assert examples(source)[0] == expected
+    prose = "Anna: Hello. Ben: Good morning."
+    assert all_ids(write_jsonl("b.jsonl", [{"conversation": prose}])) == byte_ids([prose])
 
 
 def test_a_context_that_first_occurs_late_in_a_file_is_read():

@@ -5,7 +5,7 @@ from typing import Any
 
 from isotron.config.sources import Source
 from isotron.data.file import File
-from isotron.data.shapes import IN_ANY_SHAPE, SHAPES
+from isotron.data.shapes import IN_ANY_SHAPE, OTHER_CHAT_COLUMN, SHAPES
 from isotron.errors import InputError, some, suggestion
 
 Rows = Iterator[tuple[int, list[Any]]]
@@ -36,7 +36,8 @@ def evident_shape(columns: dict[str, bool]) -> str | None:
         found = [column for key in shape.needed if (column := find_column(key, columns))]
         if len(found) == len(shape.needed) and (len(found) > 1 or not columns[found[0]]):
             return name
-    return None
+    other = find_column(OTHER_CHAT_COLUMN, columns)
+    return "messages" if other and not columns[other] else None
 
 
 class Selection:
@@ -64,7 +65,7 @@ class Selection:
         source = self.source
         if named := source.text_key or source.prompt_key:
             return (named,)
-        return (*USUAL_NAMES, *(shape.needed[0] for shape in SHAPES.values()))
+        return (*USUAL_NAMES, *(shape.needed[0] for shape in SHAPES.values()), OTHER_CHAT_COLUMN)
 
     def choose(self, columns: dict[str, bool], sampled: bool = False) -> list[str]:
         """columns: whether each holds text, by its name. If they are `sampled`, there may be more."""
@@ -113,7 +114,10 @@ class Selection:
             self.shape = evident_shape(columns)
         if not self.shape:
             return {}
-        return {key: self._named(key, f"the shape {self.shape}") for key in SHAPES[self.shape].needed}
+        needed = SHAPES[self.shape].needed
+        if len(needed) == 1 and (chat := first_column((*needed, OTHER_CHAT_COLUMN), columns)):
+            return {needed[0]: chat}
+        return {key: self._named(key, f"the shape {self.shape}") for key in needed}
 
     def _main(self, columns: dict[str, bool], filters: list[str]) -> str:
         if self.source.text_key:

@@ -25,6 +25,8 @@ SHAPES = {
     "alpaca": Shape(("instruction", "output"), _AROUND_A_QUESTION),
     "completion": Shape(("prompt", "completion"), _AROUND_A_QUESTION),
 }
+OTHER_CHAT_COLUMN = "conversation"
+"""As LMSYS and WildChat call their list of turns, in either spelling of a turn."""
 IN_ANY_SHAPE = ("system", "tools", "chat_template_kwargs")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
