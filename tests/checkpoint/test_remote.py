@@ -10,8 +10,9 @@ import s3fs
 
 import isotron
 from isotron.checkpoint import mirror
+from isotron.report.history import read_histories
 from tests.store import s3_store
-from tests.support import assert_same_bits, cli, events, history, steps_saved, train
+from tests.support import assert_same_bits, cli, events, history, metrics, steps_saved, train
 
 
 @pytest.fixture(scope="module")
@@ -211,3 +212,23 @@ def test_a_rollback_takes_what_it_undoes_off_the_remote(saving, store, poison):
         isotron.load_model(f"s3://bucket/a/checkpoints/step_{step:09d}").stored.checkpoint.manifest.rollbacks
         for step in store.steps("a")
     ] == [0, 1, 1, 1, 1]
+
+
+def test_report_and_peek_read_a_run_from_its_remote_alone(saving, store, poison):
+    poison([5, 6])
+    train(*saving, "guard.max_skipped_steps=2")
+    assert metrics("run", "rollback")
+    local = cli("peek", "run/config.yaml", "--step", 7, "--json").out
+    Path("run").rename("moved")
+    assert cli("peek", "checkpoint.remote=s3://bucket/a", "--step", 7, "--json").out == local != ""
+    assert cli("report", "s3://bucket/a", "moved").code == 0
+    there, here = read_histories(["s3://bucket/a", "moved"])
+    assert (there.name, there.status, there.lines) == ("a", "finished", here.lines)
+    assert not Path("run").exists()
+    for arguments, words in (
+        (["peek", "s3://bucket/a"], "as checkpoint.remote=s3://bucket/a"),
+        (["peek", "checkpoint.remote=s3://bucket/b"], "s3://bucket/b holds no run"),
+        (["report", "s3://bucket/b"], "s3://bucket/b holds no run"),
+    ):
+        result = cli(*arguments)
+        assert (result.code, words in result.err) == (2, True), result.err

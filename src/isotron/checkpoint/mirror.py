@@ -14,6 +14,7 @@ from isotron import atomic
 from isotron.checkpoint.manifest import Checkpoint, DamagedError, Manifest, current, folder_name, retained
 from isotron.checkpoint.remote import RECORDS, Remote
 from isotron.checkpoint.store import Store
+from isotron.config.loading import RUN_CONFIG
 from isotron.config.schema import CheckpointConfig
 from isotron.errors import InputError, IsotronError, log, notice, reason_of
 
@@ -50,6 +51,14 @@ def catalogue(remote: Remote, known: dict[int, Manifest] | None = None) -> dict[
             if known is None:
                 notice(str(fault))
     return {manifest.step: manifest for manifest in current(list(found.values()))}
+
+
+def newest_config(remote: Remote) -> tuple[int, str] | None:
+    """The last step that the remote has, and the text of the run's config at its upload."""
+    for step in sorted(insisting(lambda: catalogue(remote, {}), remote.name), reverse=True):
+        if text := insisting(partial(remote.read, step, RUN_CONFIG), remote.name):
+            return step, text.decode(errors="replace")
+    return None
 
 
 class Mirror:

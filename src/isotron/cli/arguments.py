@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from isotron.errors import InputError, collected_notices
+from isotron.errors import InputError, collected_notices, without_secrets
 
 if TYPE_CHECKING:
     from isotron.config import Config
@@ -50,6 +50,12 @@ def read_config(arguments: list[str] | None) -> "Config":
         words += word.split("=", 1) if word.startswith(_FILE) else [word]
     options = {flag[2:].replace("-", "_"): flag in words for flag in _LOADER_FLAGS}
     source, overrides = _source_and_overrides([word for word in words if word not in _LOADER_FLAGS])
+    if source and "://" in source:
+        url = without_secrets(source)
+        raise InputError(
+            f"{url} is a URL, and a config must be a file on this machine. "
+            f"`train` and `peek` take a run on a remote as checkpoint.remote={url}"
+        )
     # Under a launcher, each rank reads the config, and only the first says what it notices.
     is_first = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
     with nullcontext() if is_first else collected_notices():

@@ -14,7 +14,9 @@ from isotron.errors import notice, printable
 from isotron.report.console import say, say_styled
 
 if TYPE_CHECKING:
+    from isotron.config import Config
     from isotron.data import Tokenizer
+    from isotron.training.plan import Plan
 
 
 def command(
@@ -33,10 +35,7 @@ def command(
     ⟦Brackets⟧ hold tokens with no loss, and ‖ starts a document or an example that sees nothing before it.
     In colour, what is trained is green.
     """
-    config = read_config(arguments)
-    from isotron.training.plan import preview_run
-
-    plan = preview_run(config)
+    plan = _plan(read_config(arguments))
     if step > (plan.config.train.steps or 0):
         notice(f"The run ends at step {plan.config.train.steps:,}. This is what a longer one would train on.")
     cursor = plan.loader.seek(plan.cursor_before(step, before_rollback), step - 1)
@@ -59,6 +58,19 @@ def command(
             for line in others:
                 text.append("\n    | ").append(line, "green" if counted else "dim")
         say_styled(text, color)
+
+
+def _plan(config: "Config") -> "Plan":
+    """A remote alone names a run, as it does for `train`. Its checkpoint has the tokenizer and any rollbacks."""
+    from isotron.config.loading import with_run_dir
+    from isotron.interop.fetching import fetched
+    from isotron.training.agreement import with_stored_config
+    from isotron.training.plan import plan_from, preview_run
+
+    url = config.checkpoint.remote
+    if url and not (config.data.timeline() or config.checkpoint.branch_from):
+        return plan_from(with_run_dir(with_stored_config(config)), fetched(url))
+    return preview_run(config)
 
 
 def _marked(

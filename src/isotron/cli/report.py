@@ -10,7 +10,10 @@ from isotron.report.console import say
 
 
 def command(
-    runs: Annotated[list[Path], Argument(metavar="RUN...", help="One run folder, or several to compare.")],
+    runs: Annotated[
+        list[str],
+        Argument(metavar="RUN...", help="A run's folder or the URL of its remote, or several to compare."),
+    ],
     out: Annotated[Path, Option(help="The page. It replaces an earlier report, and nothing else.")] = Path(
         "report.html"
     ),

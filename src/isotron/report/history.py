@@ -1,15 +1,18 @@
-"""What a run folder says of its run, for a report."""
+"""What a run's folder or its remote says of its run, for a report."""
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePath
 from typing import Any
 
+from isotron.checkpoint.mirror import insisting, newest_config
+from isotron.checkpoint.remote import Remote, is_url
 from isotron.config import Config, load_config
-from isotron.config.loading import RUN_CONFIG, is_run_folder, user_path
-from isotron.errors import InputError
+from isotron.config.loading import RUN_CONFIG, from_run_config, is_run_folder, user_path
+from isotron.errors import InputError, without_secrets
 from isotron.report.events import EVENTS
-from isotron.report.metrics import METRICS, read_lines
+from isotron.report.metrics import METRICS, parse_lines, read_lines
 
 Line = dict[str, Any]
 
@@ -37,21 +40,34 @@ class History:
         return "finished" if self.step == self.config.train.steps else "running, or killed"
 
 
-def read_histories(folders: list[Path]) -> list[History]:
-    """Each is named by as few of its path's last parts as tell it from the others."""
-    paths = list(dict.fromkeys(user_path(folder).resolve() for folder in folders))
-    for folder in folders:
-        if not is_run_folder(user_path(folder)):
-            raise InputError(
-                f"{folder} is not a run folder, since it has no {RUN_CONFIG} that isotron wrote."
-            )
-    depth = next(n for n in range(1, 4096) if len({path.parts[-n:] for path in paths}) == len(paths))
+def read_histories(places: list[str]) -> list[History]:
+    """Of folders or remotes. Each is named by as few of its last parts as tell it from the others."""
+    runs = {_whole_path(place): place for place in places}
+    depth = next(n for n in range(1, 4096) if len({path.parts[-n:] for path in runs}) == len(runs))
     return [
-        History(
-            "/".join(path.parts[-depth:]),
-            load_config(path / RUN_CONFIG, [f"run.dir={json.dumps(str(path))}"]),
-            read_lines(path / METRICS),
-            read_lines(path / EVENTS),
-        )
-        for path in paths
+        (_of_a_remote if is_url(place) else _of_a_folder)("/".join(path.parts[-depth:]), place)
+        for path, place in runs.items()
     ]
+
+
+def _whole_path(place: str) -> PurePath:
+    return PurePath(without_secrets(place)) if is_url(place) else user_path(place).resolve()
+
+
+def _of_a_folder(name: str, place: str) -> History:
+    folder = Path(_whole_path(place))
+    if not is_run_folder(folder):
+        raise InputError(f"{place} is not a run folder, since it has no {RUN_CONFIG} that isotron wrote.")
+    config = load_config(folder / RUN_CONFIG, [f"run.dir={json.dumps(str(folder))}"])
+    return History(name, config, read_lines(folder / METRICS), read_lines(folder / EVENTS))
+
+
+def _of_a_remote(name: str, url: str) -> History:
+    """As the run was at its last upload."""
+    remote = Remote(url)
+    if not (newest := newest_config(remote)):
+        raise InputError(f"{remote.name} holds no run. Give the URL that was its checkpoint.remote.")
+    step, text = newest
+    config = from_run_config(text, f"{remote.place(step)}/{RUN_CONFIG}", Config())
+    metrics, events = (insisting(partial(remote.read, step, file), remote.name) for file in (METRICS, EVENTS))
+    return History(name, config, parse_lines(metrics or b""), parse_lines(events or b""))

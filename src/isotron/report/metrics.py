@@ -27,7 +27,11 @@ def as_json(value: Any, readable: bool = False) -> str:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """Of a file of JSON lines that a kill may have cut, or that is being written."""
-    return list(filter(None, map(_parsed, path.read_bytes().splitlines() if path.exists() else [])))
+    return parse_lines(path.read_bytes()) if path.exists() else []
+
+
+def parse_lines(content: bytes) -> list[dict[str, Any]]:
+    return list(filter(None, map(_parsed, content.splitlines())))
 
 
 def _parsed(text: bytes) -> dict[str, Any] | None:

@@ -18,8 +18,8 @@ _SIGNATURE = "<!doctype html>\n<!-- isotron report -->"
 _MOST_EVENTS, _MOST_SAMPLED_STEPS = 500, 200
 
 
-def write_report(folders: list[Path], out: Path) -> None:
-    runs, out = read_histories(folders), user_path(out)
+def write_report(places: list[str], out: Path) -> None:
+    runs, out = read_histories(places), user_path(out)
     if out.is_dir() or (out.exists() and not out.read_bytes().startswith(_SIGNATURE.encode())):
         raise InputError(f"--out: {out} exists and is not a report, so it is not written over.")
     jinja = Environment(

@@ -4,14 +4,13 @@ import re
 import shutil
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from isotron.checkpoint import Checkpoint, Store
-from isotron.checkpoint.mirror import Mirror, catalogue, insisting
+from isotron.checkpoint.mirror import Mirror, newest_config
 from isotron.checkpoint.remote import Remote, is_url
 from isotron.config import Config, either, settled
 from isotron.config.layout import Layout, check_layout
@@ -71,13 +70,10 @@ def with_stored_config(config: Config) -> Config:
 
 
 def _with_remote_config(config: Config, remote: Remote) -> Config:
-    for step in sorted(insisting(lambda: catalogue(remote, {}), remote.name), reverse=True):
-        if text := insisting(partial(remote.read, step, RUN_CONFIG), remote.name):
-            place = f"{remote.place(step)}/{RUN_CONFIG}"
-            return from_run_config(text.decode(errors="replace"), place, config)
-    if not config.data.timeline():
+    if not (newest := newest_config(remote)):
         raise InputError(f"data.train is not set, and {remote.name} holds no run to resume.")
-    return config
+    step, text = newest
+    return from_run_config(text, f"{remote.place(step)}/{RUN_CONFIG}", config)
 
 
 def _with_branch_config(config: Config, parent: str) -> Config:
