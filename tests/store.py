@@ -18,9 +18,15 @@ class Store:
         self.down, self.refused, self.puts = False, 0, []
         self.fail_at = None
         """An outage begins with the first upload whose path has this in it."""
+        self.flowing, self.stalled = threading.Event(), threading.Event()
+        """While `flowing` is cleared, an upload of tensors hangs and sets `stalled`."""
+        self.flowing.set()
 
     def __call__(self, environ, start_response):
         path, is_put = environ["PATH_INFO"], environ["REQUEST_METHOD"] == "PUT"
+        if is_put and path.endswith(".safetensors") and not self.flowing.is_set():
+            self.stalled.set()
+            self.flowing.wait()
         if is_put and self.fail_at and self.fail_at in path:
             self.down, self.fail_at = True, None
         if self.down:
@@ -63,9 +69,8 @@ def s3_store():
         with mock.patch.dict(os.environ, settings):
             fsspec.get_filesystem_class("s3").clear_instance_cache()
             store.files = fsspec.filesystem("s3", skip_instance_cache=True)
-            store.files.call_s3(
-                "create_bucket", Bucket="bucket"
-            )  # moto keeps its buckets for the whole process.
+            # moto keeps its buckets for the whole process.
+            store.files.call_s3("create_bucket", Bucket="bucket")
             yield store
     finally:
         server.shutdown()

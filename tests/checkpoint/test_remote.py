@@ -1,6 +1,9 @@
 """Checkpoints on a real S3 server, and on a plain file system."""
 
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -232,3 +235,22 @@ def test_report_and_peek_read_a_run_from_its_remote_alone(saving, store, poison)
     ):
         result = cli(*arguments)
         assert (result.code, words in result.err) == (2, True), result.err
+
+
+def test_a_second_signal_ends_the_wait_for_an_upload_that_hangs(saving, store):
+    # A place of its own, since the server ends the hanging requests after this test.
+    endless = [*saving, "train.steps=100000", "checkpoint.remote=s3://bucket/hanging"]
+    command = [sys.executable, "-m", "isotron", "train", *endless]
+    store.flowing.clear()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert store.stalled.wait(120)
+            process.send_signal(signal.SIGTERM)
+            assert any("Waiting for the upload" in line for line in process.stderr)
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(30) == 75
+            assert "ended by a second signal" in process.stderr.read()
+            assert (bool(steps_saved("run")), store.steps("hanging")) == (True, [])
+        finally:
+            process.kill()
+            store.flowing.set()

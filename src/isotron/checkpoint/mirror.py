@@ -195,14 +195,16 @@ class Mirror:
     def _retained(self, manifests: dict[int, Manifest]) -> set[int]:
         return retained(list(manifests.values()), self.config.keep_last, self.config.keep_best, self.proven)
 
-    def finish(self, minutes: float) -> str | None:
-        """Wait for the uploads, while they do not fail for too long. Returns why they are not done, if so."""
+    def finish(self, minutes: float, give_up: threading.Event) -> str | None:
+        """Wait for the uploads, unless they fail for so long. Returns what became of one that is not done."""
         if self._thread and not self._in_sync.wait(1):
             log.info("Waiting for the upload")
         asked, patience = time.monotonic(), 60 * minutes
         while self._thread and not self._in_sync.wait(0.05):
+            if give_up.is_set():
+                return "was ended by a second signal"
             if self._failure and time.monotonic() - max(asked, self._failing_since) > patience:
-                return self._failure
+                return f"keeps failing ({self._failure})"
         return None
 
     def close(self) -> None:

@@ -1,8 +1,9 @@
 """A run's checkpoints behind an fsspec URL. One is complete there once its manifest is, which goes last."""
 
 import re
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -135,5 +136,25 @@ class Remote:
             self._system.rm(self._path(step), recursive=True)
 
     def _each(self, action: Callable[[str], Any], names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(self._concurrency) as pool:
-            list(pool.map(action, names))
+        """On daemon threads. Python waits for a pool's at exit, so a stalled transfer would keep it alive."""
+        waiting = deque(names)
+        failures: list[Exception] = []
+
+        def work() -> None:
+            while not failures:
+                try:
+                    name = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    action(name)
+                except Exception as error:
+                    failures.append(error)
+
+        threads = [threading.Thread(target=work, daemon=True) for _ in range(self._concurrency)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if failures:
+            raise failures[0]

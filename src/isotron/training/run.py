@@ -105,7 +105,7 @@ def _train(
         )
         stored = plan.checkpoint.config.model_copy(update={"checkpoint": config.checkpoint})
         with world.together():
-            return _ended(agreed, stored, Result(folder, manifest.step, True, manifest.val_loss))
+            return _ended(agreed, stored, Result(folder, manifest.step, True, manifest.val_loss), stop)
     with ExitStack() as running:
         running.enter_context(configured(config))
         running.enter_context(explaining_memory(config))
@@ -152,7 +152,7 @@ def _train(
         reason = None if finished else next(filter(None, team.gather(stop.reason)), None)
     events.add("finished" if finished else "stopped", **{"reason": reason} if reason else {})
     with world.together():  # A launcher may end all ranks once one has exited.
-        return _ended(agreed, config, Result(folder, state.step, finished, run.val_loss, reason))
+        return _ended(agreed, config, Result(folder, state.step, finished, run.val_loss, reason), stop)
 
 
 def _only_evaluate(state: State, plan: Plan, config: Config, assessment: Assessment) -> float | None:
@@ -173,7 +173,7 @@ def _only_evaluate(state: State, plan: Plan, config: Config, assessment: Assessm
     return lines[0][1].get("val_loss")
 
 
-def _ended(agreed: Agreed, config: Config, result: Result) -> Result:
+def _ended(agreed: Agreed, config: Config, result: Result, stop: Stop) -> Result:
     """The leader's last duties, which a finished run makes up if a kill has cut them short."""
     if not (mirror := agreed.mirror):
         return result
@@ -184,12 +184,11 @@ def _ended(agreed: Agreed, config: Config, result: Result) -> Result:
     # A run that is told to stop has little time, and must exit before it is killed.
     patience = config.checkpoint.upload_retry_minutes
     if failure := mirror.finish(
-        patience if result.finished else min(patience, _MINUTES_TO_RETRY_WHEN_STOPPED)
+        patience if result.finished else min(patience, _MINUTES_TO_RETRY_WHEN_STOPPED), stop.repeated
     ):
         message = (
-            f"The last checkpoint is saved in {result.run_dir}, but its upload keeps failing ({failure}). "
-            "The "
-            "same command tries again."
+            f"The last checkpoint is saved in {result.run_dir}, but its upload {failure}. "
+            "The same command tries again."
         )
         if result.finished:
             raise IsotronError(message)

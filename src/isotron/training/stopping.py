@@ -13,7 +13,7 @@ from isotron.config import Config
 from isotron.config.loading import user_path
 from isotron.process import STOP_SIGNALS, handling
 
-# A launcher may pass on the Ctrl-C that the terminal has already sent.
+# A launcher may pass on the signal that the terminal or the scheduler has already sent.
 _SECONDS_OF_ONE_PRESS = 1.0
 
 
@@ -32,6 +32,8 @@ class Stop:
         self._file = stop_file(config)
         self._limit = config.system.time_limit
         self._started = started
+        self.repeated = threading.Event()
+        """Set by a second signal, after which the run does not wait for its uploads."""
         self.seconds_to_leave = 0.0
         """What one more step and a save are expected to take."""
         self.has_progressed = False
@@ -64,8 +66,10 @@ class Stop:
                 if speaks:
                     with suppress(OSError):  # Not print: the interrupted code may be inside it.
                         os.write(2, b"\nSaving after this step." + again + b"\n")
-            elif number == signal.SIGINT and time.monotonic() - first > _SECONDS_OF_ONE_PRESS:
-                raise KeyboardInterrupt
+            elif time.monotonic() - first > _SECONDS_OF_ONE_PRESS:
+                self.repeated.set()
+                if number == signal.SIGINT:
+                    raise KeyboardInterrupt
 
         with handling(STOP_SIGNALS, handle):
             yield
