@@ -61,7 +61,7 @@ def command(
 
 
 def _plan(config: "Config") -> "Plan":
-    """A remote alone names a run, as it does for `train`. Its checkpoint has the tokenizer and any rollbacks."""
+    """As for `train`, a remote alone names a run. Its checkpoint has the tokenizer and any rollbacks."""
     from isotron.config.loading import with_run_dir
     from isotron.interop.fetching import fetched
     from isotron.training.agreement import with_stored_config
