@@ -126,11 +126,12 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
             raise InputError(f"{path} does not exist.")
         return Checkpoint.read(path)
     store = Store(path.parent if path.name == "checkpoints" and not (path / "config.yaml").exists() else path)
-    for found in store.best() if best else ():
-        try:
-            return Checkpoint.read(found.folder)
-        except DamagedError as fault:
-            notice(f"{fault} Using the next best.")
+    if best:
+        for found in store.best():
+            try:
+                return Checkpoint.read(found.folder)
+            except DamagedError as fault:
+                notice(f"{fault} Using the next best.")
     if not (latest := store.latest()):
         raise InputError(
             f"{path} holds neither an isotron checkpoint nor a config.json. "

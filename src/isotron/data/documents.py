@@ -85,8 +85,7 @@ def first_selection(part: Part, reading: Reading) -> Selection:
 def pieces(
     parts: Iterable[Part], reading: Reading, encode: Encode | None, phase: float = 0.5
 ) -> Iterator[Piece]:
-    """`encode` lets a long document be cut where that changes no token. `phase` shifts what
-    `fraction` keeps."""
+    """With `encode`, long documents are cut where no token changes. `phase` shifts what `fraction` keeps."""
     every = _cut((fragment for part in parts for fragment in _fragments(part, reading)), encode)
     fraction = reading.source.fraction
     if fraction == 1:

@@ -173,8 +173,7 @@ class Loader:
     def _advance(
         self, cursor: Cursor, steps: int, rows: Rows | None, streams: bool = True
     ) -> tuple[list[str], Cursor]:
-        """Take so many steps' sequences of one stage. Returns each filled row's source, and the
-        new cursor."""
+        """Take so many steps of one stage. Returns each filled row's source, and the new cursor."""
         blend = self.blend_at(cursor.step + 1)
         before = 0 if blend.start_step == cursor.step + 1 else cursor.blended
         after = before + steps * self.batch_size

@@ -126,8 +126,7 @@ def _by_characters(alphabet: list[str]) -> tokenizers.Tokenizer:
 
 
 def _sampled(texts: Iterable[str]) -> tuple[list[str], int]:
-    """An even sample, and the characters of all. It takes every stride-th text, and halves when
-    it is full."""
+    """An even sample in one pass, and the characters of all. A full sample drops every other text."""
     sample: list[str] = []
     stride, held, total = 1, 0, 0
     for index, text in enumerate(texts):

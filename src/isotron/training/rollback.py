@@ -38,9 +38,10 @@ def roll_back(run: Session, failure: Diverged) -> None:
         span = {"first_step": failure.first_step, "last_step": failure.cursor.step}
         run.report("rollback", {"number": number, "reason": str(failure), **span})
         run.journal.sync()
-        for later in saver.store.whole() if mirror else ():
-            if later.manifest.step > state.step:
-                atomic.remove_folder(later.folder)
+        if mirror:
+            for later in mirror.store.whole():
+                if later.manifest.step > state.step:
+                    atomic.remove_folder(later.folder)
         saver.step = state.step if good else -1
         saver.prove(state.step)
         if good:

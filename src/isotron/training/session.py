@@ -61,8 +61,7 @@ class Session:
             self.report("stage", {"name": blend.name, "sources": [supply.name for supply in blend.supplies]})
 
     def owed(self) -> Due | None:
-        """What comes before this start's first step: a new run's opening, or an evaluation that a
-        stop cut."""
+        """What is due before the first step: a new run's opening, or an evaluation that a stop cut short."""
         if not self.plan.checkpoint:
             return self.due(at_start=True)
         return None if self.plan.checkpoint.manifest.assessed else self.due()
