@@ -18,9 +18,16 @@ test: lint $(OLDER) $(TRL)
 test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL)
 	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: docs
+.PHONY: test-install
+test-install:
+	PYTHON=$(PYTHON) scripts/test_install.sh
+
+.PHONY: docs picture
 docs: .venv/.base
 	$(BIN)/python -m scripts.config_page
+
+picture: .venv/.base
+	$(BIN)/python -m scripts.picture
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

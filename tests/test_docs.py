@@ -1,6 +1,123 @@
 """The README and the manual say what the program does."""
 
+import io
+import re
+import shlex
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import isotron
+from isotron.config.validation import KEYS
 from scripts import config_page
+from tests.support import cli, instructions, metrics, train, write_jsonl, write_stories
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
+# What stands in for the things that are too large, or far away.
+SMALLER = {
+    "train demo": "train demo 'data.train={path: python-stdlib, fraction: 0.02}' eval.sequences=2",
+    "train.minutes=10": "",
+    "{preset: qwen3-0.6b}": "{preset: qwen3-0.6b, hidden_size: 16, num_hidden_layers: 1, vocab_size: 257}",
+    "Qwen/Qwen3-0.6B": "bytes",
+    "HuggingFaceTB/SmolLM2-135M": "base",
+    "sequence_length: 2048": "sequence_length: 16",
+    "s3://bucket": "file://bucket",
+    "--prompt": "--tokens 5 --prompt",
+}
+SHORTER = ["train.steps=2", "train.batch_size=2", "system.device=cpu", "system.compile=false"]
+
+
+def blocks(page, language):
+    return [text for kind, text in FENCED.findall(page.read_text("utf-8")) if kind == language]
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text("utf-8"))
+
+
+def links(page):
+    """Each as a file and an anchor."""
+    targets = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in targets]
+
+
+def smaller(text):
+    for large, small in SMALLER.items():
+        text = text.replace(large, small)
+    return text
+
+
+def follow(page):
+    """Does what the page says, and returns the commands that really ran. It installs nothing."""
+    for text in blocks(page, "yaml"):
+        Path(text.partition("\n")[0].removeprefix("# ")).write_text(smaller(text))
+    lines = [line for text in blocks(page, "sh") for line in text.splitlines() if line.strip()]
+    return [command for line in lines for command in run(line)]
+
+
+def run(line):
+    match shlex.split(smaller(line), comments=True):
+        case ["make", target]:
+            recipe = subprocess.check_output(["make", "--dry-run", target], cwd=ROOT, text=True)
+            for command in re.findall(r"^\.venv/bin/(isotron .*)", recipe, re.M):
+                yield from run(command)
+        case ["pip", "install", package]:
+            extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+            assert set(re.findall(r"\w+", package)) <= extras.keys()
+        case ["isotron", "verify", *arguments] | ["srun", _, _, _, _, "isotron", "train", *arguments]:
+            isotron.load_config(arguments[0], arguments[1:])  # tests/parallel starts several processes.
+        case ["isotron", command, *arguments]:
+            ended = cli(command, *arguments, *SHORTER * (command == "train"))
+            assert ended.code == 0, f"{line}\n{ended.err}"
+            yield command
+        case words:
+            assert words[0] in ("source", "llama-completion"), f"This test cannot follow: {line}"
+
+
+def test_the_readmes_commands_run():
+    write_stories("notes/stories.txt")
+    assert {"train", "generate", "export"} <= set(follow(ROOT / "README.md"))
+    assert metrics("runs/demo", "eval") and metrics("runs/notes", "eval")
+    assert isotron.load_model("my-model").tokenizer
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs" / "guides").glob("*.md")), ids=lambda page: page.stem)
+def test_a_guides_commands_run(page, tiny, monkeypatch):
+    shutil.copytree(write_stories("notes/stories.txt").parent, "corpus")
+    write_jsonl("chats.jsonl", instructions())
+    train(*tiny, "train.steps=1", "model.max_position_embeddings=128", "run.dir=base")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    assert "train" in follow(page)
+    for text in blocks(page, "python"):
+        exec(text, {})
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for file, anchor in links(page):
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(file), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES[1:]) <= {file for file, _ in links(PAGES[0])}
+
+
+def test_the_keys_that_the_pages_name_exist():
+    sections = "|".join(isotron.Config.model_fields)
+    named = re.compile(rf"(?<=[ '])(?:{sections})\.\w+(?==)|(?<=`)(?:{sections})\.\w+(?=[=`])")
+    ours = [page for page in PAGES if page.name != "nanotron.md"]  # Its sections have our names.
+    found = {key for page in ours for key in named.findall(page.read_text("utf-8"))}
+    files = {"model.gguf", "tokenizer.json", "train.bin"}
+    assert found - files == set(KEYS)
 
 
 def test_the_config_page_is_current():

@@ -183,6 +183,11 @@ def test_a_tuned_model_answers_and_stops_in_transformers_and_in_the_chat(monkeyp
     assert tokenizer.decode(ids) == "b is it<|im_end|>"
     monkeypatch.setattr("sys.stdin", io.StringIO("Say a\n\n/reset\nSay b\r\n/exit\nSay a\n"))
     assert cli("chat", "out", "--temperature", "0").out == "a is it\nb is it\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO("Say a\n"))
+    monkeypatch.setattr("isotron.report.console._write", lambda text, end, _: terminal.append(text + end))
+    terminal = []
+    cli("chat", "out", "--temperature", "0", "--tokens", "1")
+    assert "".join(terminal) == "a\nnote: The answer is cut at 1 tokens.\n"
 
 
 def test_a_dialogue_forgets_its_oldest_turns_when_the_context_is_full(caplog):

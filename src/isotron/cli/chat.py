@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from isotron.cli.arguments import Best, Device, Loops, Model, Precision, Temperature, TopK, TopP
-from isotron.errors import InputError, notice
+from isotron.errors import InputError, collected_notices, notice
 from isotron.process import tune_process
 from isotron.report.console import say
 
@@ -50,9 +50,12 @@ def command(
             dialogue.reset()
         elif text.strip():
             try:
-                for piece in dialogue.stream(text):
-                    say(piece, end="")
+                with collected_notices() as notes:  # One would otherwise land in the answer's line.
+                    for piece in dialogue.stream(text):
+                        say(piece, end="")
                 say("\n" if live else "")
+                for note in notes:
+                    notice(note)
             except (KeyboardInterrupt, InputError) as error:
                 if not live:
                     raise
