@@ -19,8 +19,7 @@ from isotron.training.session import Session  # noqa: E402
 
 
 def blocked_seconds(shape: str, saves: int, background: bool) -> tuple[list[float], float, float]:
-    """Of each save but the last, which always waits; the time from one to the next; and a
-    checkpoint's GiB."""
+    """Each save's but the last, which always waits; the time between saves; and a checkpoint's GiB."""
     spans, save = [], Session.save
 
     def timed(*arguments, **options) -> None:
@@ -61,8 +60,8 @@ def main() -> None:
         seconds, period, size = blocked_seconds(arguments.shape, arguments.saves, background)
         name = "background" if background else "synchronous"
         print(
-            f"| {name} | {median(seconds):.2f} | {seconds[0]:.2f} | {min(seconds):.2f} to "
-            f"{max(seconds):.2f} | {period:.1f} | {size:.2f} |"
+            f"| {name} | {median(seconds):.2f} | {seconds[0]:.2f} | "
+            f"{min(seconds):.2f} to {max(seconds):.2f} | {period:.1f} | {size:.2f} |"
         )
 
 

@@ -35,10 +35,8 @@ def in_the_harness(path: Path, items: int | None) -> dict[str, float]:
             "dataset_kwargs": {"data_files": {"test": str(path)}, "cache_dir": cache},
             "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
         }
-        model, manager = (
-            HFLM(MODEL, device="cpu", dtype="float32", batch_size=16),
-            TaskManager(include_defaults=False),
-        )
+        model = HFLM(MODEL, device="cpu", dtype="float32", batch_size=16)
+        manager = TaskManager(include_defaults=False)
         found = lm_eval.simple_evaluate(model, tasks=[task], task_manager=manager, limit=items)["results"][
             "task"
         ]

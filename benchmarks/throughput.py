@@ -37,7 +37,9 @@ OUR_OTHER_WAYS = [
 
 class Trainer:
     def __init__(self, shape: str, name: str, pythons: dict[str, str]) -> None:
-        self.shape, self.name, python = SHAPES[shape], name, pythons.get(name.split()[0], sys.executable)
+        self.shape = SHAPES[shape]
+        self.name = name
+        python = pythons.get(name.split()[0], sys.executable)
         command = [python, "-m", "benchmarks.trainers", shape, *name.split()]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.first_step = self.run(1)

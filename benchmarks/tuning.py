@@ -42,9 +42,10 @@ def overrides(data: Path) -> list[str]:
 
 
 def chosen_records(source: Path, data: Path) -> tuple[int, int]:
-    """The file's first records that fit, so that the rows are as full as a large file's. Returns
-    the tokens with
-    loss, and all."""
+    """The file's first records that fit, so that the rows are as full as a large file's.
+
+    Returns the count of tokens with loss, and of all.
+    """
     from isotron.config import load_config
     from isotron.errors import collected_notices
     from isotron.training.plan import plan_run
@@ -55,10 +56,8 @@ def chosen_records(source: Path, data: Path) -> tuple[int, int]:
         with collected_notices():
             packed = plan_run(load_config(None, overrides(data))).loader.supplies[0].examples
         if packed.rows <= BATCH * STEPS and not packed.cut + packed.dropped:
-            kept, counts = (
-                [*kept, line],
-                (sum(len(answer) for _, answer in packed.last_turns()), packed.tokens),
-            )
+            kept = [*kept, line]
+            counts = (sum(len(answer) for _, answer in packed.last_turns()), packed.tokens)
     data.write_text("\n".join(kept), "utf-8")
     return counts
 
@@ -90,7 +89,8 @@ def trl_passes(data: Path, options: list[str], between) -> None:
         for text, record in zip(asked, records, strict=True)
     ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.chat_template, tokenizer.eos_token = built_in_template("chatml"), "<|im_end|>"
+    tokenizer.chat_template = built_in_template("chatml")
+    tokenizer.eos_token = "<|im_end|>"
     each = BATCH if "packed" in options else -(-len(chats) // STEPS)
     rows = 1 if {"one-row", "alone"} & set(options) else 2 if "by-length" in options else BATCH
     tuned = {"gradient_checkpointing": False, "optim": "adamw_torch_fused", "dataloader_pin_memory": False}
@@ -138,7 +138,9 @@ def serve(data: str, library: str, *options: str) -> None:
 
     from isotron.hardware import peak_memory_gib
 
-    answers, sys.stdout, started = sys.stdout, sys.stderr, time.perf_counter()
+    answers = sys.stdout
+    sys.stdout = sys.stderr
+    started = time.perf_counter()
 
     def between(supervised: int) -> None:
         nonlocal started
@@ -188,11 +190,12 @@ def main() -> None:
             peer = Trainer(data, "trl", *setting.split(","))
             pairs = [(ours.turn(), peer.turn()) for _ in range(arguments.turns)]
             peer.process.communicate()
-            ratios, (mine, theirs) = sorted(a / b for a, b in pairs), map(median, zip(*pairs, strict=True))
+            ratios = sorted(a / b for a, b in pairs)
+            mine, theirs = map(median, zip(*pairs, strict=True))
             spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             print(
-                f"| {setting} | {peer.supervised:,} | {theirs:.0f} | {mine:.0f} | {spread} | "
-                f"{peer.memory_gib:.1f} |",
+                f"| {setting} | {peer.supervised:,} | {theirs:.0f} "
+                f"| {mine:.0f} | {spread} | {peer.memory_gib:.1f} |",
                 flush=True,
             )
         ours.process.communicate()

@@ -62,7 +62,8 @@ def fastest_precision(device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
     """16-bit products are emulated, and far slower than fp32, where the hardware lacks them."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        return "bf16" if major >= 8 else "fp16" if major >= 7 else "fp32"
+        if major >= 7:
+            return "bf16" if major >= 8 else "fp16"
     if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return "bf16"
     return "fp32"

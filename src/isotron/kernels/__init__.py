@@ -1,2 +1,1 @@
-"""CPU kernels of our own, in C++. They are built on first use, and torch's operators stand in
-without them."""
+"""CPU kernels of our own, built from C++ on first use. Without them, torch's operators stand in."""

@@ -39,6 +39,8 @@ def multiply(
     if out is None:
         out = left.new_empty(*left.shape[:-1], right.shape[-1])
     if not in_integers(left, *left.shape[-2:], right.shape[-1]):
+        if (alpha, beta) == (1, 0):
+            return torch.matmul(left, right, out=out)
         return (out.addmm_ if out.ndim == 2 else out.baddbmm_)(left, right, beta=beta, alpha=alpha)
     triples = [(left, right, out)] if out.ndim == 2 else zip(left, right, out, strict=True)
     integer_products(triples, alpha, beta)

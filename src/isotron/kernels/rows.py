@@ -1,5 +1,4 @@
-"""RMSNorm, rotary positions, SwiGLU and the loss's softmax, each in one pass. `rows.cc` has the
-arithmetic."""
+"""RMSNorm, rotary positions, SwiGLU and the loss's softmax, each in one pass. `rows.cc` says how."""
 
 from typing import Any
 
@@ -57,7 +56,8 @@ class _NormAndTurn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, gain, cos, sin = ctx.saved_tensors
-        grads, grad_x = as_rows(grad, ctx.width), grad.new_empty(grad.shape, dtype=ctx.dtype)
+        grads = as_rows(grad, ctx.width)
+        grad_x = grad.new_empty(grad.shape, dtype=ctx.dtype)
         sums = grad.new_zeros(-(-len(grads) // _ROWS_IN_A_SUM), grad.shape[-1], dtype=torch.float32)
         inputs = grads, grads if rows is None else rows, gain, cos, sin
         call("norm_and_turn_backward", *inputs, grad_x.view(grads.shape), sums, *ctx.settings)

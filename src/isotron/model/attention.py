@@ -52,7 +52,8 @@ class GroupedAttention(_Attention):
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__(arch)
         width, size, bias = arch.hidden_size, arch.head_dim, arch.attention_bias
-        queries, keys = arch.num_attention_heads * size, arch.num_key_value_heads * size
+        queries = arch.num_attention_heads * size
+        keys = arch.num_key_value_heads * size
         self.head_dim = size
         self.q_proj = Linear(width, queries, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
         self.k_proj = Linear(width, keys, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
@@ -67,7 +68,8 @@ class GroupedAttention(_Attention):
         """x: (batch, length, width)."""
         by_head = (*x.shape[:2], -1, self.head_dim)
         q, k, v = (y.view(by_head) for y in projections(x, self.q_proj, self.k_proj, self.v_proj))
-        q, k = self.placed(q, context, self.q_norm), self.placed(k, context, self.k_norm)
+        q = self.placed(q, context, self.q_norm)
+        k = self.placed(k, context, self.k_norm)
         if slot:
             k, v = (kept.transpose(1, 2) for kept in slot.extend(k.transpose(1, 2), v.transpose(1, 2)))
         return self.o_proj(self.attend(q, k, v, context, slot is not None))

@@ -33,15 +33,15 @@ def describe_model(model: Decoder) -> list[str]:
     arch, counts = model.arch, parameter_counts(model)
     tables = counts[Role.EMBEDDING] + counts[Role.POSITION] + counts[Role.HEAD]
     keys = f"latent, {arch.kv_lora_rank} wide" if arch.latent else f"{arch.num_key_value_heads} for keys"
-    mlp = f"MLP {arch.intermediate_size}, " * (len(model.routers()) < arch.num_hidden_layers)
+    mlp = f"MLP {arch.intermediate_size}, " if len(model.routers()) < arch.num_hidden_layers else ""
+    tied = "tied " if arch.tie_word_embeddings else ""
     lines = [
-        f"{arch.family}, {counts.total():,} parameters "
-        f"({tables:,} in {'tied ' * arch.tie_word_embeddings}embeddings)",
-        f"{arch.num_hidden_layers} layers of width {arch.hidden_size}, {arch.num_attention_heads} heads of "
-        f"{arch.query_size} ({keys}), {mlp}vocabulary {arch.vocab_size:,}",
+        f"{arch.family}, {counts.total():,} parameters ({tables:,} in {tied}embeddings)",
+        f"{arch.num_hidden_layers} layers of width {arch.hidden_size}, {arch.num_attention_heads} "
+        f"heads of {arch.query_size} ({keys}), {mlp}vocabulary {arch.vocab_size:,}",
     ]
     if arch.num_experts:
-        shared = f", and {arch.num_shared_experts} shared" * bool(arch.num_shared_experts)
+        shared = f", and {arch.num_shared_experts} shared" if arch.num_shared_experts else ""
         lines.append(
             f"{arch.num_experts_per_tok} of {arch.num_experts} experts of width {arch.moe_intermediate_size}"
             f"{shared}; a token uses {active_parameters(model):,} parameters"
@@ -49,7 +49,7 @@ def describe_model(model: Decoder) -> list[str]:
     if adapters := counts[Role.LORA]:
         lines.append(f"{adapters:,} of them are LoRA's, and the rest are frozen")
     if arch.parts.looped:
-        drawn = f" (in training, one of {', '.join(map(str, arch.loop_counts))})" * bool(arch.loop_counts)
+        drawn = f" (in training, one of {', '.join(map(str, arch.loop_counts))})" if arch.loop_counts else ""
         lines.append(
             f"layer {arch.prelude_layers} runs {arch.max_loop_iters} times{drawn}, "
             f"{'with' if arch.halting else 'without'} halting"
@@ -92,11 +92,13 @@ def _products(layer: nn.Module, arch: Architecture) -> float:
 
 
 def activation_bytes(
-    arch: Architecture, layer: int, size: int, blocked_length: int, layout: Layout
+    arch: Architecture, layer: int, size: int, blocked_length: int, layout: Layout, kernels: bool = False
 ) -> dict[str, float]:
     """What one layer keeps of one token for the backward pass, under each kind of recomputation, and the
     `working` memory of its own backward pass. `size` is the bytes of a product's element."""
-    width, heads, looped = arch.hidden_size, arch.num_attention_heads, arch.is_looped(layer)
+    width = arch.hidden_size
+    heads = arch.num_attention_heads
+    looped = arch.is_looped(layer)
     key_heads = arch.num_key_value_heads or heads
     attention = (heads + key_heads) * (arch.query_size + arch.value_size)
     inner, rows = arch.intermediate_size, 0
@@ -107,8 +109,9 @@ def activation_bytes(
     stream = 4 * width / (layout.tp if layout.sequence_parallel else 1)
     latents = (4 + size) * (arch.q_lora_rank + arch.kv_lora_rank)
     head_norms = 4 * (heads + key_heads) * arch.query_size * arch.parts.qk_norm
-    probabilities = size * heads * blocked_length / 2 * (blocked_length <= KEEP_UP_TO)
-    shared = size * (attention + (4 if arch.parts.gated_mlp else 2) * inner) + head_norms + probabilities
+    probabilities = size * heads * blocked_length / 2 if blocked_length <= KEEP_UP_TO else 0
+    gated = 3 if kernels else 4  # Our SwiGLU does not keep the activation.
+    shared = size * (attention + (gated if arch.parts.gated_mlp else 2) * inner) + head_norms + probabilities
     whole = (6 if looped else 2) * stream + 2 * size * width + rows + latents + shared / layout.tp
     products = stream + size * (2 * width + (attention + 2 * inner) / layout.tp) + rows
     runs = max(arch.loop_counts or [arch.max_loop_iters]) if looped else 1

@@ -22,7 +22,7 @@ from isotron.shards import Shard, even_part
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SCORED_AT_ONCE = 512
-_SPARSE = 8
+_SPARSE_FROM = 8  # Rows of the table for each token that is looked up.
 
 
 def dtype_of(precision: str) -> torch.dtype:
@@ -90,7 +90,9 @@ class Decoder(nn.Module):
             if not self.relay.last:
                 return hidden.new_zeros((), dtype=torch.float32)
             return summed_loss(hidden.flatten(0, 1), self._tuned_head(), targets.flatten(), split=self.split)
-        scale, ledger, split = scale.reshape(()), ledger or Ledger(self.arch, targets.device), self.split
+        scale = scale.reshape(())
+        ledger = ledger or Ledger(self.arch, targets.device)
+        split = self.split
         x = self.embed(inputs, positions, split) if self.relay.first else inputs
         if not x.requires_grad:  # A frozen embedding. The first block must still be like the others.
             x = x.requires_grad_()
@@ -111,7 +113,10 @@ class Decoder(nn.Module):
     def _added_loss(
         self, extras: dict[str, Extras], counted: Tensor, scale: Tensor, ledger: Ledger
     ) -> Tensor | None:
-        arch, split, weights, terms = self.arch, self.split, counted * scale, []
+        arch = self.arch
+        split = self.split
+        weights = counted * scale
+        terms = []
 
         def total(by_token: Tensor) -> Tensor:
             ours = weights / split.ways if by_token.shape == weights.shape else split.own(weights)
@@ -156,7 +161,9 @@ class Decoder(nn.Module):
         loops: int | None,
         split: Split,
     ) -> tuple[Tensor, dict[str, Extras]]:
-        loops, start, extras = loops or self.loops, cache.length if cache else None, {}
+        loops = loops or self.loops
+        start = cache.length if cache else None
+        extras = {}
         if cache:
             if cache.loops not in (None, loops):
                 raise ValueError(
@@ -189,9 +196,10 @@ class Decoder(nn.Module):
             self.arch.tie_word_embeddings
             and self.relay.last
             and rows.is_cpu
-            and rows.numel() * _SPARSE < len(self.head)
+            and rows.numel() * _SPARSE_FROM < len(self.head)
         )
-        x, tuned = self.embed_tokens(rows, sparse).float(), self.embed_tokens.tuned_rows
+        x = self.embed_tokens(rows, sparse).float()
+        tuned = self.embed_tokens.tuned_rows
         for token, row in zip(self.tuned_ids, tuned.weight if tuned else (), strict=True):
             x = torch.where((ids == token)[..., None], row, x)
         return x
@@ -223,19 +231,20 @@ class Decoder(nn.Module):
     def target_scores(self, ids: Tensor, targets: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         """(batch, 2), on a pipeline's last stage and then on all: the sum of each row's log-probabilities,
         and how many of its targets are not the likeliest token."""
-        hidden, scores = (
-            self.hidden_states(ids, positions, cache),
-            torch.zeros(*ids.shape, 2, device=ids.device),
-        )
-        for places in (targets != IGNORED).nonzero().split(_SCORED_AT_ONCE) if self.relay.last else ():
-            if len(places):
-                logits, wanted = self._all_logits(hidden[*places.T]), targets[*places.T]
+        hidden = self.hidden_states(ids, positions, cache)
+        scores = torch.zeros(*ids.shape, 2, device=ids.device)
+        for places in (targets != IGNORED).nonzero().split(_SCORED_AT_ONCE):
+            if self.relay.last and len(places):
+                logits = self._all_logits(hidden[*places.T])
+                wanted = targets[*places.T]
                 losses = F.cross_entropy(logits, wanted, reduction="none")
                 scores[*places.T] = torch.stack([-losses, logits.argmax(1) != wanted], 1)
         return self.relay.from_last(scores.sum(1))
 
     def _all_logits(self, hidden: Tensor) -> Tensor:
-        logits, size, ways = self.logits(hidden), self.arch.vocab_size, self.split.ways
+        logits = self.logits(hidden)
+        size = self.arch.vocab_size
+        ways = self.split.ways
         if ways == 1:
             return logits
         parts = self.split.gather(F.pad(logits, (0, -(-size // ways) - logits.shape[1])))
@@ -257,8 +266,7 @@ class Decoder(nn.Module):
 
 
 class _WithLoss(torch.autograd.Function):
-    """The residual stream unchanged. Its backward pass starts that of a loss which the last
-    stage never sees."""
+    """The residual stream unchanged. Its backward pass starts that of a loss in an earlier stage."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:

@@ -63,10 +63,8 @@ def _norm(norm: Norm | None) -> Function:
 class _Step:
     def __init__(self, block: Block, attention: GroupedAttention, joined: Callable[..., Function]) -> None:
         self.block, self.attention, mlp = block, attention, block.mlp
-        self.first_norm, self.second_norm = (
-            _norm(block.input_layernorm),
-            _norm(block.post_attention_layernorm),
-        )
+        self.first_norm = _norm(block.input_layernorm)
+        self.second_norm = _norm(block.post_attention_layernorm)
         self.head_norms = attention.q_norm and (_norm(attention.q_norm), _norm(attention.k_norm))
         projections = attention.q_proj, attention.k_proj, attention.v_proj
         self.heads = [len(part.weight) // attention.head_dim for part in projections]
@@ -76,7 +74,9 @@ class _Step:
     def __call__(self, x: Tensor, context: Context, slot: Slot | None = None) -> tuple[Tensor, Extras]:
         if slot is None or x.shape[1] > 1 or torch.is_grad_enabled() or self.block.training:
             return Block.forward(self.block, x, context, slot)
-        attention, (queries, keys, _), rows = self.attention, self.heads, x.shape[0]
+        attention = self.attention
+        queries, keys, _ = self.heads
+        rows = x.shape[0]
         x = x.view(rows, -1)
         heads = self.qkv(self.first_norm(x).to(context.dtype)).view(rows, 1, -1, attention.head_dim)
         qk, v = heads.split_with_sizes([queries + keys, keys], 2)
@@ -93,7 +93,9 @@ class _Step:
 
 
 def _dense(mlp: MLP, joined: Callable[..., Function]) -> Function:
-    up, down, activation = joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj), mlp.activation
+    up = joined(mlp.gate_proj, mlp.up_proj)
+    down = joined(mlp.down_proj)
+    activation = mlp.activation
     if mlp.gate_proj is None:
         return lambda x: down(activation(up(x)))
 

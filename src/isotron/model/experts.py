@@ -33,7 +33,8 @@ class Router(Weighted):
         balance term: the load of all experts, weighted by its probabilities."""
         logits = F.linear(x.float(), self.weight.float())
         scores = logits.detach() if self.choice_bias is None else logits.detach() + self.choice_bias
-        picked, probabilities = scores.topk(self.picks, sorted=False).indices, logits.softmax(-1)
+        picked = scores.topk(self.picks, sorted=False).indices
+        probabilities = logits.softmax(-1)
         gates = logits.gather(1, picked).softmax(-1) if self.renormalise else probabilities.gather(1, picked)
         # Around 1, so that an even load gives no gradient at all, and not rounding noise for Adam to magnify.
         return picked, gates, 1 + probabilities @ (self.load.float() - 1)
@@ -90,7 +91,8 @@ class Mixture(nn.Module):
         experts, order = picked.flatten().sort(stable=True)
         numbers = torch.arange(len(self.router.load), device=x.device)
         ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        sources, places = order // picked.shape[1], order.argsort().view(picked.shape)
+        sources = order // picked.shape[1]
+        places = order.argsort().view(picked.shape)
         rows = _Spread.apply(tokens, sources, places)
         arguments = rows, gates.flatten().gather(0, order)[:, None], ends
         rows = self.dispatch(self.experts, *arguments) if self.dispatch else self.experts(*arguments)

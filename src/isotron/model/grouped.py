@@ -47,7 +47,8 @@ def _product_room(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    result, (groups, starts, sizes) = _product_room(rows, matrices, ends), _groups(ends)
+    result = _product_room(rows, matrices, ends)
+    groups, starts, sizes = _groups(ends)
     _, inputs, outputs = matrices.shape
     if in_integers(rows, len(rows) // len(matrices), inputs, outputs):
         pieces = zip(rows.split(sizes.tolist()), groups, result.split(sizes.tolist()), strict=True)
@@ -67,7 +68,8 @@ def _outer_room(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    result, (groups, starts, sizes) = _outer_room(left, right, ends), _groups(ends)
+    result = _outer_room(left, right, ends)
+    groups, starts, sizes = _groups(ends)
     count, height, width = result.shape
     for idle in np.setdiff1d(range(count), groups):
         result[idle].zero_()

@@ -11,7 +11,8 @@ from isotron.roles import MATRICES, Role
 
 def decoder_of(config: Config, precision: str = "fp32") -> Decoder:
     """The model that a config trains, on the meta device. Frozen matrices have the compute dtype."""
-    model, lora = Decoder(Architecture.of(config.model), precision), config.lora
+    model = Decoder(Architecture.of(config.model), precision)
+    lora = config.lora
     if not lora.rank:
         return model
     model.requires_grad_(False)
@@ -24,6 +25,7 @@ def decoder_of(config: Config, precision: str = "fp32") -> Decoder:
             module.lora_b = Weighted((outputs, lora.rank), Role.LORA)
             module.lora_scale = settled(lora.alpha) / lora.rank
     model.tuned_ids = either(lora.tokens, ())
-    for table in filter(None, (model.embed_tokens, model.lm_head)) if model.tuned_ids else ():
-        table.tuned_rows = Weighted((len(model.tuned_ids), model.arch.hidden_size), Role.LORA)
+    for table in (model.embed_tokens, model.lm_head):
+        if table and model.tuned_ids:
+            table.tuned_rows = Weighted((len(model.tuned_ids), model.arch.hidden_size), Role.LORA)
     return model

@@ -173,13 +173,11 @@ class _ScaledLoss(torch.autograd.Function):
             logits = multiply(hidden[rows], matrix.T, room[: len(hidden[rows])])
             target_logits = logits.gather(1, targets[rows])
             if in_place:
-                chosen, grad_logits = (
-                    _in_place(logits, hidden[rows], matrix, targets[rows], weights[rows]),
-                    logits,
-                )
+                chosen = _in_place(logits, hidden[rows], matrix, targets[rows], weights[rows])
+                grad_logits = logits
             else:
                 chosen, grad_logits = gradient(logits, targets[rows], weights[rows], len(head))
-            at_targets = chosen.expm1()
+            at_targets = chosen.expm1()  # The softmax less 1, without losing its digits.
             if z_loss or split.ways > 1:
                 z = own_z = target_logits - chosen  # The log-sum-exp. Its gradient is the softmax.
                 if split.ways > 1:
@@ -187,9 +185,8 @@ class _ScaledLoss(torch.autograd.Function):
                 z_part += z_loss * (z.square() * weights[rows]).sum()
                 grad_logits *= (own_z - z).exp() * (1 + 2 * z_loss * z)
                 probability = (target_logits - z).exp()
-                at_targets = (
-                    torch.where(owned[rows], chosen.expm1(), probability) + 2 * z_loss * z * probability
-                )
+                at_targets = torch.where(owned[rows], chosen.expm1(), probability)
+                at_targets += 2 * z_loss * z * probability
             loss -= (chosen * weights[rows]).sum()
             grad_logits.scatter_(1, targets[rows], (at_targets * weights[rows]).to(hidden.dtype))
             multiply(grad_logits, matrix, grad_hidden[rows])

@@ -106,7 +106,8 @@ class Loop(nn.Module):
         count = len(slots)
         signals = loop_signals(count, x.shape[-1], x.device)
         rows = torch.arange(count, device=x.device).clamp(max=len(self.lora_scale.weight) - 1)
-        scales, halting = self.lora_scale(rows), Halting(x[..., 0], self.threshold)
+        scales = self.lora_scale(rows)
+        halting = Halting(x[..., 0], self.threshold)
         # A copy, or the compiler would make a second graph for the loop in which both inputs are one tensor.
         state, result, totals = x.clone(), torch.zeros_like(x), Extras()
         for index, slot in enumerate(slots):

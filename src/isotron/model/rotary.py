@@ -64,7 +64,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     turned = x * torch.cat([cos, cos], dim=-1)
-    (a, b), (turned_a, turned_b) = x.chunk(2, dim=-1), turned.chunk(2, dim=-1)
+    a, b = x.chunk(2, dim=-1)
+    turned_a, turned_b = turned.chunk(2, dim=-1)
     turned_a.addcmul_(b, sin, value=-1)
     turned_b.addcmul_(a, sin)
     return turned

@@ -45,10 +45,8 @@ def halved_product(weight: Tensor, bias: Tensor | None = None) -> Product:
         usable = _is_large_on_a_cpu(weight) and torch.backends.quantized.engine in ("x86", "fbgemm")
         if not (usable and hasattr(torch.ops.quantized, "linear_prepack_fp16") and _fits_fp16(weight)):
             return sliced_product(weight, bias)
-        packed, multiply = (
-            torch.ops.quantized.linear_prepack_fp16(weight, bias),
-            torch.ops.quantized.linear_dynamic_fp16,
-        )
+        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        multiply = torch.ops.quantized.linear_dynamic_fp16
         return lambda x: multiply(x, packed)
 
     return lambda x: chosen()(x)

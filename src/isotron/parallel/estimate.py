@@ -3,11 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
-from isotron.config import Config, settled
+from isotron.config import Config, either, settled
 from isotron.config.layout import Layout
+from isotron.kernels.build import suits_this_cpu
 from isotron.model import parameter_roles
 from isotron.model.cost import activation_bytes, layer_flops
 from isotron.model.decoder import dtype_of
@@ -34,39 +36,44 @@ class Setup:
     schedule: str = "1f1b"
 
 
+class _Kind(NamedTuple):
+    """Of weights that cost the same."""
+
+    is_cut: bool
+    is_stack: bool
+    is_frozen: bool
+    is_muons: bool
+    slots: int
+    """Of the optimizer."""
+
+
 class Estimator:
     def __init__(self, config: Config, device_type: str, precision: str) -> None:
         self.model, self.device_type = decoder_of(config), device_type
         self.length: int = settled(config.data.sequence_length)
         self.batch_size: int = settled(config.train.batch_size)
         self.size = dtype_of(precision).itemsize
+        self.kernels = device_type == "cpu" and either(config.system.kernels, suits_this_cpu())
         self.flops = layer_flops(self.model, self.length)
         self.cuts = cache(lambda stages: balanced_cuts(self.model, self.length, stages))
         optimizer, roles = config.optimizer, parameter_roles(self.model)
         slots = {"muon": 2, "adamw": 2, "sgd": int(optimizer.momentum > 0)}[optimizer.name]
-        # By layer or by name: the weights of each (is cut, is a stack, slots of the optimizer, is
-        # Muon's, is frozen).
-        self._weights: dict[str, Counter[tuple[bool, bool, int, bool, bool]]] = {}
+        self._weights: dict[str, Counter[_Kind]] = {}
+        """By a layer's number, or the name of a part outside the layers."""
         for name, spread in spreads(self.model, ()).items():
-            if spread.trained:
-                muon = not spread.frozen and optimizer.name == "muon" and roles[name] in MUON_ROLES
-                kind = (
-                    spread.cut is not None,
-                    spread.is_stack,
-                    0 if spread.frozen else 1 if muon else slots,
-                    muon,
-                    spread.frozen,
-                )
-                unit = name.split(".")[name.startswith("layers.")]
-                self._weights.setdefault(unit, Counter())[kind] += torch.Size(spread.shape).numel()
+            if not spread.trained:
+                continue
+            kind = _Kind(spread.cut is not None, spread.is_stack, spread.frozen, False, slots)
+            if spread.frozen:
+                kind = kind._replace(slots=0)
+            elif optimizer.name == "muon" and roles[name] in MUON_ROLES:
+                kind = kind._replace(is_muons=True, slots=1)
+            unit = name.removeprefix("layers.").partition(".")[0]
+            self._weights.setdefault(unit, Counter())[kind] += torch.Size(spread.shape).numel()
 
     def checkpoint_bytes(self) -> int:
-        return sum(
-            4 * (1 + kind[2]) * count
-            for unit in self._weights.values()
-            for kind, count in unit.items()
-            if not kind[4]
-        )
+        kinds = sum(self._weights.values(), Counter[_Kind]())
+        return sum(4 * (1 + kind.slots) * count for kind, count in kinds.items() if not kind.is_frozen)
 
     def passes(self, setup: Setup) -> int:
         return -(-setup.layout.rows(self.batch_size) // setup.micro_batch_size)
@@ -92,81 +99,80 @@ class Estimator:
         )
 
     def _counts(self, setup: Setup, stage: int) -> tuple[range, list[Counter[str]]]:
-        """A stage's layers, and the counts of weights on one of its ranks: outside the
-        layers, then in each."""
-        layout, layers = setup.layout, stage_layers(setup.cuts, self.model.arch.num_hidden_layers)[stage]
+        """A stage's layers, and one rank's counts of weights: outside the layers, and then in each."""
+        layout = setup.layout
+        layers = stage_layers(setup.cuts, self.model.arch.num_hidden_layers)[stage]
         outer = {"embed_tokens", "embed_positions"} if stage == 0 else set()
         if stage == layout.pp - 1:
             outer |= {"norm", "lm_head" if self.model.lm_head else "embed_tokens"}
-        found = []
-        for units in (outer, *([str(layer)] for layer in layers)):
-            found.append(counts := Counter[str]())
-            for (cut, stack, slots, muon, frozen), count in (
-                item for unit in units for item in self._weights.get(unit, Counter()).items()
-            ):
-                computed = count // ((layout.tp if cut else 1) * (layout.ep if stack else 1))
-                held = computed // (layout.expert_shard_size if stack else layout.shard_size)
-                shared = computed * (layout.dp > (layout.ep if stack else 1))
-                if frozen:
-                    counts.update(frozen=held, frozen_shared=shared)
-                    continue
-                counts.update(
-                    computed=computed, held=held, slots=held * slots, shared=shared, muon=held * muon
-                )
-        return layers, found
+        return layers, [self._on_a_rank(units, layout) for units in (outer, *({str(i)} for i in layers))]
+
+    def _on_a_rank(self, units: set[str], layout: Layout) -> Counter[str]:
+        counts = Counter[str]()
+        for kind, count in sum(
+            (self._weights.get(unit, Counter()) for unit in units), Counter[_Kind]()
+        ).items():
+            experts = layout.ep if kind.is_stack else 1
+            computed = count // (experts * (layout.tp if kind.is_cut else 1))
+            held = computed // (layout.expert_shard_size if kind.is_stack else layout.shard_size)
+            shared = computed if layout.dp > experts else 0
+            if kind.is_frozen:
+                counts.update(frozen=held, frozen_shared=shared)
+            else:
+                counts.update(computed=computed, held=held, shared=shared, slots=held * kind.slots)
+                counts.update(muon=held if kind.is_muons else 0)
+        return counts
 
     def _stage_memory(self, setup: Setup, stage: int) -> dict[str, float]:
-        layout, arch, passes = setup.layout, self.model.arch, self.passes(setup)
+        layout, passes = setup.layout, self.passes(setup)
         layers, (outer, *inner) = self._counts(setup, stage)
-        total, tokens = sum(inner, outer), setup.micro_batch_size * self.length
+        total = sum(inner, outer)
         # FSDP has a copy of the weights that it has gathered, and whole gradients until it reduces them.
         passing = outer["shared"] + 2 * max((counts["shared"] for counts in inner), default=0)
-        gathered = passing if layout.zero == 3 and layout.pp == 1 else total["shared"]
-        frozen = total["frozen_shared"]
+        gathered, frozen, unreduced = total["shared"], total["frozen_shared"], total["shared"]
         if layout.zero == 3 and layout.pp == 1:
+            gathered = passing
             frozen = outer["frozen_shared"] + 2 * max(counts["frozen_shared"] for counts in inner)
-        unreduced = (
-            total["shared"]
-            if layout.pp > 1 or (layout.zero < 2 and passes > 1)
-            else min(passing, total["shared"])
-        )
-        at_once = (
-            1 if layout.pp == 1 else passes if setup.schedule == "afab" else min(passes, layout.pp - stage)
-        )
-        blocked = self.length if self.device_type == "cpu" else 0
-        each = [activation_bytes(arch, layer, self.size, blocked, layout) for layer in layers]
-        activations = tokens * (at_once * sum(kept[setup.recompute] for kept in each))
-        activations += tokens * max((kept["working"] for kept in each), default=0)
+        if layout.pp == 1 and (layout.zero >= 2 or passes == 1):
+            unreduced = min(passing, unreduced)
+        # How many micro-batches wait for their backward pass.
+        at_once = passes if layout.pp > 1 and setup.schedule == "afab" else min(passes, layout.pp - stage)
+        activations = self._activations(setup, stage, layers, at_once)
         if self.size == 2 and setup.recompute == "none":  # The backward pass keeps the 16-bit copies.
             activations += 2 * at_once * sum(counts["computed"] for counts in inner)
-        # torch's stages keep room for each micro-batch's stream from one side, and gradient from the other.
-        neighbours = (stage > 0) + (stage < layout.pp - 1)
-        activations += (
-            neighbours
-            * passes
-            * tokens
-            * 4
-            * arch.hidden_size
-            / (layout.tp if layout.sequence_parallel else 1)
-        )
-        loss = 0.0
-        if stage == layout.pp - 1:
-            vocabulary = arch.vocab_size / layout.tp
-            chunk = min(tokens, chunk_tokens(torch.device(self.device_type), int(vocabulary)))
-            in_place = self.device_type == "cpu" and self.size == 4
-            heads = at_once + (0 if self.size == 4 else 1)
-            loss = (
-                chunk * vocabulary * (4 if in_place else 4 + 2 * self.size)
-                + heads * 4 * vocabulary * arch.hidden_size
-            )
         return {
             "weights": 4 * (total["held"] + gathered) + self.size * (total["frozen"] + frozen),
             "gradients": 4 * (total["held"] + unreduced),
             "optimizer": 4 * total["slots"] + min(_MUON_SCRATCH, 4 * total["muon"]),
             "activations": activations,
-            "loss": loss,
+            "loss": self._loss_memory(setup, at_once) if stage == layout.pp - 1 else 0.0,
             "runtime": RUNTIME[self.device_type],
         }
+
+    def _activations(self, setup: Setup, stage: int, layers: range, at_once: int) -> float:
+        layout, arch = setup.layout, self.model.arch
+        blocked = self.length if self.device_type == "cpu" and not self.kernels else 0
+        each = [activation_bytes(arch, layer, self.size, blocked, layout, self.kernels) for layer in layers]
+        kept = at_once * sum(sizes[setup.recompute] for sizes in each)
+        working = max((sizes["working"] for sizes in each), default=0)
+        # torch's stages keep room for each micro-batch's stream from one side, and gradient from the other.
+        neighbours = (stage > 0) + (stage < layout.pp - 1)
+        stream = 4 * arch.hidden_size / (layout.tp if layout.sequence_parallel else 1)
+        return (
+            setup.micro_batch_size * self.length * (kept + working + neighbours * self.passes(setup) * stream)
+        )
+
+    def _loss_memory(self, setup: Setup, at_once: int) -> float:
+        """One chunk's logits, and the head's gradients that are not yet in its parameter."""
+        vocabulary, on_cpu = self.model.arch.vocab_size / setup.layout.tp, self.device_type == "cpu"
+        tokens = setup.micro_batch_size * self.length
+        chunk = min(tokens, chunk_tokens(torch.device(self.device_type), int(vocabulary)))
+        in_place = on_cpu and (self.size == 4 or self.kernels)
+        heads = 0 if on_cpu and setup.layout.size == self.passes(setup) == 1 else at_once
+        if self.size == 2:  # Its 16-bit copy, and a chunk's gradient.
+            heads += 1
+        logits = chunk * vocabulary * (self.size if in_place else 4 + 2 * self.size)
+        return logits + heads * 4 * vocabulary * self.model.arch.hidden_size
 
     def traffic(self, setup: Setup) -> dict[str, float]:
         """Bytes that the busiest device sends in one step, by the axis that causes them."""
@@ -174,12 +180,12 @@ class Estimator:
         return {axis: max(stage[axis] for stage in stages) for axis in stages[0]}
 
     def _stage_traffic(self, setup: Setup, stage: int) -> dict[str, float]:
-        layout, arch, passes = setup.layout, self.model.arch, self.passes(setup)
+        layout = setup.layout
+        arch = self.model.arch
+        passes = self.passes(setup)
         layers, counts = self._counts(setup, stage)
-        total, stream = (
-            sum(counts, Counter[str]()),
-            passes * setup.micro_batch_size * self.length * arch.hidden_size,
-        )
+        total = sum(counts, Counter[str]())
+        stream = passes * setup.micro_batch_size * self.length * arch.hidden_size
         runs = {
             layer: max(arch.loop_counts or [arch.max_loop_iters]) if arch.is_looped(layer) else 1
             for layer in layers
@@ -200,7 +206,7 @@ class Estimator:
             "shards": (4 * total["shared"] * rounds + self.size * total["frozen_shared"] * gathers)
             * others(layout.shard_size),
             "tp": (2 * directions * sum(runs.values()) + 2) * 2 * others(layout.tp) * stream * self.size,
-            "pp": 2 * 4 * stream / (layout.tp if layout.sequence_parallel else 1) * (layout.pp > 1),
+            "pp": 2 * 4 * stream / (layout.tp if layout.sequence_parallel else 1) if layout.pp > 1 else 0,
             "ep": 2 * directions * routed * others(layout.ep) * stream * self.size,
             "muon": 4
             * total["muon"]
@@ -210,7 +216,8 @@ class Estimator:
 
     def device_flops(self, setup: Setup) -> float:
         """In one step, of the busiest device, with its waits in a pipeline counted as work."""
-        layout, again = setup.layout, {"none": 1, "selective": 1.05, "block": 4 / 3}[setup.recompute]
+        layout = setup.layout
+        again = {"none": 1, "selective": 1.05, "block": 4 / 3}[setup.recompute]
         stages = [
             again * sum(self.flops[i] for i in part) for part in stage_layers(setup.cuts, len(self.flops))
         ]

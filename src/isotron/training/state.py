@@ -79,7 +79,9 @@ def build_state(plan: Plan, config: Config, team: Team) -> State:
 
 def load_state(state: State, plan: Plan, config: Config, checkpoint: Checkpoint | None) -> None:
     """All but frozen weights. With no checkpoint, it is the state before the run's first step."""
-    whole, shards, source = decoder_of(config), state.portion.changing, checkpoint or plan.parent
+    whole = decoder_of(config)
+    shards = state.portion.changing
+    source = checkpoint or plan.parent
     goes_on = checkpoint or (plan.parent if config.checkpoint.load_schedule else None)
     state.cursor = Cursor(**goes_on.manifest.cursor) if goes_on else plan.first_cursor
     state.tokens_seen = (

@@ -101,13 +101,15 @@ def train_step(state: State, feed: Feed, config: Config) -> Outcome:
         return spike, diverged
 
     grad_norm = state.optimizer.step(rate_factor(config.schedule, step), judge if feed.supervised else None)
-    for layer, router in model.routers().items() if ledger.picks else ():
-        router.rebalance(ledger.picks[layer], grad_norm.isfinite() & ~spike)
+    if ledger.picks:
+        for layer, router in model.routers().items():
+            router.rebalance(ledger.picks[layer], grad_norm.isfinite() & ~spike)
     if config.system.sanity_checks:
         check_ranks(
             state.portion, state.optimizer.state, torch.from_numpy(feed.batch.ids), feed.tensors.ids, step
         )
-    state.cursor, state.tokens_seen = feed.cursor, state.tokens_seen + feed.batch.ids.size
+    state.cursor = feed.cursor
+    state.tokens_seen = state.tokens_seen + feed.batch.ids.size
     marks = torch.stack([means["loss"], grad_norm, spike, state.optimizer.state["skipped_in_a_row"]])
     return Outcome(feed.cursor, marks, feed.supervised, means, ledger.picks, loops, norms)
 

@@ -31,7 +31,8 @@ _NO_MEMORY = re.compile("out of memory|can.t allocate memory|not enough memory|A
 
 def device_and_layout(config: Config, world: World | None) -> tuple[torch.device, Layout]:
     """This process's device. It refuses a layout that cannot work, as far as the config alone shows."""
-    system, device = config.system, hardware.pick_device(config.system.device)
+    system = config.system
+    device = hardware.pick_device(config.system.device)
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
     layout = choose_layout(system, world.size if world else None, world.local_size if world else gpus)
     known_shape = config.model.hidden_size and not config.model.init_from
@@ -42,8 +43,8 @@ def device_and_layout(config: Config, world: World | None) -> tuple[torch.device
     own = bool(world) and gpus == 1 and "RANK" not in os.environ
     if gpus and not own and (needed := world.local_size if world else layout.size) > gpus:
         raise InputError(
-            f"system: {needed} processes on this machine need as many GPUs, and it has {gpus}. This works: "
-            f"system.dp={gpus} system.tp=1 system.pp=1 system.ep=1; or system.device=cpu"
+            f"system: {needed} processes on this machine need as many GPUs, and it has {gpus}. "
+            f"This works: system.dp={gpus} system.tp=1 system.pp=1 system.ep=1; or system.device=cpu"
         )
     if gpus > layout.size and not world and system.dp == "auto":
         notice(f"This layout uses {layout.size} of the {gpus} GPUs.")
@@ -56,15 +57,17 @@ def device_and_layout(config: Config, world: World | None) -> tuple[torch.device
 
 def machine(device: torch.device, layout: Layout) -> str:
     """What was derived for one machine is reused only on the same."""
-    return hardware.describe(device) + f"; {layout.overrides()}" * (layout.size > 1)
+    return hardware.describe(device) + (f"; {layout.overrides()}" if layout.size > 1 else "")
 
 
 def with_system(config: Config, device: torch.device, layout: Layout = Layout(), on_node: int = 1) -> Config:  # noqa: B008
     """Every choice here follows from the config and the kind of hardware, never from a timing."""
-    system, arithmetic = config.system, choose_arithmetic(config.system, device)
+    system = config.system
+    arithmetic = choose_arithmetic(config.system, device)
     precision = arithmetic.precision
     cores = hardware.default_threads() if on_node == 1 else hardware.own_cores(on_node)
-    threads, estimator = either(system.threads, cores), Estimator(config, device.type, precision)
+    threads = either(system.threads, cores)
+    estimator = Estimator(config.updated(arithmetic.settings()), device.type, precision)
     memory = hardware.total_memory(device) / (on_node if device.type == "cpu" else 1)
     setup = choose_setup(config, estimator, layout, memory)
     _check_memory(estimator, setup, memory, device)
@@ -82,9 +85,8 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
     widths = arch.hidden_size, arch.moe_intermediate_size // layout.tp
     if arch.num_experts and device.type == "cuda" and not has_kernel(device, dtype_of(precision), widths):
         notice(
-            "The experts run one by one, which is slower. One kernel for all needs bf16, a Hopper or "
-            "Blackwell "
-            "GPU, and widths that are multiples of 8."
+            "The experts run one by one, which is slower. "
+            "One kernel for all needs bf16, a Hopper or Blackwell GPU, and widths that are multiples of 8."
         )
     pipeline = {"system.pipeline_cuts": setup.cuts, "system.pipeline_schedule": setup.schedule}
     return config.updated(
@@ -111,10 +113,8 @@ def choose_setup(config: Config, estimator: Estimator, layout: Layout, memory: f
         notice("With system.ep below system.dp, whole blocks are recomputed, and not only their cheap parts.")
         recompute = "block"
     setup = Setup(layout, 1, recompute, cuts, either(system.pipeline_schedule, "1f1b"))
-    size, rows = (
-        either(system.micro_batch_size, estimator.largest_micro_batch(setup, memory)),
-        layout.rows(batch_size),
-    )
+    size = either(system.micro_batch_size, estimator.largest_micro_batch(setup, memory))
+    rows = layout.rows(batch_size)
     if size > rows:
         whose = "train.batch_size" if layout.dp == 1 else "each replica's part of the batch"
         notice(f"system.micro_batch_size is cut to {whose}, {rows}.")
@@ -122,16 +122,16 @@ def choose_setup(config: Config, estimator: Estimator, layout: Layout, memory: f
     passes = estimator.passes(setup)
     if padding := layout.dp * (passes * setup.micro_batch_size if layout.pp > 1 else rows) - batch_size:
         notice(
-            f"A batch of {batch_size:,} does not divide evenly over this layout, so each step also computes "
-            f"{padding:,} rows of padding. They change nothing that is learned."
+            f"A batch of {batch_size:,} does not divide evenly over this layout, "
+            f"so each step also computes {padding:,} rows of padding. They change nothing that is learned."
         )
     if passes < layout.pp and setup.schedule == "1f1b":
         notice(f"1F1B needs a micro-batch for each stage, and there are {passes}. The schedule is afab.")
         setup = replace(setup, schedule="afab")
     if layout.pp > 1 and layout.zero > 1:
         notice(
-            f"A pipeline keeps a stage's weights and gradients whole in a step, so ZeRO {layout.zero} "
-            "acts as 1."
+            "A pipeline keeps a stage's weights and gradients whole in a step, "
+            f"so ZeRO {layout.zero} acts as 1."
         )
     return setup
 
@@ -140,10 +140,10 @@ def _check_memory(estimator: Estimator, setup: Setup, memory: float, device: tor
     needs = estimator.memory(setup)
     if (state := needs["weights"] + needs["gradients"] + needs["optimizer"]) > memory:
         raise InputError(
-            f"model: {parameter_counts(estimator.model).total():,} parameters need {state / GIB:,.1f} "
-            "GiB in each "
-            f"process with their gradients and optimizer state, and each has {memory / GIB:,.1f} GiB on this "
-            f"{device.type} device. Choose a smaller model, or ask `isotron plan` for a layout that fits."
+            f"model: {parameter_counts(estimator.model).total():,} parameters need {state / GIB:,.1f} GiB "
+            "in each process with their gradients and optimizer state, "
+            f"and each has {memory / GIB:,.1f} GiB on this {device.type} device. "
+            "Choose a smaller model, or ask `isotron plan` for a layout that fits."
         )
 
 
@@ -155,20 +155,17 @@ def explaining_memory(config: Config) -> Iterator[None]:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not _NO_MEMORY.search(str(error)):
             raise
         system = config.system
-        remedies = [f"system.micro_batch_size={settled(system.micro_batch_size) // 2}"] * (
-            system.micro_batch_size != 1
-        )
-        remedies += ["system.recompute=block"] * (system.recompute != "block")
-        remedies += ["system.zero=3"] * (system.dp != 1 and system.zero < 3)
-        remedies += ["checkpoint.background=false"] * (
-            system.device == "cpu" and config.checkpoint.background
-        )
+        remedies = {
+            f"system.micro_batch_size={settled(system.micro_batch_size) // 2}": system.micro_batch_size != 1,
+            "system.recompute=block": system.recompute != "block",
+            "system.zero=3": system.dp != 1 and system.zero < 3,
+            "checkpoint.background=false": system.device == "cpu" and config.checkpoint.background,
+            "more devices with system.tp or system.pp": True,
+        }
         raise IsotronError(
             f"The {system.device} device ran out of memory. These need less and change nothing that is "
-            "learned: "
-            f"{', '.join([*remedies, 'more devices with system.tp or system.pp'])}. The run then resumes "
-            "from its "
-            "last checkpoint."
+            f"learned: {', '.join(remedy for remedy, helps in remedies.items() if helps)}. "
+            "The run then resumes from its last checkpoint."
         ) from None
 
 
