@@ -1,6 +1,6 @@
 """Whole processes on Shakespeare's characters, beside a plain loop. docs/performance.md gives the method.
 
-python -m benchmarks.shakespeare [--text FILE] [--turns 2]
+python -m benchmarks.shakespeare [--text FILE] [--turns 2] [--seeds 3] [--no-flags]
 """
 
 import argparse
@@ -25,6 +25,7 @@ FLAGS = (
     "--log_interval=1 --always_save_checkpoint=False"
 )
 DATA = "data/shakespeare_char"
+TARGET = 1.898  # What nanoGPT's CPU recipe scores on the whole validation split.
 
 
 def write_data_set(text: str, folder: Path) -> None:
@@ -60,21 +61,31 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, default=TEXT)
     parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=3, help="of shakespeare-fast, in each turn")
+    parser.add_argument("--no-flags", action="store_true", help="leave out isotron with nanoGPT's flags")
     arguments = parser.parse_args()
     print("| Trainer | Seconds | Validation loss | Times sooner |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         write_data_set(arguments.text.read_text("utf-8"), (folder := Path(name)) / DATA)
-        for _ in range(arguments.turns):
+        for turn in range(arguments.turns):
             seconds, line = timed(folder, str(Path(__file__).with_name("plain_gpt.py")), DATA, "ckpt.pt")
             plain = json.loads(line)
             print(f"| a plain loop | {seconds:.1f} | {plain['val_loss']:.3f} | |", flush=True)
-            ours, loss = isotron(folder, *FLAGS.split())
-            # These flags score only a part of the split, so the plain loop's scoring is not counted either.
-            print(
-                f"| nanoGPT's flags | {ours:.1f} | {loss:.3f} | "
-                f"{(seconds - plain['scoring_seconds']) / ours:.2f} |",
-                flush=True,
-            )
+            if not arguments.no_flags:
+                # These flags score only a part of the split, so the plain loop's scoring is not
+                # counted either.
+                report(
+                    "nanoGPT's flags", *isotron(folder, *FLAGS.split()), seconds - plain["scoring_seconds"]
+                )
+            for seed in range(turn * arguments.seeds, (turn + 1) * arguments.seeds):
+                recipe = "shakespeare-fast", f"data.train={arguments.text.resolve()}", f"run.seed={seed}"
+                ours, loss = isotron(folder, *recipe)
+                report(f"shakespeare-fast, seed {seed}", ours, loss, seconds if loss <= TARGET else None)
+
+
+def report(name: str, seconds: float, loss: float, plain_seconds: float | None) -> None:
+    ratio = f"{plain_seconds / seconds:.2f}" if plain_seconds else f"misses {TARGET}"
+    print(f"| {name} | {seconds:.1f} | {loss:.3f} | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

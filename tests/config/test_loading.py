@@ -164,4 +164,5 @@ def test_the_manual_gives_every_key_its_meaning():
     sections = {f"{name}.": field.annotation for name, field in Config.model_fields.items()} | {"": Source}
     for prefix, section in sections.items():
         for key, field in section.model_fields.items():
-            assert re.search(rf"\| `{prefix}{key}` \|.*{re.escape(field.description or '')} \|", page), key
+            meaning = re.escape(" ".join((field.description or "").split()))
+            assert re.search(rf"\| `{prefix}{key}` \|.*{meaning} \|", page), key

@@ -6,6 +6,7 @@ import torch
 
 from isotron.config.schema import OptimizerConfig, ScheduleConfig
 from isotron.optim import Optimizer, rate_factor
+from isotron.optim.muon import orthogonalise
 from isotron.roles import Role
 from tests.support import relative_error
 
@@ -76,6 +77,31 @@ def test_muon_in_fp32_is_the_formula_written_out():
         x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
     optimizer.step(1.0)
     assert relative_error(weights["tall"].data, before * (1 - 0.02 * 0.1) - 0.02 * math.sqrt(3) * x.T) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(64, 192), (192, 64), (64, 64)])
+@pytest.mark.parametrize(("iterations", "least"), [(3, 0.04), (4, 0.015)])
+def test_fewer_iterations_bring_a_wide_range_of_singular_values_near_one(iterations, least, shape, dtype):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    matrix = left * torch.logspace(0, math.log10(least), 64) @ right
+    found = orthogonalise(torch.stack([1e-4 * matrix, 50 * matrix, 0 * matrix]), dtype, iterations).float()
+    assert torch.linalg.matrix_norm(found[:2] - left @ right, 2).max() < (
+        0.12 if dtype == torch.float32 else 0.3
+    )
+    assert not found[2].any()
+
+
+def test_the_optimizer_makes_as_many_iterations_as_it_is_told_to():
+    weights, optimizer = build(clip=0, muon_iterations=3, muon_weight_decay=0)
+    give_gradients(weights, 1)
+    before, direction = (
+        weights["wide"].detach().clone(),
+        orthogonalise(weights["wide"].grad[None], torch.float32, 3),
+    )
+    optimizer.step(1.0)
+    assert relative_error(before - weights["wide"].data, 0.02 * direction[0]) < 1e-4
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf])

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from isotron.config import Config
-from isotron.config.validation import validate
+from isotron.config.validation import as_stored, validate
 from isotron.errors import InputError
 
 FORMAT_VERSION = 2
@@ -95,7 +95,7 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Config:
-        return validate(self.manifest.config)
+        return validate(as_stored(self.manifest.config))
 
     @classmethod
     def read(cls, folder: Path, verify: bool = True) -> "Checkpoint":

@@ -18,7 +18,8 @@ def command(
 ) -> None:
     """Print the config with its defaults, and with all that can be derived without data or hardware."""
     from isotron.config import Config, to_yaml
-    from isotron.config.derive import idle_settings, without_data
+    from isotron.config.derive import is_timed, without_data
+    from isotron.config.idle import idle_settings
     from isotron.config.loading import with_run_dir
 
     if schema:
@@ -33,4 +34,9 @@ def command(
         from isotron.training.start import with_shape_of_start
 
         config = with_shape_of_start(config)
-    say(to_yaml(without_data(config)), end="")
+    config = without_data(config)
+    if is_timed(config):
+        notice("train.minutes is resolved when the run starts. `isotron plan` gives an estimate.")
+    elif config.model.open_size:
+        notice("model.size is resolved once the vocabulary is known. `isotron plan` gives an estimate.")
+    say(to_yaml(config), end="")

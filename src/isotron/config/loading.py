@@ -15,7 +15,7 @@ from isotron.config.foreign.nanotron import from_nanotron, is_nanotron, without_
 from isotron.config.schema import LENGTH_KEYS, TEMPLATES, Config
 from isotron.config.shape import with_preset
 from isotron.config.syntax import Overrides, as_arguments, dump_yaml, parse_override, parse_yaml
-from isotron.config.validation import KEYS, unknown_key, validate
+from isotron.config.validation import KEYS, as_stored, unknown_key, validate
 from isotron.errors import InputError, notice, suggestion
 
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -23,6 +23,19 @@ RUN_CONFIG = "config.yaml"
 RUN_HEADER = "# isotron run config, format 1."
 _FROM_AUTO = re.compile(r"^  (\w+): (.+)  # auto gave \2\s*$", re.MULTILINE)
 _ALSO_OURS = {"device": "system.device", "compile": "system.compile", "dtype": "system.precision"}
+_LENGTHS = tuple(f"train.{key}" for key in (*LENGTH_KEYS, "minutes"))
+_SHAPE = tuple(
+    f"model.{key}"
+    for key in (
+        "preset",
+        "hidden_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_key_value_heads",
+        "head_dim",
+        "intermediate_size",
+    )
+)
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 
@@ -111,11 +124,16 @@ def from_run_config(text: str, origin: str, given: Config) -> Config:
 
 def based_on(base: Config, given: Config) -> Config:
     values = {f"{name}.{key}": getattr(part, key) for name, part in given for key in part.model_fields_set}
-    lengths = {f"train.{key}": None for key in LENGTH_KEYS}
     values = {
         key: value for key, value in values.items() if value is not None or not key.startswith("model.")
     }
-    return base.updated((lengths if any(values.get(key) for key in lengths) else {}) | values)
+    return base.updated(_replacing(values))
+
+
+def _replacing(given: dict[str, Any]) -> dict[str, Any]:
+    """A length in any unit replaces the one that was there, and a size replaces the shape."""
+    replaced = _LENGTHS if any(given.get(key) is not None for key in _LENGTHS) else ()
+    return dict.fromkeys(replaced + (_SHAPE if given.get("model.size") else ())) | given
 
 
 def with_template_text(config: Config) -> Config:
@@ -161,12 +179,10 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[st
         if given.get(key, value) != value:
             notice(f"{key} is overridden more than once. The last value counts.")
         given[key] = value
-    lengths = {f"train.{key}": None for key in LENGTH_KEYS}
-    if any(given.get(key) is not None for key in lengths):
-        given = lengths | given  # A length in any unit replaces the file's.
+    given = _replacing(given)
     stages = given.get("data.stages")
     if any(isinstance(stage, dict) and stage.get("start_step") == "1" for stage in as_list(stages)):
-        given = {"data.train": None} | given  # So do stages that start at the first step.
+        given = {"data.train": None} | given  # Stages that start at the first step replace the file's data.
     values = dict(values)
     for dotted, value in given.items():
         name, key = dotted.split(".")
@@ -242,4 +258,4 @@ def _values(text: str, path: Path, repeats: list[str] | None = None) -> dict[str
     values = parse_yaml(text, str(path), repeats)
     if not isinstance(values, dict | None):
         raise _not_a_config(path)
-    return values or {}
+    return as_stored(values) if values and text.startswith(RUN_HEADER) else values or {}

@@ -1,5 +1,7 @@
 """The keys of the `model` section. A null is filled from `init_from`, the preset, the family or the width."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_serializer, model_validator
@@ -21,6 +23,7 @@ Family = Literal["qwen3", "qwen3_moe", "qwen2", "llama", "smollm3", "starcoder2"
 Layers = Annotated[tuple[Whole, ...], BeforeValidator(as_list)]
 
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _ORIGINAL = "original_max_position_embeddings"
 ROPE_KEYS = {
     "default": (),
@@ -72,15 +75,30 @@ class RopeScaling(Section):
         return self.model_copy(update={_ORIGINAL: length})
 
 
+def _parameters(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (found := re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\d{1,2})?) ?([kmbt]?)", value.lower())):
+        raise ValueError(f"model.size: found {value!r}, but it must be a count such as 500k, 20M or 1.5B.")
+    return round(Decimal(found[1]) * _MULTIPLES[found[2]])
+
+
 class ModelConfig(Section):
     preset: Text | None = None
     """A named shape, or the path of a Hugging Face `config.json`. The keys below override it."""
     init_from: Text | None = None
     """A run, a checkpoint, a Hugging Face folder or a hub id. It gives shape, weights and tokenizer."""
+    size: (
+        Annotated[
+            Count, Field(ge=10_000, le=10**12), BeforeValidator(_parameters, json_schema_input_type=int | str)
+        ]
+        | None
+    ) = None
+    """About how many parameters, such as `20M`. It derives the width, depth and length that are open."""
     family: Family | None = None
     """By default the preset's, or qwen3."""
     hidden_size: Count | None = None
-    """The width. With no preset, the shape follows the length of the run."""
+    """The width. With no preset, the shape follows `size`, or the time or the length of the run."""
     num_hidden_layers: Count | None = None
     """The number of blocks. A looped block counts once."""
     num_attention_heads: Count | None = None
@@ -96,7 +114,7 @@ class ModelConfig(Section):
     max_position_embeddings: Count | None = None
     """The longest sequence. By default the preset's, or else `data.sequence_length`."""
     tie_word_embeddings: bool | None = None
-    """Whether the head is the embedding matrix. True unless the preset or `mup` says otherwise."""
+    """Whether the head is the embedding matrix. By default, yes, but for `mup` and most derived widths."""
     hidden_act: Literal["silu", "gelu", "gelu_new", "relu"] | None = None
     """gelu_new is the tanh form."""
     rms_norm_eps: Positive | None = None
@@ -194,6 +212,11 @@ class ModelConfig(Section):
     """Output projections start divided by sqrt(2 x layers), at zero, or (recurrent, `mup`) like the rest."""
     mup: bool | None = None
     """Experimental: spectral muP sets the initial scales, each matrix's rate and attention's scale."""
+
+    @property
+    def open_size(self) -> int | None:
+        """`size`, while it has something to decide."""
+        return None if self.hidden_size and self.num_hidden_layers else self.size
 
     @property
     def drops(self) -> bool:

@@ -33,14 +33,13 @@ def names_only_places(config: Config) -> bool:
 def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
     """Fill what the config leaves open with what the first start derived."""
     values, before = config.flat(), stored.flat()
-    length_given = any(values[key] is not None for key in _LENGTHS)
 
     def inherits(key: str) -> bool:
         if key in _LENGTHS:
-            return not length_given
+            return not config.train.has_length
         if key in ("system.dp", "system.pipeline_schedule"):
             return False
-        if key.startswith("model."):
+        if key.startswith("model.") or key == "train.minutes":
             return is_open(values[key])
         return values[key] == "auto" and (_says_what_is_learned(key) or same_hardware)
 

@@ -75,10 +75,16 @@ class TrainConfig(Section):
     """The length in tokens, rounded up to whole steps."""
     epochs: Annotated[Positive, Field(le=1e6)] | None = None
     """The length in passes over the training data, rounded up to whole steps."""
+    minutes: Annotated[Positive, Field(le=1e6)] | None = None
+    """The run's time here. Its first start times some steps, and derives the shape and length if open."""
     batch_size: Count | Auto = "auto"
-    """Sequences in one step, over all micro-batches. auto grows with the run's length."""
+    """Sequences in one step, over all micro-batches. auto grows with the run's length and the width."""
     first_step: Count | Auto = "auto"
     """Where the schedule and the data start. auto is 1, or follows another trainer's checkpoint."""
+
+    @property
+    def has_length(self) -> bool:
+        return any(getattr(self, key) for key in LENGTH_KEYS)
 
     @model_validator(mode="after")
     def _check_one_length(self) -> Self:
@@ -110,8 +116,10 @@ class OptimizerConfig(Section):
     """Muon's peak rate. auto is 0.02, or 0.001 with `model.init_from`."""
     muon_weight_decay: NonNegative = 0.1
     """Muon's weight decay."""
-    muon_momentum: BelowOne = 0.95
-    """Muon's Nesterov momentum."""
+    muon_momentum: BelowOne | Auto = "auto"
+    """Muon's Nesterov momentum. auto is 0.95, and down to 0.85 in a short run from random weights."""
+    muon_iterations: Annotated[Literal[3, 4, 5], AsNumber] | Auto = "auto"
+    """Of Newton-Schulz. 5 is torch's. auto is 3, or 4 above width 256, or 5 with `model.init_from`."""
     no_decay: Roles = (Role.GAIN, Role.BIAS, Role.INJECTION)
     """The roles that are exempt from weight decay."""
     no_decay_names: Texts = ()
@@ -125,13 +133,14 @@ class ScheduleConfig(Section):
     """auto is 5% of the run, up to 2,000 steps."""
     warmup_start: Ratio | Auto = "auto"
     """The first step's share of the peak. auto is 1 / (warmup_steps + 1)."""
-    plateau_steps: Whole = 0
-    """Steps at the peak, between warm-up and decay."""
-    decay: Literal["cosine", "linear", "1-sqrt", "constant"] = "cosine"
+    plateau_steps: Whole | Auto = "auto"
+    """Steps at the peak, between warm-up and decay. auto is 0, or what leaves 60% to `decay`'s line."""
+    decay: Literal["auto", "cosine", "linear", "1-sqrt", "constant"] = "auto"
+    """auto is cosine. For Muon from random weights, with no key of the decay set, it is flat, then linear."""
     decay_steps: Whole | Auto = "auto"
     """auto is the rest of the run."""
-    min_lr_ratio: Ratio = 0.1
-    """The floor, as a share of each peak rate."""
+    min_lr_ratio: Ratio | Auto = "auto"
+    """The floor, as a share of each peak rate. auto is 0.1, or 0.05 where `decay` is derived as linear."""
 
 
 class GuardConfig(Section):

@@ -27,11 +27,12 @@ def with_preset(config: Config) -> Config:
     """Fill the open `model` keys from the preset, and check what is known of the shape."""
     if config.lora.rank and not config.model.init_from:
         raise InputError("lora.rank: adapters need trained weights to adapt. Name them with model.init_from.")
+    if (
+        len(keys := [f"model.{key}" for key in ("size", "preset", "init_from") if getattr(config.model, key)])
+        > 1
+    ):
+        raise InputError(f"{' and '.join(keys)} each give the shape. Keep one, as with {keys[0]}=null.")
     if preset := config.model.preset:
-        if config.model.init_from:
-            raise InputError(
-                "model.preset and model.init_from each give the shape. Keep one, as with model.preset=null."
-            )
         try:
             values = validate({"model": preset_values(preset)}).model
         except InputError as error:
@@ -84,7 +85,7 @@ def whole_model(values: dict[str, Any]) -> ModelConfig:
 
 
 def _based_on(config: Config, base: ModelConfig) -> Config:
-    values, model = {key: value for key, value in base if key not in DROPOUTS}, config.model
+    values, model = {key: value for key, value in base if key not in (*DROPOUTS, "size")}, config.model
     for key in LAYER_LISTS if model.num_hidden_layers else ():
         values[key] = values[key] and tuple(i for i in values[key] if i < (model.num_hidden_layers or 0))
     if model.rope_scaling:

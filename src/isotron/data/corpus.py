@@ -165,7 +165,8 @@ def with_absolute_paths(config: Config) -> Config:
 
 def _check_length(config: Config, origins: list[Origin]) -> None:
     endless = next((origin for origin in origins if origin.kind in ("stream", "random")), None)
-    if endless and not (config.train.steps or config.train.tokens):
+    has_dial = (config.model.open_size or config.train.minutes) and not config.train.epochs
+    if endless and not (config.train.steps or config.train.tokens or has_dial):
         raise InputError(
             f"{endless.key}: the size of {endless.name} is not known in advance, "
             "so epochs cannot be counted. Give the run's length as train.steps or train.tokens."

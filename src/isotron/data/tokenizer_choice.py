@@ -2,6 +2,7 @@
 
 from isotron.config import Config
 from isotron.config.schema import TokenizerConfig
+from isotron.config.size import most_vocabulary
 from isotron.data.origins import Origin
 from isotron.data.texts import STREAM_SAMPLE_CHARACTERS, sample_texts
 from isotron.data.token_files import llmc_flavour, nanogpt_alphabet
@@ -81,7 +82,7 @@ def _learned(config: Config, settings: TokenizerConfig, texts: list[Origin]) -> 
         settings,
         lambda: sample_texts(texts, settings),
         key,
-        most=config.model.vocab_size,
+        most=config.model.vocab_size or (config.model.open_size and most_vocabulary(config)),
         scale=max(1, streamed_bytes / STREAM_SAMPLE_CHARACTERS),
         as_qwen=config.model.family == "qwen2",
     )

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from isotron.config import settled
+from isotron.config import either, settled
+from isotron.config.rates import USUAL
 from isotron.config.schema import OptimizerConfig
 from isotron.optim.muon import muon_update, orthogonalise_whole
 from isotron.roles import Role
@@ -118,15 +119,16 @@ class Optimizer:
                 self._sgd(names, weights, group_grads, lr, decay, finite)
                 continue
             dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+            iterations = either(self.config.muon_iterations, USUAL["optimizer.muon_iterations"])
             muon_update(
                 weights,
                 dict(zip(names, group_grads, strict=True)),
                 self._slots(names, "momentum"),
                 rate=lr,
                 decay=decay,
-                momentum=self.config.muon_momentum,
+                momentum=either(self.config.muon_momentum, USUAL["optimizer.muon_momentum"]),
                 finite=finite,
-                orthogonalised=partial(self.partners.orthogonalise, dtype=dtype),
+                orthogonalised=partial(self.partners.orthogonalise, dtype=dtype, iterations=iterations),
             )
         self.state["skipped_in_a_row"].add_(1).mul_(~finite | is_bad)
         self._rescale(norm.isfinite())

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from isotron.config import settled
+from isotron.config import either, settled
+from isotron.config.rates import USUAL
 from isotron.config.schema import ScheduleConfig
 
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -20,9 +21,10 @@ def rate_factor(schedule: ScheduleConfig, step: int) -> float:
     if done < warmup:
         start: float = settled(schedule.warmup_start)
         return start + (1 - start) * done / warmup
-    decayed = done - warmup - schedule.plateau_steps
+    decayed = done - warmup - either(schedule.plateau_steps, 0)
     if decayed < 0 or schedule.decay == "constant":
         return 1.0
     length: int = settled(schedule.decay_steps)
-    floor = schedule.min_lr_ratio
-    return floor + (1 - floor) * _DECAYS[schedule.decay](decayed / length) if decayed < length else floor
+    floor: float = either(schedule.min_lr_ratio, USUAL["schedule.min_lr_ratio"])
+    shape = _DECAYS[either(schedule.decay, USUAL["schedule.decay"])]
+    return floor + (1 - floor) * shape(decayed / length) if decayed < length else floor

@@ -37,7 +37,7 @@ class SharedMuon:
         self.group = team.mesh("peers", stage=layout.pp, peers=len(self.ranks)).get_group()
         self._plans: dict[tuple[str, ...], list[_Round]] = {}
 
-    def __call__(self, updates: dict[str, Tensor], dtype: torch.dtype) -> None:
+    def __call__(self, updates: dict[str, Tensor], dtype: torch.dtype, iterations: int = 5) -> None:
         """Replace our part of each update with our part of its orthogonalised whole."""
         if (names := tuple(updates)) not in self._plans:
             self._plans[names] = self._plan(names)
@@ -61,7 +61,7 @@ class SharedMuon:
                 for side in (turn.owned_in, turn.owned_back)
             )
             self._exchange(ours_out, owned_in)
-            orthogonalise_all(list(wholes.values()), dtype)
+            orthogonalise_all(list(wholes.values()), dtype, iterations)
             self._exchange(owned_back, ours_back)
 
     def _plan(self, names: tuple[str, ...]) -> list[_Round]:

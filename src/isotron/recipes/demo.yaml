@@ -1,9 +1,8 @@
-# A small model that learns to write Python from the standard library, in about two minutes on two cores.
-model: {hidden_size: 96, num_hidden_layers: 3, init_output: zero, tie_word_embeddings: false}
+# A small model that learns to write Python from the standard library, in under two minutes on two cores.
+model: {hidden_size: 96, num_hidden_layers: 3, tie_word_embeddings: false}
 tokenizer: {vocab_size: 2048}
-data: {train: python-stdlib, sequence_length: 128, val_fraction: 0.01}
-train: {steps: 600, batch_size: 16}
-schedule: {warmup_steps: 10, plateau_steps: 190, decay: linear, min_lr_ratio: 0.02}
+data: {train: python-stdlib, val_fraction: 0.01}
+train: {steps: 600}
 checkpoint: {every: 100}
 eval: {every: 100, sequences: 96}
 sample: {prompts: ["    def __init__(self,"]}

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from isotron.config.layout import Layout, check_layout
 from isotron.config.loading import RUN_CONFIG, from_run_config, is_run_folder, user_path, with_run_dir
 from isotron.config.resume import ChangedRunError, names_only_places
 from isotron.config.validation import validate
-from isotron.errors import InputError
+from isotron.errors import InputError, collected_notices
 from isotron.interop.reading import check_weights
 from isotron.parallel.world import World
 from isotron.report.benchmark import check_csv
@@ -156,8 +156,9 @@ def _as_leader(given: Config, device: torch.device, layout: Layout, on_node: int
     if plan.is_finished:
         return Agreed(plan, plan.config, None, "", mirror)
     check_layout(layout, plan.config)
-    config = with_system(plan.config, device, layout, on_node)
-    assessment = _assessment(plan)
+    with collected_notices() if plan.awaits_timing else nullcontext():  # Both are then made again.
+        config = with_system(plan.config, device, layout, on_node)
+        assessment = _assessment(plan)
     if not claims_first:
         stack.enter_context(claimed(folder))
         if mirror.store.folders():

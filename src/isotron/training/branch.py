@@ -3,8 +3,8 @@
 from isotron.checkpoint import Checkpoint
 from isotron.config import Config, either, settled
 from isotron.config.loading import based_on
+from isotron.config.rates import TUNED_DECAY_KEYS, has_tuned_decay
 from isotron.config.resume import inherit
-from isotron.config.schema import LENGTH_KEYS
 from isotron.config.shape import with_stored_model
 from isotron.errors import InputError
 from isotron.interop.stored import StoredModel, find_model
@@ -45,7 +45,7 @@ def like_the_parent(config: Config) -> Config:
     if not (checkpoint := _named(config).checkpoint):
         return config
     parent, usual = checkpoint.config, Config().flat()
-    own = [key for key in usual if key.startswith(("system.", "profile."))] + _derived_anew(config)
+    own = [key for key in usual if key.startswith(("system.", "profile."))] + _derived_anew(config, parent)
     own += ["checkpoint.remote", "checkpoint.allow_changes", "log.wandb_name"]
     own += ["checkpoint.load_optimizer", "checkpoint.load_schedule"]
     return based_on(parent.updated({key: usual[key] for key in own}), config)
@@ -55,7 +55,7 @@ def branched(config: Config, parent: Checkpoint) -> Config:
     """With what the parent has derived, as far as that still holds."""
     open_values = config.flat()
     inherited = inherit(config, parent.config, same_hardware=False)
-    config = inherited.updated({key: open_values[key] for key in _derived_anew(config)})
+    config = inherited.updated({key: open_values[key] for key in _derived_anew(config, parent.config)})
     if config.lora != parent.config.lora:
         raise InputError(
             "lora: a branch keeps its parent's adapters. To start new ones, use model.init_from."
@@ -63,9 +63,9 @@ def branched(config: Config, parent: Checkpoint) -> Config:
     return with_stored_model(config, parent.config.model, str(parent.folder))
 
 
-def _derived_anew(config: Config) -> list[str]:
+def _derived_anew(config: Config, parent: Config) -> list[str]:
     """The keys whose derived values a branch does not take from its parent."""
+    decay = ["schedule.decay_steps", *(TUNED_DECAY_KEYS if has_tuned_decay(parent) else ())]
     if not config.checkpoint.load_schedule:
-        return ["schedule.warmup_steps", "schedule.warmup_start", "train.first_step", "schedule.decay_steps"]
-    has_length = any(getattr(config.train, key) for key in LENGTH_KEYS)
-    return ["schedule.decay_steps"] if has_length else []
+        return ["schedule.warmup_steps", "schedule.warmup_start", "train.first_step", *decay]
+    return decay if config.train.has_length else []

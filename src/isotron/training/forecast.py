@@ -9,14 +9,16 @@ import torch
 
 from isotron import hardware
 from isotron.config import Config, either, settled
-from isotron.config.derive import idle_settings, without_data
+from isotron.config.derive import MOST_EPOCHS, is_timed, with_length_for_size, without_data
+from isotron.config.idle import idle_settings
 from isotron.config.layout import Layout, check_layout, choose_layout, workable_layouts
+from isotron.config.size import expected_vocabulary
 from isotron.errors import InputError, collected_notices, notice, suggestion
 from isotron.model.cost import active_parameters, flops_per_token, parameter_counts
 from isotron.parallel.estimate import GIB, USABLE_MEMORY, Estimator, Setup
 from isotron.training.arithmetic import choose_arithmetic
 from isotron.training.start import with_shape_of_start
-from isotron.training.system import choose_setup
+from isotron.training.system import choose_setup, usual_flops
 
 _NETWORK = 50e9  # Bytes a second for each GPU: 400 Gb/s.
 _ASSUMED_VOCABULARY = 32_768
@@ -61,7 +63,6 @@ def forecast(
         )
     cluster = _Cluster(name := _card_name(device), hardware.CARDS[name], per_node, mfu) if device else None
     with collected_notices() as notes:
-        config = _settled(config)
         if cluster:
             kind, memory = "cuda", cluster.card.memory_gib * GIB
             precision = either(config.system.precision, "fp16" if cluster.name == "V100" else "bf16")
@@ -75,6 +76,16 @@ def forecast(
                 config.system, count, count or torch.cuda.device_count() * (kind == "cuda")
             )
             memory = hardware.total_memory(here) / (layout.size if kind == "cpu" else 1)
+        rate = (
+            cluster.card.flops * mfu
+            if cluster
+            else usual_flops(
+                kind,
+                precision,
+                either(config.system.threads, max(1, hardware.default_threads() // layout.size)),
+            )
+        )
+        config = _settled(config, layout.size * rate)
         check_layout(layout, config)
         estimator = Estimator(config, kind, precision)
         figures = _figures(estimator, choose_setup(config, estimator, layout, memory), cluster, config)
@@ -113,33 +124,33 @@ def _card_name(device: str) -> str:
     return names[key]
 
 
-def _settled(config: Config) -> Config:
-    """With a stated guess for what only the data would tell."""
+def _settled(config: Config, flops_a_second: float) -> Config:
+    """With a stated guess for what only the data or a timing would tell."""
     for sentence in idle_settings(config):
         notice(sentence)
-    config = without_data(with_shape_of_start(config))
+    config = with_shape_of_start(config)
+    if config.model.vocab_size is None:
+        rows = expected_vocabulary(config) or either(config.tokenizer.vocab_size, _ASSUMED_VOCABULARY)
+        if config.tokenizer.name != "bytes" and config.tokenizer.vocab_size == "auto":
+            notice(f"The vocabulary is the tokenizer's, and is taken as {rows:,}. model.vocab_size sets it.")
+        config = config.updated({"model.vocab_size": rows})
+    if (with_text := with_length_for_size(config, None)) != config:
+        notice(f"The length is what model.size needs. It is cut to {MOST_EPOCHS} epochs of a small corpus.")
+    if is_timed(config):
+        notice(
+            f"train.minutes: the run will time its steps. This assumes {flops_a_second / 1e9:,.0f} GFLOP/s."
+        )
+    config = without_data(with_text, 60 * (config.train.minutes or 0) * flops_a_second)
     if config.model.hidden_size is None:
         raise InputError(
-            "The model's shape would follow the size of the data, which plan does not read. Give "
-            "model.preset, "
-            "model.hidden_size, train.tokens or train.steps."
+            "The model's shape would follow the size of the data, which plan does not read. Give model.size, "
+            "model.preset, model.hidden_size, train.minutes, train.tokens or train.steps."
         )
     if config.train.steps is None:
         notice("The number of steps follows the size of the data, which plan does not read.")
     if config.train.batch_size == "auto":
         config = config.updated({"train.batch_size": max(1, 2048 // settled(config.data.sequence_length))})
-        notice(f"So does the batch. It is taken as the smallest, {config.train.batch_size}.")
-    if config.model.vocab_size is None:
-        size = (
-            257
-            if config.tokenizer.name == "bytes"
-            else either(
-                config.tokenizer.vocab_size, 100 if config.tokenizer.name == "chars" else _ASSUMED_VOCABULARY
-            )
-        )
-        if config.tokenizer.name != "bytes" and config.tokenizer.vocab_size == "auto":
-            notice(f"The vocabulary is the tokenizer's, and is taken as {size:,}. model.vocab_size sets it.")
-        config = config.updated({"model.vocab_size": size})
+        notice(f"So does the batch. It is taken as {config.train.batch_size}.")
     return config
 
 

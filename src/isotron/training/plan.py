@@ -4,6 +4,7 @@ Nothing here needs torch or writes to the run folder.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,20 +12,23 @@ from typing import Any
 
 from isotron.checkpoint import Checkpoint, Store
 from isotron.config import Config, either, settled
-from isotron.config.derive import idle_settings, with_length, with_sizes
+from isotron.config.derive import is_timed, with_length, with_length_for_size, with_sizes
 from isotron.config.families import parts_of
-from isotron.config.loading import RUN_CONFIG, is_run_folder, with_run_dir
-from isotron.config.resume import ChangedRunError, changed_settings, inherit, refuse_changes
+from isotron.config.idle import idle_settings
+from isotron.config.loading import RUN_CONFIG, is_run_folder, load_config, with_run_dir
+from isotron.config.resume import BY_CONTENT, ChangedRunError, changed_settings, inherit, refuse_changes
 from isotron.config.shape import check_shape
 from isotron.config.sources import Source
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
 from isotron.data.origins import source_id
-from isotron.errors import InputError, notice
+from isotron.errors import InputError, collected_notices, notice
 from isotron.interop.stored import StoredModel, find_model
 from isotron.training.branch import branched, with_parent
 from isotron.training.start import as_at_the_start, naming_init_from, start_tokenizer, with_start
 
+ASSUMED_FLOPS = 5e10
+"""A second's arithmetic, until `train.minutes` has been measured: a small laptop's."""
 # Which of the user's other keys have an effect depends on these.
 _PARTS_KEYS = (
     "family",
@@ -51,6 +55,16 @@ class Plan:
     """What `checkpoint.branch_from` names, unless the run resumes."""
     has_new_data: bool = False
     """Whether it goes on with other data than its checkpoint or its parent had."""
+
+    @property
+    def awaits_timing(self) -> bool:
+        """Whether its shape or its length is only a guess, which `training.pacing` replaces."""
+        return is_timed(self.corpus.config)
+
+    def affording(self, flops: float, steps: int | None = None) -> "Plan":
+        """With the shape, batch and length for so much arithmetic. `steps` replaces that length."""
+        config, loader = _resolved(self.corpus, flops, steps)
+        return replace(self, config=config, loader=loader)
 
     @property
     def context(self) -> int:
@@ -109,10 +123,16 @@ def preview_run(config: Config) -> Plan:
         checkpoint = Store(Path(config.run.dir)).latest(verify=False)
         if not checkpoint and config.checkpoint.remove_after_upload and is_run_folder(Path(config.run.dir)):
             checkpoint = find_model(config.run.dir).checkpoint
-        return plan_from(config, checkpoint)
+        plan = plan_from(config, checkpoint)
     except ChangedRunError:
         notice(f"{config.run.dir} holds a run with other settings, so this is for a new run.")
-        return plan_from(config, None)
+        plan = plan_from(config, None)
+    if plan.awaits_timing:
+        notice(
+            "train.minutes: the run has not timed this machine yet, so its shape, batch and length are a "
+            "guess."
+        )
+    return plan
 
 
 def plan_run(
@@ -145,6 +165,10 @@ def plan_from(
     config, parent = (
         with_parent(config) if config.checkpoint.branch_from and not checkpoint else (config, None)
     )
+    if parent and config.train.minutes not in (None, parent.config.train.minutes):
+        raise InputError(
+            "train.minutes: a branch goes on in its parent's steps. Give its end as train.steps."
+        )
     if source := checkpoint or parent:
         config = as_at_the_start(config, source.config)
         config = branched(config, source) if parent else _resumed(config, source, hardware)
@@ -160,9 +184,9 @@ def plan_from(
             with naming_init_from():
                 check_start(start)
     corpus = open_corpus(config, tokenizer)
-    config = with_sizes(corpus.config, corpus.count, corpus.example_length)
-    loader = Loader(corpus, config)
-    config = with_length(config, corpus.count, sum(supply.size or 0 for supply in loader.supplies))
+    corpus = replace(corpus, config=_as_timed_before(corpus.config))
+    with collected_notices() if is_timed(corpus.config) else nullcontext():
+        config, loader = _resolved(corpus, 60 * (config.train.minutes or 0) * ASSUMED_FLOPS)
     fingerprints = data_fingerprints(corpus)
     if start and config.lora.rank:
         _check_lora(config)
@@ -181,10 +205,31 @@ def plan_from(
     # A run's own config spells out every derived value, and its first start has had its notes.
     if not (checkpoint and given.schedule == checkpoint.config.schedule):
         for sentence in idle_settings(
-            given.updated({"train.steps": config.train.steps}), corpus.has_examples
+            given, corpus.has_examples, None if plan.awaits_timing else config.train.steps
         ):
             notice(sentence)
     return replace(plan, has_new_data=any(key.startswith("data.") for key in changes))
+
+
+def _resolved(corpus: Corpus, flops: float, steps: int | None = None) -> tuple[Config, Loader]:
+    given = with_length_for_size(corpus.config, corpus.count)
+    config = with_sizes(given, corpus.count, corpus.example_length, flops)
+    loader = Loader(corpus, config)
+    if given.train.minutes and not given.train.has_length:
+        steps = steps or max(1, settled(config.train.tokens) // (loader.batch_size * loader.length))
+        last = either(config.train.first_step, 1) - 1 + steps
+        config = config.updated({"train.steps": last, "train.tokens": None})
+    return with_length(config, corpus.count, sum(supply.size or 0 for supply in loader.supplies)), loader
+
+
+def _as_timed_before(config: Config) -> Config:
+    """The minutes are resolved once, also if the run was killed before its first checkpoint."""
+    if not (is_timed(config) and is_run_folder(folder := Path(config.run.dir))):
+        return config
+    stored = load_config(folder / RUN_CONFIG)
+    inherited = inherit(config, stored, same_hardware=False)
+    same_files = all(inherited.flat()[key] == stored.flat()[key] for key in BY_CONTENT)
+    return inherited if same_files and not changed_settings(inherited, stored) else config
 
 
 def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Config:
@@ -194,6 +239,13 @@ def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Co
     changes.pop("tokenizer.separator", None)  # It has several spellings until the tokenizer is loaded.
     if config.checkpoint.branch_from not in (None, checkpoint.config.checkpoint.branch_from):
         changes["checkpoint.branch_from"] = "a branch needs a run.dir, and a checkpoint.remote, of its own"
+    if "train.minutes" in changes:
+        raise ChangedRunError(
+            f"train.minutes {changes['train.minutes']}, but the run in {config.run.dir} has settled on "
+            f"{checkpoint.config.train.steps:,} steps. Raise train.steps to train it further, or set "
+            "run.dir to "
+            "start a new run."
+        )
     refuse_changes(config, changes)
     check_shape(config)
     rows = settled(checkpoint.config.model.max_position_embeddings)

@@ -28,13 +28,14 @@ from isotron.training.assessment import Assessment
 from isotron.training.benchmark import run_benchmark
 from isotron.training.folder import describe_run
 from isotron.training.loop import run_steps
+from isotron.training.pacing import paced
 from isotron.training.plan import Plan
 from isotron.training.saving import Saver
 from isotron.training.session import Session
 from isotron.training.state import State, build_state
 from isotron.training.step import with_transforms
 from isotron.training.stopping import Stop, stop_file
-from isotron.training.summary import data_rows, epochs, repeats, training_rows
+from isotron.training.summary import data_rows, epochs, overfitting, repeats, training_rows
 from isotron.training.system import configured, device_and_layout, explaining_memory, machine
 
 _SECONDS_FOR_A_LAST_SAVE = 60
@@ -110,6 +111,9 @@ def _train(
         running.enter_context(configured(config))
         running.enter_context(explaining_memory(config))
         team = running.enter_context(joined(world, layout, device, config.system.timeout_minutes))
+        if plan.awaits_timing:
+            agreed = paced(agreed, team, world.local_size, started)
+            plan, config = agreed.plan, agreed.config
         state = build_state(plan, config, team)
         if config.eval.only:
             return Result(
@@ -211,7 +215,7 @@ def _announce(agreed: Agreed, config: Config, state: State, named_anew: bool, ev
             ]
         )
     events.add("resumed" if plan.checkpoint else "started", hardware=now)
-    for sentence in repeats(plan):
+    for sentence in repeats(plan) + overfitting(plan):
         notice(sentence)
     if named_anew:
         say(f"To resume this run: {resume_command(folder)}")

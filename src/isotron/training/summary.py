@@ -4,9 +4,11 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from isotron.config import Architecture, Config, settled
+from isotron.config.derive import MOST_EPOCHS
 from isotron.config.hugging_face import STOCK
 from isotron.config.layout import Layout
 from isotron.config.schema import TEMPLATES
+from isotron.config.size import cost
 from isotron.config.stock import stock_form
 from isotron.data.chat import Chat, built_in_template
 from isotron.data.supplies import Supply
@@ -103,6 +105,31 @@ def repeats(plan: Plan) -> list[str]:
     return sentences
 
 
+def overfitting(plan: Plan) -> list[str]:
+    """For a new run whose shape or length comes from `model.size` or `train.minutes`."""
+    config, tokens = plan.config, plan.corpus.count
+    if (
+        plan.checkpoint
+        or not tokens
+        or not (key := "train.minutes" if config.train.minutes else config.model.size and "model.size")
+    ):
+        return []
+    parameters, passes = cost(config).parameters, epochs(plan)
+    # A model with fewer weights than a tenth of the tokens cannot learn much of them by heart.
+    repeats_too_often = passes > MOST_EPOCHS + 1 and parameters > tokens / 10
+    is_too_large = passes > 2 and parameters > 3 * tokens and not config.model.init_from
+    if not (repeats_too_often or is_too_large):
+        return []
+    keeps_best = config.checkpoint.keep_best and plan.loader.validation
+    return [
+        f"{key}: the model may overfit, since its {parameters / 1e6:,.2f}M parameters see only {tokens:,} "
+        "tokens, "
+        f"{passes:,.1f} times. Lower {key}, or add text."
+        + " --best picks the step with the best validation loss."
+        * bool(keeps_best)
+    ]
+
+
 def training_rows(config: Config, team: "Team") -> list[Row]:
     from isotron.hardware import describe
     from isotron.model.cost import describe_model
@@ -122,7 +149,8 @@ def training_rows(config: Config, team: "Team") -> list[Row]:
     if config.lora.rank:
         rates += f"; LoRA of rank {config.lora.rank}, alpha {config.lora.alpha:g}"
     elif optimizer.name == "muon":
-        rates = f"Muon at {optimizer.muon_lr:g}, decay {optimizer.muon_weight_decay:g}; {rates}"
+        muon = f"momentum {optimizer.muon_momentum:g}, {optimizer.muon_iterations} iterations"
+        rates = f"Muon at {optimizer.muon_lr:g}, decay {optimizer.muon_weight_decay:g}, {muon}; {rates}"
     if optimizer.router_lr not in ("auto", optimizer.lr):
         rates += f", routers at {optimizer.router_lr:g}"
     rates += ", times each matrix's multiplier under muP (experimental)" * model.arch.mup
@@ -132,9 +160,12 @@ def training_rows(config: Config, team: "Team") -> list[Row]:
     )
     phases += [f"{schedule.plateau_steps:,} steps at the peak"] * bool(schedule.plateau_steps)
     phases += ["constant" if schedule.decay == "constant" else decay]
+    aims = [f"about {config.model.size:,} parameters"] if config.model.size else []
+    aims += [f"{config.train.minutes:g} minutes, as timed at the first start"] if config.train.minutes else []
     return [
         *(("" if index else "model", line) for index, line in enumerate(describe_model(model))),
         *[("weights", f"start from {config.model.init_from}")] * bool(config.model.init_from),
+        *[("aim", " and ".join(aims))] * bool(aims),
         ("export", _export(model.arch)),
         (
             "length",

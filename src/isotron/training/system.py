@@ -72,7 +72,7 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
     setup = choose_setup(config, estimator, layout, memory)
     _check_memory(estimator, setup, memory, device)
 
-    rate = threads * _FLOPS_A_THREAD[precision] if device.type == "cpu" else _FLOPS_A_GPU
+    rate = usual_flops(device.type, precision, threads)
     seconds = settled(config.train.steps) * estimator.device_flops(setup) / rate
     compiled = either(system.compile, not arithmetic.kernels and seconds > _SECONDS_THAT_REPAY_COMPILING)
     if compiled and (obstacle := hardware.missing_compiler(device)):
@@ -101,6 +101,11 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
             **(pipeline if layout.pp > 1 else {}),
         }
     )
+
+
+def usual_flops(device_type: str, precision: str, threads: int) -> float:
+    """A rough figure for one process's arithmetic in a second."""
+    return threads * _FLOPS_A_THREAD[precision] if device_type == "cpu" else _FLOPS_A_GPU
 
 
 def choose_setup(config: Config, estimator: Estimator, layout: Layout, memory: float) -> Setup:

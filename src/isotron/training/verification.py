@@ -138,6 +138,7 @@ def _smaller(config: Config, layout: Layout) -> dict[str, Any]:
         keys[key] = (0,) if getattr(model, key) else getattr(model, key)
     wanted = {f"model.{key}": value for key, value in keys.items()} | {
         "model.preset": None,
+        "model.size": None,
         "model.init_from": None,
         "lora.rank": 0,
         "data.sequence_length": min(settled(config.data.sequence_length), -(-32 // tp) * tp),

@@ -1,0 +1,152 @@
+"""Chooses a width and a depth: for a number of parameters, for an amount of arithmetic, or for some data."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from isotron.config.architecture import Architecture
+from isotron.config.fields import either, settled
+from isotron.config.layout import Layout, obstacle
+from isotron.config.schema import Config
+from isotron.errors import InputError
+
+TOKENS_PER_WEIGHT = 12
+_LARGEST_VOCABULARY = 32_768
+# (width, layers), from small to large. A shape has about 13 x width^2 x layers weights in its blocks.
+_SHAPES = ((128, 4), (192, 6), (256, 8), (384, 8), (512, 10), (768, 12), (1024, 16), (1536, 20), (2048, 24))
+_WIDTHS = (32, 48, 64, 96, *range(128, 1024, 64), *range(1024, 2048, 128), *range(2048, 16_385, 512))
+_MOST_LAYERS = 128
+_LARGEST_MISS = 1.5
+_WIDTH_FOR_ANY_LAYOUT = 512  # It has eight heads.
+
+Shaping = Callable[[int, int], Config]
+"""The config with this width and depth, where it has left them open."""
+
+
+class Cost(NamedTuple):
+    """Of the matrices alone. `isotron.model.cost` counts exactly, but needs torch."""
+
+    parameters: int
+    block_weights: int
+    """Those in the blocks that one token is multiplied by."""
+    token_flops: int
+
+
+def cost(config: Config) -> Cost:
+    arch = Architecture.of(config.model)
+    width, heads, expert = arch.hidden_size, arch.num_attention_heads, 3 * arch.moe_intermediate_size
+    queries, values = heads * arch.query_size, heads * arch.value_size
+    if arch.latent:
+        attention = (width + queries) * arch.q_lora_rank + width * (arch.qk_rope_head_dim + values)
+        attention += (width + heads * arch.qk_nope_head_dim + values) * arch.kv_lora_rank
+    else:
+        attention = 2 * width * (queries + arch.num_key_value_heads * arch.head_dim)
+    dense = (2 + arch.parts.gated_mlp) * arch.intermediate_size
+    shared = arch.num_experts + 3 * arch.num_shared_experts * arch.shared_expert_intermediate_size
+    held = used = runs = 0
+    for layer in range(arch.num_hidden_layers):
+        routed, times = arch.has_experts(layer), arch.max_loop_iters if arch.is_looped(layer) else 1
+        held += attention + width * (shared + arch.num_experts * expert if routed else dense)
+        used += times * (
+            attention + width * (shared + arch.num_experts_per_tok * expert if routed else dense)
+        )
+        runs += times
+    rows = arch.vocab_size * (2 - arch.tie_word_embeddings)
+    rows += arch.max_position_embeddings * (not arch.parts.rotary)
+    scores = runs * (queries + values) * settled(config.data.sequence_length) // 2
+    return Cost(held + rows * width, used, 6 * (used + scores + arch.vocab_size * width))
+
+
+def most_vocabulary(config: Config) -> int:
+    """The largest that leaves most of `model.size` to the blocks, with a head of its own."""
+    if not (size := config.model.open_size):
+        return _LARGEST_VOCABULARY
+    width = 128 * (size / 1.3e6) ** 0.38
+    return min(_LARGEST_VOCABULARY, max(512, 1 << int(math.log2(size / (4 * width)))))
+
+
+def expected_vocabulary(config: Config) -> int | None:
+    """As far as the config tells. A learned one is taken at its largest."""
+    name, learned = config.tokenizer.name, either(config.tokenizer.vocab_size, most_vocabulary(config))
+    return config.model.vocab_size or {"bytes": 257, "chars": 100, "bpe": learned, "auto": learned}.get(name)
+
+
+def should_tie(config: Config) -> bool | None:
+    """A head of its own learns faster and costs no arithmetic, but a large one takes much memory."""
+    rows = expected_vocabulary(config)
+    return rows > most_vocabulary(config) if rows else None
+
+
+def for_width(width: int, shaped: Shaping) -> Config:
+    return shaped(*min(_SHAPES, key=lambda shape: abs(shape[0] - width)))
+
+
+def for_tokens(tokens: int, shaped: Shaping) -> Config:
+    """The largest of a few shapes that so many tokens train well."""
+    fed = [
+        (width, layers) for width, layers in _SHAPES if 13 * width**2 * layers * TOKENS_PER_WEIGHT <= tokens
+    ]
+    return shaped(*(fed or _SHAPES[:1])[-1])
+
+
+def for_size(config: Config, shaped: Shaping) -> Config:
+    """The nearest to `model.size`. Of two that are about as near, the one of more usual proportions."""
+    size: int = settled(config.model.size)
+
+    def distance(option: tuple[Config, Cost]) -> float:
+        model = option[0].model
+        depth = settled(model.num_hidden_layers) / _usual_depth(settled(model.hidden_size))
+        return abs(math.log(option[1].parameters / size)) + abs(math.log(depth)) / 4
+
+    best, costs = min(_options(config, shaped, lambda _, costs: costs.parameters > 2 * size), key=distance)
+    if not 1 / _LARGEST_MISS <= costs.parameters / size <= _LARGEST_MISS:
+        keys = ("hidden_size", "num_hidden_layers", "intermediate_size", "num_experts", "vocab_size")
+        fixed = " and ".join(f"model.{key}={value}" for key in keys if (value := getattr(config.model, key)))
+        raise InputError(
+            f"model.size: with {fixed}, the nearest shape to {size:,} parameters has about "
+            f"{costs.parameters:,}. Change model.size, those keys or the tokenizer."
+        )
+    return best
+
+
+def for_flops(
+    config: Config, shaped: Shaping, flops: float, tokens: Callable[[Config], int | None]
+) -> Config:
+    """The largest shape that this arithmetic trains on its `tokens`, or else on as many as it needs."""
+
+    def is_too_large(option: Config, costs: Cost) -> bool:
+        return costs.token_flops * (tokens(option) or TOKENS_PER_WEIGHT * costs.block_weights) > flops
+
+    options = sorted(_options(config, shaped, is_too_large), key=lambda option: option[1].token_flops)
+    # The choice follows the machine anyway, so it may as well be one that the layout can divide.
+    layout = Layout(tp=config.system.tp, pp=config.system.pp, ep=config.system.ep)
+    options = [option for option in options if not obstacle(layout, option[0])] or options
+    return ([option for option in options if not is_too_large(*option)] or options[:1])[-1][0]
+
+
+def _usual_depth(width: int) -> float:
+    return float(4 * (width / 128) ** 0.65)
+
+
+def _options(
+    config: Config, shaped: Shaping, is_too_large: Callable[[Config, Cost], bool]
+) -> list[tuple[Config, Cost]]:
+    """What the given keys allow, as far as the first width that is too large."""
+    model, options, failures = config.model, list[tuple[Config, Cost]](), list[InputError]()
+    for width in [model.hidden_size] if model.hidden_size else _WIDTHS:
+        usual, before = _usual_depth(width), len(options)
+        least, most = (1, _MOST_LAYERS) if model.hidden_size else (round(0.7 * usual), round(1.4 * usual))
+        for layers in [model.num_hidden_layers] if model.num_hidden_layers else range(least, most + 1):
+            try:
+                option = shaped(width, layers)
+            except InputError as error:  # As when a key names a layer that this depth lacks.
+                failures.append(error)
+                continue
+            options.append((option, cost(option)))
+            if is_too_large(*options[-1]):
+                break
+        if options[before:] and is_too_large(*options[before]) and width >= _WIDTH_FOR_ANY_LAYOUT:
+            break
+    if not options:
+        raise failures[-1]
+    return options
