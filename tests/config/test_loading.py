@@ -160,7 +160,7 @@ def test_a_setting_without_effect_is_named():
 
 
 def test_the_manual_gives_every_key_its_meaning():
-    page = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "config.md").read_text().replace("\\|", "|")
     sections = {f"{name}.": field.annotation for name, field in Config.model_fields.items()} | {"": Source}
     for prefix, section in sections.items():
         for key, field in section.model_fields.items():
