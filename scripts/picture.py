@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 PICTURE = Path(__file__).parent.parent / "docs" / "demo.svg"
-_COLUMNS = 110
+_MOST_COLUMNS = 130
 
 
 def demo_output() -> str:
@@ -31,7 +31,8 @@ def shortened(output: str) -> str:
 
 
 def drawn(output: str) -> str:
-    console = Console(record=True, width=_COLUMNS, file=io.StringIO())
+    width = min(_MOST_COLUMNS, max(map(len, output.splitlines())) + 1)
+    console = Console(record=True, width=width, file=io.StringIO())
     console.print(Text.assemble("$ ", ("isotron train demo", "bold"), "\n", output))
     return re.sub(r"(?s)@font-face \{.*?\}", "", console.export_svg(title=""))  # Those fetch a font.
 

@@ -67,6 +67,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {near[0]}?" if near else ""
 
 
+def counted(count: int, noun: str) -> str:
+    """As in `1 step` or `2,000 steps`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def some(names: Iterable[object], most: int = 3) -> str:
     """The first few of a list, for a message."""
     words = [str(name) for name in names]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from isotron.config import Architecture
 from isotron.config.layout import Layout
+from isotron.errors import counted
 from isotron.model.blocked import KEEP_UP_TO
 from isotron.model.decoder import Decoder, parameter_roles, weighted_modules
 from isotron.model.experts import Stack
@@ -37,8 +38,9 @@ def describe_model(model: Decoder) -> list[str]:
     tied = "tied " if arch.tie_word_embeddings else ""
     lines = [
         f"{arch.family}, {counts.total():,} parameters ({tables:,} in {tied}embeddings)",
-        f"{arch.num_hidden_layers} layers of width {arch.hidden_size}, {arch.num_attention_heads} "
-        f"heads of {arch.query_size} ({keys}), {mlp}vocabulary {arch.vocab_size:,}",
+        f"{counted(arch.num_hidden_layers, 'layer')} of width {arch.hidden_size}, "
+        f"{counted(arch.num_attention_heads, 'head')} of {arch.query_size} ({keys}), {mlp}vocabulary "
+        f"{arch.vocab_size:,}",
     ]
     if arch.num_experts:
         shared = f", and {arch.num_shared_experts} shared" if arch.num_shared_experts else ""

@@ -12,7 +12,7 @@ from isotron.config.size import cost
 from isotron.config.stock import stock_form
 from isotron.data.chat import Chat, built_in_template
 from isotron.data.supplies import Supply
-from isotron.errors import without_secrets
+from isotron.errors import counted, without_secrets
 from isotron.training.plan import Plan
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def data_rows(plan: Plan) -> list[Row]:
     if plan.corpus.has_examples and config.data.packing != "auto":
         rows.append(("chat", _chat(plan)))
     for (supply, taken), opened in zip(_taken(plan), plan.corpus.train.values(), strict=True):
-        files = f"{len(opened.origin.files):,} file{'s' * (len(opened.origin.files) != 1)}"
+        files = counted(len(opened.origin.files), "file")
         used = f"trains on {taken * loader.length:,}"
         if (packed := supply.examples) and supply.size:
             text = f"{packed.kept:,} examples in {files}, as {packed.rows:,} rows with "
@@ -68,7 +68,9 @@ def data_rows(plan: Plan) -> list[Row]:
         for held in group:
             count = len(loader.starts(held))
             examples = f" of {held.examples.kept:,} examples" if held.examples else ""
-            rows.append((label, f"{held.name}: {count:,} sequences{examples}{' held out' * (named is None)}"))
+            rows.append(
+                (label, f"{held.name}: {counted(count, 'sequence')}{examples}{' held out' * (named is None)}")
+            )
     return rows if loader.validation else [*rows, ("validation", "off")]
 
 
@@ -90,8 +92,8 @@ def _chat(plan: Plan) -> str:
     packing = {"whole": "packed whole", "concatenate": "joined end to end", "none": "one to a row"}[
         data.packing
     ]
-    counted = data.loss_on.replace("all", "all tokens")
-    return f"{template}, whose turns end with {ends}; loss on {counted}; {packing}"
+    learned = data.loss_on.replace("all", "all tokens")
+    return f"{template}, whose turns end with {ends}; loss on {learned}; {packing}"
 
 
 def repeats(plan: Plan) -> list[str]:
@@ -155,10 +157,9 @@ def training_rows(config: Config, team: "Team") -> list[Row]:
         rates += f", routers at {optimizer.router_lr:g}"
     rates += ", times each matrix's multiplier under muP (experimental)" * model.arch.mup
     decay = f"{schedule.decay} decay over {schedule.decay_steps:,} to {schedule.min_lr_ratio:g} of the peak"
-    phases = [f"warm-up over {schedule.warmup_steps:,} steps from {schedule.warmup_start:.2g}"] * bool(
-        schedule.warmup_steps
-    )
-    phases += [f"{schedule.plateau_steps:,} steps at the peak"] * bool(schedule.plateau_steps)
+    warmup, plateau = settled(schedule.warmup_steps), settled(schedule.plateau_steps)
+    phases = [f"warm-up over {counted(warmup, 'step')} from {schedule.warmup_start:.2g}"] if warmup else []
+    phases += [f"{counted(plateau, 'step')} at the peak"] if plateau else []
     phases += ["constant" if schedule.decay == "constant" else decay]
     aims = [f"about {config.model.size:,} parameters"] if config.model.size else []
     aims += [f"{config.train.minutes:g} minutes, as timed at the first start"] if config.train.minutes else []
@@ -169,14 +170,14 @@ def training_rows(config: Config, team: "Team") -> list[Row]:
         ("export", _export(model.arch)),
         (
             "length",
-            f"{steps:,} steps of {batch:,} x {length:,} tokens, {steps * batch * length:,} in "
+            f"{counted(steps, 'step')} of {batch:,} x {length:,} tokens, {steps * batch * length:,} in "
             f"all{', documents masked' * config.data.mask_documents}",
         ),
         ("optimizer", f"{rates}; {f'clipped at {optimizer.clip:g}' if optimizer.clip else 'not clipped'}"),
         ("schedule", ", ".join(phases)),
         (
             "system",
-            f"{describe(team.device)}; {system.threads} threads, {system.precision}, "
+            f"{describe(team.device)}; {counted(settled(system.threads), 'thread')}, {system.precision}, "
             f"{'own kernels, ' if system.kernels else ''}{'' if system.compile else 'not '}compiled",
         ),
         ("", f"micro-batches of {micro:,}, {passes:,} a step; recompute {system.recompute}"),
