@@ -38,10 +38,26 @@ def learning_rule(config):
 
 def test_muon_from_random_weights_holds_its_rate_and_then_lowers_it_in_a_line():
     rates = [rate_factor(derived(*SMALL).schedule, step) for step in (1, 11, 81, 141, 201)]
-    assert rates == pytest.approx([1 / 11, 1, 1, 0.525, 0.05])
+    assert rates == pytest.approx([1 / 11, 1, 1, 0.55, 0.1])
     assert (
         derived(*SMALL).optimizer.muon_momentum < derived(*SMALL, "train.steps=5000").optimizer.muon_momentum
     )
+
+
+@pytest.mark.parametrize(
+    ("keys", "tokens"),
+    [
+        ("train.tokens=3e5", 1024),
+        ("train.tokens=3e5 optimizer.name=adamw", 2048),
+        ("train.tokens=2.2e6", 4096),
+        ("train.tokens=2.2e6 optimizer.name=adamw", 2048),
+        ("train.tokens=5e6 model.hidden_size=1024", 8192),
+        ("train.steps=10 model.hidden_size=1024", 32_768),
+    ],
+)
+def test_muons_batch_grows_with_the_width_while_enough_steps_remain(keys, tokens):
+    config = derived(*keys.split())
+    assert config.train.batch_size * config.data.sequence_length == tokens
 
 
 @pytest.mark.parametrize("case", ["optimizer.name=adamw", "model.init_from=base", "recurrent-3b-fineweb"])
@@ -54,12 +70,12 @@ def test_what_was_not_tuned_keeps_the_usual_values(case):
     ("key", "expected"),
     [
         ("decay=linear", (0, "linear", 0.1)),
-        ("min_lr_ratio=0", (0, "cosine", 0)),
+        ("min_lr_ratio=0", (70, "linear", 0)),
         ("plateau_steps=7", (7, "cosine", 0.1)),
         ("decay_steps=7", (0, "cosine", 0.1)),
     ],
 )
-def test_one_key_of_the_decay_is_not_mixed_with_the_tuned_ones(key, expected):
+def test_a_given_shape_of_the_decay_is_not_mixed_with_the_tuned_one(key, expected):
     assert learning_rule(derived(*SMALL, f"schedule.{key}"))[2:] == expected
 
 

@@ -152,6 +152,12 @@ def test_minutes_that_cannot_be_kept_are_reported(base, machine, caplog):
     assert "train.minutes: the nearest that the other keys allow" in caplog.text
 
 
+def test_a_slow_start_leaves_the_steps_half_of_the_minutes(base, machine, caplog):
+    result = run.train(load_config(None, [*base, *TIMED]), started=machine.now - 10 * SECONDS)
+    assert result.step == int(SECONDS / 2 / (step_flops(stored()) / machine.flops))
+    assert "train.minutes: starting has taken over half of the time" in caplog.text
+
+
 def test_a_look_ahead_says_that_it_guesses(base):
     result = cli("peek", *base, *TIMED, "--step", 1, "--json")
     assert "are a guess" in result.err and len(list(map(json.loads, result.out.splitlines()))) == 4

@@ -10,7 +10,6 @@ from functools import partial
 from isotron.config import size
 from isotron.config.fields import either, is_open, settled
 from isotron.config.idle import idle_settings as idle_settings
-from isotron.config.rates import MOST_ROUTER_RATE as MOST_ROUTER_RATE
 from isotron.config.rates import is_tuned_case, with_rates, with_schedule
 from isotron.config.schema import Config
 from isotron.config.shape import with_shape
@@ -20,7 +19,7 @@ MOST_EPOCHS = 4
 """Up to so many, repeated text is worth nearly as much as new text."""
 _REPEAT_UP_TO_TOKENS = 8_000_000
 _FEWEST_STEPS = 50
-_FEWEST_STEPS_OF_A_RAISED_BATCH = 200
+_FEWEST_STEPS_OF_A_RAISED_BATCH = 500
 _LONGEST_FOR_EXAMPLES = 4096
 _EPOCHS_OF_EXAMPLES = 2
 
@@ -94,10 +93,10 @@ def _step_tokens(config: Config, budget: int) -> int:
     if not is_tuned_case(config):
         return 1 << round(math.log2(max(2048, tokens)))
     # Muon's arithmetic for a weight grows with the width, and the model's with the batch.
-    width = settled(config.model.hidden_size)
-    hides_muon = width * (16 if width <= 128 else 32)
-    affordable = math.inf if config.train.steps else budget / _FEWEST_STEPS_OF_A_RAISED_BATCH
-    return 1 << round(math.log2(max(1024, tokens, min(hides_muon, affordable))))
+    hides_muon = 1 << round(math.log2(32 * settled(config.model.hidden_size)))
+    while not config.train.steps and hides_muon * _FEWEST_STEPS_OF_A_RAISED_BATCH > budget:
+        hides_muon //= 2
+    return max(1 << round(math.log2(max(1024, tokens))), hides_muon)
 
 
 def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int | None) -> Config:

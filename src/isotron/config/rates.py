@@ -12,10 +12,9 @@ USUAL: dict[str, Any] = {
     "optimizer.muon_iterations": 5,
     "schedule.plateau_steps": 0,
     "schedule.decay": "cosine",
-    "schedule.min_lr_ratio": 0.1,
 }
 """What auto gives outside the tuned case: the values that other trainers use."""
-TUNED_DECAY_KEYS = ("schedule.plateau_steps", "schedule.decay", "schedule.min_lr_ratio")
+TUNED_DECAY_KEYS = ("schedule.plateau_steps", "schedule.decay")
 _MUON_RATE = 0.02
 _MUP_RATE = 0.001
 _LORA_RATE = 0.0005
@@ -84,7 +83,7 @@ def has_tuned_decay(config: Config) -> bool:
 
 def _tuned_decay(steps: int, warmup: int) -> dict[str, Any]:
     plateau = max(0, steps - warmup - math.ceil(_DECAY_SHARE * steps))
-    return dict(zip(TUNED_DECAY_KEYS, (plateau, "linear", 0.05), strict=True))
+    return dict(zip(TUNED_DECAY_KEYS, (plateau, "linear"), strict=True))
 
 
 def _where_open(config: Config, values: dict[str, Any]) -> Config:

@@ -136,11 +136,11 @@ class ScheduleConfig(Section):
     plateau_steps: Whole | Auto = "auto"
     """Steps at the peak, between warm-up and decay. auto is 0, or what leaves 60% to `decay`'s line."""
     decay: Literal["auto", "cosine", "linear", "1-sqrt", "constant"] = "auto"
-    """auto is cosine. For Muon from random weights, with no key of the decay set, it is flat, then linear."""
+    """auto is cosine. For Muon from random weights it is linear after a plateau, if both lengths are auto."""
     decay_steps: Whole | Auto = "auto"
     """auto is the rest of the run."""
-    min_lr_ratio: Ratio | Auto = "auto"
-    """The floor, as a share of each peak rate. auto is 0.1, or 0.05 where `decay` is derived as linear."""
+    min_lr_ratio: Ratio = 0.1
+    """The floor, as a share of each peak rate."""
 
 
 class GuardConfig(Section):

@@ -25,6 +25,6 @@ def rate_factor(schedule: ScheduleConfig, step: int) -> float:
     if decayed < 0 or schedule.decay == "constant":
         return 1.0
     length: int = settled(schedule.decay_steps)
-    floor: float = either(schedule.min_lr_ratio, USUAL["schedule.min_lr_ratio"])
+    floor = schedule.min_lr_ratio
     shape = _DECAYS[either(schedule.decay, USUAL["schedule.decay"])]
     return floor + (1 - floor) * shape(decayed / length) if decayed < length else floor

@@ -67,6 +67,11 @@ def paced(agreed: Agreed, team: Team, on_node: int, started: float) -> Agreed:
     needed = (settled(config.train.steps) - plan.cursor.step) * pace.step + pace.ending
     if not seconds / 2 < needed < seconds * 1.25:
         notice(f"train.minutes: the nearest that the other keys allow takes about {needed / 60:.2g} minutes.")
+    elif (total := time.time() - started + needed) > 66 * minutes:
+        notice(
+            "train.minutes: starting has taken over half of the time, so the whole takes about "
+            f"{total / 60:.2g}."
+        )
     assessment = Assessment(plan.config, plan.corpus, plan.loader, plan.context, sampling=True)
     return replace(agreed, plan=plan, config=config, assessment=assessment)
 

@@ -110,11 +110,7 @@ def repeats(plan: Plan) -> list[str]:
 def overfitting(plan: Plan) -> list[str]:
     """For a new run whose shape or length comes from `model.size` or `train.minutes`."""
     config, tokens = plan.config, plan.corpus.count
-    if (
-        plan.checkpoint
-        or not tokens
-        or not (key := "train.minutes" if config.train.minutes else config.model.size and "model.size")
-    ):
+    if plan.checkpoint or not tokens or not (config.train.minutes or config.model.size):
         return []
     parameters, passes = cost(config).parameters, epochs(plan)
     # A model with fewer weights than a tenth of the tokens cannot learn much of them by heart.
@@ -122,14 +118,15 @@ def overfitting(plan: Plan) -> list[str]:
     is_too_large = passes > 2 and parameters > 3 * tokens and not config.model.init_from
     if not (repeats_too_often or is_too_large):
         return []
-    keeps_best = config.checkpoint.keep_best and plan.loader.validation
-    return [
-        f"{key}: the model may overfit, since its {parameters / 1e6:,.2f}M parameters see only {tokens:,} "
-        "tokens, "
-        f"{passes:,.1f} times. Lower {key}, or add text."
-        + " --best picks the step with the best validation loss."
-        * bool(keeps_best)
-    ]
+    dial = "train.minutes" if config.train.minutes else "model.size"
+    remedy = "Shorten the run" if repeats_too_often else f"Lower {dial}"
+    sentence = (
+        f"{dial}: the model may overfit, since its {parameters / 1e6:,.2f}M parameters see only {tokens:,} "
+        f"tokens, {passes:,.1f} times. {remedy}, or add text."
+    )
+    if config.checkpoint.keep_best and plan.loader.validation:
+        sentence += " Afterwards, --best picks the step with the lowest validation loss."
+    return [sentence]
 
 
 def training_rows(config: Config, team: "Team") -> list[Row]:

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from isotron.config.derive import MOST_ROUTER_RATE
 from isotron.config.fields import BelowOne, Count, NonNegative, Positive, Text, Whole
 from isotron.config.foreign.lighteval import read_lighteval
 from isotron.config.foreign.nanotron_data import Data, check_tokenizers, read_stages
 from isotron.config.foreign.nanotron_model import Integer, decay_exclusions, model_keys
 from isotron.config.foreign.reader import REQUIRED, Keys
+from isotron.config.rates import MOST_ROUTER_RATE
 from isotron.errors import InputError, notice
 
 Values = dict[str, dict[str, Any]]
