@@ -6,7 +6,7 @@ data:
   sequence_length: 64
   val_fraction: 0.1
   val_from: end
-train: {steps: 250, batch_size: 16}
+train: {steps: 280, batch_size: 16}
 optimizer: {lr: 0.015, muon_lr: 0.025, betas: [0.8, 0.95], weight_decay: 0, muon_weight_decay: 0}
 schedule: {warmup_steps: 5, min_lr_ratio: 0.05}
 checkpoint: {every: 0}
