@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--size", default="400k", help="model.size, for both sides")
     parser.add_argument("--tokens", type=int, default=500_000, help="AdamW's")
     parser.add_argument(
-        "--shares", type=float, nargs="+", default=[0.6, 0.5], help="of those, for the defaults"
+        "--shares", type=float, nargs="+", default=[0.65, 0.6], help="of those, for the defaults"
     )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--record", type=Path, help="keeps each run's loss, and is read again")
