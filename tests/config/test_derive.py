@@ -52,7 +52,8 @@ def test_muon_from_random_weights_holds_its_rate_and_then_lowers_it_in_a_line():
         ("train.tokens=2.2e6", 4096),
         ("train.tokens=2.2e6 optimizer.name=adamw", 2048),
         ("train.tokens=5e6 model.hidden_size=1024", 8192),
-        ("train.steps=10 model.hidden_size=1024", 32_768),
+        ("train.steps=500 model.hidden_size=1024", 32_768),
+        ("train.steps=10 model.hidden_size=1024", 1024),
     ],
 )
 def test_muons_batch_grows_with_the_width_while_enough_steps_remain(keys, tokens):

@@ -22,6 +22,11 @@ def stored(folder="run"):
 
 
 @pytest.fixture
+def cached():
+    return Path(build.library()._name)
+
+
+@pytest.fixture
 def unbuilt(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "built"))
     for name in ("library", "obstacle"):
@@ -70,6 +75,28 @@ def test_without_a_working_compiler_a_run_says_so_and_goes_on(
     assert f"{compiler} {reason}" in caplog.text
     assert "so the products are in fp32" in caplog.text
     assert (stored().precision, stored().kernels) == ("fp32", False)
+
+
+def test_a_damaged_library_is_built_again(cached, unbuilt, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "g++ -pthread")
+    cut = tmp_path / "built" / "isotron" / cached.name
+    cut.parent.mkdir(parents=True)
+    cut.write_bytes(cached.read_bytes()[:20_000])
+    assert build.obstacle() is None
+    assert cut.stat().st_size > 20_000
+
+
+def test_a_resume_says_when_it_could_have_the_kernels_that_its_start_lacked(
+    tiny, stop_at, monkeypatch, caplog
+):
+    stop_at(3)
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "obstacle", lambda: "the compiler g++ is not installed")
+        train(*tiny)
+    assert "system.kernels=true" not in caplog.text
+    train(*tiny)
+    assert "system.kernels=true" in caplog.text
+    assert not stored().kernels
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(unbuilt, tmp_path):

@@ -182,3 +182,15 @@ def test_a_branch_of_another_length_gets_a_tuned_decay_of_its_own(tiny):
     train(*tiny, "train.steps=20", "run.dir=parent")
     train("checkpoint.branch_from=parent", "checkpoint.load_schedule=false", "train.steps=5", "run.dir=run")
     assert (stored("parent").schedule.plateau_steps, stored().schedule.plateau_steps) == (7, 2)
+
+
+def test_a_key_that_is_left_out_after_an_early_kill_does_not_come_back(base, machine):
+    train(*base, *TIMED, "optimizer.muon_lr=0.03")
+    shutil.rmtree("run/checkpoints")
+    train(*base, *TIMED)
+    assert stored().optimizer.muon_lr == 0.02
+
+
+def test_a_schedule_that_does_not_fit_the_timed_length_is_reported(base, machine, caplog):
+    train(*base, *TIMED, "schedule.warmup_steps=2000")
+    assert caplog.text.count("schedule.warmup_steps is past the last step") == 1

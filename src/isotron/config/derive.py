@@ -94,7 +94,7 @@ def _step_tokens(config: Config, budget: int) -> int:
         return 1 << round(math.log2(max(2048, tokens)))
     # Muon's arithmetic for a weight grows with the width, and the model's with the batch.
     hides_muon = 1 << round(math.log2(32 * settled(config.model.hidden_size)))
-    while not config.train.steps and hides_muon * _FEWEST_STEPS_OF_A_RAISED_BATCH > budget:
+    while hides_muon and (config.train.steps or budget / hides_muon) < _FEWEST_STEPS_OF_A_RAISED_BATCH:
         hides_muon //= 2
     return max(1 << round(math.log2(max(1024, tokens))), hides_muon)
 

@@ -25,7 +25,7 @@ def idle_settings(config: Config, examples: bool | None = None, steps: int | Non
             "model.loop_counts never trains."
         )
     steps = steps or config.train.steps
-    return sentences + (_past_the_end(config, steps) if steps else [])
+    return sentences + (past_the_end(config, steps) if steps else [])
 
 
 def _idle_keys(config: Config, examples: bool | None) -> list[str]:
@@ -107,7 +107,7 @@ def _idle_keys(config: Config, examples: bool | None) -> list[str]:
     ]
 
 
-def _past_the_end(config: Config, steps: int) -> list[str]:
+def past_the_end(config: Config, steps: int) -> list[str]:
     schedule, sentences = config.schedule, []
     warmup, plateau = schedule.warmup_steps, either(schedule.plateau_steps, 0)
     if isinstance(warmup, int):

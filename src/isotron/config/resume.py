@@ -1,5 +1,6 @@
 """What a resume takes from the stored config, and which changes it refuses."""
 
+import hashlib
 import textwrap
 from collections.abc import Iterable
 
@@ -49,6 +50,12 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
     if has_grown(config.model.vocab_size, stored):
         config = config.updated({"model.vocab_size": stored.model.vocab_size})
     return config.updated({key: before[key] for key in values if inherits(key)})
+
+
+def timing_mark(given: Config) -> str:
+    """A comment for a timed run's config, by which the command that started it knows its own."""
+    asked = {key: value for key, value in given.flat().items() if _says_what_is_learned(key)}
+    return f"# Timed for the settings {hashlib.sha256(to_json(asked)).hexdigest()[:16]}\n"
 
 
 def is_allowed(config: Config, key: str) -> bool:

@@ -66,16 +66,23 @@ def load(target: tuple[str, ...]) -> ctypes.CDLL:
     digest = hashlib.sha256(b"\0".join([*map(str.encode, facts), *map(Path.read_bytes, sources)]))
     try:
         path = _cache_folder() / f"{digest.hexdigest()[:24]}.so"
-        with suppress(OSError):
+        if _is_whole(path):
             return ctypes.CDLL(str(path))
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            with suppress(OSError):  # Another rank may have built it meanwhile.
-                return ctypes.CDLL(str(path))
-            return _build(path, target)
+        with FileLock(path.with_suffix(".lock")):  # Another rank may have built it meanwhile.
+            return ctypes.CDLL(str(path)) if _is_whole(path) else _build(path, target)
     except (OSError, RuntimeError):  # No home folder, or one that is read-only or runs no programs.
         with tempfile.TemporaryDirectory() as folder:
             return _build(Path(folder) / "kernels.so", target)
+
+
+def _is_whole(path: Path) -> bool:
+    """It ends in its own checksum, since loading a library that was cut short kills the process."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
 def _cache_folder() -> Path:
@@ -86,12 +93,14 @@ def _cache_folder() -> Path:
 
 
 def _build(path: Path, target: tuple[str, ...]) -> ctypes.CDLL:
-    name = os.environ.get("CXX") or "g++"
+    name, *options = os.environ.get("CXX", "").split() or ["g++"]
     if not (compiler := shutil.which(name)):
         raise BuildError(f"the compiler {name} is not installed")
 
     def run(*arguments: str | Path) -> None:
-        done = subprocess.run([compiler, *_FLAGS, *target, *arguments], capture_output=True, check=False)
+        done = subprocess.run(
+            [compiler, *options, *_FLAGS, *target, *arguments], capture_output=True, check=False
+        )
         if done.returncode:
             lines = done.stderr.decode(errors="replace").splitlines() or ["it gave no reason"]
             raise BuildError(f"{name} failed: {next((line for line in lines if 'error' in line), lines[0])}")
@@ -101,7 +110,6 @@ def _build(path: Path, target: tuple[str, ...]) -> ctypes.CDLL:
         objects = {source: Path(folder) / f"{source.stem}.o" for source in _SOURCES.glob("*.cc")}
         list(pool.map(lambda source: run("-c", source, "-o", objects[source]), objects))
         run("-shared", *objects.values(), "-o", built := Path(folder) / path.name)
-        with built.open("rb") as file:  # A library that a crash has cut short would kill whoever loads it.
-            os.fsync(file.fileno())
+        built.write_bytes((content := built.read_bytes()) + hashlib.sha256(content).digest())
         built.replace(path)
     return ctypes.CDLL(str(path))

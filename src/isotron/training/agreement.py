@@ -22,6 +22,7 @@ from isotron.interop.reading import check_weights
 from isotron.parallel.world import World
 from isotron.report.benchmark import check_csv
 from isotron.report.trackers import check_trackers
+from isotron.training.arithmetic import note_idle_kernels
 from isotron.training.assessment import Assessment
 from isotron.training.branch import like_the_parent
 from isotron.training.folder import check_folder, check_shared, claimed, marked, run_id
@@ -159,6 +160,7 @@ def _as_leader(given: Config, device: torch.device, layout: Layout, on_node: int
     with collected_notices() if plan.awaits_timing else nullcontext():  # Both are then made again.
         config = with_system(plan.config, device, layout, on_node)
         assessment = _assessment(plan)
+    note_idle_kernels(given.system, plan.config.system, device)
     if not claims_first:
         stack.enter_context(claimed(folder))
         if mirror.store.folders():

@@ -39,3 +39,13 @@ def choose_arithmetic(system: SystemConfig, device: torch.device) -> Arithmetic:
             f"system.precision: this CPU has no fast {precision}, so it will be much slower than {fastest}."
         )
     return Arithmetic(precision, not obstacle)
+
+
+def note_idle_kernels(given: SystemConfig, resumed: SystemConfig, device: torch.device) -> None:
+    """A resume keeps what auto gave, since any change would change the bits."""
+    if given.kernels == "auto" and resumed.kernels is False and device.type == "cpu" and not build.obstacle():
+        fastest = choose_arithmetic(SystemConfig(), device).precision
+        notice(
+            "The run goes on without isotron's CPU kernels, which it lacked earlier. They work now, and "
+            f"system.kernels=true system.precision={fastest} is faster."
+        )

@@ -14,6 +14,7 @@ from isotron import atomic
 from isotron.checkpoint import Checkpoint, Store
 from isotron.config import Config
 from isotron.config.loading import RUN_CONFIG, is_run_folder, run_config_text
+from isotron.config.resume import timing_mark
 from isotron.data import Tokenizer
 from isotron.errors import InputError
 from isotron.report.metrics import METRICS
@@ -81,7 +82,8 @@ def check_shared(folder: Path, mark: str) -> None:
 
 def describe_run(config: Config, given: Config, tokenizer: Tokenizer | None) -> None:
     folder = Path(config.run.dir)
-    atomic.write_text(folder / RUN_CONFIG, run_config_text(config, given))
+    mark = timing_mark(given) if given.train.minutes else ""
+    atomic.write_text(folder / RUN_CONFIG, run_config_text(config, given) + mark)
     if tokenizer:
         tokenizer.save(folder / "tokenizer")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from isotron.config import Config, settled
+from isotron.config.idle import past_the_end
 from isotron.config.size import cost
 from isotron.errors import collected_notices, log, notice
 from isotron.parallel.team import Team
@@ -72,6 +73,9 @@ def paced(agreed: Agreed, team: Team, on_node: int, started: float) -> Agreed:
             "train.minutes: starting has taken over half of the time, so the whole takes about "
             f"{total / 60:.2g}."
         )
+    if not plan.corpus.config.train.steps:
+        for sentence in past_the_end(plan.corpus.config, settled(config.train.steps)):
+            notice(sentence)
     assessment = Assessment(plan.config, plan.corpus, plan.loader, plan.context, sampling=True)
     return replace(agreed, plan=plan, config=config, assessment=assessment)
 

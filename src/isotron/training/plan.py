@@ -16,7 +16,14 @@ from isotron.config.derive import is_timed, with_length, with_length_for_size, w
 from isotron.config.families import parts_of
 from isotron.config.idle import idle_settings
 from isotron.config.loading import RUN_CONFIG, is_run_folder, load_config, with_run_dir
-from isotron.config.resume import BY_CONTENT, ChangedRunError, changed_settings, inherit, refuse_changes
+from isotron.config.resume import (
+    BY_CONTENT,
+    ChangedRunError,
+    changed_settings,
+    inherit,
+    refuse_changes,
+    timing_mark,
+)
 from isotron.config.shape import check_shape
 from isotron.config.sources import Source
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
@@ -161,7 +168,7 @@ def plan_from(
         raise InputError(
             f"data.train is not set. {advice if checkpoint else 'Name some text, as in data.train=notes/'}"
         )
-    given, tokenizer, start = config, None, None
+    given, mark, tokenizer, start = config, timing_mark(config), None, None
     config, parent = (
         with_parent(config) if config.checkpoint.branch_from and not checkpoint else (config, None)
     )
@@ -184,7 +191,7 @@ def plan_from(
             with naming_init_from():
                 check_start(start)
     corpus = open_corpus(config, tokenizer)
-    corpus = replace(corpus, config=_as_timed_before(corpus.config))
+    corpus = replace(corpus, config=_as_timed_before(corpus.config, mark))
     with collected_notices() if is_timed(corpus.config) else nullcontext():
         config, loader = _resolved(corpus, 60 * (config.train.minutes or 0) * ASSUMED_FLOPS)
     fingerprints = data_fingerprints(corpus)
@@ -222,9 +229,11 @@ def _resolved(corpus: Corpus, flops: float, steps: int | None = None) -> tuple[C
     return with_length(config, corpus.count, sum(supply.size or 0 for supply in loader.supplies)), loader
 
 
-def _as_timed_before(config: Config) -> Config:
+def _as_timed_before(config: Config, mark: str) -> Config:
     """The minutes are resolved once, also if the run was killed before its first checkpoint."""
     if not (is_timed(config) and is_run_folder(folder := Path(config.run.dir))):
+        return config
+    if mark not in (folder / RUN_CONFIG).read_text("utf-8"):  # Or a key that is now left out would come back.
         return config
     stored = load_config(folder / RUN_CONFIG)
     inherited = inherit(config, stored, same_hardware=False)
