@@ -17,7 +17,8 @@ in_use = SimpleNamespace(kernels=False, integers=False, threads=1)
 """Settings of the process, like torch's own for TF32."""
 
 _DTYPES = (torch.float32, torch.bfloat16)
-Matrix = ctypes.c_int64 * 6
+MATRIX_FIELDS = 6
+Matrix = ctypes.c_int64 * MATRIX_FIELDS
 """As in `vectors.h`."""
 _MISSING = Matrix()
 

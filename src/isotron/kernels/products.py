@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from isotron.kernels.native import call, fields, in_use
+from isotron.kernels.native import MATRIX_FIELDS, call, fields, in_use
 from isotron.kernels.operators import register
 
 _SHORTEST_SIDE = 48  # Below it, the conversion costs more than the integers save.
@@ -21,15 +21,25 @@ def in_integers(like: Tensor, *sides: int) -> bool:
 def integer_products(
     triples: Iterable[tuple[Tensor, Tensor, Tensor]], alpha: float = 1.0, beta: float = 0.0
 ) -> None:
-    """For each (left, right, out), out = beta * out + alpha * left @ right. None may be empty."""
+    """For each (left, right, out) of matrices or stacks, out = beta * out + alpha * left @ right."""
     kept, described = [], list[int]()
     for left, right, out in triples:
-        assert left.shape[1] == len(right) > 0 and out.shape == (len(left), right.shape[1]) and out.numel()
-        assert left.dtype == right.dtype == out.dtype == torch.float32 and out.stride(1) == 1
-        kept += [x if 1 in x.stride() else x.contiguous() for x in (left, right)]
-        described += [*fields(kept[-2]), *fields(kept[-1]), *fields(out)]
+        *stack, rows, terms = left.shape
+        assert right.shape[:-1] == (*stack, terms) and out.shape == (*stack, rows, right.shape[-1])
+        assert left.dtype == right.dtype == out.dtype == torch.float32 and out.stride(-1) == 1
+        assert terms and out.numel()
+        kept.append(triple := (_with_a_unit_step(left), _with_a_unit_step(right), out))
+        # Taking a stack apart as tensors would cost more than a small product.
+        layouts = [(fields(x[0]), 4 * x.stride(0)) if stack else (fields(x), 0) for x in triple]
+        for index in range(*stack or [1]):
+            for (address, *rest), step in layouts:
+                described += [address + index * step, *rest]
     matrices = (ctypes.c_int64 * len(described))(*described)
-    call("products", matrices, len(kept) // 2, float(alpha), float(beta))
+    call("products", matrices, len(described) // (3 * MATRIX_FIELDS), float(alpha), float(beta))
+
+
+def _with_a_unit_step(x: Tensor) -> Tensor:
+    return x if 1 in x.stride()[-2:] else x.clone(memory_format=torch.contiguous_format)
 
 
 def multiply(
@@ -42,8 +52,7 @@ def multiply(
         if (alpha, beta) == (1, 0):
             return torch.matmul(left, right, out=out)
         return (out.addmm_ if out.ndim == 2 else out.baddbmm_)(left, right, beta=beta, alpha=alpha)
-    triples = [(left, right, out)] if out.ndim == 2 else zip(left, right, out, strict=True)
-    integer_products(triples, alpha, beta)
+    integer_products([(left, right, out)], alpha, beta)
     return out
 
 
