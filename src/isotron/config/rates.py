@@ -61,7 +61,7 @@ def with_schedule(config: Config) -> Config:
     warmup = either(schedule.warmup_steps, min(2000, steps // 20))
     if is_tuned_case(config):
         # The average reaches further back in a longer run.
-        values["optimizer.muon_momentum"] = round(min(0.95, max(0.85, 1 - 2.5 / math.sqrt(steps))), 2)
+        values["optimizer.muon_momentum"] = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
         if all(is_open(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
             values |= _tuned_decay(steps, warmup)
     plateau = either(schedule.plateau_steps, values["schedule.plateau_steps"])
