@@ -117,7 +117,7 @@ class OptimizerConfig(Section):
     muon_weight_decay: NonNegative = 0.1
     """Muon's weight decay."""
     muon_momentum: BelowOne | Auto = "auto"
-    """Muon's Nesterov momentum. auto is 0.95, and down to 0.85 in a short run from random weights."""
+    """Muon's Nesterov momentum. auto is 0.95, and down to 0.75 in a short run from random weights."""
     muon_iterations: Annotated[Literal[3, 4, 5], AsNumber] | Auto = "auto"
     """Of Newton-Schulz. 5 is torch's. auto is 3, or 4 above width 256, or 5 with `model.init_from`."""
     no_decay: Roles = (Role.GAIN, Role.BIAS, Role.INJECTION)
