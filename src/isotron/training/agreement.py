@@ -72,6 +72,8 @@ def with_stored_config(config: Config) -> Config:
 
 def _with_remote_config(config: Config, remote: Remote) -> Config:
     if not (newest := newest_config(remote)):
+        if config.data.timeline():  # It is a new run.
+            return config
         raise InputError(f"data.train is not set, and {remote.name} holds no run to resume.")
     step, text = newest
     return from_run_config(text, f"{remote.place(step)}/{RUN_CONFIG}", config)
