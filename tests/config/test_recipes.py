@@ -45,7 +45,7 @@ RECIPES = {
         5000,
         ["data.train=text.jsonl", "data.sequence_length=16", *settings("hidden_size=24")],
     ),
-    "shakespeare-fast": (None, 1024, 280, ["data.train=text.jsonl", "data.sequence_length=16"]),
+    "shakespeare-fast": (None, 2048, 160, ["data.train=text.jsonl", "data.sequence_length=16"]),
     "demo": (None, 2048, 600, ["data.train=text.jsonl", "data.sequence_length=16"]),
 }
 

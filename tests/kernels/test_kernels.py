@@ -77,11 +77,11 @@ def test_an_integer_product_is_near_the_exact_one_for_any_shape_and_layout(sides
     assert (error.abs() <= 1e-6 + 1e-4 * abs(alpha) * left.norm(dim=1)[:, None] * right.norm(dim=0)).all()
 
 
-@pytest.mark.parametrize("sides", [(2400, 1100, 20), (20, 1100, 2400), (2400, 20, 2400)])
+@pytest.mark.parametrize("sides", [(2400, 1100, 20), (20, 1100, 2400), (2401, 20, 2400)])
 def test_large_integer_products_beat_bf16_fivefold_and_do_not_depend_on_the_threads(sides):
     left, right, threads = torch.randn(sides[:2]), torch.randn(sides[1:]), torch.get_num_threads()
     try:
-        results = [torch.set_num_threads(count) or integer_product(left, right) for count in (1, 3)]
+        results = [torch.set_num_threads(count) or integer_product(left, right) for count in (1, 5)]
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(*results)

@@ -12,7 +12,7 @@ constexpr Index STRETCH = 512;
 constexpr Index TILE_ROWS = LANES == 16 ? 12 : 6, TILE_COLUMNS = 2 * LANES;  // In registers.
 constexpr Index TASK_ROWS = 96, TASK_COLUMNS = 256;                          // In a core's own cache.
 constexpr Index PASS_SIZE = 2304, PASS_STRETCHES = 2;                        // In the shared cache.
-constexpr Index PACKED_AT_ONCE = 192;
+constexpr Index PACKED_AT_ONCE = 192, TASKS_A_THREAD = 8;
 
 // A word holds two terms, which are LANES apart. To each of `sums` this adds the products of both.
 INLINE void multiply_pairs(Words& first, Words& second, Words left, Words right, Words next) {
@@ -138,9 +138,9 @@ __attribute__((noinline)) void tile(const float* left, const float* right, Index
     }
 }
 
-// The part of `out` that starts at this row and column of the panels.
-void task(Lefts lefts, Rights rights, const Matrix& out, Index top, Index start, float alpha, float beta) {
-    for (Index column = start; column < smaller(start + TASK_COLUMNS, out.columns); column += TILE_COLUMNS) {
+// TASK_ROWS rows of `out` from `top` on, in the columns from `start` to `end`. The panels' rows are out's.
+void task(Lefts lefts, Rights rights, const Matrix& out, Index top, Index start, Index end, float alpha, float beta) {
+    for (Index column = start; column < smaller(end, out.columns); column += TILE_COLUMNS) {
         for (Index row = top; row < smaller(top + TASK_ROWS, out.rows); row += TILE_ROWS) {
             const float *left = lefts.units(row), *right = rights.units(column);
             Index rows = smaller(TILE_ROWS, out.rows - row), columns = smaller(TILE_COLUMNS, out.columns - column);
@@ -173,9 +173,13 @@ Index even_size(Index total, Index most, Index multiple) {
 // Both operands have the terms of the sums as their columns. Each pass packs a part of both, and multiplies them.
 void multiply(const Matrix& left, const Matrix& right, const Matrix& out, float alpha, float beta, int threads) {
     const Index stretch = even_size(left.columns, STRETCH, 2 * LANES), pairs = stretch / 2;
-    const Index height = even_size(out.rows, PASS_SIZE, TASK_ROWS);
+    // With rows enough for all, a thread packs the ones that it multiplies, and they stay in its cache.
+    const bool own_rows = out.rows >= TASKS_A_THREAD * threads * TASK_ROWS;
+    const Index height = own_rows ? out.rows : even_size(out.rows, PASS_SIZE, TASK_ROWS);
     const Index width = even_size(out.columns, PASS_SIZE, TILE_COLUMNS);
-    const Index left_size = Lefts::size(height, pairs), size = left_size + Rights::size(width, pairs);
+    const Index across = pieces(2 * TASKS_A_THREAD * threads, pieces(height, TASK_ROWS));
+    const Index task_columns = smaller(TASK_COLUMNS, rounded_up(pieces(width, across), TILE_COLUMNS));
+    const Index left_size = own_rows ? 0 : Lefts::size(height, pairs), size = left_size + Rights::size(width, pairs);
     uint32_t* room = (uint32_t*)scratch.reserve(PASS_STRETCHES * size);
     auto lefts = [&](Index s) { return Lefts{room + s * size, pairs}; };
     auto rights = [&](Index s) { return Rights{room + s * size + left_size, pairs}; };
@@ -188,7 +192,7 @@ void multiply(const Matrix& left, const Matrix& right, const Matrix& out, float 
             const Matrix ours = part_of(out, top, height, start, width);
             const Index stretches = smaller(PASS_STRETCHES, pieces(left.columns - k, stretch));
             // What the pass before has packed may still serve.
-            const Index left_packs = start ? 0 : pieces(ours.rows, PACKED_AT_ONCE);
+            const Index left_packs = own_rows || start ? 0 : pieces(ours.rows, PACKED_AT_ONCE);
             const Index right_packs = top && width >= out.columns ? 0 : pieces(ours.columns, PACKED_AT_ONCE);
 #pragma omp for schedule(dynamic) collapse(2)
             for (Index s = 0; s < stretches; s++)
@@ -200,11 +204,23 @@ void multiply(const Matrix& left, const Matrix& right, const Matrix& out, float 
                     else
                         rights(s).pack(first, part_of(right, start + first, rows, k + s * stretch, stretch));
                 }
+            if (own_rows) {
+#pragma omp for schedule(dynamic)
+                for (Index row = 0; row < ours.rows; row += TASK_ROWS)
+                    for (Index s = 0; s < stretches; s++) {
+                        alignas(64) uint32_t own[TASK_ROWS * (STRETCH / 2 + 1)];
+                        const Lefts panels{own, pairs};
+                        panels.pack(0, part_of(left, row, TASK_ROWS, k + s * stretch, stretch));
+                        const Matrix band = part_of(ours, row, TASK_ROWS, 0, width);
+                        task(panels, rights(s), band, 0, 0, width, alpha, k || s ? 1 : beta);
+                    }
+                continue;
+            }
 #pragma omp for schedule(dynamic) collapse(2)
             for (Index row = 0; row < ours.rows; row += TASK_ROWS)
-                for (Index column = 0; column < ours.columns; column += TASK_COLUMNS)
+                for (Index column = 0; column < ours.columns; column += task_columns)
                     for (Index s = 0; s < stretches; s++)
-                        task(lefts(s), rights(s), ours, row, column, alpha, k || s ? 1 : beta);
+                        task(lefts(s), rights(s), ours, row, column, column + task_columns, alpha, k || s ? 1 : beta);
         }
     }
 }
