@@ -36,7 +36,10 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: $(TRL)
-	$(BIN)/python -m benchmarks.throughput small wide-vocab experts
+	$(BIN)/python -m benchmarks.throughput small between wide-vocab experts
+	$(BIN)/python -m benchmarks.throughput qwen3-0.6b --apart --turns 2
+	$(BIN)/python -m benchmarks.muon
+	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.generation
 	PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.tasks

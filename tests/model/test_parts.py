@@ -129,7 +129,7 @@ def test_no_tensor_grows_with_batch_times_vocabulary():
         with Largest() as largest:
             gradients(model, *torch.randint(5000, (2, rows, 64)), None)
         sizes.append(largest.size)
-    assert sizes == [512 * 5000] * 2
+    assert 512 * 5000 <= sizes[0] == sizes[1] < 513 * 5000
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "recurrent"])

@@ -4,7 +4,8 @@ They read and write raw memory, so whoever calls one checks the shapes first.
 """
 
 import ctypes
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ MATRIX_FIELDS = 6
 Matrix = ctypes.c_int64 * MATRIX_FIELDS
 """As in `vectors.h`."""
 _MISSING = Matrix()
+_SPARE = 256
 
 
 @contextmanager
@@ -37,6 +39,14 @@ def using(kernels: bool, integers: bool = False) -> Iterator[None]:
 
 def accepts(x: Tensor) -> bool:
     return in_use.kernels and x.is_cpu and x.dtype in _DTYPES and x.numel() > 0
+
+
+def activation(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Room with a little to spare, for what is kept while much else is allocated.
+
+    glibc cannot put an aligned block into a hole of just its size, so no tensor like it could take its place.
+    """
+    return torch.empty(math.prod(shape) + _SPARE, dtype=dtype, device="cpu").resize_(shape)
 
 
 def as_rows(x: Tensor, width: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from isotron.kernels.native import MATRIX_FIELDS, call, fields, in_use
+from isotron.kernels.native import MATRIX_FIELDS, activation, call, fields, in_use
 from isotron.kernels.operators import register
 
 _SHORTEST_SIDE = 48  # Below it, the conversion costs more than the integers save.
@@ -68,7 +68,9 @@ def _room(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    integer_products([(left, right, out := _room(left, right))])
+    is_forward = right.stride(1) != 1  # Only there is the weight transposed.
+    out = activation((left.shape[0], right.shape[1]), left.dtype) if is_forward else _room(left, right)
+    integer_products([(left, right, out)])
     return out
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from isotron.kernels import native
-from isotron.kernels.native import as_rows, call
+from isotron.kernels.native import activation, as_rows, call
 
 _ROWS_IN_A_SUM = 32
 
@@ -43,7 +43,7 @@ class _NormAndTurn(torch.autograd.Function):
         width: int,
         dtype: torch.dtype,
     ) -> Tensor:
-        rows, out = as_rows(x, width), x.new_empty(x.shape, dtype=dtype)
+        rows, out = as_rows(x, width), activation(x.shape, dtype)
         if gain is not None:
             assert gain.shape == x.shape[-1:] and gain.dtype == torch.float32
             gain = as_rows(gain, len(gain))
@@ -72,7 +72,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        width, out = gate.shape[-1], gate.new_empty(gate.shape)
+        width, out = gate.shape[-1], activation(gate.shape, gate.dtype)
         gate, up = as_rows(gate, width), as_rows(up, width)
         call("swiglu", gate, up, out.view(-1, width))
         ctx.save_for_backward(gate, up)

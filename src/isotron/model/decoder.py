@@ -13,7 +13,7 @@ from isotron.model.context import layer_contexts
 from isotron.model.experts import Router
 from isotron.model.layers import Norm, Table, Weighted, linear
 from isotron.model.ledger import Ledger
-from isotron.model.loss import IGNORED, ChunkGradient, chunk_gradient, scaled_loss, summed_loss
+from isotron.model.loss import IGNORED, ChunkGradient, chunk_gradient, held_room, scaled_loss, summed_loss
 from isotron.model.recurrence import Loop
 from isotron.model.split import Relay, Split
 from isotron.model.thin import Product
@@ -93,6 +93,7 @@ class Decoder(nn.Module):
         scale = scale.reshape(())
         ledger = ledger or Ledger(self.arch, targets.device)
         split = self.split
+        room = held_room(self.head, targets.numel(), self.compute_dtype) if self.relay.last else []
         x = self.embed(inputs, positions, split) if self.relay.first else inputs
         if not x.requires_grad:  # A frozen embedding. The first block must still be like the others.
             x = x.requires_grad_()
@@ -105,6 +106,7 @@ class Decoder(nn.Module):
             self._tuned_head(),
             targets.flatten(),
         )
+        del room
         loss, z_part = scaled_loss(*rows, scale, self.chunk_gradient, z_loss=self.arch.z_loss, split=split)
         ledger.add("loss", loss - z_part)
         ledger.add("z_loss", z_part)

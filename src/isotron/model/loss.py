@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from isotron.kernels import rows as kernels
+from isotron.kernels.native import activation
 from isotron.kernels.products import multiply
 from isotron.model.split import Split
 
@@ -32,6 +33,17 @@ def chunk_tokens(device: torch.device, vocab_size: int) -> int:
     if device.type == "cpu":
         return 512 if vocab_size <= 2**15 else 1024
     return max(1024, 2**28 // vocab_size // 1024 * 1024)
+
+
+def held_room(head: Tensor, tokens: int, dtype: torch.dtype) -> list[Tensor]:
+    """Untouched blocks for the logits and the head's gradient, to hold until just before the loss.
+
+    Otherwise the activations would cut up the holes that the last step's left in a CPU's heap.
+    """
+    if not head.is_cpu:
+        return []
+    logits = activation((min(tokens, chunk_tokens(head.device, len(head))), len(head)), dtype)
+    return [logits, activation(head.shape, head.dtype)] if head.requires_grad else [logits]
 
 
 def chunk_gradient(
