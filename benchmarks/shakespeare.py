@@ -18,11 +18,10 @@ import numpy as np
 
 TEXT = Path(__file__).parents[2] / "shared/data/text/tinyshakespeare.txt"
 FLAGS = (
-    "--dataset=shakespeare_char --device=cpu --compile=False --block_size=64 --batch_size=12 --n_layer=4 "
-    "--n_head=4 "
-    "--n_embd=128 --gradient_accumulation_steps=1 --max_iters=2000 --lr_decay_iters=2000 --warmup_iters=100 "
-    "--learning_rate=1e-3 --min_lr=1e-4 --beta2=0.99 --dropout=0.0 --eval_interval=250 --eval_iters=20 "
-    "--log_interval=1 --always_save_checkpoint=False"
+    "--dataset=shakespeare_char --device=cpu --compile=False --block_size=64 --batch_size=12 "
+    "--n_layer=4 --n_head=4 --n_embd=128 --gradient_accumulation_steps=1 --max_iters=2000 "
+    "--lr_decay_iters=2000 --warmup_iters=100 --learning_rate=1e-3 --min_lr=1e-4 --beta2=0.99 "
+    "--dropout=0.0 --eval_interval=250 --eval_iters=20 --log_interval=1 --always_save_checkpoint=False"
 )
 DATA = "data/shakespeare_char"
 TARGET = 1.898  # What nanoGPT's CPU recipe scores on the whole validation split.
@@ -42,7 +41,8 @@ def write_data_set(text: str, folder: Path) -> None:
 
 def timed(folder: Path, *arguments: str) -> tuple[float, str]:
     """The process's seconds, and its last line."""
-    env, started = os.environ | {"ISOTRON_CACHE": str(folder / "out/cache")}, time.perf_counter()
+    env = os.environ | {"ISOTRON_CACHE": str(folder / "out/cache")}
+    started = time.perf_counter()
     done = subprocess.run([sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return time.perf_counter() - started, done.stdout.splitlines()[-1]
@@ -72,8 +72,7 @@ def main() -> None:
             plain = json.loads(line)
             print(f"| a plain loop | {seconds:.1f} | {plain['val_loss']:.3f} | |", flush=True)
             if not arguments.no_flags:
-                # These flags score only a part of the split, so the plain loop's scoring is not
-                # counted either.
+                # These flags score only a part of the split, so the plain loop's scoring is left out.
                 report(
                     "nanoGPT's flags", *isotron(folder, *FLAGS.split()), seconds - plain["scoring_seconds"]
                 )

@@ -34,8 +34,7 @@ def tune_process(frugal: bool = False) -> None:
 
 @contextmanager
 def importing_torch() -> Iterator[None]:
-    """Python would search torch's objects for garbage many times, now and at the exit, for a
-    second in all."""
+    """Python would search torch's objects for garbage, now and at the exit, for a second in all."""
     if "torch" in sys.modules:
         yield
         return

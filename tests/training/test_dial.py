@@ -1,5 +1,4 @@
-"""Runs whose shape and length come from `model.size` and `train.minutes`. The clock is a made-up
-machine's."""
+"""Runs that `model.size` and `train.minutes` shape. The clock is a made-up machine's."""
 
 import json
 import shutil

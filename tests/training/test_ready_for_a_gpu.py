@@ -1,5 +1,4 @@
-"""What a GPU's speed depends on and a CPU can show: whole graphs, compiled once, and no waiting
-for values."""
+"""What a GPU's speed needs and a CPU can show: whole graphs, compiled once, and no waiting for values."""
 
 import subprocess
 import sys

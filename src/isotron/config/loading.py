@@ -137,8 +137,7 @@ def _replacing(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_template_text(config: Config) -> Config:
-    """A run must not depend on a file that may move, so a template file's text takes the place of
-    its path."""
+    """A template file's text takes the place of its path, since the file may move."""
     given = config.tokenizer.chat_template
     if given in ("auto", *TEMPLATES) or "{{" in given or "{%" in given:
         return config

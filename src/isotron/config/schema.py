@@ -43,8 +43,7 @@ class TokenizerConfig(Section):
     separator: Text | None = "auto"
     """The token after each document, or its id. auto is the tokenizer's end-of-text token; null is none."""
     chat_template: Text = "auto"
-    """`chatml`, `instruction`, `plain`, a Jinja file or Jinja text. auto is the tokenizer's own,
-    or chatml."""
+    """`chatml`, `instruction`, `plain`, a Jinja file or Jinja text. auto is the tokenizer's, or chatml."""
     add_tokens: Auto | Texts = "auto"
     """The template's special tokens, added where missing. auto is each `<|name|>` of a new template."""
     chat_date: Auto | date = "auto"
@@ -248,8 +247,7 @@ class EvalConfig(Section):
     train: bool = False
     """With each validation, score as many sequences of the training data, as `train_loss`."""
     answers: Whole | Literal["all"] = 0
-    """How many held-out prompts to answer and score by ROUGE: of the test if there is one, else of
-    validation."""
+    """How many held-out prompts to answer and score by ROUGE. They are the test's, or else validation's."""
     answer_tokens: Count = 128
     """The longest answer."""
     temperature: NonNegative = 0.0

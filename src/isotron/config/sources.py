@@ -141,8 +141,7 @@ class DataConfig(Section):
     loss_on: Literal["answers", "all"] = "answers"
     """In instructions and chats: the answers with their end-of-turn tokens, or every token."""
     packing: Literal["auto", "whole", "concatenate", "none"] = "auto"
-    """auto is whole: examples share rows, unseen by each other. concatenate joins them and cuts rows
-    anywhere."""
+    """auto is whole: examples share rows, unseen by each other. concatenate cuts rows anywhere."""
     long_examples: Literal["cut", "drop"] = "cut"
     """cut keeps the start of an example that is longer than a row, and drops it if that has no answer."""
 

@@ -1,5 +1,4 @@
-"""Muon: Nesterov momentum, orthogonalised. With five iterations it is `torch.optim.Muon`, batched
-by shape."""
+"""Muon: Nesterov momentum, orthogonalised. With five iterations it is `torch.optim.Muon`, in batches."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -20,8 +20,7 @@ Matrix = tuple[str, int | None]
 
 @dataclass
 class _Round:
-    """By the other rank. `ours` are pieces that we hold, and `owned` are boxes of matrices
-    that we work on."""
+    """By the other rank. `ours` are pieces that we hold, and `owned` boxes of matrices that we work on."""
 
     shapes: dict[Matrix, tuple[int, ...]] = field(default_factory=dict)
     ours_out: dict[int, list[Matrix]] = field(default_factory=lambda: defaultdict(list))
@@ -65,8 +64,7 @@ class SharedMuon:
             self._exchange(owned_back, ours_back)
 
     def _plan(self, names: tuple[str, ...]) -> list[_Round]:
-        """Every rank makes the same choices: each matrix goes to the least busy of those that
-        hold some of it."""
+        """Every rank chooses alike: each matrix goes to the least busy of those that hold some of it."""
         rounds, me = defaultdict[int, _Round](_Round), self.team.rank
         work, elements = dict.fromkeys(self.ranks, 0), dict.fromkeys(self.ranks, 0)
         for name in sorted(names, key=lambda name: -_cost(self.spreads[name].shape)):

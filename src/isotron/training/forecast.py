@@ -33,8 +33,7 @@ class _Cluster:
     mfu: float
 
     def step_seconds(self, estimator: Estimator, setup: Setup) -> float:
-        """The replicas' traffic is taken to overlap with half the arithmetic, and no other
-        traffic with any."""
+        """Only the replicas' traffic is taken to overlap with arithmetic, and with half of it."""
         layout, traffic = setup.layout, estimator.traffic(setup)
         compute = estimator.device_flops(setup) / (self.card.flops * self.mfu)
         # How many consecutive ranks each axis spans.
@@ -71,7 +70,8 @@ def forecast(
             )
         else:
             here = hardware.pick_device(config.system.device)
-            kind, precision = here.type, choose_arithmetic(config.system, here).precision
+            kind = here.type
+            precision = choose_arithmetic(config.system, here).precision
             layout = choose_layout(
                 config.system, count, count or torch.cuda.device_count() * (kind == "cuda")
             )
@@ -94,12 +94,13 @@ def forecast(
         ranked = _ranked(config, estimator, layout.size, cluster) if cluster else []
         if cluster:
             notice(
-                f"Times are not measured. They assume an MFU of {mfu:.0%} while computing, {per_node} GPUs a "
-                f"node, and {_NETWORK / 1e9:.0f} GB/s between nodes for each GPU."
+                f"Times are not measured. They assume an MFU of {mfu:.0%} while computing, "
+                f"{per_node} GPUs a node, and {_NETWORK / 1e9:.0f} GB/s between nodes for each GPU."
             )
         if cluster and not ranked:
             notice(f"No layout fits on {layout.size:,} x {cluster.name}.")
-    step_tokens, steps = estimator.batch_size * estimator.length, config.train.steps
+    step_tokens = estimator.batch_size * estimator.length
+    steps = config.train.steps
     return {
         "parameters": parameter_counts(estimator.model).total(),
         "active_parameters": active_parameters(estimator.model),
@@ -143,8 +144,8 @@ def _settled(config: Config, flops_a_second: float) -> Config:
     config = without_data(with_text, 60 * (config.train.minutes or 0) * flops_a_second)
     if config.model.hidden_size is None:
         raise InputError(
-            "The model's shape would follow the size of the data, which plan does not read. Give model.size, "
-            "model.preset, model.hidden_size, train.minutes, train.tokens or train.steps."
+            "The model's shape would follow the size of the data, which plan does not read. "
+            "Give model.size, model.preset, model.hidden_size, train.minutes, train.tokens or train.steps."
         )
     if config.train.steps is None:
         notice("The number of steps follows the size of the data, which plan does not read.")

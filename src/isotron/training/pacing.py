@@ -70,8 +70,8 @@ def paced(agreed: Agreed, team: Team, on_node: int, started: float) -> Agreed:
         notice(f"train.minutes: the nearest that the other keys allow takes about {needed / 60:.2g} minutes.")
     elif (total := time.time() - started + needed) > 66 * minutes:
         notice(
-            "train.minutes: starting has taken over half of the time, so the whole takes about "
-            f"{total / 60:.2g}."
+            "train.minutes: starting has taken over half of the time, "
+            f"so the whole takes about {total / 60:.2g}."
         )
     if not plan.corpus.config.train.steps:
         for sentence in past_the_end(plan.corpus.config, settled(config.train.steps)):

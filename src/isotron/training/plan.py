@@ -102,8 +102,7 @@ class Plan:
         return [{"cursor": asdict(self.cursor)}] * bool(self.cursor.step)
 
     def cursor_before(self, step: int, rollback: int | None = None) -> Cursor:
-        """The latest stored one, from which a stream has the least to read. It may be from before a
-        rollback."""
+        """The latest stored one, from which a stream has the least to read. It may predate a rollback."""
         made = sum("number" in detour for detour in self.detours)
         if rollback and rollback > made:
             raise InputError(f"--before-rollback: {self.config.run.dir} has had {made} rollbacks.")
@@ -136,8 +135,8 @@ def preview_run(config: Config) -> Plan:
         plan = plan_from(config, None)
     if plan.awaits_timing:
         notice(
-            "train.minutes: the run has not timed this machine yet, so its shape, batch and length are a "
-            "guess."
+            "train.minutes: the run has not timed this machine yet, "
+            "so its shape, batch and length are a guess."
         )
     return plan
 
@@ -199,8 +198,8 @@ def plan_from(
         _check_lora(config)
         if start.checkpoint and not source:
             notice(
-                f"The adapters will need {start.folder}, which its run may delete if it trains on. An export "
-                "is a base that stays."
+                f"The adapters will need {start.folder}, which its run may delete if it trains on. "
+                "An export is a base that stays."
             )
         fingerprints["model.init_from"] = start.fingerprint()
     plan = Plan(config, corpus, loader, checkpoint, fingerprints, start, parent)
@@ -250,18 +249,17 @@ def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Co
         changes["checkpoint.branch_from"] = "a branch needs a run.dir, and a checkpoint.remote, of its own"
     if "train.minutes" in changes:
         raise ChangedRunError(
-            f"train.minutes {changes['train.minutes']}, but the run in {config.run.dir} has settled on "
-            f"{checkpoint.config.train.steps:,} steps. Raise train.steps to train it further, or set "
-            "run.dir to "
-            "start a new run."
+            f"train.minutes {changes['train.minutes']}, "
+            f"but the run in {config.run.dir} has settled on {checkpoint.config.train.steps:,} steps. "
+            "Raise train.steps to train it further, or set run.dir to start a new run."
         )
     refuse_changes(config, changes)
     check_shape(config)
     rows = settled(checkpoint.config.model.max_position_embeddings)
     if not parts_of(config.model).rotary and settled(config.model.max_position_embeddings) > rows:
         raise InputError(
-            f"model.max_position_embeddings: the run has learned {rows:,} positions, and its table cannot "
-            "grow."
+            "model.max_position_embeddings: "
+            f"the run has learned {rows:,} positions, and its table cannot grow."
         )
     return config
 
@@ -287,8 +285,7 @@ def _accepted_changes(plan: Plan, source: Checkpoint) -> dict[str, str]:
     elif cursor.step >= settled(config.train.steps) and not config.eval.only:
         raise InputError(
             f"train.steps: the branch starts after step {cursor.step:,}, so it must end later than that. "
-            "Or count "
-            "from 0 again, with checkpoint.load_schedule=false."
+            "Or count from 0 again, with checkpoint.load_schedule=false."
         )
     for key, change in changes.items():
         notice(f"{key} changes, {'in this branch' if plan.parent else 'as allowed'}: {change}.")
@@ -296,8 +293,8 @@ def _accepted_changes(plan: Plan, source: Checkpoint) -> dict[str, str]:
         for supply in plan.loader.blend_at(cursor.step + 1).supplies:
             if supply.key not in cursor.sources:
                 notice(
-                    f"{supply.name} is new to the run, and starts from its beginning. What it shares "
-                    "with the earlier data is seen again, and may now be held out."
+                    f"{supply.name} is new to the run, and starts from its beginning. "
+                    "What it shares with the earlier data is seen again, and may now be held out."
                 )
     return changes
 

@@ -60,7 +60,9 @@ def train(config: Config | str | os.PathLike[str], started: float | None = None)
     from `started`.
     """
     config = config if isinstance(config, Config) else load_config(config)
-    world, started, config = find_world(), started or time.time(), with_stored_config(config)
+    world = find_world()
+    started = started or time.time()
+    config = with_stored_config(config)
     device, layout = device_and_layout(config, world)
     if layout.size > 1 and not world:
         request = {
@@ -101,8 +103,8 @@ def _train(
                 plan.checkpoint.config.updated({"run.dir": str(folder)}), given, plan.corpus.tokenizer
             )
         say(
-            f"{folder} is already finished, at step {manifest.step:,}. A larger train.steps trains it "
-            "further."
+            f"{folder} is already finished, at step {manifest.step:,}. "
+            "A larger train.steps trains it further."
         )
         stored = plan.checkpoint.config.model_copy(update={"checkpoint": config.checkpoint})
         with world.together():
@@ -205,7 +207,9 @@ def resume_command(folder: Path) -> str:
 
 
 def _announce(agreed: Agreed, config: Config, state: State, named_anew: bool, events: Events) -> None:
-    plan, folder, now = agreed.plan, Path(config.run.dir), machine(state.device, state.team.layout)
+    plan = agreed.plan
+    folder = Path(config.run.dir)
+    now = machine(state.device, state.team.layout)
     if state.team.leads:
         say_table(
             [
@@ -227,17 +231,16 @@ def _announce(agreed: Agreed, config: Config, state: State, named_anew: bool, ev
     if plan.parent:
         left = f", where it was {rate(plan.parent.config, max(1, plan.parent.manifest.step))}"
         say(
-            f"Branching from {plan.parent.folder}. The rate starts at "
-            f"{rate(config, state.step + 1)}{left}, and ends at {rate(config, last)}."
+            f"Branching from {plan.parent.folder}. "
+            f"The rate starts at {rate(config, state.step + 1)}{left}, and ends at {rate(config, last)}."
         )
     if not plan.checkpoint:
         return
     say(f"Resuming after step {state.step:,}.")
     if last != (stored := plan.checkpoint.config.train.steps):
         notice(
-            f"The run now ends at step {last:,}, not {stored:,}. The schedule keeps its bounds, so the "
-            "rate goes "
-            f"on at {rate(config, state.step + 1)} and ends at {rate(config, last)}."
+            f"The run now ends at step {last:,}, not {stored:,}. The schedule keeps its bounds, "
+            f"so the rate goes on at {rate(config, state.step + 1)} and ends at {rate(config, last)}."
         )
     if (before := plan.checkpoint.manifest.hardware) != now:
         notice(f"The run moves from {before} to {now}. That changes its results only by rounding.")

@@ -75,11 +75,9 @@ def data_rows(plan: Plan) -> list[Row]:
 
 
 def _chat(plan: Plan) -> str:
-    tokenizer, name, data = (
-        settled(plan.corpus.tokenizer),
-        plan.config.tokenizer.chat_template,
-        plan.config.data,
-    )
+    tokenizer = settled(plan.corpus.tokenizer)
+    name = plan.config.tokenizer.chat_template
+    data = plan.config.data
     named = [n for n in TEMPLATES if settled(tokenizer.chat_template).endswith(built_in_template(n))]
     template = (
         f"the template {named[0]}"
@@ -121,8 +119,8 @@ def overfitting(plan: Plan) -> list[str]:
     dial = "train.minutes" if config.train.minutes else "model.size"
     remedy = "Shorten the run" if repeats_too_often else f"Lower {dial}"
     sentence = (
-        f"{dial}: the model may overfit, since its {parameters / 1e6:,.2f}M parameters see only {tokens:,} "
-        f"tokens, {passes:,.1f} times. {remedy}, or add text."
+        f"{dial}: the model may overfit, since its {parameters / 1e6:,.2f}M parameters "
+        f"see only {tokens:,} tokens, {passes:,.1f} times. {remedy}, or add text."
     )
     if config.checkpoint.keep_best and plan.loader.validation:
         sentence += " Afterwards, --best picks the step with the lowest validation loss."
@@ -136,11 +134,9 @@ def training_rows(config: Config, team: "Team") -> list[Row]:
 
     model, layout = decoder_of(config), team.layout
     system, schedule, optimizer = config.system, config.schedule, config.optimizer
-    steps, batch, length = (
-        settled(config.train.steps),
-        settled(config.train.batch_size),
-        settled(config.data.sequence_length),
-    )
+    steps = settled(config.train.steps)
+    batch = settled(config.train.batch_size)
+    length = settled(config.data.sequence_length)
     micro = settled(system.micro_batch_size)
     passes = -(-layout.rows(batch) // micro)
     rule = "SGD" if optimizer.name == "sgd" else "AdamW"
@@ -154,7 +150,8 @@ def training_rows(config: Config, team: "Team") -> list[Row]:
         rates += f", routers at {optimizer.router_lr:g}"
     rates += ", times each matrix's multiplier under muP (experimental)" * model.arch.mup
     decay = f"{schedule.decay} decay over {schedule.decay_steps:,} to {schedule.min_lr_ratio:g} of the peak"
-    warmup, plateau = settled(schedule.warmup_steps), settled(schedule.plateau_steps)
+    warmup = settled(schedule.warmup_steps)
+    plateau = settled(schedule.plateau_steps)
     phases = [f"warm-up over {counted(warmup, 'step')} from {schedule.warmup_start:.2g}"] if warmup else []
     phases += [f"{counted(plateau, 'step')} at the peak"] if plateau else []
     phases += ["constant" if schedule.decay == "constant" else decay]
@@ -167,8 +164,8 @@ def training_rows(config: Config, team: "Team") -> list[Row]:
         ("export", _export(model.arch)),
         (
             "length",
-            f"{counted(steps, 'step')} of {batch:,} x {length:,} tokens, {steps * batch * length:,} in "
-            f"all{', documents masked' * config.data.mask_documents}",
+            f"{counted(steps, 'step')} of {batch:,} x {length:,} tokens, "
+            f"{steps * batch * length:,} in all{', documents masked' * config.data.mask_documents}",
         ),
         ("optimizer", f"{rates}; {f'clipped at {optimizer.clip:g}' if optimizer.clip else 'not clipped'}"),
         ("schedule", ", ".join(phases)),
@@ -194,7 +191,8 @@ def _saves(config: Config) -> str:
 
 
 def _layout(layout: Layout, config: Config) -> str:
-    system, text = config.system, f"{layout.size} processes, dp {layout.dp} x tp {layout.tp} x pp {layout.pp}"
+    system = config.system
+    text = f"{layout.size} processes, dp {layout.dp} x tp {layout.tp} x pp {layout.pp}"
     text += f"; ZeRO {layout.zero} among {layout.shard_size}" * bool(layout.zero)
     text += "; sequence parallel" * layout.sequence_parallel + f"; experts over {layout.ep}" * (layout.ep > 1)
     cuts = ", ".join(map(str, system.pipeline_cuts))
