@@ -1,4 +1,4 @@
-# A small model that learns to write Python from the standard library, in under two minutes on two cores.
+# A small model that learns to write Python from the standard library, in about a minute on two cores.
 model: {hidden_size: 96, num_hidden_layers: 3, tie_word_embeddings: false}
 tokenizer: {vocab_size: 2048}
 data: {train: python-stdlib, val_fraction: 0.01}
