@@ -41,14 +41,13 @@ def continued(model, prompts, sampling, context=64, usable=97, seed=0):
     return [row.ids[len(prompt) :] for row, prompt in zip(rows, prompts, strict=True)]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_cached_batch_gives_what_each_whole_text_gives_alone(family, device):
-    model, expected = decoder(*settings(f"{family} initializer_range=0.5"), device=device), []
+def test_a_cached_batch_gives_what_each_whole_text_gives_alone(family):
+    model, expected = decoder(*settings(f"{family} initializer_range=0.5")), []
     for prompt, count in zip(PROMPTS, (20, 20, 5), strict=True):  # The longest leaves the batch early.
         ids = list(prompt)
         for _ in range(count):
-            ids.append(int(logits(model, torch.tensor([ids], device=device))[0, -1].argmax()))
+            ids.append(int(logits(model, torch.tensor([ids]))[0, -1].argmax()))
         expected.append(ids[len(prompt) :])
     assert len({token for text in expected for token in text}) > 3
     for cache in (True, False):

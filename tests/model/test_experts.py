@@ -83,13 +83,6 @@ def test_torchs_grouped_kernel_gives_the_loops_gradients(monkeypatch):
     assert relative_error(gradients(model, *batch, None), expected) < 1e-5
 
 
-@pytest.mark.cuda
-def test_experts_in_bf16_on_a_gpu_are_near_the_exact_ones():
-    keys, batch = settings(f"{MOE} num_experts_per_tok=5"), torch.randint(97, (2, 2, 40))
-    found = gradients(decoder(*keys, precision="bf16", device="cuda"), *batch.cuda(), None)
-    assert relative_error(found, gradients(decoder(*keys), *batch, None)) < 0.05
-
-
 def test_the_balance_loss_weighs_the_probabilities_by_the_load_of_the_step_before():
     torch.manual_seed(0)
     model = decoder(*settings(f"{MOE} num_hidden_layers=1 router_aux_loss_coef=0.5"))

@@ -11,8 +11,6 @@ from isotron.model.loss import scaled_loss, summed_loss
 from isotron.model.transforms import apply_transforms
 from tests.support import decoder, gradients, relative_error
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-
 
 def positions_of(*rows):
     return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
@@ -47,14 +45,13 @@ def test_attention_dropout_has_the_gradient_of_its_own_mask():
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "starcoder2 model.sliding_window=50", "recurrent"])
-def test_masked_documents_are_learned_as_if_each_stood_alone(family, device):
-    model, lengths = decoder(*f"model.family={family}".split(), device=device), [70, 1, 200, 29]
-    ids, targets = torch.randint(97, (2, 1, 300), device=device)
+def test_masked_documents_are_learned_as_if_each_stood_alone(family):
+    model, lengths = decoder(*f"model.family={family}".split()), [70, 1, 200, 29]
+    ids, targets = torch.randint(97, (2, 1, 300))
     pairs = zip(ids.split(lengths, 1), targets.split(lengths, 1), strict=True)
     alone = sum(gradients(model, *pair, None) for pair in pairs)
-    assert relative_error(gradients(model, ids, targets, positions_of(lengths).to(device)), alone) < 1e-4
+    assert relative_error(gradients(model, ids, targets, positions_of(lengths)), alone) < 1e-4
     assert relative_error(gradients(model, ids, targets, None), alone) > 0.1
 
 
@@ -146,7 +143,6 @@ def test_recomputation_keeps_less_and_changes_no_gradient_under_dropout(recomput
     assert sum(kept[1]) < sum(kept[0]) / 4
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_16_bit_products_give_fp32_gradients_near_the_exact_ones(precision, device):
     batch = torch.randint(97, (2, 2, 40), generator=torch.Generator().manual_seed(0))

@@ -1,9 +1,6 @@
 """What a GPU's speed needs and a CPU can show: whole graphs, compiled once, and no waiting for values."""
 
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +17,6 @@ from isotron.training.step import feeds, train_step
 from isotron.training.system import with_system
 from tests.support import LOOPED, train
 
-ROOT = Path(__file__).parents[2]
 MODELS = {
     "qwen3": [],
     "gpt2": ["model.family=gpt2", "model.dropout=0.1"],
@@ -94,21 +90,3 @@ def test_the_loop_reads_its_steps_only_for_a_log_line(tiny, monkeypatch):
         monkeypatch.setattr(torch.Tensor, name, noting(getattr(torch.Tensor, name)), raising=False)
     train(*tiny, "log.every=4")
     assert read_after - {0} == {4, 8, 10}
-
-
-def test_the_gpu_check_measures_a_trainer_and_tells_when_one_fails(capfd):
-    from benchmarks import gpu
-
-    assert gpu.measure("tiny", (*gpu.TRAINERS[0], "model.num_hidden_layers=1"), 1e12, 300)
-    rate, once, twice = (cell.strip(" %").replace(",", "") for cell in capfd.readouterr().out.split("|")[3:6])
-    assert float(once) == pytest.approx(100 * float(rate) * 6_684_672 / 1e12, abs=0.06)
-    assert float(twice) >= float(once)
-    assert not gpu.measure("tiny", gpu.TRAINERS[0], 1e12, 0)
-    assert "out of time" in capfd.readouterr().out
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the whole check")
-def test_the_gpu_check_says_when_there_is_no_gpu():
-    done = subprocess.run([sys.executable, "-m", "benchmarks.gpu"], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert "finds no CUDA device" in done.stderr

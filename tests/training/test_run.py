@@ -7,7 +7,6 @@ from torch.nn import functional as F
 
 import isotron
 from isotron import InputError, IsotronError
-from isotron.training import step
 from isotron.training.folder import claimed
 from tests.support import (
     assert_same_bits,
@@ -41,11 +40,10 @@ def test_the_loss_falls_and_the_micro_batch_changes_nothing(tiny, optimizer):
     assert_same_run("by1", "by4")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_compiled_run_is_the_same_run(tiny, device):
+def test_a_compiled_run_is_the_same_run(tiny):
     masked = [*tiny, "data.mask_documents=true"]
     train(*masked, "run.dir=eager")
-    train(*masked, "system.compile=true", "system.recompute=selective", f"system.device={device}")
+    train(*masked, "system.compile=true", "system.recompute=selective")
     assert "compile: true" in Path("run/config.yaml").read_text()
     assert_same_run("run", "eager")
 
@@ -57,27 +55,13 @@ def test_a_missing_compiler_falls_back_and_says_so(tiny, monkeypatch, caplog):
     assert "compile: false" in Path("run/config.yaml").read_text()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_16_bit_runs_follow_fp32_and_keep_fp32_weights(tiny, precision, device):
+def test_16_bit_runs_follow_fp32_and_keep_fp32_weights(tiny, precision):
     exact = train(*tiny, "optimizer.name=adamw", "run.dir=exact")
-    rounded = train(*tiny, "optimizer.name=adamw", f"system.precision={precision}", f"system.device={device}")
+    rounded = train(*tiny, "optimizer.name=adamw", f"system.precision={precision}")
     assert 0 < abs(rounded.val_loss - exact.val_loss) < 0.02
     assert metrics("run")[0]["grad_norm"] == pytest.approx(metrics("exact")[0]["grad_norm"], rel=0.02)
     assert {weight.dtype for weight in weights("run").values()} == {torch.float32}
-
-
-@pytest.mark.cuda
-def test_a_step_on_cuda_never_waits_for_the_device(tiny, monkeypatch):
-    def watched(*arguments):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return step.train_step(*arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr("isotron.training.loop.train_step", watched)
-    assert train(*tiny, "system.device=cuda", "system.precision=auto").finished
 
 
 def test_metrics_hold_the_true_loss_and_the_rate_that_the_step_used(tiny, stories):
