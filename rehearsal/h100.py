@@ -88,7 +88,7 @@ def _pose_as_cuda(devices: int, properties: Properties) -> None:
         current_device=lambda: core._accelerator_getDeviceIndex(),
         set_device=set_device,
         _exchange_device=exchange_device,
-        _maybe_exchange_device=exchange_device,
+        _maybe_exchange_device=lambda index: exchange_device(index),  # Dynamo needs two distinct functions.
         synchronize=lambda device=None: core._accelerator_synchronizeDevice(_index(device)),
         Stream=Stream,
         Event=Event,
