@@ -3,20 +3,25 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDER := .venv/transformers-4
 TRL := .venv/trl
+TRITON := .venv/triton
+TRITON_TESTS := tests/rehearsal/test_triton.py
+GPU_WHEELS := .gpu-wheels
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+GPU_PYTHON_VERSION ?= 3.12
 OLDEST ?= .venv/oldest-torch
 OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml)
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench
 
 demo: .venv/.base
 	$(BIN)/isotron train demo
 
 test: lint $(OLDER) $(TRL)
-	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10 --ignore $(TRITON_TESTS)
 
 .PHONY: test-oldest
 test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL)
-	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
+	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --ignore $(TRITON_TESTS)
 
 .PHONY: test-install
 test-install:
@@ -48,10 +53,28 @@ bench: $(TRL)
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.data
+	$(BIN)/python -m benchmarks.counts
 
-# It installs nothing, so that it needs no network: run `make lint` first, or name a PYTHON that has the dev extra.
+# These two need no GPU. `make test` runs the rehearsal's tests among the others.
+.PHONY: gpu-rehearsal gpu-triton
+gpu-rehearsal: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/rehearsal --ignore $(TRITON_TESTS)
+
+gpu-triton: $(TRITON)
+	TRITON=$(CURDIR)/$(TRITON) $(BIN)/pytest $(TRITON_TESTS)
+
+# What a stock GPU image lacks. Its typing-extensions may be older than pydantic needs.
+.PHONY: gpu-wheels gpu-check
+gpu-wheels:
+	rm -rf $(GPU_WHEELS)
+	$(GPU_PYTHON) -m pip download --quiet --constraint constraints.txt --no-deps --dest $(GPU_WHEELS) \
+		--only-binary :all: --implementation cp --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
+		pydantic pydantic-core annotated-types typing-inspection typing-extensions
+
+# It installs nothing, so that it needs no network. STAGE names some stages, and ARGS=--help lists the rest.
 gpu-check:
-	PYTHONPATH=$(CURDIR)/src $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
+	$(GPU_PYTHON) -m benchmarks.gpu $(STAGE) $(ARGS)
 
 # Exports are tested in transformers 4 too. It lies apart, with the two packages that it needs older.
 $(OLDER): | .venv/.dev
@@ -60,6 +83,10 @@ $(OLDER): | .venv/.dev
 # A benchmark's peer. The tests read its copies of models' chat templates.
 $(TRL): | .venv/.dev
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==1.20.0
+
+# It lies apart, since torch behaves differently once it can import Triton.
+$(TRITON): | .venv/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.7.1
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -27,6 +27,12 @@ class Shape(NamedTuple):
         sizes = [f"train.batch_size={self.batch}", f"data.sequence_length={self.length}"]
         return [*(f"model.{key}={value}" for key, value in self.model_keys().items()), *sizes]
 
+    def shrunk(self) -> "Shape":
+        """Return the same kind of model and batch at a size whose step takes a CPU milliseconds."""
+        grouped = self.num_key_value_heads < self.num_attention_heads
+        experts = (4, 2, 32) if self.num_experts else (0, 0, 0)
+        return Shape(64, 2, 2, 1 if grouped else 2, 32, 256, 257, 4, 32, *experts, self.family)
+
 
 SHAPES = {
     "small": Shape(256, 4, 4, 2, 64, 768, 8192, 8, 256),
@@ -38,6 +44,7 @@ SHAPES = {
     "between": Shape(384, 6, 6, 2, 64, 1024, 32_000, 4, 512),
     "gpu-gpt2-124m": Shape(768, 12, 12, 12, 64, 3072, 50_257, 32, 1024, family="gpt2"),
     "gpu-qwen3-0.6b": Shape(1024, 28, 16, 8, 128, 3072, 151_936, 8, 2048),
+    "gpu-experts": Shape(1024, 12, 16, 8, 128, 3072, 50_304, 8, 2048, 32, 4, 512),
 }
 
 

@@ -76,6 +76,17 @@ def transformers_model(shape: Shape, options: list[str]) -> tuple[torch.nn.Modul
     return model, lambda ids: model(input_ids=ids[:, :-1], labels=ids[:, :-1]).loss
 
 
+def compile_blocks(model: torch.nn.Module) -> None:
+    """Compile a transformers model's blocks, final norm and loss, and leave its choice of mask eager."""
+    for name, part in model.base_model.named_children():
+        if name in ("layers", "h"):
+            for block in part:
+                block.compile()
+        elif name in ("norm", "ln_f"):
+            part.compile()
+    model.loss_function = torch.compile(model.loss_function)
+
+
 def litgpt_model(shape: Shape, options: list[str]) -> tuple[torch.nn.Module, Callable]:
     import litgpt
     from litgpt.utils import chunked_cross_entropy
@@ -99,7 +110,10 @@ def litgpt_model(shape: Shape, options: list[str]) -> tuple[torch.nn.Module, Cal
 
 
 def peer_step(shape: Shape, library: str, options: list[str]) -> Callable[[], object]:
-    """A plain loop. The options are `bf16` or `autocast`, `compiled`, `loop` and `heap`."""
+    """Return one step of a plain loop, which returns its last micro-batch's loss.
+
+    The options are `bf16` or `autocast`, `compiled` or `blocks`, `loop`, `heap` and `micro_batch=N`.
+    """
     if "heap" in options:
         tune_process()
     torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
@@ -107,15 +121,21 @@ def peer_step(shape: Shape, library: str, options: list[str]) -> Callable[[], ob
     model.to(DEVICE, torch.bfloat16 if "bf16" in options else torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     loss_of = torch.compile(loss_of) if "compiled" in options else loss_of
+    if "blocks" in options:
+        compile_blocks(model)
+    sizes = (int(option.partition("=")[2]) for option in options if option.startswith("micro_batch="))
+    micro_batch = next(sizes, shape.batch)
 
-    def step() -> None:
+    def step() -> torch.Tensor:
         ids = torch.randint(shape.vocab_size, (shape.batch, shape.length + 1), device=DEVICE)
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled="autocast" in options):
-            loss = loss_of(ids)
-        loss.backward()
+        for rows in ids.split(micro_batch):
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled="autocast" in options):
+                loss = loss_of(rows)
+            (loss * (len(rows) / len(ids))).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        return loss.detach()
 
     return step
 

@@ -1,0 +1,1 @@
+"""`make gpu-check`, which tests and times isotron on a GPU from a bare checkout with no network."""
