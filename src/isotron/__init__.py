@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from isotron.training.evaluation import evaluate
     from isotron.training.run import Result, train
 
+__version__ = "0.1.0"
 __all__ = [
     "Completion",
     "Config",

@@ -1,27 +1,114 @@
-"""Facts about the device at hand: what it is, what it computes fast, and how much memory is in use."""
+"""The one door to the hardware: what a device is, what it can do, and how much memory it has.
+
+No other module tests a device's name. They may ask whether a tensor is in host memory (`is_cpu`), where
+reading a value costs nothing.
+"""
 
 import os
 import platform
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from isotron.errors import InputError
+from isotron.errors import InputError, notice
+
+Precision = Literal["fp32", "bf16", "fp16"]
+HOST = torch.device("cpu")
+_GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What holds for every device of one kind, and is known without having one."""
+
+    install: str = ""
+    """What a machine needs before torch finds such a device."""
+    is_host: bool = False
+    is_discrete: bool = True
+    """Whether it has memory of its own, and each process of a run takes one such device."""
+    compiler: str | None = "inductor"
+    """The back end of torch.compile."""
+    collectives: str | None = None
+    """The process group's back end, where torch may not know it."""
+    has_triton: bool = False
+    """Whether Inductor writes Triton kernels for it, which FlexAttention needs."""
+    pins_memory: bool = False
+    static_shapes: bool = False
+    """Whether each new shape of an operation costs a compilation."""
+    row_multiple: int = 64
+    """Matmuls are several times slower on a side that is not a multiple of this."""
+    runtime_bytes: float = 1.5 * _GIB
+    """The memory of the device's context and the collectives' buffers, or of Python and torch."""
+    micro_batch_tokens: int = 65_536
+    """A larger micro-batch gains nothing: it leaves a CPU's cache, and a GPU is full by then."""
+    scoring_tokens: int = 32_768
+    """The size of the KV cache for one batch of an evaluation task."""
+
+
+BACKENDS = {
+    "cpu": Backend(
+        is_host=True,
+        is_discrete=False,
+        row_multiple=1,
+        runtime_bytes=0.33 * _GIB,
+        micro_batch_tokens=2048,
+        scoring_tokens=4096,
+    ),
+    "cuda": Backend(
+        "Install the GPU's driver, and a build of torch for CUDA (NVIDIA) or ROCm (AMD).",
+        has_triton=True,
+        pins_memory=True,
+    ),
+    "mps": Backend(
+        "Install torch for macOS on a Mac with Apple silicon.",
+        is_discrete=False,
+        compiler=None,
+        row_multiple=1,
+        runtime_bytes=0.33 * _GIB,
+        micro_batch_tokens=16_384,
+        scoring_tokens=8192,
+    ),
+    "xpu": Backend(
+        "Install Intel's GPU driver, and the XPU build of torch.", has_triton=True, pins_memory=True
+    ),
+    "neuron": Backend(
+        "Install TorchNeuron (torch-neuronx, the native back end) on a Trainium instance.",
+        compiler="neuron",
+        collectives="neuron",
+        static_shapes=True,
+    ),
+    "tpu": Backend(
+        "Install TorchTPU (torch_tpu) on a TPU machine.",
+        compiler="tpu",
+        collectives="tpu_dist",
+        static_shapes=True,
+    ),
+}
+_UNKNOWN = Backend()
 
 
 class Card(NamedTuple):
+    """A GPU that `plan` can be asked about, and whose peak rate gives the MFU."""
+
     flops: float
-    """Dense, in 16 bits."""
+    """The peak rate of dense 16-bit matmuls."""
     memory_gib: float
     link: float
     """Bytes a second that it can send to a card of the same node."""
+    has_fp8: bool = True
+    precision: Precision = "bf16"
+    device_type: str = "cuda"
 
 
-# From NVIDIA's data sheets. The first name that matches counts.
+# From the makers' data sheets. The first name that matches counts.
 CARDS = {
     "H100 PCIe": Card(756e12, 79, 64e9),
     "H100 NVL": Card(835e12, 93, 64e9),
@@ -29,44 +116,186 @@ CARDS = {
     "H200 NVL": Card(835e12, 139, 64e9),
     "H200": Card(989e12, 139, 450e9),
     "B200": Card(2250e12, 178, 900e9),
-    "A100 40GB": Card(312e12, 39, 300e9),
-    "A100": Card(312e12, 79, 300e9),
+    "A100 40GB": Card(312e12, 39, 300e9, has_fp8=False),
+    "A100": Card(312e12, 79, 300e9, has_fp8=False),
     "L40S": Card(362e12, 44, 32e9),
-    "V100": Card(125e12, 31, 150e9),
+    "V100": Card(125e12, 31, 150e9, has_fp8=False, precision="fp16"),
+    "MI300X": Card(1307e12, 191, 448e9),
 }
+FP8_NEEDS = "an NVIDIA GPU of compute capability 8.9 or more (L40S, H100), or an AMD MI300 or later"
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The optional operations of the device at hand. Plain torch stands in for each but FP8."""
+
+    fused_adamw: bool
+    """A fused AdamW kernel that also unscales the gradients and skips a bad step."""
+    fp32_matmul_output: bool = False
+    """A matmul of 16-bit operands that adds to an fp32 result."""
+    grouped_matmul: bool = False
+    """`grouped_mm` in bf16, as one kernel that does not wait for the host."""
+    zeroes_empty_groups: bool = False
+    """Whether that kernel is known to give a group without rows a gradient of zero."""
+    fp8_dtypes: tuple[torch.dtype, torch.dtype] | None = None
+    """The device's e4m3 and e5m2 formats, if it has FP8 matmuls."""
+
+
+# A plain dictionary, which torch.compile can read. A process uses one device of a kind.
+_capabilities = {"cpu": Capabilities(fused_adamw=True), "meta": Capabilities(fused_adamw=True)}
+
+
+def backend(device: torch.device | str) -> Backend:
+    return BACKENDS.get(device if isinstance(device, str) else device.type, _UNKNOWN)
 
 
 def pick_device(name: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if name == "auto":
-        name = next(kind for kind, found in present.items() if found)
-    if name not in present:
+    """Return the device that `system.device` names, or refuse it and say what to install."""
+    if name != "auto" and name not in BACKENDS:
         raise InputError(
-            f"The device {name} is not auto, cpu, cuda or mps. CUDA_VISIBLE_DEVICES chooses among GPUs."
+            f"The device {name} is not one of auto, {', '.join(BACKENDS)}. "
+            "An AMD GPU is cuda too, and CUDA_VISIBLE_DEVICES chooses among GPUs."
         )
-    if not present[name]:
-        raise InputError(f"system.device: torch finds no {name} device here. Use system.device=auto.")
-    return torch.device(name)
+    if name == "cpu":
+        return HOST
+    built = torch.accelerator.current_accelerator()
+    found = built.type if built is not None and torch.accelerator.is_available() else "cpu"
+    if name == "auto" and found not in BACKENDS:
+        notice(f"isotron does not know torch's {found} device, so it computes on the CPU.")
+        return HOST
+    if name not in ("auto", found):
+        advice = BACKENDS[name].install
+        if built is not None and built.type == name:
+            advice = "This torch is built for it, so install its driver, or make the device visible."
+        raise InputError(
+            f"system.device: torch finds no {name} device here. {advice} "
+            f"system.device=auto would use the {found} device."
+        )
+    return torch.device(found)
+
+
+def device_count(device: torch.device) -> int:
+    """Return how many discrete devices of this kind the process sees."""
+    return torch.accelerator.device_count() if backend(device).is_discrete else 0
+
+
+def bind(device: torch.device, index: int) -> torch.device:
+    """Make one of this machine's devices the process's own, and return it."""
+    torch.accelerator.set_device_index(index)
+    return torch.device(device.type, index)
+
+
+def synchronize(device: torch.device) -> None:
+    if not backend(device).is_host:
+        torch.accelerator.synchronize()
+
+
+def collectives(device: torch.device) -> str:
+    """Return the name of the process group's back end for this device."""
+    known = torch.distributed.Backend.default_device_backend_map
+    return known.get(device.type) or backend(device).collectives or "gloo"
+
+
+def connects_eagerly(device: torch.device) -> bool:
+    """Whether a process group should be bound to the device, so that its subgroups are split off cheaply."""
+    return collectives(device) == "nccl"
 
 
 def describe(device: torch.device) -> str:
-    """A name that differs between machines whose arithmetic or tuning may differ."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+    """Return a name that differs between machines whose arithmetic or tuning may differ."""
+    if device.type == "cpu":
+        return f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores"
     if device.type == "mps":
         return f"Apple {platform.machine()} GPU"
-    return f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores"
+    name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return name(device) if name else f"{device.type} device"
 
 
-def fastest_precision(device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
-    """16-bit products are emulated, and far slower than fp32, where the hardware lacks them."""
+def fastest_precision(device: torch.device) -> Precision:
+    """16-bit matmuls are emulated, and far slower than fp32, where the hardware lacks them."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        if major >= 7:
-            return "bf16" if major >= 8 else "fp16"
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
-        return "bf16"
-    return "fp32"
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if device.type == "cpu":
+        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "fp32" if device.type == "mps" else "bf16"
+
+
+def capabilities(device: torch.device) -> Capabilities:
+    """The first call for a device may try operations on it, so it must come before any compiled code."""
+    if device.type not in _capabilities:
+        _capabilities[device.type] = _find_capabilities(device)
+    return _capabilities[device.type]
+
+
+def _find_capabilities(device: torch.device) -> Capabilities:
+    if device.type != "cuda":
+        return Capabilities(_works(_try_fused_adamw, device), _works(_try_fp32_output, device))
+    generation = torch.cuda.get_device_capability(device)
+    standard_fp8 = torch.float8_e4m3fn, torch.float8_e5m2
+    if torch.version.hip:  # gfx942 is the MI300, which has FP8 formats of its own, and gfx950 the MI350.
+        formats = {(9, 4): (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz), (9, 5): standard_fp8}
+        return Capabilities(True, _works(_try_fp32_output, device), fp8_dtypes=formats.get(generation))
+    return Capabilities(
+        fused_adamw=True,
+        fp32_matmul_output=generation >= (8, 0),
+        grouped_matmul=generation[0] in (9, 10),
+        zeroes_empty_groups=generation[0] == 9,  # pytorch#172439 reports stale values on a B200.
+        fp8_dtypes=standard_fp8 if generation >= (8, 9) else None,
+    )
+
+
+def _works(trial: Callable[[torch.device], bool], device: torch.device) -> bool:
+    try:
+        return trial(device)
+    except RuntimeError:  # NotImplementedError is one.
+        return False
+
+
+def _try_fused_adamw(device: torch.device) -> bool:
+    """Some kernels take the arguments for unscaling and skipping, and ignore them."""
+    weight, grad, mean, square = (torch.ones(4, device=device) for _ in range(4))
+    one = torch.ones((), device=device)
+    settings: dict[str, Any] = {"lr": 1.0, "beta1": 0.5, "beta2": 0.5, "weight_decay": 1.0, "eps": 1e-8}
+    tensors = [weight], [grad], [mean], [square], list[torch.Tensor](), [one.clone()]
+    torch._fused_adamw_(*tensors, **settings, amsgrad=False, maximize=False, grad_scale=one, found_inf=one)
+    return bool((weight == 1).all())
+
+
+def _try_fp32_output(device: torch.device) -> bool:
+    total, operand = torch.ones(16, 16, device=device), torch.ones(16, 16, device=device).bfloat16()
+    torch.addmm(total, operand, operand, out_dtype=torch.float32, out=total)
+    return bool((total == 17).all())
+
+
+def attention_groups_heads(device: torch.device, dtype: torch.dtype, masked: bool) -> bool:
+    """Whether torch's attention takes fewer KV heads than query heads without holding every score."""
+    return device.type != "cuda" or (dtype == torch.bfloat16 and not masked)
+
+
+def changing_attention_shapes(device: torch.device) -> AbstractContextManager[None]:
+    """Keep attention off cuDNN, which takes about 0.4 s to plan for each new shape (pytorch#196678)."""
+    if device.type != "cuda":
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+@contextmanager
+def device_settings(device_type: str, allow_tf32: bool, deterministic: bool) -> Iterator[None]:
+    """Set the device's own switches, and put them and the random state back afterwards."""
+    matmul, is_cuda = torch.backends.cuda.matmul, device_type == "cuda"
+    if is_cuda and deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before, matmul.allow_tf32 = matmul.allow_tf32, is_cuda and allow_tf32
+    forks = backend(device_type).is_discrete and hasattr(
+        torch.get_device_module(device_type), "get_rng_state"
+    )
+    try:
+        indices = [torch.accelerator.current_device_index()] if forks else []
+        with torch.random.fork_rng(indices, device_type=device_type if forks else "cuda"):
+            yield
+    finally:
+        matmul.allow_tf32 = before
 
 
 def default_threads() -> int:
@@ -94,24 +323,33 @@ def _within_quota(threads: int) -> int:
 
 
 def missing_compiler(device: torch.device) -> str | None:
-    """Why torch.compile cannot work here, if it cannot."""
-    if device.type == "mps":
-        return "torch.compile is not used on MPS"
+    """Return why torch.compile cannot work here, if it cannot."""
+    kind = backend(device)
+    if kind.compiler is None:
+        return f"torch.compile is not used on {device.type}"
+    if kind.compiler != "inductor":
+        is_registered = kind.compiler in torch.compiler.list_backends(exclude_tags=())
+        return None if is_registered else f"torch.compile has no {kind.compiler} back end here"
+    if kind.has_triton and not find_spec("triton"):
+        return "Triton is not installed"
     usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    compiler = os.environ.get("CXX", usual) if device.type == "cpu" else os.environ.get("CC", "gcc")
+    compiler = os.environ.get("CXX", usual) if kind.is_host else os.environ.get("CC", "gcc")
     return None if shutil.which(compiler) else f"the compiler {compiler} is not installed"
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:
-    if device.type != "cuda" or precision == "fp32":
+    """Return the 16-bit peak rate of a known card. The MFU of an FP8 run is taken against it too."""
+    if not backend(device).is_discrete or precision == "fp32":
         return None
     name = describe(device)
     return next((card.flops for known, card in CARDS.items() if known in name), None)
 
 
 def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+    if backend(device).is_discrete:
+        with suppress(RuntimeError):
+            return torch.accelerator.get_memory_info(device)[1]
+        return 16 * _GIB  # The back end does not tell, so assume a small device.
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     if sys.platform == "win32":
@@ -121,8 +359,7 @@ def total_memory(device: torch.device) -> int:
 
 def free_host_memory() -> float:
     """Bytes that are left when this process is at its peak so far, within a container's or a job's limit."""
-    host = torch.device("cpu")
-    free = total_memory(host) - (peak_memory_gib(host) or 0) * 2**30
+    free = total_memory(HOST) - (peak_memory_gib(HOST) or 0) * _GIB
     with suppress(OSError, ValueError, StopIteration):
         lines = Path("/proc/meminfo").read_text().splitlines()
         free = min(
@@ -137,14 +374,18 @@ def free_host_memory() -> float:
 
 
 def peak_memories_gib(device: torch.device) -> tuple[float, float]:
-    """In tensors, and reserved. Only CUDA tells them apart."""
+    """Return the peaks in tensors and reserved. Only a discrete device's allocator tells them apart."""
     reserved = peak_memory_gib(device) or 0.0
-    return torch.cuda.max_memory_allocated(device) / 2**30 if device.type == "cuda" else reserved, reserved
+    if reserved and backend(device).is_discrete:
+        return torch.accelerator.max_memory_allocated(device) / _GIB, reserved
+    return reserved, reserved
 
 
 def peak_memory_gib(device: torch.device) -> float | None:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device) / 2**30
+    if backend(device).is_discrete:
+        with suppress(RuntimeError):  # Not every back end keeps these statistics.
+            return torch.accelerator.max_memory_reserved(device) / _GIB
+        return None
     if device.type == "mps":
         return torch.mps.driver_allocated_memory() / 2**30
     if sys.platform == "win32":

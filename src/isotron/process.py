@@ -15,6 +15,7 @@ STOP_SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 )
 STOPPED_EARLY = 75
+_STEPS_BETWEEN_COLLECTIONS = 1000
 
 
 def tune_process(frugal: bool = False) -> None:
@@ -23,6 +24,9 @@ def tune_process(frugal: bool = False) -> None:
     # as soon as another program wants a core. This many still bridges the gaps between operators.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        # A GPU's allocator then grows its segments, and leaves no gaps between blocks of odd sizes.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     # glibc hands each large tensor back to the kernel, and the page faults that follow take half a step.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -44,6 +48,25 @@ def importing_torch() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def collecting_in_step() -> Iterator[Callable[[int], None]]:
+    """Put off Python's full garbage collections to fixed steps. Yields what to call with each step's number.
+
+    One takes tenths of a second, and ranks that each chose their own moment would all wait for each.
+    """
+
+    def after(step: int) -> None:
+        if step % _STEPS_BETWEEN_COLLECTIONS == 0 and gc.isenabled():
+            gc.collect()
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield after
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

@@ -25,5 +25,7 @@ class Role(StrEnum):
     BIAS = "bias"
 
 
+BLOCK_MATRICES = (Role.HIDDEN, Role.LATENT, Role.OUTPUT)
+"""The blocks' weights that are used only in matmuls of the compute dtype. Muon updates these."""
 MATRICES = (Role.HIDDEN, Role.OUTPUT, Role.EMBEDDING, Role.HEAD)
 """The large weights. Unless they are trained, they need no copy in fp32."""

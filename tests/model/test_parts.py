@@ -135,7 +135,7 @@ def test_recomputation_keeps_less_and_changes_no_gradient_under_dropout(recomput
     model = decoder("model.dropout=0.2", f"model.family={family}")
     batch, results, kept = torch.randint(97, (2, 2, 80)), [], []
     for setting in ("none", recompute):
-        apply_transforms(model, setting, compiled=False)
+        apply_transforms(model, setting)
         kept.append([])
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept[-1].append(x.numel()) or x, lambda x: x):
             results.append(gradients(model, *batch, None))
@@ -144,9 +144,9 @@ def test_recomputation_keeps_less_and_changes_no_gradient_under_dropout(recomput
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_16_bit_products_give_fp32_gradients_near_the_exact_ones(precision, device):
+def test_16_bit_products_give_fp32_gradients_near_the_exact_ones(precision):
     batch = torch.randint(97, (2, 2, 40), generator=torch.Generator().manual_seed(0))
-    found = gradients(decoder(precision=precision, device=device), *batch.to(device), None)
+    found = gradients(decoder(precision=precision), *batch, None)
     assert found.dtype == torch.float32
     assert 1e-5 < relative_error(found, gradients(decoder(), *batch, None)) < 0.05
 

@@ -86,7 +86,7 @@ def test_fewer_iterations_bring_a_wide_range_of_singular_values_near_one(iterati
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     matrix = left * torch.logspace(0, math.log10(least), 64) @ right
-    found = orthogonalise(torch.stack([1e-4 * matrix, 50 * matrix, 0 * matrix]), dtype, iterations).float()
+    found = orthogonalise(torch.stack([1e-4 * matrix, 50 * matrix, 0 * matrix]).to(dtype), iterations).float()
     assert torch.linalg.matrix_norm(found[:2] - left @ right, 2).max() < (
         0.12 if dtype == torch.float32 else 0.3
     )
@@ -98,7 +98,7 @@ def test_the_optimizer_makes_as_many_iterations_as_it_is_told_to():
     give_gradients(weights, 1)
     before, direction = (
         weights["wide"].detach().clone(),
-        orthogonalise(weights["wide"].grad[None], torch.float32, 3),
+        orthogonalise(weights["wide"].grad[None].clone(), 3),
     )
     optimizer.step(1.0)
     assert relative_error(before - weights["wide"].data, 0.02 * direction[0]) < 1e-4

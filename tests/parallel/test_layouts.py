@@ -127,6 +127,13 @@ GUARDED = [
     "checkpoint.keep_best=0",
     "log.grad_norms=true",
 ]
+BF16 = "system.precision=bf16", "system.micro_batch_size=1", "train.steps=1"
+IN_16_BITS = {
+    "bf16 tied": ([*MODELS["gpt2"], *BF16], "dp=2"),
+    "bf16 looped": ([*MODELS["recurrent"], *BF16, "model.loop_counts=[3]"], "dp=2 zero=3"),
+    "bf16 experts": ([*MODELS["experts"], *BF16], "dp=2 zero=2"),
+    "bf16 stages": ([*QWEN, *BF16], "pp=2"),
+}
 OTHERS = {
     2: {
         "rolled back": (GUARDED, "dp=2 zero=3", "bad steps"),
@@ -137,6 +144,8 @@ OTHERS = {
             "full disk",
         ),
         "adapted in bf16": ([*ADAPTED, "system.precision=bf16", "train.steps=2"], "dp=2 zero=3", None),
+        **{name: (model, layout, None) for name, (model, layout) in IN_16_BITS.items()},
+        "compiled experts": (MODELS["experts"], "dp=2 ep=2 compile=true kernels=false", None),
         "wrong": (QWEN, WRONG, "averaged gradient"),
         "drifting": (QWEN, "tp=2 sanity_checks=true", "drifting copy"),
         "moving to ZeRO-3": ([*MODELS["experts"], "run.dir=moving", "train.steps=4"], "dp=2 zero=3", None),
@@ -246,6 +255,21 @@ def test_a_wrongly_scaled_gradient_is_noticed(runs):
 def test_collectives_compile_with_their_block(runs):
     assert runs(2)["compiled"] is None
     assert_same_run("compiled", "qwen3")
+
+
+def test_experts_compile_with_any_count_of_rows(runs):
+    assert runs(2)["compiled experts"] is None
+    assert_same_run("compiled experts", "experts")
+
+
+@pytest.mark.parametrize("name", IN_16_BITS)
+def test_weights_gathered_in_bf16_give_one_process_s_fp32_gradients(runs, name):
+    """A micro-batch is one row on any layout, so only a sum in 16 bits could make much difference."""
+    assert runs(2)[name] is None
+    alone = train(*overrides(f"{name} alone", IN_16_BITS[name][0]))
+    ours, theirs = weights(name, "optimizer"), weights(alone.run_dir, "optimizer")
+    for slot in (slot for slot in theirs if slot.endswith((".exp_avg", ".momentum")) and theirs[slot].any()):
+        assert relative_error(ours[slot], theirs[slot]) < 1e-5, slot
 
 
 def test_the_sanity_checks_notice_a_copy_that_drifts(runs):

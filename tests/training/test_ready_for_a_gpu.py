@@ -8,7 +8,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from isotron.config import load_config
 from isotron.config.layout import Layout
-from isotron.model import grouped
 from isotron.parallel.team import Team
 from isotron.training import loop, state
 from isotron.training.meter import Meter
@@ -43,8 +42,8 @@ def test_blocks_are_whole_graphs_and_none_is_compiled_after_the_start(
     )
     train(*tiny, *MODELS[model], *others, *system)
     assert "not compiled" not in caplog.text  # A break in a block's graph would end in this note.
-    kinds_of_block, sizes_of_micro_batch = 1 + (model == "looped"), 2
-    assert before_the_steps == [compiler.frame_count] == [(kinds_of_block + 1) * sizes_of_micro_batch]
+    kinds_of_block, norm_and_loss, sizes_of_micro_batch = 1 + (model == "looped"), 2, 2
+    assert before_the_steps == [compiler.frame_count] == [(kinds_of_block + norm_and_loss) * sizes_of_micro_batch]
 
 
 @pytest.mark.parametrize(
@@ -61,8 +60,6 @@ def test_a_step_reads_no_value_from_its_device(tiny, model, extra, monkeypatch):
     """A meta tensor has no values, so any read fails. Here it passes for a GPU's."""
     plan = plan_run(load_config(None, [*tiny, *MODELS[model], *extra.split(), "system.micro_batch_size=2"]))
     config = with_system(plan.config, torch.device("cpu"))
-    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda x: x.is_meta), raising=False)
-    monkeypatch.setattr(grouped, "has_kernel", lambda *_: True)
     monkeypatch.setattr(state, "load_state", lambda *_: None)
     built = state.build_state(plan, config, Team(Layout(), torch.device("meta")))
     meter = Meter(built, config)

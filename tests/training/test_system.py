@@ -11,6 +11,7 @@ def derived(monkeypatch, device, gib, *overrides):
     monkeypatch.setattr(hardware, "total_memory", lambda _: gib * 2**30)
     monkeypatch.setattr(hardware, "fastest_precision", lambda _: "bf16")
     monkeypatch.setattr(hardware, "missing_compiler", lambda _: None)
+    monkeypatch.setattr(hardware, "capabilities", lambda _: hardware.Capabilities(True, True, True))
     settings = ["model.preset=gpt2", "data.sequence_length=1024", "train.batch_size=512", *overrides]
     return with_system(without_data(load_config(None, settings)), torch.device(device)).system
 

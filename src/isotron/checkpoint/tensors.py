@@ -1,7 +1,7 @@
 """Named tensors in safetensors shards, laid out as PyTorch's Distributed Checkpoint lays them out.
 
-Each rank writes one file, which says at which offsets its pieces lie in the whole tensors. A reader takes
-from every file what falls in its own boxes, so any layout reads what any other wrote.
+Each rank writes its own files, which say at which offsets its pieces lie in the whole tensors. A reader
+takes from every file what falls in its own boxes, so any layout reads what any other wrote.
 """
 
 import json
@@ -19,6 +19,7 @@ from isotron.errors import InputError
 from isotron.shards import Box, Shard, volume
 
 _SHARDING = "DCP_SHARDING_INFO"
+_STAGED_BYTES = 2**29
 
 
 def _as_shards(tensors: Mapping[str, Tensor | Shard]) -> dict[str, Shard]:
@@ -34,16 +35,29 @@ def save_safetensors(tensors: dict[str, Tensor], path: Path, **metadata: str) ->
     path.chmod(path.parent.stat().st_mode & 0o666)  # The library's temporary file is its owner's alone.
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int = 0) -> Path | None:
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int = 0) -> list[Path]:
     folder.mkdir(exist_ok=True)
-    if not (shards := _as_shards(tensors)):
-        return None
-    offsets = {name: {"saved_offsets": [side.start for side in shard.box]} for name, shard in shards.items()}
-    metadata = {_SHARDING: json.dumps(offsets), "DCP_VERSION": "1.0"}
-    path = folder / f"shard-{rank + 1:05d}-model-00001-of-00001.safetensors"
-    save_safetensors({name: shard.tensor for name, shard in shards.items()}, path, **metadata)
-    atomic.sync(path)  # On a network's file system, only the node that wrote it can.
-    return path
+    files, paths = _by_file(_as_shards(tensors)), []
+    for number, shards in enumerate(files, 1):
+        offsets = {name: {"saved_offsets": [side.start for side in one.box]} for name, one in shards.items()}
+        metadata = {_SHARDING: json.dumps(offsets), "DCP_VERSION": "1.0"}
+        paths.append(folder / f"shard-{rank + 1:05d}-model-{number:05d}-of-{len(files):05d}.safetensors")
+        save_safetensors({name: shard.tensor.cpu() for name, shard in shards.items()}, paths[-1], **metadata)
+        atomic.sync(paths[-1])  # On a network's file system, only the node that wrote it can.
+    return paths
+
+
+def _by_file(shards: dict[str, Shard]) -> list[dict[str, Shard]]:
+    """A file's tensors are all in host memory at once, so those on a device are dealt into several files."""
+    files, staged = list[dict[str, Shard]](), 0
+    for name, shard in shards.items():
+        size = 0 if shard.tensor.is_cpu else shard.tensor.nbytes
+        if not files or (staged and staged + size > _STAGED_BYTES):
+            files.append({})
+            staged = 0
+        files[-1][name] = shard
+        staged += size
+    return files
 
 
 @torch.no_grad()

@@ -2,11 +2,11 @@
 
 import logging
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from isotron import __version__
 from isotron.cli import (
     chat,
     config,
@@ -47,7 +47,7 @@ for name, module in {
 
 def _say_version(asked: bool) -> None:
     if asked:
-        say(f"isotron {version('isotron')}")
+        say(f"isotron {__version__}")
         raise typer.Exit
 
 

@@ -36,7 +36,7 @@ Best = Annotated[
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 TopK = Annotated[int, typer.Option(help="Draw from the k likeliest tokens. 0 is off.")]
 TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that together reach p.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, mps, xpu, neuron or tpu.")]
 Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16. auto is fp32 on a CPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 

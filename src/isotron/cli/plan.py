@@ -26,10 +26,11 @@ def command(
     """
     with collected_notices() as notes:
         config = read_config(arguments)
-    if device in ("cpu", "cuda", "mps"):  # nanoGPT has a flag of this name.
-        config, device = config.updated({"system.device": device}), None
+    from isotron.hardware import BACKENDS
     from isotron.training.forecast import forecast
 
+    if device in BACKENDS:  # nanoGPT has a flag of this name.
+        config, device = config.updated({"system.device": device}), None
     plan = forecast(config, device, count, per_node, mfu)
     plan["notes"] = notes + plan["notes"]
     if as_json:

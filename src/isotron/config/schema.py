@@ -158,10 +158,10 @@ class GuardConfig(Section):
 
 
 class SystemConfig(Section):
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """auto takes CUDA, then MPS, then the CPU."""
-    precision: Literal["auto", "fp32", "bf16", "fp16", "int16"] = "auto"
-    """Of matrix products. auto is the fastest that the hardware has. int16 is for CPUs without bf16."""
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu", "neuron", "tpu"] = "auto"
+    """auto takes the accelerator that torch finds, or else the CPU. An AMD GPU is cuda too."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int16", "fp8"] = "auto"
+    """The precision of matmuls. auto is the hardware's fastest, but never fp8. int16 is for CPUs."""
     kernels: bool | Auto = "auto"
     """isotron's own CPU kernels. auto uses them on x86 Linux with AVX2 and g++."""
     compile: bool | Auto = "auto"
@@ -169,7 +169,7 @@ class SystemConfig(Section):
     micro_batch_size: Count | Auto = "auto"
     """Sequences in one forward pass. Gradients accumulate up to `train.batch_size`."""
     recompute: Literal["none", "selective", "block"] = "none"
-    """Trade time for memory: keep only the linear layers' results, or only each block's and loop's input."""
+    """Trade time for memory: keep only the results of matmuls and attention, or only each block's input."""
     threads: Annotated[Count, Field(le=4096)] | Auto = "auto"
     """CPU threads for arithmetic, in each process. auto divides the cores."""
     deterministic: bool = False

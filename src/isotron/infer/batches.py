@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from isotron import hardware
 from isotron.data import Batch
 
 
@@ -17,13 +18,13 @@ class Tensors(NamedTuple):
 
     @classmethod
     def staged(cls, batch: Batch, device: torch.device) -> "Tensors":
-        """Still on the host, but pinned for CUDA, so that `on` need not wait for the copy."""
+        """Still on the host, but pinned where the device allows, so that `on` need not wait for the copy."""
         tensors = [
             a if a is None else torch.from_numpy(a) for a in (batch.ids, batch.targets, batch.positions)
         ]
-        return cls._make(t.pin_memory() if t is not None and device.type == "cuda" else t for t in tensors)
+        pins = hardware.backend(device).pins_memory
+        return cls._make(t.pin_memory() if t is not None and pins else t for t in tensors)
 
     def on(self, device: torch.device) -> "Tensors":
-        return Tensors._make(
-            t if t is None else t.to(device, non_blocking=device.type == "cuda") for t in self
-        )
+        pinned = hardware.backend(device).pins_memory
+        return Tensors._make(t if t is None else t.to(device, non_blocking=pinned) for t in self)

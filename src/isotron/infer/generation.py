@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from isotron import hardware
 from isotron.errors import InputError, IsotronError
 from isotron.model import Decoder
 from isotron.model.cache import Cache
@@ -109,10 +110,13 @@ def generate_ids(
         logits = _next_logits(model, ids, positions if padded else None, cache, sampling.loops)[:, :usable]
         for row, token in zip(rows, draw(logits, sampling, [row.generator for row in rows]), strict=True):
             row.ids.append(token)
-            yield row, token
+            if not row.done:
+                yield row, token
         going = [index for index, row in enumerate(rows) if not row.done]
         if not going:
             return
+        if hardware.backend(model.device).static_shapes:  # Finished rows stay, and their tokens are dropped.
+            continue
         if cache and len(going) < len(rows):
             with torch.inference_mode(model.head_product is not None), torch.no_grad():
                 cache.keep_rows(going)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from isotron import hardware
 from isotron.data import Tokenizer
 from isotron.errors import InputError, notice
 from isotron.infer.generation import evaluating
@@ -22,8 +23,6 @@ Pair = tuple[list[int], list[int]]
 Splitter = Callable[[str, str], Pair]
 _Group = tuple[tuple[int, ...], list[tuple[int, list[int]]]]
 """A context, and its continuations with their numbers."""
-
-_BATCH_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 32_768}
 
 
 def split(tokenizer: Tokenizer, most: int, context: str, continuation: str) -> Pair:
@@ -62,7 +61,7 @@ class Subject:
                 "and lose their start."
             )
         ordered = sorted(groups.items(), key=lambda group: (len(group[0]) // 8, _longest(group)))
-        batches = list(_batches(ordered, _BATCH_TOKENS[team.device.type]))
+        batches = list(_batches(ordered, hardware.backend(team.device).scoring_tokens))
         replicas = team.layout.dp
         # So that no replica idles, one-token batches fill the last round. Their scores go to a spare row.
         found = torch.zeros(len(pairs) + 1, 2, device=team.device)

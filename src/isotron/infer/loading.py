@@ -96,7 +96,7 @@ def load_model(
     """
     place = hardware.pick_device(device)
     if precision == "auto":
-        precision = "fp32" if place.type == "cpu" else hardware.fastest_precision(place)
+        precision = "fp32" if hardware.backend(place).is_host else hardware.fastest_precision(place)
     if precision not in DTYPES:
         raise InputError(f"The precision {precision} is not auto or one of {', '.join(DTYPES)}.")
     stored = find_model(path, best)

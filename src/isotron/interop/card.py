@@ -1,9 +1,9 @@
 """An export's model card: what the model is, how it was trained, and how to load it."""
 
 import re
-from importlib.metadata import version
 from pathlib import PurePath
 
+from isotron import __version__
 from isotron.config import Config, settled
 from isotron.config.hugging_face import STOCK
 from isotron.data import Tokenizer
@@ -75,7 +75,7 @@ def model_card(
         "tags: [isotron]",
         "---",
         f"\n# {_literal(title)}\n",
-        f"A language model, exported by isotron {version('isotron')}. {kind}\n",
+        f"A language model, exported by isotron {__version__}. {kind}\n",
         "| Fact | Value |\n|---|---|",
         *(f"| {name} | {value} |" for name, value in facts.items()),
         '\n```python\npath = "."  # This folder.\n',

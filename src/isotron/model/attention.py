@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from isotron.config import Architecture
+from isotron.hardware import attention_groups_heads
 from isotron.kernels import attention, rows
 from isotron.model.blocked import blocked_attention
 from isotron.model.cache import Slot
@@ -109,7 +110,7 @@ class LatentAttention(_Attention):
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
-    """Through torch's own kernels: flash attention on CUDA."""
+    """Through torch's own kernels: flash attention on a GPU."""
     value_size, size = v.shape[3], q.shape[3]
     if q.shape[1] == 1:
         # With one new token, the heads that share a key head are the rows of one product.
@@ -119,8 +120,7 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tenso
     if value_size < size:  # The kernels that do not hold every score take one size.
         v = F.pad(v, (0, size - value_size))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if q.is_cuda and (q.dtype != torch.bfloat16 or mask is not None):
-        # Without flash attention, grouped heads would fall to the kernel that holds every score.
+    if not attention_groups_heads(q.device, q.dtype, masked=mask is not None):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     grouped = q.shape[1] != k.shape[1]
     mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)

@@ -25,7 +25,7 @@ class Block(nn.Module):
         self.mlp = Mixture(arch) if arch.has_experts(layer) else dense
 
     def forward(self, x: Tensor, context: Context, slot: Slot | None = None) -> tuple[Tensor, Extras]:
-        """x: (batch, length, width), the residual stream, which stays fp32."""
+        """x: (batch, length, width), the residual stream, which keeps its dtype."""
         enter, leave = context.split.enter, context.split.leave
         attended = self.self_attn(enter(self.input_layernorm(x, context.dtype)), context, slot)
         x = x + self._dropped(leave(attended))

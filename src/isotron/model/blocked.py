@@ -64,7 +64,9 @@ class _Blocks:
     def walk(self, kept: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
         """Each block's queries, the keys that it sees, and room for its probabilities."""
         matrices, length, group, _ = self.q.shape
-        earliest = [0] * length if self.first_keys is None else self.first_keys.amin(0).tolist()
+        earliest = [0] * length
+        if self.first_keys is not None and self.first_keys.is_cpu:  # Elsewhere, reading them would stall.
+            earliest = self.first_keys.amin(0).tolist()
         offset = 0
         for start in range(0, length, _BLOCK):
             end = min(start + _BLOCK, length)

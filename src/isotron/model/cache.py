@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 
+import torch
 from torch import Tensor
+
+from isotron import hardware
 
 
 class Slot:
@@ -13,10 +16,18 @@ class Slot:
         self.rooms: list[Tensor] = []
 
     def extend(self, *new: Tensor) -> list[Tensor]:
-        """Each is (batch, heads, new positions, size). Returns them for all positions so far."""
+        """Each is (batch, heads, new positions, size). Returns them for all positions so far.
+
+        On a device that compiles each shape, it returns the whole room, and the mask hides the unused part.
+        """
+        static = hardware.backend(new[0].device).static_shapes
         if not self.rooms:
-            self.rooms = [x.new_empty(*x.shape[:2], self.capacity, x.shape[3]) for x in new]
+            shapes = [(*x.shape[:2], self.capacity, x.shape[3]) for x in new]
+            self.rooms = list(map(new[0].new_zeros if static else new[0].new_empty, shapes))
         start, self.length = self.length, self.length + new[0].shape[2]
+        if static:
+            columns = torch.arange(start, self.length, device=new[0].device)
+            return [room.index_copy_(2, columns, x) for room, x in zip(self.rooms, new, strict=True)]
         for room, x in zip(self.rooms, new, strict=True):
             room.narrow(2, start, x.shape[2]).copy_(x)
         return [room.narrow(2, 0, self.length) for room in self.rooms]

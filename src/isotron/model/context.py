@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from isotron import hardware
 from isotron.config import Architecture
+from isotron.model.cache import Cache
 from isotron.model.flex import flex_obstacle, flex_within_documents
 from isotron.model.rotary import rotary_angles
 from isotron.model.split import Split
@@ -32,25 +34,25 @@ def layer_contexts(
     split: Split,
     ids: Tensor,
     positions: Tensor | None,
-    cached: int | None,
+    cache: Cache | None,
 ) -> list[Context]:
-    """One for each layer. Of `ids`, only the shape counts. `cached` tokens come before them;
-    None means that there is no cache."""
-    start, length = cached or 0, ids.shape[1]
+    """Return one for each layer. Of `ids`, only the shape counts. They follow what the cache holds."""
+    start, length = cache.length if cache else 0, ids.shape[1]
+    static = hardware.backend(ids.device).static_shapes
     columns = torch.arange(start, start + length, device=ids.device)[None]
     rotary = rotary_angles(columns if positions is None else positions, arch) if arch.parts.rotary else None
 
     def bounds(window: int) -> tuple:
         first_keys = None if positions is None else columns - positions
-        if 0 < window < start + length:
+        if 0 < window < (cache.capacity if cache and static else start + length):
             nearest = (columns - window + 1).clamp(min=0).expand(ids.shape)
             first_keys = nearest.contiguous() if first_keys is None else first_keys.maximum(nearest)
-        if cached is None:
-            fast = first_keys is not None and ids.is_cuda and not flex_obstacle(arch, ids.device)
+        if cache is None:
+            fast = first_keys is not None and not flex_obstacle(arch, ids.device)
             return first_keys, flex_within_documents(first_keys) if fast and first_keys is not None else None
-        if first_keys is None and (start == 0 or length == 1):
+        if first_keys is None and (start == 0 or length == 1) and not static:
             return ()
-        keys = torch.arange(start + length, device=ids.device)
+        keys = torch.arange(cache.capacity if static else start + length, device=ids.device)
         mask = keys <= columns[:, None, :, None]
         return None, None, mask if first_keys is None else mask & (keys >= first_keys[:, None, :, None])
 

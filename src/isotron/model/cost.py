@@ -94,10 +94,17 @@ def _products(layer: nn.Module, arch: Architecture) -> float:
 
 
 def activation_bytes(
-    arch: Architecture, layer: int, size: int, blocked_length: int, layout: Layout, kernels: bool = False
+    arch: Architecture,
+    layer: int,
+    size: int,
+    stream_size: int,
+    blocked_length: int,
+    layout: Layout,
+    kernels: bool = False,
 ) -> dict[str, float]:
     """What one layer keeps of one token for the backward pass, under each kind of recomputation, and the
-    `working` memory of its own backward pass. `size` is the bytes of a product's element."""
+    `working` memory of its own backward pass. The sizes are the bytes of an element in a matmul, and in the
+    residual stream."""
     width = arch.hidden_size
     heads = arch.num_attention_heads
     looped = arch.is_looped(layer)
@@ -108,7 +115,7 @@ def activation_bytes(
         inner = arch.num_experts_per_tok * arch.moe_intermediate_size
         inner += arch.num_shared_experts * arch.shared_expert_intermediate_size
         rows = arch.num_experts_per_tok * width * size + 8 * arch.num_experts
-    stream = 4 * width / (layout.tp if layout.sequence_parallel else 1)
+    stream = (4 if looped else stream_size) * width / (layout.tp if layout.sequence_parallel else 1)
     latents = (4 + size) * (arch.q_lora_rank + arch.kv_lora_rank)
     head_norms = 4 * (heads + key_heads) * arch.query_size * arch.parts.qk_norm
     probabilities = size * heads * blocked_length / 2 if blocked_length <= KEEP_UP_TO else 0

@@ -1,11 +1,13 @@
 """The one decoder. A family is a choice among its parts."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from isotron import hardware
 from isotron.config import Architecture
 from isotron.model.block import Block, Extras
 from isotron.model.cache import Cache
@@ -13,7 +15,17 @@ from isotron.model.context import layer_contexts
 from isotron.model.experts import Router
 from isotron.model.layers import Norm, Table, Weighted, linear
 from isotron.model.ledger import Ledger
-from isotron.model.loss import IGNORED, ChunkGradient, chunk_gradient, held_room, scaled_loss, summed_loss
+from isotron.model.loss import (
+    IGNORED,
+    ChunkGradient,
+    ChunkLoss,
+    TunedRows,
+    chunk_gradient,
+    chunk_loss,
+    held_room,
+    scaled_loss,
+    summed_loss,
+)
 from isotron.model.recurrence import Loop
 from isotron.model.split import Relay, Split
 from isotron.model.thin import Product
@@ -26,8 +38,13 @@ _SPARSE_FROM = 8  # Rows of the table for each token that is looked up.
 
 
 def dtype_of(precision: str) -> torch.dtype:
-    """Of the tensors that enter a product. Those of int16 are converted inside its kernel."""
-    return torch.float32 if precision == "int16" else DTYPES[precision]
+    """Return the dtype of the tensors that enter a matmul. int16 and fp8 convert them on the way in."""
+    return DTYPES[{"int16": "fp32", "fp8": "bf16"}.get(precision, precision)]
+
+
+def stream_dtype_of(compute_dtype: torch.dtype) -> torch.dtype:
+    """The residual stream's dtype. A trained model's stream can outgrow fp16, so fp32 stands in for that."""
+    return compute_dtype if compute_dtype == torch.bfloat16 else torch.float32
 
 
 class Decoder(nn.Module):
@@ -37,7 +54,12 @@ class Decoder(nn.Module):
         super().__init__()
         self.arch = arch
         self.compute_dtype = dtype_of(precision)
+        self.stream_dtype = stream_dtype_of(self.compute_dtype)
+        self.final_norm: Callable[[Norm, Tensor, torch.dtype], Tensor] = Norm.forward
         self.chunk_gradient: ChunkGradient = chunk_gradient
+        """These two are compiled along with the blocks."""
+        self.chunk_loss: dict[tuple[int, ...], ChunkLoss] = {}
+        """The compiled validation loss, by the shape of micro-batch that it serves."""
         self.split, self.relay = Split(), Relay()
         self.head_product: Product | None = None
         """A faster way to the logits, in a model that is loaded to generate."""
@@ -65,6 +87,8 @@ class Decoder(nn.Module):
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
         """torch's own imports sympy to copy a meta tensor's strides, which takes half a second."""
+        if self.tuned_ids:
+            self._place_tuned_ids(device)
         if any(type(weight) is not nn.Parameter for weight in self.parameters()):  # FSDP has sharded them.
             return super().to_empty(device=device, recurse=recurse)
         return self._apply(lambda meta: torch.empty(meta.shape, dtype=meta.dtype, device=device), recurse)
@@ -89,7 +113,9 @@ class Decoder(nn.Module):
             hidden = self.hidden_states(inputs, positions, None, loops)
             if not self.relay.last:
                 return hidden.new_zeros((), dtype=torch.float32)
-            return summed_loss(hidden.flatten(0, 1), self._tuned_head(), targets.flatten(), split=self.split)
+            self._write_tuned_rows()
+            rows = hidden.flatten(0, 1), self.head, targets.flatten()
+            return summed_loss(*rows, split=self.split, loss=self.chunk_loss.get(targets.shape, chunk_loss))
         scale = scale.reshape(())
         ledger = ledger or Ledger(self.arch, targets.device)
         split = self.split
@@ -101,13 +127,14 @@ class Decoder(nn.Module):
         added = self._added_loss(extras, targets != IGNORED, scale, ledger)
         if not self.relay.last:
             return x if added is None else _WithLoss.apply(x, added)
-        rows = (
-            split.enter(self.norm(x, self.compute_dtype)).flatten(0, 1),
-            self._tuned_head(),
-            targets.flatten(),
-        )
+        hidden = split.enter(self.final_norm(self.norm, x, self.compute_dtype)).flatten(0, 1)
         del room
-        loss, z_part = scaled_loss(*rows, scale, self.chunk_gradient, z_loss=self.arch.z_loss, split=split)
+        loss, z_part = scaled_loss(
+            *(hidden, self.head, targets.flatten(), scale, self.chunk_gradient),
+            z_loss=self.arch.z_loss,
+            split=split,
+            tuned=self._write_tuned_rows(),
+        )
         ledger.add("loss", loss - z_part)
         ledger.add("z_loss", z_part)
         return loss if added is None else loss + added
@@ -147,7 +174,7 @@ class Decoder(nn.Module):
         if self.relay.first:
             x = self.embed(ids, positions, split, cache.length if cache else 0)
         else:
-            x = self.relay.receive(torch.empty(*ids.shape, self.arch.hidden_size, device=ids.device))
+            x = self.relay.receive(ids.new_empty(*ids.shape, self.arch.hidden_size, dtype=self.stream_dtype))
         x, _ = self._layers(x, ids, positions, cache, loops, split)
         if self.relay.last:
             return self.norm(x, self.compute_dtype)
@@ -164,7 +191,7 @@ class Decoder(nn.Module):
         split: Split,
     ) -> tuple[Tensor, dict[str, Extras]]:
         loops = loops or self.loops
-        start = cache.length if cache else None
+        contexts = layer_contexts(self.arch, self.compute_dtype, split, ids, positions, cache)
         extras = {}
         if cache:
             if cache.loops not in (None, loops):
@@ -172,7 +199,6 @@ class Decoder(nn.Module):
                     f"A cache that was filled with {cache.loops} loops cannot go on with {loops}."
                 )
             cache.loops, cache.length = loops, cache.length + ids.shape[1]
-        contexts = layer_contexts(self.arch, self.compute_dtype, split, ids, positions, start)
         for key, layer in self.layers.items():
             looped = isinstance(layer, Loop)
             slots = [cache.slots[key, index] if cache else None for index in range(loops if looped else 1)]
@@ -190,7 +216,7 @@ class Decoder(nn.Module):
             if positions is None:
                 positions = torch.arange(start, start + ids.shape[1], device=ids.device)[None]
             x = x + self.embed_positions(split.own(positions))
-        return F.dropout(x, self.arch.embedding_dropout, self.training)
+        return F.dropout(x, self.arch.embedding_dropout, self.training).to(self.stream_dtype)
 
     def _looked_up(self, rows: Tensor, ids: Tensor) -> Tensor:
         # Where the head's gradient is there to add it to, the lookup's needs no second table of zeros.
@@ -200,32 +226,36 @@ class Decoder(nn.Module):
             and rows.is_cpu
             and rows.numel() * _SPARSE_FROM < len(self.head)
         )
-        x = self.embed_tokens(rows, sparse).float()
-        tuned = self.embed_tokens.tuned_rows
-        for token, row in zip(self.tuned_ids, tuned.weight if tuned else (), strict=True):
-            x = torch.where((ids == token)[..., None], row, x)
+        # Rounded as FSDP's gathered copy is, so that every layout sees the same rows.
+        x = self.embed_tokens(rows, sparse).to(self.compute_dtype).to(self.stream_dtype)
+        if tuned := self.embed_tokens.tuned_rows:
+            found, index = (ids[..., None] == self._tuned_ids).int().max(-1)
+            x = torch.where(found[..., None] > 0, F.embedding(index, tuned.weight).to(x.dtype), x)
         return x
 
-    def _own_tuned_rows(self) -> tuple[list[int], Tensor] | None:
-        """Their places in our part of the head, and their values."""
+    def _place_tuned_ids(self, device: torch.device) -> None:
+        """Put the indices on the device once, since a copy from the host would stall each micro-batch."""
+        start = self.split.vocabulary_start
+        part = range(start, start + len(self.head)) if self.relay.last else ()
+        ours = [index for index, token in enumerate(self.tuned_ids) if token in part]
+        self._tuned_ids = torch.tensor(self.tuned_ids, device=device)
+        self._own_tuned = torch.tensor(ours, dtype=torch.int64, device=device)
+
+    def _write_tuned_rows(self) -> TunedRows | None:
+        """Write the trained rows into our part of the frozen head, which no checkpoint holds."""
         if (tuned := (self.lm_head or self.embed_tokens).tuned_rows) is None:
             return None
-        places = [token - self.split.vocabulary_start for token in self.tuned_ids]
-        ours = [index for index, place in enumerate(places) if 0 <= place < len(self.head)]
-        return [places[index] for index in ours], tuned.weight[ours]
-
-    def _tuned_head(self) -> Tensor:
-        if not (tuned := self._own_tuned_rows()):
-            return self.head
-        return self.head.float().index_copy(
-            0, torch.tensor(tuned[0], dtype=torch.int64, device=tuned[1].device), tuned[1]
-        )
+        places = self._tuned_ids.index_select(0, self._own_tuned) - self.split.vocabulary_start
+        values = tuned.weight.index_select(0, self._own_tuned)
+        self.head.data.index_copy_(0, places, values.detach().to(self.head.dtype))
+        return TunedRows(places, values)
 
     def next_logits(
         self, ids: Tensor, positions: Tensor | None, cache: Cache | None, loops: int | None
     ) -> Tensor:
         """(batch, vocabulary), for the token after each row. Every process gets all of them."""
-        hidden = self.hidden_states(ids, positions, cache, loops)
+        with hardware.changing_attention_shapes(ids.device):
+            hidden = self.hidden_states(ids, positions, cache, loops)
         if self.relay.last:
             return self.relay.from_last(self._all_logits(hidden[:, -1]))
         return self.relay.from_last(hidden.new_empty(len(ids), self.arch.vocab_size))
@@ -233,7 +263,8 @@ class Decoder(nn.Module):
     def target_scores(self, ids: Tensor, targets: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         """(batch, 2), on a pipeline's last stage and then on all: the sum of each row's log-probabilities,
         and how many of its targets are not the likeliest token."""
-        hidden = self.hidden_states(ids, positions, cache)
+        with hardware.changing_attention_shapes(ids.device):
+            hidden = self.hidden_states(ids, positions, cache)
         scores = torch.zeros(*ids.shape, 2, device=ids.device)
         for places in (targets != IGNORED).nonzero().split(_SCORED_AT_ONCE):
             if self.relay.last and len(places):
@@ -256,10 +287,8 @@ class Decoder(nn.Module):
         hidden = hidden.to(self.head.dtype)
         if self.head_product and hidden.ndim == 2 and not torch.is_grad_enabled():
             return self.head_product(hidden).float()
-        logits = linear(hidden, self.head).float()
-        if tuned := self._own_tuned_rows():
-            logits[..., tuned[0]] = hidden.float() @ tuned[1].T
-        return logits
+        self._write_tuned_rows()
+        return linear(hidden, self.head).float()
 
     def routers(self) -> dict[str, Router]:
         """By layer."""

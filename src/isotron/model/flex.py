@@ -1,4 +1,4 @@
-"""Attention inside documents and windows on CUDA, through FlexAttention, with a mask built by blocks."""
+"""Attention inside documents and windows on a GPU, through FlexAttention, with a mask built by blocks."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from isotron.config import Architecture
-from isotron.hardware import missing_compiler
+from isotron.hardware import backend, missing_compiler
 
 _BLOCK = 128
 _SMALLEST_HEAD = 16
@@ -18,6 +18,8 @@ _SMALLEST_HEAD = 16
 @cache
 def flex_obstacle(arch: Architecture, device: torch.device) -> str | None:
     """Why FlexAttention cannot serve this model here, if it cannot."""
+    if not backend(device).has_triton:
+        return "FlexAttention needs Triton"
     if arch.attention_dropout:
         return "FlexAttention has no dropout"
     if min(arch.query_size, arch.value_size) < _SMALLEST_HEAD:

@@ -1,6 +1,6 @@
 """Grouped matrix products: consecutive groups of rows, each times a matrix of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from isotron import hardware
 from isotron.kernels import mkl
 from isotron.kernels.operators import register
 from isotron.kernels.products import in_integers, integer_products
@@ -18,16 +19,73 @@ _SMALL_PRODUCT = 2**23  # Multiplications for each thread. A larger product is f
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """rows: (count, inputs); weights: (groups, outputs, inputs); ends: (groups,), int32, the last `count`."""
     if len(rows) and has_kernel(weights.device, weights.dtype, weights.shape[1:]):
+        if weights.requires_grad and not hardware.capabilities(weights.device).zeroes_empty_groups:
+            weights = _ZeroEmptyGroups.apply(weights, ends)
         return F.grouped_mm(rows, weights.mT, offs=ends)
     if not torch.is_grad_enabled():
-        return _product(rows, weights.mT, ends)
+        return (_product if rows.is_cpu else _tiled_product)(rows, weights.mT, ends)
     return _GroupedLinear.apply(rows, weights, ends)
 
 
 def has_kernel(device: torch.device, dtype: torch.dtype, widths: Sequence[int]) -> bool:
-    """torch's kernel does not wait for the device, as a loop over groups must."""
-    fits = device.type == "cuda" and dtype == torch.bfloat16 and widths[0] % 8 == 0 and widths[1] % 8 == 0
-    return fits and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    fits = dtype == torch.bfloat16 and widths[0] % 8 == 0 and widths[1] % 8 == 0
+    return fits and hardware.capabilities(device).grouped_matmul
+
+
+def _sizes(ends: Tensor) -> Tensor:
+    return ends.diff(prepend=ends.new_zeros(1))
+
+
+class _ZeroEmptyGroups(torch.autograd.Function):
+    """It passes the weights on, and clears the gradient of each group that has no rows."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(ends)
+        return weights.view_as(weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.where(_sizes(*ctx.saved_tensors)[:, None, None] > 0, grad, 0), None
+
+
+class _Tiles:
+    """The rows in tiles of one size, each of one group and padded with zeros, for a batched matmul.
+
+    No shape depends on the groups' sizes, so the host never reads them. It costs twice the FLOPs.
+    """
+
+    def __init__(self, count: int, ends: Tensor) -> None:
+        groups, ends = len(ends), ends.long()
+        self.size = size = max(1, -(-count // groups))
+        self.count = min(count, count // size + groups)
+        sizes = _sizes(ends)
+        tiles = (sizes + size - 1) // size
+        tile_ends = tiles.cumsum(0)
+        numbers, rows = (torch.arange(n, device=ends.device) for n in (self.count, count))
+        self.groups = (numbers[:, None] >= tile_ends[:-1]).sum(1)
+        """Each tile's group. The spare tiles, which hold only zeros, count as the last group's."""
+        shifts = (tile_ends - tiles) * size - (ends - sizes)
+        self.places = rows + shifts[(rows[:, None] >= ends[:-1]).sum(1)]
+
+    def of(self, rows: Tensor) -> Tensor:
+        room = rows.new_zeros(self.count * self.size, rows.shape[1])
+        return room.index_copy_(0, self.places, rows).view(self.count, self.size, rows.shape[1])
+
+
+def _tiled_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    tiles = _Tiles(len(rows), ends)
+    return (
+        (tiles.of(rows) @ matrices.index_select(0, tiles.groups)).flatten(0, 1).index_select(0, tiles.places)
+    )
+
+
+def _tiled_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    tiles = _Tiles(len(left), ends)
+    by_tile = tiles.of(left).mT @ tiles.of(right)
+    # A matmul adds up each group's tiles in a fixed order, which a scatter on a GPU does not.
+    members = torch.arange(len(ends), device=ends.device)[:, None] == tiles.groups
+    return (members.to(left.dtype) @ by_tile.flatten(1)).view(len(ends), *by_tile.shape[1:])
 
 
 def _groups(ends: Tensor) -> tuple[mkl.Numbers, mkl.Numbers, mkl.Numbers]:
@@ -95,10 +153,21 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weights, ends)
-        return torch.ops.isotron.grouped_product(rows, weights.mT, ends)
+        return _operators(rows)[0](rows, weights.mT, ends)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         rows, weights, ends = ctx.saved_tensors
-        operators = torch.ops.isotron
-        return operators.grouped_product(grad, weights, ends), operators.grouped_outer(grad, rows, ends), None
+        product, outer = _operators(rows)
+        return (
+            product(grad, weights, ends),
+            outer(grad, rows, ends) if ctx.needs_input_grad[1] else None,
+            None,
+        )
+
+
+def _operators(rows: Tensor) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """The CPU's loops read the groups' sizes, so they are hidden from the compiler."""
+    if rows.is_cpu:
+        return torch.ops.isotron.grouped_product, torch.ops.isotron.grouped_outer
+    return _tiled_product, _tiled_outer

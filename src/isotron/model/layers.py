@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from isotron.config import Architecture
-from isotron.kernels import products, rows
+from isotron.kernels import fp8, products, rows
 from isotron.model.thin import sliced_product
 from isotron.roles import Role
 
@@ -43,7 +43,28 @@ class Weighted(nn.Module):
 
 class Table(Weighted):
     def forward(self, ids: Tensor, sparse: bool = False) -> Tensor:
+        if self.weight.dtype != torch.float32 and self.weight.requires_grad:
+            return _Lookup.apply(self.weight, ids, sparse)
         return F.embedding(ids, self.weight, sparse=sparse)
+
+
+class _Lookup(torch.autograd.Function):
+    """Rows of an embedding that FSDP has gathered in 16 bits. A repeated token's gradients add up in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, sparse: bool) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.rows, ctx.sparse = len(weight), sparse
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (ids,) = ctx.saved_tensors
+        return (
+            torch.ops.aten.embedding_backward(grad.float(), ids, ctx.rows, -1, False, ctx.sparse),
+            None,
+            None,
+        )
 
 
 class Linear(Weighted):
@@ -57,6 +78,8 @@ class Linear(Weighted):
         self.lora_a: Weighted | None = None
         self.lora_b: Weighted | None = None
         self.lora_scale = 0.0
+        self.fp8_formats: fp8.Formats | None = None
+        """Set if training multiplies in FP8. Validation and sampling never do."""
 
     def bias_as(self, dtype: torch.dtype) -> Tensor | None:
         if self.bias is None:
@@ -65,7 +88,11 @@ class Linear(Weighted):
         return (bias.detach() + 0 * bias if self.inert_bias else bias).to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = linear(x, self.weight.to(x.dtype), self.bias_as(x.dtype))
+        weight, bias = self.weight.to(x.dtype), self.bias_as(x.dtype)
+        if self.fp8_formats and torch.is_grad_enabled():
+            y = fp8.linear(x, weight, bias, self.fp8_formats)
+        else:
+            y = linear(x, weight, bias)
         if self.lora_a is None or self.lora_b is None:
             return y
         narrow = F.linear(x, self.lora_a.weight.to(x.dtype)) * self.lora_scale
@@ -84,7 +111,11 @@ def projections(x: Tensor, *parts: Linear) -> Sequence[Tensor]:
     """On a CPU, matrices that are smaller than their input are quicker to join than to apply one by one."""
     sizes = [len(part.weight) for part in parts]
     eager = x.is_cpu and not torch.compiler.is_compiling()
-    if not eager or sum(sizes) * x.shape[-1] > x.numel() or any(part.lora_a for part in parts):
+    if (
+        not eager
+        or sum(sizes) * x.shape[-1] > x.numel()
+        or any(part.lora_a or part.fp8_formats for part in parts)
+    ):
         return [part(x) for part in parts]
     biases = [bias for part in parts if (bias := part.bias_as(x.dtype)) is not None]
     weight = torch.cat([part.weight for part in parts]).to(x.dtype)

@@ -5,12 +5,13 @@ computed twice.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from isotron import hardware
 from isotron.kernels import rows as kernels
 from isotron.kernels.native import activation
 from isotron.kernels.products import multiply
@@ -21,18 +22,30 @@ IGNORED = -100
 
 _LOWEST_EXACT_LOG = -80  # Below it, a probability in fp32 loses digits and then becomes 0.
 _ADDED_AT_ONCE = 2**18
-_CUDA_ROW_MULTIPLE = 64  # Tensor cores are several times slower on other sizes.
 
 _WHOLE = Split()
 
 ChunkGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
+ChunkLoss = Callable[[Tensor, Tensor, int], Tensor]
 
 
-def chunk_tokens(device: torch.device, vocab_size: int) -> int:
-    """Each chunk makes three passes over the head, so a large head wants more rows in one."""
-    if device.type == "cpu":
+class TunedRows(NamedTuple):
+    """The few rows of a frozen head that are trained. The head holds their current values too."""
+
+    places: Tensor
+    values: Tensor
+
+
+def chunk_tokens(device: torch.device | str, vocab_size: int, tokens: int) -> int:
+    """Return the rows in one chunk of a micro-batch of so many tokens.
+
+    Each chunk makes three passes over the head and adds to all its gradient, so an accelerator wants 4,096
+    rows or more. It gets them where the micro-batch is large, and so shows that there is memory.
+    """
+    if hardware.backend(device).is_host:
         return 512 if vocab_size <= 2**15 else 1024
-    return max(1024, 2**28 // vocab_size // 1024 * 1024)
+    generous = min(tokens // 4, 8192, 2**30 // vocab_size)
+    return max(1024, generous, 2**28 // vocab_size) // 1024 * 1024
 
 
 def held_room(head: Tensor, tokens: int, dtype: torch.dtype) -> list[Tensor]:
@@ -42,19 +55,28 @@ def held_room(head: Tensor, tokens: int, dtype: torch.dtype) -> list[Tensor]:
     """
     if not head.is_cpu:
         return []
-    logits = activation((min(tokens, chunk_tokens(head.device, len(head))), len(head)), dtype)
-    return [logits, activation(head.shape, head.dtype)] if head.requires_grad else [logits]
+    logits = activation((min(tokens, chunk_tokens(head.device, len(head), tokens)), len(head)), dtype)
+    return [logits, activation(head.shape, torch.float32)] if head.requires_grad else [logits]
 
 
 def chunk_gradient(
     logits: Tensor, targets: Tensor, weights: Tensor, vocab_size: int
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the softmax times each row's weight, with zeros for the padding."""
-    log_probabilities = torch.log_softmax(logits[:, :vocab_size], -1, dtype=torch.float32)
+    log_probabilities = torch.log_softmax(_masked(logits, vocab_size), -1, dtype=torch.float32)
     chosen = log_probabilities.gather(1, targets)
-    weighted = log_probabilities.exp_().mul_(weights).to(logits.dtype)
-    padding = logits.shape[1] - vocab_size
-    return chosen, F.pad(weighted, (0, padding)) if padding else weighted
+    return chosen, log_probabilities.exp_().mul_(weights).to(logits.dtype)
+
+
+def chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
+    return F.cross_entropy(_masked(logits, vocab_size).float(), targets, reduction="sum")
+
+
+def _masked(logits: Tensor, vocab_size: int) -> Tensor:
+    """Give the padding no probability. A slice would leave the rows at sizes that cannot be vectorised."""
+    if logits.shape[1] == vocab_size:
+        return logits
+    return logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= vocab_size, -torch.inf)
 
 
 def _in_place(logits: Tensor, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
@@ -72,6 +94,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> 
     """To an fp32 sum, which the first product overwrites."""
     if left.dtype == total.dtype:
         multiply(left, right, total, beta=not is_first)
+    elif hardware.capabilities(total.device).fp32_matmul_output:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(not is_first), out=total)
     elif is_first:
         total.copy_(left @ right)
     else:  # A CPU converts the whole term before it adds. In slices, that copy stays in its cache.
@@ -82,12 +106,16 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> 
 
 def _compute_copy(head: Tensor, dtype: torch.dtype, multiple: int | None) -> Tensor:
     """The head in the compute dtype. Only this copy is padded, so no parameter or file has spare rows."""
-    padding = -len(head) % (multiple or (_CUDA_ROW_MULTIPLE if head.is_cuda else 1))
-    return F.pad(head.to(dtype), (0, 0, 0, padding)) if padding else head.to(dtype)
+    padding = -len(head) % (multiple or hardware.backend(head.device).row_multiple)
+    if not padding:
+        return head.to(dtype)
+    padded = head.new_empty(len(head) + padding, head.shape[1], dtype=dtype)
+    padded[: len(head)], padded[len(head) :] = head, 0
+    return padded
 
 
 def _chunks(hidden: Tensor, vocab_size: int) -> Iterator[slice]:
-    size = chunk_tokens(hidden.device, vocab_size)
+    size = chunk_tokens(hidden.device, vocab_size, len(hidden))
     return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 
@@ -115,7 +143,12 @@ def _over_all_parts(log_sum: Tensor, target_logits: Tensor, split: Split) -> tup
 
 @torch.no_grad()
 def summed_loss(
-    hidden: Tensor, head: Tensor, targets: Tensor, row_multiple: int | None = None, split: Split = _WHOLE
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    row_multiple: int | None = None,
+    split: Split = _WHOLE,
+    loss: ChunkLoss = chunk_loss,
 ) -> Tensor:
     """hidden: (tokens, width); head: (vocabulary, width); targets: (tokens,). The sum of the losses.
 
@@ -125,14 +158,15 @@ def summed_loss(
     matrix, sums = _compute_copy(head, hidden.dtype, row_multiple), []
     places, owned = _own_targets(targets, len(head), split)
     for rows in _chunks(hidden, split.vocabulary or len(head)):
-        logits = multiply(hidden[rows], matrix.T)[:, : len(head)]
+        padded = multiply(hidden[rows], matrix.T)
+        logits = padded[:, : len(head)]
         if split.ways == 1 and kernels.accepts(logits):
             sums.append(-kernels.log_probabilities(logits, places[rows])[owned[rows]].sum())
             continue
-        logits = logits.float()
         if split.ways == 1:
-            sums.append(F.cross_entropy(logits, targets[rows], reduction="sum"))
+            sums.append(loss(padded, targets[rows], len(head)))
             continue
+        logits = logits.float()
         mine = logits.gather(1, places[rows]) * owned[rows]
         _, chosen = _over_all_parts(logits.logsumexp(1, keepdim=True), mine, split)
         sums.append(-(chosen[:, 0] * (targets[rows] != IGNORED)).sum() / split.ways)
@@ -148,13 +182,16 @@ def scaled_loss(
     row_multiple: int | None = None,
     z_loss: float = 0.0,
     split: Split = _WHOLE,
+    tuned: TunedRows | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`summed_loss` and the z-loss together, times `scale`, with gradients; and the z-loss's part of that.
 
     The scale enters before any rounding to 16 bits.
     """
     hidden, targets = _with_loss(hidden, targets)
-    return _ScaledLoss.apply(hidden, head, targets, scale, gradient, row_multiple, z_loss, split)
+    places, values = tuned or (None, None)
+    settings = gradient, row_multiple, z_loss, split
+    return _ScaledLoss.apply(hidden, head, values, places, targets, scale, *settings)
 
 
 class _ScaledLoss(torch.autograd.Function):
@@ -163,6 +200,8 @@ class _ScaledLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         head: Tensor,
+        tuned_values: Tensor | None,
+        tuned_places: Tensor | None,
         targets: Tensor,
         scale: Tensor,
         gradient: ChunkGradient,
@@ -174,7 +213,8 @@ class _ScaledLoss(torch.autograd.Function):
         weights = (targets != IGNORED)[:, None] * scale
         targets, owned = _own_targets(targets, len(head), split)
         grad_hidden = torch.empty_like(hidden)
-        grad_head = head.new_empty(matrix.shape) if ctx.needs_input_grad[1] else None
+        grad_head = head.new_empty(matrix.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad_tuned = None if tuned_values is None else torch.zeros_like(tuned_values)
         loss, z_part = torch.zeros(2, device=head.device).unbind()
         in_place = hidden.is_cpu and len(matrix) == len(head)
         in_place &= hidden.dtype == torch.float32 or kernels.accepts(hidden)
@@ -204,8 +244,10 @@ class _ScaledLoss(torch.autograd.Function):
             multiply(grad_logits, matrix, grad_hidden[rows])
             if grad_head is not None:
                 _add_product(grad_head, grad_logits.T, hidden[rows], is_first=not rows.start)
+            if grad_tuned is not None and tuned_places is not None:
+                grad_tuned += grad_logits.index_select(1, tuned_places).T @ hidden[rows]
             del grad_logits  # Or it would live on beside the next chunk's.
-        ctx.grads = grad_hidden, grad_head if grad_head is None else grad_head[: len(head)]
+        ctx.grads = grad_hidden, grad_head if grad_head is None else grad_head[: len(head)], grad_tuned
         loss, z_part = loss / split.ways, z_part / split.ways
         ctx.mark_non_differentiable(z_part)
         return loss + z_part, z_part
@@ -216,4 +258,4 @@ class _ScaledLoss(torch.autograd.Function):
         del ctx.grads  # As their only owner, autograd can add to them in place.
         if not (grad.is_cpu and grad == 1):
             grads = [None if each is None else each.mul_(grad) for each in grads]
-        return *grads, None, None, None, None, None, None
+        return *grads, *[None] * 7

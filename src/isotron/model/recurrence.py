@@ -103,7 +103,8 @@ class Loop(nn.Module):
 
     def forward(self, x: Tensor, context: Context, slots: Sequence[Slot | None]) -> tuple[Tensor, Extras]:
         """It runs once for each slot. A halted token is still computed, as later tokens attend to it."""
-        count = len(slots)
+        # The state is a long sum of small terms, so it is fp32 whatever the stream is.
+        count, stream_dtype, x = len(slots), x.dtype, x.float()
         signals = loop_signals(count, x.shape[-1], x.device)
         rows = torch.arange(count, device=x.device).clamp(max=len(self.lora_scale.weight) - 1)
         scales = self.lora_scale(rows)
@@ -119,5 +120,6 @@ class Loop(nn.Module):
         if totals:
             totals["balance"] = totals["balance"] / count
         if not self.halt:
-            return state, totals
-        return result, totals | {"loops_used": halting.loops, "ponder": halting.loops + halting.remainder}
+            return state.to(stream_dtype), totals
+        totals |= {"loops_used": halting.loops, "ponder": halting.loops + halting.remainder}
+        return result.to(stream_dtype), totals

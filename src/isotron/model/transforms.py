@@ -1,42 +1,141 @@
-"""Recomputation and compilation, applied to a finished model. Neither changes a parameter's name."""
+"""What is applied to a finished model: activation checkpointing, compilation, FP8 and 16-bit weight copies.
 
-from collections.abc import Callable
+None changes a parameter's name.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from isotron.kernels import fp8
 from isotron.model.decoder import Decoder
-from isotron.model.loss import chunk_gradient
+from isotron.model.experts import Experts, Stack
+from isotron.model.layers import Linear, Norm
+from isotron.model.loss import chunk_gradient, chunk_loss
 from isotron.model.recurrence import Loop
+from isotron.roles import BLOCK_MATRICES
 
 Forward = Callable[..., Any]
 
 
-def apply_transforms(model: Decoder, recompute: str, compiled: bool, whole_graphs: bool = True) -> None:
-    """Replace any earlier transforms. Blocks of one kind share a compiled graph, and so do all loops."""
+class Compiler(Protocol):
+    """torch.compile, with the device's back end and options filled in."""
+
+    def __call__(self, function: Forward, /, *, fullgraph: bool, dynamic: bool | None = ...) -> Forward: ...
+
+
+def apply_transforms(
+    model: Decoder,
+    recompute: str,
+    compiler: Compiler | None = None,
+    whole_graphs: bool = True,
+    validation_shape: tuple[int, ...] | None = None,
+) -> None:
+    """Replace any earlier transforms. Blocks of one kind share a compiled graph, and so do all loops.
+
+    Without gradients, only micro-batches of `validation_shape` (rows, length) run compiled.
+    """
+
+    def compiled(function: Forward, fullgraph: bool = True) -> Forward:
+        return compiler(function, fullgraph=fullgraph) if compiler else function
+
     for layer in model.layers.values():
         block = layer.step if isinstance(layer, Loop) else layer
         plain = trained = partial(type(block).forward, block)
         if recompute != "none":
             trained = partial(_recomputed, plain, recompute == "selective")
-        step: Forward = torch.compile(trained, dynamic=False, fullgraph=whole_graphs) if compiled else trained
-        block.forward = partial(_by_mode, step, plain)
-    model.chunk_gradient = torch.compile(chunk_gradient) if compiled else chunk_gradient
+        validated = {validation_shape: compiled(plain, whole_graphs)} if validation_shape else {}
+        block.forward = partial(_by_mode, compiled(trained, whole_graphs), validated, plain)
+    for experts in model.modules():
+        # Expert parallelism calls them from outside the block's graph, with another row count each time.
+        if isinstance(experts, Experts) and not whole_graphs:
+            plain = partial(Experts.forward, experts)
+            fast = compiler(plain, fullgraph=True, dynamic=None) if compiler else plain
+            experts.forward = partial(_by_row_count, fast, plain)  # type: ignore[method-assign]
+    model.final_norm, model.chunk_gradient = compiled(Norm.forward), compiled(chunk_gradient)
+    # Only the compiled loss sums a chunk without holding its logits in fp32.
+    model.chunk_loss = {validation_shape: compiled(chunk_loss)} if validation_shape else {}
 
 
-def _by_mode(trained: Forward, plain: Forward, *arguments: Any) -> Any:
-    """Validation and sampling have shapes of their own, which would each cost a compilation."""
-    return (trained if torch.is_grad_enabled() else plain)(*arguments)
+def _by_mode(
+    trained: Forward, validated: dict[tuple[int, ...], Forward], plain: Forward, x: Tensor, *arguments: Any
+) -> Any:
+    """Sampling and a last, short batch have shapes of their own, which would each cost a compilation."""
+    if torch.is_grad_enabled():
+        return trained(x, *arguments)
+    has_cache = arguments[-1] is not None
+    return (plain if has_cache else validated.get(x.shape[:2], plain))(x, *arguments)
+
+
+def _by_row_count(compiled: Forward, plain: Forward, rows: Tensor, *arguments: Any) -> Any:
+    """One graph serves every count from 2 on."""
+    if compiled is plain or len(rows) < 2 or not torch.is_grad_enabled():
+        return plain(rows, *arguments)
+    torch._dynamo.maybe_mark_dynamic(rows, 0)
+    return compiled(rows, *arguments)
 
 
 def _recomputed(forward: Forward, selective: bool, *arguments: Any) -> Any:
-    contexts = _keep_products if selective else noop_context_fn
+    contexts = _keep_matmuls_and_attention if selective else noop_context_fn
     return checkpoint(forward, *arguments, use_reentrant=False, context_fn=contexts)
 
 
-def _keep_products() -> Any:
+def _keep_matmuls_and_attention() -> Any:
+    """The CPU's attention is recomputed, since what it keeps may be as large as all its scores."""
     aten, ours = torch.ops.aten, torch.ops.isotron
-    products = aten.mm, aten.addmm, aten._grouped_mm, ours.product, ours.grouped_product
-    return create_selective_checkpoint_contexts([product.default for product in products])
+    kept = [
+        *(aten.mm, aten.addmm, aten._grouped_mm, aten._scaled_mm, ours.product, ours.grouped_product),
+        aten._scaled_dot_product_flash_attention,
+        aten._scaled_dot_product_efficient_attention,
+        aten._scaled_dot_product_cudnn_attention,
+        aten._scaled_dot_product_fused_attention_overrideable,
+    ]
+    flex = torch.ops.higher_order.flex_attention
+    return create_selective_checkpoint_contexts([*(operator.default for operator in kept), flex])
+
+
+def fp8_candidates(model: Decoder) -> dict[str, Linear]:
+    """Return the blocks' linear layers. The head, the routers and the routed experts stay out of FP8."""
+    modules = model.named_modules()
+    return {path: one for path, one in modules if isinstance(one, Linear) and one.role in BLOCK_MATRICES}
+
+
+def use_fp8(model: Decoder, formats: fp8.Formats) -> None:
+    for layer in fp8_candidates(model).values():
+        layer.fp8_formats = formats if fp8.accepts(layer.weight.shape) else None
+
+
+@contextmanager
+def casting_once(model: Decoder) -> Iterator[None]:
+    """Let several micro-batches share one 16-bit copy of each matrix. Their gradients still add up in fp32.
+
+    A looped block is left out, because its loops' gradients would meet in 16 bits.
+    """
+    masters = {
+        module: module.weight
+        for layer in model.layers.values()
+        if not isinstance(layer, Loop)
+        for module in layer.modules()
+        if isinstance(module, Linear | Stack)
+        and module.role in BLOCK_MATRICES
+        and module.weight.requires_grad
+    }
+    try:
+        for module, master in masters.items():
+            module.weight = nn.Parameter(master.detach().to(model.compute_dtype))
+            module.weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+        yield
+    finally:
+        for module, master in masters.items():
+            module.weight = master
+
+
+def _move_gradient(master: Tensor, copy: Tensor) -> None:
+    grad, copy.grad = copy.grad, None
+    if grad is not None:
+        master.grad = grad.float() if master.grad is None else master.grad.add_(grad)

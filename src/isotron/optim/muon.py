@@ -1,7 +1,7 @@
 """Muon: Nesterov momentum, orthogonalised. With five iterations it is `torch.optim.Muon`, in batches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -21,69 +21,82 @@ _POLYNOMIALS = {
     ),
     5: ((3.4445, -4.7750, 2.0315),) * 5,
 }
-_BATCH_ELEMENTS = 2**25  # Bounds the scratch memory of one batch of matrices.
+BATCH_ELEMENTS = 2**25  # Bounds the scratch memory of one batch of matrices.
+_HALVED_FROM = 512  # A smaller Gram matrix is quicker to compute whole.
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype, iterations: int = 5) -> Tensor:
-    """matrices: (count, rows, columns). Newton-Schulz iterations bring the singular values near 1."""
+def orthogonalise(matrices: Tensor, iterations: int = 5, gain: float = 1.0) -> Tensor:
+    """Bring the singular values near `gain` by Newton-Schulz iterations, in the matrices' own dtype.
+
+    matrices: (count, rows, columns). They are overwritten.
+    """
     tall = matrices.shape[-2] > matrices.shape[-1]
-    norms = torch.linalg.vector_norm(matrices, dim=(-2, -1), keepdim=True)
-    x = (matrices / norms.clamp(min=1e-7)).to(dtype)
+    x = matrices.div_(_norms(matrices).clamp(min=1e-7))
     for index, (a, b, c) in enumerate(_POLYNOMIALS[iterations]):
-        gram = multiply(x.mT, x) if tall else multiply(x, x.mT)
+        if index == iterations - 1:
+            a, b, c = gain * a, gain * b, gain * c
+        gram = _times_transpose(x.mT if tall else x)
         if index or iterations == 5:
-            polynomial = multiply(gram, gram, gram.clone(), alpha=c, beta=b)
+            polynomial = _times_transpose(gram, gram.clone(), alpha=c, beta=b)
+            polynomial.diagonal(dim1=1, dim2=2).add_(a)
         else:
             # The singular values' 8-norm bounds the largest far more closely than their 2-norm, which
             # saves about one iteration. It is the fourth root of this square's norm.
-            square = multiply(gram, gram).float()
-            bound = torch.linalg.vector_norm(square, dim=(-2, -1), keepdim=True).clamp(min=1e-12) ** 0.25
-            polynomial = square.mul_(c / bound**4).addcmul_(gram, b / bound**2).to(dtype)
-            x = x.div_(bound)
-        left, right = (x, polynomial) if tall else (polynomial, x)
-        x = multiply(left, right, x.clone(), beta=a)
+            square = _times_transpose(gram)
+            bound = _norms(square).clamp(min=1e-12) ** 0.25
+            polynomial = square.mul_(c / bound**5).addcmul_(gram, b / bound**3)
+            polynomial.diagonal(dim1=1, dim2=2).add_(a / bound[:, 0])
+        x = multiply(x, polynomial) if tall else multiply(polynomial, x)
     return x
 
 
-def orthogonalise_all(matrices: list[Tensor], dtype: torch.dtype, iterations: int = 5) -> None:
-    """In place, with the factor by which a tall matrix's step is larger."""
+def _norms(matrices: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float32)
+
+
+def _times_transpose(x: Tensor, out: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    """Return beta * out + alpha * x @ x.mT. As it is symmetric, a quarter of a large one is only copied."""
+    if (side := x.shape[1]) < _HALVED_FROM:
+        return multiply(x, x.mT, out, alpha, beta)
+    out, half = x.new_empty(len(x), side, side) if out is None else out, side // 256 * 128
+    multiply(x[:, :half], x.mT, out[:, :half], alpha, beta)
+    multiply(x[:, half:], x[:, half:].mT, out[:, half:, half:], alpha, beta)
+    out[:, half:, :half] = out[:, :half, half:].mT
+    return out
+
+
+def orthogonalise_all(matrices: list[Tensor], iterations: int = 5) -> None:
+    """Work in place, with the factor by which a tall matrix's step is larger."""
     for batch in _batches(matrices):
         chosen = [matrices[index] for index in batch]
         rows, columns = chosen[0].shape
-        directions = (
-            orthogonalise(torch.stack(chosen), dtype, iterations).float().mul_(max(1, rows / columns) ** 0.5)
-        )
+        directions = orthogonalise(torch.stack(chosen), iterations, max(1, rows / columns) ** 0.5)
         torch._foreach_copy_(chosen, directions.unbind())
 
 
-def orthogonalise_whole(updates: dict[str, Tensor], dtype: torch.dtype, iterations: int = 5) -> None:
-    """For a process that holds every matrix whole. Stacked experts are taken apart."""
+def orthogonalise_whole(updates: dict[str, Tensor], iterations: int = 5) -> None:
+    """This is for a process that holds every matrix whole. Stacked experts are taken apart."""
     matrices = [matrix for x in updates.values() for matrix in (x.unbind() if x.ndim == 3 else [x])]
-    orthogonalise_all(matrices, dtype, iterations)
+    orthogonalise_all(matrices, iterations)
 
 
-def muon_update(
-    weights: list[Tensor],
-    grads: dict[str, Tensor],
-    buffers: list[Tensor],
-    *,
-    rate: float,
-    decay: float,
-    momentum: float,
-    finite: Tensor,
-    orthogonalised: Callable[[dict[str, Tensor]], None],
-) -> None:
-    """It uses the gradients up. Unless `finite` is true, they must be finite anyway, and nothing changes."""
-    updates = list(grads.values())
-    torch._foreach_mul_(updates, finite.float())
-    torch._foreach_mul_(buffers, torch.where(finite, momentum, 1.0))
-    torch._foreach_add_(buffers, updates, alpha=1 - momentum)
-    torch._foreach_lerp_(updates, buffers, momentum)
-    orthogonalised(grads)
-    torch._foreach_mul_(updates, finite * rate)
-    if decay:
-        torch._foreach_mul_(weights, 1 - finite * (rate * decay))
-    torch._foreach_sub_(weights, updates)
+def nesterov(
+    grad: Tensor, buffer: Tensor, divisor: Tensor, applies: Tensor | None, momentum: float, dtype: torch.dtype
+) -> Tensor:
+    """Update the momentum buffer unless `applies` is false, and return what is to be orthogonalised.
+
+    Compiled, this is one pass over the tensors, and so is `descend`.
+    """
+    grad = grad / divisor
+    if applies is not None:
+        grad = torch.where(applies, grad, buffer)
+    buffer.lerp_(grad, 1 - momentum)
+    return grad.lerp_(buffer, momentum).to(dtype)
+
+
+def descend(weight: Tensor, direction: Tensor, kept: Tensor, lr: Tensor) -> None:
+    """`kept` is the share of the weight that its decay leaves."""
+    weight.mul_(kept).addcmul_(direction, lr, value=-1)
 
 
 def _batches(weights: list[Tensor]) -> Iterator[list[int]]:
@@ -91,5 +104,5 @@ def _batches(weights: list[Tensor]) -> Iterator[list[int]]:
     for index, weight in enumerate(weights):
         by_shape[weight.shape].append(index)
     for shape, indices in by_shape.items():
-        size = max(1, _BATCH_ELEMENTS // shape.numel())
+        size = max(1, BATCH_ELEMENTS // shape.numel())
         yield from (indices[start : start + size] for start in range(0, len(indices), size))

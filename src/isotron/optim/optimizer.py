@@ -7,20 +7,19 @@ dictionary keyed by parameter name, which is what a checkpoint stores.
 from collections import defaultdict
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from isotron import hardware
 from isotron.config import either, settled
 from isotron.config.rates import USUAL
 from isotron.config.schema import OptimizerConfig
-from isotron.optim.muon import muon_update, orthogonalise_whole
-from isotron.roles import Role
+from isotron.optim.muon import descend, nesterov, orthogonalise_whole
+from isotron.roles import BLOCK_MATRICES, Role
 
-MUON_ROLES = (Role.HIDDEN, Role.LATENT, Role.OUTPUT)
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 2000
 
@@ -29,10 +28,15 @@ class Partners(NamedTuple):
     """What needs whole tensors, of which this process may hold only parts. Both take gradients by name."""
 
     norm: Callable[[dict[str, Tensor]], Tensor]
-    orthogonalise: Callable[..., None]
+    orthogonalise: Callable[[dict[str, Tensor], int], None]
 
 
 _ALONE = Partners(lambda grads: total_norm(list(grads.values())), orthogonalise_whole)
+
+
+def muon_dtype(precision: str) -> torch.dtype:
+    """Return the dtype in which updates are exchanged and orthogonalised. fp16 has too little range."""
+    return torch.bfloat16 if precision in ("bf16", "fp8") else torch.float32
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -57,11 +61,13 @@ class Optimizer:
         """
         self.parameters, self.config, self.precision = parameters, config, precision
         self.partners = partners or _ALONE
+        self._nesterov: Callable[..., Tensor] = nesterov
+        self._descend: Callable[..., None] = descend
         self.groups: dict[tuple[str, float, float], list[str]] = defaultdict(list)
         """Parameter names by (rule, weight decay, peak rate)."""
         self.state: dict[str, Tensor] = {}
         for name, parameter in zip(parameters, map(local, parameters.values()), strict=True):
-            rule = "adamw" if config.name == "muon" and roles[name] not in MUON_ROLES else config.name
+            rule = "adamw" if config.name == "muon" and roles[name] not in BLOCK_MATRICES else config.name
             decay = config.muon_weight_decay if rule == "muon" else config.weight_decay
             usual = config.router_lr if roles[name] == Role.ROUTER else config.lr
             rate: float = settled(config.muon_lr if rule == "muon" else usual)
@@ -96,44 +102,34 @@ class Optimizer:
         though it is made.
         """
         grads = {name: local(settled(parameter.grad)) for name, parameter in self.parameters.items()}
+        self.drop_gradients()  # Each is now freed as soon as it is used.
         norm = self.partners.norm(grads) / self.loss_scale
         skips, is_bad = judge(norm) if judge else norm.new_zeros(2, dtype=torch.bool)
         finite = norm.isfinite() & ~skips
         divisor = self.loss_scale.clone()
         if self.config.clip:
             divisor *= ((norm + 1e-6) / self.config.clip).clamp(min=1)
+        rules = {"adamw": self._adamw, "muon": self._muon, "sgd": self._sgd}
         for (rule, decay, rate), names in self.groups.items():
-            lr = rate * factor
-            weights, group_grads = (
-                [local(self.parameters[name]) for name in names],
-                [grads[name] for name in names],
-            )
-            if rule == "adamw":
-                self._adamw(names, weights, group_grads, lr, decay, divisor, finite)
-                continue
-            torch._foreach_div_(group_grads, divisor)
-            if not (finite.is_cpu and finite):
-                for grad in group_grads:
-                    grad.nan_to_num_(0, 0, 0)
-            if rule == "sgd":
-                self._sgd(names, weights, group_grads, lr, decay, finite)
-                continue
-            dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
-            iterations = either(self.config.muon_iterations, USUAL["optimizer.muon_iterations"])
-            muon_update(
-                weights,
-                dict(zip(names, group_grads, strict=True)),
-                self._slots(names, "momentum"),
-                rate=lr,
-                decay=decay,
-                momentum=either(self.config.muon_momentum, USUAL["optimizer.muon_momentum"]),
-                finite=finite,
-                orthogonalised=partial(self.partners.orthogonalise, dtype=dtype, iterations=iterations),
+            weights = [local(self.parameters[name]) for name in names]
+            rules[rule](
+                names, weights, [grads.pop(name) for name in names], rate * factor, decay, divisor, finite
             )
         self.state["skipped_in_a_row"].add_(1).mul_(~finite | is_bad)
         self._rescale(norm.isfinite())
-        self.drop_gradients()
         return norm
+
+    @torch.no_grad()
+    def compile(self, compiler: Callable[..., Any] | None) -> None:
+        """Compile Muon's elementwise passes now, by a step on the gradients at hand that changes nothing."""
+        self._nesterov = compiler(nesterov, fullgraph=True) if compiler else nesterov
+        self._descend = compiler(descend, fullgraph=True) if compiler else descend
+        one, never = torch.ones_like(self.loss_scale), torch.zeros_like(self.loss_scale, dtype=torch.bool)
+        for (rule, _, _), names in self.groups.items():
+            for name in names if compiler and rule == "muon" else ():
+                weight = self.parameters[name]
+                update = self._update(name, local(settled(weight.grad)), one, never)
+                self._descend(local(weight).detach(), update, one, 0 * one)
 
     def reset(self) -> None:
         for key, slot in self.state.items():
@@ -156,11 +152,9 @@ class Optimizer:
         divisor: Tensor,
         finite: Tensor,
     ) -> None:
-        in_kernel = not divisor.is_mps  # There, the fused kernel neither divides nor skips.
-        if not in_kernel:
-            if not finite:
-                return
-            torch._foreach_div_(grads, divisor)
+        if not hardware.capabilities(divisor.device).fused_adamw:
+            self._plain_adamw(names, weights, grads, lr, decay, divisor, finite)
+            return
         adamw(
             weights,
             grads,
@@ -169,8 +163,8 @@ class Optimizer:
             [],
             self._slots(names, "step"),
             fused=True,
-            grad_scale=divisor if in_kernel else None,
-            found_inf=(~finite).float() if in_kernel else None,
+            grad_scale=divisor,
+            found_inf=(~finite).float(),
             amsgrad=False,
             beta1=self.config.betas[0],
             beta2=self.config.betas[1],
@@ -180,6 +174,56 @@ class Optimizer:
             maximize=False,
         )
 
+    def _plain_adamw(
+        self,
+        names: list[str],
+        weights: list[Tensor],
+        grads: list[Tensor],
+        lr: float,
+        decay: float,
+        divisor: Tensor,
+        finite: Tensor,
+    ) -> None:
+        """torch's unfused AdamW cannot skip a step without the host knowing of it."""
+        (beta1, beta2), applies = self.config.betas, finite.float()
+        shares, step_lr = (applies * (1 - beta1), applies * (1 - beta2)), applies * lr
+        kept = 1 - step_lr * decay
+        for name, weight, grad in zip(names, weights, grads, strict=True):
+            mean, square, step = (self.state[f"{name}.{slot}"] for slot in ("exp_avg", "exp_avg_sq", "step"))
+            grad = torch.where(finite, grad / divisor, 0)
+            count = step.add_(applies).clamp(min=1)
+            mean.lerp_(grad, shares[0])
+            square.lerp_(grad.square_(), shares[1])
+            deviation = (square / (1 - beta2**count)).sqrt_().add_(self.config.eps)
+            descend(weight, mean / deviation, kept, step_lr / (1 - beta1**count))
+
+    def _muon(
+        self,
+        names: list[str],
+        weights: list[Tensor],
+        grads: list[Tensor],
+        lr: float,
+        decay: float,
+        divisor: Tensor,
+        finite: Tensor,
+    ) -> None:
+        if finite.is_cpu and not finite:
+            return
+        applies = None if finite.is_cpu else finite
+        updates = {name: self._update(name, grads.pop(0), divisor, applies) for name in names}
+        self.partners.orthogonalise(
+            updates, either(self.config.muon_iterations, USUAL["optimizer.muon_iterations"])
+        )
+        step_lr = finite * lr
+        kept = 1 - step_lr * decay
+        for weight, direction in zip(weights, updates.values(), strict=True):
+            self._descend(weight.detach(), direction, kept, step_lr)
+
+    def _update(self, name: str, grad: Tensor, divisor: Tensor, applies: Tensor | None) -> Tensor:
+        momentum = either(self.config.muon_momentum, USUAL["optimizer.muon_momentum"])
+        buffer = self.state[f"{name}.momentum"]
+        return self._nesterov(grad.detach(), buffer, divisor, applies, momentum, muon_dtype(self.precision))
+
     def _sgd(
         self,
         names: list[str],
@@ -187,8 +231,13 @@ class Optimizer:
         grads: list[Tensor],
         lr: float,
         decay: float,
+        divisor: Tensor,
         finite: Tensor,
     ) -> None:
+        torch._foreach_div_(grads, divisor)
+        if not (finite.is_cpu and finite):
+            for grad in grads:
+                grad.nan_to_num_(0, 0, 0)
         torch._foreach_mul_(grads, finite.float())
         if self.config.momentum:
             buffers = self._slots(names, "momentum")

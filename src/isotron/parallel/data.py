@@ -1,40 +1,82 @@
-"""Data parallelism and ZeRO, all through FSDP2. Without ZeRO, a shard is the whole weight."""
+"""Data parallelism and ZeRO, through FSDP2. Without ZeRO, a shard is the whole weight.
+
+Weights are gathered in the compute dtype, and gradients are summed in fp32.
+"""
 
 import warnings
+from functools import partial
+from itertools import pairwise
 from typing import Any
+
+import torch
+from torch import nn
 
 from isotron.model import Decoder
 from isotron.model.experts import Experts
+from isotron.model.recurrence import Loop
 from isotron.parallel.team import Team
 
 
-def shard(model: Decoder, team: Team) -> None:
-    """Each layer is gathered as one. The embedding and the head, which may be tied, are gathered together."""
-    from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+def shard(model: Decoder, team: Team, whole: set[str]) -> None:
+    """Each layer is gathered as one. The embedding and the head, which may be tied, are gathered together.
+
+    FSDP leaves the parameters that are named in `whole` alone.
+    """
+    from torch.distributed.fsdp import (
+        FSDPModule,
+        MixedPrecisionPolicy,
+        fully_shard,
+        register_fsdp_forward_method,
+    )
 
     # A layer's extras are views, and nothing changes them in place.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     layout = team.layout
     mesh = _mesh(team, layout.dp, layout.shard_size, layout.tp)
-    # A pipeline would gather each layer again for every micro-batch.
-    options: dict[str, Any] = {"reshard_after_forward": layout.zero == 3 and layout.pp == 1}
+    options: dict[str, Any] = {
+        # A pipeline would gather each layer again for every micro-batch.
+        "reshard_after_forward": layout.zero == 3 and layout.pp == 1,
+        "mp_policy": MixedPrecisionPolicy(model.compute_dtype, torch.float32, cast_forward_inputs=False),
+        "ignored_params": {weight for name, weight in model.named_parameters() if name in whole},
+    }
     stacks = [module for module in model.modules() if isinstance(module, Experts)] if layout.ep > 1 else []
     if 1 < layout.ep < layout.dp:
         among = _mesh(team, layout.dp // layout.ep, layout.expert_shard_size, layout.ep * layout.tp)
         for experts in stacks:
             fully_shard(experts, mesh=among, **options)
-    elif stacks:  # No other rank has these experts.
-        options["ignored_params"] = {weight for experts in stacks for weight in experts.parameters()}
-    for layer in model.layers.values():
+    else:  # No other rank has these experts.
+        options["ignored_params"] |= {weight for experts in stacks for weight in experts.parameters()}
+    layers: list[Any] = list(model.layers.values())
+    for layer in layers:
         fully_shard(layer, mesh=mesh, **options)
+    for layer, following in pairwise(layers):  # The next all-gather starts before this layer computes.
+        layer.set_modules_to_forward_prefetch([following])
     options["reshard_after_forward"] = False
     fully_shard(model, mesh=mesh, **options)
+    if model.compute_dtype != torch.float32:
+        _sum_repeated_uses_in_fp32(model)
     for method in ("next_logits", "target_scores"):
         register_fsdp_forward_method(model, method)
     for module in model.modules():
         if isinstance(module, FSDPModule):  # The loss is divided by the global count already.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+
+
+def _sum_repeated_uses_in_fp32(model: Decoder) -> None:
+    """The head's chunks, a tied embedding and a block's loops each add several terms to one gradient."""
+
+    def widen(parts: list[nn.Module], *_: Any) -> None:
+        for weight in (weight for part in parts for weight in part.parameters()):
+            if weight.requires_grad and weight.dtype != torch.float32:
+                weight.grad_dtype = torch.float32
+
+    # These hooks run after FSDP's, and so see the gathered parameters.
+    tables: list[nn.Module] = [table for table in (model.embed_tokens, model.lm_head) if table]
+    model.register_forward_pre_hook(partial(widen, tables))
+    for loop in (layer for layer in model.layers.values() if isinstance(layer, Loop)):
+        for part in (loop, *(module for module in loop.modules() if isinstance(module, Experts))):
+            part.register_forward_pre_hook(partial(widen, [part]))
 
 
 def _mesh(team: Team, replicas: int, shard_size: int, inner: int) -> Any:

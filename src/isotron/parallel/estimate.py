@@ -7,23 +7,22 @@ from typing import NamedTuple
 
 import torch
 
+from isotron import hardware
 from isotron.config import Config, either, settled
 from isotron.config.layout import Layout
 from isotron.kernels.build import suits_this_cpu
 from isotron.model import parameter_roles
 from isotron.model.cost import activation_bytes, layer_flops
-from isotron.model.decoder import dtype_of
+from isotron.model.decoder import dtype_of, stream_dtype_of
 from isotron.model.lora import decoder_of
 from isotron.model.loss import chunk_tokens
-from isotron.optim.optimizer import MUON_ROLES
+from isotron.optim.muon import BATCH_ELEMENTS
+from isotron.optim.optimizer import muon_dtype
+from isotron.parallel.muon import ROUND_COPIES, ROUND_ELEMENTS
 from isotron.parallel.placement import balanced_cuts, spreads, stage_layers
+from isotron.roles import BLOCK_MATRICES
 
 GIB = 2**30
-# Python, torch and their libraries; on a GPU its context and the collectives' buffers.
-RUNTIME = {"cpu": 0.33 * GIB, "mps": 0.33 * GIB, "cuda": 1.5 * GIB}
-_MUON_SCRATCH = 5 * 4 * 2**25
-# Larger micro-batches gain nothing: on a CPU they leave its cache, and a GPU is full by then.
-_MOST_MICRO_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
 USABLE_MEMORY = 0.85
 
 
@@ -42,6 +41,7 @@ class _Kind(NamedTuple):
     is_cut: bool
     is_stack: bool
     is_frozen: bool
+    is_gathered: bool
     is_muons: bool
     slots: int
     """Of the optimizer."""
@@ -53,7 +53,10 @@ class Estimator:
         self.length: int = settled(config.data.sequence_length)
         self.batch_size: int = settled(config.train.batch_size)
         self.size = dtype_of(precision).itemsize
-        self.kernels = device_type == "cpu" and either(config.system.kernels, suits_this_cpu())
+        self.stream_size = stream_dtype_of(dtype_of(precision)).itemsize
+        self.muon_size = muon_dtype(precision).itemsize
+        self.backend = hardware.backend(device_type)
+        self.kernels = self.backend.is_host and either(config.system.kernels, suits_this_cpu())
         self.flops = layer_flops(self.model, self.length)
         self.cuts = cache(lambda stages: balanced_cuts(self.model, self.length, stages))
         optimizer, roles = config.optimizer, parameter_roles(self.model)
@@ -63,10 +66,12 @@ class Estimator:
         for name, spread in spreads(self.model, ()).items():
             if not spread.trained:
                 continue
-            kind = _Kind(spread.cut is not None, spread.is_stack, spread.frozen, False, slots)
+            kind = _Kind(
+                spread.cut is not None, spread.is_stack, spread.frozen, spread.is_gathered, False, slots
+            )
             if spread.frozen:
                 kind = kind._replace(slots=0)
-            elif optimizer.name == "muon" and roles[name] in MUON_ROLES:
+            elif optimizer.name == "muon" and roles[name] in BLOCK_MATRICES:
                 kind = kind._replace(is_muons=True, slots=1)
             unit = name.removeprefix("layers.").partition(".")[0]
             self._weights.setdefault(unit, Counter())[kind] += torch.Size(spread.shape).numel()
@@ -82,9 +87,7 @@ class Estimator:
         """The largest that fits and is worth having, evened out over the passes. 1 if none fits."""
         rows, stages = setup.layout.rows(self.batch_size), setup.layout.pp
         # A pipeline idles less the more micro-batches it has.
-        most = min(
-            rows // (4 * stages if stages > 1 else 1), _MOST_MICRO_TOKENS[self.device_type] // self.length
-        )
+        most = min(rows // (4 * stages if stages > 1 else 1), self.backend.micro_batch_tokens // self.length)
         sizes = sorted({-(-rows // passes) for passes in range(1, rows + 1)}, reverse=True)
         for size in (size for size in sizes if size <= most and (stages == 1 or rows % size == 0)):
             if sum(self.memory(replace(setup, micro_batch_size=size)).values()) <= USABLE_MEMORY * memory:
@@ -114,8 +117,9 @@ class Estimator:
         ).items():
             experts = layout.ep if kind.is_stack else 1
             computed = count // (experts * (layout.tp if kind.is_cut else 1))
-            held = computed // (layout.expert_shard_size if kind.is_stack else layout.shard_size)
-            shared = computed if layout.dp > experts else 0
+            shards = layout.expert_shard_size if kind.is_stack else layout.shard_size
+            held = computed // shards if kind.is_gathered else computed
+            shared = computed if layout.dp > experts and kind.is_gathered else 0
             if kind.is_frozen:
                 counts.update(frozen=held, frozen_shared=shared)
             else:
@@ -138,35 +142,43 @@ class Estimator:
         # How many micro-batches wait for their backward pass.
         at_once = passes if layout.pp > 1 and setup.schedule == "afab" else min(passes, layout.pp - stage)
         activations = self._activations(setup, stage, layers, at_once)
-        if self.size == 2 and setup.recompute == "none":  # The backward pass keeps the 16-bit copies.
-            activations += 2 * at_once * sum(counts["computed"] for counts in inner)
+        if self.size == 2 and setup.recompute == "none":  # The 16-bit copies that are not FSDP's.
+            activations += 2 * sum(counts["computed"] - counts["shared"] for counts in inner)
         return {
-            "weights": 4 * (total["held"] + gathered) + self.size * (total["frozen"] + frozen),
+            "weights": 4 * total["held"] + self.size * (gathered + total["frozen"] + frozen),
             "gradients": 4 * (total["held"] + unreduced),
-            "optimizer": 4 * total["slots"] + min(_MUON_SCRATCH, 4 * total["muon"]),
+            "optimizer": 4 * total["slots"] + self._muon_scratch(layout, total["muon"]),
             "activations": activations,
             "loss": self._loss_memory(setup, at_once) if stage == layout.pp - 1 else 0.0,
-            "runtime": RUNTIME[self.device_type],
+            "runtime": self.backend.runtime_bytes,
         }
+
+    def _muon_scratch(self, layout: Layout, held: int) -> float:
+        """Count the Newton-Schulz iterations' five temporaries, and the buffers of two rounds in flight."""
+        if layout.dp * layout.tp == 1:
+            return self.muon_size * min(5 * BATCH_ELEMENTS, held)
+        sent = min(ROUND_COPIES, ROUND_ELEMENTS * layout.dp // layout.shard_size)
+        return self.muon_size * min(9 * ROUND_ELEMENTS + 2 * sent, 2 * held)
 
     def _activations(self, setup: Setup, stage: int, layers: range, at_once: int) -> float:
         layout, arch = setup.layout, self.model.arch
-        blocked = self.length if self.device_type == "cpu" and not self.kernels else 0
-        each = [activation_bytes(arch, layer, self.size, blocked, layout, self.kernels) for layer in layers]
-        kept = at_once * sum(sizes[setup.recompute] for sizes in each)
-        working = max((sizes["working"] for sizes in each), default=0)
+        blocked = self.length if self.backend.is_host and not self.kernels else 0
+        sizes = self.size, self.stream_size
+        each = [activation_bytes(arch, layer, *sizes, blocked, layout, self.kernels) for layer in layers]
+        kept = at_once * sum(one[setup.recompute] for one in each)
+        working = max((one["working"] for one in each), default=0)
         # torch's stages keep room for each micro-batch's stream from one side, and gradient from the other.
         neighbours = (stage > 0) + (stage < layout.pp - 1)
-        stream = 4 * arch.hidden_size / (layout.tp if layout.sequence_parallel else 1)
+        stream = self.stream_size * arch.hidden_size / (layout.tp if layout.sequence_parallel else 1)
         return (
             setup.micro_batch_size * self.length * (kept + working + neighbours * self.passes(setup) * stream)
         )
 
     def _loss_memory(self, setup: Setup, at_once: int) -> float:
         """One chunk's logits, and the head's gradients that are not yet in its parameter."""
-        vocabulary, on_cpu = self.model.arch.vocab_size / setup.layout.tp, self.device_type == "cpu"
+        vocabulary, on_cpu = self.model.arch.vocab_size / setup.layout.tp, self.backend.is_host
         tokens = setup.micro_batch_size * self.length
-        chunk = min(tokens, chunk_tokens(torch.device(self.device_type), int(vocabulary)))
+        chunk = min(tokens, chunk_tokens(self.device_type, int(vocabulary), tokens))
         in_place = on_cpu and (self.size == 4 or self.kernels)
         heads = 0 if on_cpu and setup.layout.size == self.passes(setup) == 1 else at_once
         if self.size == 2:  # Its 16-bit copy, and a chunk's gradient.
@@ -195,20 +207,25 @@ class Estimator:
         def others(ways: float) -> float:
             return (ways - 1) / ways
 
-        rounds = 2 if layout.pp > 1 else [2, 2, 1 + passes, 3 * passes][layout.zero]
+        reductions = passes if layout.zero >= 2 and layout.pp == 1 else 1
         gathers = 2 * passes if layout.zero == 3 and layout.pp == 1 else 1
+        gathered = total["shared"] + total["frozen_shared"]
         across = 2 * others(layout.dp / layout.shard_size) / layout.shard_size
         routed = (
             sum(count for layer, count in runs.items() if arch.has_experts(layer)) * arch.num_experts_per_tok
         )
         return {
             "dp": 4 * total["shared"] * across,
-            "shards": (4 * total["shared"] * rounds + self.size * total["frozen_shared"] * gathers)
+            "shards": (4 * total["shared"] * reductions + self.size * gathered * gathers)
             * others(layout.shard_size),
             "tp": (2 * directions * sum(runs.values()) + 2) * 2 * others(layout.tp) * stream * self.size,
-            "pp": 2 * 4 * stream / (layout.tp if layout.sequence_parallel else 1) if layout.pp > 1 else 0,
+            "pp": 2
+            * self.stream_size
+            * stream
+            / (layout.tp if layout.sequence_parallel else 1)
+            * (layout.pp > 1),
             "ep": 2 * directions * routed * others(layout.ep) * stream * self.size,
-            "muon": 4
+            "muon": self.muon_size
             * total["muon"]
             * (2 if layout.tp * layout.shard_size > 1 else 1)
             * others(layout.dp * layout.tp),

@@ -1,6 +1,10 @@
-"""Muon across ranks: each whole matrix is put together on one rank, orthogonalised there, and dealt back."""
+"""Muon across ranks: each matrix is gathered on one rank, orthogonalised there, and sent back.
 
-from collections import defaultdict
+The matrices go in rounds. While one round is orthogonalised, the next arrives and the last one leaves.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -12,10 +16,13 @@ from isotron.parallel.placement import Spread, held_box, holders
 from isotron.parallel.team import Team
 from isotron.shards import Box, whole_box, within
 
-_ROUND_ELEMENTS = 2**26  # Of whole matrices on one rank at a time.
+# These bound a round: the elements of one rank's whole matrices, and of all the copies that it sends back.
+ROUND_ELEMENTS, ROUND_COPIES = 2**24, 2**27
 
 Matrix = tuple[str, int | None]
 """A parameter's name, and the expert's number in a stack."""
+Finish = Callable[[], None]
+"""It waits for a collective, and puts what has arrived in its place."""
 
 
 @dataclass
@@ -27,6 +34,8 @@ class _Round:
     ours_back: dict[int, list[Matrix]] = field(default_factory=lambda: defaultdict(list))
     owned_in: dict[int, list[tuple[Matrix, Box]]] = field(default_factory=lambda: defaultdict(list))
     owned_back: dict[int, list[tuple[Matrix, Box]]] = field(default_factory=lambda: defaultdict(list))
+    is_sharded: bool = False
+    """Whether some matrix lies in pieces. If none does, each owner has its own already."""
 
 
 class SharedMuon:
@@ -36,48 +45,64 @@ class SharedMuon:
         self.group = team.mesh("peers", stage=layout.pp, peers=len(self.ranks)).get_group()
         self._plans: dict[tuple[str, ...], list[_Round]] = {}
 
-    def __call__(self, updates: dict[str, Tensor], dtype: torch.dtype, iterations: int = 5) -> None:
+    def __call__(self, updates: dict[str, Tensor], iterations: int = 5) -> None:
         """Replace our part of each update with our part of its orthogonalised whole."""
         if (names := tuple(updates)) not in self._plans:
             self._plans[names] = self._plan(names)
+        rounds, like = self._plans[names], updates[names[0]]
 
         def ours(matrix: Matrix) -> Tensor:
             name, expert = matrix
             first = held_box(self.spreads[name], self.team.layout, self.team.rank)[0].start
             return updates[name] if expert is None else updates[name][expert - first]
 
-        for turn in self._plans[names]:
-            wholes = {key: torch.empty(shape, device=self.team.device) for key, shape in turn.shapes.items()}
-            ours_out, ours_back = (
-                [list(map(ours, side[rank])) for rank in self.ranks]
-                for side in (turn.ours_out, turn.ours_back)
-            )
-            owned_in, owned_back = (
-                [
-                    [wholes[key][within(box, whole_box(wholes[key].shape))] for key, box in side[rank]]
-                    for rank in self.ranks
-                ]
-                for side in (turn.owned_in, turn.owned_back)
-            )
-            self._exchange(ours_out, owned_in)
-            orthogonalise_all(list(wholes.values()), dtype, iterations)
-            self._exchange(owned_back, ours_back)
+        def held(side: dict[int, list[Matrix]]) -> list[list[Tensor]]:
+            return [list(map(ours, side[rank])) for rank in self.ranks]
+
+        def owned(
+            side: dict[int, list[tuple[Matrix, Box]]], wholes: dict[Matrix, Tensor]
+        ) -> list[list[Tensor]]:
+            return [
+                [wholes[key][within(box, whole_box(wholes[key].shape))] for key, box in side[rank]]
+                for rank in self.ranks
+            ]
+
+        def gather(turn: _Round) -> tuple[dict[Matrix, Tensor], Finish]:
+            if not turn.is_sharded:
+                return {key: ours(key) for key in turn.shapes}, lambda: None
+            wholes = {key: like.new_empty(shape) for key, shape in turn.shapes.items()}
+            return wholes, self._exchange(held(turn.ours_out), owned(turn.owned_in, wholes), like)
+
+        arriving, leaving = [gather(rounds[0])], list[Finish]()
+        for index, turn in enumerate(rounds):
+            arriving += map(gather, rounds[index + 1 : index + 2])
+            wholes, finish = arriving.pop(0)
+            finish()
+            orthogonalise_all(list(wholes.values()), iterations)
+            if leaving:
+                leaving.pop()()
+            leaving.append(self._exchange(owned(turn.owned_back, wholes), held(turn.ours_back), like))
+        leaving.pop()()
 
     def _plan(self, names: tuple[str, ...]) -> list[_Round]:
         """Every rank chooses alike: each matrix goes to the least busy of those that hold some of it."""
-        rounds, me = defaultdict[int, _Round](_Round), self.team.rank
-        work, elements = dict.fromkeys(self.ranks, 0), dict.fromkeys(self.ranks, 0)
+        rounds, me, layout = defaultdict[int, _Round](_Round), self.team.rank, self.team.layout
+        work, filled = dict.fromkeys(self.ranks, 0), Counter[int]()
+        total = sum(torch.Size(self.spreads[name].shape).numel() for name in names)
+        # With a single round, nothing would overlap.
+        size = min(ROUND_ELEMENTS, ROUND_COPIES * layout.shard_size // layout.dp, total // len(work) // 2 + 1)
         for name in sorted(names, key=lambda name: -_cost(self.spreads[name].shape)):
             spread = self.spreads[name]
-            boxes, shape = holders(spread, self.team.layout), spread.shape[-2:]
+            boxes, shape = holders(spread, layout), spread.shape[-2:]
             for expert in range(spread.shape[0]) if spread.is_stack else [None]:
                 pieces = {
                     box[-2:]: ranks for box, ranks in boxes.items() if expert is None or expert in box[0]
                 }
                 owner = min((rank for ranks in pieces.values() for rank in ranks), key=work.__getitem__)
-                turn, matrix = rounds[elements[owner] // _ROUND_ELEMENTS], (name, expert)
+                turn, matrix = rounds[filled[owner] // size], (name, expert)
                 work[owner] += _cost(shape)
-                elements[owner] += shape[0] * shape[1]
+                filled[owner] += shape[0] * shape[1]
+                turn.is_sharded |= len(pieces) > 1
                 for box, ranks in pieces.items():
                     sender = min(ranks, key=lambda rank: abs(rank - owner))
                     turn.ours_out[owner] += [matrix] * (sender == me)
@@ -89,15 +114,26 @@ class SharedMuon:
                             turn.owned_back[rank].append((matrix, box))
         return [rounds[index] for index in sorted(rounds)]
 
-    def _exchange(self, sent: list[list[Tensor]], rooms: list[list[Tensor]]) -> None:
-        """Each list is for one rank."""
+    def _exchange(self, sent: list[list[Tensor]], rooms: list[list[Tensor]], like: Tensor) -> Finish:
+        """Start an all-to-all. Each list is for one rank, and our own pieces do not travel."""
+        me = self.ranks.index(self.team.rank)
+        for room, piece in zip(rooms[me], sent[me], strict=True):
+            room.copy_(piece)
+        sent[me], rooms[me] = [], []
         sizes = [[sum(piece.numel() for piece in pieces) for pieces in side] for side in (rooms, sent)]
-        coming = torch.empty(sum(sizes[0]), device=self.team.device)
+        coming = like.new_empty(sum(sizes[0]))
         going = torch.cat([coming[:0], *(piece.flatten() for pieces in sent for piece in pieces)])
-        dist.all_to_all_single(coming, going, sizes[0], sizes[1], self.group)
-        flat = [room for pieces in rooms for room in pieces]
-        for room, piece in zip(flat, coming.split([room.numel() for room in flat]), strict=True):
-            room.copy_(piece.view_as(room))
+        work = dist.all_to_all_single(coming, going, sizes[0], sizes[1], self.group, async_op=True)
+
+        def finish() -> None:
+            work.wait()
+            if flat := [room for pieces in rooms for room in pieces]:
+                arrived = coming.split([room.numel() for room in flat])
+                torch._foreach_copy_(
+                    flat, [piece.view_as(room) for room, piece in zip(flat, arrived, strict=True)]
+                )
+
+        return finish
 
 
 def _cost(shape: tuple[int, ...]) -> int:

@@ -38,7 +38,7 @@ class Pipeline:
         self.first, self.passes = relay.first, passes
         size = rows, length // (split.ways if split.by_sequence else 1), model.arch.hidden_size
         # Given these, the stage need not run the model once to learn its shapes.
-        stream = torch.empty(size, device="meta", requires_grad=True)
+        stream = torch.empty(size, dtype=model.stream_dtype, device="meta", requires_grad=True)
         takes = torch.empty(shape, dtype=torch.int64, device="meta") if relay.first else stream
         gives = torch.empty((), device="meta", requires_grad=True) if relay.last else stream
         stage = PipelineStage(model, relay.stage, relay.group.size(), device, takes, gives, group=relay.group)

@@ -9,11 +9,12 @@ from isotron.config.layout import Layout
 from isotron.model import Decoder
 from isotron.model.cost import layer_flops
 from isotron.model.decoder import weighted_modules
-from isotron.roles import Role
+from isotron.roles import BLOCK_MATRICES, Role
 from isotron.shards import Box, even_part, volume, whole_box
 
 # The dimension that tensor parallelism cuts. Other roles are whole in each part.
 _CUT = {Role.HIDDEN: -2, Role.OUTPUT: -1, Role.EMBEDDING: -2, Role.HEAD: -2}
+_GATHERED = (*BLOCK_MATRICES, Role.EMBEDDING, Role.HEAD)
 # Of two adapters, the one is cut that shares the dimension with their weight.
 _ADAPTED_SIDE = {"lora_a": -1, "lora_b": -2}
 
@@ -27,8 +28,10 @@ class Spread:
     """Two, for an embedding that is also the head."""
     cut: int | None = None
     trained: bool = True
-    """False for a buffer, which is never sharded."""
+    """False for a buffer."""
     frozen: bool = False
+    is_gathered: bool = True
+    """Whether FSDP shards it, and gathers it in the compute dtype. If not, each replica holds it whole."""
 
     @property
     def is_stack(self) -> bool:
@@ -75,7 +78,8 @@ def spreads(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Spread]:
             cut = None
         trained = kind in ("weight", "bias")
         frozen = trained and not tensor.requires_grad
-        found[name] = Spread(tuple(tensor.shape), tuple(sorted(stages)), cut, trained, frozen)
+        is_gathered = kind == "weight" and role in _GATHERED and not path.endswith(".tuned_rows")
+        found[name] = Spread(tuple(tensor.shape), tuple(sorted(stages)), cut, trained, frozen, is_gathered)
     return found
 
 
@@ -93,7 +97,7 @@ def held_box(spread: Spread, layout: Layout, rank: int) -> Box:
     """What it keeps between steps: its rows of that, as FSDP deals them out. The last ranks may get none."""
     rows, *rest = computed_box(spread, layout, rank)
     replica = layout.place(rank).replica
-    if not spread.trained:
+    if not spread.is_gathered:
         ways, index = 1, 0
     elif spread.is_stack:
         ways, index = layout.expert_shard_size, replica // layout.ep

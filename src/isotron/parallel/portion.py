@@ -1,17 +1,20 @@
 """One rank's portion of a model: cut by each axis in turn, and then run. On one process it is all of it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from isotron import hardware
 from isotron.config import Config, settled
 from isotron.model.decoder import weighted_modules
 from isotron.model.experts import Mixture
 from isotron.model.ledger import Ledger
 from isotron.model.lora import decoder_of
+from isotron.model.transforms import casting_once, use_fp8
 from isotron.optim.optimizer import Partners, local, total_norm
 from isotron.parallel import data
 from isotron.parallel.muon import SharedMuon
@@ -39,6 +42,15 @@ class Portion:
         if not team.alone:
             self._cut()
             self._connect(config)
+        if system.precision == "fp8":
+            use_fp8(self.model, settled(hardware.capabilities(team.device).fp8_dtypes))
+        # FSDP casts as it gathers, and with activation checkpointing there is no memory to spare.
+        self._casts_once = (
+            self.model.compute_dtype != torch.float32
+            and self.rows > self.micro_batch_size
+            and layout.dp == 1
+            and system.recompute == "none"
+        )
         # FSDP shows other objects under these names while it has them gathered.
         self.parameters: dict[str, Tensor] = {}
         """Those that are trained."""
@@ -92,7 +104,7 @@ class Portion:
         if layout.pp > 1:
             self._connect_stages(config, trained)
         if layout.dp > 1:
-            data.shard(self.model, self.team)
+            self._connect_replicas(trained)
         self.partners = Partners(self._norm, SharedMuon(self.team, self.spreads))
 
     def _connect_parts(self, trained: list[str]) -> None:
@@ -102,6 +114,13 @@ class Portion:
             group.group_name, layout.tp, team.place.part, model.arch.vocab_size, layout.sequence_parallel
         )
         self._replicated.append((group, [name for name in trained if self.spreads[name].cut is None]))
+
+    def _connect_replicas(self, trained: list[str]) -> None:
+        layout = self.team.layout
+        whole = {name for name, spread in self.spreads.items() if not spread.is_gathered}
+        data.shard(self.model, self.team, whole)
+        group = self.team.mesh("replica", stage=layout.pp, replica=layout.dp, part=layout.tp).get_group()
+        self._replicated.append((group, [name for name in trained if name in whole]))
 
     def _connect_experts(self) -> None:
         from isotron.parallel.expert import dispatch
@@ -139,19 +158,18 @@ class Portion:
         `batch` is this rank's ids, targets and positions. `before_each` takes a micro-batch's number.
         """
         ledger = Ledger(self.model.arch, scale.device)
-        if self._pipeline:
-            before_each(0)
-            self._pipeline().run(*batch, scale, loops, ledger)
-        else:
-            layout = self.team.layout
-            size = self.micro_batch_size
-            rows = len(batch[0])
-            for start in range(0, rows, size):
-                before_each(start // size)
-                if layout.dp > 1:
-                    data.before_micro_batch(self.model, layout.zero, last=start + size >= rows)
-                micro_batch = [x if x is None else x[start : start + size] for x in batch]
-                self.model(*micro_batch, scale, loops, ledger).backward()
+        with casting_once(self.model) if self._casts_once else nullcontext():
+            if self._pipeline:
+                before_each(0)
+                self._pipeline().run(*batch, scale, loops, ledger)
+            else:
+                layout, size, rows = self.team.layout, self.micro_batch_size, len(batch[0])
+                for start in range(0, rows, size):
+                    before_each(start // size)
+                    if layout.dp > 1:
+                        data.before_micro_batch(self.model, layout.zero, last=start + size >= rows)
+                    micro_batch = [x if x is None else x[start : start + size] for x in batch]
+                    self.model(*micro_batch, scale, loops, ledger).backward()
         self._sum_replicated_gradients()
         for total in ledger.totals:
             self.team.sum(total)
@@ -162,8 +180,8 @@ class Portion:
             if grads := [local(settled(self.parameters[name].grad)) for name in names]:
                 flat = torch.cat([grad.flatten() for grad in grads])
                 dist.all_reduce(flat, group=group)
-                for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
-                    grad.copy_(total.view_as(grad))
+                totals = zip(grads, flat.split([grad.numel() for grad in grads]), strict=True)
+                torch._foreach_copy_(grads, [total.view_as(grad) for grad, total in totals])
 
     def release(self) -> None:
         """Drop the weights that an evaluation has left gathered, before their shards are changed."""

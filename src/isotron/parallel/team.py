@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isotron import hardware
 from isotron.config.layout import Layout
 from isotron.parallel.world import World
 
@@ -25,7 +26,8 @@ class Team:
         self.pulse: Callable[[], None] = lambda: None
         """All ranks call it together between the batches of an evaluation, which it may end by raising."""
         # Decisions go over the host's network, so that agreeing on one never waits for a GPU.
-        self._host = dist.new_group(backend="gloo") if not self.alone and device.type == "cuda" else None
+        needs_own = not self.alone and hardware.backend(device).is_discrete
+        self._host = dist.new_group(backend="gloo") if needs_own else None
 
     def mesh(self, *wanted: str, **sizes: int) -> Any:
         """Our part of the grid of all ranks that has these sizes. Every rank must ask, in the same order."""
@@ -63,16 +65,15 @@ def joined(world: World, layout: Layout, device: torch.device, timeout_minutes: 
     if ours := world.size > 1 and not dist.is_initialized():
         # The watchdog comes first, since it says where each rank stands.
         timeout = timedelta(minutes=timeout_minutes, seconds=20)
-        cuda = device.type == "cuda"
         # A mesh's groups take no timeout of their own.
         dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
         dist.init_process_group(
-            "nccl" if cuda else "gloo",
+            hardware.collectives(device),
             timeout=timeout,
             store=world.new_store(),
             rank=world.rank,
             world_size=world.size,
-            device_id=device if cuda else None,
+            device_id=device if hardware.connects_eagerly(device) else None,
         )
     yield (team := Team(layout, device, world.rank))
     if ours:  # Not after a failure, when the others may never come.

@@ -7,7 +7,7 @@ import torch
 from isotron import hardware
 from isotron.config import either
 from isotron.config.schema import SystemConfig
-from isotron.errors import notice
+from isotron.errors import InputError, notice
 from isotron.kernels import build
 
 
@@ -19,13 +19,28 @@ class Arithmetic(NamedTuple):
         return {"system.precision": self.precision, "system.kernels": self.kernels}
 
 
+def check_precision(system: SystemConfig, device: torch.device) -> None:
+    """FP8 changes what is learned, so nothing stands in for it."""
+    if system.precision == "fp8" and not hardware.capabilities(device).fp8_dtypes:
+        raise no_fp8(hardware.describe(device))
+
+
+def no_fp8(device_name: str) -> InputError:
+    return InputError(
+        f"system.precision: this device ({device_name}) has no FP8 matmul. fp8 needs {hardware.FP8_NEEDS}. "
+        "system.precision=auto runs here, and resumes an FP8 run too."
+    )
+
+
 def choose_arithmetic(system: SystemConfig, device: torch.device) -> Arithmetic:
     """What is asked for and cannot be had gives way to the nearest, so that one config runs anywhere."""
-    obstacle = "they are for CPUs" if device.type != "cpu" else None
+    check_precision(system, device)
+    on_host = hardware.backend(device).is_host
+    obstacle = None if on_host else "they are for CPUs"
     obstacle = obstacle or ("system.kernels is off" if system.kernels is False else build.obstacle())
-    expected = either(system.kernels, device.type == "cpu" and build.suits_this_cpu())
+    expected = either(system.kernels, on_host and build.suits_this_cpu())
     if obstacle and expected:
-        slower = ", which is slower" if device.type == "cpu" else ""
+        slower = ", which is slower" if on_host else ""
         notice(f"isotron's CPU kernels are not used{slower}: {obstacle}.")
     fastest: str = hardware.fastest_precision(device)
     if fastest == "fp32" and not obstacle and build.integers_are_faster():
@@ -34,7 +49,7 @@ def choose_arithmetic(system: SystemConfig, device: torch.device) -> Arithmetic:
     if precision == "int16" and obstacle:
         notice("system.precision: int16 needs isotron's CPU kernels, so the products are in fp32.")
         precision = "fp32"
-    if device.type == "cpu" and precision not in ("fp32", "int16", fastest):
+    if on_host and precision not in ("fp32", "int16", fastest):
         notice(
             f"system.precision: this CPU has no fast {precision}, so it will be much slower than {fastest}."
         )
@@ -43,7 +58,8 @@ def choose_arithmetic(system: SystemConfig, device: torch.device) -> Arithmetic:
 
 def note_idle_kernels(given: SystemConfig, resumed: SystemConfig, device: torch.device) -> None:
     """A resume keeps what auto gave, since any change would change the bits."""
-    if given.kernels == "auto" and resumed.kernels is False and device.type == "cpu" and not build.obstacle():
+    on_host = hardware.backend(device).is_host
+    if given.kernels == "auto" and resumed.kernels is False and on_host and not build.obstacle():
         fastest = choose_arithmetic(SystemConfig(), device).precision
         notice(
             "The run goes on without isotron's CPU kernels, which it lacked earlier. They work now, and "

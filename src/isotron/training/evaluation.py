@@ -149,7 +149,7 @@ def _with_system(config: Config, stored: StoredModel) -> Config:
     device = hardware.pick_device(config.system.device)
     checkpoint = stored.checkpoint
     usual = SystemConfig(
-        precision="auto" if checkpoint or device.type != "cpu" else "fp32",
+        precision="auto" if checkpoint or not hardware.backend(device).is_host else "fp32",
         threads=hardware.default_threads(),
         micro_batch_size=1,
     )

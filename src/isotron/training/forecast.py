@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import torch
-
 from isotron import hardware
 from isotron.config import Config, either, settled
 from isotron.config.derive import MOST_EPOCHS, is_timed, with_length_for_size, without_data
@@ -16,7 +14,7 @@ from isotron.config.size import expected_vocabulary
 from isotron.errors import InputError, collected_notices, notice, suggestion
 from isotron.model.cost import active_parameters, flops_per_token, parameter_counts
 from isotron.parallel.estimate import GIB, USABLE_MEMORY, Estimator, Setup
-from isotron.training.arithmetic import choose_arithmetic
+from isotron.training.arithmetic import choose_arithmetic, no_fp8
 from isotron.training.start import with_shape_of_start
 from isotron.training.system import choose_setup, usual_flops
 
@@ -63,8 +61,10 @@ def forecast(
     cluster = _Cluster(name := _card_name(device), hardware.CARDS[name], per_node, mfu) if device else None
     with collected_notices() as notes:
         if cluster:
-            kind, memory = "cuda", cluster.card.memory_gib * GIB
-            precision = either(config.system.precision, "fp16" if cluster.name == "V100" else "bf16")
+            kind, memory = cluster.card.device_type, cluster.card.memory_gib * GIB
+            precision: str = either(config.system.precision, cluster.card.precision)
+            if precision == "fp8" and not cluster.card.has_fp8:
+                raise no_fp8(cluster.name)
             layout = choose_layout(
                 config.system, count, per_node if count or config.system.dp != "auto" else 0
             )
@@ -72,10 +72,8 @@ def forecast(
             here = hardware.pick_device(config.system.device)
             kind = here.type
             precision = choose_arithmetic(config.system, here).precision
-            layout = choose_layout(
-                config.system, count, count or torch.cuda.device_count() * (kind == "cuda")
-            )
-            memory = hardware.total_memory(here) / (layout.size if kind == "cpu" else 1)
+            layout = choose_layout(config.system, count, count or hardware.device_count(here))
+            memory = hardware.total_memory(here) / (layout.size if hardware.backend(here).is_host else 1)
         rate = (
             cluster.card.flops * mfu
             if cluster

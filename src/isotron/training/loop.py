@@ -7,6 +7,7 @@ from itertools import chain
 
 from isotron.config import settled
 from isotron.errors import IsotronError, notice
+from isotron.process import collecting_in_step
 from isotron.training.guard import Diverged, check_steps
 from isotron.training.meter import Meter
 from isotron.training.profiling import Profiler
@@ -53,6 +54,7 @@ def _train(run: Session, data_faults: list[Exception]) -> None:
     with (
         closing(feeds(run.plan.loader, state, settled(config.train.steps), run.stop.requested)) as coming,
         Profiler(config, state) as profiler,
+        collecting_in_step() as collect_garbage,
     ):
         for feed, save_is_overdue in _while_all_go_on(run, meter.waiting_for(coming), data_faults):
             if save_is_overdue and run.is_unsaved:
@@ -61,6 +63,7 @@ def _train(run: Session, data_faults: list[Exception]) -> None:
                 meter.resume()
             with profiler.around(feed.cursor.step):
                 meter.add(train_step(state, feed, config))
+            collect_garbage(state.step)
             run.stepped(meter.step_seconds)
             due = run.due()
             if any(due):  # Until then, the host runs ahead of the device.

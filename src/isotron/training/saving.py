@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -144,23 +145,21 @@ class Saver:
     def _copied(self, parts: _Parts) -> _Parts:
         """Into host memory that every save uses again."""
         copied: _Parts = {part: {} for part in parts}
+        pins = hardware.backend(self.team.device).pins_memory
         for part, shards in parts.items():
             for name, shard in shards.items():
                 if (part, name) not in self._copies:
-                    self._copies[part, name] = torch.empty_like(
-                        shard.tensor, device="cpu", pin_memory=shard.tensor.is_cuda
-                    )
-                copy = self._copies[part, name].copy_(shard.tensor, non_blocking=shard.tensor.is_cuda)
+                    self._copies[part, name] = torch.empty_like(shard.tensor, device="cpu", pin_memory=pins)
+                copy = self._copies[part, name].copy_(shard.tensor, non_blocking=pins)
                 copied[part][name] = replace(shard, tensor=copy)
-        if self.team.device.type == "cuda":
-            torch.cuda.synchronize()
+        hardware.synchronize(self.team.device)
         return copied
 
     def _write(self, manifest: Manifest, scratch: Path, parts: _Parts) -> None:
         def write_ours(folder: Path) -> dict[str, str]:
             folder.mkdir(parents=True, exist_ok=True)
-            paths = [write_tensors(folder / part, shards, self.team.rank) for part, shards in parts.items()]
-            return {path.relative_to(folder).as_posix(): checksum(path) for path in paths if path}
+            written = [write_tensors(folder / part, shards, self.team.rank) for part, shards in parts.items()]
+            return {path.relative_to(folder).as_posix(): checksum(path) for path in chain(*written)}
 
         def write_all(folder: Path) -> dict[str, str]:
             if tokenizer := self.plan.corpus.tokenizer:

@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Generator
+from functools import partial
 from threading import Event
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from isotron import hardware
 from isotron.config import Config, settled
 from isotron.data import Batch, Cursor, Loader
 from isotron.data.background import prefetched
 from isotron.data.loader import IGNORED
 from isotron.errors import IsotronError, log, notice
 from isotron.infer.batches import Tensors
+from isotron.infer.generation import evaluating
 from isotron.model.recurrence import loops_at
 from isotron.model.transforms import apply_transforms
 from isotron.optim import rate_factor
@@ -23,6 +26,11 @@ from isotron.training.state import State
 
 _PREFETCHED_STEPS = 4
 _MOST_GRAPHS = 64  # Each kind of block has one for each shape of micro-batch. torch allows 8.
+# Inductor then starts each collective as early, and waits for it as late, as the data flow allows.
+_OVERLAPPING_COLLECTIVES: dict[str, Any] = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
+}
 
 
 class Feed(NamedTuple):
@@ -116,18 +124,15 @@ def train_step(state: State, feed: Feed, config: Config) -> Outcome:
 
 def with_transforms(state: State, config: Config) -> Config:
     """Compile now, for each micro-batch shape, so that a failure costs no step. Returns what then holds."""
-    portion, layout, system = state.portion, state.team.layout, config.system
-    apply_transforms(state.model, system.recompute, settled(system.compile), whole_graphs=layout.ep == 1)
+    system = config.system
     if not system.compile:
+        apply_transforms(state.model, system.recompute)
         return config
     log.info("Compiling the model")
-    started, size = time.monotonic(), portion.micro_batch_size
-    rows = portion.rows if layout.pp > 1 else size + portion.rows % size
-    ids = torch.zeros(rows, settled(config.data.sequence_length), dtype=torch.int64, device=state.device)
-    batch = ids, ids.clone(), ids.clone() if config.data.has_bounds else None
+    started = time.monotonic()
     try:
         with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
-            portion.backward(batch, state.optimizer.loss_scale / ids.numel(), 2, lambda _: None)
+            _compile(state, config)
         log.info("Compiled in %.0f s", time.monotonic() - started)
     except torch._dynamo.exc.TorchDynamoException as error:
         reason = str(error).strip().splitlines()[0]
@@ -136,7 +141,34 @@ def with_transforms(state: State, config: Config) -> Config:
                 f"The model could not be compiled: {reason}. Set system.compile=false."
             ) from error
         notice(f"The model is not compiled, which is somewhat slower: {reason}")
-        apply_transforms(state.model, system.recompute, compiled=False)
+        apply_transforms(state.model, system.recompute, whole_graphs=state.team.layout.ep == 1)
+        state.optimizer.compile(None)
         config = config.updated({"system.compile": False})
     state.optimizer.drop_gradients()
     return config
+
+
+def _compile(state: State, config: Config) -> None:
+    """On a CPU, compiling validation and Muon's elementwise passes would take longer than it saves."""
+    portion, layout, kind = state.portion, state.team.layout, hardware.backend(state.device)
+    hardware.capabilities(state.device)  # Compiled code can read them, but cannot find them out.
+    options = _OVERLAPPING_COLLECTIVES if layout.tp > 1 and kind.compiler == "inductor" else None
+    chosen = {} if kind.compiler == "inductor" else {"backend": kind.compiler}
+    compiler = partial(torch.compile, dynamic=False, options=options, **chosen)
+    size, length = portion.micro_batch_size, settled(config.data.sequence_length)
+    validates = not kind.is_host and 0 < config.eval.every < settled(config.train.steps)
+    validation_shape = (size, length) if validates else None
+    apply_transforms(state.model, config.system.recompute, compiler, layout.ep == 1, validation_shape)
+
+    def blank(rows: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        ids = torch.zeros(rows, length, dtype=torch.int64, device=state.device)
+        return ids, ids.clone(), ids.clone() if config.data.has_bounds else None
+
+    batch = blank(portion.rows if layout.pp > 1 else size + portion.rows % size)
+    portion.backward(batch, state.optimizer.loss_scale / batch[0].numel(), 2, lambda _: None)
+    if not kind.is_host:
+        state.optimizer.compile(compiler)
+    if validates:
+        with evaluating(state.model):
+            state.model(*blank(size))
+        portion.release()

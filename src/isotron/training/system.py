@@ -9,18 +9,20 @@ from dataclasses import replace
 import torch
 
 from isotron import hardware
-from isotron.config import Config, either, settled
+from isotron.config import Architecture, Config, either, settled
 from isotron.config.derive import without_data
 from isotron.config.layout import Layout, check_layout, choose_layout
-from isotron.errors import InputError, IsotronError, notice
-from isotron.kernels import native
+from isotron.errors import InputError, IsotronError, notice, some
+from isotron.kernels import fp8, native
 from isotron.model.cost import parameter_counts
-from isotron.model.decoder import dtype_of
+from isotron.model.decoder import Decoder, dtype_of
 from isotron.model.flex import flex_obstacle
 from isotron.model.grouped import has_kernel
-from isotron.parallel.estimate import GIB, RUNTIME, Estimator, Setup
+from isotron.model.transforms import fp8_candidates
+from isotron.parallel.estimate import GIB, Estimator, Setup
+from isotron.parallel.placement import computed_box, spreads
 from isotron.parallel.world import World
-from isotron.training.arithmetic import choose_arithmetic
+from isotron.training.arithmetic import check_precision, choose_arithmetic
 
 # Compiling takes up to a minute and saves about a fifth of each step.
 _SECONDS_THAT_REPAY_COMPILING = 300
@@ -33,12 +35,16 @@ def device_and_layout(config: Config, world: World | None) -> tuple[torch.device
     """This process's device. It refuses a layout that cannot work, as far as the config alone shows."""
     system = config.system
     device = hardware.pick_device(config.system.device)
-    gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+    gpus = hardware.device_count(device)
+    kind = hardware.backend(device)
+    check_precision(system, device)
     layout = choose_layout(system, world.size if world else None, world.local_size if world else gpus)
     known_shape = config.model.hidden_size and not config.model.init_from
     check_layout(layout, without_data(config) if known_shape else config)
-    if device.type == "mps" and layout.size > 1:
-        raise InputError("system.device: several processes cannot share MPS. Use system.device=cpu")
+    if not (kind.is_host or kind.is_discrete) and layout.size > 1:
+        raise InputError(
+            f"system.device: several processes cannot share {device.type.upper()}. Use system.device=cpu"
+        )
     # Slurm may show each process only its own GPU.
     own = bool(world) and gpus == 1 and "RANK" not in os.environ
     if gpus and not own and (needed := world.local_size if world else layout.size) > gpus:
@@ -46,12 +52,17 @@ def device_and_layout(config: Config, world: World | None) -> tuple[torch.device
             f"system: {needed} processes on this machine need as many GPUs, and it has {gpus}. "
             f"This works: system.dp={gpus} system.tp=1 system.pp=1 system.ep=1; or system.device=cpu"
         )
+    if kind.static_shapes and layout.ep > 1:
+        raise InputError(
+            f"system.ep: expert parallelism has new shapes in every step, and a {device.type} device "
+            "compiles each shape. Use system.ep=1, with system.zero=3 to shard the experts."
+        )
     if gpus > layout.size and not world and system.dp == "auto":
         notice(f"This layout uses {layout.size} of the {gpus} GPUs.")
-    if not gpus and not world and layout.size * RUNTIME["cpu"] > hardware.total_memory(device):
+    if not gpus and not world and layout.size * kind.runtime_bytes > hardware.total_memory(device):
         raise InputError(f"system: this machine has no memory for {layout.size:,} processes. Use system.dp=1")
     if gpus and world:
-        torch.cuda.set_device(device := torch.device("cuda", 0 if own else world.local_rank))
+        device = hardware.bind(device, 0 if own else world.local_rank)
     return device, layout
 
 
@@ -68,26 +79,24 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
     cores = hardware.default_threads() if on_node == 1 else hardware.own_cores(on_node)
     threads = either(system.threads, cores)
     estimator = Estimator(config.updated(arithmetic.settings()), device.type, precision)
-    memory = hardware.total_memory(device) / (on_node if device.type == "cpu" else 1)
+    memory = hardware.total_memory(device) / (on_node if hardware.backend(device).is_host else 1)
     setup = choose_setup(config, estimator, layout, memory)
     _check_memory(estimator, setup, memory, device)
 
     rate = usual_flops(device.type, precision, threads)
     seconds = settled(config.train.steps) * estimator.device_flops(setup) / rate
-    compiled = either(system.compile, not arithmetic.kernels and seconds > _SECONDS_THAT_REPAY_COMPILING)
+    # Unless they are fused, FP8's casts cost more than its matmuls save.
+    repays = precision == "fp8" or (not arithmetic.kernels and seconds > _SECONDS_THAT_REPAY_COMPILING)
+    compiled = either(system.compile, repays)
     if compiled and (obstacle := hardware.missing_compiler(device)):
         notice(f"The model is not compiled, which is somewhat slower: {obstacle}.")
         compiled = False
-    arch = estimator.model.arch
-    bounded = config.data.has_bounds or 0 < arch.sliding_window < estimator.length
-    if bounded and device.type != "cpu" and (obstacle := flex_obstacle(arch, device)):
-        notice(f"Attention within documents or windows takes a slower path, of plain products: {obstacle}.")
-    widths = arch.hidden_size, arch.moe_intermediate_size // layout.tp
-    if arch.num_experts and device.type == "cuda" and not has_kernel(device, dtype_of(precision), widths):
+    if fallbacks := _fallbacks(config, estimator.model.arch, device, precision, layout):
         notice(
-            "The experts run one by one, which is slower. "
-            "One kernel for all needs bf16, a Hopper or Blackwell GPU, and widths that are multiples of 8."
+            f"Plain torch operations, which are slower, stand in on this device for {'; '.join(fallbacks)}."
         )
+    if precision == "fp8":
+        _note_layers_without_fp8(estimator.model, layout.tp)
     pipeline = {"system.pipeline_cuts": setup.cuts, "system.pipeline_schedule": setup.schedule}
     return config.updated(
         {
@@ -103,9 +112,44 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
     )
 
 
+def _fallbacks(
+    config: Config, arch: Architecture, device: torch.device, precision: str, layout: Layout
+) -> list[str]:
+    """List the operations that this run would use and its accelerator lacks."""
+    if hardware.backend(device).is_host:
+        return []
+    has, dtype, found = hardware.capabilities(device), dtype_of(precision), []
+    if config.optimizer.name != "sgd" and not has.fused_adamw:
+        found.append("fused AdamW")
+    if dtype != torch.float32 and not config.lora.rank and not has.fp32_matmul_output:
+        found.append("the matmul that adds to the head's fp32 gradient")
+    bounded = config.data.has_bounds or 0 < arch.sliding_window < settled(config.data.sequence_length)
+    if bounded and (obstacle := flex_obstacle(arch, device)):
+        found.append(f"attention within documents or windows ({obstacle})")
+    widths = arch.hidden_size, arch.moe_intermediate_size // layout.tp
+    if arch.num_experts and not has_kernel(device, dtype, widths):
+        found.append(
+            "the experts' grouped matmul "
+            "(it needs bf16, a Hopper or Blackwell GPU, and widths that are multiples of 8)"
+        )
+    return found
+
+
+def _note_layers_without_fp8(model: Decoder, tp: int) -> None:
+    layers, layout = fp8_candidates(model), Layout(tp=tp)
+    shared = spreads(model, ())
+    shapes = (tuple(map(len, computed_box(shared[f"{path}.weight"], layout, 0))) for path in layers)
+    if unfit := [path for path, shape in zip(layers, shapes, strict=True) if not fp8.accepts(shape)]:
+        notice(
+            f"system.precision: {len(unfit):,} of {len(layers):,} linear layers stay in bf16 "
+            f"({some(unfit)}). FP8 needs sides of {fp8.SHORTEST_SIDE} or more "
+            f"that are multiples of {fp8.MULTIPLE}."
+        )
+
+
 def usual_flops(device_type: str, precision: str, threads: int) -> float:
     """A rough figure for one process's arithmetic in a second."""
-    return threads * _FLOPS_A_THREAD[precision] if device_type == "cpu" else _FLOPS_A_GPU
+    return threads * _FLOPS_A_THREAD[precision] if hardware.backend(device_type).is_host else _FLOPS_A_GPU
 
 
 def choose_setup(config: Config, estimator: Estimator, layout: Layout, memory: float) -> Setup:
@@ -160,11 +204,12 @@ def explaining_memory(config: Config) -> Iterator[None]:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not _NO_MEMORY.search(str(error)):
             raise
         system = config.system
+        on_host = hardware.backend(system.device).is_host
         remedies = {
             f"system.micro_batch_size={settled(system.micro_batch_size) // 2}": system.micro_batch_size != 1,
             "system.recompute=block": system.recompute != "block",
             "system.zero=3": system.dp != 1 and system.zero < 3,
-            "checkpoint.background=false": system.device == "cpu" and config.checkpoint.background,
+            "checkpoint.background=false": on_host and config.checkpoint.background,
             "more devices with system.tp or system.pp": True,
         }
         raise IsotronError(
@@ -177,23 +222,18 @@ def explaining_memory(config: Config) -> Iterator[None]:
 @contextmanager
 def configured(config: Config) -> Iterator[None]:
     """torch's process-wide settings and random state, put back afterwards for a program that calls us."""
-    system, backend = config.system, torch.backends.cuda.matmul
+    system = config.system
     # Not use_deterministic_algorithms, which imports the compiler.
     mode, filling = torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    threads, products = torch.get_num_threads(), backend.allow_tf32
-    if system.device == "cuda" and system.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    threads = torch.get_num_threads()
+    deterministic = system.deterministic or hardware.backend(system.device).is_host
     torch.set_num_threads(settled(system.threads))
-    torch.set_deterministic_debug_mode(
-        "error" if system.device == "cpu" or system.deterministic else "default"
-    )
+    torch.set_deterministic_debug_mode("error" if deterministic else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    # TF32 keeps 10 bits, as 16-bit products do. Whoever asks for fp32 is owed all 23.
-    backend.allow_tf32 = system.device == "cuda" and system.precision != "fp32"
     try:
-        gpus = [torch.cuda.current_device()] if system.device == "cuda" else []
         with (
-            torch.random.fork_rng(gpus, device_type="cuda"),
+            # TF32 keeps 10 bits, as fp16 matmuls do. Whoever asks for fp32 is owed all 23.
+            hardware.device_settings(system.device, system.precision != "fp32", deterministic),
             native.using(system.kernels is True, system.precision == "int16"),
         ):
             yield
@@ -201,4 +241,3 @@ def configured(config: Config) -> Iterator[None]:
         torch.set_num_threads(threads)
         torch.set_deterministic_debug_mode(mode)
         torch.utils.deterministic.fill_uninitialized_memory = filling  # type: ignore[attr-defined]
-        backend.allow_tf32 = products
