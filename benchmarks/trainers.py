@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.shapes import SHAPES, Shape
 from isotron import hardware
-from isotron.process import tune_process
+from isotron.process import collecting_in_step, tune_process
 
 DEVICE = hardware.pick_device("auto")
 
@@ -39,7 +39,7 @@ def isotron_steps(overrides: list[str]) -> Iterator:
     config = with_system(plan.config, DEVICE)
 
     def steps():
-        with configured(config):
+        with configured(config), collecting_in_step():
             state = build_state(plan, config, Team(Layout(), DEVICE))
             final = with_transforms(state, config)
             for feed in feeds(plan.loader, state, config.train.steps):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu import speed
-from benchmarks.gpu.measure import Measurement
-from benchmarks.gpu.stage import ROOT, Options, Stage
+from benchmarks.gpu.measure import OUT_OF_MEMORY, Measurement
+from benchmarks.gpu.stage import ROOT, Exit, Options, Stage
 
 
 @pytest.fixture
@@ -46,6 +46,20 @@ def test_our_rate_is_set_against_the_faster_peer(stage):
     muon, adamw = report().splitlines()
     assert "MISSED" in muon and "0.90 times" in muon
     assert "met" in adamw and "1.20 times" in adamw
+
+
+def test_a_peer_that_does_not_fit_halves_its_micro_batch_and_ours_fails(stage, monkeypatch):
+    tried = []
+
+    def run(*arguments, seconds):
+        tried.append(arguments[-1])
+        return Exit(0 if arguments[-1] == "micro_batch=2" else OUT_OF_MEMORY, 1.0, "")
+
+    monkeypatch.setattr(stage, "run", run)
+    stage.options = replace(stage.options, tiny=False)
+    speed.compare(stage, speed.QWEN3, speed.MUON, speed.PEERS[0])
+    assert tried == ["isotron", "blocks", "micro_batch=4", "micro_batch=2"]
+    assert stage.failures == [f"{speed.QWEN3}, {speed.MUON.label}"]
 
 
 def test_a_stuck_part_and_a_failed_one_are_reported_and_the_rest_go_on(stage):

@@ -53,8 +53,11 @@ def measure(result: Path, shape: Shape, library: str, options: list[str]) -> Non
 
     notes = BufferingHandler(capacity=1000)
     notes.setLevel(logging.WARNING)
-    logging.getLogger("isotron").addHandler(notes)
-    step = isotron_step(shape, options) if library == "isotron" else peer_step(shape, library, options)
+    logging.getLogger("isotron").handlers += [notes, logging.StreamHandler()]
+    if library == "isotron":
+        step = isotron_step(shape, ["eval.every=0", *options])  # Or validation would be compiled too.
+    else:
+        step = peer_step(shape, library, options)
     first_step = timed(step)
     timed(step, _WARM_UP_STEPS)
     rates = [shape.batch * shape.length / timed(step, _STEPS_A_WINDOW) for _ in range(_WINDOWS)]

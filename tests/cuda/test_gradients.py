@@ -19,7 +19,7 @@ ONE_STEP = [
     "data.val=false",
 ]
 # These bound the relative errors of the loss and of each parameter's gradient. TF32 would exceed fp32's.
-LIMITS = {"fp32": (1e-5, 1e-4), "fp16": (1e-3, 0.02), "bf16": (5e-3, 0.08), "fp8": (0.02, 0.3)}
+LIMITS = {"fp32": (1e-5, 1e-4), "fp16": (2e-4, 0.01), "bf16": (1e-3, 0.05), "fp8": (3e-3, 0.25)}
 
 
 def first_step(folder, *overrides):

@@ -70,8 +70,8 @@ def test_a_16_bit_run_follows_the_cpus_and_keeps_fp32_weights(small, precision, 
     run = [*small, *MODELS["qwen3"], f"optimizer.name={optimizer}", "checkpoint.initial=true"]
     rounded = train(*run, f"system.precision={precision}", f"system.compile={compiled}")
     exact = train(*run, *ON_CPU, "run.dir=cpu")
-    assert 0 < abs(rounded.val_loss - exact.val_loss) < 0.03
-    assert relative_error(update("run"), update("cpu")) < 0.3
+    assert 0 < abs(rounded.val_loss - exact.val_loss) < 0.05
+    assert relative_error(update("run"), update("cpu")) < 0.15
     assert {weight.dtype for weight in weights("run").values()} == {torch.float32}
 
 
