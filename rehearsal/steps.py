@@ -1,0 +1,90 @@
+"""Training steps on the fake H100, set up as `isotron train` sets them up, and traced."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import torch
+
+from rehearsal import fake, inductor
+from rehearsal.trace import Trace
+
+Backend = Literal["aot_eager", "inductor", "triton"]
+"""How far compilation goes: to the graphs, to Triton source, or to machine code."""
+
+Steps = Iterator[object]
+
+
+def trace_steps(
+    make_steps: Callable[[], Steps], backend: Backend = "aot_eager", ranks: int = 1, host_value: int = 0
+) -> Trace:
+    """Take two steps and return the second. It changes torch for good, so call it through a `Worker`."""
+    from torch._dynamo.utils import counters
+
+    recorder = fake.install(ranks, host_value)
+    kernels = (inductor.use_aot_eager if backend == "aot_eager" else inductor.use_inductor)(recorder)
+    backward = torch.autograd.backward
+    ops_before = live_before = peak_before = 0
+
+    def marked_backward(*args: object, **kwargs: object) -> None:
+        nonlocal ops_before, live_before, peak_before
+        backward(*args, **kwargs)
+        ops_before, live_before = len(recorder.ops), recorder.live_bytes
+        peak_before, recorder.peak_bytes = max(peak_before, recorder.peak_bytes), recorder.live_bytes
+
+    torch.autograd.backward = marked_backward
+    steps = make_steps()
+    next(steps)
+    graphs = counters["stats"]["unique_graphs"]
+    recorder.ops.clear()
+    peak_before = recorder.peak_bytes = 0
+    next(steps)
+    return Trace(
+        ranks=ranks,
+        forward_backward=recorder.ops[:ops_before],
+        optimizer=recorder.ops[ops_before:],
+        peak_bytes=max(peak_before, recorder.peak_bytes),
+        optimizer_scratch_bytes=recorder.peak_bytes - live_before,
+        graphs=graphs,
+        graph_breaks=list(counters["graph_break"]),
+        late_graphs=counters["stats"]["unique_graphs"] - graphs,
+        binaries=inductor.compile_kernels(kernels) if backend == "triton" else [],
+    )
+
+
+def trace_isotron(
+    overrides: Sequence[str], backend: Backend = "aot_eager", ranks: int = 1, host_value: int = 0
+) -> Trace:
+    """A step of a long run on random tokens, as rank 0 of so many, with every other setting at its default."""
+    from isotron.config import load_config
+    from isotron.parallel.team import joined
+    from isotron.parallel.world import World
+    from isotron.training.plan import plan_run
+    from isotron.training.state import build_state
+    from isotron.training.step import feeds, train_step, with_transforms
+    from isotron.training.system import configured, device_and_layout, with_system
+
+    sizes = {}
+
+    def steps() -> Steps:
+        given = load_config(
+            None, ["data.train=random", "train.steps=100000", f"run.dir={folder}", *overrides]
+        )
+        world = World(size=ranks, local_size=ranks)
+        device, layout = device_and_layout(given, world)
+        plan = plan_run(given)
+        config = with_system(plan.config, device, layout, ranks)
+        with configured(config), joined(world, layout, device, config.system.timeout_minutes) as team:
+            state = build_state(plan, config, team)
+            for key, slot in state.optimizer.state.items():
+                kind = key.rpartition(".")[2]
+                sizes[kind] = sizes.get(kind, 0) + slot.numel()
+            config = with_transforms(state, config)
+            for feed in feeds(plan.loader, state, 2):
+                yield train_step(state, feed, config)
+
+    with tempfile.TemporaryDirectory() as folder:
+        trace = trace_steps(steps, backend, ranks, host_value)
+    muon = sizes.get("momentum", 0)
+    return replace(trace, parameters=muon + sizes.get("exp_avg", 0), muon_parameters=muon)
