@@ -6,6 +6,7 @@ The device poses as an H100 (`cuda`), or as a PrivateUse1 back end that has only
 shapes (`neuron` or `tpu`). It shows mixed devices and waits for the device, but not streams or compiled code.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -25,9 +26,12 @@ def install(pose: str) -> None:
         raise RuntimeError(f"No device can be simulated: {reason}.")
     if pose == "cuda":
         guard.load()
+    gc.disable()  # Searching torch's objects for garbage would take a second in each process.
     from rehearsal.simulated_backend import register
 
     register(pose)
+    gc.freeze()
+    gc.enable()
     site, paths = str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, [site, *paths])))
     os.environ[VARIABLE] = pose

@@ -1,8 +1,11 @@
 """Registers the simulated device with torch: its allocator, its device module and its generators."""
 
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -55,6 +58,17 @@ def _pose_as_h100() -> None:
     from torch.nn.attention import flex_attention
 
     flex_attention.flex_attention = simulated_kernels.flex_attention
+    sys.meta_path.append(_Triton())
+
+
+class _Triton(MetaPathFinder, Loader):
+    """Lets a missing Triton be found, as beside a CUDA build of torch. Nothing here needs to import it."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == "triton" else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        raise ModuleNotFoundError("No module named 'triton'", name="triton")
 
 
 def _pose_as_private_use(name: str) -> None:
@@ -76,7 +90,14 @@ def _pose_as_private_use(name: str) -> None:
     _setup_privateuseone_for_python_backend(name, module)
     torch._C._accelerator_isAllocatorInitialized = lambda: False
     torch._C._accelerator_getMemoryInfo = lambda index: (_MEMORY, _MEMORY)
-    torch._dynamo.register_backend(lambda graph, inputs: graph, name=name)
+
+    def uncompiled(function: Any, *, backend: str = "inductor", **options: Any) -> Any:
+        if backend != name:
+            raise RuntimeError(f"The {backend} back end of torch.compile cannot compile for {name}.")
+        return function
+
+    # Registering a back end with Dynamo would import it, which takes seconds in each process.
+    torch.compile, torch.compiler.list_backends = uncompiled, lambda exclude_tags=(): [name]
 
 
 class _AnyGenerator(type(torch.Generator)):

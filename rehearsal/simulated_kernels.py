@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rehearsal.simulated_trace import record_wait
+from rehearsal.simulated_trace import record_operation, record_wait
 
 aten = torch.ops.aten
 _16_BITS = (torch.bfloat16, torch.float16)
@@ -96,6 +96,7 @@ def flex_attention(
     """
     _require(min(query.shape[3], value.shape[3]) >= 16, "FlexAttention needs a head size of 16 or more.")
     _require(block_mask.shape[-2:] == (query.shape[2], key.shape[2]), "The block mask has other lengths.")
+    record_operation("flex_attention", [query, key, value])
     sizes = *query.shape[:3], key.shape[2]
     rows, heads, queries, keys = (
         torch.arange(size, device=query.device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(sizes)
