@@ -47,10 +47,10 @@ def gpt2(stage: Stage) -> None:
 
 def qwen3(stage: Stage) -> None:
     results = compare(stage, QWEN3, MUON, ADAMW, *PEERS)
-    if MUON in results:
-        found = mfu(results[MUON])
-        target = f"{QWEN3_MFU:.0%} MFU on an H100, {MUON.label}"
-        _say_target(stage, target, (found or 0) >= QWEN3_MFU, _percent(found))
+    if MUON in results and (found := mfu(results[MUON])):  # An unknown device has no peak rate, and no MFU.
+        _say_target(
+            stage, f"{QWEN3_MFU:.0%} MFU on an H100, {MUON.label}", found >= QWEN3_MFU, f"{found:.1%}"
+        )
     say_lead(stage, results)
 
 
