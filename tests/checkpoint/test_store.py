@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from isotron import InputError, IsotronError
 from isotron.checkpoint import Manifest, Store
@@ -34,6 +34,22 @@ def test_distributed_checkpoint_reads_our_files_and_we_read_its():
     loaded = blank()
     assert not read_tensors(next(Path("theirs").rglob("*.safetensors")).parent, loaded)
     torch.testing.assert_close(loaded, TENSORS)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_devices_tensors_reach_the_host_a_file_at_a_time(monkeypatch):
+    many = {f"w{index}": torch.full((size,), float(index)) for index, size in enumerate([10, 10, 10, 40, 5])}
+    with monkeypatch.context() as patched:
+        patched.setattr("isotron.checkpoint.tensors._STAGED_BYTES", 100)
+        assert len(write_tensors(Path("from the host"), many)) == 1
+        patched.setattr(torch.Tensor, "is_cpu", False, raising=False)
+        paths = write_tensors(Path("ours"), many, rank=2)
+    assert [list(load_file(path)) for path in paths] == [["w0", "w1"], ["w2"], ["w3"], ["w4"]]
+    assert paths[1].name == "shard-00003-model-00002-of-00004.safetensors"
+    ours, theirs = ({name: torch.empty_like(tensor) for name, tensor in many.items()} for _ in range(2))
+    read_tensors(Path("ours"), ours)
+    dcp.load(theirs, storage_reader=dcp.HuggingFaceStorageReader("ours"))
+    torch.testing.assert_close([ours, theirs], [many, many])
 
 
 def test_shards_are_joined_and_a_missing_one_is_noticed():

@@ -104,3 +104,28 @@ def test_the_bias_moves_against_the_load_except_in_a_skipped_step():
     router.rebalance(torch.tensor([0, 20, 0, 0, 0]), torch.tensor(False))
     router.rebalance(torch.tensor([0, 0, 0, 0, 0]), torch.tensor(True))  # No row had a target.
     torch.testing.assert_close(router.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "sizes", [[0, 7, 1, 0, 9], [0, 0, 0, 0, 17], [4, 4, 4, 4, 4], [0, 1, 0, 1, 0], [0] * 5]
+)
+def test_tiles_of_one_size_give_each_groups_matmuls(sizes, monkeypatch):
+    monkeypatch.setattr(grouped, "_operators", lambda _: (grouped._tiled_product, grouped._tiled_outer))
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((sum(sizes), 6), (5, 3, 6))]
+    found = grouped.grouped_linear(*inputs, torch.tensor(sizes).cumsum(0).int())
+    expected = torch.cat([rows @ one.T for rows, one in zip(inputs[0].split(sizes), inputs[1], strict=True)])
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, inputs, grad)) for y in (found, expected)))
+
+
+def test_a_kernel_that_leaves_an_empty_groups_gradient_unwritten_does_no_harm(monkeypatch):
+    def stale(rows, weights, offs):
+        weights.register_hook(lambda grad: grad.index_fill(0, torch.tensor(1), torch.nan))
+        return rows @ weights[0]
+
+    monkeypatch.setattr(grouped, "has_kernel", lambda *_: True)
+    monkeypatch.setattr(F, "grouped_mm", stale)
+    weights = torch.ones(2, 8, 8, requires_grad=True)
+    grouped.grouped_linear(torch.ones(3, 8), weights, torch.tensor([3, 3]).int()).sum().backward()
+    assert weights.grad.flatten(1).tolist() == [[3] * 64, [0] * 64]

@@ -1,4 +1,6 @@
+import copy
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,8 +9,10 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from isotron.model import blocked, flex, thin
+from isotron.model.layers import Weighted
 from isotron.model.loss import scaled_loss, summed_loss
-from isotron.model.transforms import apply_transforms
+from isotron.model.transforms import apply_transforms, casting_once
+from isotron.roles import Role
 from tests.support import decoder, gradients, relative_error
 
 
@@ -149,6 +153,40 @@ def test_16_bit_products_give_fp32_gradients_near_the_exact_ones(precision):
     found = gradients(decoder(precision=precision), *batch, None)
     assert found.dtype == torch.float32
     assert 1e-5 < relative_error(found, gradients(decoder(), *batch, None)) < 0.05
+
+
+def test_weights_that_are_cast_once_give_the_same_fp32_gradients():
+    model, results = decoder("model.family=qwen3_moe", "model.num_shared_experts=1", precision="bf16"), []
+    batches, masters = torch.randint(97, (3, 2, 2, 20)), list(model.parameters())
+    for context in (nullcontext(), casting_once(model)):
+        model.zero_grad()
+        with context:
+            dtypes = {weight.dtype for weight in model.parameters()}
+            for batch in batches:
+                model(*batch, None, torch.tensor(0.01)).backward()
+        results.append([weight.grad for weight in masters])
+    assert dtypes == {torch.float32, torch.bfloat16}
+    assert all(now is before for now, before in zip(model.parameters(), masters, strict=True))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_tuned_rows_get_the_gradients_of_those_rows_of_a_trained_vocabulary(tied):
+    whole, ids = decoder(f"model.tie_word_embeddings={tied}"), [90, 3, 41]
+    adapted = copy.deepcopy(whole).requires_grad_(False)
+    adapted.tuned_ids = tuple(ids)
+    adapted._place_tuned_ids(torch.device("cpu"))
+    pairs = [(whole.embed_tokens, adapted.embed_tokens), (whole.lm_head, adapted.lm_head)][: 2 - tied]
+    for table, frozen in pairs:
+        frozen.tuned_rows = Weighted((3, 1), Role.LORA)
+        frozen.tuned_rows.weight = torch.nn.Parameter(table.weight.data[ids])
+        frozen.weight[ids] = 0
+    batch = torch.tensor([*ids, 5, 6])[torch.randint(5, (2, 2, 20))]
+    losses = [model(*batch, None, torch.tensor(0.01)) for model in (whole, adapted)]
+    sum(losses).backward()
+    torch.testing.assert_close(*losses)
+    for table, frozen in pairs:
+        torch.testing.assert_close(frozen.tuned_rows.weight.grad, table.weight.grad[ids])
 
 
 def test_initial_weights_follow_their_roles():

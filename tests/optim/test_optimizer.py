@@ -1,9 +1,11 @@
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
 
+from isotron import hardware
 from isotron.config.schema import OptimizerConfig, ScheduleConfig
 from isotron.optim import Optimizer, rate_factor
 from isotron.optim.muon import orthogonalise
@@ -34,8 +36,14 @@ def give_gradients(weights, seed, scale=1.0):
         weight.grad = scale * seed * torch.randn_like(weight)
 
 
+@pytest.fixture(params=["adamw", "unfused adamw", "sgd", "muon"])
+def name(request, monkeypatch):
+    has = hardware.Capabilities(fused_adamw=request.param != "unfused adamw")
+    monkeypatch.setattr(hardware, "capabilities", lambda _: has)
+    return request.param.split()[-1]
+
+
 @pytest.mark.parametrize("clip", [40.0, 0, None])
-@pytest.mark.parametrize("name", ["adamw", "sgd", "muon"])
 def test_steps_match_torchs_optimizers(name, clip):
     decay = 0.0 if name == "sgd" else 0.3
     ours, optimizer = build(name=name, clip=clip, weight_decay=decay, muon_weight_decay=2.0, momentum=0.9)
@@ -93,6 +101,28 @@ def test_fewer_iterations_bring_a_wide_range_of_singular_values_near_one(iterati
     assert not found[2].any()
 
 
+@pytest.mark.parametrize("shape", [(520, 600), (700, 513)])
+def test_a_large_gram_matrix_is_computed_in_parts_with_the_same_result(shape):
+    torch.manual_seed(0)
+    matrix = torch.randn(shape)
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    assert relative_error(orthogonalise(matrix[None], gain=2.0)[0].double(), 2 * left * values @ right) < 1e-4
+
+
+def test_compiling_muon_changes_no_weight_and_then_gives_the_same_steps():
+    (plain, plain_optimizer), (weights, optimizer) = build(), build()
+    give_gradients(weights, 7, math.nan)
+    optimizer.compile(partial(torch.compile, dynamic=False, backend="aot_eager"))
+    torch.testing.assert_close(weights | optimizer.state, plain | plain_optimizer.state, rtol=0, atol=0)
+    for seed in (1, 2):
+        for tensors, one in ((plain, plain_optimizer), (weights, optimizer)):
+            give_gradients(tensors, seed)
+            one.step(1 / seed)
+    torch.testing.assert_close(weights | optimizer.state, plain | plain_optimizer.state)
+
+
 def test_the_optimizer_makes_as_many_iterations_as_it_is_told_to():
     weights, optimizer = build(clip=0, muon_iterations=3, muon_weight_decay=0)
     give_gradients(weights, 1)
@@ -105,10 +135,9 @@ def test_the_optimizer_makes_as_many_iterations_as_it_is_told_to():
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf])
-@pytest.mark.parametrize("name", ["adamw", "sgd", "muon"])
 def test_a_step_with_a_non_finite_gradient_leaves_no_trace(name, fault):
     results = []
-    for seeds in ([1, 2], [1, 0, 2]):
+    for seeds in ([1, 2], [0, 1, 0, 2]):
         weights, optimizer = build(name=name, momentum=0.9)
         for seed in seeds:
             give_gradients(weights, seed or 9)

@@ -225,10 +225,14 @@ def test_verify_shrinks_a_large_config_and_tries_its_layout_and_a_kill(stories):
         "tokenizer.name=bytes",
         f"data.train={stories}",
     ]
-    result = cli("verify", *config, "train.steps=1000", "system.tp=2", "system.device=cpu", "--json")
+    system = "system.tp=2", "system.device=cpu", "system.precision=bf16"
+    result = cli("verify", *config, "train.steps=1000", *system, "--json")
     assert result.code == 0, result.err
     assert "Shrunk to model.hidden_size=64" in result.err
-    checks = {check["name"]: check for check in json.loads(result.out)["checks"]}
+    told = json.loads(result.out)
+    assert (told["device"], told["precision"]) == ("cpu", "bf16")
+    checks = {check["name"]: check for check in told["checks"]}
+    assert 1e-6 < checks["loss in bf16"]["found"] < 0.02
     assert 0 < checks["weights"]["found"] < 1e-3
     assert checks["numbers changed by a kill"]["found"] == 0
     assert not list(Path().iterdir())

@@ -17,19 +17,22 @@ def command(
     ] = True,
     as_json: Json = False,
 ) -> None:
-    """Check that this config is the same run on its layout as on one process, and after a kill."""
+    """Check that this config is the same run on its layout, device and precision, and after a kill."""
     config = read_config(arguments)
     from isotron.training.verification import verify
 
-    checks = verify(config, shrink)
+    result = verify(config, shrink)
+    checks = result.checks
     holds = all(check.holds for check in checks)
     if as_json:
-        say(dump({"holds": holds, "checks": [asdict(check) | {"holds": check.holds} for check in checks]}))
+        listed = [asdict(check) | {"holds": check.holds} for check in checks]
+        say(dump({"holds": holds} | asdict(result) | {"checks": listed}))
     else:
         rows = []
         for check in checks:
             verdict = "ok" if check.holds else "FAILS"
             rows.append((check.name, f"{check.found:<8.2g} limit {check.limit:<7g} {verdict}  {check.where}"))
         say_table(rows)
-        say("Verified: it is the same run." if holds else "Not verified: the runs differ.")
+        where = f"on {result.device} ({result.hardware}) in {result.precision}"
+        say(f"Verified {where}: it is the same run." if holds else f"Not verified {where}: the runs differ.")
     raise typer.Exit(0 if holds else 1)

@@ -26,5 +26,5 @@ class Tensors(NamedTuple):
         return cls._make(t.pin_memory() if t is not None and pins else t for t in tensors)
 
     def on(self, device: torch.device) -> "Tensors":
-        pinned = hardware.backend(device).pins_memory
-        return Tensors._make(t if t is None else t.to(device, non_blocking=pinned) for t in self)
+        queued = hardware.backend(device).is_discrete
+        return Tensors._make(t if t is None else t.to(device, non_blocking=queued) for t in self)

@@ -90,7 +90,7 @@ class Subject:
         heads = table([list(context[:-1]) for context, _ in batch], 0, on_left=True)
         cache = Cache(heads.shape[1] + max(1, *map(_longest, batch)))
         places = table([list(range(len(context) - 1)) for context, _ in batch], 0, on_left=True)
-        self.model.target_scores(heads, torch.full_like(heads, IGNORED), places, cache)
+        self.model.target_scores(heads, None, places, cache)
         cache.keep_rows([row for row, (_, members) in enumerate(batch) for _ in members])
         rows = [(context, tail) for context, members in batch for _, tail in members]
         return self.model.target_scores(

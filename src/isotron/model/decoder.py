@@ -260,19 +260,21 @@ class Decoder(nn.Module):
             return self.relay.from_last(self._all_logits(hidden[:, -1]))
         return self.relay.from_last(hidden.new_empty(len(ids), self.arch.vocab_size))
 
-    def target_scores(self, ids: Tensor, targets: Tensor, positions: Tensor, cache: Cache) -> Tensor:
-        """(batch, 2), on a pipeline's last stage and then on all: the sum of each row's log-probabilities,
-        and how many of its targets are not the likeliest token."""
+    def target_scores(self, ids: Tensor, targets: Tensor | None, positions: Tensor, cache: Cache) -> Tensor:
+        """Return (batch, 2), on all of a pipeline's stages: the sum of each row's log-probabilities, and how
+        many of its targets are not the likeliest token. Without targets, it only fills the cache."""
         with hardware.changing_attention_shapes(ids.device):
-            hidden = self.hidden_states(ids, positions, cache)
-        scores = torch.zeros(*ids.shape, 2, device=ids.device)
-        for places in (targets != IGNORED).nonzero().split(_SCORED_AT_ONCE):
-            if self.relay.last and len(places):
-                logits = self._all_logits(hidden[*places.T])
-                wanted = targets[*places.T]
+            hidden = self.hidden_states(ids, positions, cache).flatten(0, 1)
+        scores = torch.zeros(ids.numel(), 2, device=ids.device)
+        if targets is not None and self.relay.last:
+            targets, scored = targets.flatten(), torch.arange(ids.numel(), device=ids.device)
+            if not hardware.backend(ids.device).static_shapes:
+                scored = scored[targets != IGNORED]
+            for places in scored.split(_SCORED_AT_ONCE) if len(scored) else ():
+                logits, wanted = self._all_logits(hidden[places]), targets[places]
                 losses = F.cross_entropy(logits, wanted, reduction="none")
-                scores[*places.T] = torch.stack([-losses, logits.argmax(1) != wanted], 1)
-        return self.relay.from_last(scores.sum(1))
+                scores[places] = torch.stack([-losses, (logits.argmax(1) != wanted) & (wanted != IGNORED)], 1)
+        return self.relay.from_last(scores.view(*ids.shape, 2).sum(1))
 
     def _all_logits(self, hidden: Tensor) -> Tensor:
         logits = self.logits(hidden)
