@@ -54,7 +54,7 @@ def trace_transformers(shape: Shape) -> Trace:
         step = peer_step(shape, "transformers", ["autocast", "blocks"])
         return (step() for _ in count())
 
-    return trace_steps(steps, "inductor", host_value=1)
+    return trace_steps(steps, "inductor", host_values=[True])
 
 
 def total(ops: Iterable[Op], kind: str, figure: str) -> int:

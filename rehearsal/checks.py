@@ -40,7 +40,7 @@ def _faults(op: Op) -> Iterator[str]:
 
 def _matmul_faults(op: Op) -> Iterator[str]:
     left, right = (op.arguments[key] for key in MATMULS[op.name])
-    sides = *left.shape[-2:], right.shape[-1]
+    sides = [*left.shape[-2:], right.shape[-1]]
     if left.dtype.itemsize > 2 and left.dtype == right.dtype:
         if min(sides) > _NARROW:
             yield f"multiplies {left} by {right} in more than 16 bits"
@@ -49,6 +49,12 @@ def _matmul_faults(op: Op) -> Iterator[str]:
         yield f"multiplies {left} by {right}, whose dtypes differ"
     if left.dtype == right.dtype == torch.float8_e5m2:
         yield "multiplies two e5m2 matrices, which cuBLAS does not"
+    if op.arguments.get("offs"):
+        # A group may have any size, so no group but the first would start aligned along a contiguous side.
+        is_inner = len(left.shape) == len(right.shape)
+        del sides[is_inner]
+        if 1 in ((left.strides[1], right.strides[0]) if is_inner else (left.strides[0],)):
+            yield f"cuts {left} or {right} into groups along a contiguous side"
     if any(side * left.dtype.itemsize % _ALIGNMENT for side in sides):
         yield f"multiplies {left} by {right}, with a side that is not a multiple of {_ALIGNMENT} bytes"
     for matrix in filter(None, (left, right, op.arguments.get("out"))):

@@ -5,8 +5,9 @@ Tensors on the host stay real, so the data loader and the ranks' meshes work as 
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,12 @@ class Recorder(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, host_value: int = 0) -> None:
-        """The host gets `host_value` whenever it reads a value from the device."""
+    def __init__(self, host_values: Sequence[int] = (0,)) -> None:
+        """Whenever the host reads a number from the device, it gets the next of `host_values`, in a cycle."""
         super().__init__()
         self.ops: list[Op] = []
         self.live_bytes = self.peak_bytes = 0
-        self._host_value = host_value
+        self._host_values = cycle(host_values)
         self._fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._storages: dict[int, int] = {}
 
@@ -63,7 +64,7 @@ class Recorder(TorchDispatchMode):
             return operator(*args, **kwargs)
         if operator is aten._local_scalar_dense.default:
             self.add(Op("item", "host read"))
-            return self._host_value
+            return next(self._host_values)
         with self._fake:
             result = operator(*args, **kwargs)
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, FakeTensor)]
@@ -131,9 +132,9 @@ def _caller() -> str:
     return ""
 
 
-def install(ranks: int = 1, host_value: int = 0) -> Recorder:
+def install(ranks: int = 1, host_values: Sequence[int] = (0,)) -> Recorder:
     """Make this process rank 0 of so many, on a fake GPU, for the rest of its life. It needs `h100.pose`."""
-    recorder = Recorder(host_value)
+    recorder = Recorder(host_values)
     resize = torch.UntypedStorage.resize_  # FSDP frees and restores gathered weights with it.
     torch.UntypedStorage.resize_ = lambda storage, size: recorder.track(resize(storage, size))
     torch.utils._foreach_utils._foreach_supported_types.append(FakeTensor)

@@ -8,6 +8,7 @@ being made.
 import re
 import subprocess
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -119,7 +120,9 @@ def _replace_wrapper_helpers() -> None:
         shape, strides, dtype=dtype, device="cuda"
     )
     helpers._reinterpret_tensor = reinterpret
-    helpers.copy_if_misaligned = lambda tensor: tensor
+    helpers.copy_if_misaligned = lambda tensor: tensor.clone() if tensor.data_ptr() % 16 else tensor
+    # A fake tensor's pointer is its offset, which is all that alignment depends on.
+    warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
     torch._C._cuda_getCurrentRawStream = lambda index: 0
 
 

@@ -17,12 +17,15 @@ Steps = Iterator[object]
 
 
 def trace_steps(
-    make_steps: Callable[[], Steps], backend: Backend = "aot_eager", ranks: int = 1, host_value: int = 0
+    make_steps: Callable[[], Steps],
+    backend: Backend = "aot_eager",
+    ranks: int = 1,
+    host_values: Sequence[int] = (0,),
 ) -> Trace:
     """Take two steps and return the second. It changes torch for good, so call it through a `Worker`."""
     from torch._dynamo.utils import counters
 
-    recorder = fake.install(ranks, host_value)
+    recorder = fake.install(ranks, host_values)
     kernels = (inductor.use_aot_eager if backend == "aot_eager" else inductor.use_inductor)(recorder)
     backward = torch.autograd.backward
     ops_before = live_before = peak_before = 0
@@ -47,16 +50,19 @@ def trace_steps(
         peak_bytes=max(peak_before, recorder.peak_bytes),
         optimizer_scratch_bytes=recorder.peak_bytes - live_before,
         graphs=graphs,
-        graph_breaks=list(counters["graph_break"]),
+        graph_breaks=[*counters["graph_break"], *counters["unimplemented"]],
         late_graphs=counters["stats"]["unique_graphs"] - graphs,
         binaries=inductor.compile_kernels(kernels) if backend == "triton" else [],
     )
 
 
 def trace_isotron(
-    overrides: Sequence[str], backend: Backend = "aot_eager", ranks: int = 1, host_value: int = 0
+    overrides: Sequence[str],
+    backend: Backend = "aot_eager",
+    ranks: int = 1,
+    host_values: Sequence[int] = (0,),
 ) -> Trace:
-    """A step of a long run on random tokens, as rank 0 of so many, with every other setting at its default."""
+    """Trace a step of a long run on random tokens, as rank 0 of so many. Other settings keep defaults."""
     from isotron.config import load_config
     from isotron.parallel.team import joined
     from isotron.parallel.world import World
@@ -85,6 +91,6 @@ def trace_isotron(
                 yield train_step(state, feed, config)
 
     with tempfile.TemporaryDirectory() as folder:
-        trace = trace_steps(steps, backend, ranks, host_value)
+        trace = trace_steps(steps, backend, ranks, host_values)
     muon = sizes.get("momentum", 0)
     return replace(trace, parameters=muon + sizes.get("exp_avg", 0), muon_parameters=muon)

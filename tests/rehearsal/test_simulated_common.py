@@ -3,6 +3,7 @@
 A pose lasts as long as its process, so one worker process holds it and runs the functions that it is sent.
 """
 
+import io
 import json
 import os
 import shutil
@@ -48,6 +49,7 @@ CASES = {
             "system.recompute=selective",
         ),
         *("data.train=INPUTS/long.txt", "data.mask_documents=true", "data.sequence_length=300"),
+        "system.compile=true",  # Nothing is compiled, but the warm-up runs and the back end is checked.
     ],
     "lora": [
         *(
@@ -129,6 +131,11 @@ def traced_command(*arguments):
     return result
 
 
+def chat(folder, device):
+    with patch("sys.stdin", io.StringIO("the fox?\nand the owl?\n")):
+        return succeeded("chat", folder, "--tokens", 4, "--precision", "fp32", "--device", device).out
+
+
 def evaluated(expression):
     """The value of an expression in which `x` is a vector on the device, and the kinds of waits it caused."""
     device = torch.accelerator.current_accelerator()
@@ -187,7 +194,8 @@ class Machine:
         folder = self.inputs / case
         with FileLock(self.inputs / f"{case}.lock"):
             if not (folder / "results.json").exists():
-                succeeded("train", *self.overrides(case), "system.device=cpu", f"run.dir={folder}")
+                plain = "system.device=cpu", "system.compile=false"
+                succeeded("train", *self.overrides(case), *plain, f"run.dir={folder}")
         return folder
 
 
@@ -288,6 +296,10 @@ class EveryPose:
     def test_generate_gives_the_cpus_text(self, machine, case):
         command = "generate", machine.on_cpu(case), *GENERATE
         assert machine.call(traced_command, *command).out == succeeded(*command, "--device", "cpu").out
+
+    def test_chat_gives_the_cpus_answers(self, machine):
+        expected = chat(machine.on_cpu("lora"), "cpu")
+        assert machine.call(chat, machine.on_cpu("lora"), self.pose) == expected and expected.strip()
 
     @pytest.mark.parametrize("case", ["dense", "lora", "recurrent"])
     def test_eval_gives_the_cpus_scores(self, machine, case):

@@ -1,0 +1,219 @@
+"""Whole steps at full size on a fake H100, and proof that each check on them can fail."""
+
+from itertools import count
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn import functional as F
+
+from benchmarks.counts import overlaps, total
+from benchmarks.shapes import SHAPES, flops_per_token
+from rehearsal import guard
+from rehearsal.checks import faults
+from rehearsal.steps import trace_isotron, trace_steps
+from rehearsal.worker import RehearsalError, Worker
+
+GPT2, QWEN3, EXPERTS = (SHAPES[f"gpu-{name}"] for name in ("gpt2-124m", "qwen3-0.6b", "experts"))
+RANKS = 8
+
+
+@pytest.fixture(scope="module")
+def worker():
+    if reason := guard.reason_to_skip():
+        pytest.skip(reason)
+    with Worker() as worker:
+        yield worker
+
+
+def step_of(worker, shape, *overrides, ranks=1, **options):
+    settings = [*shape._replace(batch=shape.batch * ranks).overrides(), *overrides]
+    return worker.call(trace_isotron, settings, ranks=ranks, **options)
+
+
+def assert_sound(trace):
+    assert faults(trace.ops) == []
+    assert trace.graphs and trace.graph_breaks == [] and trace.late_graphs == 0
+
+
+def collectives(ops, name):
+    """Those that carry weights or gradients, and not a few figures."""
+    return {
+        i: op for i, op in enumerate(ops) if op.kind == "collective" and name in op.name and op.bytes > 1e5
+    }
+
+
+@pytest.mark.parametrize("shape", [GPT2, QWEN3, EXPERTS], ids=["gpt2", "qwen3", "experts"])
+def test_a_default_step_suits_an_h100(worker, shape):
+    trace = step_of(worker, shape)
+    assert_sound(trace)
+    assert total(trace.optimizer, "matmul", "flops"), "Muon has not run"
+    # The formula counts four matmuls in attention's backward pass, and a fused kernel makes five.
+    ops = trace.forward_backward
+    flops = total(ops, "matmul", "flops") + total(ops, "attention", "flops") * 6 / 7
+    assert flops == pytest.approx(flops_per_token(shape) * shape.batch * shape.length, rel=0.01)
+
+
+def test_fp8_takes_every_matmul_of_the_blocks(worker):
+    trace = step_of(worker, GPT2, "system.precision=fp8", "optimizer.name=adamw")
+    assert_sound(trace)
+    weights = GPT2.num_hidden_layers * 12 * GPT2.hidden_size**2
+    scaled = [op for op in trace.ops if "scaled_mm" in op.name]
+    assert total(scaled, "matmul", "flops") == 6 * weights * GPT2.batch * GPT2.length
+
+
+def test_data_parallelism_sums_each_gradient_once(worker):
+    trace = step_of(worker, GPT2, "system.zero=0", ranks=RANKS)
+    assert_sound(trace)
+    sums = collectives(trace.forward_backward, "allreduce")
+    assert sum(op.bytes for op in sums.values()) == 4 * trace.parameters
+    assert all(overlaps(trace.forward_backward, index) for index in sums)
+
+
+def test_zero_3_gathers_16_bits_and_sums_32(worker):
+    trace = step_of(worker, QWEN3, "system.zero=3", ranks=RANKS)
+    assert_sound(trace)
+    ops = trace.forward_backward
+    gathers, sums = collectives(ops, "allgather"), collectives(ops, "reduce_scatter")
+    assert sum(op.bytes for op in sums.values()) == 4 * RANKS * trace.parameters
+    assert all(overlaps(ops, index) for index in gathers | sums)
+    # The layers are gathered for each pass, and the embedding for both.
+    assert sum(op.bytes for op in gathers.values()) <= 2 * 2 * RANKS * trace.parameters
+    exchanges = collectives(trace.optimizer, "alltoall")
+    assert {op.operands[0].dtype for op in exchanges.values()} == {torch.bfloat16}
+    assert any(overlaps(trace.optimizer, index) for index in exchanges)
+
+
+def test_expert_parallelism_waits_only_for_the_sizes_of_its_exchanges(worker):
+    # Each layer reads how many rows it sends to each rank, and then how many it gets: never the same twice.
+    even = EXPERTS.batch * EXPERTS.length * EXPERTS.num_experts_per_tok // RANKS
+    sizes = [size for extra in range(1, 100) for size in [even] * (2 * RANKS - 1) + [even + extra]]
+    trace = step_of(worker, EXPERTS, f"system.ep={RANKS}", ranks=RANKS, host_values=sizes)
+    reads = [op for op in trace.ops if op.kind == "host read"]
+    assert {op.source.partition(":")[0] for op in reads} == {"parallel/expert.py"}
+    assert faults(op for op in trace.ops if op.kind != "host read") == []
+    assert trace.graphs and trace.late_graphs == 0
+    assert len(collectives(trace.forward_backward, "alltoall")) == 4 * EXPERTS.num_hidden_layers
+
+
+def on_gpu(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="cuda")
+
+
+def attend(size=64, dtype=torch.bfloat16, mask=None):
+    return F.scaled_dot_product_attention(*[on_gpu(2, 4, 256, size, dtype=dtype)] * 3, mask)
+
+
+def scaled_mm(left, right):
+    one = torch.ones((), device="cuda")
+    return torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16)
+
+
+def grouped_mm(left, right):
+    return F.grouped_mm(left, right, offs=on_gpu(4, dtype=torch.int32))
+
+
+def adamw_with_a_transposed_gradient():
+    weight = torch.nn.Parameter(on_gpu(8, 16, dtype=torch.float32))
+    weight.grad = on_gpu(16, 8, dtype=torch.float32).T
+    torch.optim.AdamW([weight], fused=True).step()
+
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+MISTAKES = {
+    "in more than 16 bits": lambda: on_gpu(256, 256).float() @ on_gpu(256, 256).float(),
+    "dtypes differ": lambda: on_gpu(256, 256) @ on_gpu(256, 256).half(),
+    "side that is not a multiple": lambda: on_gpu(256, 768) @ on_gpu(50_257, 768).T,
+    "unaligned rows": lambda: on_gpu(256, 260)[:, :256] @ on_gpu(256, 256),
+    "two e5m2": lambda: scaled_mm(on_gpu(64, 64, dtype=E5M2), on_gpu(64, 64, dtype=E5M2).T),
+    "groups along a contiguous side": lambda: grouped_mm(on_gpu(64, 128), on_gpu(128, 64)),
+    "one 16-bit dtype": lambda: attend(dtype=torch.float32),
+    "multiple of 8 up to 256": lambda: attend(size=320),
+    "dense mask": lambda: attend(mask=on_gpu(256, 256, dtype=torch.bool)),
+    "fewer than 32 bits": lambda: dist.all_reduce(on_gpu(8)),
+    "makes the host wait": lambda: on_gpu(8).sum().item(),
+    "host wait for the device": lambda: on_gpu(8).cpu(),
+    "one dtype and layout": adamw_with_a_transposed_gradient,
+}
+REFUSALS = {
+    "same reduction dim": lambda: on_gpu(8, 16) @ on_gpu(8, 16),
+    "two different devices": lambda: on_gpu(8) + torch.ones(8),
+    "16 bytes": lambda: grouped_mm(on_gpu(64, 36), on_gpu(4, 36, 64)),
+    "col_major": lambda: scaled_mm(on_gpu(64, 64, dtype=E4M3), on_gpu(64, 64, dtype=E4M3)),
+}
+
+
+def trace_of(action, ranks=1):
+    return trace_steps(lambda: (action(step) for step in count()), ranks=ranks)
+
+
+def trace_mistake(words):
+    return trace_of(lambda _: (MISTAKES | REFUSALS)[words](), RANKS)
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_a_mistake_is_found_and_placed(worker, words):
+    found = faults(worker.call(trace_mistake, words).ops)
+    assert any(words in fault and "test_fake_h100.py:" in fault for fault in found), found
+
+
+@pytest.mark.parametrize("words", REFUSALS)
+def test_what_a_gpu_refuses_fails(worker, words):
+    with pytest.raises(RehearsalError, match=words):
+        worker.call(trace_mistake, words)
+
+
+def trace_badly_compiled():
+    @torch.compile(dynamic=False)
+    def broken(x):
+        y = x.sin()
+        print(end="")
+        return y.cos()
+
+    return trace_of(lambda step: broken(on_gpu(8 + step)))
+
+
+def test_a_graph_break_and_a_recompilation_are_found(worker):
+    trace = worker.call(trace_badly_compiled)
+    assert trace.graph_breaks and trace.late_graphs
+
+
+def trace_eager_operators():
+    def act(_):
+        x, y = on_gpu(64, 32, dtype=torch.float32), on_gpu(64, 32)
+        x.T[:8].add_(y.T[:8])
+        y.copy_(x)
+        torch.mul(x, x[:1].expand(64, 32), out=y)
+        x.index_select(0, on_gpu(4, dtype=torch.int64))
+        torch.addmm(y, on_gpu(64, 16), on_gpu(16, 32))
+
+    return trace_of(act)
+
+
+def test_an_eager_operator_counts_what_it_reads_and_writes(worker):
+    ops, size = worker.call(trace_eager_operators).ops, 64 * 32
+    assert [op.bytes for op in ops if op.kind == "other"] == [
+        (4 + 2 + 4) * size // 4,
+        (4 + 2) * size,
+        (4 + 2) * size + 4 * 32,
+        (4 + 4) * 4 * 32 + 8 * 4,
+        (2 + 2) * size,
+    ]
+    assert total(ops, "matmul", "flops") == 2 * 16 * size
+
+
+def trace_exchanges():
+    def act(_):
+        dist.all_reduce(on_gpu(8))
+        on_gpu(8, 8) @ on_gpu(8, 8)
+        dist.all_reduce(on_gpu(8), async_op=True).wait()
+        work = dist.all_reduce(on_gpu(8), async_op=True)
+        on_gpu(8, 8) @ on_gpu(8, 8)
+        work.wait()
+
+    return trace_of(act, RANKS)
+
+
+def test_a_collective_overlaps_only_if_work_comes_before_the_wait(worker):
+    ops = worker.call(trace_exchanges).ops
+    assert [overlaps(ops, i) for i, op in enumerate(ops) if op.kind == "collective"] == [False, False, True]
