@@ -63,6 +63,7 @@ def trace_isotron(
     host_values: Sequence[int] = (0,),
 ) -> Trace:
     """Trace a step of a long run on random tokens, as rank 0 of so many. Other settings keep defaults."""
+    from isotron import hardware
     from isotron.config import load_config
     from isotron.parallel.team import joined
     from isotron.parallel.world import World
@@ -71,6 +72,8 @@ def trace_isotron(
     from isotron.training.step import feeds, train_step, with_transforms
     from isotron.training.system import configured, device_and_layout, with_system
 
+    if backend == "aot_eager":  # It stops short of Inductor, and so needs no Triton.
+        hardware.missing_compiler = lambda device: None
     sizes = {}
 
     def steps() -> Steps:

@@ -36,7 +36,8 @@ def with_fault(fault):
         elif fault == "drifting copy" and self.team.rank == 1:
             self.shards["norm.weight"].tensor[0] += 1e-6
         elif fault == "bad steps" and next(calls) in (5, 6) and self.team.rank == 1:
-            local(self.parameters["norm.weight"].grad).fill_(torch.nan)
+            # No other rank holds this shard, or this stage.
+            local(self.parameters["layers.2.mlp.down_proj.weight"].grad).fill_(torch.nan)
         elif fault == "full disk" and next(calls) == 3 and self.team.rank == 1:
             patches.enter_context(
                 mock.patch("isotron.training.saving.write_tensors", side_effect=OSError(28, "No space left"))

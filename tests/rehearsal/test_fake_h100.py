@@ -15,6 +15,7 @@ from rehearsal.steps import trace_isotron, trace_steps
 from rehearsal.worker import RehearsalError, Worker
 
 GPT2, QWEN3, EXPERTS = (SHAPES[f"gpu-{name}"] for name in ("gpt2-124m", "qwen3-0.6b", "experts"))
+GPT2_PARAMETERS, QWEN3_PARAMETERS = 124_439_808, 596_049_920
 RANKS = 8
 
 
@@ -43,6 +44,16 @@ def collectives(ops, name):
     }
 
 
+def assert_gradients_are_summed_once(trace, name, parameters):
+    """The matrices' sums overlap the backward pass. The few small tensors share one all-reduce after it."""
+    sums, (small,) = (
+        collectives(trace.forward_backward, name),
+        collectives(trace.optimizer, "allreduce").values(),
+    )
+    assert sum(op.bytes for op in sums.values()) + small.bytes == 4 * parameters > 100 * small.bytes
+    assert all(overlaps(trace.forward_backward, index) for index in sums)
+
+
 @pytest.mark.parametrize("shape", [GPT2, QWEN3, EXPERTS], ids=["gpt2", "qwen3", "experts"])
 def test_a_default_step_suits_an_h100(worker, shape):
     trace = step_of(worker, shape)
@@ -65,20 +76,17 @@ def test_fp8_takes_every_matmul_of_the_blocks(worker):
 def test_data_parallelism_sums_each_gradient_once(worker):
     trace = step_of(worker, GPT2, "system.zero=0", ranks=RANKS)
     assert_sound(trace)
-    sums = collectives(trace.forward_backward, "allreduce")
-    assert sum(op.bytes for op in sums.values()) == 4 * trace.parameters
-    assert all(overlaps(trace.forward_backward, index) for index in sums)
+    assert_gradients_are_summed_once(trace, "allreduce", GPT2_PARAMETERS)
 
 
 def test_zero_3_gathers_16_bits_and_sums_32(worker):
     trace = step_of(worker, QWEN3, "system.zero=3", ranks=RANKS)
     assert_sound(trace)
-    ops = trace.forward_backward
-    gathers, sums = collectives(ops, "allgather"), collectives(ops, "reduce_scatter")
-    assert sum(op.bytes for op in sums.values()) == 4 * RANKS * trace.parameters
-    assert all(overlaps(ops, index) for index in gathers | sums)
+    assert_gradients_are_summed_once(trace, "reduce_scatter", QWEN3_PARAMETERS)
+    gathers = collectives(trace.forward_backward, "allgather")
+    assert gathers and all(overlaps(trace.forward_backward, index) for index in gathers)
     # The layers are gathered for each pass, and the embedding for both.
-    assert sum(op.bytes for op in gathers.values()) <= 2 * 2 * RANKS * trace.parameters
+    assert sum(op.bytes for op in gathers.values()) <= 2 * 2 * QWEN3_PARAMETERS
     exchanges = collectives(trace.optimizer, "alltoall")
     assert {op.operands[0].dtype for op in exchanges.values()} == {torch.bfloat16}
     assert any(overlaps(trace.optimizer, index) for index in exchanges)

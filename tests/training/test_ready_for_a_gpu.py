@@ -43,7 +43,11 @@ def test_blocks_are_whole_graphs_and_none_is_compiled_after_the_start(
     train(*tiny, *MODELS[model], *others, *system)
     assert "not compiled" not in caplog.text  # A break in a block's graph would end in this note.
     kinds_of_block, norm_and_loss, sizes_of_micro_batch = 1 + (model == "looped"), 2, 2
-    assert before_the_steps == [compiler.frame_count] == [(kinds_of_block + norm_and_loss) * sizes_of_micro_batch]
+    assert (
+        before_the_steps
+        == [compiler.frame_count]
+        == [(kinds_of_block + norm_and_loss) * sizes_of_micro_batch]
+    )
 
 
 @pytest.mark.parametrize(
