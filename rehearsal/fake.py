@@ -66,7 +66,7 @@ class Recorder(TorchDispatchMode):
             self.add(Op("item", "host read"))
             return next(self._host_values)
         with self._fake:
-            result = operator(*args, **kwargs)
+            result = (_scaled_mm_out if operator is aten._scaled_mm.out else operator)(*args, **kwargs)
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, FakeTensor)]
         for tensor in results:
             self.track(tensor.untyped_storage())
@@ -104,6 +104,11 @@ class Recorder(TorchDispatchMode):
 
     def _release(self, key: int) -> None:
         self.live_bytes -= self._storages.pop(key)
+
+
+def _scaled_mm_out(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    """Inductor calls this overload, and only the functional one has a meta kernel."""
+    return out.copy_(aten._scaled_mm.default(*args, **kwargs))
 
 
 def _collective(operator: OpOverload, arguments: dict[str, Any], result: Any) -> Op:

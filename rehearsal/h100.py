@@ -20,6 +20,8 @@ class Properties:
     major: int = 9
     minor: int = 0
     total_memory: int = 81_079 * 2**20
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5_120
     L2_cache_size: int = 50 * 2**20
     multi_processor_count: int = 132
     warp_size: int = 32
@@ -84,6 +86,7 @@ def _pose_as_cuda(devices: int, properties: Properties) -> None:
         torch.cuda,
         is_available=lambda: True,
         device_count=lambda: devices,
+        can_device_access_peer=lambda device, peer_device: True,
         get_device_properties=lambda device=None: properties,
         current_device=lambda: core._accelerator_getDeviceIndex(),
         set_device=set_device,

@@ -1,7 +1,7 @@
 """Inductor's Triton kernels for whole steps build for an H100, and their bytes are counted rightly."""
 
 import os
-from itertools import count
+from itertools import count, takewhile
 
 import pytest
 import torch
@@ -100,3 +100,17 @@ def test_the_kernels_of_a_step_compile_for_an_h100(worker, case):
     assert {binary.target for binary in trace.binaries} <= {"sm_90", "sm_90a"}
     flex = [op for op in trace.ops if op.kind == "attention" and op.name in launched]
     assert len(flex) == (2 * SHAPES[shape].num_hidden_layers if "documents" in case else 0)
+
+
+def test_tensor_parallelism_overlaps_an_all_reduce_with_each_layers_weight_gradients(worker):
+    shape = SHAPES["gpu-qwen3-0.6b"]._replace(num_hidden_layers=2)
+    settings = [*shape.overrides(), "system.tp=8", "system.compile=true", "optimizer.name=adamw"]
+    trace = worker.call(trace_isotron, settings, "inductor", 8)
+    assert trace.graph_breaks == [] and trace.late_graphs == 0
+    ops = trace.forward_backward
+    followers = [
+        takewhile(lambda op: op.kind != "wait", ops[index:])
+        for index, op in enumerate(ops)
+        if op.kind == "collective"
+    ]
+    assert sum(any(op.kind == "matmul" for op in each) for each in followers) >= shape.num_hidden_layers
