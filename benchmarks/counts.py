@@ -148,6 +148,9 @@ def report(worker: Worker, name: str, runs: list[str], overrides: list[str], top
     shape, traces = SHAPES[name], {}
     print(f"## {name}, {shape.batch} x {shape.length:,} tokens on each GPU\n", flush=True)
     for key in runs:
+        if key == "transformers" and shape.num_experts:
+            print("transformers is left out: compiled, it hides its experts' matmuls in one operator.\n")
+            continue
         run = RUNS[key]
         settings = [*shape._replace(batch=shape.batch * run.ranks).overrides(), *run.overrides, *overrides]
         traces[run] = (

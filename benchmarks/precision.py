@@ -23,6 +23,20 @@ def loss_and_gradients(stored, ids: torch.Tensor, precision: str) -> tuple[float
     return loss.item(), [weight.grad for weight in model.parameters()]
 
 
+def in_transformers(name: str, ids: torch.Tensor, dtype: torch.dtype) -> tuple[float, list[torch.Tensor]]:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    loss = model(ids, labels=ids).loss
+    loss.backward()
+    return loss.item(), [weight.grad for weight in model.parameters()]
+
+
+def print_row(name: str, found: tuple[float, list], exact: tuple[float, list]) -> None:
+    errors = torch.stack([(a - b).norm() / b.norm() for a, b in zip(found[1], exact[1], strict=True)])
+    print(f"| {name} | {abs(found[0] - exact[0]):.5f} | {errors.median():.2%} | {errors.max():.1%} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True)
@@ -31,15 +45,15 @@ def main() -> None:
     stored = find_model(arguments.model)
     text = arguments.text.read_text(encoding="utf-8")[: 20 * LENGTH]
     ids = torch.tensor(stored.tokenizer(None).encode(text)[: LENGTH + 1])[None]
-    exact_loss, exact = loss_and_gradients(stored, ids, "fp32")
+    exact = loss_and_gradients(stored, ids, "fp32")
     print(
         "| Precision | Error of the loss | Of the median tensor's gradient | Of the worst "
         "|\n|---|---|---|---|"
     )
     for precision in ("int16", "bf16"):
-        loss, grads = loss_and_gradients(stored, ids, precision)
-        errors = torch.stack([(a - b).norm() / b.norm() for a, b in zip(grads, exact, strict=True)])
-        print(f"| {precision} | {abs(loss - exact_loss):.5f} | {errors.median():.2%} | {errors.max():.2%} |")
+        print_row(precision, loss_and_gradients(stored, ids, precision), exact)
+    peer = (in_transformers(arguments.model, ids, dtype) for dtype in (torch.bfloat16, torch.float32))
+    print_row("transformers in bf16", *peer)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,6 @@ class Properties:
     major: int = 9
     minor: int = 0
     total_memory: int = 81_079 * 2**20
-    memory_clock_rate: int = 2_619_000
-    memory_bus_width: int = 5_120
     L2_cache_size: int = 50 * 2**20
     multi_processor_count: int = 132
     warp_size: int = 32
