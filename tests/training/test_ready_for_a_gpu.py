@@ -18,7 +18,7 @@ from tests.support import LOOPED, train
 
 MODELS = {
     "qwen3": [],
-    "gpt2": ["model.family=gpt2", "model.dropout=0.1"],
+    "gpt2": ["model.family=gpt2", "model.dropout=0.1", "system.recompute=block"],
     "experts": ["model.family=qwen3_moe", "model.moe_intermediate_size=16"],
     "looped": [*LOOPED, "model.loop_counts=[1,2,3]", "model.moe_intermediate_size=16"],
 }

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from isotron.kernels import fp8
 from isotron.model.decoder import Decoder
@@ -81,8 +81,10 @@ def _by_row_count(compiled: Forward, plain: Forward, rows: Tensor, *arguments: A
 
 
 def _recomputed(forward: Forward, selective: bool, *arguments: Any) -> Any:
-    contexts = _keep_matmuls_and_attention if selective else noop_context_fn
-    return checkpoint(forward, *arguments, use_reentrant=False, context_fn=contexts)
+    if selective:
+        return checkpoint(forward, *arguments, use_reentrant=False, context_fn=_keep_matmuls_and_attention)
+    # torch 2.11 cannot compile a call that names the default context_fn.
+    return checkpoint(forward, *arguments, use_reentrant=False)
 
 
 def _keep_matmuls_and_attention() -> Any:
