@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._ops import OpOverload
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -52,6 +53,11 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if operator is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):
             return args[0].fake_device
+        if operator is run_and_save_rng_state or operator is run_with_rng_state:
+            saves = operator is run_and_save_rng_state
+            inner, *rest = args if saves else args[1:]
+            result = self.__torch_dispatch__(inner, types, rest, kwargs)
+            return (torch.get_rng_state(), result) if saves else result
         if any(kind not in (FakeTensor, Tensor) for kind in types):
             return NotImplemented  # A DTensor comes back here with its local tensor.
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)]

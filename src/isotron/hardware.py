@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -23,6 +24,7 @@ from isotron.errors import InputError, notice
 Precision = Literal["fp32", "bf16", "fp16"]
 HOST = torch.device("cpu")
 _GIB = 2**30
+_ASSUMED_GIB = 16
 
 
 @dataclass(frozen=True)
@@ -347,14 +349,25 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
 
 def total_memory(device: torch.device) -> int:
     if backend(device).is_discrete:
-        with suppress(RuntimeError):
-            return torch.accelerator.get_memory_info(device)[1]
-        return 16 * _GIB  # The back end does not tell, so assume a small device.
+        return _device_memory(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     if sys.platform == "win32":
         return 8 * 2**30  # The standard library cannot tell, so assume a small laptop.
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+@cache
+def _device_memory(device: torch.device) -> int:
+    with suppress(AttributeError):  # This way takes no context on a GPU, which may be busy.
+        return torch.get_device_module(device).get_device_properties(device).total_memory
+    with suppress(RuntimeError):
+        return torch.accelerator.get_memory_info(device)[1]
+    notice(
+        f"torch does not tell the {device.type} device's memory, so {_ASSUMED_GIB} GiB is assumed. "
+        "If it has more, a larger system.micro_batch_size may be faster."
+    )
+    return _ASSUMED_GIB * _GIB
 
 
 def free_host_memory() -> float:

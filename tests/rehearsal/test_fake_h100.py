@@ -9,10 +9,15 @@ from torch.nn import functional as F
 
 from benchmarks.counts import overlaps, total
 from benchmarks.shapes import SHAPES, flops_per_token
+from isotron.config import load_config
+from isotron.config.derive import without_data
+from isotron.config.layout import Layout
+from isotron.parallel.estimate import USABLE_MEMORY, Estimator, Setup
 from rehearsal import guard
 from rehearsal.checks import faults
 from rehearsal.steps import trace_isotron, trace_steps
 from rehearsal.worker import RehearsalError, Worker
+from tests.support import LOOPED
 
 GPT2, QWEN3, EXPERTS = (SHAPES[f"gpu-{name}"] for name in ("gpt2-124m", "qwen3-0.6b", "experts"))
 GPT2_PARAMETERS, QWEN3_PARAMETERS = 124_439_808, 596_049_920
@@ -90,6 +95,39 @@ def test_zero_3_gathers_16_bits_and_sums_32(worker):
     exchanges = collectives(trace.optimizer, "alltoall")
     assert {op.operands[0].dtype for op in exchanges.values()} == {torch.bfloat16}
     assert any(overlaps(trace.optimizer, index) for index in exchanges)
+
+
+def test_a_recomputed_loop_with_experts_compiles_on_several_gpus_with_a_short_micro_batch(worker):
+    looped = [
+        *LOOPED,
+        "model.moe_intermediate_size=64",
+        "model.intermediate_size=256",
+        "model.hidden_size=256",
+        "model.vocab_size=512",
+        "data.sequence_length=128",
+    ]
+    sizes = [f"train.batch_size={3 * RANKS}", "system.micro_batch_size=2", "optimizer.name=adamw"]
+    system = ["system.compile=true", "system.recompute=block"]
+    assert_sound(worker.call(trace_isotron, [*looped, *sizes, *system], ranks=RANKS))
+
+
+def estimated_and_traced_bytes(settings):
+    config = without_data(load_config(None, [*settings, "train.steps=1"]))
+    needs = Estimator(config, "cuda", "bf16").memory(
+        Setup(Layout(), config.train.batch_size, "none", (), "1f1b")
+    )
+    return sum(needs.values()) - needs["runtime"], trace_isotron(
+        [*settings, "system.compile=false"]
+    ).peak_bytes
+
+
+@pytest.mark.parametrize(
+    "extra", ["", "data.mask_documents=true model.dropout=0.1"], ids=["flash", "fallback"]
+)
+def test_the_memory_estimate_is_within_its_margin_of_an_uncompiled_steps_tensors(worker, extra):
+    settings = [*GPT2._replace(num_hidden_layers=6).overrides(), "optimizer.name=adamw", *extra.split()]
+    estimate, peak = worker.call(estimated_and_traced_bytes, settings)
+    assert USABLE_MEMORY < estimate / peak < 1 / USABLE_MEMORY
 
 
 def test_expert_parallelism_waits_only_for_the_sizes_of_its_exchanges(worker):

@@ -53,6 +53,15 @@ class TestCuda(EveryPose):
         assert_quiet_steps_never_wait(run)
         succeeded("train", *wide, "system.device=cpu", f"run.dir={tmp_path / 'cpu'}")
         assert_same_training(run.folder, tmp_path / "cpu", of_figures=0.05, of_weights=0.3)
+        resumed = succeeded("train", *wide, "system.device=cpu", "train.steps=7", f"run.dir={run.folder}")
+        assert "were in fp8, and are now in fp32" in resumed.out + resumed.err
+        eager = (
+            "system.precision=fp8",
+            "system.compile=false",
+            "train.steps=1",
+            f"run.dir={tmp_path / 'eager'}",
+        )
+        assert "fp8 without compiling is slower" in machine.call(succeeded, "train", *wide, *eager).err
 
 
 def test_a_run_with_no_flag_takes_the_device_in_bf16(stories, tmp_path):

@@ -82,7 +82,11 @@ CASES = {
     "qwen3": ("gpu-qwen3-0.6b", []),
     "experts": ("gpu-experts", []),
     "fp8": ("gpu-gpt2-124m", ["system.precision=fp8", "optimizer.name=adamw"]),
-    "packed documents": ("gpu-qwen3-0.6b", ["data.mask_documents=true", "optimizer.name=adamw"]),
+    "recomputed": ("gpu-gpt2-124m", ["system.recompute=block", "model.dropout=0.1", "optimizer.name=adamw"]),
+    "packed documents": (
+        "gpu-qwen3-0.6b",
+        ["data.mask_documents=true", "optimizer.name=adamw", "system.deterministic=true"],
+    ),
 }
 
 

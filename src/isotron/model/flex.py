@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from isotron.config import Architecture
-from isotron.hardware import backend, missing_compiler
+from isotron.hardware import Backend, backend, missing_compiler
 
 _BLOCK = 128
 _SMALLEST_HEAD = 16
@@ -18,13 +18,18 @@ _SMALLEST_HEAD = 16
 @cache
 def flex_obstacle(arch: Architecture, device: torch.device) -> str | None:
     """Why FlexAttention cannot serve this model here, if it cannot."""
-    if not backend(device).has_triton:
+    return flex_unsuited(arch, backend(device)) or missing_compiler(device)
+
+
+def flex_unsuited(arch: Architecture, kind: Backend) -> str | None:
+    """Why it cannot serve this model on any device of this kind, if it cannot."""
+    if not kind.has_triton:
         return "FlexAttention needs Triton"
     if arch.attention_dropout:
         return "FlexAttention has no dropout"
     if min(arch.query_size, arch.value_size) < _SMALLEST_HEAD:
         return f"FlexAttention needs a head size of {_SMALLEST_HEAD} or more"
-    return missing_compiler(device)
+    return None
 
 
 def flex_within_documents(first_keys: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:

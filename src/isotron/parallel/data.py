@@ -65,6 +65,7 @@ def shard(model: Decoder, team: Team, whole: set[str]) -> None:
 
 def _sum_repeated_uses_in_fp32(model: Decoder) -> None:
     """The head's chunks, a tied embedding and a block's loops each add several terms to one gradient."""
+    from torch.distributed.fsdp import FSDPModule
 
     def widen(parts: list[nn.Module], *_: Any) -> None:
         for weight in (weight for part in parts for weight in part.parameters()):
@@ -75,7 +76,8 @@ def _sum_repeated_uses_in_fp32(model: Decoder) -> None:
     tables: list[nn.Module] = [table for table in (model.embed_tokens, model.lm_head) if table]
     model.register_forward_pre_hook(partial(widen, tables))
     for loop in (layer for layer in model.layers.values() if isinstance(layer, Loop)):
-        for part in (loop, *(module for module in loop.modules() if isinstance(module, Experts))):
+        # The loop, and any experts that are gathered on their own. No hook may lie in a compiled block.
+        for part in (module for module in loop.modules() if isinstance(module, FSDPModule)):
             part.register_forward_pre_hook(partial(widen, [part]))
 
 

@@ -14,6 +14,7 @@ from isotron.kernels.build import suits_this_cpu
 from isotron.model import parameter_roles
 from isotron.model.cost import activation_bytes, layer_flops
 from isotron.model.decoder import dtype_of, stream_dtype_of
+from isotron.model.flex import flex_unsuited
 from isotron.model.lora import decoder_of
 from isotron.model.loss import chunk_tokens
 from isotron.optim.muon import BATCH_ELEMENTS
@@ -57,6 +58,10 @@ class Estimator:
         self.muon_size = muon_dtype(precision).itemsize
         self.backend = hardware.backend(device_type)
         self.kernels = self.backend.is_host and either(config.system.kernels, suits_this_cpu())
+        arch = self.model.arch
+        bounded = config.data.has_bounds or 0 < arch.sliding_window < self.length
+        falls_back = self.backend.is_host or (bounded and flex_unsuited(arch, self.backend))
+        self.keeps_attention_scores = bool(falls_back) and not self.kernels
         self.flops = layer_flops(self.model, self.length)
         self.cuts = cache(lambda stages: balanced_cuts(self.model, self.length, stages))
         optimizer, roles = config.optimizer, parameter_roles(self.model)
@@ -162,7 +167,7 @@ class Estimator:
 
     def _activations(self, setup: Setup, stage: int, layers: range, at_once: int) -> float:
         layout, arch = setup.layout, self.model.arch
-        blocked = self.length if self.backend.is_host and not self.kernels else 0
+        blocked = self.length if self.keeps_attention_scores else 0
         sizes = self.size, self.stream_size
         each = [activation_bytes(arch, layer, *sizes, blocked, layout, self.kernels) for layer in layers]
         kept = at_once * sum(one[setup.recompute] for one in each)

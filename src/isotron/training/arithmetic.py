@@ -20,7 +20,7 @@ class Arithmetic(NamedTuple):
 
 
 def check_precision(system: SystemConfig, device: torch.device) -> None:
-    """FP8 changes what is learned, so nothing stands in for it."""
+    """FP8 rounds far more coarsely than any other precision, so nothing stands in for it."""
     if system.precision == "fp8" and not hardware.capabilities(device).fp8_dtypes:
         raise no_fp8(hardware.describe(device))
 

@@ -244,3 +244,5 @@ def _announce(agreed: Agreed, config: Config, state: State, named_anew: bool, ev
         )
     if (before := plan.checkpoint.manifest.hardware) != now:
         notice(f"The run moves from {before} to {now}. That changes its results only by rounding.")
+    if (precision := plan.checkpoint.config.system.precision) != config.system.precision:
+        notice(f"The run's matmuls were in {precision}, and are now in {config.system.precision}.")

@@ -131,11 +131,16 @@ def with_transforms(state: State, config: Config) -> Config:
     log.info("Compiling the model")
     started = time.monotonic()
     try:
-        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+        with (
+            torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
+            # Or recomputed attention would get a generator of its own, which no step's seed reaches.
+            torch._functorch.config.patch(graphsafe_rng_functionalization=False),
+        ):
             _compile(state, config)
         log.info("Compiled in %.0f s", time.monotonic() - started)
     except torch._dynamo.exc.TorchDynamoException as error:
-        reason = str(error).strip().splitlines()[0]
+        cause = getattr(error, "inner_exception", error)
+        reason = next(iter(str(cause).strip().splitlines()), type(cause).__name__)
         if not state.team.alone:  # The other ranks may be in the middle of a collective.
             raise IsotronError(
                 f"The model could not be compiled: {reason}. Set system.compile=false."
@@ -152,9 +157,15 @@ def _compile(state: State, config: Config) -> None:
     """On a CPU, compiling validation and Muon's elementwise passes would take longer than it saves."""
     portion, layout, kind = state.portion, state.team.layout, hardware.backend(state.device)
     hardware.capabilities(state.device)  # Compiled code can read them, but cannot find them out.
-    options = _OVERLAPPING_COLLECTIVES if layout.tp > 1 and kind.compiler == "inductor" else None
-    chosen = {} if kind.compiler == "inductor" else {"backend": kind.compiler}
-    compiler = partial(torch.compile, dynamic=False, options=options, **chosen)
+    options = dict(_OVERLAPPING_COLLECTIVES) if layout.tp > 1 else {}
+    if config.system.deterministic and not kind.is_host:
+        options["deterministic"] = (
+            True  # Or Inductor would choose among kernels that round differently by timing.
+        )
+    chosen: dict[str, Any] = (
+        {"options": options} if kind.compiler == "inductor" else {"backend": kind.compiler}
+    )
+    compiler = partial(torch.compile, dynamic=False, **chosen)
     size, length = portion.micro_batch_size, settled(config.data.sequence_length)
     validates = not kind.is_host and 0 < config.eval.every < settled(config.train.steps)
     validation_shape = (size, length) if validates else None
@@ -164,8 +175,9 @@ def _compile(state: State, config: Config) -> None:
         ids = torch.zeros(rows, length, dtype=torch.int64, device=state.device)
         return ids, ids.clone(), ids.clone() if config.data.has_bounds else None
 
-    batch = blank(portion.rows if layout.pp > 1 else size + portion.rows % size)
-    portion.backward(batch, state.optimizer.loss_scale / batch[0].numel(), 2, lambda _: None)
+    # Each shape has a pass of its own: Dynamo refuses a gathered bf16 weight that has an fp32 gradient.
+    for rows in filter(None, [portion.rows] if layout.pp > 1 else [size, portion.rows % size]):
+        portion.backward(blank(rows), state.optimizer.loss_scale / (rows * length), 2, lambda _: None)
     if not kind.is_host:
         state.optimizer.compile(compiler)
     if validates:

@@ -91,6 +91,8 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
     if compiled and (obstacle := hardware.missing_compiler(device)):
         notice(f"The model is not compiled, which is somewhat slower: {obstacle}.")
         compiled = False
+    if precision == "fp8" and not compiled:
+        notice("system.precision: fp8 without compiling is slower than bf16, since its casts are not fused.")
     if fallbacks := _fallbacks(config, estimator.model.arch, device, precision, layout):
         notice(
             f"Plain torch operations, which are slower, stand in on this device for {'; '.join(fallbacks)}."
