@@ -56,7 +56,7 @@ def test_a_compiled_loop_is_the_same_run(tiny):
     torch._dynamo.utils.counters.clear()
     train(*model, "system.compile=true")
     assert "compile: true" in cli("config", "run/config.yaml").out
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # The looped block and the final norm.
     assert_same_run("run", "plain")
 
 
