@@ -20,9 +20,9 @@ from benchmarks.preparers import PREPARERS
 from isotron.config import load_config
 from isotron.config.sources import Source
 from isotron.data import Cursor
-from isotron.data.documents import pieces
-from isotron.data.listing import STDLIB, list_files
-from isotron.data.reading import Part, Reading
+from isotron.data.readers.documents import pieces
+from isotron.data.readers.reading import Part, Reading
+from isotron.data.sources.listing import STDLIB, list_files
 from isotron.training.plan import plan_run
 
 CLOSE = ("isotron", "tokenizers")

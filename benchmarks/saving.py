@@ -15,19 +15,19 @@ tune_process()
 
 import isotron  # noqa: E402
 from benchmarks.shapes import SHAPES  # noqa: E402
-from isotron.training.session import Session  # noqa: E402
+from isotron.training.trainer import Trainer  # noqa: E402
 
 
 def blocked_seconds(shape: str, saves: int, background: bool) -> tuple[list[float], float, float]:
     """Each save's but the last, which always waits; the time between saves; and a checkpoint's GiB."""
-    spans, save = [], Session.save
+    spans, save = [], Trainer.save
 
     def timed(*arguments, **options) -> None:
         started = time.perf_counter()
         save(*arguments, **options)
         spans.append((started, time.perf_counter()))
 
-    with tempfile.TemporaryDirectory(dir=".") as folder, mock.patch.object(Session, "save", timed):
+    with tempfile.TemporaryDirectory(dir=".") as folder, mock.patch.object(Trainer, "save", timed):
         given = [
             *SHAPES[shape].overrides(),
             "data.train=random",

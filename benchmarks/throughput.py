@@ -19,13 +19,13 @@ from benchmarks.shapes import SHAPES, flops_per_token
 from benchmarks.trainers import DEVICE, timed
 from isotron import hardware
 from isotron.config.schema import SystemConfig
-from isotron.kernels import native, products
+from isotron.kernels import matmul, native
 from isotron.model.decoder import dtype_of
 from isotron.training.arithmetic import choose_arithmetic
 
 SECONDS_A_TURN = 2
 HOPELESS = 0.5
-"""A dtype whose large products run below this share of the best one's rate is not tried."""
+"""A dtype whose large matmuls run below this share of the best one's rate is not tried."""
 OURS = "isotron optimizer.name=adamw"
 OUR_OTHER_WAYS = [
     f"{OURS} system.precision=fp32",
@@ -65,13 +65,13 @@ Trial = tuple[Trainer, Trainer, list[tuple[float, float]]]
 """Ours, another, and each turn's tokens a second of both."""
 
 
-def product_rate(precision: str) -> float:
-    """FLOP/s of a large matrix product: the best over sizes up to one that takes a tenth of a second."""
+def matmul_rate(precision: str) -> float:
+    """FLOP/s of a large matmul: the best over sizes up to one that takes a tenth of a second."""
     best = 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
         left, right, out = torch.randn(3, size, size, dtype=dtype_of(precision), device=DEVICE)
         with native.using(precision == "int16", integers=True):
-            seconds = min(timed(partial(products.multiply, left, right.T, out)) for _ in range(5))
+            seconds = min(timed(partial(matmul.multiply, left, right.T, out)) for _ in range(5))
         best = max(best, 2 * size**3 / seconds)
         if seconds > 0.1 or (size >= 2048 and DEVICE.type == "cpu"):
             break
@@ -123,17 +123,17 @@ def report(shape: str, trials: Iterator[Trial], precision: str) -> None:
     print(f"\n## {shape}\n")
     print("| Trainer | Tokens/s | isotron's ratio (lowest to highest) | Peak GiB | First step, s |")
     print("|---" * 5 + "|")
-    our_rates, product_rates = [], []
+    our_rates, matmul_rates = [], []
     for ours, other, pairs in trials:
-        product_rates.append(product_rate(precision))
+        matmul_rates.append(matmul_rate(precision))
         our_rates += [mine for mine, _ in pairs]
         ratios = sorted(mine / theirs for mine, theirs in pairs)
         spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         print(other.row(median(theirs for _, theirs in pairs), spread), flush=True)
         our_row = ours.row(median(our_rates), "")
-    share = median(our_rates) * flops_per_token(SHAPES[shape]) / (limit := max(product_rates))
+    share = median(our_rates) * flops_per_token(SHAPES[shape]) / (limit := max(matmul_rates))
     print(
-        f"{our_row}\n\nThat is {share:.0%} of a large {precision} product's {limit / 1e9:,.0f} GFLOP/s.",
+        f"{our_row}\n\nThat is {share:.0%} of a large {precision} matmul's {limit / 1e9:,.0f} GFLOP/s.",
         flush=True,
     )
 
@@ -147,9 +147,9 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
     precision = choose_arithmetic(SystemConfig(), DEVICE).precision
-    rates = {name: product_rate(name) for name in dict.fromkeys(("fp32", "bf16", precision))}
+    rates = {name: matmul_rate(name) for name in dict.fromkeys(("fp32", "bf16", precision))}
     print(f"{hardware.describe(DEVICE)}, torch {torch.__version__}")
-    print(", ".join(f"{name} products at {rate / 1e9:,.0f} GFLOP/s" for name, rate in rates.items()))
+    print(", ".join(f"{name} matmuls at {rate / 1e9:,.0f} GFLOP/s" for name, rate in rates.items()))
     pythons = {"transformers": sys.executable} | ({"litgpt": arguments.litgpt} if arguments.litgpt else {})
     trials = one_at_a_time if arguments.apart else side_by_side
     with tempfile.TemporaryDirectory() as cold:

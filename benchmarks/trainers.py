@@ -27,11 +27,11 @@ def isotron_step(shape: Shape, overrides: list[str]) -> Callable[[], object]:
 def isotron_steps(overrides: list[str]) -> Iterator:
     """The set-up and the steps of `isotron train`."""
     from isotron.config import load_config
-    from isotron.config.layout import Layout
-    from isotron.parallel.team import Team
+    from isotron.config.layout import ParallelDims
+    from isotron.parallel.groups import ProcessGroups
     from isotron.training.plan import plan_run
     from isotron.training.state import build_state
-    from isotron.training.step import feeds, train_step, with_transforms
+    from isotron.training.step import step_inputs, train_step, with_transforms
     from isotron.training.system import configured, with_system
 
     tune_process()
@@ -40,10 +40,10 @@ def isotron_steps(overrides: list[str]) -> Iterator:
 
     def steps():
         with configured(config), collecting_in_step():
-            state = build_state(plan, config, Team(Layout(), DEVICE))
+            state = build_state(plan, config, ProcessGroups(ParallelDims(), DEVICE))
             final = with_transforms(state, config)
-            for feed in feeds(plan.loader, state, config.train.steps):
-                yield train_step(state, feed, final)
+            for step_input in step_inputs(plan.loader, state, config.train.steps):
+                yield train_step(state, step_input, final)
 
     return steps()
 

@@ -77,7 +77,7 @@ def trl_passes(data: Path, options: list[str], between) -> None:
     import trl
 
     from isotron import hardware
-    from isotron.data.chat import built_in_template
+    from isotron.data.chat.template import built_in_template
 
     records = [json.loads(line) for line in data.read_text("utf-8").splitlines()]
     asked = ("\n\n".join(filter(None, (record["instruction"], record["context"]))) for record in records)

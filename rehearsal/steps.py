@@ -65,11 +65,11 @@ def trace_isotron(
     """Trace a step of a long run on random tokens, as rank 0 of so many. Other settings keep defaults."""
     from isotron import hardware
     from isotron.config import load_config
-    from isotron.parallel.team import joined
+    from isotron.parallel.groups import joined
     from isotron.parallel.world import World
     from isotron.training.plan import plan_run
     from isotron.training.state import build_state
-    from isotron.training.step import feeds, train_step, with_transforms
+    from isotron.training.step import step_inputs, train_step, with_transforms
     from isotron.training.system import configured, device_and_layout, with_system
 
     if backend == "aot_eager":  # It stops short of Inductor, and so needs no Triton.
@@ -84,14 +84,14 @@ def trace_isotron(
         device, layout = device_and_layout(given, world)
         plan = plan_run(given)
         config = with_system(plan.config, device, layout, ranks)
-        with configured(config), joined(world, layout, device, config.system.timeout_minutes) as team:
-            state = build_state(plan, config, team)
+        with configured(config), joined(world, layout, device, config.system.timeout_minutes) as groups:
+            state = build_state(plan, config, groups)
             for key, slot in state.optimizer.state.items():
                 kind = key.rpartition(".")[2]
                 sizes[kind] = sizes.get(kind, 0) + slot.numel()
             config = with_transforms(state, config)
-            for feed in feeds(plan.loader, state, 2):
-                yield train_step(state, feed, config)
+            for step_input in step_inputs(plan.loader, state, 2):
+                yield train_step(state, step_input, config)
 
     with tempfile.TemporaryDirectory() as folder:
         trace = trace_steps(steps, backend, ranks, host_values)

@@ -52,11 +52,11 @@ def at_step(monkeypatch):
     def arrange(steps, action, with_state=False):
         due, step = set(steps), loop.train_step
 
-        def hooked(state, feed, config):
-            if feed.cursor.step in due:
-                due.remove(feed.cursor.step)
+        def hooked(state, step_input, config):
+            if step_input.cursor.step in due:
+                due.remove(step_input.cursor.step)
                 action(*[state] * with_state)
-            return step(state, feed, config)
+            return step(state, step_input, config)
 
         monkeypatch.setattr(loop, "train_step", hooked)
 

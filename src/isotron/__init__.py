@@ -10,13 +10,13 @@ from isotron.errors import InputError, IsotronError
 
 if TYPE_CHECKING:
     from isotron.config import Config, load_config
+    from isotron.eval.tasks import load_for_harness
     from isotron.infer.dialogue import Dialogue
     from isotron.infer.generation import Sampling
     from isotron.infer.loading import TrainedModel, generate, load_model
-    from isotron.infer.tasks import load_for_harness
     from isotron.infer.text import Completion
     from isotron.interop.export import Exported, export
-    from isotron.training.evaluation import evaluate
+    from isotron.tools.evaluate import evaluate
     from isotron.training.run import Result, train
 
 __version__ = "0.1.0"
@@ -47,11 +47,11 @@ _HOMES = {
     "Result": "training.run",
     "Sampling": "infer.generation",
     "TrainedModel": "infer.loading",
-    "evaluate": "training.evaluation",
+    "evaluate": "tools.evaluate",
     "export": "interop.export",
     "generate": "infer.loading",
     "load_config": "config",
-    "load_for_harness": "infer.tasks",
+    "load_for_harness": "eval.tasks",
     "load_model": "infer.loading",
     "train": "training.run",
 }

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from isotron.data import remote
+from isotron.data.sources import remote
 
 
 class Handler(SimpleHTTPRequestHandler):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import isotron
-from isotron.data.packing import _best_fit
+from isotron.data.chat.packing import _best_fit
 from tests.support import (
     all_ids,
     batches,

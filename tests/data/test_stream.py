@@ -16,7 +16,8 @@ import pytest
 from pyarrow import parquet
 
 from isotron import InputError, IsotronError
-from isotron.data import Cursor, chunks, parts, stream
+from isotron.data import Cursor, chunks, stream
+from isotron.data.readers import parts
 from tests.support import (
     assert_same_bits,
     batches,

@@ -17,9 +17,9 @@ from pyarrow import parquet
 
 from isotron import InputError
 from isotron.config.sources import Source
-from isotron.data import decoding, documents, json_records
-from isotron.data.file import File
-from isotron.data.reading import Part, Reading
+from isotron.data.readers import decoding, documents, json_records
+from isotron.data.readers.reading import Part, Reading
+from isotron.data.sources.file import File
 from tests import support
 from tests.support import all_ids, byte_ids, plan, rows, write_jsonl, write_stories
 

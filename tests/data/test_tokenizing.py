@@ -9,8 +9,8 @@ import transformers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from isotron import InputError
-from isotron.data import documents as pieces
 from isotron.data import store, texts
+from isotron.data.readers import documents as pieces
 from tests.support import (
     BATCH,
     all_ids,

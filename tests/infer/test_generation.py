@@ -15,8 +15,8 @@ from isotron.data.vocabulary import fixed_tokenizer
 from isotron.infer.generation import Row, Sampling, draw, generate_ids
 from isotron.infer.text import Writer
 from isotron.model import Decoder
-from isotron.model.cache import Cache
 from isotron.model.decoding import prepare_decoding
+from isotron.model.kv_cache import Cache
 from tests.support import TINY, cli, decoder, lively, logits, settings, train
 
 BYTES = fixed_tokenizer(TokenizerConfig(name="bytes"))

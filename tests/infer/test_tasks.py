@@ -11,8 +11,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import isotron
-from isotron.data.questions import read_questions
-from isotron.infer.answers import _rouge
+from isotron.data.readers.questions import read_questions
+from isotron.eval.answers import _rouge
 from tests.interop.stock import write_base
 from tests.support import cli, hub_model, instructions, questions, shared, train, write_jsonl
 

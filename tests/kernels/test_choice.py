@@ -73,7 +73,7 @@ def test_without_a_working_compiler_a_run_says_so_and_goes_on(
     monkeypatch.setenv("CXX", compiler)
     assert train(*tiny, "system.precision=int16").finished
     assert f"{compiler} {reason}" in caplog.text
-    assert "so the products are in fp32" in caplog.text
+    assert "so the matmuls are in fp32" in caplog.text
     assert (stored().precision, stored().kernels) == ("fp32", False)
 
 
@@ -112,8 +112,8 @@ def test_a_cache_that_cannot_be_written_is_done_without(unbuilt, tmp_path):
         ("alderlake", "{vex} vpdpwssd %ymm"),
     ],
 )
-def test_the_product_assembles_for_other_cpus(cpu, instruction):
+def test_the_matmul_assembles_for_other_cpus(cpu, instruction):
     command = ["g++", "-O2", "-fopenmp", f"-march={cpu}", Path(build.__file__).with_name("product.cc")]
-    subprocess.run([*command, "-S", "-o", "product.s"], check=True)
-    subprocess.run(["g++", "-c", "product.s"], check=True)
-    assert instruction in Path("product.s").read_text()
+    subprocess.run([*command, "-S", "-o", "matmul.s"], check=True)
+    subprocess.run(["g++", "-c", "matmul.s"], check=True)
+    assert instruction in Path("matmul.s").read_text()

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from isotron.kernels import attention, build, native, products, rows
+from isotron.kernels import attention, build, matmul, native, rows
 from tests.support import decoder, gradients, relative_error
 
 pytestmark = pytest.mark.skipif(not build.suits_this_cpu(), reason="the kernels need x86 Linux with AVX2")
@@ -45,9 +45,9 @@ def assert_agree(ours, exact, inputs, limit):
         assert (one - other).norm() <= limit * other.norm().clamp(min=1)
 
 
-def integer_product(left, right, alpha=1, beta=0, out=None):
+def integer_matmul(left, right, alpha=1, beta=0, out=None):
     out = torch.full((len(left), right.shape[1]), torch.nan) if out is None else out.clone()
-    products.integer_products([(left, right, out)], alpha, beta)
+    matmul.integer_matmuls([(left, right, out)], alpha, beta)
     return out
 
 
@@ -69,19 +69,19 @@ def laid_out(layout, *shape):
     st.tuples(*[st.sampled_from(["rows", "columns", "slice", "strided", "repeated"])] * 2),
     st.sampled_from([(1, 0), (-0.5, 1), (2, 0.25)]),
 )
-def test_an_integer_product_is_near_the_exact_one_for_any_shape_and_layout(sides, layouts, factors):
+def test_an_integer_matmul_is_near_the_exact_one_for_any_shape_and_layout(sides, layouts, factors):
     left, right = laid_out(layouts[0], *sides[:2]), laid_out(layouts[1], *sides[1:])
     (alpha, beta), before = factors, torch.randn(sides[0], sides[2])
-    found = integer_product(left, right, alpha, beta, before if beta else None)
+    found = integer_matmul(left, right, alpha, beta, before if beta else None)
     error = found - (alpha * left.double() @ right.double() + beta * before)
     assert (error.abs() <= 1e-6 + 1e-4 * abs(alpha) * left.norm(dim=1)[:, None] * right.norm(dim=0)).all()
 
 
 @pytest.mark.parametrize("sides", [(2400, 1100, 20), (20, 1100, 2400), (2401, 20, 2400)])
-def test_large_integer_products_beat_bf16_fivefold_and_do_not_depend_on_the_threads(sides):
+def test_large_integer_matmuls_beat_bf16_fivefold_and_do_not_depend_on_the_threads(sides):
     left, right, threads = torch.randn(sides[:2]), torch.randn(sides[1:]), torch.get_num_threads()
     try:
-        results = [torch.set_num_threads(count) or integer_product(left, right) for count in (1, 5)]
+        results = [torch.set_num_threads(count) or integer_matmul(left, right) for count in (1, 5)]
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(*results)
@@ -91,10 +91,10 @@ def test_large_integer_products_beat_bf16_fivefold_and_do_not_depend_on_the_thre
 
 @pytest.mark.parametrize("size", [1e-12, 1, 1e15])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_no_values_overflow_an_integer_product(size, transposed):
+def test_no_values_overflow_an_integer_matmul(size, transposed):
     left = size * torch.stack([torch.ones(512), -torch.ones(512), torch.eye(512)[7], torch.zeros(512)])
     left = left.T.contiguous().T if transposed else left
-    torch.testing.assert_close(integer_product(left, left.T), left @ left.T, rtol=1e-3, atol=0)
+    torch.testing.assert_close(integer_matmul(left, left.T), left @ left.T, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -102,21 +102,21 @@ def test_no_values_overflow_an_integer_product(size, transposed):
 def test_a_value_that_is_not_finite_reaches_its_own_row_alone(bad, layout):
     left = laid_out(layout, 20, 70)
     left[5, 66] = bad
-    finite = integer_product(left, torch.randn(70, 30)).isfinite()
+    finite = integer_matmul(left, torch.randn(70, 30)).isfinite()
     assert not finite[5].any()
     assert finite.sum() == 19 * 30
 
 
-def test_a_stack_of_products_is_each_of_them():
+def test_a_stack_of_matmuls_is_each_of_them():
     left, right = torch.randn(9, 50, 64), torch.randn(9, 60, 64).mT
-    expected = torch.stack([integer_product(*pair) for pair in zip(left, right, strict=True)])
-    assert torch.equal(products.multiply(left, right), expected)
+    expected = torch.stack([integer_matmul(*pair) for pair in zip(left, right, strict=True)])
+    assert torch.equal(matmul.multiply(left, right), expected)
 
 
 def test_a_linear_layer_in_integers_has_its_gradients():
     inputs = torch.randn(2, 40, 64), torch.randn(50, 64), torch.randn(50)
-    assert_agree(products.linear, F.linear, inputs, 3e-4)
-    assert not torch.equal(products.linear(*inputs), F.linear(*inputs))
+    assert_agree(matmul.linear, F.linear, inputs, 3e-4)
+    assert not torch.equal(matmul.linear(*inputs), F.linear(*inputs))
 
 
 @each_dtype

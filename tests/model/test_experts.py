@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from isotron.model import grouped
-from isotron.model.ledger import Ledger
+from isotron.model.stats import StepStats
 from tests.support import decoder, gradients, lively, relative_error, settings
 
 MOE = "family=qwen3_moe num_experts=5 moe_intermediate_size=24"
@@ -15,8 +15,8 @@ def swiglu(x, gate, up, down):
     return down @ (F.silu(gate @ x) * (up @ x))
 
 
-def token_by_token(mixture, x):
-    router, stacks = mixture.router, [part.weight for part in mixture.experts.children()]
+def token_by_token(moe, x):
+    router, stacks = moe.router, [part.weight for part in moe.experts.children()]
     scores = router.weight @ x
     picked = (
         (scores if router.choice_bias is None else scores + router.choice_bias).topk(router.picks).indices
@@ -24,8 +24,8 @@ def token_by_token(mixture, x):
     gates = scores.softmax(0)[picked]
     gates = gates / gates.sum() if router.renormalise else gates
     routed = sum(gate * swiglu(x, *(w[i] for w in stacks)) for gate, i in zip(gates, picked, strict=True))
-    shared = sum(swiglu(x, *expert.parameters()) for expert in mixture.shared_experts)
-    gate = mixture.shared_expert_gate
+    shared = sum(swiglu(x, *expert.parameters()) for expert in moe.shared_experts)
+    gate = moe.shared_expert_gate
     return routed + shared * (1 if gate is None else (gate.weight @ x).sigmoid())
 
 
@@ -39,21 +39,21 @@ def token_by_token(mixture, x):
 )
 def test_sorted_dispatch_is_the_formula_applied_to_each_token(keys):
     torch.manual_seed(0)
-    mixture = lively(decoder(*settings(f"{MOE} {keys}"))).layers["0"].mlp
+    moe = lively(decoder(*settings(f"{MOE} {keys}"))).layers["0"].mlp
     x, grad = torch.randn(2, 13, 32, requires_grad=True), torch.randn(2, 13, 32)
-    found, extras = mixture(x)
-    expected = torch.stack([token_by_token(mixture, token) for token in x.flatten(0, 1)]).view_as(x)
+    found, extras = moe(x)
+    expected = torch.stack([token_by_token(moe, token) for token in x.flatten(0, 1)]).view_as(x)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
-        *(torch.autograd.grad(y, [x, *mixture.parameters()], grad) for y in (found, expected))
+        *(torch.autograd.grad(y, [x, *moe.parameters()], grad) for y in (found, expected))
     )
-    assert extras["picks"].sum() == 26 * mixture.router.picks
+    assert extras["picks"].sum() == 26 * moe.router.picks
 
 
 @pytest.mark.parametrize("small", [0, 2**23])
 @pytest.mark.parametrize(("inputs", "outputs"), [(5, 7), (1, 3), (3, 1)])
-def test_grouped_products_are_the_same_in_one_call_and_in_a_loop(small, inputs, outputs, monkeypatch):
-    monkeypatch.setattr(grouped, "_SMALL_PRODUCT", small)
+def test_grouped_matmuls_are_the_same_in_one_call_and_in_a_loop(small, inputs, outputs, monkeypatch):
+    monkeypatch.setattr(grouped, "_SMALL_MATMUL", small)
     sizes = torch.tensor([0, 4, 1, 0, 9, 2, 0])
     rows, stack = (
         torch.randn(16, inputs, requires_grad=True),
@@ -86,14 +86,14 @@ def test_torchs_grouped_kernel_gives_the_loops_gradients(monkeypatch):
 def test_the_balance_loss_weighs_the_probabilities_by_the_load_of_the_step_before():
     torch.manual_seed(0)
     model = decoder(*settings(f"{MOE} num_hidden_layers=1 router_aux_loss_coef=0.5"))
-    router, ledger, seen = model.routers()["0"], Ledger(model.arch), []
+    router, stats, seen = model.routers()["0"], StepStats(model.arch), []
     router.rebalance(torch.tensor([10, 0, 4, 4, 2]), torch.tensor(True))
     assert router.load.tolist() == [2.5, 0, 1, 1, 0.5]
     router.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    total = model(*torch.randint(97, (2, 3, 10)), None, torch.tensor(1 / 30), ledger=ledger)
+    total = model(*torch.randint(97, (2, 3, 10)), None, torch.tensor(1 / 30), stats=stats)
     expected = 0.5 * (seen[0] @ router.weight.T).softmax(1).mean(0) @ router.load
-    torch.testing.assert_close(ledger.sums["balance_loss"], expected)
-    torch.testing.assert_close(total, ledger.sums["loss"] + expected)
+    torch.testing.assert_close(stats.sums["balance_loss"], expected)
+    torch.testing.assert_close(total, stats.sums["loss"] + expected)
 
 
 def test_the_bias_moves_against_the_load_except_in_a_skipped_step():
@@ -110,7 +110,7 @@ def test_the_bias_moves_against_the_load_except_in_a_skipped_step():
     "sizes", [[0, 7, 1, 0, 9], [0, 0, 0, 0, 17], [4, 4, 4, 4, 4], [0, 1, 0, 1, 0], [0] * 5]
 )
 def test_tiles_of_one_size_give_each_groups_matmuls(sizes, monkeypatch):
-    monkeypatch.setattr(grouped, "_operators", lambda _: (grouped._tiled_product, grouped._tiled_outer))
+    monkeypatch.setattr(grouped, "_operators", lambda _: (grouped._tiled_matmul, grouped._tiled_outer))
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((sum(sizes), 6), (5, 3, 6))]
     found = grouped.grouped_linear(*inputs, torch.tensor(sizes).cumsum(0).int())

@@ -109,11 +109,11 @@ def test_the_z_loss_is_the_square_of_the_log_sum_exp(row_multiple):
 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 512), (6, 513)])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-def test_the_products_for_few_rows_are_the_plain_one_in_fp32(rows, outputs, stored):
+def test_the_matmuls_for_few_rows_are_the_plain_one_in_fp32(rows, outputs, stored):
     x, weight, bias = torch.randn(rows, 256), torch.randn(outputs, 256) / 16, torch.randn(outputs)
     weight = weight.to(stored).float()
-    for product in (thin.sliced_product, thin.halved_product):
-        torch.testing.assert_close(product(weight, bias)(x), F.linear(x, weight, bias))
+    for matmul in (thin.sliced_matmul, thin.halved_matmul):
+        torch.testing.assert_close(matmul(weight, bias)(x), F.linear(x, weight, bias))
 
 
 def test_no_tensor_grows_with_batch_times_vocabulary():
@@ -148,7 +148,7 @@ def test_recomputation_keeps_less_and_changes_no_gradient_under_dropout(recomput
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_16_bit_products_give_fp32_gradients_near_the_exact_ones(precision):
+def test_16_bit_matmuls_give_fp32_gradients_near_the_exact_ones(precision):
     batch = torch.randint(97, (2, 2, 40), generator=torch.Generator().manual_seed(0))
     found = gradients(decoder(precision=precision), *batch, None)
     assert found.dtype == torch.float32

@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
 from isotron.model import Decoder, grouped
-from isotron.model.cache import Cache
 from isotron.model.cost import flops_per_token, parameter_counts
-from isotron.model.ledger import Ledger
+from isotron.model.kv_cache import Cache
 from isotron.model.recurrence import Halting, Injection, loop_signals, loops_at
+from isotron.model.stats import StepStats
 from tests.support import decoder, lively, logits, relative_error, settings
 
 IDS = torch.randint(97, (3, 12), generator=torch.Generator().manual_seed(0))
@@ -109,19 +109,19 @@ def written_out(model, ids, loops):
 )
 def test_logits_and_gradients_are_those_of_the_formulas(attention, keys, loops):
     model = lively(decoder(*settings(f"{attention} {keys}")))
-    ledger = Ledger(model.arch)
+    stats = StepStats(model.arch)
     expected, ponder = written_out(model, IDS[0], loops)
     torch.testing.assert_close(logits(model, IDS[:1], loops=loops)[0], expected, rtol=1e-4, atol=1e-5)
     loss = F.cross_entropy(expected, IDS[1]) + 0.1 * sum(ponder) / 12
-    found = model(IDS[:1], IDS[1:2], None, torch.tensor(1 / 12), loops, ledger)
+    found = model(IDS[:1], IDS[1:2], None, torch.tensor(1 / 12), loops, stats)
     torch.testing.assert_close(found, loss)
     parameters = list(model.parameters())
     grads = [torch.autograd.grad(value, parameters) for value in (found, loss)]
     torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-6)
-    assert ledger.picks["1"].sum() == loops * 12 * 4
+    assert stats.tokens_per_expert["1"].sum() == loops * 12 * 4
     if loops == 5:
         assert len({math.ceil(value.item()) for value in ponder}) > 1  # Tokens halt at different loops.
-        assert ledger.sums["loops_used"] == pytest.approx(sum(math.ceil(x.item()) - 1 for x in ponder) / 12)
+        assert stats.sums["loops_used"] == pytest.approx(sum(math.ceil(x.item()) - 1 for x in ponder) / 12)
 
 
 def test_logits_depend_on_neither_later_tokens_nor_other_rows(attention):
@@ -197,7 +197,7 @@ def test_parameter_counts(keys, count):
 
 @pytest.mark.parametrize("loops", [1, 7])
 def test_flops_are_those_that_torch_counts_and_attentions(attention, loops, monkeypatch):
-    monkeypatch.setattr(grouped, "_SMALL_PRODUCT", 0)
+    monkeypatch.setattr(grouped, "_SMALL_MATMUL", 0)
     model = decoder(*settings(attention))
     with FlopCounterMode(display=False) as counter:  # It does not look into attention's operator.
         logits(model, IDS, loops=loops)

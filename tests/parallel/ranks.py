@@ -16,7 +16,7 @@ import torch  # noqa: E402
 import isotron  # noqa: E402
 from isotron.optim.optimizer import local  # noqa: E402
 from isotron.parallel.launch import launch, serve  # noqa: E402
-from isotron.parallel.portion import Portion  # noqa: E402
+from isotron.parallel.model import ParallelModel  # noqa: E402
 
 
 def train_all(processes, runs):
@@ -27,24 +27,24 @@ def train_all(processes, runs):
 
 
 def with_fault(fault):
-    backward, calls, patches = Portion.backward, count(1), ExitStack()
+    backward, calls, patches = ParallelModel.backward, count(1), ExitStack()
 
     def faulty(self, *arguments):
-        ledger = backward(self, *arguments)
+        stats = backward(self, *arguments)
         if fault == "averaged gradient":
             self.parameters["layers.1.self_attn.v_proj.weight"].grad /= 2
-        elif fault == "drifting copy" and self.team.rank == 1:
+        elif fault == "drifting copy" and self.groups.rank == 1:
             self.shards["norm.weight"].tensor[0] += 1e-6
-        elif fault == "bad steps" and next(calls) in (5, 6) and self.team.rank == 1:
+        elif fault == "bad steps" and next(calls) in (5, 6) and self.groups.rank == 1:
             # No other rank holds this shard, or this stage.
             local(self.parameters["layers.2.mlp.down_proj.weight"].grad).fill_(torch.nan)
-        elif fault == "full disk" and next(calls) == 3 and self.team.rank == 1:
+        elif fault == "full disk" and next(calls) == 3 and self.groups.rank == 1:
             patches.enter_context(
                 mock.patch("isotron.training.saving.write_tensors", side_effect=OSError(28, "No space left"))
             )
-        return ledger
+        return stats
 
-    patches.enter_context(mock.patch.object(Portion, "backward", faulty))
+    patches.enter_context(mock.patch.object(ParallelModel, "backward", faulty))
     return patches
 
 

@@ -14,9 +14,9 @@ from torch.distributed import HashStore
 
 from isotron import IsotronError
 from isotron.config import load_config
-from isotron.config.layout import Layout, choose_layout
+from isotron.config.layout import ParallelDims, choose_layout
 from isotron.parallel.world import World, find_world, first_host
-from isotron.training.verification import compare_runs
+from isotron.tools.verify import compare_runs
 from tests.support import cli, metrics, steps_saved, train
 
 ISOTRON = [sys.executable, "-m", "isotron", "train"]
@@ -173,9 +173,9 @@ def test_slurms_variables_give_the_world(monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "gpus", "layout"),
     [
-        ([], 8, Layout(8)),
-        (["system.tp=2", "system.pp=2"], 8, Layout(2, 2, 2)),
-        (["system.ep=2"], 0, Layout(2, ep=2)),
+        ([], 8, ParallelDims(8)),
+        (["system.tp=2", "system.pp=2"], 8, ParallelDims(2, 2, 2)),
+        (["system.ep=2"], 0, ParallelDims(2, ep=2)),
     ],
 )
 def test_with_no_data_parallelism_given_all_gpus_are_used(overrides, gpus, layout):

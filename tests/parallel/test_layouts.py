@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import isotron
-from isotron.training.verification import compare_runs
+from isotron.tools.verify import compare_runs
 from tests.interop.stock import stock_model, write_base
 from tests.parallel.ranks import train_all
 from tests.support import (

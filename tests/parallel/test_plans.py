@@ -14,9 +14,9 @@ from isotron.config.layout import choose_layout
 from isotron.model import Decoder
 from isotron.model.cost import layer_flops
 from isotron.parallel.estimate import Estimator
+from isotron.parallel.groups import ProcessGroups
+from isotron.parallel.model import ParallelModel
 from isotron.parallel.placement import balanced_cuts, holders, stage_layers
-from isotron.parallel.portion import Portion
-from isotron.parallel.team import Team
 from isotron.shards import volume
 from isotron.training.system import choose_setup
 from tests.support import architecture, cli, settings
@@ -49,15 +49,15 @@ def test_full_size_models_build_and_shard(preset, count, keys):
     for rank in (0, count - 1):
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
         try:
-            portion = Portion(config, Team(layout, torch.device("cpu"), rank))
-            portion.allocate(torch.device("meta"))
+            parallel_model = ParallelModel(config, ProcessGroups(layout, torch.device("cpu"), rank))
+            parallel_model.allocate(torch.device("meta"))
         finally:
             dist.destroy_process_group()
-        held.append(sum(shard.tensor.numel() for shard in portion.shards.values()))
+        held.append(sum(shard.tensor.numel() for shard in parallel_model.shards.values()))
     whole = sum(parameter.numel() for parameter in estimator.model.parameters())
     assert whole == {"qwen3-0.6b": 596_049_920, "recurrent-3b": 3_041_725_186}[preset]
     assert max(held) <= 1.01 * layout.pp * whole / count
-    for spread in portion.spreads.values():
+    for spread in parallel_model.spreads.values():
         assert sum(map(volume, holders(spread, layout))) == torch.Size(spread.shape).numel()
 
 

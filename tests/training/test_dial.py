@@ -35,9 +35,9 @@ def machine(monkeypatch):
     """Only a timed step moves its clock, by the step's arithmetic over `flops`."""
     made, step = SimpleNamespace(now=1.0, flops=5e8), pacing.train_step
 
-    def timed(state, feed, config):
+    def timed(state, step_input, config):
         made.now += step_flops(config) / made.flops
-        return step(state, feed, config)
+        return step(state, step_input, config)
 
     clock = SimpleNamespace(time=lambda: made.now, perf_counter=lambda: made.now)
     monkeypatch.setattr(pacing, "train_step", timed)

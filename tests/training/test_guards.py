@@ -7,7 +7,7 @@ import torch
 
 import isotron
 from isotron.config.schema import GuardConfig
-from isotron.optim.watch import Watch
+from isotron.optim.spikes import SpikeDetector
 from tests.support import (
     assert_same_bits,
     cli,
@@ -25,11 +25,11 @@ def peeked(step, *options):
 
 
 def judged(losses, norms, **settings):
-    watch = Watch(GuardConfig(skip_spikes=True, **settings), torch.device("cpu"))
-    verdicts = [
-        watch(torch.tensor(loss), torch.tensor(norm)) for loss, norm in zip(losses, norms, strict=True)
+    detector = SpikeDetector(GuardConfig(skip_spikes=True, **settings), torch.device("cpu"))
+    statuses = [
+        detector(torch.tensor(loss), torch.tensor(norm)) for loss, norm in zip(losses, norms, strict=True)
     ]
-    return [[step for step, pair in enumerate(verdicts) if pair[kind]] for kind in (0, 1)]
+    return [[step for step, pair in enumerate(statuses) if pair[kind]] for kind in (0, 1)]
 
 
 def test_noise_is_no_spike_and_the_threshold_follows_a_lasting_change():

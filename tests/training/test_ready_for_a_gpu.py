@@ -7,12 +7,12 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from isotron.config import load_config
-from isotron.config.layout import Layout
-from isotron.parallel.team import Team
+from isotron.config.layout import ParallelDims
+from isotron.parallel.groups import ProcessGroups
 from isotron.training import loop, state
 from isotron.training.meter import Meter
 from isotron.training.plan import plan_run
-from isotron.training.step import feeds, train_step
+from isotron.training.step import step_inputs, train_step
 from isotron.training.system import with_system
 from tests.support import LOOPED, train
 
@@ -65,10 +65,10 @@ def test_a_step_reads_no_value_from_its_device(tiny, model, extra, monkeypatch):
     plan = plan_run(load_config(None, [*tiny, *MODELS[model], *extra.split(), "system.micro_batch_size=2"]))
     config = with_system(plan.config, torch.device("cpu"))
     monkeypatch.setattr(state, "load_state", lambda *_: None)
-    built = state.build_state(plan, config, Team(Layout(), torch.device("meta")))
+    built = state.build_state(plan, config, ProcessGroups(ParallelDims(), torch.device("meta")))
     meter = Meter(built, config)
-    for feed in feeds(plan.loader, built, 2):
-        meter.add(train_step(built, feed, config))
+    for step_input in step_inputs(plan.loader, built, 2):
+        meter.add(train_step(built, step_input, config))
     assert built.step == 2
     with pytest.raises(NotImplementedError, match="meta tensor"):
         meter.pause()
@@ -77,11 +77,11 @@ def test_a_step_reads_no_value_from_its_device(tiny, model, extra, monkeypatch):
 def test_the_loop_reads_its_steps_only_for_a_log_line(tiny, monkeypatch):
     last, read_after = [0], set()
 
-    def unwatched(built, feed, config):
+    def unwatched(built, step_input, config):
         last[0] = 0
-        outcome = train_step(built, feed, config)
-        last[0] = feed.cursor.step
-        return outcome
+        output = train_step(built, step_input, config)
+        last[0] = step_input.cursor.step
+        return output
 
     def noting(read):
         return lambda *arguments, **keywords: read_after.add(last[0]) or read(*arguments, **keywords)

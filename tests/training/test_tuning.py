@@ -12,8 +12,8 @@ import transformers
 
 import isotron
 from isotron.config import load_config
-from isotron.config.layout import Layout
-from isotron.parallel.team import Team
+from isotron.config.layout import ParallelDims
+from isotron.parallel.groups import ProcessGroups
 from isotron.training.plan import plan_run
 from isotron.training.state import build_state
 from isotron.training.system import with_system
@@ -204,7 +204,9 @@ def test_a_dialogue_forgets_its_oldest_turns_when_the_context_is_full(caplog):
 def test_frozen_weights_have_no_master_copy_no_gradient_and_no_optimizer_state(precision):
     plan = plan_run(load_config(None, [*LORA, f"system.precision={precision}", "lora.targets=output"]))
     state = build_state(
-        plan, with_system(plan.config, torch.device("cpu")), Team(Layout(), torch.device("cpu"))
+        plan,
+        with_system(plan.config, torch.device("cpu")),
+        ProcessGroups(ParallelDims(), torch.device("cpu")),
     )
     trained = {name for name, weight in state.model.named_parameters() if weight.requires_grad}
     pairs = (

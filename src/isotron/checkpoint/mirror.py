@@ -63,7 +63,7 @@ def newest_config(remote: Remote) -> tuple[int, str] | None:
 
 class Mirror:
     def __init__(self, run_dir: Path, config: CheckpointConfig) -> None:
-        """Only a run's leader has one."""
+        """Only a run's main rank has one."""
         self.run_dir, self.store, self.config = run_dir, Store(run_dir), config
         self.remote = Remote(config.remote, config.upload_concurrency) if config.remote else None
         self.there: dict[int, Manifest] = {}

@@ -26,7 +26,7 @@ def command(
 ) -> None:
     """Measure held-out loss, answers to held-out prompts, and tasks."""
     tune_process()
-    from isotron.training.evaluation import evaluate
+    from isotron.tools.evaluate import evaluate
 
     figures = evaluate(model, overrides or (), best=best, loops=loops, answers=answers)
     if as_json:

@@ -27,7 +27,7 @@ def command(
     with collected_notices() as notes:
         config = read_config(arguments)
     from isotron.hardware import BACKENDS
-    from isotron.training.forecast import forecast
+    from isotron.tools.plan import forecast
 
     if device in BACKENDS:  # nanoGPT has a flag of this name.
         config, device = config.updated({"system.device": device}), None

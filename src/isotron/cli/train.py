@@ -39,7 +39,7 @@ def command(arguments: ConfigAndOverrides = None) -> None:
     if world := find_world():  # A launcher signals the rest when one rank exits 75. Their code must stay 75.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     quiet = config.log.benchmark_csv or config.eval.only or config.log.level not in ("auto", "debug", "info")
-    if not world or world.leads:
+    if not world or world.is_main:
         if not result.finished:
             _say_how_to_resume(result)
         elif not quiet:

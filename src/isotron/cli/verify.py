@@ -19,7 +19,7 @@ def command(
 ) -> None:
     """Check that this config is the same run on its layout, device and precision, and after a kill."""
     config = read_config(arguments)
-    from isotron.training.verification import verify
+    from isotron.tools.verify import verify
 
     result = verify(config, shrink)
     checks = result.checks

@@ -13,17 +13,16 @@ from isotron.errors import InputError
 
 
 class Place(NamedTuple):
-    stage: int
-    """Of the pipeline."""
-    replica: int
-    """Among those that see different data."""
-    part: int
-    """Among those that share each matrix."""
+    """A rank's index along each axis."""
+
+    pp_rank: int
+    dp_rank: int
+    tp_rank: int
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Ranks count through the parts first, so that those that talk the most are on one node."""
+class ParallelDims:
+    """The size of each parallel axis. `tp` varies fastest, so the ranks that talk the most share a node."""
 
     dp: int = 1
     tp: int = 1
@@ -65,7 +64,7 @@ class Layout:
         return " ".join(f"system.{key}={str(wanted[key]).lower()}" for key in keys)
 
 
-def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> Layout:
+def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> ParallelDims:
     """`launched` is the count of processes, if they exist. `on_node` is those of one node, or its GPUs."""
     copy = system.tp * system.pp
     free = (launched or on_node) // copy
@@ -95,10 +94,12 @@ def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> L
             f"Use system.shard_size={math.gcd(dp, shard_size)}"
         )
     sequence_parallel = system.sequence_parallel and system.tp > 1
-    return Layout(dp, system.tp, system.pp, system.ep, zero, shard_size if zero else 1, sequence_parallel)
+    return ParallelDims(
+        dp, system.tp, system.pp, system.ep, zero, shard_size if zero else 1, sequence_parallel
+    )
 
 
-def obstacle(layout: Layout, config: Config) -> str | None:
+def obstacle(layout: ParallelDims, config: Config) -> str | None:
     """Why the model cannot be laid out so, as far as its shape is known."""
     model, tp, layers = config.model, layout.tp, config.model.num_hidden_layers
     for key in ("num_attention_heads", "num_key_value_heads"):
@@ -123,10 +124,10 @@ def obstacle(layout: Layout, config: Config) -> str | None:
     return None
 
 
-def check_layout(layout: Layout, config: Config) -> None:
+def check_layout(layout: ParallelDims, config: Config) -> None:
     if reason := obstacle(layout, config):
 
-        def distance(other: Layout) -> tuple[bool, int]:
+        def distance(other: ParallelDims) -> tuple[bool, int]:
             gaps = (abs(getattr(other, key) - getattr(layout, key)) for key in ("tp", "pp", "ep"))
             return other.tp > layout.tp or other.pp > layout.pp or other.ep > layout.ep, sum(gaps)
 
@@ -144,11 +145,11 @@ def check_layout(layout: Layout, config: Config) -> None:
             )
 
 
-def workable_layouts(size: int, config: Config) -> Iterator[Layout]:
+def workable_layouts(size: int, config: Config) -> Iterator[ParallelDims]:
     """Each way to divide the processes, without sharding."""
     divisors = [n for n in range(1, size + 1) if size % n == 0]
     for tp, pp, ep in product(divisors, repeat=3):
         if size % (tp * pp * ep) == 0:
-            layout = Layout(size // (tp * pp), tp, pp, ep)
+            layout = ParallelDims(size // (tp * pp), tp, pp, ep)
             if not obstacle(layout, config):
                 yield layout

@@ -9,9 +9,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from isotron.config.compat.nanogpt import Settings, from_nanogpt
+from isotron.config.compat.nanotron import from_nanotron, is_nanotron, without_nulls
 from isotron.config.fields import as_list
-from isotron.config.foreign.nanogpt import Settings, from_nanogpt
-from isotron.config.foreign.nanotron import from_nanotron, is_nanotron, without_nulls
 from isotron.config.schema import LENGTH_KEYS, TEMPLATES, Config
 from isotron.config.shape import with_preset
 from isotron.config.syntax import Overrides, as_arguments, dump_yaml, parse_override, parse_yaml

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from isotron.config.architecture import Architecture
 from isotron.config.fields import either, settled
-from isotron.config.layout import Layout, obstacle
+from isotron.config.layout import ParallelDims, obstacle
 from isotron.config.schema import Config
 from isotron.errors import InputError
 
@@ -119,7 +119,7 @@ def for_flops(
 
     options = sorted(_options(config, shaped, is_too_large), key=lambda option: option[1].token_flops)
     # The choice follows the machine anyway, so it may as well be one that the layout can divide.
-    layout = Layout(tp=config.system.tp, pp=config.system.pp, ep=config.system.ep)
+    layout = ParallelDims(tp=config.system.tp, pp=config.system.pp, ep=config.system.ep)
     options = [option for option in options if not obstacle(layout, option[0])] or options
     return ([option for option in options if not is_too_large(*option)] or options[:1])[-1][0]
 

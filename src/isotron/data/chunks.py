@@ -16,11 +16,11 @@ from filelock import FileLock, Timeout
 from isotron import atomic
 from isotron.config.sources import Source
 from isotron.data import cache
-from isotron.data.documents import Piece, pieces
 from isotron.data.encoding import Run, batched, encode_pieces
-from isotron.data.file import File
-from isotron.data.parts import Parts
-from isotron.data.reading import Reading
+from isotron.data.readers.documents import Piece, pieces
+from isotron.data.readers.parts import Parts
+from isotron.data.readers.reading import Reading
+from isotron.data.sources.file import File
 from isotron.data.tokenizer import Tokenizer
 from isotron.seeds import derive_seed
 

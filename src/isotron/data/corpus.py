@@ -11,18 +11,18 @@ from isotron.config import Config, either, settled
 from isotron.config.derive import with_vocabulary
 from isotron.config.loading import user_path
 from isotron.config.sources import Source
-from isotron.data.chat import Chat, for_chats
+from isotron.data.chat.examples import examples_survey, tokenized_examples
+from isotron.data.chat.packing import example_lengths
+from isotron.data.chat.template import Chat, for_chats
 from isotron.data.chunks import Chunks
-from isotron.data.decoding import undecoded
-from isotron.data.examples import examples_survey, tokenized_examples
-from isotron.data.listing import is_local
 from isotron.data.origins import Origin, find_origins
-from isotron.data.packing import example_lengths
-from isotron.data.reading import tally_sentences
+from isotron.data.readers.decoding import undecoded
+from isotron.data.readers.reading import tally_sentences
+from isotron.data.readers.token_files import llmc_flavour, open_shard
+from isotron.data.readers.token_rows import open_rows
+from isotron.data.sources.listing import is_local
 from isotron.data.stream import stream_fingerprint
 from isotron.data.texts import tokenized
-from isotron.data.token_files import llmc_flavour, open_shard
-from isotron.data.token_rows import open_rows
 from isotron.data.tokenizer import Tokenizer
 from isotron.data.tokenizer_choice import choose_tokenizer, stated_vocabulary
 from isotron.data.tokens import RandomIds, Shard, Survey, Tokens

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from isotron.data.documents import Piece
+from isotron.data.readers.documents import Piece
 from isotron.data.tokenizer import Tokenizer
 
 

@@ -14,11 +14,11 @@ from isotron.data import supplies
 from isotron.data.corpus import Corpus
 from isotron.data.order import blend_counts
 from isotron.data.origins import source_id
-from isotron.data.reading import tally_sentences
+from isotron.data.readers.reading import tally_sentences
 from isotron.data.stream import Stream
 from isotron.data.supplies import Supply
 from isotron.data.tokens import Rows
-from isotron.data.windows import Epochs, HeldOut, State
+from isotron.data.windows import Epochs, HeldOut, TrainState
 from isotron.errors import InputError
 from isotron.shards import even_part
 
@@ -33,7 +33,7 @@ class Cursor:
     step: int = 0
     blended: int = 0
     """Sequences since the stage began."""
-    sources: dict[str, State] = field(default_factory=dict)
+    sources: dict[str, TrainState] = field(default_factory=dict)
     """By fingerprint, so that a source carries on wherever it is moved or listed."""
 
 

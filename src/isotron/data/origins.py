@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 from isotron.config.sources import DataConfig, Source
-from isotron.data.columns import TOKENS, evident_shape
-from isotron.data.documents import first_selection
-from isotron.data.file import File
-from isotron.data.formats import detect_format
-from isotron.data.listing import RANDOM, Listing, list_files
-from isotron.data.reading import Part, Reading
+from isotron.data.readers.columns import TOKENS, evident_shape
+from isotron.data.readers.documents import first_selection
+from isotron.data.readers.formats import detect_format
+from isotron.data.readers.reading import Part, Reading
+from isotron.data.sources.file import File
+from isotron.data.sources.listing import RANDOM, Listing, list_files
 from isotron.errors import InputError, notice, some
 
 Kind = Literal["text", "stream", "rows", "tokens", "random", "examples"]

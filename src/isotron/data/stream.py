@@ -20,7 +20,7 @@ from isotron.data.chunks import Address, Chunks
 from isotron.data.encoding import Run
 from isotron.data.order import shuffled
 from isotron.data.tokens import Rows, Shard, Tokens
-from isotron.data.windows import AUTO_MOST_TOKENS, AUTO_SHARE, State, window_count
+from isotron.data.windows import AUTO_MOST_TOKENS, AUTO_SHARE, TrainState, window_count
 from isotron.errors import InputError
 from isotron.seeds import derive_seed
 
@@ -77,7 +77,7 @@ class Stream:
         self._round: _Round | None = None
         self._rounds: Generator[_Round, None, None] | None = None
 
-    def take(self, state: State, count: int, rows: Rows | None, first_row: int) -> State:
+    def take(self, state: TrainState, count: int, rows: Rows | None, first_row: int) -> TrainState:
         """The state after `count` more sequences, which go into `rows` unless that is None."""
         if count == 0:
             return state

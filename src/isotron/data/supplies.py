@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from isotron.config import Config, either, settled
+from isotron.data.chat.packing import Numbers, Packed, example_lengths, permutation
 from isotron.data.chunks import Chunks
 from isotron.data.corpus import Opened
-from isotron.data.packing import Numbers, Packed, example_lengths, permutation
 from isotron.data.stream import Stream
 from isotron.data.tokens import Tokens
 from isotron.data.windows import AUTO_MOST_TOKENS, AUTO_SHARE, Epochs, HeldOut, held_out, window_count

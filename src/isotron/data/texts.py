@@ -5,11 +5,11 @@ from itertools import islice
 
 from isotron.config.schema import TokenizerConfig
 from isotron.data.background import overlapped
-from isotron.data.documents import Encode, Piece, pieces
+from isotron.data.chat.examples import example_texts
 from isotron.data.encoding import Run, batched, encode_pieces
-from isotron.data.examples import example_texts
 from isotron.data.origins import Origin
-from isotron.data.reading import Part, Reading
+from isotron.data.readers.documents import Encode, Piece, pieces
+from isotron.data.readers.reading import Part, Reading
 from isotron.data.store import stored, token_width
 from isotron.data.tokenizer import Tokenizer
 from isotron.data.tokens import Shard

@@ -4,8 +4,8 @@ from isotron.config import Config
 from isotron.config.schema import TokenizerConfig
 from isotron.config.size import most_vocabulary
 from isotron.data.origins import Origin
+from isotron.data.readers.token_files import llmc_flavour, nanogpt_alphabet
 from isotron.data.texts import STREAM_SAMPLE_CHARACTERS, sample_texts
-from isotron.data.token_files import llmc_flavour, nanogpt_alphabet
 from isotron.data.tokenizer import Tokenizer, byte_symbols
 from isotron.data.vocabulary import LEARNED, character_tokenizer, fixed_tokenizer, learned_tokenizer
 from isotron.errors import InputError, notice

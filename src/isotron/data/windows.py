@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from isotron.config.sources import DataConfig
+from isotron.data.chat.packing import Packed
 from isotron.data.order import shuffled
-from isotron.data.packing import Packed
 from isotron.data.tokens import Rows, Tokens
 from isotron.seeds import derive_seed
 from isotron.shards import even_part
@@ -16,7 +16,7 @@ AUTO_SHARE, AUTO_MOST_TOKENS = 0.05, 1_000_000
 _MOST_STRETCHES = 16
 _FEWEST_IN_A_STRETCH = 4
 
-State = dict[str, Any]
+TrainState = dict[str, Any]
 """A source's position, as JSON. `taken` counts the sequences so far."""
 
 
@@ -81,7 +81,7 @@ class Epochs:
         self.windows = list(map(range, bounds[::2], bounds[1::2]))
         self.size = total - self._held_before[-1]
 
-    def take(self, state: State, count: int, rows: Rows | None, first_row: int) -> State:
+    def take(self, state: TrainState, count: int, rows: Rows | None, first_row: int) -> TrainState:
         """The state after `count` more sequences, which go into `rows` unless that is None."""
         taken, seeds = state.get("taken", 0), {}
         if rows is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from isotron.config import Config
 from isotron.config.loading import with_template_text
-from isotron.data.chat import Chat, for_chats
+from isotron.data.chat.template import Chat, for_chats
 from isotron.errors import InputError, notice
 from isotron.infer.generation import Sampling
 from isotron.infer.loading import TrainedModel, check_loops

@@ -11,7 +11,7 @@ from torch import Tensor
 from isotron import hardware
 from isotron.errors import InputError, IsotronError
 from isotron.model import Decoder
-from isotron.model.cache import Cache
+from isotron.model.kv_cache import Cache
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def generate_ids(
         if hardware.backend(model.device).static_shapes:  # Finished rows stay, and their tokens are dropped.
             continue
         if cache and len(going) < len(rows):
-            with torch.inference_mode(model.head_product is not None), torch.no_grad():
+            with torch.inference_mode(model.head_matmul is not None), torch.no_grad():
                 cache.keep_rows(going)
         rows = [rows[index] for index in going]
 
@@ -132,7 +132,7 @@ def _next_logits(
 ) -> Tensor:
     device = model.device
     # A model in training may gather its weights here, which must then still be able to get gradients.
-    with evaluating(model), torch.inference_mode(model.head_product is not None), torch.no_grad():
+    with evaluating(model), torch.inference_mode(model.head_matmul is not None), torch.no_grad():
         places = None if positions is None else torch.tensor(positions, device=device)
         return model.next_logits(torch.tensor(ids, device=device), places, cache, loops).cpu()
 

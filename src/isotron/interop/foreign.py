@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from isotron.config import Architecture
-from isotron.config.foreign.nanogpt import CHECKPOINT
-from isotron.config.foreign.nanotron import without_nulls
-from isotron.config.foreign.nanotron_model import EMBEDDING, HEAD, model_keys, parameter_names
-from isotron.config.foreign.reader import Keys
+from isotron.config.compat.nanogpt import CHECKPOINT
+from isotron.config.compat.nanotron import without_nulls
+from isotron.config.compat.nanotron_model import EMBEDDING, HEAD, model_keys, parameter_names
+from isotron.config.compat.reader import Keys
 from isotron.config.hugging_face import CONFIG, read_json
 from isotron.config.model import ModelConfig
 from isotron.config.shape import whole_model
@@ -171,7 +171,7 @@ def _nanogpt(path: Path) -> Foreign:
 
 def _nanogpt_tokenizer(checkpoint: Path, dataset: str | None, vocab_size: int) -> str | list[str] | None:
     """The characters in its data set's `meta.pkl`, or else GPT-2's tokenizer if that fits."""
-    from isotron.data.token_files import read_alphabet
+    from isotron.data.readers.token_files import read_alphabet
 
     bases = Path(), checkpoint.absolute().parent.parent
     places = (base / "data" / str(dataset) / "meta.pkl" for base in bases)

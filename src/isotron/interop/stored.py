@@ -20,7 +20,7 @@ from isotron.config.schema import TokenizerConfig
 from isotron.config.shape import whole_model
 from isotron.data import Tokenizer
 from isotron.data.cache import digest
-from isotron.data.file import File
+from isotron.data.sources.file import File
 from isotron.data.tokenizer import DEFINITION, FILES, GENERATION
 from isotron.data.vocabulary import LEARNED, SHORT_NAMES, character_tokenizer, fixed_tokenizer
 from isotron.errors import InputError, log, notice, suggestion, without_secrets

@@ -1,6 +1,6 @@
-"""Many small fp32 products of unequal sizes in one call, through the MKL that torch carries on x86 Linux.
+"""Many small fp32 matmuls of unequal sizes in one call, through the MKL that torch carries on x86 Linux.
 
-Each thread takes whole products, where torch would share each one out and wait for its parts. torch calls
+Each thread takes whole matmuls, where torch would share each one out and wait for its parts. torch calls
 this routine itself for `bmm`, but only with equal sizes.
 """
 

@@ -27,7 +27,7 @@ _SPARE = 256
 
 @contextmanager
 def using(kernels: bool, integers: bool = False) -> Iterator[None]:
-    """With `integers`, large fp32 products are taken in 16-bit integers."""
+    """With `integers`, large fp32 matmuls are taken in 16-bit integers."""
     before = dict(vars(in_use))
     in_use.kernels, in_use.integers = kernels, kernels and integers
     in_use.threads = torch.get_num_threads()  # A compiled block cannot ask for them.

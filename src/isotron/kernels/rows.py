@@ -16,19 +16,19 @@ def accepts(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and native.accepts(x)
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    return _NormAndTurn.apply(x, gain, None, None, eps, x.shape[-1], dtype)
+def rms_norm(x: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    return _NormAndTurn.apply(x, norm_weight, None, None, eps, x.shape[-1], dtype)
 
 
-def place_heads(x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+def place_heads(x: Tensor, norm_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
     """x: (batch, length, heads, size); cos, sin: (batch or 1, length, 1, size / 2).
 
-    Each head is normalised if there is a gain, and then turned in halves.
+    Each head is normalised if there is a norm weight, and then turned in halves.
     """
     batch, length, heads, size = x.shape
     assert cos.shape == sin.shape and cos.shape[1:] == (length, 1, size / 2) and len(cos) in (1, batch)
     angles = (as_rows(part.float(), size // 2) for part in (cos, sin))
-    return _NormAndTurn.apply(x, gain, *angles, eps, heads * size, x.dtype)
+    return _NormAndTurn.apply(x, norm_weight, *angles, eps, heads * size, x.dtype)
 
 
 class _NormAndTurn(torch.autograd.Function):
@@ -36,7 +36,7 @@ class _NormAndTurn(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        gain: Tensor | None,
+        norm_weight: Tensor | None,
         cos: Tensor | None,
         sin: Tensor | None,
         eps: float,
@@ -44,24 +44,24 @@ class _NormAndTurn(torch.autograd.Function):
         dtype: torch.dtype,
     ) -> Tensor:
         rows, out = as_rows(x, width), activation(x.shape, dtype)
-        if gain is not None:
-            assert gain.shape == x.shape[-1:] and gain.dtype == torch.float32
-            gain = as_rows(gain, len(gain))
+        if norm_weight is not None:
+            assert norm_weight.shape == x.shape[-1:] and norm_weight.dtype == torch.float32
+            norm_weight = as_rows(norm_weight, len(norm_weight))
         ctx.settings = x.shape[-1], float(eps)
-        call("norm_and_turn", rows, gain, cos, sin, out.view(-1, width), *ctx.settings)
-        ctx.save_for_backward(None if gain is None else rows, gain, cos, sin)
+        call("norm_and_turn", rows, norm_weight, cos, sin, out.view(-1, width), *ctx.settings)
+        ctx.save_for_backward(None if norm_weight is None else rows, norm_weight, cos, sin)
         ctx.width, ctx.dtype = width, x.dtype
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, gain, cos, sin = ctx.saved_tensors
+        rows, norm_weight, cos, sin = ctx.saved_tensors
         grads = as_rows(grad, ctx.width)
         grad_x = grad.new_empty(grad.shape, dtype=ctx.dtype)
         sums = grad.new_zeros(-(-len(grads) // _ROWS_IN_A_SUM), grad.shape[-1], dtype=torch.float32)
-        inputs = grads, grads if rows is None else rows, gain, cos, sin
+        inputs = grads, grads if rows is None else rows, norm_weight, cos, sin
         call("norm_and_turn_backward", *inputs, grad_x.view(grads.shape), sums, *ctx.settings)
-        return grad_x, None if gain is None else sums.sum(0), None, None, None, None, None
+        return grad_x, None if norm_weight is None else sums.sum(0), None, None, None, None, None
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from isotron.config import Architecture
 from isotron.hardware import attention_groups_heads
 from isotron.kernels import attention, rows
 from isotron.model.blocked import blocked_attention
-from isotron.model.cache import Slot
 from isotron.model.context import Context
+from isotron.model.kv_cache import Slot
 from isotron.model.layers import Linear, Norm, projections
 from isotron.model.rotary import rotate
 from isotron.roles import Role
@@ -27,8 +27,8 @@ class _Attention(nn.Module):
     def placed(self, x: Tensor, context: Context, norm: Norm | None = None) -> Tensor:
         """Queries or keys, normalised and then turned to their positions."""
         if context.rotary is not None and not self.interleaved and rows.accepts(x):
-            gain, eps = (norm.weight.float(), norm.eps) if norm else (None, 0.0)
-            return rows.place_heads(x, gain, eps, *context.rotary)
+            norm_weight, eps = (norm.weight.float(), norm.eps) if norm else (None, 0.0)
+            return rows.place_heads(x, norm_weight, eps, *context.rotary)
         x = norm(x) if norm else x
         if context.rotary is not None:
             x = rotate(x, *context.rotary, self.interleaved)
@@ -113,7 +113,7 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tenso
     """Through torch's own kernels: flash attention on a GPU."""
     value_size, size = v.shape[3], q.shape[3]
     if q.shape[1] == 1:
-        # With one new token, the heads that share a key head are the rows of one product.
+        # With one new token, the heads that share a key head are the rows of one matmul.
         by_group = q.reshape(len(q), k.shape[2], -1, size)
         mixed = F.scaled_dot_product_attention(by_group, k.transpose(1, 2), v.transpose(1, 2), mask, dropout)
         return mixed.reshape(len(q), 1, -1, value_size)

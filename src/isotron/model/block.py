@@ -5,10 +5,10 @@ from torch.nn import functional as F
 
 from isotron.config import Architecture
 from isotron.model.attention import GroupedAttention, LatentAttention
-from isotron.model.cache import Slot
 from isotron.model.context import Context
-from isotron.model.experts import Mixture
+from isotron.model.kv_cache import Slot
 from isotron.model.layers import MLP, Norm
+from isotron.model.moe import MoE
 
 Extras = dict[str, Tensor]
 """What a layer reports beside its result. It is returned, not stored, so recomputing counts nothing twice."""
@@ -22,7 +22,7 @@ class Block(nn.Module):
         self.self_attn = LatentAttention(arch) if arch.latent else GroupedAttention(arch, layer)
         self.post_attention_layernorm = Norm(arch.hidden_size, arch)
         dense = MLP(arch, arch.intermediate_size, arch.parts.gated_mlp, arch.mlp_bias)
-        self.mlp = Mixture(arch) if arch.has_experts(layer) else dense
+        self.mlp = MoE(arch) if arch.has_experts(layer) else dense
 
     def forward(self, x: Tensor, context: Context, slot: Slot | None = None) -> tuple[Tensor, Extras]:
         """x: (batch, length, width), the residual stream, which keeps its dtype."""

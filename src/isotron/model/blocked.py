@@ -1,4 +1,4 @@
-"""Causal attention as matrix products over blocks of queries, skipping the keys that a block cannot see.
+"""Causal attention as matmuls over blocks of queries, skipping the keys that a block cannot see.
 
 On a CPU this is much faster than torch's kernel. It is a custom operator, so that the compiler treats it
 as one call and neither unrolls it nor minds that the work depends on where documents start.
@@ -42,7 +42,7 @@ def _future(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((_BLOCK, _BLOCK), -torch.inf, dtype=dtype, device=device).triu(1)[:, None]
 
 
-def _write_product(out: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, add: bool = False) -> None:
+def _write_matmul(out: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, add: bool = False) -> None:
     """Into a slice, torch would multiply the matrices one by one."""
     if out.is_contiguous() and out.dtype == left.dtype:
         out.baddbmm_(left, right, beta=add, alpha=scale)
@@ -110,7 +110,7 @@ def _forward(
     for rows, keys, probabilities in blocks.walk(kept):
         blocks.fill_probabilities(rows, keys, probabilities)
         weights = probabilities * blocks.dropout_factor(probabilities) if dropout else probabilities
-        _write_product(out[:, rows].flatten(1, 2), weights, v[:, keys])
+        _write_matmul(out[:, rows].flatten(1, 2), weights, v[:, keys])
     return out, kept
 
 
@@ -139,9 +139,9 @@ def _backward(
             weights = probabilities * factor
             grad_weights *= factor
         grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, probabilities, -1, q.dtype)
-        _write_product(grad_v[:, keys], weights.mT, grad_out, add=sums)
-        _write_product(grad_k[:, keys], grad_scores.mT, q[:, rows].flatten(1, 2), blocks.scale, sums)
-        _write_product(grad_q[:, rows].flatten(1, 2), grad_scores, k[:, keys], blocks.scale)
+        _write_matmul(grad_v[:, keys], weights.mT, grad_out, add=sums)
+        _write_matmul(grad_k[:, keys], grad_scores.mT, q[:, rows].flatten(1, 2), blocks.scale, sums)
+        _write_matmul(grad_q[:, rows].flatten(1, 2), grad_scores, k[:, keys], blocks.scale)
     return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from isotron import hardware
 from isotron.config import Architecture
-from isotron.model.cache import Cache
 from isotron.model.flex import flex_obstacle, flex_within_documents
+from isotron.model.kv_cache import Cache
 from isotron.model.rotary import rotary_angles
 from isotron.model.split import Split
 
@@ -17,7 +17,7 @@ from isotron.model.split import Split
 @dataclass(frozen=True)
 class Context:
     dtype: torch.dtype
-    """Of matrix products."""
+    """Of matmuls."""
     split: Split
     rotary: tuple[Tensor, Tensor] | None
     first_keys: Tensor | None = None

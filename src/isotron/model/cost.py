@@ -6,12 +6,12 @@ from statistics import mean
 from torch import Tensor, nn
 
 from isotron.config import Architecture
-from isotron.config.layout import Layout
+from isotron.config.layout import ParallelDims
 from isotron.errors import counted
 from isotron.model.blocked import KEEP_UP_TO
 from isotron.model.decoder import Decoder, parameter_roles, weighted_modules
-from isotron.model.experts import Stack
 from isotron.model.layers import Table
+from isotron.model.moe import Stack
 from isotron.roles import Role
 
 
@@ -74,16 +74,16 @@ def layer_flops(model: Decoder, length: int, loops: float | None = None) -> list
         window = min(arch.window(int(key)) or length, length)
         keys = window - window**2 / (2 * length)
         attention = arch.num_attention_heads * (arch.query_size + arch.value_size) * keys
-        found.append(6 * (_products(layer, arch) + attention) * (loops if arch.is_looped(int(key)) else 1))
+        found.append(6 * (_matmuls(layer, arch) + attention) * (loops if arch.is_looped(int(key)) else 1))
     return found
 
 
 def _cost(weight: Tensor) -> float:
-    """A frozen matrix takes part in two of training's three products."""
+    """A frozen matrix takes part in two of training's three matmuls."""
     return weight.numel() * (1 if weight.requires_grad else 2 / 3)
 
 
-def _products(layer: nn.Module, arch: Architecture) -> float:
+def _matmuls(layer: nn.Module, arch: Architecture) -> float:
     """The multiplications of one token by a layer's matrices."""
     return sum(
         _cost(module.weight)
@@ -99,10 +99,10 @@ def activation_bytes(
     size: int,
     stream_size: int,
     blocked_length: int,
-    layout: Layout,
+    layout: ParallelDims,
     kernels: bool = False,
 ) -> dict[str, float]:
-    """What one layer keeps of one token for the backward pass, under each kind of recomputation, and the
+    """What one layer keeps of one token for the backward pass, under each kind of checkpointing, and the
     `working` memory of its own backward pass. The sizes are the bytes of an element in a matmul, and in the
     residual stream."""
     width = arch.hidden_size
@@ -122,6 +122,6 @@ def activation_bytes(
     gated = 3 if kernels else 4  # Our SwiGLU does not keep the activation.
     shared = size * (attention + (gated if arch.parts.gated_mlp else 2) * inner) + head_norms + probabilities
     whole = (6 if looped else 2) * stream + 2 * size * width + rows + latents + shared / layout.tp
-    products = stream + size * (2 * width + (attention + 2 * inner) / layout.tp) + rows
+    matmuls = stream + size * (2 * width + (attention + 2 * inner) / layout.tp) + rows
     runs = max(arch.loop_counts or [arch.max_loop_iters]) if looped else 1
-    return {"none": runs * whole, "selective": runs * products, "block": runs * stream, "working": whole}
+    return {"none": runs * whole, "selective": runs * matmuls, "block": runs * stream, "working": whole}

@@ -10,11 +10,9 @@ from torch.nn import functional as F
 from isotron import hardware
 from isotron.config import Architecture
 from isotron.model.block import Block, Extras
-from isotron.model.cache import Cache
 from isotron.model.context import layer_contexts
-from isotron.model.experts import Router
+from isotron.model.kv_cache import Cache
 from isotron.model.layers import Norm, Table, Weighted, linear
-from isotron.model.ledger import Ledger
 from isotron.model.loss import (
     IGNORED,
     ChunkGradient,
@@ -26,9 +24,11 @@ from isotron.model.loss import (
     scaled_loss,
     summed_loss,
 )
+from isotron.model.moe import Router
 from isotron.model.recurrence import Loop
 from isotron.model.split import Relay, Split
-from isotron.model.thin import Product
+from isotron.model.stats import StepStats
+from isotron.model.thin import Matmul
 from isotron.roles import Role
 from isotron.shards import Shard, even_part
 
@@ -61,7 +61,7 @@ class Decoder(nn.Module):
         self.chunk_loss: dict[tuple[int, ...], ChunkLoss] = {}
         """The compiled validation loss, by the shape of micro-batch that it serves."""
         self.split, self.relay = Split(), Relay()
-        self.head_product: Product | None = None
+        self.head_matmul: Matmul | None = None
         """A faster way to the logits, in a model that is loaded to generate."""
         self.tuned_ids: tuple[int, ...] = ()
         """Those whose rows are trained in a frozen vocabulary."""
@@ -100,13 +100,13 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         scale: Tensor | None = None,
         loops: int | None = None,
-        ledger: Ledger | None = None,
+        stats: StepStats | None = None,
     ) -> Tensor:
         """inputs, targets: (batch, length). The sum of the tokens' losses, or this process's share of it.
 
         With `positions`, attention stays inside the documents that start where they are 0.
         With a `scale`, it is the training loss: it has the z-loss, the balance loss and the ponder cost
-        in it, is multiplied by the scale, and has gradients. The ledger gets its parts. A pipeline's stages
+        in it, is multiplied by the scale, and has gradients. `stats` gets its terms. A pipeline's stages
         then take and return the residual stream, but for the first and the last.
         """
         if scale is None:
@@ -117,14 +117,14 @@ class Decoder(nn.Module):
             rows = hidden.flatten(0, 1), self.head, targets.flatten()
             return summed_loss(*rows, split=self.split, loss=self.chunk_loss.get(targets.shape, chunk_loss))
         scale = scale.reshape(())
-        ledger = ledger or Ledger(self.arch, targets.device)
+        stats = stats or StepStats(self.arch, targets.device)
         split = self.split
         room = held_room(self.head, targets.numel(), self.compute_dtype) if self.relay.last else []
         x = self.embed(inputs, positions, split) if self.relay.first else inputs
         if not x.requires_grad:  # A frozen embedding. The first block must still be like the others.
             x = x.requires_grad_()
         x, extras = self._layers(x, targets, positions, None, loops, split)
-        added = self._added_loss(extras, targets != IGNORED, scale, ledger)
+        added = self._added_loss(extras, targets != IGNORED, scale, stats)
         if not self.relay.last:
             return x if added is None else _WithLoss.apply(x, added)
         hidden = split.enter(self.final_norm(self.norm, x, self.compute_dtype)).flatten(0, 1)
@@ -135,12 +135,12 @@ class Decoder(nn.Module):
             split=split,
             tuned=self._write_tuned_rows(),
         )
-        ledger.add("loss", loss - z_part)
-        ledger.add("z_loss", z_part)
+        stats.add("loss", loss - z_part)
+        stats.add("z_loss", z_part)
         return loss if added is None else loss + added
 
     def _added_loss(
-        self, extras: dict[str, Extras], counted: Tensor, scale: Tensor, ledger: Ledger
+        self, extras: dict[str, Extras], counted: Tensor, scale: Tensor, stats: StepStats
     ) -> Tensor | None:
         arch = self.arch
         split = self.split
@@ -153,13 +153,13 @@ class Decoder(nn.Module):
 
         for layer, reported in extras.items():
             if "picks" in reported:  # A row with no target is padding.
-                ledger.picks[layer] += (reported["picks"] * counted.any(1, keepdim=True)).sum(0)
+                stats.tokens_per_expert[layer] += (reported["picks"] * counted.any(1, keepdim=True)).sum(0)
             if "loops_used" in reported:
-                ledger.add("loops_used", total(reported["loops_used"]))
+                stats.add("loops_used", total(reported["loops_used"]))
             for name, coefficient in (("balance", arch.router_aux_loss_coef), ("ponder", arch.ponder_cost)):
                 if coefficient and name in reported:
                     terms.append(coefficient * total(reported[name]))
-                    ledger.add(f"{name}_loss", terms[-1])
+                    stats.add(f"{name}_loss", terms[-1])
         return torch.stack(terms).sum() if terms else None
 
     def hidden_states(
@@ -287,8 +287,8 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.head.dtype)
-        if self.head_product and hidden.ndim == 2 and not torch.is_grad_enabled():
-            return self.head_product(hidden).float()
+        if self.head_matmul and hidden.ndim == 2 and not torch.is_grad_enabled():
+            return self.head_matmul(hidden).float()
         self._write_tuned_rows()
         return linear(hidden, self.head).float()
 

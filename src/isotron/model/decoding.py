@@ -14,11 +14,11 @@ from torch.nn import functional as F
 from isotron.hardware import total_memory
 from isotron.model.attention import GroupedAttention
 from isotron.model.block import Block, Extras
-from isotron.model.cache import Slot
 from isotron.model.context import Context
 from isotron.model.decoder import Decoder
+from isotron.model.kv_cache import Slot
 from isotron.model.layers import MLP, Linear, Norm
-from isotron.model.thin import halved_product, sliced_product
+from isotron.model.thin import halved_matmul, sliced_matmul
 
 Function = Callable[[Tensor], Tensor]
 
@@ -26,14 +26,14 @@ Function = Callable[[Tensor], Tensor]
 def prepare_decoding(model: Decoder) -> None:
     """Before the weights are loaded. Once it has generated, they must not change."""
     roomy = sum(weight.nbytes for weight in model.parameters()) < total_memory(model.head.device) / 3
-    product = halved_product if roomy else sliced_product
-    model.head_product = product(model.head.data)
+    matmul = halved_matmul if roomy else sliced_matmul
+    model.head_matmul = matmul(model.head.data)
     for block in model.modules():
         if isinstance(block, Block) and isinstance(block.self_attn, GroupedAttention):
-            block.forward = _Step(block, block.self_attn, partial(_joined, product))  # type: ignore[method-assign]
+            block.forward = _Step(block, block.self_attn, partial(_joined, matmul))  # type: ignore[method-assign]
 
 
-def _joined(product: Callable[..., Function], *parts: Linear | None) -> Function:
+def _joined(matmul: Callable[..., Function], *parts: Linear | None) -> Function:
     """The parts' parameters become views of one matrix, so that there is no second copy."""
     present, wholes = list(filter(None, parts)), []
     for kind in ("weight", "bias") if present[0].bias is not None else ("weight",):
@@ -44,18 +44,18 @@ def _joined(product: Callable[..., Function], *parts: Linear | None) -> Function
         )
         for parameter, view in zip(parameters, wholes[-1].split(rows), strict=True):
             parameter.data = view
-    return product(*wholes)
+    return matmul(*wholes)
 
 
 def _norm(norm: Norm | None) -> Function:
     if norm is None or norm.centred or not norm.weight.is_cpu:
         return norm.forward if norm else lambda x: x
-    gain, root = norm.weight.data, len(norm.weight) ** 0.5
+    norm_weight, root = norm.weight.data, len(norm.weight) ** 0.5
     floor, zero = torch.tensor(root * norm.eps**0.5), torch.zeros(())
 
     def normalised(x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).hypot_(floor)
-        return torch.addcdiv(zero, x, length, value=root).mul_(gain)
+        return torch.addcdiv(zero, x, length, value=root).mul_(norm_weight)
 
     return normalised
 

@@ -1,4 +1,4 @@
-"""Grouped matrix products: consecutive groups of rows, each times a matrix of its own."""
+"""Grouped matmuls: consecutive groups of rows, each times a matrix of its own."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +10,10 @@ from torch.nn import functional as F
 
 from isotron import hardware
 from isotron.kernels import mkl
+from isotron.kernels.matmul import in_integers, integer_matmuls
 from isotron.kernels.operators import register
-from isotron.kernels.products import in_integers, integer_products
 
-_SMALL_PRODUCT = 2**23  # Multiplications for each thread. A larger product is faster shared out.
+_SMALL_MATMUL = 2**23  # Multiplications for each thread. A larger matmul is faster shared out.
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
             weights = _ZeroEmptyGroups.apply(weights, ends)
         return F.grouped_mm(rows, weights.mT, offs=ends)
     if not torch.is_grad_enabled():
-        return (_product if rows.is_cpu else _tiled_product)(rows, weights.mT, ends)
+        return (_matmul if rows.is_cpu else _tiled_matmul)(rows, weights.mT, ends)
     return _GroupedLinear.apply(rows, weights, ends)
 
 
@@ -73,7 +73,7 @@ class _Tiles:
         return room.index_copy_(0, self.places, rows).view(self.count, self.size, rows.shape[1])
 
 
-def _tiled_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+def _tiled_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     tiles = _Tiles(len(rows), ends)
     return (
         (tiles.of(rows) @ matrices.index_select(0, tiles.groups)).flatten(0, 1).index_select(0, tiles.places)
@@ -97,20 +97,20 @@ def _groups(ends: Tensor) -> tuple[mkl.Numbers, mkl.Numbers, mkl.Numbers]:
 
 def _are_small(sizes: mkl.Numbers, matrix: Tensor) -> bool:
     threads = torch.get_num_threads()
-    return len(sizes) >= threads and sizes.mean() * matrix.numel() <= _SMALL_PRODUCT * threads
+    return len(sizes) >= threads and sizes.mean() * matrix.numel() <= _SMALL_MATMUL * threads
 
 
-def _product_room(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+def _matmul_room(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     return rows.new_empty(rows.shape[0], matrices.shape[2])
 
 
-def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    result = _product_room(rows, matrices, ends)
+def _matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    result = _matmul_room(rows, matrices, ends)
     groups, starts, sizes = _groups(ends)
     _, inputs, outputs = matrices.shape
     if in_integers(rows, len(rows) // len(matrices), inputs, outputs):
         pieces = zip(rows.split(sizes.tolist()), groups, result.split(sizes.tolist()), strict=True)
-        integer_products((part, matrices[group], out) for part, group, out in pieces)
+        integer_matmuls((part, matrices[group], out) for part, group, out in pieces)
         return result
     if rows.is_contiguous() and mkl.accepts(rows, matrices) and _are_small(sizes, matrices[0]):
         places = (rows, starts * inputs), (matrices, groups * inputs * outputs), (result, starts * outputs)
@@ -133,7 +133,7 @@ def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
         result[idle].zero_()
     if in_integers(left, len(left) // count, height, width):
         pieces = zip(left.split(sizes.tolist()), right.split(sizes.tolist()), groups, strict=True)
-        integer_products((one.T, other, result[group]) for one, other, group in pieces)
+        integer_matmuls((one.T, other, result[group]) for one, other, group in pieces)
         return result
     if mkl.accepts(left, right) and _are_small(sizes, result[0]):
         left, right = left.contiguous(), right.contiguous()
@@ -145,7 +145,7 @@ def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return result
 
 
-register("isotron::grouped_product", _product, _product_room)
+register("isotron::grouped_matmul", _matmul, _matmul_room)
 register("isotron::grouped_outer", _outer, _outer_room)
 
 
@@ -158,9 +158,9 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         rows, weights, ends = ctx.saved_tensors
-        product, outer = _operators(rows)
+        matmul, outer = _operators(rows)
         return (
-            product(grad, weights, ends),
+            matmul(grad, weights, ends),
             outer(grad, rows, ends) if ctx.needs_input_grad[1] else None,
             None,
         )
@@ -169,5 +169,5 @@ class _GroupedLinear(torch.autograd.Function):
 def _operators(rows: Tensor) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The CPU's loops read the groups' sizes, so they are hidden from the compiler."""
     if rows.is_cpu:
-        return torch.ops.isotron.grouped_product, torch.ops.isotron.grouped_outer
-    return _tiled_product, _tiled_outer
+        return torch.ops.isotron.grouped_matmul, torch.ops.isotron.grouped_outer
+    return _tiled_matmul, _tiled_outer

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from isotron.config import Architecture
-from isotron.kernels import fp8, products, rows
-from isotron.model.thin import sliced_product
+from isotron.kernels import fp8, matmul, rows
+from isotron.model.thin import sliced_matmul
 from isotron.roles import Role
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -102,9 +102,9 @@ class Linear(Weighted):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled() or products.in_integers(x, x.shape[:-1].numel(), *weight.shape):
-        return products.linear(x, weight, bias)
-    return sliced_product(weight, bias)(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+    if torch.is_grad_enabled() or matmul.in_integers(x, x.shape[:-1].numel(), *weight.shape):
+        return matmul.linear(x, weight, bias)
+    return sliced_matmul(weight, bias)(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
 def projections(x: Tensor, *parts: Linear) -> Sequence[Tensor]:
@@ -135,33 +135,33 @@ class Norm(Weighted):
             return rows.rms_norm(x, self.weight.float(), self.eps, dtype)
         return self._by_torch(x.float(), self.weight.float()).to(dtype)
 
-    def _by_torch(self, x: Tensor, gain: Tensor) -> Tensor:
+    def _by_torch(self, x: Tensor, norm_weight: Tensor) -> Tensor:
         if self.centred:
             return F.layer_norm(
-                x, gain.shape, gain, None if self.bias is None else self.bias.float(), self.eps
+                x, norm_weight.shape, norm_weight, None if self.bias is None else self.bias.float(), self.eps
             )
         if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            return _EagerRMSNorm.apply(x, gain, self.eps)
-        return F.rms_norm(x, gain.shape, gain, self.eps)
+            return _EagerRMSNorm.apply(x, norm_weight, self.eps)
+        return F.rms_norm(x, norm_weight.shape, norm_weight, self.eps)
 
 
 class _EagerRMSNorm(torch.autograd.Function):
     """torch has no fused RMSNorm on the CPU, and autograd's version makes twice these passes over memory."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         scale = torch.rsqrt(length.square() / x.shape[-1] + eps)
         unit = x * scale
-        ctx.save_for_backward(unit, scale, gain)
-        return unit * gain
+        ctx.save_for_backward(unit, scale, norm_weight)
+        return unit * norm_weight
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        unit, scale, gain = ctx.saved_tensors
-        product = (grad * unit).reshape(-1, gain.numel())
-        along = (product @ gain).view(scale.shape)
-        grad_x = (grad * gain).addcmul_(unit, along, value=-1 / gain.numel()).mul_(scale)
+        unit, scale, norm_weight = ctx.saved_tensors
+        product = (grad * unit).reshape(-1, norm_weight.numel())
+        along = (product @ norm_weight).view(scale.shape)
+        grad_x = (grad * norm_weight).addcmul_(unit, along, value=-1 / norm_weight.numel()).mul_(scale)
         return grad_x, product.sum(0), None
 
 

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 from isotron import hardware
 from isotron.kernels import rows as kernels
+from isotron.kernels.matmul import multiply
 from isotron.kernels.native import activation
-from isotron.kernels.products import multiply
 from isotron.model.split import Split
 
 IGNORED = -100
@@ -90,8 +90,8 @@ def _in_place(logits: Tensor, hidden: Tensor, matrix: Tensor, targets: Tensor, w
     return chosen
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
-    """To an fp32 sum, which the first product overwrites."""
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """To an fp32 sum, which the first matmul overwrites."""
     if left.dtype == total.dtype:
         multiply(left, right, total, beta=not is_first)
     elif hardware.capabilities(total.device).fp32_matmul_output:
@@ -243,7 +243,7 @@ class _ScaledLoss(torch.autograd.Function):
             grad_logits.scatter_(1, targets[rows], (at_targets * weights[rows]).to(hidden.dtype))
             multiply(grad_logits, matrix, grad_hidden[rows])
             if grad_head is not None:
-                _add_product(grad_head, grad_logits.T, hidden[rows], is_first=not rows.start)
+                _add_matmul(grad_head, grad_logits.T, hidden[rows], is_first=not rows.start)
             if grad_tuned is not None and tuned_places is not None:
                 grad_tuned += grad_logits.index_select(1, tuned_places).T @ hidden[rows]
             del grad_logits  # Or it would live on beside the next chunk's.

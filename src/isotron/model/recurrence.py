@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from isotron.config import Architecture
 from isotron.model.block import Block, Extras
-from isotron.model.cache import Slot
 from isotron.model.context import Context
+from isotron.model.kv_cache import Slot
 from isotron.model.layers import Linear, Norm, Table, Weighted
 from isotron.roles import Role
 from isotron.seeds import derive_seed

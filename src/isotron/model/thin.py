@@ -1,4 +1,4 @@
-"""Products of a few rows with a large matrix, as in generation. Their time is that of reading the matrix."""
+"""Matmuls of a few rows with a large matrix, as in generation. Their time is that of reading the matrix."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-Product = Callable[[Tensor], Tensor]
+Matmul = Callable[[Tensor], Tensor]
 """Of x: (rows, inputs), without gradients."""
 
 _FEW_ROWS, _LARGE = 32, 2**16
 
 
-def sliced_product(weight: Tensor, bias: Tensor | None = None) -> Product:
+def sliced_matmul(weight: Tensor, bias: Tensor | None = None) -> Matmul:
     """A CPU's BLAS would copy the matrix, or read it with one thread. As a batch of slices, one for each
     thread, it is read once and at the full rate of the memory."""
     if not _is_large_on_a_cpu(weight):
@@ -22,7 +22,7 @@ def sliced_product(weight: Tensor, bias: Tensor | None = None) -> Product:
     even = outputs - outputs % threads
     slices = weight[:even].view(threads, even // threads, inputs)
 
-    def product(x: Tensor) -> Tensor:
+    def matmul(x: Tensor) -> Tensor:
         if (rows := x.shape[0]) > _FEW_ROWS:
             return F.linear(x, weight, bias)
         result = torch.bmm(slices, x.T.expand(threads, inputs, rows))
@@ -31,20 +31,20 @@ def sliced_product(weight: Tensor, bias: Tensor | None = None) -> Product:
             result = torch.cat([result, x @ weight[even:].T], 1)
         return result if bias is None else result.add_(bias)
 
-    return product
+    return matmul
 
 
-def halved_product(weight: Tensor, bias: Tensor | None = None) -> Product:
+def halved_matmul(weight: Tensor, bias: Tensor | None = None) -> Matmul:
     """Weights that were published in 16 bits are read from a 16-bit copy, and still multiplied in fp32.
 
     The copy is made at the first call, and does not follow later changes.
     """
 
     @cache
-    def chosen() -> Product:
+    def chosen() -> Matmul:
         usable = _is_large_on_a_cpu(weight) and torch.backends.quantized.engine in ("x86", "fbgemm")
         if not (usable and hasattr(torch.ops.quantized, "linear_prepack_fp16") and _fits_fp16(weight)):
-            return sliced_product(weight, bias)
+            return sliced_matmul(weight, bias)
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         multiply = torch.ops.quantized.linear_dynamic_fp16
         return lambda x: multiply(x, packed)

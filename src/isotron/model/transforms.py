@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from isotron.kernels import fp8
 from isotron.model.decoder import Decoder
-from isotron.model.experts import Experts, Stack
 from isotron.model.layers import Linear, Norm
 from isotron.model.loss import chunk_gradient, chunk_loss
+from isotron.model.moe import Experts, Stack
 from isotron.model.recurrence import Loop
 from isotron.roles import BLOCK_MATRICES
 
@@ -91,7 +91,7 @@ def _keep_matmuls_and_attention() -> Any:
     """The CPU's attention is recomputed, since what it keeps may be as large as all its scores."""
     aten, ours = torch.ops.aten, torch.ops.isotron
     kept = [
-        *(aten.mm, aten.addmm, aten._grouped_mm, aten._scaled_mm, ours.product, ours.grouped_product),
+        *(aten.mm, aten.addmm, aten._grouped_mm, aten._scaled_mm, ours.matmul, ours.grouped_matmul),
         aten._scaled_dot_product_flash_attention,
         aten._scaled_dot_product_efficient_attention,
         aten._scaled_dot_product_cudnn_attention,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from isotron.kernels.products import multiply
+from isotron.kernels.matmul import multiply
 
 # By the number of iterations: each one's (a, b, c) in ax + bx^3 + cx^5. In the shorter two, each is the
 # polynomial nearest to 1 on the range that the one before leaves, plus 2% for rounding (the Polar

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from isotron.model import Decoder
-from isotron.model.experts import Experts
+from isotron.model.moe import Experts
 from isotron.model.recurrence import Loop
-from isotron.parallel.team import Team
+from isotron.parallel.groups import ProcessGroups
 
 
-def shard(model: Decoder, team: Team, whole: set[str]) -> None:
+def shard(model: Decoder, groups: ProcessGroups, whole: set[str]) -> None:
     """Each layer is gathered as one. The embedding and the head, which may be tied, are gathered together.
 
     FSDP leaves the parameters that are named in `whole` alone.
@@ -31,8 +31,8 @@ def shard(model: Decoder, team: Team, whole: set[str]) -> None:
 
     # A layer's extras are views, and nothing changes them in place.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-    layout = team.layout
-    mesh = _mesh(team, layout.dp, layout.shard_size, layout.tp)
+    layout = groups.layout
+    mesh = _mesh(groups, layout.dp, layout.shard_size, layout.tp)
     options: dict[str, Any] = {
         # A pipeline would gather each layer again for every micro-batch.
         "reshard_after_forward": layout.zero == 3 and layout.pp == 1,
@@ -41,7 +41,7 @@ def shard(model: Decoder, team: Team, whole: set[str]) -> None:
     }
     stacks = [module for module in model.modules() if isinstance(module, Experts)] if layout.ep > 1 else []
     if 1 < layout.ep < layout.dp:
-        among = _mesh(team, layout.dp // layout.ep, layout.expert_shard_size, layout.ep * layout.tp)
+        among = _mesh(groups, layout.dp // layout.ep, layout.expert_shard_size, layout.ep * layout.tp)
         for experts in stacks:
             fully_shard(experts, mesh=among, **options)
     else:  # No other rank has these experts.
@@ -81,11 +81,11 @@ def _sum_repeated_uses_in_fp32(model: Decoder) -> None:
             part.register_forward_pre_hook(partial(widen, [part]))
 
 
-def _mesh(team: Team, replicas: int, shard_size: int, inner: int) -> Any:
+def _mesh(groups: ProcessGroups, replicas: int, shard_size: int, inner: int) -> Any:
     """FSDP's mesh: groups of `shard_size` replicas share the weights, and the groups copy each other."""
     wanted = ("shard",) if replicas == shard_size else ("copy", "shard")
-    return team.mesh(
-        *wanted, stage=team.layout.pp, copy=replicas // shard_size, shard=shard_size, inner=inner
+    return groups.mesh(
+        *wanted, stage=groups.layout.pp, copy=replicas // shard_size, shard=shard_size, inner=inner
     )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from isotron import hardware
 from isotron.config import Config, either, settled
-from isotron.config.layout import Layout
+from isotron.config.layout import ParallelDims
 from isotron.kernels.build import suits_this_cpu
 from isotron.model import parameter_roles
 from isotron.model.cost import activation_bytes, layer_flops
@@ -29,7 +29,7 @@ USABLE_MEMORY = 0.85
 
 @dataclass(frozen=True)
 class Setup:
-    layout: Layout
+    layout: ParallelDims
     micro_batch_size: int
     recompute: str = "none"
     cuts: tuple[int, ...] = ()
@@ -115,7 +115,7 @@ class Estimator:
             outer |= {"norm", "lm_head" if self.model.lm_head else "embed_tokens"}
         return layers, [self._on_a_rank(units, layout) for units in (outer, *({str(i)} for i in layers))]
 
-    def _on_a_rank(self, units: set[str], layout: Layout) -> Counter[str]:
+    def _on_a_rank(self, units: set[str], layout: ParallelDims) -> Counter[str]:
         counts = Counter[str]()
         for kind, count in sum(
             (self._weights.get(unit, Counter()) for unit in units), Counter[_Kind]()
@@ -158,7 +158,7 @@ class Estimator:
             "runtime": self.backend.runtime_bytes,
         }
 
-    def _muon_scratch(self, layout: Layout, held: int) -> float:
+    def _muon_scratch(self, layout: ParallelDims, held: int) -> float:
         """Count the Newton-Schulz iterations' five temporaries, and the buffers of two rounds in flight."""
         if layout.dp * layout.tp == 1:
             return self.muon_size * min(5 * BATCH_ELEMENTS, held)

@@ -26,7 +26,7 @@ _IF_KILLED = " If the machine ran out of memory, lower system.micro_batch_size o
 
 
 def launch(command: list[str], count: int, request: Any) -> Any:
-    """Run `command`, which calls `serve`, as each rank. Returns the leader's answer. Both are JSON.
+    """Run `command`, which calls `serve`, as each rank. Returns the main rank's answer. Both are JSON.
 
     Returns None if a stop signal has ended a rank before it had begun to train.
     """

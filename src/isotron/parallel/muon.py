@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isotron.optim.muon import orthogonalise_all
+from isotron.parallel.groups import ProcessGroups
 from isotron.parallel.placement import Spread, held_box, holders
-from isotron.parallel.team import Team
 from isotron.shards import Box, whole_box, within
 
 # These bound a round: the elements of one rank's whole matrices, and of all the copies that it sends back.
@@ -39,10 +39,10 @@ class _Round:
 
 
 class SharedMuon:
-    def __init__(self, team: Team, spreads: dict[str, Spread]) -> None:
-        layout = team.layout
-        self.team, self.spreads, self.ranks = team, spreads, layout.ranks_of(team.place.stage)
-        self.group = team.mesh("peers", stage=layout.pp, peers=len(self.ranks)).get_group()
+    def __init__(self, groups: ProcessGroups, spreads: dict[str, Spread]) -> None:
+        layout = groups.layout
+        self.groups, self.spreads, self.ranks = groups, spreads, layout.ranks_of(groups.place.pp_rank)
+        self.group = groups.mesh("peers", stage=layout.pp, peers=len(self.ranks)).get_group()
         self._plans: dict[tuple[str, ...], list[_Round]] = {}
 
     def __call__(self, updates: dict[str, Tensor], iterations: int = 5) -> None:
@@ -53,7 +53,7 @@ class SharedMuon:
 
         def ours(matrix: Matrix) -> Tensor:
             name, expert = matrix
-            first = held_box(self.spreads[name], self.team.layout, self.team.rank)[0].start
+            first = held_box(self.spreads[name], self.groups.layout, self.groups.rank)[0].start
             return updates[name] if expert is None else updates[name][expert - first]
 
         def held(side: dict[int, list[Matrix]]) -> list[list[Tensor]]:
@@ -86,7 +86,7 @@ class SharedMuon:
 
     def _plan(self, names: tuple[str, ...]) -> list[_Round]:
         """Every rank chooses alike: each matrix goes to the least busy of those that hold some of it."""
-        rounds, me, layout = defaultdict[int, _Round](_Round), self.team.rank, self.team.layout
+        rounds, me, layout = defaultdict[int, _Round](_Round), self.groups.rank, self.groups.layout
         work, filled = dict.fromkeys(self.ranks, 0), Counter[int]()
         total = sum(torch.Size(self.spreads[name].shape).numel() for name in names)
         # With a single round, nothing would overlap.
@@ -116,7 +116,7 @@ class SharedMuon:
 
     def _exchange(self, sent: list[list[Tensor]], rooms: list[list[Tensor]], like: Tensor) -> Finish:
         """Start an all-to-all. Each list is for one rank, and our own pieces do not travel."""
-        me = self.ranks.index(self.team.rank)
+        me = self.ranks.index(self.groups.rank)
         for room, piece in zip(rooms[me], sent[me], strict=True):
             room.copy_(piece)
         sent[me], rooms[me] = [], []

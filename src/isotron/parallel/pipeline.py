@@ -5,8 +5,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isotron.model import Decoder
-from isotron.model.ledger import Ledger
 from isotron.model.split import Relay
+from isotron.model.stats import StepStats
 
 
 class StageRelay(Relay):
@@ -53,7 +53,7 @@ class Pipeline:
         positions: Tensor | None,
         scale: Tensor,
         loops: int,
-        ledger: Ledger,
+        stats: StepStats,
     ) -> None:
         """The schedule cuts each tensor into micro-batches."""
         inputs = [ids] if self.first else []
@@ -65,5 +65,5 @@ class Pipeline:
             positions=positions,
             scale=scale.expand(self.passes),
             loops=loops,
-            ledger=ledger,
+            stats=stats,
         )

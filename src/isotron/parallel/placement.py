@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from isotron.config.layout import Layout
+from isotron.config.layout import ParallelDims
 from isotron.model import Decoder
 from isotron.model.cost import layer_flops
 from isotron.model.decoder import weighted_modules
@@ -83,20 +83,20 @@ def spreads(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Spread]:
     return found
 
 
-def computed_box(spread: Spread, layout: Layout, rank: int) -> Box:
+def computed_box(spread: Spread, layout: ParallelDims, rank: int) -> Box:
     """What the rank computes with."""
     box, place = list(whole_box(spread.shape)), layout.place(rank)
     if spread.is_stack:
-        box[0] = even_part(spread.shape[0], layout.ep, place.replica % layout.ep)
+        box[0] = even_part(spread.shape[0], layout.ep, place.dp_rank % layout.ep)
     if spread.cut is not None:
-        box[spread.cut] = even_part(spread.shape[spread.cut], layout.tp, place.part)
+        box[spread.cut] = even_part(spread.shape[spread.cut], layout.tp, place.tp_rank)
     return tuple(box)
 
 
-def held_box(spread: Spread, layout: Layout, rank: int) -> Box:
+def held_box(spread: Spread, layout: ParallelDims, rank: int) -> Box:
     """What it keeps between steps: its rows of that, as FSDP deals them out. The last ranks may get none."""
     rows, *rest = computed_box(spread, layout, rank)
-    replica = layout.place(rank).replica
+    replica = layout.place(rank).dp_rank
     if not spread.is_gathered:
         ways, index = 1, 0
     elif spread.is_stack:
@@ -109,7 +109,7 @@ def held_box(spread: Spread, layout: Layout, rank: int) -> Box:
 
 
 @lru_cache(1024)
-def holders(spread: Spread, layout: Layout) -> dict[Box, list[int]]:
+def holders(spread: Spread, layout: ParallelDims) -> dict[Box, list[int]]:
     """The boxes that make up the tensor, each with the ranks that hold a copy."""
     found = defaultdict(list)
     for rank in (rank for stage in spread.stages for rank in layout.ranks_of(stage)):

@@ -6,19 +6,21 @@ import torch
 from torch import Tensor
 
 from isotron.errors import IsotronError, notice, some
-from isotron.parallel.portion import Portion
+from isotron.parallel.model import ParallelModel
 
 
-def check_ranks(portion: Portion, state: dict[str, Tensor], batch: Tensor, ours: Tensor, step: int) -> None:
+def check_ranks(
+    parallel_model: ParallelModel, state: dict[str, Tensor], batch: Tensor, ours: Tensor, step: int
+) -> None:
     """`state` is the optimizer's. `batch` is the global batch's ids, and `ours` those of this rank."""
-    team = portion.team
-    tensors = {name: shard.tensor for name, shard in portion.changing.items()}
+    groups = parallel_model.groups
+    tensors = {name: shard.tensor for name, shard in parallel_model.changing.items()}
     sums = {
-        (name, portion.shards[owner].box): _checksum(tensor)
+        (name, parallel_model.shards[owner].box): _checksum(tensor)
         for name, tensor in (tensors | state).items()
         if (owner := name if name in tensors else name.rpartition(".")[0]) and tensor.ndim
     }
-    reports = team.gather((sums, _checksum(batch), _checksum(ours) if ours.any() else None))
+    reports = groups.all_gather((sums, _checksum(batch), _checksum(ours) if ours.any() else None))
     found = defaultdict(set)
     for theirs, _, _ in reports:
         for key, checksum in theirs.items():
@@ -29,7 +31,7 @@ def check_ranks(portion: Portion, state: dict[str, Tensor], batch: Tensor, ours:
         )
     if len({checksum for _, checksum, _ in reports}) > 1:
         raise IsotronError(f"system.sanity_checks: the ranks have read different batches for step {step:,}.")
-    replicas = [reports[replica * team.layout.tp] for replica in range(team.layout.dp)]
+    replicas = [reports[replica * groups.layout.tp] for replica in range(groups.layout.dp)]
     rows = [checksum for _, _, checksum in replicas if checksum]
     if len(set(rows)) < len(rows):
         if len(batch.unique(dim=0)) == len(batch):

@@ -33,7 +33,7 @@ class World:
     local_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def new_store(self) -> dist.Store:
@@ -42,11 +42,11 @@ class World:
         return dist.PrefixStore(f"isotron/{restarts}/{next(_meetings)}", _store(self))
 
     def share(self, value: Any) -> Any:
-        """The leader's value, which must be JSON."""
+        """The main rank's value, which must be JSON."""
         if self.size == 1:
             return value
         store = self.new_store()
-        if self.leads:
+        if self.is_main:
             store.set("value", json.dumps(value))
         _wait(store, "value", _START.total_seconds())
         return json.loads(store.get("value"))
@@ -72,14 +72,14 @@ class World:
         finally:
             ended.set()
         store.set(str(self.rank), json.dumps(mine and [str(mine), getattr(mine, "exit_code", 1)]))
-        if self.leads:
+        if self.is_main:
             outcomes = (_outcome(store, rank) for rank in range(self.size))
             store.set("first", json.dumps(next(filter(None, outcomes), None)))
-        _wait(store, "first", math.inf)  # The leader's death ends the store, or else the launcher ends us.
+        _wait(store, "first", math.inf)  # The main rank's death ends the store, or else the launcher ends us.
         first = json.loads(store.get("first"))
         if store.add("told", 1) == self.size:
             store.set("all told", "")
-        if self.leads and first:  # It may hold the store, so it leaves last.
+        if self.is_main and first:  # It may hold the store, so it leaves last.
             _wait(store, "all told", _SILENT_SECONDS / 10)
         if first:
             message, code = first

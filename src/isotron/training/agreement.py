@@ -1,4 +1,4 @@
-"""Before any rank computes: the leader claims the folder and plans, and the others check that they agree."""
+"""The main rank claims the run folder and plans the run, and the others check that they agree."""
 
 import re
 import shutil
@@ -13,17 +13,17 @@ from isotron.checkpoint import Checkpoint, Store
 from isotron.checkpoint.mirror import Mirror, newest_config
 from isotron.checkpoint.remote import Remote, is_url
 from isotron.config import Config, either, settled
-from isotron.config.layout import Layout, check_layout
+from isotron.config.layout import ParallelDims, check_layout
 from isotron.config.loading import RUN_CONFIG, from_run_config, is_run_folder, user_path, with_run_dir
 from isotron.config.resume import ChangedRunError, names_only_places
 from isotron.config.validation import validate
 from isotron.errors import InputError, collected_notices
+from isotron.eval.evaluator import Evaluator
 from isotron.interop.reading import check_weights
 from isotron.parallel.world import World
 from isotron.report.benchmark import check_csv
 from isotron.report.trackers import check_trackers
 from isotron.training.arithmetic import note_idle_kernels
-from isotron.training.assessment import Assessment
 from isotron.training.branch import like_the_parent
 from isotron.training.folder import check_folder, check_shared, claimed, marked, run_id
 from isotron.training.plan import Plan, plan_from
@@ -35,15 +35,15 @@ class Agreed:
     plan: Plan
     config: Config
     """With `system` resolved, unless the run is finished."""
-    assessment: Assessment | None
+    evaluator: Evaluator | None
     run_id: str
     mirror: Mirror | None = None
-    """The leader's."""
+    """Only the main rank has one."""
 
 
 @dataclass(frozen=True)
 class _Told:
-    """What the leader tells the other ranks, as JSON."""
+    """What the main rank tells the other ranks, as JSON."""
 
     config: dict[str, Any]
     fingerprints: dict[str, Any]
@@ -94,19 +94,21 @@ def _with_own_config(config: Config) -> Config | None:
     return None
 
 
-def agree(given: Config, world: World, device: torch.device, layout: Layout, stack: ExitStack) -> Agreed:
-    """The leader goes first and prepares the data. No process group exists yet, so no wait can time out."""
+def agree(
+    given: Config, world: World, device: torch.device, layout: ParallelDims, stack: ExitStack
+) -> Agreed:
+    """The main rank prepares the data first. No process group exists yet, so no wait can time out."""
     hardware = world.share(machine(device, layout))
     message = None
     with ExitStack() as marks:
         with world.together():
-            if world.leads:
+            if world.is_main:
                 agreed = _as_leader(given, device, layout, world.local_size, stack)
                 mark = marks.enter_context(marked(Path(given.run.dir))) if world.size > 1 else None
                 message = asdict(_to_tell(agreed, mark))
         told = _Told(**world.share(message))
         with world.together():
-            if not world.leads:
+            if not world.is_main:
                 agreed = _as_follower(given, told, hardware, world.rank)
     return agreed
 
@@ -137,7 +139,9 @@ def _as_follower(given: Config, told: _Told, hardware: str, rank: int) -> Agreed
     return Agreed(plan, validate(told.config), _assessment(plan), told.run_id)
 
 
-def _as_leader(given: Config, device: torch.device, layout: Layout, on_node: int, stack: ExitStack) -> Agreed:
+def _as_leader(
+    given: Config, device: torch.device, layout: ParallelDims, on_node: int, stack: ExitStack
+) -> Agreed:
     check_folder(folder := Path(given.run.dir))
     check_trackers(given.log)
     if given.log.benchmark_csv:
@@ -161,7 +165,7 @@ def _as_leader(given: Config, device: torch.device, layout: Layout, on_node: int
     check_layout(layout, plan.config)
     with collected_notices() if plan.awaits_timing else nullcontext():  # Both are then made again.
         config = with_system(plan.config, device, layout, on_node)
-        assessment = _assessment(plan)
+        evaluator = _assessment(plan)
     note_idle_kernels(given.system, plan.config.system, device)
     if not claims_first:
         stack.enter_context(claimed(folder))
@@ -170,10 +174,10 @@ def _as_leader(given: Config, device: torch.device, layout: Layout, on_node: int
     for passed_over in mirror.store.folders():
         if plan.checkpoint and passed_over.name > plan.checkpoint.folder.name:
             mirror.store.set_aside(passed_over)
-    return Agreed(plan, config, assessment, run_id(folder, plan.checkpoint), mirror)
+    return Agreed(plan, config, evaluator, run_id(folder, plan.checkpoint), mirror)
 
 
-def _assessment(plan: Plan) -> Assessment | None:
+def _assessment(plan: Plan) -> Evaluator | None:
     if plan.is_finished:
         return None
-    return Assessment(plan.config, plan.corpus, plan.loader, plan.context, sampling=True)
+    return Evaluator(plan.config, plan.corpus, plan.loader, plan.context, sampling=True)

@@ -47,7 +47,7 @@ def choose_arithmetic(system: SystemConfig, device: torch.device) -> Arithmetic:
         fastest = "int16"
     precision = either(system.precision, fastest)
     if precision == "int16" and obstacle:
-        notice("system.precision: int16 needs isotron's CPU kernels, so the products are in fp32.")
+        notice("system.precision: int16 needs isotron's CPU kernels, so the matmuls are in fp32.")
         precision = "fp32"
     if on_host and precision not in ("fp32", "int16", fastest):
         notice(

@@ -11,31 +11,36 @@ from isotron.config.loading import user_path
 from isotron.parallel.world import World
 from isotron.report.benchmark import append_row, forward_flops
 from isotron.training.plan import Plan
-from isotron.training.state import State
-from isotron.training.step import feeds, train_step
+from isotron.training.state import TrainState
+from isotron.training.step import step_inputs, train_step
 
 _WARM_UP_STEPS = 2
 
 
-def run_benchmark(state: State, plan: Plan, config: Config, world: World) -> None:
+def run_benchmark(state: TrainState, plan: Plan, config: Config, world: World) -> None:
     steps, ends = config.log.benchmark_steps, []
-    with closing(feeds(plan.loader, state, state.step + _WARM_UP_STEPS + steps)) as coming:
-        for feed in coming:
-            train_step(state, feed, config).marks.tolist()  # It waits for the device.
+    with closing(step_inputs(plan.loader, state, state.step + _WARM_UP_STEPS + steps)) as coming:
+        for step_input in coming:
+            train_step(state, step_input, config).marks.tolist()  # It waits for the device.
             ends.append(time.perf_counter())
-    arch, layout, system, portion = state.model.arch, state.team.layout, config.system, state.portion
+    arch, layout, system, parallel_model = (
+        state.model.arch,
+        state.groups.layout,
+        config.system,
+        state.parallel_model,
+    )
     length, batch = plan.loader.length, plan.loader.batch_size
     rate = batch * length * steps / (ends[-1] - ends[_WARM_UP_STEPS - 1]) / layout.size
     teraflops = 3 * forward_flops(arch, length) * rate / 1e12
     allocated, reserved = map(
-        max, zip(*state.team.gather(hardware.peak_memories_gib(state.device)), strict=True)
+        max, zip(*state.groups.all_gather(hardware.peak_memories_gib(state.device)), strict=True)
     )
     row = {
         "name": Path(config.run.dir).name,
         "nodes": world.size // world.local_size,
         "seq_len": length,
-        "mbs": portion.micro_batch_size,
-        "batch_accum": -(-portion.rows // portion.micro_batch_size),
+        "mbs": parallel_model.micro_batch_size,
+        "batch_accum": -(-parallel_model.rows // parallel_model.micro_batch_size),
         "gbs": batch,
         "mTFLOPs": teraflops,
         "hTFLOPs": teraflops,
@@ -63,10 +68,14 @@ def run_benchmark(state: State, plan: Plan, config: Config, world: World) -> Non
         "zero_stage": layout.zero,
         "ddp_bucket_cap_mb": "N/A",
         "accumulate_grad_in_fp32": True,
-        "Total Params": sum(prod(spread.shape) for spread in portion.spreads.values() if spread.trained),
+        "Total Params": sum(
+            prod(spread.shape) for spread in parallel_model.spreads.values() if spread.trained
+        ),
         "Local Params": sum(
-            shard.tensor.numel() for name, shard in portion.shards.items() if portion.spreads[name].trained
+            shard.tensor.numel()
+            for name, shard in parallel_model.shards.items()
+            if parallel_model.spreads[name].trained
         ),
     }
-    if state.team.leads:
+    if state.groups.is_main:
         append_row(user_path(settled(config.log.benchmark_csv)), row)

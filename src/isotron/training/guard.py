@@ -5,7 +5,7 @@ from collections.abc import Callable
 from isotron.config import Config
 from isotron.data import Cursor
 from isotron.errors import notice, some
-from isotron.training.step import Verdict
+from isotron.training.step import StepStatus
 
 
 class Diverged(Exception):
@@ -16,14 +16,14 @@ class Diverged(Exception):
         self.cursor, self.first_step = cursor, first_step or cursor.step
 
 
-def check_steps(verdicts: list[Verdict], config: Config, report: Callable[..., None]) -> None:
+def check_steps(statuses: list[StepStatus], config: Config, report: Callable[..., None]) -> None:
     """Report the bad steps. Raises Diverged at the one at which too many in a row have been bad."""
     limit = config.guard.max_skipped_steps
-    fatal = next((one for one in verdicts if one.bad_in_a_row >= limit), None)
+    fatal = next((one for one in statuses if one.bad_in_a_row >= limit), None)
     if fatal:
-        verdicts = [one for one in verdicts if one.cursor.step <= fatal.cursor.step]
-    _report_diverged([one for one in verdicts if one.bad_in_a_row and not one.skipped and one.loss], report)
-    _report_skipped([one for one in verdicts if one.skipped], config, report)
+        statuses = [one for one in statuses if one.cursor.step <= fatal.cursor.step]
+    _report_diverged([one for one in statuses if one.bad_in_a_row and not one.skipped and one.loss], report)
+    _report_skipped([one for one in statuses if one.skipped], config, report)
     if fatal:
         fates = {"spike": "were spikes", None: f"had a loss that diverged, to {fatal.loss:.3g}"}
         fate = fates.get(fatal.skipped, "had no finite gradient")
@@ -32,14 +32,14 @@ def check_steps(verdicts: list[Verdict], config: Config, report: Callable[..., N
         raise Diverged(reason, fatal.cursor, first_step=step - limit + 1)
 
 
-def _report_diverged(diverged: list[Verdict], report: Callable[..., None]) -> None:
+def _report_diverged(diverged: list[StepStatus], report: Callable[..., None]) -> None:
     for one in diverged:
         report("diverged", {"loss": one.loss}, one.cursor.step)
     if steps := [one.cursor.step for one in diverged if one.bad_in_a_row == 1]:
         notice(f"The loss has jumped by more than guard.divergence_loss: step {some(steps)}.")
 
 
-def _report_skipped(skipped: list[Verdict], config: Config, report: Callable[..., None]) -> None:
+def _report_skipped(skipped: list[StepStatus], config: Config, report: Callable[..., None]) -> None:
     for one in skipped:
         details = {"loss": one.loss, "grad_norm": one.grad_norm} if one.skipped == "spike" else {}
         report("skipped", {"reason": one.skipped, **details}, one.cursor.step)

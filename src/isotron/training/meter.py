@@ -1,4 +1,4 @@
-"""Gathers steps' outcomes and times without waiting for the device, and settles them when asked."""
+"""Gathers steps' outputs and times without waiting for the device, and reads them when asked."""
 
 import math
 import time
@@ -14,8 +14,8 @@ from isotron.errors import notice
 from isotron.model.cost import flops_per_token
 from isotron.model.lora import decoder_of
 from isotron.optim import rate_factor
-from isotron.training.state import State
-from isotron.training.step import Feed, Outcome, Verdict
+from isotron.training.state import TrainState
+from isotron.training.step import StepInput, StepOutput, StepStatus
 
 _STARVED_SHARE, _STARVED_SECONDS = 0.25, 30
 
@@ -35,11 +35,11 @@ class _Sums:
 class Meter:
     """The clock runs only during steps, so validation, samples and saves do not count against throughput."""
 
-    def __init__(self, state: State, config: Config) -> None:
+    def __init__(self, state: TrainState, config: Config) -> None:
         self._state = state
         self._config = config
         self._whole = decoder_of(config)
-        self._pending: list[Outcome] = []
+        self._pending: list[StepOutput] = []
         self._last: dict[str, Any] = {}
         self._sums = _Sums()
         self._starved_seconds = 0.0
@@ -47,31 +47,31 @@ class Meter:
         self.step_seconds = 0.0
         """The mean since the clock last started."""
 
-    def waiting_for(self, feeds: Iterator[Feed]) -> Iterator[Feed]:
+    def waiting_for(self, step_inputs: Iterator[StepInput]) -> Iterator[StepInput]:
         while True:
             started = time.perf_counter()
-            if (feed := next(feeds, None)) is None:
+            if (step_input := next(step_inputs, None)) is None:
                 return
             self._sums.waited += time.perf_counter() - started
-            yield feed
+            yield step_input
 
-    def add(self, outcome: Outcome) -> None:
-        self._pending.append(outcome)
+    def add(self, output: StepOutput) -> None:
+        self._pending.append(output)
         self.step_seconds = (time.perf_counter() - self._since) / len(self._pending)
 
-    def pause(self) -> list[Verdict]:
+    def pause(self) -> list[StepStatus]:
         """Wait for the steps so far, and stop the clock."""
         pending, self._pending = self._pending, []
         if not pending:
             return []
-        marks = torch.stack([outcome.marks for outcome in pending]).tolist()
-        verdicts = [_verdict(outcome, *row) for outcome, row in zip(pending, marks, strict=True)]
-        self._last = _step_figures(pending[-1], verdicts[-1].grad_norm)
+        marks = torch.stack([output.marks for output in pending]).tolist()
+        statuses = [_status(output, *row) for output, row in zip(pending, marks, strict=True)]
+        self._last = _step_figures(pending[-1], statuses[-1].grad_norm)
         self._sums.steps += len(pending)
         self._sums.seconds += time.perf_counter() - self._since
-        self._sums.loops += sum(outcome.loops for outcome in pending)
-        self._sums.supervised += sum(outcome.supervised for outcome in pending)
-        return verdicts
+        self._sums.loops += sum(output.loops for output in pending)
+        self._sums.supervised += sum(output.supervised for output in pending)
+        return statuses
 
     def resume(self) -> None:
         self._since = time.perf_counter()
@@ -85,7 +85,7 @@ class Meter:
         rate = settled(config.train.batch_size) * length / seconds
         peak = hardware.peak_flops(state.device, settled(config.system.precision))
         flops = flops_per_token(self._whole, length, sums.loops / sums.steps) if peak else 0
-        ranks = state.team.gather((hardware.peak_memory_gib(state.device) or 0, sums.waited))
+        ranks = state.groups.all_gather((hardware.peak_memory_gib(state.device) or 0, sums.waited))
         memory, waited = map(max, zip(*ranks, strict=True))
         self._note_waiting(waited, sums.seconds)
         supervised = {"supervised_tokens_per_second": sums.supervised / sums.seconds}
@@ -98,7 +98,7 @@ class Meter:
             "step_seconds": seconds,
             "data_wait_seconds": waited / sums.steps,
             "memory_gib": memory or None,
-            "mfu": peak and rate * flops / (peak * state.team.layout.size),
+            "mfu": peak and rate * flops / (peak * state.groups.layout.size),
         }
 
     def _note_waiting(self, waited: float, seconds: float) -> None:
@@ -109,29 +109,31 @@ class Meter:
             notice(f"Steps spend {waited / seconds:.0%} of their time waiting for data (data_wait_seconds).")
 
 
-def _verdict(outcome: Outcome, loss: float, grad_norm: float, spike: float, bad_in_a_row: float) -> Verdict:
+def _status(
+    output: StepOutput, loss: float, grad_norm: float, spike: float, bad_in_a_row: float
+) -> StepStatus:
     skipped = None
     if spike:
         skipped = "spike"
     elif not math.isfinite(grad_norm):
         skipped = "non-finite gradient"
-    return Verdict(outcome.cursor, loss, grad_norm, skipped, int(bad_in_a_row))
+    return StepStatus(output.cursor, loss, grad_norm, skipped, int(bad_in_a_row))
 
 
-def _step_figures(outcome: Outcome, grad_norm: float) -> dict[str, Any]:
-    figures: dict[str, Any] = {name: mean.item() for name, mean in outcome.means.items()}
+def _step_figures(output: StepOutput, grad_norm: float) -> dict[str, Any]:
+    figures: dict[str, Any] = {name: mean.item() for name, mean in output.means.items()}
     figures["grad_norm"] = grad_norm
-    if outcome.loops:
-        figures["loops"] = outcome.loops
-    figures |= _expert_load(outcome.picks)
-    if outcome.norms:
-        figures["grad_norms"] = {name: norm.item() for name, norm in outcome.norms.items()}
+    if output.loops:
+        figures["loops"] = output.loops
+    figures |= _expert_load(output.tokens_per_expert)
+    if output.norms:
+        figures["grad_norms"] = {name: norm.item() for name, norm in output.norms.items()}
     return figures
 
 
-def _expert_load(picks: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """The last step's picks of each expert, as multiples of an even share."""
-    loads = {layer: (row * len(row) / row.sum().clamp(min=1)).tolist() for layer, row in picks.items()}
+def _expert_load(counts: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Return each expert's tokens in the last step, as multiples of an even share."""
+    loads = {layer: (row * len(row) / row.sum().clamp(min=1)).tolist() for layer, row in counts.items()}
     if not loads:
         return {}
     every = [share for load in loads.values() for share in load]

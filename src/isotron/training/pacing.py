@@ -10,12 +10,12 @@ from isotron.config import Config, settled
 from isotron.config.idle import past_the_end
 from isotron.config.size import cost
 from isotron.errors import collected_notices, log, notice
-from isotron.parallel.team import Team
+from isotron.eval.evaluator import Evaluator, Sampler
+from isotron.parallel.groups import ProcessGroups
 from isotron.training.agreement import Agreed
-from isotron.training.assessment import Assessment, Sampler
 from isotron.training.plan import Plan
-from isotron.training.state import State, build_state
-from isotron.training.step import feeds, train_step, with_transforms
+from isotron.training.state import TrainState, build_state
+from isotron.training.step import step_inputs, train_step, with_transforms
 from isotron.training.system import with_system
 
 _MOST_TRIALS = 5
@@ -37,30 +37,30 @@ class _Pace:
         return max(1, int((seconds - self.ending) / self.step))
 
 
-def paced(agreed: Agreed, team: Team, on_node: int, started: float) -> Agreed:
-    """All ranks call it, and decide by the leader's clock. The steps that it makes are thrown away."""
+def paced(agreed: Agreed, groups: ProcessGroups, on_node: int, started: float) -> Agreed:
+    """All ranks call it, and decide by the main rank's clock. The steps that it makes are thrown away."""
     plan, minutes = agreed.plan, settled(agreed.plan.config.train.minutes)
     log.info("Timing some steps, to fit the run into %g minutes", minutes)
 
     def seconds_left() -> float:
         # However long the data took to prepare, the steps get half of the time.
-        return team.gather(max(30 * minutes, 60 * minutes - (time.time() - started)))[0]
+        return groups.all_gather(max(30 * minutes, 60 * minutes - (time.time() - started)))[0]
 
     def on_this_machine(trial: Plan) -> Config:
-        return team.gather(with_system(trial.config, team.device, team.layout, on_node))[0]
+        return groups.all_gather(with_system(trial.config, groups.device, groups.layout, on_node))[0]
 
     # The rate grows with the model and the batch, so each trial's rate chooses the next.
     tried: dict[tuple[object, ...], tuple[float, _Pace]] = {}
     with collected_notices():
         flops = _flops(plan, settled(plan.config.train.steps))
         while (sizes := _sizes(plan := plan.affording(flops))) not in tried and len(tried) < _MOST_TRIALS:
-            pace = _timed(plan, on_this_machine(plan).updated({"system.compile": False}), team)
+            pace = _timed(plan, on_this_machine(plan).updated({"system.compile": False}), groups)
             tried[sizes] = flops, pace
             flops = _flops(plan, pace.steps_in(seconds_left()))
         flops, pace = tried.get(sizes) or [*tried.values()][-1]
         plan = plan.affording(flops, pace.steps_in(seconds_left()))
         if (config := on_this_machine(plan)).system.compile:
-            pace = _timed(plan, config, team)
+            pace = _timed(plan, config, groups)
     seconds = seconds_left()
     plan = plan.affording(flops, pace.steps_in(seconds))
     compiled = {"system.compile": config.system.compile} if plan.config.system.compile == "auto" else {}
@@ -76,8 +76,8 @@ def paced(agreed: Agreed, team: Team, on_node: int, started: float) -> Agreed:
     if not plan.corpus.config.train.steps:
         for sentence in past_the_end(plan.corpus.config, settled(config.train.steps)):
             notice(sentence)
-    assessment = Assessment(plan.config, plan.corpus, plan.loader, plan.context, sampling=True)
-    return replace(agreed, plan=plan, config=config, assessment=assessment)
+    evaluator = Evaluator(plan.config, plan.corpus, plan.loader, plan.context, sampling=True)
+    return replace(agreed, plan=plan, config=config, evaluator=evaluator)
 
 
 def _sizes(plan: Plan) -> tuple[object, ...]:
@@ -88,9 +88,9 @@ def _flops(plan: Plan, steps: int) -> float:
     return steps * plan.loader.batch_size * plan.loader.length * cost(plan.config).token_flops
 
 
-def _timed(plan: Plan, config: Config, team: Team) -> _Pace:
+def _timed(plan: Plan, config: Config, groups: ProcessGroups) -> _Pace:
     gc.collect()  # The last trial's model.
-    state, loader = build_state(plan, config, team), plan.loader
+    state, loader = build_state(plan, config, groups), plan.loader
     step = _step_seconds(state, plan, with_transforms(state, config))
     ending = (
         step * _SCORING_COST * sum(len(loader.starts(held)) for held in loader.validation) / loader.batch_size
@@ -100,21 +100,21 @@ def _timed(plan: Plan, config: Config, team: Team) -> _Pace:
         began = time.perf_counter()
         sampler(state.model, 0)
         step += (time.perf_counter() - began) / config.sample.every
-    return team.gather(_Pace(step, ending))[0]
+    return groups.all_gather(_Pace(step, ending))[0]
 
 
-def _step_seconds(state: State, plan: Plan, config: Config) -> float:
+def _step_seconds(state: TrainState, plan: Plan, config: Config) -> float:
     span = min(_LONGEST_TRIAL, max(_SHORTEST_TRIAL, _TRIAL_SHARE * 60 * settled(config.train.minutes)))
-    with closing(feeds(plan.loader, state, state.step + 1 + _MOST_TRIAL_STEPS)) as coming:
+    with closing(step_inputs(plan.loader, state, state.step + 1 + _MOST_TRIAL_STEPS)) as coming:
 
         def seconds_for(steps: int) -> float:
             began = time.perf_counter()
-            marks = [train_step(state, feed, config).marks for feed in islice(coming, steps)]
+            marks = [train_step(state, step_input, config).marks for step_input in islice(coming, steps)]
             marks[-1].tolist()  # It waits for the device.
             return time.perf_counter() - began
 
         seconds_for(1)  # It makes the buffers.
         steps, seconds = 1, seconds_for(1)
-        while steps < _MOST_TRIAL_STEPS and state.team.all(seconds < span * 0.7):
+        while steps < _MOST_TRIAL_STEPS and state.groups.all(seconds < span * 0.7):
             steps, seconds = 2 * steps, seconds + seconds_for(steps)
     return seconds / steps

@@ -11,12 +11,12 @@ from isotron.checkpoint.manifest import folder_name
 from isotron.config import Config
 from isotron.config.loading import user_path
 from isotron.errors import log, notice
-from isotron.training.state import State
+from isotron.training.state import TrainState
 
 
 class Profiler:
-    def __init__(self, config: Config, state: State) -> None:
-        self._settings, self._leads = config.profile, state.team.leads
+    def __init__(self, config: Config, state: TrainState) -> None:
+        self._settings, self._leads = config.profile, state.groups.is_main
         self._folder = Path(config.run.dir) / user_path(config.profile.dir)
         self._running: torch.profiler.profile | None = None
         self._first = 0

@@ -10,44 +10,56 @@ from isotron.checkpoint.manifest import DamagedError, folder_name
 from isotron.checkpoint.mirror import Mirror
 from isotron.errors import InputError, IsotronError, notice
 from isotron.training.guard import Diverged
-from isotron.training.session import Session
 from isotron.training.state import load_state
+from isotron.training.trainer import Trainer
 
 
-def roll_back(run: Session, failure: Diverged) -> None:
+def roll_back(trainer: Trainer, failure: Diverged) -> None:
     """A kill at any point of this only makes the run diverge, and come here, once more."""
-    state, saver, mirror = run.state, run.saver, run.saver.mirror
-    saver.wait()
+    state, checkpoint_manager, mirror = (
+        trainer.state,
+        trainer.checkpoint_manager,
+        trainer.checkpoint_manager.mirror,
+    )
+    checkpoint_manager.wait()
     number = 1 + sum("number" in detour for detour in state.detours)
-    most = run.config.guard.max_rollbacks
+    most = trainer.config.guard.max_rollbacks
     if number > most:
         tried = f" The run has been rolled back {most} times (guard.max_rollbacks)." if most else ""
         raise IsotronError(
             f"{failure}{tried} The checkpoints from before are kept. Lower the learning rates."
         )
     with mirror.changing() if mirror else nullcontext():
-        step = state.team.gather(_last_good(mirror, failure.first_step) if mirror else None)[0]
-        good = None if step is None else Checkpoint.read(saver.store.folder / folder_name(step), verify=False)
-        if not good and run.config.checkpoint.branch_from and not (run.plan.parent or run.plan.start):
+        step = state.groups.all_gather(_last_good(mirror, failure.first_step) if mirror else None)[0]
+        good = (
+            None
+            if step is None
+            else Checkpoint.read(checkpoint_manager.store.folder / folder_name(step), verify=False)
+        )
+        if (
+            not good
+            and trainer.config.checkpoint.branch_from
+            and not (trainer.plan.parent or trainer.plan.start)
+        ):
             raise IsotronError(f"{failure} The branch has no good checkpoint to go back to.")
-        load_state(state, run.plan, run.config, good)
-        state.team.all(True)  # Every rank has read the checkpoint before the leader changes it.
+        load_state(state, trainer.plan, trainer.config, good)
+        state.groups.all(True)  # Every rank has read the checkpoint before the main rank changes it.
         state.cursor = replace(state.cursor, sources=failure.cursor.sources)
         state.detours = [*state.detours, {"number": number, "cursor": asdict(state.cursor)}]
-        run.journal.rewind(state.step)
+        trainer.metrics_logger.rewind(state.step)
         span = {"first_step": failure.first_step, "last_step": failure.cursor.step}
-        run.report("rollback", {"number": number, "reason": str(failure), **span})
-        run.journal.sync()
+        trainer.report("rollback", {"number": number, "reason": str(failure), **span})
+        trainer.metrics_logger.sync()
         if mirror:
             for later in mirror.store.whole():
                 if later.manifest.step > state.step:
                     atomic.remove_folder(later.folder)
-        saver.step = state.step if good else -1
-        saver.prove(state.step)
+        checkpoint_manager.step = state.step if good else -1
+        checkpoint_manager.prove(state.step)
         if good:
-            saver.amend(cursor=asdict(state.cursor), detours=state.detours)
+            checkpoint_manager.amend(cursor=asdict(state.cursor), detours=state.detours)
     if not good:
-        saver.save()
+        checkpoint_manager.save()
     notice(
         f"{failure} Rollback {number} of {most} goes back to step {state.step:,}, and skips the data since "
         f"then. `isotron peek --step {failure.first_step} --before-rollback {number}` shows where it began."

@@ -11,32 +11,32 @@ from pathlib import Path
 import torch
 
 from isotron.config import Config, load_config, settled
-from isotron.config.layout import Layout
+from isotron.config.layout import ParallelDims
 from isotron.config.loading import RUN_CONFIG, with_run_dir
 from isotron.errors import InputError, IsotronError, log, notice
+from isotron.eval.evaluator import Evaluator
 from isotron.optim import rate_factor
+from isotron.parallel.groups import joined
 from isotron.parallel.launch import launch
-from isotron.parallel.team import joined
 from isotron.parallel.watchdog import watched
 from isotron.parallel.world import World, find_world
 from isotron.report.console import RunConsole, at_level, say, say_table
 from isotron.report.events import Events
-from isotron.report.journal import Journal
+from isotron.report.logger import MetricsLogger
 from isotron.report.results import write_results
 from isotron.training.agreement import Agreed, agree, with_stored_config
-from isotron.training.assessment import Assessment
 from isotron.training.benchmark import run_benchmark
 from isotron.training.folder import describe_run
 from isotron.training.loop import run_steps
 from isotron.training.pacing import paced
 from isotron.training.plan import Plan
-from isotron.training.saving import Saver
-from isotron.training.session import Session
-from isotron.training.state import State, build_state
+from isotron.training.saving import CheckpointManager
+from isotron.training.state import TrainState, build_state
 from isotron.training.step import with_transforms
 from isotron.training.stopping import Stop, stop_file
 from isotron.training.summary import data_rows, epochs, overfitting, repeats, training_rows
 from isotron.training.system import configured, device_and_layout, explaining_memory, machine
+from isotron.training.trainer import Trainer
 
 _SECONDS_FOR_A_LAST_SAVE = 60
 _MINUTES_TO_RETRY_WHEN_STOPPED = 0.5
@@ -76,7 +76,9 @@ def train(config: Config | str | os.PathLike[str], started: float | None = None)
         return Result(**answer | {"run_dir": Path(answer["run_dir"])})
     world = world or World()
     with ExitStack() as stack:
-        stack.enter_context(at_level(config.log.level if world.leads else config.log.other_ranks, world.rank))
+        stack.enter_context(
+            at_level(config.log.level if world.is_main else config.log.other_ranks, world.rank)
+        )
         return _train(config, world, device, layout, started, stack, stack.enter_context(Events()))
 
 
@@ -84,7 +86,7 @@ def _train(
     config: Config,
     world: World,
     device: torch.device,
-    layout: Layout,
+    layout: ParallelDims,
     started: float,
     stack: ExitStack,
     events: Events,
@@ -98,7 +100,7 @@ def _train(
     plan, config = agreed.plan, agreed.config
     if plan.checkpoint and plan.is_finished:
         manifest = plan.checkpoint.manifest
-        if world.leads and not (folder / RUN_CONFIG).exists():  # It has come from its remote.
+        if world.is_main and not (folder / RUN_CONFIG).exists():  # It has come from its remote.
             describe_run(
                 plan.checkpoint.config.updated({"run.dir": str(folder)}), given, plan.corpus.tokenizer
             )
@@ -112,63 +114,65 @@ def _train(
     with ExitStack() as running:
         running.enter_context(configured(config))
         running.enter_context(explaining_memory(config))
-        team = running.enter_context(joined(world, layout, device, config.system.timeout_minutes))
+        groups = running.enter_context(joined(world, layout, device, config.system.timeout_minutes))
         if plan.awaits_timing:
-            agreed = paced(agreed, team, world.local_size, started)
+            agreed = paced(agreed, groups, world.local_size, started)
             plan, config = agreed.plan, agreed.config
-        state = build_state(plan, config, team)
+        state = build_state(plan, config, groups)
         if config.eval.only:
             return Result(
-                folder, state.step, True, _only_evaluate(state, plan, config, settled(agreed.assessment))
+                folder, state.step, True, _only_evaluate(state, plan, config, settled(agreed.evaluator))
             )
         config = with_transforms(state, config)
-        if team.leads and not config.log.benchmark_csv:
+        if groups.is_main and not config.log.benchmark_csv:
             describe_run(config, given, plan.corpus.tokenizer)
             events.open(folder, lambda: state.step)
         _announce(agreed, config, state, named_anew, events)
         if config.log.benchmark_csv:
             run_benchmark(state, plan, config, world)
             return Result(folder, plan.cursor.step, True, None)
-        stack.enter_context(stop.on_signals(team.leads))  # It outlasts the steps, for the uploads.
-        journal = running.enter_context(
-            Journal(config, plan.checkpoint.manifest if plan.checkpoint else None, agreed.run_id, team.leads)
+        stack.enter_context(stop.on_signals(groups.is_main))  # It outlasts the steps, for the uploads.
+        metrics_logger = running.enter_context(
+            MetricsLogger(
+                config, plan.checkpoint.manifest if plan.checkpoint else None, agreed.run_id, groups.is_main
+            )
         )
-        saver = Saver(state, plan, config, agreed.mirror, agreed.run_id)
-        running.callback(saver.close, _SECONDS_FOR_A_LAST_SAVE)
+        checkpoint_manager = CheckpointManager(state, plan, config, agreed.mirror, agreed.run_id)
+        running.callback(checkpoint_manager.close, _SECONDS_FOR_A_LAST_SAVE)
         watchdog = (
             nullcontext(lambda: None)
-            if team.alone
-            else watched(team.rank, config.system.timeout_minutes, folder)
+            if groups.alone
+            else watched(groups.rank, config.system.timeout_minutes, folder)
         )
-        run = Session(
+        run = Trainer(
             state,
             plan,
             config,
-            settled(agreed.assessment),
-            journal,
-            saver,
+            settled(agreed.evaluator),
+            metrics_logger,
+            checkpoint_manager,
             stop,
             running.enter_context(watchdog),
         )
-        team.pulse = run.pulse
-        team.all(True)  # Every rank has read the checkpoint, which an upload may now remove.
+        groups.pulse = run.pulse
+        groups.all(True)  # Every rank has read the checkpoint, which an upload may now remove.
         if agreed.mirror:
             agreed.mirror.changed(prune=False)
         finished = run_steps(run)
-        reason = None if finished else next(filter(None, team.gather(stop.reason)), None)
+        reason = None if finished else next(filter(None, groups.all_gather(stop.reason)), None)
     events.add("finished" if finished else "stopped", **{"reason": reason} if reason else {})
     with world.together():  # A launcher may end all ranks once one has exited.
         return _ended(agreed, config, Result(folder, state.step, finished, run.val_loss, reason), stop)
 
 
-def _only_evaluate(state: State, plan: Plan, config: Config, assessment: Assessment) -> float | None:
+def _only_evaluate(state: TrainState, plan: Plan, config: Config, evaluator: Evaluator) -> float | None:
     """The figures are printed, and the run's records stay as they are."""
-    model, team, loader = state.model, state.team, plan.loader
-    lines = [("eval", assessment.held_out(model, team, config))] if loader.validation else []
-    lines += [("test", assessment.held_out(model, team, config, test=True))] if loader.test else []
+    model, groups, loader = state.model, state.groups, plan.loader
+    lines = [("eval", evaluator.held_out(model, groups, config))] if loader.validation else []
+    lines += [("test", evaluator.held_out(model, groups, config, test=True))] if loader.test else []
     lines += (
-        assessment.tasks(model, team, Path(config.run.dir, "answers", "only.jsonl"))
-        if assessment.has_tasks
+        evaluator.tasks(model, groups, Path(config.run.dir, "answers", "only.jsonl"))
+        if evaluator.has_tasks
         else []
     )
     if not lines:
@@ -180,7 +184,7 @@ def _only_evaluate(state: State, plan: Plan, config: Config, assessment: Assessm
 
 
 def _ended(agreed: Agreed, config: Config, result: Result, stop: Stop) -> Result:
-    """The leader's last duties, which a finished run makes up if a kill has cut them short."""
+    """The main rank's last duties, which a finished run makes up if a kill has cut them short."""
     if not (mirror := agreed.mirror):
         return result
     if result.finished:
@@ -206,16 +210,16 @@ def resume_command(folder: Path) -> str:
     return f"isotron train {shlex.quote(str(folder / RUN_CONFIG))}"
 
 
-def _announce(agreed: Agreed, config: Config, state: State, named_anew: bool, events: Events) -> None:
+def _announce(agreed: Agreed, config: Config, state: TrainState, named_anew: bool, events: Events) -> None:
     plan = agreed.plan
     folder = Path(config.run.dir)
-    now = machine(state.device, state.team.layout)
-    if state.team.leads:
+    now = machine(state.device, state.groups.layout)
+    if state.groups.is_main:
         say_table(
             [
                 ("run", f"{folder}, seed {config.run.seed}"),
                 *data_rows(plan),
-                *training_rows(config, state.team),
+                *training_rows(config, state.groups),
             ]
         )
     events.add("resumed" if plan.checkpoint else "started", hardware=now)

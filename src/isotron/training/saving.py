@@ -21,7 +21,7 @@ from isotron.errors import IsotronError, log, notice
 from isotron.shards import Shard
 from isotron.training.guard import Diverged
 from isotron.training.plan import Plan
-from isotron.training.state import State, own_shards
+from isotron.training.state import TrainState, own_shards
 from isotron.training.system import machine
 
 _SLOW_DISK = 1e8  # Bytes a second.
@@ -30,12 +30,14 @@ _Parts = dict[str, dict[str, Shard]]
 """This rank's shards, by the checkpoint's subfolder and then by name."""
 
 
-class Saver:
+class CheckpointManager:
     """All ranks make the same calls. Their threads meet in files, and so need no process group."""
 
-    def __init__(self, state: State, plan: Plan, config: Config, mirror: Mirror | None, run_id: str) -> None:
+    def __init__(
+        self, state: TrainState, plan: Plan, config: Config, mirror: Mirror | None, run_id: str
+    ) -> None:
         self.state, self.plan, self.config, self.mirror, self.run_id = state, plan, config, mirror, run_id
-        self.store, self.team = Store(Path(config.run.dir)), state.team
+        self.store, self.groups = Store(Path(config.run.dir)), state.groups
         self.step = plan.checkpoint.manifest.step if plan.checkpoint else -1
         """The last one that was saved, or -1."""
         self.saved_at = time.monotonic()
@@ -55,12 +57,12 @@ class Saver:
         if state.step == self.step:
             self.amend(val_loss=val_loss, assessed=assessed)
             return
-        if not self.team.all(_are_finite(state.portion.changing)):
+        if not self.groups.all(_are_finite(state.parallel_model.changing)):
             raise Diverged(
                 f"The weights are not finite at step {state.step:,}, and are not saved.", state.cursor
             )
         manifest = self._manifest(val_loss, only_as_best, assessed)
-        leaders_tag = self.team.gather(uuid.uuid4().hex[:8])[0]
+        leaders_tag = self.groups.all_gather(uuid.uuid4().hex[:8])[0]
         scratch = self.store.folder / f".{folder_name(state.step)}.{leaders_tag}{atomic.PARTIAL}"
         self.step, self.saved_at = state.step, time.monotonic()
         parts = own_shards(state)
@@ -82,7 +84,7 @@ class Saver:
             step=state.step,
             tokens_seen=state.tokens_seen,
             config=self.config.model_dump(mode="json"),
-            hardware=machine(state.device, self.team.layout),
+            hardware=machine(state.device, self.groups.layout),
             cursor=asdict(state.cursor),
             fingerprints=self.plan.fingerprints,
             val_loss=val_loss,
@@ -109,8 +111,8 @@ class Saver:
         """For the save in progress. One rank's failure is that of all."""
         if not (thread := self._thread):
             return
-        # The leader's thread waits for the others' files, so their failures must be known first.
-        if not self.team.leads:
+        # The main rank's thread waits for the others' files, so their failures must be known first.
+        if not self.groups.is_main:
             thread.join()
         self._raise_any_fault()
         thread.join()
@@ -118,12 +120,12 @@ class Saver:
         self._thread = None
 
     def _raise_any_fault(self) -> None:
-        if fault := next(filter(None, self.team.gather(self.fault)), None):
+        if fault := next(filter(None, self.groups.all_gather(self.fault)), None):
             self.close()
             raise IsotronError(fault)
 
     def close(self, seconds: float = 0) -> None:
-        """After a failure, when other ranks may be gone. The leader waits only so long for their files."""
+        """After a failure, when other ranks may be gone. The main rank waits only so long for their files."""
         if self._thread:
             self._thread.join(seconds)
             self._cancelled.set()
@@ -133,8 +135,8 @@ class Saver:
         """For every rank's copy, beside what a step needs. It is asked once."""
         if self._room is None:
             needed = _size(parts)
-            total = needed * min(self.team.layout.size, _MOST_RANKS_A_NODE)
-            self._room = self.team.all(total < _USABLE_SHARE * hardware.free_host_memory())
+            total = needed * min(self.groups.layout.size, _MOST_RANKS_A_NODE)
+            self._room = self.groups.all(total < _USABLE_SHARE * hardware.free_host_memory())
             if not self._room:
                 notice(
                     f"There is no memory for a copy of {needed / 2**30:,.1f} GiB, "
@@ -145,20 +147,22 @@ class Saver:
     def _copied(self, parts: _Parts) -> _Parts:
         """Into host memory that every save uses again."""
         copied: _Parts = {part: {} for part in parts}
-        pins = hardware.backend(self.team.device).pins_memory
+        pins = hardware.backend(self.groups.device).pins_memory
         for part, shards in parts.items():
             for name, shard in shards.items():
                 if (part, name) not in self._copies:
                     self._copies[part, name] = torch.empty_like(shard.tensor, device="cpu", pin_memory=pins)
                 copy = self._copies[part, name].copy_(shard.tensor, non_blocking=pins)
                 copied[part][name] = replace(shard, tensor=copy)
-        hardware.synchronize(self.team.device)
+        hardware.synchronize(self.groups.device)
         return copied
 
     def _write(self, manifest: Manifest, scratch: Path, parts: _Parts) -> None:
         def write_ours(folder: Path) -> dict[str, str]:
             folder.mkdir(parents=True, exist_ok=True)
-            written = [write_tensors(folder / part, shards, self.team.rank) for part, shards in parts.items()]
+            written = [
+                write_tensors(folder / part, shards, self.groups.rank) for part, shards in parts.items()
+            ]
             return {path.relative_to(folder).as_posix(): checksum(path) for path in chain(*written)}
 
         def write_all(folder: Path) -> dict[str, str]:
@@ -172,7 +176,7 @@ class Saver:
                 log.debug("Saved %s in %.1f s", folder, time.monotonic() - self.saved_at)
                 self.mirror.changed()
             else:
-                atomic.write_text(scratch / f"{self.team.rank}.done", json.dumps(write_ours(scratch)))
+                atomic.write_text(scratch / f"{self.groups.rank}.done", json.dumps(write_ours(scratch)))
         except Exception as error:  # No failure may end this thread unseen.
             explained = error if isinstance(error, IsotronError) else self.store.failure(manifest.step, error)
             self.fault = str(explained)
@@ -180,7 +184,7 @@ class Saver:
 
     def _others(self, scratch: Path) -> dict[str, str]:
         """Their files' checksums, once all are written."""
-        while len(marks := list(scratch.glob("*.done"))) < self.team.layout.size - 1:
+        while len(marks := list(scratch.glob("*.done"))) < self.groups.layout.size - 1:
             if self._cancelled.wait(0.01):
                 raise OSError("another rank did not finish")
         sums = {name: value for mark in marks for name, value in json.loads(mark.read_bytes()).items()}

@@ -17,19 +17,19 @@ from isotron.model import Decoder, initialise, parameter_roles
 from isotron.model.initialise import rate_multipliers
 from isotron.model.lora import decoder_of
 from isotron.optim import Optimizer
-from isotron.optim.watch import Watch
-from isotron.parallel.portion import Portion
-from isotron.parallel.team import Team
+from isotron.optim.spikes import SpikeDetector
+from isotron.parallel.groups import ProcessGroups
+from isotron.parallel.model import ParallelModel
 from isotron.roles import Role
 from isotron.shards import Shard, whole_box
 from isotron.training.plan import Plan
 
 
 @dataclass
-class State:
-    portion: Portion
+class TrainState:
+    parallel_model: ParallelModel
     optimizer: Optimizer
-    watch: Watch
+    spike_detector: SpikeDetector
     cursor: Cursor = field(default_factory=Cursor)
     tokens_seen: int = 0
     detours: list[dict[str, Any]] = field(default_factory=list)
@@ -41,59 +41,61 @@ class State:
 
     @property
     def model(self) -> Decoder:
-        return self.portion.model
+        return self.parallel_model.model
 
     @property
-    def team(self) -> Team:
-        return self.portion.team
+    def groups(self) -> ProcessGroups:
+        return self.parallel_model.groups
 
     @property
     def device(self) -> torch.device:
-        return self.team.device
+        return self.groups.device
 
 
-def build_state(plan: Plan, config: Config, team: Team) -> State:
+def build_state(plan: Plan, config: Config, groups: ProcessGroups) -> TrainState:
     """Each rank makes or reads only what it holds."""
-    portion, whole = Portion(config, team), decoder_of(config)  # On the meta device.
-    portion.allocate(team.device)
+    parallel_model, whole = ParallelModel(config, groups), decoder_of(config)  # On the meta device.
+    parallel_model.allocate(groups.device)
     optimizer = Optimizer(
-        portion.parameters,
+        parallel_model.parameters,
         parameter_roles(whole),
         config.optimizer,
         settled(config.system.precision),
         rate_multipliers(whole),
-        portion.partners,
-        team.device,
+        parallel_model.partners,
+        groups.device,
     )
     for pattern in config.optimizer.no_decay_names:
-        if not fnmatch.filter(portion.spreads, pattern):
+        if not fnmatch.filter(parallel_model.spreads, pattern):
             notice(f"optimizer.no_decay_names: {pattern} matches no parameter.")
-    state = State(portion, optimizer, Watch(config.guard, team.device), detours=plan.detours)
+    state = TrainState(
+        parallel_model, optimizer, SpikeDetector(config.guard, groups.device), detours=plan.detours
+    )
     if plan.start and config.lora.rank:
-        load_weights(whole, plan.start, portion.shards, _stops(plan))
+        load_weights(whole, plan.start, parallel_model.shards, _stops(plan))
     load_state(state, plan, config, plan.checkpoint)
     if plan.has_new_data:
-        state.watch.forget()
+        state.spike_detector.forget()
     return state
 
 
-def load_state(state: State, plan: Plan, config: Config, checkpoint: Checkpoint | None) -> None:
+def load_state(state: TrainState, plan: Plan, config: Config, checkpoint: Checkpoint | None) -> None:
     """All but frozen weights. With no checkpoint, it is the state before the run's first step."""
     whole = decoder_of(config)
-    shards = state.portion.changing
+    shards = state.parallel_model.changing
     source = checkpoint or plan.parent
     goes_on = checkpoint or (plan.parent if config.checkpoint.load_schedule else None)
     state.cursor = Cursor(**goes_on.manifest.cursor) if goes_on else plan.first_cursor
     state.tokens_seen = (
         goes_on.manifest.tokens_seen if goes_on else state.step * plan.loader.batch_size * plan.loader.length
     )
-    state.portion.release()
+    state.parallel_model.release()
     state.optimizer.reset()
-    state.watch.forget()
+    state.spike_detector.forget()
     if source:
         load_checkpoint(whole, source, shards)
     elif config.lora.rank:
-        _start_adapters(whole, state.portion, plan)
+        _start_adapters(whole, state.parallel_model, plan)
     elif start := plan.start or (find_model(config.model.init_from) if config.model.init_from else None):
         load_weights(whole, start, shards, _stops(plan))
     else:
@@ -102,7 +104,7 @@ def load_state(state: State, plan: Plan, config: Config, checkpoint: Checkpoint 
         slots, roles = _optimizer_shards(state), parameter_roles(whole)
         tables = [key for key in slots if slots[key].shape and roles[_owner(key)] == Role.POSITION]
         unmatched = read_tensors(source.folder / "optimizer", slots, tables)
-        if fresh := sorted(unmatched & (slots.keys() - state.watch.state.keys())):
+        if fresh := sorted(unmatched & (slots.keys() - state.spike_detector.state.keys())):
             notice(f"The checkpoint has no optimizer state for {some(fresh)}, which start from zero.")
         state.optimizer.state["skipped_in_a_row"].clamp_(
             max=config.guard.max_skipped_steps - 1 if checkpoint else 0
@@ -113,11 +115,13 @@ def _stops(plan: Plan) -> list[int]:
     return plan.corpus.tokenizer.stop_ids if plan.corpus.tokenizer else []
 
 
-def _start_adapters(whole: Decoder, portion: Portion, plan: Plan) -> None:
-    adapters = {name: portion.shards[name] for name in portion.parameters}
+def _start_adapters(whole: Decoder, parallel_model: ParallelModel, plan: Plan) -> None:
+    adapters = {name: parallel_model.shards[name] for name in parallel_model.parameters}
     initialise(whole, plan.config.run.seed, adapters)
     load_weights(
-        whole, settled(plan.start), {name: s for name, s in portion.changing.items() if name not in adapters}
+        whole,
+        settled(plan.start),
+        {name: s for name, s in parallel_model.changing.items() if name not in adapters},
     )
     for name, shard in adapters.items():
         if (table := name.replace(".tuned_rows", "")) != name:
@@ -130,28 +134,30 @@ def _owner(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def _optimizer_shards(state: State) -> dict[str, Shard]:
+def _optimizer_shards(state: TrainState) -> dict[str, Shard]:
     return {
-        key: replace(state.portion.shards[_owner(key)], tensor=slot) if slot.ndim else Shard.whole(slot)
-        for key, slot in (state.optimizer.state | state.watch.state).items()
+        key: replace(state.parallel_model.shards[_owner(key)], tensor=slot)
+        if slot.ndim
+        else Shard.whole(slot)
+        for key, slot in (state.optimizer.state | state.spike_detector.state).items()
     }
 
 
-def own_shards(state: State) -> dict[str, dict[str, Shard]]:
+def own_shards(state: TrainState) -> dict[str, dict[str, Shard]]:
     """What this rank saves, by folder. The ranks that hold the same box take turns, by the tensor."""
-    portion, team = state.portion, state.team
-    turns = {name: index for index, name in enumerate(portion.spreads)}
+    parallel_model, groups = state.parallel_model, state.groups
+    turns = {name: index for index, name in enumerate(parallel_model.spreads)}
 
     def is_ours(name: str, shard: Shard) -> bool:
         if not name:
-            return team.leads
-        copies, box = portion.copies(name), portion.shards[name].box
+            return groups.is_main
+        copies, box = parallel_model.copies(name), parallel_model.shards[name].box
         # A parameter's count of steps goes with its first box.
         counts = bool(shard.shape) or not any(side.start for side in box)
-        return bool(copies) and counts and copies[turns[name] % len(copies)] == team.rank
+        return bool(copies) and counts and copies[turns[name] % len(copies)] == groups.rank
 
     return {
-        "model": {name: shard for name, shard in portion.changing.items() if is_ours(name, shard)},
+        "model": {name: shard for name, shard in parallel_model.changing.items() if is_ours(name, shard)},
         "optimizer": {
             key: shard for key, shard in _optimizer_shards(state).items() if is_ours(_owner(key), shard)
         },

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 from isotron.config import Architecture, Config, settled
 from isotron.config.derive import MOST_EPOCHS
 from isotron.config.hugging_face import STOCK
-from isotron.config.layout import Layout
+from isotron.config.layout import ParallelDims
 from isotron.config.schema import TEMPLATES
 from isotron.config.size import cost
 from isotron.config.stock import stock_form
-from isotron.data.chat import Chat, built_in_template
+from isotron.data.chat.template import Chat, built_in_template
 from isotron.data.supplies import Supply
 from isotron.errors import counted, without_secrets
 from isotron.training.plan import Plan
 
 if TYPE_CHECKING:
-    from isotron.parallel.team import Team
+    from isotron.parallel.groups import ProcessGroups
 
 Row = tuple[str, str]
 
@@ -127,12 +127,12 @@ def overfitting(plan: Plan) -> list[str]:
     return [sentence]
 
 
-def training_rows(config: Config, team: "Team") -> list[Row]:
+def training_rows(config: Config, groups: "ProcessGroups") -> list[Row]:
     from isotron.hardware import describe
     from isotron.model.cost import describe_model
     from isotron.model.lora import decoder_of
 
-    model, layout = decoder_of(config), team.layout
+    model, layout = decoder_of(config), groups.layout
     system, schedule, optimizer = config.system, config.schedule, config.optimizer
     steps = settled(config.train.steps)
     batch = settled(config.train.batch_size)
@@ -171,7 +171,7 @@ def training_rows(config: Config, team: "Team") -> list[Row]:
         ("schedule", ", ".join(phases)),
         (
             "system",
-            f"{describe(team.device)}; {counted(settled(system.threads), 'thread')}, {system.precision}, "
+            f"{describe(groups.device)}; {counted(settled(system.threads), 'thread')}, {system.precision}, "
             f"{'own kernels, ' if system.kernels else ''}{'' if system.compile else 'not '}compiled",
         ),
         ("", f"micro-batches of {micro:,}, {passes:,} a step; recompute {system.recompute}"),
@@ -190,7 +190,7 @@ def _saves(config: Config) -> str:
     return text + (f"; stops within {timedelta(seconds=round(limit))}" if limit else "")
 
 
-def _layout(layout: Layout, config: Config) -> str:
+def _layout(layout: ParallelDims, config: Config) -> str:
     system = config.system
     text = f"{layout.size} processes, dp {layout.dp} x tp {layout.tp} x pp {layout.pp}"
     text += f"; ZeRO {layout.zero} among {layout.shard_size}" * bool(layout.zero)

@@ -11,7 +11,7 @@ import torch
 from isotron import hardware
 from isotron.config import Architecture, Config, either, settled
 from isotron.config.derive import without_data
-from isotron.config.layout import Layout, check_layout, choose_layout
+from isotron.config.layout import ParallelDims, check_layout, choose_layout
 from isotron.errors import InputError, IsotronError, notice, some
 from isotron.kernels import fp8, native
 from isotron.model.cost import parameter_counts
@@ -28,10 +28,11 @@ from isotron.training.arithmetic import check_precision, choose_arithmetic
 _SECONDS_THAT_REPAY_COMPILING = 300
 _FLOPS_A_THREAD = {"fp32": 5e10, "bf16": 1.5e11, "fp16": 5e10, "int16": 1e11}
 _FLOPS_A_GPU = 1e14
+_ONE_PROCESS = ParallelDims()
 _NO_MEMORY = re.compile("out of memory|can.t allocate memory|not enough memory|ALLOC_FAILED|bad_alloc")
 
 
-def device_and_layout(config: Config, world: World | None) -> tuple[torch.device, Layout]:
+def device_and_layout(config: Config, world: World | None) -> tuple[torch.device, ParallelDims]:
     """This process's device. It refuses a layout that cannot work, as far as the config alone shows."""
     system = config.system
     device = hardware.pick_device(config.system.device)
@@ -66,12 +67,14 @@ def device_and_layout(config: Config, world: World | None) -> tuple[torch.device
     return device, layout
 
 
-def machine(device: torch.device, layout: Layout) -> str:
+def machine(device: torch.device, layout: ParallelDims) -> str:
     """What was derived for one machine is reused only on the same."""
     return hardware.describe(device) + (f"; {layout.overrides()}" if layout.size > 1 else "")
 
 
-def with_system(config: Config, device: torch.device, layout: Layout = Layout(), on_node: int = 1) -> Config:  # noqa: B008
+def with_system(
+    config: Config, device: torch.device, layout: ParallelDims = _ONE_PROCESS, on_node: int = 1
+) -> Config:
     """Every choice here follows from the config and the kind of hardware, never from a timing."""
     system = config.system
     arithmetic = choose_arithmetic(config.system, device)
@@ -115,7 +118,7 @@ def with_system(config: Config, device: torch.device, layout: Layout = Layout(),
 
 
 def _fallbacks(
-    config: Config, arch: Architecture, device: torch.device, precision: str, layout: Layout
+    config: Config, arch: Architecture, device: torch.device, precision: str, layout: ParallelDims
 ) -> list[str]:
     """List the operations that this run would use and its accelerator lacks."""
     if hardware.backend(device).is_host:
@@ -138,7 +141,7 @@ def _fallbacks(
 
 
 def _note_layers_without_fp8(model: Decoder, tp: int) -> None:
-    layers, layout = fp8_candidates(model), Layout(tp=tp)
+    layers, layout = fp8_candidates(model), ParallelDims(tp=tp)
     shared = spreads(model, ())
     shapes = (tuple(map(len, computed_box(shared[f"{path}.weight"], layout, 0))) for path in layers)
     if unfit := [path for path, shape in zip(layers, shapes, strict=True) if not fp8.accepts(shape)]:
@@ -154,7 +157,7 @@ def usual_flops(device_type: str, precision: str, threads: int) -> float:
     return threads * _FLOPS_A_THREAD[precision] if hardware.backend(device_type).is_host else _FLOPS_A_GPU
 
 
-def choose_setup(config: Config, estimator: Estimator, layout: Layout, memory: float) -> Setup:
+def choose_setup(config: Config, estimator: Estimator, layout: ParallelDims, memory: float) -> Setup:
     """The micro-batch, and a pipeline's cuts and schedule."""
     system, batch_size = config.system, estimator.batch_size
     cuts = either(system.pipeline_cuts, estimator.cuts(layout.pp)) if layout.pp > 1 else ()

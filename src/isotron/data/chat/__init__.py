@@ -1,0 +1,1 @@
+"""Turns instructions and chats into packed tokens with a loss mask."""

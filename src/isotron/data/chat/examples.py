@@ -1,0 +1,114 @@
+"""Reads a source of instructions or chats into the token cache, with a mask of their answers."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
+
+from isotron.config.schema import TokenizerConfig
+from isotron.data import cache
+from isotron.data.background import overlapped
+from isotron.data.chat.formats import Conversation, ShapeError, conversation
+from isotron.data.chat.rendering import Renderer
+from isotron.data.chat.spans import Span
+from isotron.data.chat.template import Chat, template_source
+from isotron.data.encoding import Run
+from isotron.data.origins import Origin
+from isotron.data.readers.columns import Selection
+from isotron.data.readers.decoding import undecoded
+from isotron.data.readers.documents import records
+from isotron.data.readers.reading import Part, Reading
+from isotron.data.store import stored, token_width
+from isotron.data.tokenizer import Tokenizer
+from isotron.data.tokens import Shard, Survey, Tokens
+from isotron.errors import InputError
+from isotron.progress import progress
+
+T = TypeVar("T")
+_EXAMPLES_A_RUN = 512
+
+
+def tokenized_examples(origin: Origin, chat: Chat) -> tuple[Shard, dict[str, int]]:
+    """Each example is a document, with no separator."""
+    reading, tokenizer = Reading(origin.source), chat.tokenizer
+
+    def rendered(one: Conversation) -> tuple[str, list[Span]]:
+        text, spans = chat.spans(one)
+        if undecoded(text):
+            raise ShapeError("its text is not valid UTF-8 (is the encoding another?)")
+        if not spans:
+            raise ShapeError("the chat template leaves out its answers")
+        if tokenizer.is_characters:
+            for character in set(tokenizer.controls.sub("", text)):
+                if not tokenizer.can_spell(character):
+                    raise ShapeError(f"the character {character!r} is not in the tokenizer's alphabet")
+        for kind, applies in _oddities(one, text, tokenizer).items():
+            reading.tally[kind] += applies
+        return text, spans
+
+    def runs_after(done: int) -> Iterator[Run]:
+        with progress(f"Tokenizing {origin.name}", sum(file.size for file in origin.files)) as report:
+            every = _each(origin, reading, rendered, report)
+            batches = iter(lambda: list(islice(every, _EXAMPLES_A_RUN)), [])
+            yield from overlapped(chat.encode, islice(batches, done, None), 1)
+
+    key = ("examples", origin.identity, chat.fingerprint, _EXAMPLES_A_RUN)
+    return stored(key, origin.name, runs_after, reading.tally, token_width(tokenizer.size), with_mask=True)
+
+
+def _oddities(chat: Conversation, text: str, tokenizer: Tokenizer) -> dict[str, bool]:
+    """What the user should hear of an example that is kept, by its name in the tally."""
+    last = chat.messages[chat.answers[-1]]
+    return {
+        "spelled": any(tokenizer.controls.search(turn["content"]) for turn in chat.messages),
+        "unasked": any(turn["role"] == "user" and not turn["content"].strip() for turn in chat.messages),
+        "toolless": bool(chat.tools) and "tools" not in (tokenizer.chat_template or ""),
+        "thoughtless": any(
+            last.get(key, "").strip() not in text for key in ("reasoning_content", "thinking")
+        ),
+    }
+
+
+def example_texts(origin: Origin, settings: TokenizerConfig) -> Iterator[str]:
+    """For a tokenizer that is yet to be learned, and so has no special tokens to fill in."""
+    render = Renderer(template_source(settings), {"bos_token": "", "eos_token": ""})
+    return _each(origin, Reading(origin.source), render, lambda done: None)
+
+
+def _each(
+    origin: Origin, reading: Reading, convert: Callable[[Conversation], T], report: Callable[[int], None]
+) -> Iterator[T]:
+    fraction, seen, done = origin.source.fraction, 0, 0
+    for file in origin.files:
+        part, selection = Part(file), Selection(origin.source, file)
+        for unit, number, values in records(part, reading, selection):
+            if not selection.shape:
+                raise InputError(
+                    f"{file} holds no instructions or chats, unlike the source's first file. "
+                    "Make it a source of its own."
+                )
+            seen += 1
+            if seen % _EXAMPLES_A_RUN == 0 and reading.position:
+                report(done + reading.position)
+            if math.floor(seen * fraction + 0.5) == math.floor((seen - 1) * fraction + 0.5):
+                reading.tally["fraction"] += 1
+                continue
+            try:
+                if (one := conversation(selection.record(values))).answers:
+                    yield convert(one)
+                else:
+                    reading.tally["unanswered"] += 1
+            except ShapeError as error:
+                reading.broken(part.place(unit, number), str(error))
+        done += file.size
+
+
+def examples_survey(tokens: Tokens) -> Survey:
+    """Two sources with the same ids differ if their answers do."""
+    survey, hashed = tokens.survey(), hashlib.sha256()
+    for shard in tokens.shards:
+        for part in filter(None, (shard.ends, shard.counted)):
+            hashed.update(part().data)
+    return replace(survey, fingerprint=cache.digest(survey.fingerprint, hashed.hexdigest())[:16])

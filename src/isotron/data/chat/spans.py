@@ -1,0 +1,165 @@
+"""Finds the answers in a rendered chat, for any template.
+
+Prefixes of a chat are never rendered, since a template may write earlier turns differently from the last.
+The whole chat is rendered once more with marks inside its answers. From a mark, an answer reaches back to
+the text that prompts it, and on to its end-of-turn token. Both are learned by rendering a few short chats.
+"""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from os.path import commonprefix
+
+from isotron.data.chat.formats import Conversation, Message, ShapeError
+from isotron.data.chat.rendering import Renderer
+from isotron.errors import InputError
+
+Span = tuple[int, int]
+# Digits pass unchanged through every filter that templates use.
+_STAMP = "58203917466104"
+_MARK = re.compile(rf"{_STAMP}(\d{{6}})([0-2])")
+_OPENING, _CLOSING, _CALL = range(3)
+_ASKED, _SAID, _ASKED_AGAIN = (f"{_STAMP[::-1]}{number}" for number in range(3))
+
+
+def _mark(turn: int, kind: int) -> str:
+    return f"{_STAMP}{turn:06d}{kind}"
+
+
+def _turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+class Spans:
+    def __init__(self, render: Renderer, tokens: Collection[str]) -> None:
+        """`tokens` are those that the tokenizer never splits."""
+        self._render, self._token = render, _any_of(tokens)
+        question, answer = _turn("user", _ASKED), _turn("assistant", _SAID)
+        try:
+            asked, prompt = (render(Conversation([question]), prompting) for prompting in (False, True))
+            before, shown, after = render(Conversation([question, answer])).partition(_SAID)
+        except ShapeError as error:
+            raise InputError(f"tokenizer.chat_template: with one question and one answer, {error}.") from None
+        if not (shown and (ending := self._token.search(after))):
+            if missing := re.search(r"<[^\s<>]+>", after):
+                raise InputError(
+                    f"tokenizer.chat_template: it ends an answer with {missing[0]}, which the tokenizer "
+                    "lacks. To train with it, list all its special tokens in tokenizer.add_tokens."
+                )
+            raise InputError(
+                "tokenizer.chat_template: it must write each answer and then a special token, or the model "
+                "cannot learn to stop. Add {{ eos_token }}, or use tokenizer.chat_template=chatml"
+            )
+        opened = self._in_whole_tokens(prompt, len(commonprefix([prompt, before]))).partition(_ASKED)[2]
+        heading = opened[len(commonprefix([opened, asked.partition(_ASKED)[2]])) :] or opened
+        self._headings = [heading]
+        """The texts that the template writes before an answer."""
+        self._closes_each = True
+        """Whether an answer that is not the last also ends with a token."""
+        self.stops = [ending[0]]
+        """The tokens that end a turn."""
+        with suppress(ShapeError):
+            self._learn_earlier_answers(question, answer)
+        with suppress(ShapeError):
+            self._learn_tool_calls(question)
+        self.stops = list(dict.fromkeys(self.stops))
+        self._stop = _any_of(self.stops)
+
+    def _learn_earlier_answers(self, question: Message, answer: Message) -> None:
+        """An answer that more turns follow may have a shorter heading, and another end."""
+        turns = [question, answer, _turn("user", _ASKED_AGAIN), _turn("assistant", "a")]
+        before, _, after = self._render(Conversation(turns)).partition(_ASKED)[2].partition(_SAID)
+        heading = self._headings[0]
+        shared = next(size for size in range(len(heading), -1, -1) if heading[:size] in before)
+        self._headings.append(self._in_whole_tokens(heading, shared))
+        endings = self._token.findall(after.partition(_ASKED_AGAIN)[0])
+        self.stops += endings[:1]
+        self._closes_each = bool(endings)
+
+    def _learn_tool_calls(self, question: Message) -> None:
+        """A turn that calls a tool may end with a token of its own."""
+        call = {"id": "123456789", "type": "function", "function": {"name": _SAID, "arguments": {"a": 1}}}
+        text = self._render(Conversation([question, _turn("assistant", "") | {"tool_calls": [call]}]))
+        following = self._token.findall(text.partition(_SAID)[2])
+        if not set(following) & set(self.stops):
+            self.stops += following[-1:]
+
+    def __call__(self, chat: Conversation) -> tuple[str, list[Span]]:
+        """The chat's text, and the characters of each of its answers."""
+        turns = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        text = self._render(chat)
+        marked = list(map(_marked, chat.messages, range(len(chat.messages))))
+        plain, marks = _unmarked(self._render(replace(chat, messages=marked)))
+        if plain != text:
+            raise ShapeError("its answers cannot be found in what the chat template makes of it")
+        # A mark counts where it first stands: a tool's result may repeat the tool's name.
+        places = {(turn, kind): place for turn, kind, place in reversed(marks)}
+        if any(chat.messages[turn].get("tool_calls") and (turn, _CALL) not in places for turn in turns):
+            raise ShapeError("the chat template leaves out its tool calls (the template chatml has them)")
+        anchors = {
+            turn: sorted(places[turn, kind] for kind in range(3) if (turn, kind) in places) for turn in turns
+        }
+        shown = [turn for turn in turns if anchors[turn]]
+        tagged = self._tagged(chat, text)
+        spans, end = [], 0
+        for turn, following in zip(shown, [*shown[1:], None], strict=False):
+            first = anchors[turn][0]
+            last = anchors[turn][-1]
+            message = chat.messages[turn]
+            start = next((low for low, high in tagged if low <= first <= high), None)
+            start = self._start(text, end, first, message) if start is None else start
+            limit = len(text) if following is None else anchors[following][0]
+            stop = self._stop.search(text, last, limit) if following is None or self._closes_each else None
+            end = stop.end() if stop else last
+            if turn in chat.answers:
+                spans.append((start, end))
+        return text, spans
+
+    def _in_whole_tokens(self, text: str, length: int) -> str:
+        """A start of the text that does not end inside a special token."""
+        cut = (token.start() for token in self._token.finditer(text) if token.start() < length < token.end())
+        return text[: next(cut, length)]
+
+    def _tagged(self, chat: Conversation, text: str) -> list[Span]:
+        """What the template's generation tags enclose."""
+        if not self._render.has_tags:
+            return []
+        plain, marks = _unmarked(self._render(chat, tags=(_mark(0, _OPENING), _mark(0, _CLOSING))))
+        places = [place for *_, place in marks] if plain == text else []
+        return list(zip(places[::2], places[1::2], strict=False))
+
+    def _start(self, text: str, earliest: int, anchor: int, message: Message) -> int:
+        found = [(text.rfind(heading, earliest, anchor), heading) for heading in self._headings if heading]
+        if ends := [place + len(heading) for place, heading in found if place >= 0]:
+            return max(ends)
+        if content := message["content"].strip():
+            blank = message["content"].partition(content)[0]
+            return anchor - len(blank) if text.endswith(blank, earliest, anchor) else anchor
+        return max((token.start() for token in self._token.finditer(text, earliest, anchor)), default=anchor)
+
+
+def _marked(message: Message, turn: int) -> Message:
+    """The marks go inside any blanks at the ends, which templates trim."""
+    if message["role"] != "assistant":
+        return message
+    marked = dict(message)
+    if core := message["content"].strip():
+        marked["content"] = message["content"].replace(
+            core, _mark(turn, _OPENING) + core + _mark(turn, _CLOSING), 1
+        )
+    if calls := message.get("tool_calls"):
+        function = calls[0]["function"] | {"name": _mark(turn, _CALL) + calls[0]["function"]["name"]}
+        marked["tool_calls"] = [calls[0] | {"function": function}, *calls[1:]]
+    return marked
+
+
+def _unmarked(text: str) -> tuple[str, list[tuple[int, int, int]]]:
+    """The text without its marks, and each mark's turn, kind and place in that."""
+    marks = enumerate(_MARK.finditer(text))
+    return _MARK.sub("", text), [(int(m[1]), int(m[2]), m.start() - n * len(m[0])) for n, m in marks]
+
+
+def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    words = sorted(filter(str.strip, tokens), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, words)) or "(?!)")

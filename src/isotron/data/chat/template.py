@@ -1,0 +1,114 @@
+"""A tokenizer with a chat template: which template it gets, and the ids and answers of a chat."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import date, datetime
+from pathlib import Path
+
+import numpy as np
+
+from isotron.config import Config, either
+from isotron.config.schema import TEMPLATES, TokenizerConfig
+from isotron.data import cache
+from isotron.data.chat.formats import ShapeError, conversation
+from isotron.data.chat.rendering import Renderer
+from isotron.data.chat.spans import Span, Spans
+from isotron.data.encoding import Run
+from isotron.data.tokenizer import GENERATION, SETTINGS, TEMPLATE, Tokenizer
+from isotron.errors import InputError, notice, some
+
+_MARKER = re.compile(r"<\|\w+\|>")
+
+
+def template_source(settings: TokenizerConfig, own: str | None = None) -> str:
+    """The Jinja text that `tokenizer.chat_template` stands for. `own` is the tokenizer's."""
+    name = settings.chat_template
+    if name == "auto":
+        return own or built_in_template("chatml")
+    return built_in_template(name) if name in TEMPLATES else name
+
+
+def built_in_template(name: str) -> str:
+    return (Path(__file__).parent / "templates" / f"{name}.jinja").read_text("utf-8")
+
+
+def for_chats(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
+    """The tokenizer with the template, its tokens and its stop tokens. Doing it again changes nothing."""
+    settings, own = config.tokenizer, tokenizer.chat_template
+    source = template_source(settings, own)
+    built_in = settings.chat_template in ("auto", *TEMPLATES) and source != own
+    if built_in and tokenizer.start_ids and "bos_token" in tokenizer.named_tokens:
+        source = "{{ bos_token }}" + source
+    if settings.chat_template == "auto" and not own:
+        notice(
+            "The tokenizer has no chat template, so it gets ChatML. tokenizer.chat_template names another."
+        )
+    in_template = _MARKER.findall(source) if source != own else []
+    markers = either(settings.add_tokens, tuple(dict.fromkeys(in_template)))
+    if new := [token for token in markers if token not in tokenizer.special_tokens]:
+        notice(f"The tokenizer gets the special tokens {some(new, 8)}.")
+    values: dict[str, object] = {"tokenizer.add_tokens": markers}
+    if "strftime_now" in source:  # Or the same chats would give other tokens tomorrow.
+        values["tokenizer.chat_date"] = either(settings.chat_date, date.today())
+    tokenizer = tokenizer.with_tokens(new)
+    if config.lora.rank:
+        ids = {tokenizer.vocabulary[token] for token in markers} - {tokenizer.separator_id}
+        values["lora.tokens"] = either(config.lora.tokens, tuple(sorted(ids)))
+    if "eos_token" in source and "eos_token" not in tokenizer.named_tokens:
+        raise InputError(
+            "tokenizer.chat_template: it needs an eos_token, and the tokenizer has none. Use chatml."
+        )
+    if source != own:
+        kept = {key: value for key, value in tokenizer.settings.items() if key != "chat_template"}
+        tokenizer = tokenizer.with_files({TEMPLATE: source, SETTINGS: json.dumps(kept, indent=2)})
+    return config.updated(values), _with_stops(tokenizer, markers)
+
+
+def _with_stops(tokenizer: Tokenizer, markers: Sequence[str]) -> Tokenizer:
+    """Its generation settings stop at the template's end of a turn, and suppress none of its tokens."""
+    generation = json.loads(tokenizer.files.get(GENERATION, "{}"))
+    generation["eos_token_id"] = list(dict.fromkeys(Chat(tokenizer).stop_ids + tokenizer.stop_ids))
+    if suppressed := generation.get("suppress_tokens"):  # An export suppresses its spare rows.
+        used = {*generation["eos_token_id"], *(tokenizer.vocabulary[token] for token in markers)}
+        generation["suppress_tokens"] = [token for token in suppressed if token not in used] or None
+    return tokenizer.with_files({GENERATION: json.dumps(generation)})
+
+
+class Chat:
+    def __init__(self, tokenizer: Tokenizer, day: date | None = None) -> None:
+        assert tokenizer.chat_template
+        self.tokenizer = tokenizer
+        today = datetime(day.year, day.month, day.day) if day else None
+        self._render = Renderer(tokenizer.chat_template, tokenizer.named_tokens, today)
+        self.spans = Spans(self._render, tokenizer.special_tokens)
+        self.stop_ids = [tokenizer.vocabulary[token] for token in self.spans.stops]
+        self.fingerprint = cache.digest(
+            tokenizer.fingerprint, tokenizer.chat_template, tokenizer.named_tokens, str(day)
+        )
+
+    @classmethod
+    def of(cls, config: Config, tokenizer: Tokenizer) -> "Chat":
+        day = config.tokenizer.chat_date
+        return cls(tokenizer, day if isinstance(day, date) else None)
+
+    def prompt_ids(self, messages: Sequence[dict], tools: list | None = None) -> list[int]:
+        """Of a chat that ends where the assistant is to speak."""
+        try:
+            text = self._render(conversation({"messages": list(messages), "tools": tools}), prompting=True)
+            return self.tokenizer.encode_marked([text.encode().decode()])[0].ids
+        except (ShapeError, UnicodeError) as error:
+            raise InputError(f"The chat cannot be used: {error}.") from None
+
+    def encode(self, rendered: list[tuple[str, list[Span]]]) -> Run:
+        """A token belongs to an answer if any of its characters does. Nothing predicts a chat's first."""
+        encodings = self.tokenizer.encode_marked([text for text, _ in rendered])
+        masks = []
+        for encoding, (_, spans) in zip(encodings, rendered, strict=True):
+            starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            mask = np.zeros(len(starts), bool)
+            for low, high in spans:
+                mask[max(1, ends.searchsorted(low, "right")) : starts.searchsorted(high)] = True
+            masks.append(mask)
+        ids = np.concatenate([np.array(encoding.ids, np.uint32) for encoding in encodings])
+        return Run(ids, np.cumsum(list(map(len, masks))), np.concatenate(masks))

@@ -1,0 +1,1 @@
+"""Reads text, tabular and pre-tokenized formats."""

@@ -1,0 +1,154 @@
+"""A source's documents, the same whatever the format, in pieces of a size that suits a tokenizer."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from isotron.data.chat.formats import CHAT_AS_TEXT
+from isotron.data.readers.arrow_records import read_arrow, read_parquet
+from isotron.data.readers.columns import Selection
+from isotron.data.readers.csv_records import read_csv
+from isotron.data.readers.decoding import undecoded
+from isotron.data.readers.formats import detect_format
+from isotron.data.readers.json_records import read_json
+from isotron.data.readers.plain import Fragment, read_plain
+from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
+from isotron.errors import InputError, some
+
+PIECE_CHARACTERS = 2**15
+_CONTEXT = 128
+_CUT_TRIES = 16
+_SAMPLED_RECORDS = 20
+_LABEL = re.compile(r"[!-~]{0,64}")
+_WORD_END = re.compile(r"(?<=\S)\s")
+_READERS = {
+    "jsonl": (read_json, "line"),
+    "json": (read_json, "line"),
+    "csv": (read_csv, "line"),
+    "tsv": (read_csv, "line"),
+    "parquet": (read_parquet, "row"),
+    "arrow": (read_arrow, "row"),
+}
+
+Encode = Callable[[str], list[int]]
+
+
+class Piece(NamedTuple):
+    text: str
+    skip: int
+    """How many of the text's first tokens are only context, which the piece before has given."""
+    last: bool
+    """Whether its document ends here."""
+
+
+def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tuple[str, int, list[Any]]]:
+    """The selected values of each record that passes the filters, after its place's unit and number."""
+    kind = detect_format(part.file, reading.source)
+    if kind not in _READERS:
+        raise InputError(
+            f"{part.file} has no records, unlike the source's first file. Make it a source of its own."
+        )
+    read, unit = _READERS[kind]
+    rows = read(part, reading, selection)
+    sample = list(islice(rows, _SAMPLED_RECORDS))
+    if selection.guessed and sample:
+        if all(_LABEL.fullmatch(str(values[0])) for _, values in sample):
+            raise InputError(
+                f"{part.file}: its only text column, {selection.names[0]}, "
+                f"holds labels such as {sample[0][1][0]!r}, not documents. "
+                f"Its columns are: {some(selection.offered, 12)}. text_key names one."
+            )
+        if all(CHAT_AS_TEXT.match(str(values[0])) for _, values in sample):
+            raise InputError(
+                f"{part.file}: {selection.names[0]} holds chats as JSON text. "
+                "Give the source shape: messages or shape: sharegpt, or text_key to train on the JSON itself."
+            )
+        reading.tally[f"guessed:{selection.names[0]}"] += 1
+    for number, values in chain(sample, rows):
+        if selection.passes(values):
+            yield unit, number, values
+        else:
+            reading.tally["filtered"] += 1
+
+
+def first_selection(part: Part, reading: Reading) -> Selection:
+    """Which columns a file is read by. Plain text has none."""
+    selection = Selection(reading.source, part.file)
+    if (kind := detect_format(part.file, reading.source)) in _READERS:
+        read, _ = _READERS[kind]
+        next(read(part, reading, selection), None)
+    return selection
+
+
+def pieces(
+    parts: Iterable[Part], reading: Reading, encode: Encode | None, phase: float = 0.5
+) -> Iterator[Piece]:
+    """With `encode`, long documents are cut where no token changes. `phase` shifts what `fraction` keeps."""
+    every = _cut((fragment for part in parts for fragment in _fragments(part, reading)), encode)
+    fraction = reading.source.fraction
+    if fraction == 1:
+        yield from every
+        return
+    for index, piece in enumerate(every):
+        if math.floor((index + 1) * fraction + phase) > math.floor(index * fraction + phase):
+            yield piece._replace(last=True)
+        else:
+            reading.tally["fraction"] += 1
+
+
+def _fragments(part: Part, reading: Reading) -> Iterator[Fragment]:
+    if detect_format(part.file, reading.source) == "text":
+        if reading.source.where:
+            raise InputError(f"{part.file} is plain text, which has no columns for `where` to filter by.")
+        yield from read_plain(part, reading)
+        return
+    selection = Selection(reading.source, part.file)
+    for unit, number, (text, *_) in records(part, reading, selection):
+        if selection.shape:
+            raise InputError(
+                f"{part.file} holds instructions or chats, unlike the source's first file. "
+                "Make it a source of its own."
+            )
+        if not isinstance(text, str | None):
+            kind = {"list": "a list", "dict": "an object"}.get(type(text).__name__, repr(text)[:40])
+            reading.broken(part.place(unit, number), f"{selection.names[0]} holds {kind}, not text")
+        elif not text or text.isspace():
+            reading.tally["empty"] += 1
+        elif len(text) > RECORD_LIMIT:
+            raise too_large(part.place(unit, number))
+        elif undecoded(text):
+            reading.broken(part.place(unit, number), "its text is not valid UTF-8 (is the encoding another?)")
+        else:
+            yield text, True
+
+
+def _cut(fragments: Iterable[Fragment], encode: Encode | None) -> Iterator[Piece]:
+    """The cuts depend on a document's text alone, not on the fragments in which it came."""
+    text, skip, begun = "", 0, False
+    for fragment, last in fragments:
+        text, start = text + fragment, 0
+        while len(text) - start > 2 * PIECE_CHARACTERS:
+            end, context = _cut_point(text, start + PIECE_CHARACTERS, encode)
+            yield Piece(text[start:end], skip, False)
+            start = end - _CONTEXT if context else end
+            skip, begun = context, True
+        text = text[start:]
+        if last:
+            if begun or (text and not text.isspace()):
+                yield Piece(text, skip, True)
+            text, skip, begun = "", 0, False
+
+
+def _cut_point(text: str, earliest: int, encode: Encode | None) -> tuple[int, int]:
+    """A place that no token spans, and the number of tokens in the context before it."""
+    word_ends = _WORD_END.finditer(text, earliest, earliest + PIECE_CHARACTERS // 2)
+    places = [match.start() for match in islice(word_ends, _CUT_TRIES)]
+    for place in [*places, *range(earliest, earliest + _CUT_TRIES)]:
+        if encode is None:
+            return place, 0
+        before = encode(text[place - _CONTEXT : place])
+        if encode(text[place - _CONTEXT : place + _CONTEXT])[: len(before)] == before:
+            return place, len(before)
+    return earliest, 0

@@ -1,0 +1,109 @@
+"""JSON Lines and JSON arrays, a record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from isotron.data.readers.columns import Rows, Selection, find_column
+from isotron.data.readers.decoding import first_bytes, marked_encoding, text_blocks, text_lines
+from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
+from isotron.data.sources.file import File
+from isotron.errors import InputError
+
+_SAMPLED_RECORDS = 100
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def is_by_lines(file: File, encoding: str | None) -> bool:
+    """Whatever its name says: `.json` files often hold lines, and `.jsonl` files sometimes an array."""
+    head = first_bytes(file)
+    text = head.decode(encoding or marked_encoding(head) or "utf-8", "ignore")
+    return not re.match(r"\ufeff?\s*(\[|\{\s*[\r\n])", text)
+
+
+def read_json(part: Part, reading: Reading, selection: Selection) -> Rows:
+    by_lines = part.start or is_by_lines(part.file, reading.source.encoding)
+    records = _as_objects((_lines if by_lines else _values)(part, reading), part, reading)
+    sample = list(islice(records, _SAMPLED_RECORDS))
+    if not sample:
+        return
+    columns: dict[str, bool] = {}
+    for _, record in sample:
+        for name, value in record.items():
+            columns[name] = columns.get(name, False) or isinstance(value, str)
+    names = selection.choose(columns, sampled=True)
+    for line, record in chain(sample, records):
+        values = [record[name] if name in record else record.get(find_column(name, record)) for name in names]
+        yield line, values
+
+
+def _as_objects(values: Iterator[tuple[int, Any]], part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
+    for line, value in values:
+        if isinstance(value, dict):
+            yield line, value
+        elif isinstance(value, str):
+            yield line, {"text": value}
+        elif value is None:
+            reading.tally["empty"] += 1
+        else:
+            reading.broken(part.place("line", line), "the record is neither an object nor a string")
+
+
+def _lines(part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(text_lines(part, reading), 1):
+        if line.isspace():
+            continue
+        try:
+            value = _DECODER.decode(line.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            reading.broken(part.place("line", number), f"not valid JSON ({_reason(error)})")
+        else:
+            yield number, value
+
+
+def _values(part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
+    """The items of an array, or objects that follow one another over several lines."""
+    blocks = text_blocks(part, reading)
+    buffer, at, line, in_array = "", 0, 1, False
+
+    def extend() -> bool:
+        """At least double what is at hand, so that a long record is not parsed over and over."""
+        nonlocal buffer, at
+        more = list(islice(blocks, 1 + (len(buffer) - at) // 2**20))
+        buffer, at = "".join([buffer[at:], *more]), 0
+        return bool(more)
+
+    while True:
+        start = _BETWEEN_VALUES.match(buffer, at).end()  # type: ignore[union-attr]
+        line, at = line + buffer.count("\n", at, start), start
+        if at == len(buffer):
+            if extend():
+                continue
+            if in_array:
+                raise InputError(f"{part.place('line', line)}: the file ends before its array does.")
+            return
+        if buffer[at] == ("]" if in_array else "["):
+            in_array, at = not in_array, at + 1
+            continue
+        try:
+            value, end = _DECODER.raw_decode(buffer, at)
+        except (ValueError, RecursionError) as error:
+            position = getattr(error, "pos", at)
+            place = part.place("line", line + buffer.count("\n", at, position))
+            may_go_on = position > len(buffer) - 16 or str(error).startswith("Unterminated")
+            if may_go_on and len(buffer) - at > RECORD_LIMIT:
+                raise too_large(part.place("line", line)) from None
+            if may_go_on and extend():
+                continue
+            raise InputError(f"{place}: not valid JSON ({_reason(error)}).") from None
+        yield line, value
+        line, at = line + buffer.count("\n", at, end), end
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return error.msg.removesuffix(" at").removesuffix(" starting")
+    return "too deep or too large"

@@ -1,0 +1,84 @@
+"""What the readers of all formats share: the source's settings, a count of what is left out, and limits."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import IO
+
+from isotron.config.sources import Source
+from isotron.data.sources.file import File
+from isotron.errors import InputError
+
+RECORD_LIMIT = 2**26
+"""Characters in one record. A plain text file has no limit."""
+
+_SENTENCES = {
+    "empty": "records with no text, skipped",
+    "broken": "broken records, skipped",
+    "filtered": "records left out by `where`",
+    "fraction": "documents left out by `fraction`",
+    "cp1252": "files that are not UTF-8, read as Windows-1252",
+    "cut character": "files that end inside a character, which is dropped",
+    "title": "lines above a table's header, skipped",
+    "guessed": "files or parts read by their only text column, ",
+    "undivided": "files in which the delimiter never occurs",
+    "unanswered": "examples with no answer, skipped",
+    "unasked": "examples with an empty question, kept",
+    "toolless": "examples whose list of tools the chat template leaves out",
+    "thoughtless": "examples whose last answer's reasoning the chat template leaves out",
+    "spelled": "examples whose text spells a special token, which is read as that token",
+    "padding": "padding tokens, dropped",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """What can be read by itself: a file, one of its row groups, or a range of its bytes."""
+
+    file: File
+    row_group: int | None = None
+    start: int = 0
+    end: int | None = None
+
+    def place(self, unit: str, number: int) -> str:
+        counted_from = f" after byte {self.start:,}" if self.start else ""
+        return f"{self.file}, {unit} {number}{counted_from}"
+
+
+@dataclass
+class Reading:
+    """One pass over a source's files."""
+
+    source: Source
+    tally: Counter[str] = field(default_factory=Counter)
+    handle: IO[bytes] | None = None
+
+    @property
+    def position(self) -> int:
+        """In the file that is being read, if one is."""
+        return self.handle.tell() if self.handle and not self.handle.closed else 0
+
+    def open(self, part: Part) -> IO[bytes]:
+        self.handle = part.file.open(part.start, part.end)
+        return self.handle
+
+    def broken(self, place: str, why: str) -> None:
+        if not self.source.skip_broken:
+            raise InputError(f"{place}: {why}. Mend it, or give the source skip_broken: true.")
+        self.tally["broken"] += 1
+
+
+def too_large(place: str) -> InputError:
+    return InputError(
+        f"{place}: the record is longer than the limit of {RECORD_LIMIT:,} characters. "
+        "Split it, or save it as a plain text file, which has no limit."
+    )
+
+
+def tally_sentences(name: str, tally: dict[str, int]) -> dict[str, str]:
+    """By a label that stays the same as the count rises. A tally's key may have a detail after a colon."""
+    sentences = {}
+    for key, count in tally.items():
+        kind, _, detail = key.partition(":")
+        if count:
+            sentences[f"{name} {key}"] = f"{name}: {_SENTENCES[kind]}{detail}: {count:,}."
+    return sentences

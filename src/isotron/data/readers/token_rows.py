@@ -1,0 +1,101 @@
+"""Rows of `input_ids`, joined end to end: in place from Arrow files, and through the cache from the rest."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from isotron.config.sources import Source
+from isotron.data import cache
+from isotron.data.encoding import Run
+from isotron.data.readers.arrow_records import arrow_batches, arrow_errors
+from isotron.data.readers.columns import Selection
+from isotron.data.readers.decoding import is_compressed
+from isotron.data.readers.documents import first_selection, records
+from isotron.data.readers.formats import detect_format
+from isotron.data.readers.reading import Part, Reading
+from isotron.data.sources.file import File
+from isotron.data.store import stored
+from isotron.data.tokens import Shard
+from isotron.errors import InputError
+from isotron.progress import progress
+
+_IGNORED_LABEL = -100
+_ROWS_A_RUN = 256
+
+
+def open_rows(file: File, source: Source) -> tuple[list[Shard], dict[str, int]]:
+    """A row is packed text, not a document, so the shards record no ends."""
+    names = first_selection(Part(file), Reading(source)).names
+    mappable = detect_format(file, source) == "arrow" and not is_compressed(file.read(0, 8))
+    if names and mappable and not source.where:
+        path = file.on_disk()
+        with arrow_errors(file):
+            if cache.remembered(path, f"plain {names}", partial(_are_plain, file, path, names)):
+                batches = arrow_batches(file, pa.memory_map(str(path)))[1]
+                arrays = [batch[names[0]].flatten().to_numpy() for batch in batches]
+                return [Shard(str(file), len(ids), partial(np.asarray, ids)) for ids in arrays], {}
+    reading = Reading(source)
+    key = ("rows", file.identity(), source.model_copy(update={"fraction": 1.0}).reading())
+    shard, tally = stored(key, str(file), partial(_runs, file, reading), reading.tally, 4, "labels" in names)
+    return [Shard(shard.origin, shard.count, shard.ids, None, shard.counted)], tally
+
+
+def _are_plain(file: File, path: Path, names: list[str]) -> bool:
+    """Whether the rows are whole numbers with no padding, null or masked label."""
+    for batch in arrow_batches(file, pa.memory_map(str(path)))[1]:
+        for name in names:
+            if not hasattr(batch[name].type, "value_type") or batch[name].null_count:
+                return False
+            values = batch[name].flatten()
+            if values.null_count or not pa.types.is_integer(values.type):
+                return False
+            expected = {"attention_mask": 1, "labels": batch[names[0]].flatten().to_numpy()}
+            if name in expected and not _all_equal(values.to_numpy(), expected[name]):
+                return False
+    return True
+
+
+def _all_equal(values: np.ndarray, expected: Any) -> bool:
+    return np.shape(expected) in ((), values.shape) and bool((values == expected).all())
+
+
+def _runs(file: File, reading: Reading, done: int) -> Iterator[Run]:
+    rows = _rows(Part(file), reading)
+    with progress(f"Copying the tokens of {file}"):
+        for batch in islice(iter(lambda: list(islice(rows, _ROWS_A_RUN)), []), done, None):
+            ids, counted = (np.concatenate(arrays) for arrays in zip(*batch, strict=True))
+            yield Run(ids, np.empty(0, np.int64), counted)
+
+
+def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    selection = Selection(reading.source, part.file)
+    for unit, number, values in records(part, reading, selection):
+        if not values[0]:
+            reading.tally["empty"] += 1
+            continue
+        row = dict(zip(selection.names, values, strict=True))
+        try:
+            ids = np.array(values[0])
+            kept = np.array(row.get("attention_mask") or np.ones(len(ids))) != 0
+            labels = np.array(row.get("labels") or ids)
+            counted = labels != _IGNORED_LABEL
+            valid = ids.dtype.kind == "i" and ids.shape == kept.shape == counted.shape == (len(ids),)
+        except (ValueError, TypeError):
+            valid = False
+        if not valid or not 0 <= ids[kept].min(initial=0) <= ids[kept].max(initial=0) < 2**31:
+            reading.broken(
+                part.place(unit, number), "it is not one list of token ids, with masks of the same length"
+            )
+            continue
+        if (labels != ids)[counted & kept].any():
+            raise InputError(
+                f"{part.place(unit, number)}: labels differ from {selection.names[0]}. "
+                "They must be unshifted, or left out."
+            )
+        reading.tally["padding"] += int((~kept).sum())
+        yield ids[kept], counted[kept]

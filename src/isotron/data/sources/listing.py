@@ -1,0 +1,174 @@
+"""From a source's path to its files, in a fixed order and without the strays."""
+
+import glob
+import os
+import re
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+
+from isotron.config.loading import is_run_folder, user_path
+from isotron.config.sources import Source
+from isotron.data.readers.formats import SUFFIXES, detect_format
+from isotron.data.sources.file import File
+from isotron.data.sources.splits import by_split, saved_data_sets
+from isotron.errors import InputError, notice, some
+
+STDLIB, RANDOM = "python-stdlib", "random"
+
+_NOT_STDLIB = re.compile(r"tests?|idle\w+|(site|dist)-packages|lib2to3|encodings|pydoc_data|config-.*")
+_JUNK = re.compile(r"\..*|~\$.*|.*~|__pycache__|__MACOSX|thumbs\.db|desktop\.ini|_SUCCESS", re.IGNORECASE)
+_ABOUT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|state|_?metadata|.*sums)(\..*)?", re.IGNORECASE)
+_HUB_NAME = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
+_TOKEN_LAYOUT = re.compile(r"\.ds$|(?<![a-z])(train|val)(_?\d+)?\.bin$")
+_RUN_FILES = re.compile(
+    r"config\.yaml|(metrics(\.discarded)?|events)\.jsonl|results\.json|stall-rank-\d+\.txt|"
+    r"tokenizer|checkpoints|answers|profile|tensorboard|wandb"
+)
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[File]
+    validation: list[File]
+    """The validation files that come with a folder that is divided into splits."""
+    beside: dict[str, File]
+    """Every file found, by location. Token files have indexes and metadata among them."""
+
+
+def is_local(path: str) -> bool:
+    """Whether a source's path means files on this machine."""
+    if path in (STDLIB, RANDOM) or "://" in path:
+        return False
+    local = user_path(path)
+    has_suffix = File(path, 0).suffix in SUFFIXES
+    return not _HUB_NAME.fullmatch(path) or local.parent.exists() or has_suffix
+
+
+def list_files(source: Source, split: str) -> Listing:
+    """`split` is taken unless the source names one."""
+    path = source.path
+    if not is_local(path) and (name := _HUB_NAME.fullmatch(path)):
+        from isotron.data.sources.hub import list_data_set
+
+        return _choose(list_data_set(name[1], source, split), source, split, divide=False)
+    if source.subset or source.revision:
+        raise InputError(f"subset and revision are for hub data sets, and {path} is not one.")
+    if path == STDLIB:
+        files = [File.local(found) for found in _walk(Path(sysconfig.get_path("stdlib")), _NOT_STDLIB)]
+        # The one generated file differs between builds, and is not code.
+        return Listing([f for f in files if f.suffix == ".py" and "_sysconfigdata" not in f.location], [], {})
+    if is_local(path):
+        found = _list_local(user_path(path))
+    else:
+        from isotron.data.sources.remote import list_url
+
+        found = list_url(path)
+    return _choose(found, source, split)
+
+
+def _list_local(path: Path) -> list[File]:
+    if path.is_file():
+        return [File.local(path)]
+    if path.is_dir():
+        return [File.local(found) for found in _walk(path, _JUNK)]
+    if path.exists():
+        raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
+    if path.with_name(f"{path.name}.idx").is_file():
+        return _list_local(path.with_name(f"{path.name}.bin"))
+    # The folders that exist are taken literally, so that their names may hold brackets.
+    base = next(parent for parent in path.parents if parent.is_dir())
+    pattern = str(path.relative_to(base))
+    if not glob.has_magic(pattern):
+        near = {item.name.lower(): item for item in base.iterdir()}
+        meant = get_close_matches(Path(pattern).parts[0].lower(), near, n=1)
+        raise InputError(f"{path} does not exist." + (f" Did you mean {near[meant[0]]}?" if meant else ""))
+    matches = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]  # noqa: PTH207
+
+    @cache
+    def unwanted(item: Path) -> bool:
+        return item != base and bool(
+            _JUNK.fullmatch(item.name) or _is_generated(item) or unwanted(item.parent)
+        )
+
+    kept = [match for match in matches if not unwanted(match)]
+    files = {file for match in kept for file in (_walk(match, _JUNK) if match.is_dir() else [match])}
+    return [File.local(file) for file in sorted(files) if file.is_file()]
+
+
+def _walk(folder: Path, unwanted: re.Pattern[str], seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if folder.resolve() in seen:
+        return
+    try:
+        items = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"{folder} cannot be read: {error.strerror}.") from None
+    for item in items:
+        if unwanted.fullmatch(item.name) or _JUNK.fullmatch(item.name) or _is_generated(item):
+            continue
+        if item.is_file():
+            yield item
+        elif not item.exists():
+            notice(f"{item} is a broken link, and is skipped.")
+        elif item.is_dir():
+            yield from _walk(item, unwanted, seen | {folder.resolve()})
+
+
+def _is_generated(path: Path) -> bool:
+    """A cache, a virtual environment or what a run wrote, any of which may lie among a user's texts."""
+    if _RUN_FILES.fullmatch(path.name) and is_run_folder(path.parent):
+        return True
+    return path.is_dir() and any(os.access(path / mark, os.F_OK) for mark in ("CACHEDIR.TAG", "pyvenv.cfg"))
+
+
+def _choose(found: list[File], source: Source, split: str, divide: bool = True) -> Listing:
+    beside = {file.location: file for file in found}
+    if len(found) == 1 and found[0].path.name == File(source.path, 0, fetch=found[0].fetch).path.name:
+        if found[0].suffix == ".idx":
+            return list_files(source.model_copy(update={"path": source.path[:-4] + ".bin"}), split)
+        if detect_format(found[0], source) is None:
+            raise InputError(f"{found[0]} is neither text nor a format that isotron reads.")
+        files, splits = found, dict[str, list[File]]()
+    else:
+        files, splits = saved_data_sets(found)
+        if not splits:
+            files = _data_among(files, source, beside)
+            splits = by_split(files, detect_format(files[0], source) == "tokens") if divide else {}
+    if not splits:
+        if source.split and divide:
+            notice(f"split has no effect, since {source.path} is not divided into splits.")
+        return Listing(files, [], beside)
+    wanted = source.split or split
+    if not splits.get(wanted):
+        raise InputError(
+            f"{source.path} has no split {wanted}. Set the source's split to one of: {', '.join(splits)}."
+        )
+    if not source.split and split == "train":
+        notice(f"{source.path} is divided into {', '.join(splits)}. Only train is trained on.")
+    return Listing(splits[wanted], splits.get("validation", []) if wanted == "train" else [], beside)
+
+
+def _data_among(found: list[File], source: Source, beside: dict[str, File]) -> list[File]:
+    """The token files if they are laid out as a tool lays them out, and otherwise the texts."""
+    formats = {file: detect_format(file, source) for file in found if not _JUNK.fullmatch(file.path.name)}
+    tokens = [file for file in formats if formats[file] == "tokens"]
+    texts = [file for file in formats if formats[file] not in ("tokens", None)]
+    if tokens or any(formats[file] != "text" for file in texts):
+        rest = [file for file in texts if not _ABOUT_DATA.fullmatch(file.path.name)]
+        if rest or tokens:
+            texts = rest
+    laid_out = (_TOKEN_LAYOUT.search(f.path.name) or f"{f.location[:-4]}.idx" in beside for f in tokens)
+    if tokens and (any(laid_out) or not texts):
+        if texts:
+            notice(
+                f"{source.path} holds token files, so these are not read: {some(f.path.name for f in texts)}."
+            )
+        return tokens
+    if skipped := sorted(file.path.name for file in formats.keys() - set(texts)):
+        notice(f"Not training text, and skipped in {source.path}: {some(skipped)}.")
+    if not texts:
+        raise InputError(f"{source.path} has no files of text or tokens.")
+    return texts

@@ -1,0 +1,1 @@
+"""Measures a model: held-out loss, generated answers and tasks."""

@@ -1,0 +1,117 @@
+"""Everything that is measured on a model beside its training loss. None of it changes the model."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from isotron import atomic
+from isotron.config import Config, either, settled
+from isotron.data import Corpus, Loader
+from isotron.data.chat.template import Chat
+from isotron.errors import InputError, notice
+from isotron.eval.answers import answer, held_out_prompts
+from isotron.eval.held_out import validate
+from isotron.eval.likelihood import EvalModel, split
+from isotron.eval.tasks import open_tasks
+from isotron.infer.generation import Sampling, evaluating
+from isotron.infer.text import Completion, generate_texts, prompt_ids
+from isotron.model import Decoder
+from isotron.parallel.groups import ProcessGroups
+from isotron.report.metrics import as_json
+from isotron.seeds import derive_seed
+
+Line = tuple[str, dict[str, Any]]
+"""The kind of a line of `metrics.jsonl`, and its figures."""
+
+
+class Evaluator:
+    def __init__(
+        self, config: Config, corpus: Corpus, loader: Loader, context: int, sampling: bool = False
+    ) -> None:
+        """It refuses what could not be measured later. `context` is the most tokens that the model sees."""
+        self.config, self.loader, self.tokenizer, self.context = config, loader, corpus.tokenizer, context
+        if config.eval.tasks and not self.tokenizer:
+            raise InputError(
+                "eval.tasks: tasks are text, and there is no tokenizer. tokenizer.name can name one."
+            )
+        self._prompts = held_out_prompts(loader, config.eval.answers)
+        self._tasks = (
+            open_tasks(config.eval, partial(split, self.tokenizer, context)) if self.tokenizer else []
+        )
+        if long := sum(len(ids) >= context for _, (ids, _) in self._prompts):
+            notice(
+                f"eval.answers: {long:,} prompts fill the model's {context:,} tokens, and lose their start."
+            )
+        if isinstance(config.eval.answers, int) and len(self._prompts) < config.eval.answers:
+            notice(f"eval.answers: only {len(self._prompts):,} prompts are held out.")
+        self.samples = Sampler(config, corpus, loader) if sampling else None
+        self.has_tasks = bool(self._prompts or self._tasks)
+
+    def held_out(
+        self, model: Decoder, groups: ProcessGroups, config: Config, test: bool = False
+    ) -> dict[str, Any]:
+        """`config` has the resolved `system`."""
+        size = settled(config.system.micro_batch_size)
+        figures = validate(model, self.loader, self.tokenizer, size, groups, "test" if test else "val")
+        if config.eval.train and not test and self.loader.trained_on:
+            figures["train_loss"] = validate(model, self.loader, None, size, groups, "train")["train_loss"]
+        return figures
+
+    def tasks(self, model: Decoder, groups: ProcessGroups, answers: Path) -> Iterator[Line]:
+        """The main rank saves the answers."""
+        eval_model = EvalModel(model, settled(self.tokenizer), self.context, groups)
+        if self._prompts:
+            figures, records = answer(eval_model, self._prompts, self.config)
+            if groups.is_main:
+                lines = (as_json(record, readable=True) + "\n" for record in records)
+                atomic.write_text(answers, "".join(lines))
+            yield "answers", figures | {"file": str(answers)}
+        seen = Counter[str]()
+        for task in self._tasks:
+            for name, figures in task(eval_model).items():
+                seen[name] += 1
+                yield "task", {"name": f"{name}-{seen[name]}" if seen[name] > 1 else name, **figures}
+
+
+class Sampler:
+    def __init__(self, config: Config, corpus: Corpus, loader: Loader) -> None:
+        """In a run on instructions or chats, each prompt is a user's turn."""
+        self.config, self.tokenizer, self.length = config, corpus.tokenizer, loader.length
+        self._prompts: dict[str, list[int]] = {}
+        self._stops: list[int] = []
+        if config.sample.every and not self.tokenizer:
+            notice(
+                "There is no tokenizer, so there are no samples and no bits per byte. "
+                "tokenizer.name can name one."
+            )
+        if not (config.sample.every and self.tokenizer):
+            return
+        chat = Chat.of(config, self.tokenizer) if any(supply.examples for supply in loader.supplies) else None
+        for prompt in config.sample.prompts or ("Hello!" if chat else "",):
+            try:
+                if chat:
+                    ids = chat.prompt_ids([{"role": "user", "content": prompt}])
+                else:
+                    ids = prompt_ids(self.tokenizer, prompt)
+            except InputError as error:
+                raise InputError(f"sample.prompts: {error}") from None
+            self._prompts[self.tokenizer.decode(ids) if chat else prompt] = ids
+        self._stops = self.tokenizer.stop_ids if chat else []
+
+    def __bool__(self) -> bool:
+        return bool(self._prompts)
+
+    def __call__(self, model: Decoder, step: int) -> list[Line]:
+        settings = self.config.sample
+        seed = derive_seed(either(settings.seed, self.config.run.seed), "sample", step)
+        sampling = Sampling(
+            settings.tokens, settings.temperature, settings.top_k, settings.top_p, seed, stop=settings.stop
+        )
+        prompts = [prompt for prompt in self._prompts for _ in range(settings.count)]
+        samples = [Completion(prompt, index) for index, prompt in enumerate(prompts)]
+        with evaluating(model):
+            tokenizer = settled(self.tokenizer)
+            list(generate_texts(model, tokenizer, samples, sampling, self.length, self._stops, self._prompts))
+        return [("sample", {"prompt": sample.prompt, "text": sample.text}) for sample in samples]

@@ -1,0 +1,189 @@
+"""isotron's models as a back end of lm-evaluation-harness."""
+
+import io
+import logging
+import os
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
+from typing import Any
+
+import numpy as np
+from lm_eval import evaluator, utils
+from lm_eval.api.model import LM
+from lm_eval.tasks import TaskManager
+
+from isotron.config.layout import ParallelDims
+from isotron.config.loading import user_path
+from isotron.data.chat.formats import Conversation
+from isotron.data.chat.rendering import Renderer
+from isotron.errors import InputError, collected_notices, notice, reason_of, suggestion
+from isotron.eval.likelihood import EvalModel, Splitter, Task
+from isotron.infer.generation import Sampling, evaluating
+from isotron.infer.loading import load_model
+from isotron.infer.text import Completion, generate_texts, prompt_ids
+from isotron.parallel.groups import ProcessGroups
+
+_SEED = 1234  # The harness's own, so that it picks the same solved items.
+_USUAL_TOKENS = 256
+
+
+class IsotronLM(LM):
+    def __init__(self, eval_model: EvalModel) -> None:
+        super().__init__()
+        self.eval_model = eval_model
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **options: Any) -> "IsotronLM":
+        """For `lm_eval.simple_evaluate`. The options are `isotron.load_model`'s."""
+        loaded = load_model(path, **options)
+        groups = ProcessGroups(ParallelDims(), loaded.decoder.device)
+        return cls(EvalModel(loaded.decoder, loaded.own_tokenizer(), loaded.stored.context, groups))
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.eval_model.tokenizer.fingerprint
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self.eval_model.tokenizer.chat_template if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """With no generation prompt, the last message is left open, for the model to continue."""
+        tokenizer = self.eval_model.tokenizer
+        last = chat_history[-1]["content"].strip()
+        if not tokenizer.chat_template:
+            raise InputError("apply_chat_template: the model has no chat template.")
+        text = Renderer(tokenizer.chat_template, tokenizer.named_tokens)(
+            Conversation(chat_history), add_generation_prompt
+        )
+        return text if add_generation_prompt else text[: text.rindex(last) + len(last)]
+
+    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
+        return self.eval_model.likelihoods([self.eval_model.pair(*request.args) for request in requests])
+
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+        tokenizer, owners, pairs = self.eval_model.tokenizer, [], []
+        for index, request in enumerate(requests):
+            ids = tokenizer.encode_prompt(request.args[0])
+            first = prompt_ids(tokenizer, "")[-1]
+            rolling = utils.get_rolling_token_windows(ids, first, self.eval_model.context, 1)
+            windows = [utils.make_disjoint_window(window) for window in rolling]
+            pairs += windows
+            owners += [index] * len(windows)
+        totals = [total for total, _ in self.eval_model.likelihoods(pairs)]
+        return np.bincount(owners, totals, len(requests)).tolist()
+
+    def generate_until(self, requests: list[Any]) -> list[str]:
+        model, tokenizer, context = self.eval_model.model, self.eval_model.tokenizer, self.eval_model.context
+        alike = defaultdict(list)
+        completions = [Completion(request.args[0], index) for index, request in enumerate(requests)]
+        for completion, request in zip(completions, requests, strict=True):
+            alike[_sampling(request.args[1])].append(completion)
+        for sampling, group in alike.items():
+            room = max(1, context - sampling.tokens)
+            prompts = {one.prompt: prompt_ids(tokenizer, one.prompt)[-room:] for one in group}
+            group.sort(key=lambda one: len(one.prompt))
+            pieces = generate_texts(model, tokenizer, group, sampling, context, tokenizer.stop_ids, prompts)
+            with evaluating(model):
+                for _ in pieces:
+                    self.eval_model.groups.pulse()
+        return [completion.text for completion in completions]
+
+
+def _sampling(options: dict[str, Any]) -> Sampling:
+    tokens = options.get("max_gen_toks") or options.get("max_new_tokens") or _USUAL_TOKENS
+    temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
+    until = options.get("until") or ()
+    stop = until if isinstance(until, str) else tuple(filter(None, until))
+    return Sampling(tokens, temperature, options.get("top_k", 0), options.get("top_p", 1.0), _SEED, stop=stop)
+
+
+def open_harness_tasks(names: list[str], limit: int | None, shots: int | None, split: Splitter) -> Task:
+    """A task's data is fetched now."""
+    files = {name: user_path(name) for name in names if name.endswith((".yaml", ".yml"))}
+    if missing := [name for name, path in files.items() if not path.is_file()]:
+        raise InputError(f"{missing[0]} does not exist.")
+    with _quiet():
+        folders = [path.parent for path in files.values() if "group" in path.read_text("utf-8", "replace")]
+        manager = TaskManager(include_path=folders, include_defaults=len(files) < len(names) or bool(folders))
+        if unknown := [name for name in names if name not in files and name not in manager.all_tasks]:
+            hint = suggestion(unknown[0], manager.all_tasks)
+            raise InputError(f"{unknown[0]} is neither a file nor a task of lm-evaluation-harness.{hint}")
+        try:
+            loaded = manager.load([str(files.get(name, name)) for name in names])
+        except Exception as error:  # A task may fail in any way: in its YAML, its code or its download.
+            reason = reason_of(error)
+            raise InputError(f"lm-evaluation-harness cannot load {', '.join(names)} ({reason}).") from None
+    for name, task in loaded["tasks"].items():
+        if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
+            raise InputError(
+                f"{name} runs what the model writes, or needs pictures, and isotron does neither."
+            )
+        own = task.get_config("num_fewshot")
+        task.set_config(key="num_fewshot", value=(own or 0) if shots is None or own == 0 else shots)
+        if shots and own == 0:
+            notice(f"eval.fewshot: {name} is defined with no solved items, and gets none.")
+        _rehearse(name, task, limit, split)
+    return partial(_scores, loaded, limit)
+
+
+def _rehearse(name: str, task: Any, limit: int | None, split: Splitter) -> None:
+    """Refuses a task whose requests cannot be made or tokenized."""
+    try:
+        with _quiet():
+            task.build_all_requests(limit=limit)
+        for request in task.instances:
+            split(request.args[0], request.args[1] if request.request_type == "loglikelihood" else "")
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    except Exception as error:  # As above.
+        reason = reason_of(error)
+        raise InputError(f"lm-evaluation-harness cannot make the requests of {name} ({reason}).") from None
+
+
+def _scores(loaded: Any, limit: int | None, eval_model: EvalModel) -> dict[str, dict[str, Any]]:
+    for task in loaded["tasks"].values():
+        task.set_fewshot_seed(seed=_SEED)
+    with _quiet():
+        report = evaluator.evaluate(
+            IsotronLM(eval_model), loaded, limit=limit, bootstrap_iters=1000, log_samples=False
+        )
+    return {name: _figures(results) for name, results in report["results"].items()}
+
+
+def _figures(results: dict[str, Any]) -> dict[str, Any]:
+    """The harness names a score `metric,filter`, and has text where there is no number."""
+    figures = {}
+    for key, value in results.items():
+        if "," in key or key == "sample_len":
+            name = key.removesuffix(",none").replace("sample_len", "items")
+            figures[name] = value if isinstance(value, int | float) else None
+    return figures
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The harness prints bars and draws from the global generators, which it must leave as they were."""
+    logger = logging.getLogger("lm_eval")
+    states = (random.getstate(), np.random.get_state())
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    random.seed(0)
+    np.random.seed(_SEED)
+    try:
+        with (
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+            collected_notices(logging.WARNING) as notes,
+        ):
+            yield
+    finally:
+        logger.setLevel(level)
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+    for note in notes:
+        notice(note)

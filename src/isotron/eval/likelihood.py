@@ -1,0 +1,125 @@
+"""How likely a model finds each of many continuations. A context that several share is computed once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotron import hardware
+from isotron.data import Tokenizer
+from isotron.errors import InputError, notice
+from isotron.infer.generation import evaluating
+from isotron.infer.text import prompt_ids
+from isotron.model import Decoder
+from isotron.model.kv_cache import Cache
+from isotron.model.loss import IGNORED
+from isotron.parallel.groups import ProcessGroups
+from isotron.progress import progress
+
+Pair = tuple[list[int], list[int]]
+"""A context's ids, and a continuation's."""
+Splitter = Callable[[str, str], Pair]
+_Group = tuple[tuple[int, ...], list[tuple[int, list[int]]]]
+"""A context, and its continuations with their numbers."""
+
+
+def split(tokenizer: Tokenizer, most: int, context: str, continuation: str) -> Pair:
+    """As lm-evaluation-harness splits it: blanks at the joint belong to the continuation."""
+    if context.strip():
+        ids = prompt_ids(tokenizer, context.rstrip())
+        following = prompt_ids(tokenizer, context + continuation)[len(ids) :]
+    else:
+        ids = prompt_ids(tokenizer, "")
+        following = tokenizer.encode(context + continuation)
+    if len(following) > most:
+        raise InputError(f"A continuation has {len(following):,} tokens, and the model sees {most:,}.")
+    return ids, following
+
+
+@dataclass(frozen=True)
+class EvalModel:
+    """A model under test. All ranks of its process groups must make the same calls."""
+
+    model: Decoder
+    tokenizer: Tokenizer
+    context: int
+    groups: ProcessGroups
+
+    def pair(self, context: str, continuation: str) -> Pair:
+        return split(self.tokenizer, self.context, context, continuation)
+
+    def likelihoods(self, pairs: Sequence[Pair], label: str = "Scoring") -> list[tuple[float, bool]]:
+        """Each continuation's log-probability, and whether greedy decoding would give it."""
+        by_context, groups = defaultdict(list), self.groups
+        for number, (context, continuation) in enumerate(pairs):
+            by_context[tuple(context[len(continuation) - self.context - 1 :])].append((number, continuation))
+        if cut := sum(len(a) + len(b) > self.context + 1 for a, b in pairs):
+            notice(
+                f"{label}: {cut:,} texts are longer than the model's {self.context:,} tokens, "
+                "and lose their start."
+            )
+        ordered = sorted(by_context.items(), key=lambda group: (len(group[0]) // 8, _longest(group)))
+        batches = list(_batches(ordered, hardware.backend(groups.device).scoring_tokens))
+        replicas = groups.layout.dp
+        # So that no replica idles, one-token batches fill the last round. Their scores go to a spare row.
+        found = torch.zeros(len(pairs) + 1, 2, device=groups.device)
+        filler: _Group = (0,), [(len(pairs), [0])]
+        batches += [[filler]] * (-len(batches) % replicas)
+        with evaluating(self.model), progress(label, len(batches)) as report:
+            for index in range(groups.place.dp_rank, len(batches), replicas):
+                groups.pulse()
+                numbers = [number for _, members in batches[index] for number, _ in members]
+                found[numbers] = self._scored(batches[index])
+                report(index)
+        # All of a replica's ranks have its scores, which count once.
+        if groups.place.pp_rank or groups.place.tp_rank:
+            found.zero_()
+        groups.all_reduce(found)
+        return [(total, not misses) for total, misses in found[:-1].tolist()]
+
+    def _scored(self, batch: list[_Group]) -> Tensor:
+        """Padding lies at position 0, where each token is a document of its own."""
+
+        def table(rows: list[list[int]], filler: int, on_left: bool = False) -> Tensor:
+            width = max(1, *map(len, rows))
+            gaps = ([filler] * (width - len(row)) for row in rows)
+            padded = [gap + row if on_left else row + gap for gap, row in zip(gaps, rows, strict=True)]
+            return torch.tensor(padded, device=self.groups.device)
+
+        heads = table([list(context[:-1]) for context, _ in batch], 0, on_left=True)
+        cache = Cache(heads.shape[1] + max(1, *map(_longest, batch)))
+        places = table([list(range(len(context) - 1)) for context, _ in batch], 0, on_left=True)
+        self.model.target_scores(heads, None, places, cache)
+        cache.keep_rows([row for row, (_, members) in enumerate(batch) for _ in members])
+        rows = [(context, tail) for context, members in batch for _, tail in members]
+        return self.model.target_scores(
+            table([[context[-1], *tail][: len(tail)] for context, tail in rows], 0),
+            table([tail for _, tail in rows], IGNORED),
+            table([[len(context) - 1 + n for n in range(len(tail))] for context, tail in rows], 0),
+            cache,
+        )
+
+
+Task = Callable[[EvalModel], dict[str, dict[str, Any]]]
+"""A task returns its metrics by task name. A group of the harness has several names."""
+
+
+def _longest(group: _Group) -> int:
+    return max(len(continuation) for _, continuation in group[1])
+
+
+def _batches(groups: list[_Group], most: int) -> Iterator[list[_Group]]:
+    """The cache of a batch holds at most so many tokens, unless one context alone needs more."""
+    batch, rows, heads, tails = list[_Group](), 0, 0, 0
+    for group in groups:
+        grown = rows + len(group[1]), max(heads, len(group[0])), max(tails, _longest(group))
+        if batch and (grown[0] * (grown[1] + grown[2]) > most or _longest(group) < tails // 2):
+            yield batch
+            batch, grown = [], (len(group[1]), len(group[0]), _longest(group))
+        batch.append(group)
+        rows, heads, tails = grown
+    if batch:
+        yield batch

@@ -1,0 +1,83 @@
+"""A run's process groups. With one process, every collective does nothing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from isotron import hardware
+from isotron.config.layout import ParallelDims
+from isotron.parallel.world import World
+
+T = TypeVar("T")
+
+
+class ProcessGroups:
+    def __init__(self, layout: ParallelDims, device: torch.device, rank: int = 0) -> None:
+        """With several ranks, the default process group must exist."""
+        self.layout, self.device, self.rank = layout, device, rank
+        self.place = layout.place(rank)
+        self.is_main = rank == 0
+        self.alone = layout.size == 1
+        self.pulse: Callable[[], None] = lambda: None
+        """All ranks call it together between the batches of an evaluation, which it may end by raising."""
+        # Decisions go over the host's network, so that agreeing on one never waits for a GPU.
+        needs_own = not self.alone and hardware.backend(device).is_discrete
+        self._host = dist.new_group(backend="gloo") if needs_own else None
+
+    def mesh(self, *wanted: str, **sizes: int) -> Any:
+        """Return the wanted axes of a mesh of these sizes. Every rank must ask, in the same order."""
+        from torch.distributed.device_mesh import init_device_mesh
+
+        return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))[wanted]
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum the tensor over all ranks, in place."""
+        if not self.alone and tensor.numel():
+            dist.all_reduce(tensor)
+        return tensor
+
+    def all(self, holds: bool) -> bool:
+        return not self.any(not holds)[0]
+
+    def any(self, *flags: bool) -> list[bool]:
+        """Return, for each flag, whether some rank has raised it."""
+        if self.alone:
+            return list(flags)
+        dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int64), group=self._host)
+        return counts.bool().tolist()
+
+    def all_gather(self, value: T) -> list[T]:
+        """Return every rank's value, on every rank."""
+        values = [value] * self.layout.size
+        if not self.alone:
+            dist.all_gather_object(values, value, self._host)
+        return values
+
+
+@contextmanager
+def joined(
+    world: World, layout: ParallelDims, device: torch.device, timeout_minutes: float
+) -> Iterator[ProcessGroups]:
+    """A program that has its own default group keeps it."""
+    if ours := world.size > 1 and not dist.is_initialized():
+        # The watchdog comes first, since it says where each rank stands.
+        timeout = timedelta(minutes=timeout_minutes, seconds=20)
+        # A mesh's groups take no timeout of their own.
+        dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
+        dist.init_process_group(
+            hardware.collectives(device),
+            timeout=timeout,
+            store=world.new_store(),
+            rank=world.rank,
+            world_size=world.size,
+            device_id=device if hardware.connects_eagerly(device) else None,
+        )
+    yield (groups := ProcessGroups(layout, device, world.rank))
+    if ours:  # Not after a failure, when the others may never come.
+        groups.all(True)
+        dist.destroy_process_group()

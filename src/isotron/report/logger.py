@@ -1,0 +1,68 @@
+"""Where a run's lines go: the metrics file, the terminal and the trackers."""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from isotron.checkpoint import Manifest
+from isotron.config import Config, settled
+from isotron.report.console import RunConsole
+from isotron.report.metrics import MetricsFile
+from isotron.report.trackers import Trackers
+
+_OF_AN_ASSESSMENT = ("eval", "test", "answers", "task", "sample")
+
+
+class _Outlets(NamedTuple):
+    metrics: MetricsFile
+    console: RunConsole
+    trackers: Trackers
+
+
+def _stands(resumed: Manifest | None, line: dict[str, Any]) -> bool:
+    """Whether an earlier start's line tells of something that will not happen again."""
+    if not resumed or line["step"] > resumed.step:
+        return False
+    if line["kind"] == "rollback":
+        return line["number"] <= resumed.rollbacks
+    return resumed.assessed or line["step"] < resumed.step or line["kind"] not in _OF_AN_ASSESSMENT
+
+
+class MetricsLogger:
+    def __init__(self, config: Config, resumed: Manifest | None, run_id: str, is_main: bool) -> None:
+        """Only the main rank's logger writes anything."""
+        self._stack = ExitStack()
+        self._outlets: _Outlets | None = None
+        if not is_main:
+            return
+        metrics = MetricsFile(Path(config.run.dir), partial(_stands, resumed))
+        self._stack.callback(metrics.close)
+        trackers = Trackers(config, run_id, resumed.step if resumed else None)
+        self._stack.callback(trackers.close)
+        console = self._stack.enter_context(RunConsole(settled(config.train.steps)))
+        self._outlets = _Outlets(metrics, console, trackers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._stack.close()
+
+    def write(self, line: dict[str, Any]) -> None:
+        for outlet in self._outlets or ():
+            outlet.write(line)
+
+    def reached(self, step: int) -> None:
+        if self._outlets:
+            self._outlets.console.reached(step)
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that the file is never behind it."""
+        if self._outlets:
+            self._outlets.metrics.sync()
+
+    def rewind(self, step: int) -> None:
+        if self._outlets:
+            self._outlets.metrics.keep(lambda line: line["step"] <= step)
+            self._outlets.trackers.rewind(step)

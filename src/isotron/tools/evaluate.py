@@ -1,0 +1,163 @@
+"""Measures a stored model: on its run's held-out data, on other data, and on tasks."""
+
+import os
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from isotron import hardware
+from isotron.config import Architecture, Config, either, settled
+from isotron.config.layout import ParallelDims
+from isotron.config.loading import apply_overrides, user_path, with_template_text
+from isotron.config.schema import SystemConfig
+from isotron.config.shape import check_shape
+from isotron.config.syntax import Overrides, as_arguments, parse_override
+from isotron.config.validation import validate as validate_config
+from isotron.data import Corpus, Loader, open_corpus
+from isotron.errors import InputError, notice
+from isotron.eval.evaluator import Evaluator
+from isotron.infer.loading import check_loops
+from isotron.interop.reading import check_weights, load_weights
+from isotron.interop.stored import StoredModel, find_model
+from isotron.model import Decoder
+from isotron.parallel.groups import ProcessGroups
+from isotron.training.arithmetic import choose_arithmetic
+from isotron.training.plan import data_fingerprints
+from isotron.training.system import configured
+
+_SYSTEM_KEYS = ("device", "precision", "kernels", "micro_batch_size", "threads")
+_KEYS = ("tokenizer.name", "tokenizer.chat_template", "run.seed", *(f"system.{key}" for key in _SYSTEM_KEYS))
+_OF_A_RUN = ("eval.every", "eval.at_start", "eval.only", "eval.tasks_every")
+_SPLIT_KEYS = {"data.sequence_length", "data.val_fraction", "data.val_from", "data.test_size", "run.seed"}
+_USUAL_LENGTH = 1024
+
+
+def evaluate(
+    path: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    best: bool = False,
+    loops: int | None = None,
+    answers: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Returns `step`, and the figures of each thing that is measured. `answers` is a new file for those.
+
+    Validation gives `val_loss`, `val_perplexity`, `val_bits_per_byte` and `val_tokens`, also for each of
+    `sources`. A test gives these with `test_` in front. The others are `answers`, and `tasks` by name.
+    """
+    overrides = as_arguments(overrides)
+    given = dict(map(parse_override, overrides))
+    stored = find_model(path, best)
+    check_loops(Architecture.of(stored.model), loops)
+    config = _config(stored, overrides, given)
+    answers_file = _answers_file(answers, config)
+    tokenizer = stored.tokenizer(given.get("tokenizer.name"))
+    check_weights(stored)
+    corpus = open_corpus(config, tokenizer)
+    if corpus.tokenizer and not tokenizer:
+        raise InputError(f"{path} has no tokenizer. To score text, name its tokens' one with tokenizer.name.")
+    if corpus.train and not _holds_out_as_the_run(stored, corpus, given):
+        notice("The held-out part is not the run's, so the model may have been trained on it.")
+    config = _with_system(corpus.config, stored)
+    evaluator = Evaluator(config, corpus, loader := Loader(corpus, config), stored.context)
+    figures: dict[str, Any] = {"step": stored.checkpoint and stored.checkpoint.manifest.step}
+    with configured(config):
+        groups = ProcessGroups(ParallelDims(), hardware.pick_device(config.system.device))
+        model = Decoder(Architecture.of(config.model), settled(config.system.precision))
+        stops = corpus.tokenizer.stop_ids if corpus.tokenizer else ()
+        load_weights(model.to_empty(device=groups.device).train(False), stored, stops=stops)
+        model.loops = loops or model.loops
+        if loader.validation:
+            figures |= evaluator.held_out(model, groups, config)
+        if loader.test:
+            tested = evaluator.held_out(model, groups, config, test=True)
+            figures |= {"test_sources": tested.pop("sources")} | tested
+        if evaluator.has_tasks:
+            for kind, line in evaluator.tasks(model, groups, answers_file or _free_answers_file()):
+                if kind == "task":
+                    figures.setdefault("tasks", {})[line.pop("name")] = line
+                else:
+                    figures[kind] = line
+    return figures
+
+
+def _answers_file(given: str | os.PathLike[str] | None, config: Config) -> Path | None:
+    if not given:
+        return None
+    path = user_path(given)
+    if not config.eval.answers:
+        raise InputError(f"The file for answers, {path}, needs eval.answers=N.")
+    if os.path.lexists(path):
+        raise InputError(f"The file for answers, {path}, exists, and is not written over.")
+    return path
+
+
+def _free_answers_file() -> Path:
+    names = ("answers.jsonl" if number == 1 else f"answers-{number}.jsonl" for number in count(1))
+    return Path(next(name for name in names if not os.path.lexists(name)))
+
+
+def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) -> Config:
+    """Data or tasks that are named take the place of all the run's data."""
+    config = with_template_text(
+        validate_config(apply_overrides(_own_config(stored) | {"system": {}}, overrides))
+    )
+    for key in given:
+        if key in _OF_A_RUN or (key not in _KEYS and not key.startswith(("data.", "eval."))):
+            raise InputError(
+                f"{key} has no effect on an evaluation. These do: data.*, eval.*, {', '.join(_KEYS)}."
+            )
+    check_shape(config)
+    data, values = config.data, dict[str, Any]()
+    asks_more = any(key.startswith(("data.", "eval.answer", "eval.sequences", "eval.train")) for key in given)
+    if given.get("data.train"):
+        values = {"data.val": None, "data.test": None, "data.stages": ()}
+    elif given.get("data.val") or given.get("data.test") or (given.get("eval.tasks") and not asks_more):
+        values = {"data.val": (), "data.test": None, "data.train": None, "data.stages": (), "eval.answers": 0}
+    elif data.val is not None and not data.test_size:
+        values = {"data.train": None, "data.stages": ()}
+    config = config.updated({key: value for key, value in values.items() if key not in given})
+    data = config.data
+    if not (data.timeline() or data.val or data.test or config.eval.tasks):
+        raise InputError(
+            f"{stored.name} has no validation data of its own. "
+            "Name some text with data.val=PATH, or tasks with eval.tasks=NAME."
+        )
+    return config
+
+
+def _own_config(stored: StoredModel) -> dict[str, Any]:
+    if stored.checkpoint:
+        return stored.checkpoint.manifest.config
+    return {
+        "model": stored.model.model_dump(mode="json"),
+        "data": {"val": False, "sequence_length": min(stored.context, _USUAL_LENGTH)},
+        "train": {"steps": 1, "batch_size": 1},
+    }
+
+
+def _holds_out_as_the_run(stored: StoredModel, corpus: Corpus, given: dict[str, Any]) -> bool:
+    if not stored.checkpoint or given.keys() & _SPLIT_KEYS:
+        return False
+    now = data_fingerprints(corpus)
+    before = stored.checkpoint.manifest.fingerprints
+    return all(now[key] == before[key] for key in ("data.train", "data.stages"))
+
+
+def _with_system(config: Config, stored: StoredModel) -> Config:
+    """On the run's own hardware, the run's settings give the run's figures. A stranger's model gets fp32."""
+    device = hardware.pick_device(config.system.device)
+    checkpoint = stored.checkpoint
+    usual = SystemConfig(
+        precision="auto" if checkpoint or not hardware.backend(device).is_host else "fp32",
+        threads=hardware.default_threads(),
+        micro_batch_size=1,
+    )
+    if checkpoint and hardware.describe(device) == checkpoint.manifest.hardware.partition("; ")[0]:
+        shared = "; " in checkpoint.manifest.hardware  # Then its threads were one process's part.
+        usual = checkpoint.config.system.model_copy(update={"threads": usual.threads} if shared else {})
+    system = {
+        f"system.{key}": either(getattr(config.system, key), getattr(usual, key)) for key in _SYSTEM_KEYS
+    }
+    config = config.updated(system | {"system.device": device.type})
+    return config.updated(choose_arithmetic(config.system, device).settings())

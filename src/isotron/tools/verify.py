@@ -1,0 +1,285 @@
+"""Checks here that a config is the same run on its layout, device and precision, and after a kill."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isotron import hardware
+from isotron.checkpoint import Store
+from isotron.checkpoint.tensors import read_whole
+from isotron.config import Architecture, Config, settled, to_yaml
+from isotron.config.layout import ParallelDims, check_layout
+from isotron.config.schema import CheckpointConfig, EvalConfig, LogConfig, ProfileConfig, SampleConfig
+from isotron.errors import InputError, IsotronError, log, notice, with_exit_code
+from isotron.kernels import fp8
+from isotron.model import Decoder
+from isotron.model.cost import flops_per_token, parameter_counts
+from isotron.parallel.world import find_world
+from isotron.report.metrics import METRICS
+from isotron.training.arithmetic import choose_arithmetic
+from isotron.training.plan import plan_run
+from isotron.training.system import device_and_layout
+
+STEPS = 10
+_KILL_AFTER = 3
+_SMALL_FLOPS, _SMALL_WEIGHTS = 2e10, 2e7  # A step, and a model, that need no shrinking.
+_ONE_PROCESS: dict[str, Any] = {"dp": 1, "tp": 1, "pp": 1, "ep": 1, "zero": 0, "sequence_parallel": False}
+_ONE_PROCESS |= {"recompute": "none", "compile": False}
+# How far the losses and the first gradient norm may be from those of fp32 elsewhere, relative to them.
+_LIMITS = {
+    "fp32": (1e-3, 1e-3),
+    "int16": (1e-2, 1e-2),
+    "fp16": (1e-2, 1e-2),
+    "bf16": (2e-2, 3e-2),
+    "fp8": (5e-2, 0.1),
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    found: float
+    limit: float
+    where: str = ""
+
+    @property
+    def holds(self) -> bool:
+        return self.found <= self.limit
+
+
+@dataclass(frozen=True)
+class Verification:
+    device: str
+    hardware: str
+    precision: str
+    checks: list[Check]
+
+
+def verify(config: Config, shrink: bool = True) -> Verification:
+    """It works in a temporary folder, and leaves `run.dir` alone."""
+    if find_world():
+        raise InputError("verify starts and kills its own processes, so run it without torchrun or srun.")
+    device, layout = device_and_layout(config, None)
+    precision = choose_arithmetic(config.system, device).precision
+    config = config.updated({"system.device": device.type, "system.precision": precision})
+    with tempfile.TemporaryDirectory(prefix="isotron-verify-") as name:
+        folder = Path(name)
+        own = _trial_config(config.updated({"run.dir": name}), layout, shrink, folder)
+        # Only in fp32 is rounding small enough to leave a fault in a layout in plain sight.
+        exact = own.updated({"system.precision": "fp32"})
+        alone = exact.updated({f"system.{key}": value for key, value in _ONE_PROCESS.items()})
+        if layout.size == 1:
+            notice("The layout is one process, so it is compared with one that has another micro-batch.")
+            other = own.train.batch_size if own.system.micro_batch_size == 1 else 1
+            alone = alone.updated({"system.micro_batch_size": other})
+        if own.system.compile == "auto" and precision != "fp8":
+            notice("So short a run is not compiled. system.compile=true tries that too.")
+
+        def trained(config: Config, name: str, how: str) -> Path:
+            log.info("Training %d steps %s", STEPS, how)
+            _train(config, folder / name)
+            return folder / name
+
+        reference = trained(alone, "one", "in fp32 on one process")
+        unbroken = trained(exact, "layout", f"in fp32 with {layout.overrides()}")
+        checks = compare_runs(unbroken, reference)
+        if not hardware.backend(device).is_host and not _is_large(own):
+            on_cpu = trained(alone.updated({"system.device": "cpu"}), "cpu", "in fp32 on the CPU")
+            checks += _near(reference, on_cpu, "against the CPU", *_LIMITS["fp32"])
+        if precision != "fp32":
+            unbroken = trained(own, "own", f"in {precision}")
+            checks += _near(unbroken, reference, f"in {precision}", *_LIMITS[precision])
+        log.info("Training %d steps in %s again, with a kill and a resume", STEPS, precision)
+        where = f"killed after the checkpoint of step {_train_with_a_kill(own, folder / 'killed')}"
+        checks.append(_same_bits(folder / "killed", unbroken, where))
+    return Verification(device.type, hardware.describe(device), precision, checks)
+
+
+def _is_large(config: Config) -> bool:
+    model, length = Decoder(Architecture.of(config.model)), settled(config.data.sequence_length)
+    step_flops = settled(config.train.batch_size) * length * flops_per_token(model, length)
+    return step_flops > _SMALL_FLOPS or parameter_counts(model).total() > _SMALL_WEIGHTS
+
+
+def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Path) -> Config:
+    plan = plan_run(config, resume=False)
+    config = plan.config
+    check_layout(layout, config)
+    if shrink and _is_large(config):
+        smaller = _smaller(config, layout)
+        notice("Shrunk to " + " ".join(f"{key}={json.dumps(value)}" for key, value in smaller.items()))
+        config = config.updated(smaller)
+    if config.model.drops:
+        notice("Each layout draws its own dropout, so the runs are tried without it.")
+    if plan.corpus.tokenizer:  # The runs must not train one each.
+        plan.corpus.tokenizer.save(folder / "tokenizer")
+        config = config.updated({"tokenizer.name": str(folder / "tokenizer"), "tokenizer.vocab_size": "auto"})
+    trial: dict[str, Any] = {"train.steps": STEPS, "model.dropout": 0.0}
+    trial |= {"model.attention_dropout": None, "model.embedding_dropout": None, "train.first_step": 1}
+    # A long warm-up would leave the weights where they began, and any layout would pass.
+    trial |= {"schedule.warmup_steps": min(2, settled(config.schedule.warmup_steps))}
+    trial |= {"system.deterministic": True, "system.sanity_checks": True, "system.time_limit": None}
+    sections = {
+        "checkpoint": CheckpointConfig(every=1),
+        "eval": EvalConfig(sequences=7),
+        "sample": SampleConfig(every=0),
+        "log": LogConfig(every=1),
+        "profile": ProfileConfig(),
+    }
+    return config.updated(trial).model_copy(update=sections)
+
+
+def _smaller(config: Config, layout: ParallelDims) -> dict[str, Any]:
+    """The keys that change. The family, the kinds of layers and all that the layout divides stay."""
+    model, tp = config.model, layout.tp
+    heads = settled(model.num_attention_heads)
+    group = min(2, heads // (model.num_key_value_heads or heads))
+    depth = max(2, layout.pp, model.no_rope_layer_interval or 0)
+    inner_sizes = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+    latent_sizes = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+    in_fp8 = config.system.precision == "fp8"  # Smaller layers would stay in bf16.
+    most = {
+        "hidden_size": fp8.SHORTEST_SIDE if in_fp8 else 64,
+        "num_attention_heads": tp * group,
+        "num_key_value_heads": tp,
+        "head_dim": 16,
+        **dict.fromkeys(inner_sizes, fp8.SHORTEST_SIDE * tp if in_fp8 else 48 + tp),
+        **dict.fromkeys(latent_sizes, 16),
+        "num_experts": 8 * layout.ep,
+        "num_experts_per_tok": 4,
+        "max_loop_iters": 3,
+        "sliding_window": 16,
+        "prelude_layers": depth // 2,
+        "coda_layers": depth // 2,
+        "num_hidden_layers": depth,
+    }
+    keys: dict[str, Any] = {
+        key: min(getattr(model, key), limit) for key, limit in most.items() if getattr(model, key)
+    }
+    if model.family == "recurrent":
+        keys["num_hidden_layers"] = keys.get("prelude_layers", 0) + 1 + keys.get("coda_layers", 0)
+        keys["loop_counts"] = tuple(
+            min(count, 1 + index % 3) for index, count in enumerate(model.loop_counts or ())
+        )
+    for key in ("layers_without_rope", "full_attention_layers", "mlp_only_layers"):
+        keys[key] = (0,) if getattr(model, key) else getattr(model, key)
+    wanted = {f"model.{key}": value for key, value in keys.items()} | {
+        "model.preset": None,
+        "model.size": None,
+        "model.init_from": None,
+        "lora.rank": 0,
+        "data.sequence_length": min(settled(config.data.sequence_length), -(-32 // tp) * tp),
+        "train.batch_size": min(settled(config.train.batch_size), layout.dp * max(4, layout.pp)),
+        "system.micro_batch_size": 1 if layout.size > 1 else 2,
+        "system.pipeline_cuts": "auto",
+    }
+    before = config.flat()
+    return {key: value for key, value in wanted.items() if value != before[key]}
+
+
+def _train(config: Config, folder: Path, kill_after: int | None = None) -> bool:
+    """As a user would, in a process of its own. Returns whether it was killed, once that step was saved."""
+    path = folder.with_suffix(".yaml")
+    path.write_text(to_yaml(config.updated({"run.dir": str(folder)})), "utf-8")
+    command = [sys.executable, "-P", "-m", "isotron", "train", str(path)]
+    with tempfile.TemporaryFile() as errors:
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, start_new_session=True)
+        try:
+            while process.poll() is None and not (kill_after and _last_saved(folder) >= kill_after):
+                time.sleep(0.002 if kill_after else 0.1)
+        finally:
+            if killed := process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        if process.returncode and not killed:
+            errors.seek(0)
+            message = errors.read().decode(errors="replace").rpartition("error: ")[2].strip()
+            raise with_exit_code(process.returncode, message)
+    return killed
+
+
+def _train_with_a_kill(config: Config, folder: Path) -> int:
+    """Returns the step that the run resumed from."""
+    killed = _train(config, folder, _KILL_AFTER)
+    saved = _last_saved(folder)
+    if not killed or saved == STEPS:
+        raise IsotronError("The run ended before it could be killed, so its resume was not tried. Try again.")
+    _train(config, folder)
+    return saved
+
+
+def _last_saved(folder: Path) -> int:
+    return max((int(path.name.removeprefix("step_")) for path in Store(folder).folders()), default=0)
+
+
+def compare_runs(found: Path, expected: Path) -> list[Check]:
+    """The largest relative differences, over all steps and all weights."""
+    pairs, checks = list(zip(_metrics(found), _metrics(expected), strict=True)), []
+    for name, key, limit in (
+        ("loss", "loss", 1e-4),
+        ("gradient norm", "grad_norm", 1e-3),
+        ("validation loss", "val_loss", 1e-4),
+    ):
+        if gaps := [(_gap(ours[key], theirs[key]), ours["step"]) for ours, theirs in pairs if key in ours]:
+            checks.append(Check(name, max(gaps)[0], limit, f"at step {max(gaps)[1]}"))
+    for key, what, differ in (
+        ("expert_load", "its experts", lambda ours, theirs: ours != theirs),
+        ("loops_used", "when to halt", lambda ours, theirs: _gap(ours, theirs) > 1e-5),
+    ):
+        flips = (ours["step"] for ours, theirs in pairs if key in ours and differ(ours[key], theirs[key]))
+        if step := next(flips, None):
+            notice(
+                f"In step {step}, a token first chose {what} differently. A near tie can do that, "
+                "and the runs then drift apart without a fault. If a check fails, try another run.seed."
+            )
+    ours, theirs = (read_whole(Store(run).folders()[-1] / "model") for run in (found, expected))
+    gap, name = max((_gap(ours[name], theirs[name]), name) for name in theirs)
+    return [*checks, Check("weights", gap, 1e-3, f"in {name}")]
+
+
+def _near(found: Path, expected: Path, label: str, loss_limit: float, norm_limit: float) -> list[Check]:
+    """Compare runs that round differently, and so drift apart: all losses, but only the first gradient norm.
+
+    After a skipped step, which is usual at the start in fp16, their weights differ by right.
+    """
+    steps = ([line for line in _metrics(run) if line["kind"] == "train"] for run in (found, expected))
+    pairs, gaps = list(zip(*steps, strict=True)), []
+    for ours, theirs in pairs:
+        gaps.append((_gap(ours["loss"], theirs["loss"]), ours["step"]))
+        if ours["grad_norm"] is None:
+            break
+    checks = [Check(f"loss {label}", max(gaps)[0], loss_limit, f"at step {max(gaps)[1]}")]
+    if (norm := pairs[0][0]["grad_norm"]) is not None or all(ours["grad_norm"] is None for ours, _ in pairs):
+        checks.append(
+            Check(f"gradient norm {label}", _gap(norm, pairs[0][1]["grad_norm"]), norm_limit, "at step 1")
+        )
+    return checks
+
+
+def _metrics(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / METRICS).read_bytes().splitlines()]
+
+
+def _gap(found: Any, expected: Any) -> float:
+    if found is None or expected is None:
+        return math.inf
+    found, expected = (torch.as_tensor(value, dtype=torch.float64) for value in (found, expected))
+    return float(((found - expected).norm() / expected.norm().clamp(min=1e-30)).nan_to_num(math.inf))
+
+
+def _same_bits(found: Path, expected: Path, where: str) -> Check:
+    differing = 0
+    for part in ("model", "optimizer"):
+        ours, theirs = (read_whole(Store(run).folders()[-1] / part) for run in (found, expected))
+        differing += sum(int((ours[name] != theirs[name]).sum()) for name in theirs)
+    return Check("numbers changed by a kill", differing, 0, where)

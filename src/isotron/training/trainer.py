@@ -1,0 +1,148 @@
+"""The trainer holds a run's state, and logs, evaluates and saves whatever is due after a step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from isotron.checkpoint.manifest import best_first, folder_name
+from isotron.config import Config, either
+from isotron.errors import InputError
+from isotron.eval.evaluator import Evaluator
+from isotron.report.logger import MetricsLogger
+from isotron.training.guard import Diverged
+from isotron.training.plan import Plan
+from isotron.training.saving import CheckpointManager
+from isotron.training.state import TrainState
+from isotron.training.stopping import Interrupted, Stop
+
+
+class Due(NamedTuple):
+    """What follows a step."""
+
+    log: bool = False
+    validation: bool = False
+    test: bool = False
+    tasks: bool = False
+    samples: bool = False
+    save: bool = False
+
+
+@dataclass
+class Trainer:
+    state: TrainState
+    plan: Plan
+    config: Config
+    evaluator: Evaluator
+    metrics_logger: MetricsLogger
+    checkpoint_manager: CheckpointManager
+    stop: Stop
+    beat: Callable[[], None]
+    """Tells the watchdog of progress."""
+    val_loss: float | None = None
+    """The latest."""
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self.state.step > (
+            self.plan.cursor.step if self.checkpoint_manager.step < 0 else self.checkpoint_manager.step
+        )
+
+    def report(self, kind: str, figures: dict[str, Any], step: int | None = None) -> None:
+        self.metrics_logger.write({"kind": kind, "step": step or self.state.step, **figures})
+
+    def stepped(self, seconds: float) -> None:
+        """Tell the progress line and the time limit of a step, and report a stage that began with it."""
+        step = self.state.step
+        self.metrics_logger.reached(step)
+        self.stop.has_progressed = True
+        self.stop.seconds_to_leave = seconds + 2 * self.checkpoint_manager.seconds
+        blend = self.plan.loader.blend_at(step)
+        if step > 1 and blend.start_step == step:
+            self.report("stage", {"name": blend.name, "sources": [supply.name for supply in blend.supplies]})
+
+    def owed(self) -> Due | None:
+        """What is due before the first step: a new run's opening, or an evaluation that a stop cut short."""
+        if not self.plan.checkpoint:
+            return self.due(at_start=True)
+        return None if self.plan.checkpoint.manifest.assessed else self.due()
+
+    def due(self, at_start: bool = False) -> Due:
+        config, loader, step = self.config, self.plan.loader, self.state.step
+        at_start = at_start or step == 0
+        last = step == config.train.steps
+
+        def after(every: int) -> bool:
+            return not at_start and every > 0 and step % every == 0
+
+        if at_start:
+            everything = config.eval.at_start or config.eval.only
+            # A branch saves at once, since the checkpoint that it came from may not last.
+            save = config.checkpoint.initial or bool(self.plan.parent)
+        else:
+            everything = last
+            save = after(config.checkpoint.every) or after(config.checkpoint.permanent_every) or last
+        tasks_every = either(config.eval.tasks_every, config.eval.every)
+        return Due(
+            log=after(config.log.every) or last,
+            validation=bool(loader.validation) and (after(config.eval.every) or everything),
+            test=bool(loader.test) and everything,
+            tasks=self.evaluator.has_tasks and (after(tasks_every) or everything),
+            samples=bool(self.evaluator.samples) and after(config.sample.every),
+            save=save,
+        )
+
+    def follow_up(self, due: Due) -> None:
+        """Evaluate, and then save if that is due or the step is one of the best."""
+        try:
+            loss = self._assess(due)
+        except (Interrupted, InputError):  # All ranks get these at the same point.
+            if self.is_unsaved or due.save:
+                self.save(assessed=False)
+            raise
+        if due.save or self.checkpoint_manager.step == self.state.step:
+            self.save(loss)
+        elif self.is_unsaved and self._is_among_best(loss):
+            self.save(loss, only_as_best=True)
+
+    def save(self, val_loss: float | None = None, only_as_best: bool = False, assessed: bool = True) -> None:
+        self.metrics_logger.sync()
+        self.checkpoint_manager.save(val_loss, only_as_best, assessed)
+        self.beat()
+
+    def pulse(self) -> None:
+        """All ranks call it between the batches of an evaluation."""
+        self.beat()
+        if self.state.groups.any(self.stop())[0]:
+            raise Interrupted
+
+    def _assess(self, due: Due) -> float | None:
+        """Returns the validation loss, if that was due."""
+        model, groups, step = self.state.model, self.state.groups, self.state.step
+        loss = None
+        if due.validation:
+            self.report("eval", scores := self.evaluator.held_out(model, groups, self.config))
+            self.val_loss = loss = scores["val_loss"]
+            if loss is not None and not math.isfinite(loss):
+                reason = f"The validation loss is not finite at step {step:,}, which is not saved."
+                raise Diverged(reason, self.state.cursor)
+        if due.test:
+            self.report("test", self.evaluator.held_out(model, groups, self.config, test=True))
+        if due.tasks:
+            answers = Path(self.config.run.dir, "answers", f"{folder_name(step)}.jsonl")
+            for kind, figures in self.evaluator.tasks(model, groups, answers):
+                self.report(kind, figures)
+        if due.samples and self.evaluator.samples:
+            for kind, figures in self.evaluator.samples(model, step):
+                self.report(kind, figures)
+        return loss
+
+    def _is_among_best(self, val_loss: float | None) -> bool:
+        if val_loss is None or not (most := self.config.checkpoint.keep_best):
+            return False
+        self.checkpoint_manager.wait()
+        stored = (
+            best_first(self.checkpoint_manager.mirror.manifests()) if self.checkpoint_manager.mirror else []
+        )
+        return self.state.groups.all(sum((one.val_loss or 0) <= val_loss for one in stored) < most)
