@@ -19,6 +19,10 @@ demo: .venv/.base
 test: lint $(OLDER) $(TRL)
 	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10 --ignore $(TRITON_TESTS)
 
+.PHONY: test-quick
+test-quick: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/config tests/model tests/optim tests/training/test_run.py
+
 .PHONY: test-oldest
 test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL)
 	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --ignore $(TRITON_TESTS)

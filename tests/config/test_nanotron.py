@@ -127,6 +127,7 @@ def test_published_models_have_their_published_sizes_and_notes():
     )
 
 
+@pytest.mark.slow
 def test_the_published_3d_config_trains_on_its_8_processes_switches_stage_and_resumes():
     write_stories("a.txt"), write_stories("b.txt", documents(seed=1))
     given = [

@@ -71,6 +71,7 @@ def test_the_flex_mask_lists_the_blocks_that_a_dense_mask_has(length):
     assert torch.equal(ours.full_kv_num_blocks[..., :whole], theirs.full_kv_num_blocks[..., :whole])
 
 
+@pytest.mark.slow
 def test_flex_attention_gives_blocked_attentions_result():
     first = torch.arange(400) - positions_of([5, 300, 95], [400])
     q, k, v = (torch.randn(2, 400, heads, 16) for heads in (4, 2, 2))

@@ -111,6 +111,7 @@ def test_a_large_gram_matrix_is_computed_in_parts_with_the_same_result(shape):
     assert relative_error(orthogonalise(matrix[None], gain=2.0)[0].double(), 2 * left * values @ right) < 1e-4
 
 
+@pytest.mark.slow
 def test_compiling_muon_changes_no_weight_and_then_gives_the_same_steps():
     (plain, plain_optimizer), (weights, optimizer) = build(), build()
     give_gradients(weights, 7, math.nan)

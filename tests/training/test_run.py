@@ -40,6 +40,7 @@ def test_the_loss_falls_and_the_micro_batch_changes_nothing(tiny, optimizer):
     assert_same_run("by1", "by4")
 
 
+@pytest.mark.slow
 def test_a_compiled_run_is_the_same_run(tiny):
     masked = [*tiny, "data.mask_documents=true"]
     train(*masked, "run.dir=eager")
