@@ -93,7 +93,10 @@ def test_a_plan_needs_no_data_and_sharding_divides_the_state():
     assert (one["parameters"], one["steps"], one["tokens_per_step"]) == (596_049_920, 1000, 256 * 2048)
     assert one["checkpoint_gib"] == 12 * 596_049_920 / 2**30
     assert one["memory_gib"] == pytest.approx(sum(one["memory_gib_by_kind"].values()))
-    assert eight["memory_gib_by_kind"]["optimizer"] == one["memory_gib_by_kind"]["optimizer"] / 8
+    norm_weights = 28 * 2 * (1024 + 128) + 1024  # Every rank holds these whole.
+    assert one["memory_gib_by_kind"]["optimizer"] == 8 * 596_049_920 / 2**30
+    held = (596_049_920 - norm_weights) / 8 + norm_weights
+    assert eight["memory_gib_by_kind"]["optimizer"] == 8 * held / 2**30
     assert one["sent_gib_per_step"] == {}
     assert planned(*base, "--count=8")["sent_gib_per_step"] == {"dp": 2 * 7 / 8 * 4 * 596_049_920 / 2**30}
 
