@@ -62,7 +62,7 @@ bench: $(TRL)
 # These two need no GPU. `make test` runs the rehearsal's tests among the others.
 .PHONY: gpu-rehearsal gpu-triton
 gpu-rehearsal: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/rehearsal --ignore $(TRITON_TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder tests/rehearsal --ignore $(TRITON_TESTS)
 
 gpu-triton: $(TRITON)
 	TRITON=$(CURDIR)/$(TRITON) $(BIN)/pytest $(TRITON_TESTS)

@@ -129,7 +129,7 @@ class Estimator:
                 counts.update(frozen=held, frozen_shared=shared)
             else:
                 counts.update(computed=computed, held=held, shared=shared, slots=held * kind.slots)
-                counts.update(muon=held if kind.is_muons else 0)
+                counts.update(muon=held if kind.is_muons else 0, whole=0 if kind.is_gathered else computed)
         return counts
 
     def _stage_memory(self, setup: Setup, stage: int) -> dict[str, float]:
@@ -220,7 +220,7 @@ class Estimator:
             sum(count for layer, count in runs.items() if arch.has_experts(layer)) * arch.num_experts_per_tok
         )
         return {
-            "dp": 4 * total["shared"] * across,
+            "dp": 4 * (total["shared"] * across + total["whole"] * 2 * others(layout.dp)),
             "shards": (4 * total["shared"] * reductions + self.size * gathered * gathers)
             * others(layout.shard_size),
             "tp": (2 * directions * sum(runs.values()) + 2) * 2 * others(layout.tp) * stream * self.size,
