@@ -130,6 +130,10 @@ def test_the_memory_estimate_is_within_its_margin_of_an_uncompiled_steps_tensors
     assert USABLE_MEMORY < estimate / peak < 1 / USABLE_MEMORY
 
 
+def test_sharded_experts_compile_whole_and_never_wait_for_the_host(worker):
+    assert_sound(step_of(worker, EXPERTS, "system.zero=3", ranks=RANKS))
+
+
 def test_expert_parallelism_waits_only_for_the_sizes_of_its_exchanges(worker):
     # Each layer reads how many rows it sends to each rank, and then how many it gets: never the same twice.
     even = EXPERTS.batch * EXPERTS.length * EXPERTS.num_experts_per_tok // RANKS

@@ -25,8 +25,8 @@ BATCH_ELEMENTS = 2**25  # Bounds the scratch memory of one batch of matrices.
 _HALVED_FROM = 512  # A smaller Gram matrix is quicker to compute whole.
 
 
-def orthogonalise(matrices: Tensor, iterations: int = 5, gain: float = 1.0) -> Tensor:
-    """Bring the singular values near `gain` by Newton-Schulz iterations, in the matrices' own dtype.
+def orthogonalise(matrices: Tensor, iterations: int = 5, scale: float = 1.0) -> Tensor:
+    """Bring the singular values near `scale` by Newton-Schulz iterations, in the matrices' own dtype.
 
     matrices: (count, rows, columns). They are overwritten.
     """
@@ -34,7 +34,7 @@ def orthogonalise(matrices: Tensor, iterations: int = 5, gain: float = 1.0) -> T
     x = matrices.div_(_norms(matrices).clamp(min=1e-7))
     for index, (a, b, c) in enumerate(_POLYNOMIALS[iterations]):
         if index == iterations - 1:
-            a, b, c = gain * a, gain * b, gain * c
+            a, b, c = scale * a, scale * b, scale * c
         gram = _times_transpose(x.mT if tall else x)
         if index or iterations == 5:
             polynomial = _times_transpose(gram, gram.clone(), alpha=c, beta=b)
