@@ -108,7 +108,9 @@ def test_a_large_gram_matrix_is_computed_in_parts_with_the_same_result(shape):
     left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    assert relative_error(orthogonalise(matrix[None], scale=2.0)[0].double(), 2 * left * values @ right) < 1e-4
+    assert (
+        relative_error(orthogonalise(matrix[None], scale=2.0)[0].double(), 2 * left * values @ right) < 1e-4
+    )
 
 
 @pytest.mark.slow
