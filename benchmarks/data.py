@@ -23,7 +23,7 @@ from isotron.data import Cursor
 from isotron.data.readers.documents import pieces
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.listing import STDLIB, list_files
-from isotron.training.plan import plan_run
+from isotron.training.prepare import prepare_run
 
 CLOSE = ("isotron", "tokenizers")
 """These take several turns. The others are far enough behind for one."""
@@ -85,7 +85,7 @@ def loading(corpus: Path, tokenizer: str) -> None:
             f"data.mask_documents={masked}",
         ]
         loaders = [
-            plan_run(load_config(None, [*settings, f"run.seed={next(seeds)}"])).loader for _ in range(9)
+            prepare_run(load_config(None, [*settings, f"run.seed={next(seeds)}"])).loader for _ in range(9)
         ]
 
         def seconds(loader, first: int, steps: int) -> float:

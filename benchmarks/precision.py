@@ -11,6 +11,8 @@ import torch
 from isotron.interop.reading import load_decoder
 from isotron.interop.stored import find_model
 from isotron.kernels import native
+from isotron.objectives import DeviceBatch, StepStats
+from isotron.objectives.lm import NextToken
 
 LENGTH = 256
 
@@ -18,7 +20,8 @@ LENGTH = 256
 def loss_and_gradients(stored, ids: torch.Tensor, precision: str) -> tuple[float, list[torch.Tensor]]:
     model = load_decoder(stored, torch.device("cpu"), precision).requires_grad_()
     with native.using(True, integers=precision == "int16"):
-        loss = model(ids[:, :-1], ids[:, 1:], None, torch.tensor(1 / ids[:, 1:].numel()))
+        batch, stats = DeviceBatch(ids[:, :-1], ids[:, 1:], None), StepStats(model.arch, (), "cpu")
+        loss = NextToken(model.arch).forward(model, batch, torch.tensor(1 / ids[:, 1:].numel()), None, stats)
         loss.backward()
     return loss.item(), [weight.grad for weight in model.parameters()]
 

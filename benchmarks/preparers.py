@@ -15,10 +15,10 @@ from pathlib import Path
 
 def by_isotron(corpus: Path, tokenizer: str, out: str) -> Callable[[], object]:
     from isotron.config import load_config
-    from isotron.training.plan import plan_run
+    from isotron.training.prepare import prepare_run
 
     os.environ["ISOTRON_CACHE"] = out
-    return lambda: plan_run(
+    return lambda: prepare_run(
         load_config(None, [f"data.train={corpus}", f"tokenizer.name={tokenizer}", f"run.dir={out}/run"])
     )
 

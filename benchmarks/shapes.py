@@ -50,13 +50,9 @@ SHAPES = {
 
 def flops_per_token(shape: Shape, attention_twice: bool = False) -> int:
     """Published figures count causal attention twice, as if nothing were masked."""
-    from isotron.config import Architecture, load_config
+    from isotron.config import Architecture, cost, load_config
     from isotron.config.derive import without_data
-    from isotron.model import Decoder, cost
 
     config = without_data(load_config(None, [*shape.overrides(), "train.steps=1"]))
     attention = 6 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim * shape.length
-    return (
-        cost.flops_per_token(Decoder(Architecture.of(config.model)), shape.length)
-        + attention * attention_twice
-    )
+    return cost.flops_per_token(Architecture.of(config.model), shape.length) + attention * attention_twice

@@ -21,7 +21,7 @@ from isotron import hardware
 from isotron.config.schema import SystemConfig
 from isotron.kernels import matmul, native
 from isotron.model.decoder import dtype_of
-from isotron.training.arithmetic import choose_arithmetic
+from isotron.training.system import choose_kernels
 
 SECONDS_A_TURN = 2
 HOPELESS = 0.5
@@ -146,7 +146,7 @@ def main() -> None:
     parser.add_argument("--apart", action="store_true", help="for a shape of which two do not fit in memory")
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
-    precision = choose_arithmetic(SystemConfig(), DEVICE).precision
+    precision = choose_kernels(SystemConfig(), DEVICE).precision
     rates = {name: matmul_rate(name) for name in dict.fromkeys(("fp32", "bf16", precision))}
     print(f"{hardware.describe(DEVICE)}, torch {torch.__version__}")
     print(", ".join(f"{name} matmuls at {rate / 1e9:,.0f} GFLOP/s" for name, rate in rates.items()))

@@ -29,20 +29,21 @@ def isotron_steps(overrides: list[str]) -> Iterator:
     from isotron.config import load_config
     from isotron.config.layout import ParallelDims
     from isotron.parallel.groups import ProcessGroups
-    from isotron.training.plan import plan_run
+    from isotron.training.compiling import with_transforms
+    from isotron.training.prepare import prepare_run
     from isotron.training.state import build_state
-    from isotron.training.step import step_inputs, train_step, with_transforms
+    from isotron.training.step import step_inputs, train_step
     from isotron.training.system import configured, with_system
 
     tune_process()
-    plan = plan_run(load_config(None, overrides))
-    config = with_system(plan.config, DEVICE)
+    prepared = prepare_run(load_config(None, overrides))
+    config = with_system(prepared.config, DEVICE)
 
     def steps():
-        with configured(config), collecting_in_step():
-            state = build_state(plan, config, ProcessGroups(ParallelDims(), DEVICE))
+        with configured(config.system), collecting_in_step():
+            state = build_state(prepared, config, ProcessGroups(ParallelDims(), DEVICE))
             final = with_transforms(state, config)
-            for step_input in step_inputs(plan.loader, state, config.train.steps):
+            for step_input in step_inputs(prepared.loader, state, config.train.steps):
                 yield train_step(state, step_input, final)
 
     return steps()

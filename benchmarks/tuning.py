@@ -48,13 +48,13 @@ def chosen_records(source: Path, data: Path) -> tuple[int, int]:
     """
     from isotron.config import load_config
     from isotron.errors import collected_notices
-    from isotron.training.plan import plan_run
+    from isotron.training.prepare import prepare_run
 
     kept, counts = list[str](), (0, 0)
     for line in source.read_text("utf-8").splitlines()[:_TRIED]:
         data.write_text("\n".join([*kept, line]), "utf-8")
         with collected_notices():
-            packed = plan_run(load_config(None, overrides(data))).loader.supplies[0].examples
+            packed = prepare_run(load_config(None, overrides(data))).loader.datasets[0].examples
         if packed.rows <= BATCH * STEPS and not packed.cut + packed.dropped:
             kept = [*kept, line]
             counts = (sum(len(answer) for _, answer in packed.last_turns()), packed.tokens)

@@ -67,9 +67,10 @@ def trace_isotron(
     from isotron.config import load_config
     from isotron.parallel.groups import joined
     from isotron.parallel.world import World
-    from isotron.training.plan import plan_run
+    from isotron.training.compiling import with_transforms
+    from isotron.training.prepare import prepare_run
     from isotron.training.state import build_state
-    from isotron.training.step import step_inputs, train_step, with_transforms
+    from isotron.training.step import step_inputs, train_step
     from isotron.training.system import configured, device_and_layout, with_system
 
     if backend == "aot_eager":  # It stops short of Inductor, and so needs no Triton.
@@ -82,15 +83,18 @@ def trace_isotron(
         )
         world = World(size=ranks, local_size=ranks)
         device, layout = device_and_layout(given, world)
-        plan = plan_run(given)
-        config = with_system(plan.config, device, layout, ranks)
-        with configured(config), joined(world, layout, device, config.system.timeout_minutes) as groups:
-            state = build_state(plan, config, groups)
+        prepared = prepare_run(given)
+        config = with_system(prepared.config, device, layout, ranks)
+        with (
+            configured(config.system),
+            joined(world, layout, device, config.system.timeout_minutes) as groups,
+        ):
+            state = build_state(prepared, config, groups)
             for key, slot in state.optimizer.state.items():
                 kind = key.rpartition(".")[2]
                 sizes[kind] = sizes.get(kind, 0) + slot.numel()
             config = with_transforms(state, config)
-            for step_input in step_inputs(plan.loader, state, 2):
+            for step_input in step_inputs(prepared.loader, state, 2):
                 yield train_step(state, step_input, config)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -32,11 +32,20 @@ def _default(field: FieldInfo) -> str:
     return "`{}`".format(json.dumps(value).replace('"', ""))
 
 
+def _built_in(field: FieldInfo) -> list[str]:
+    """Return the names of isotron's own parts, if the key names a registered part."""
+    marks = [field, *(mark for part in get_args(field.annotation) for mark in get_args(part))]
+    extras = (getattr(mark, "json_schema_extra", None) for mark in marks)
+    return next((extra["examples"] for extra in extras if extra), [])
+
+
 def _meaning(field: FieldInfo) -> str:
     choices = [one for one in _alternatives(field.annotation) if one not in ("auto", NoneType, ...)]
     count = "Any" if get_origin(field.annotation) is tuple else "One"
     is_closed = len(choices) > 1 and all(isinstance(choice, str | int) for choice in choices)
     listed = f"{count} of {', '.join(f'`{choice}`' for choice in choices)}." if is_closed else ""
+    if built_in := _built_in(field):
+        listed = f"One of {', '.join(f'`{name}`' for name in built_in)}, or a [plugin's](extending.md)."
     return " ".join(f"{listed} {field.description or ''}".split()).replace("|", r"\|")
 
 

@@ -10,6 +10,7 @@ that a new default which changes an old run is noticed.
 import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -40,11 +41,9 @@ RUNS = {
 EXPORTED = ("muon", "recurrent")  # One has a stock architecture, and one has isotron's own.
 
 
-@torch.no_grad()
 def probe(model: Path) -> torch.Tensor:
     """The first 24 logits after each of six tokens."""
-    decoder = isotron.load_model(model, device="cpu").decoder
-    return decoder.logits(decoder.hidden_states(torch.tensor([[3, 14, 15, 9, 2, 6]])))[0, :, :24]
+    return isotron.load_model(model, device="cpu").logits([3, 14, 15, 9, 2, 6])[:, :24]
 
 
 def figures(run: Path) -> dict[str, list[float]]:
@@ -58,7 +57,7 @@ def versions(folder: Path) -> set[tuple[str, int]]:
     for path in folder.glob("*/checkpoints/*/manifest.json"):
         found.add(("checkpoint", json.loads(path.read_text())["format_version"]))
     for path in folder.glob("*/config.yaml"):
-        found.add(("config", int(path.read_text().partition("format ")[2].partition(".")[0])))
+        found.add(("config", int(re.findall(r"format(?:_version:)? (\d+)", path.read_text())[0])))
     for path in folder.glob("*-export/config.json"):
         found.add(("export", json.loads(path.read_text())["isotron"]["format_version"]))
     return found

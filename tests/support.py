@@ -19,7 +19,9 @@ from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
 from isotron.data import Cursor
 from isotron.model import Decoder, initialise
-from isotron.training.plan import plan_run
+from isotron.objectives import DeviceBatch, StepStats
+from isotron.objectives.lm import NextToken
+from isotron.training.prepare import prepare_run
 
 SHARED = Path(__file__).parent.parent.parent / "shared" / "data"
 SHAPE = ["model.hidden_size=32", "model.num_hidden_layers=2", "model.num_attention_heads=2"]
@@ -121,7 +123,7 @@ def questions(count=12):
 
 def plan(source, *overrides):
     text = json.dumps(source, default=str, ensure_ascii=False)
-    return plan_run(load_config(None, [*BATCH, "run.dir=run", f"data.train={text}", *overrides]))
+    return prepare_run(load_config(None, [*BATCH, "run.dir=run", f"data.train={text}", *overrides]))
 
 
 def all_ids(source, *overrides):
@@ -167,13 +169,23 @@ def lively(model):
 
 @torch.no_grad()
 def logits(model, ids, **options):
-    return model.logits(model.hidden_states(ids, **options))
+    return model.logits(model(ids, **options).hidden)
+
+
+def training_loss(model, ids, targets, positions=None, scale=0.01, loops=None, stats=None):
+    objective, scale = NextToken(model.arch), torch.tensor(scale, device=ids.device)
+    stats = stats or StepStats(model.arch, objective.metrics, ids.device)
+    return objective.forward(model, DeviceBatch(ids, targets, positions), scale, loops, stats)
+
+
+def validation_loss(model, ids, targets, positions=None):
+    return NextToken(model.arch).validation_loss(model, DeviceBatch(ids, targets, positions))
 
 
 def gradients(model, *arguments):
     model.zero_grad()
     torch.manual_seed(3)
-    model(*arguments, torch.tensor(0.01, device=arguments[0].device)).backward()
+    training_loss(model, *arguments).backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).cpu()
 
 

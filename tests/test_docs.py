@@ -71,7 +71,7 @@ def run(line):
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
             assert set(re.findall(r"\w+", package)) <= extras.keys()
         case ["isotron", "verify", *arguments] | ["srun", _, _, _, _, "isotron", "train", *arguments]:
-            isotron.load_config(arguments[0], arguments[1:])  # tests/parallel starts several processes.
+            assert cli("config", *arguments).code == 0  # tests/parallel starts several processes.
         case ["isotron", command, *arguments]:
             ended = cli(command, *arguments, *SHORTER * (command == "train"))
             assert ended.code == 0, f"{line}\n{ended.err}"

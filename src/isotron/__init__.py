@@ -10,21 +10,27 @@ from isotron.errors import InputError, IsotronError
 
 if TYPE_CHECKING:
     from isotron.config import Config, load_config
+    from isotron.config.families import Family, HuggingFace
     from isotron.eval.tasks import load_for_harness
     from isotron.infer.dialogue import Dialogue
     from isotron.infer.generation import Sampling
     from isotron.infer.loading import TrainedModel, generate, load_model
     from isotron.infer.text import Completion
     from isotron.interop.export import Exported, export
+    from isotron.model.attention import Attention
+    from isotron.plugins import load_plugin, register
     from isotron.tools.evaluate import evaluate
     from isotron.training.run import Result, train
 
 __version__ = "0.1.0"
 __all__ = [
+    "Attention",
     "Completion",
     "Config",
     "Dialogue",
     "Exported",
+    "Family",
+    "HuggingFace",
     "InputError",
     "IsotronError",
     "Result",
@@ -36,14 +42,19 @@ __all__ = [
     "load_config",
     "load_for_harness",
     "load_model",
+    "load_plugin",
+    "register",
     "train",
 ]
 
 _HOMES = {
+    "Attention": "model.attention",
     "Completion": "infer.text",
     "Config": "config",
     "Dialogue": "infer.dialogue",
     "Exported": "interop.export",
+    "Family": "config.families",
+    "HuggingFace": "config.families",
     "Result": "training.run",
     "Sampling": "infer.generation",
     "TrainedModel": "infer.loading",
@@ -53,6 +64,8 @@ _HOMES = {
     "load_config": "config",
     "load_for_harness": "eval.tasks",
     "load_model": "infer.loading",
+    "load_plugin": "plugins",
+    "register": "plugins",
     "train": "training.run",
 }
 

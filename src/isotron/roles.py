@@ -23,6 +23,8 @@ class Role(StrEnum):
     """How much of its state and its input each loop carries on."""
     GAIN = "gain"
     BIAS = "bias"
+    OTHER = "other"
+    """A plugin's tensor of two or more dimensions that is not a linear layer's weight in a block."""
 
 
 BLOCK_MATRICES = (Role.HIDDEN, Role.LATENT, Role.OUTPUT)

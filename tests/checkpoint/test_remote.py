@@ -12,7 +12,7 @@ import pytest
 import s3fs
 
 import isotron
-from isotron.checkpoint import mirror
+from isotron.checkpoint import sync
 from isotron.report.history import read_histories
 from tests.store import s3_store
 from tests.support import assert_same_bits, cli, events, history, metrics, steps_saved, train
@@ -26,7 +26,7 @@ def server():
 
 @pytest.fixture
 def store(server, monkeypatch):
-    monkeypatch.setattr(mirror, "PAUSES", (0.01,) * 4)
+    monkeypatch.setattr(sync, "PAUSES", (0.01,) * 4)
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     server.down, server.refused, server.puts = False, 0, []
     server.files.invalidate_cache()

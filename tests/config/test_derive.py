@@ -7,14 +7,13 @@ from pathlib import Path
 import pytest
 
 from isotron import InputError
-from isotron.config import load_config
+from isotron.config import Architecture, load_config
+from isotron.config.cost import flops_per_token, matrix_parameters
 from isotron.config.derive import with_length_for_size, without_data
-from isotron.config.idle import idle_settings
-from isotron.config.loading import RUN_HEADER
-from isotron.config.size import cost
-from isotron.model.cost import flops_per_token, parameter_counts
-from isotron.model.lora import decoder_of
-from isotron.optim import rate_factor
+from isotron.config.resolved import schedule_of
+from isotron.config.unused import unused_settings
+from isotron.model import Decoder
+from isotron.model.parameters import parameter_counts
 from tests.support import cli, settings
 
 SMALL = ["model.hidden_size=64", "model.vocab_size=300", "train.steps=200"]
@@ -25,7 +24,7 @@ def derived(*overrides, source=None, flops=None):
 
 
 def parameters(config):
-    return parameter_counts(decoder_of(config)).total()
+    return parameter_counts(Decoder(Architecture.of(config.model))).total()
 
 
 def learning_rule(config):
@@ -37,7 +36,7 @@ def learning_rule(config):
 
 
 def test_muon_from_random_weights_holds_its_rate_and_then_lowers_it_in_a_line():
-    rates = [rate_factor(derived(*SMALL).schedule, step) for step in (1, 11, 81, 141, 201)]
+    rates = [schedule_of(derived(*SMALL).schedule).lr_factor(step) for step in (1, 11, 81, 141, 201)]
     assert rates == pytest.approx([1 / 11, 1, 1, 0.55, 0.1])
     assert (
         derived(*SMALL).optimizer.muon_momentum < derived(*SMALL, "train.steps=5000").optimizer.muon_momentum
@@ -82,7 +81,10 @@ def test_a_given_shape_of_the_decay_is_not_mixed_with_the_tuned_one(key, expecte
 
 def test_a_runs_config_from_before_a_key_existed_means_what_that_run_did():
     text = "optimizer: {name: muon}\n"
-    Path("job.yaml").write_text(text), Path("stored.yaml").write_text(f"{RUN_HEADER}\n{text}")
+    (
+        Path("job.yaml").write_text(text),
+        Path("stored.yaml").write_text(f"# isotron run config, format 1.\n{text}"),
+    )
     assert [
         derived(*SMALL, source=name).optimizer.muon_iterations for name in ("job.yaml", "stored.yaml")
     ] == [3, 5]
@@ -117,9 +119,7 @@ def test_a_derived_shape_with_a_small_vocabulary_has_a_head_of_its_own(keys, tie
 )
 def test_the_count_without_torch_is_that_of_the_built_model(keys):
     config = derived(*settings(keys))
-    assert cost(config).parameters == pytest.approx(parameters(config), rel=0.002)
-    flops = flops_per_token(decoder_of(config), config.data.sequence_length)
-    assert cost(config).token_flops == pytest.approx(flops, rel=0.002)
+    assert matrix_parameters(Architecture.of(config.model)) == pytest.approx(parameters(config), rel=0.002)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_the_dial_as_an_override_replaces_a_files_shape_or_length():
 
 def test_a_dial_with_nothing_to_decide_is_named():
     config = load_config(None, [*SMALL, "model.num_hidden_layers=2", "model.size=1M", "train.minutes=3"])
-    assert idle_settings(config) == [
+    assert unused_settings(config) == [
         "model.size has no effect, since the width and the depth are given.",
         "train.minutes has no effect, since the shape and the length are given.",
     ]
@@ -202,7 +202,7 @@ def test_the_arithmetic_of_the_minutes_is_used_up(more):
             config.train.steps
             * config.train.batch_size
             * length
-            * flops_per_token(decoder_of(config), length)
+            * flops_per_token(Architecture.of(config.model), length)
         )
         assert (0.45 if "train." in str(more) else 0.99) < used / flops < 1.01
 

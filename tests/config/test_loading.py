@@ -5,9 +5,10 @@ import pytest
 
 from isotron import InputError
 from isotron.config import Config, load_config, to_yaml
-from isotron.config.derive import idle_settings, with_length, with_sizes, without_data
+from isotron.config.derive import with_length, with_sizes, without_data
 from isotron.config.loading import RECIPES, with_run_dir
 from isotron.config.sources import Source
+from isotron.config.unused import unused_settings
 from tests.support import shared
 
 
@@ -132,9 +133,9 @@ def test_a_model_that_cannot_be_built_is_refused(keys, words):
 
 
 def test_keys_of_parts_that_a_model_lacks_are_named_unless_a_preset_gave_them():
-    assert idle_settings(load_config(None, ["model.preset=recurrent-1b"])) == []
-    assert idle_settings(load_config(None, ["model.preset=recurrent-1b", "model.attn_type=gqa"])) == []
-    assert idle_settings(load_config(None, ["model.num_experts_per_tok=2", "model.ponder_cost=1"])) == [
+    assert unused_settings(load_config(None, ["model.preset=recurrent-1b"])) == []
+    assert unused_settings(load_config(None, ["model.preset=recurrent-1b", "model.attn_type=gqa"])) == []
+    assert unused_settings(load_config(None, ["model.num_experts_per_tok=2", "model.ponder_cost=1"])) == [
         "model.ponder_cost has no effect, since the family is not recurrent.",
         "model.num_experts_per_tok has no effect, since there are no experts.",
     ]
@@ -154,9 +155,9 @@ def test_more_data_gets_a_larger_model_and_batch_and_fewer_repeats():
 
 
 def test_a_setting_without_effect_is_named():
-    assert idle_settings(Config()) == []
+    assert unused_settings(Config()) == []
     config = load_config(None, ["optimizer.name=adamw", "optimizer.muon_lr=0.1"])
-    assert idle_settings(config) == ["optimizer.muon_lr has no effect, since the optimizer is adamw."]
+    assert unused_settings(config) == ["optimizer.muon_lr has no effect, since the optimizer is adamw."]
 
 
 def test_the_manual_gives_every_key_its_meaning():

@@ -13,7 +13,7 @@ import torch
 import isotron
 from isotron.config import load_config
 from isotron.config.derive import without_data
-from isotron.optim import rate_factor
+from isotron.config.resolved import schedule_of
 from tests.interop.stock import stock_model
 from tests.support import cli, documents, logits, metrics, steps_saved, weights
 
@@ -87,13 +87,13 @@ def test_the_rate_and_the_gelu_are_those_of_the_version(port):
     )
     rising = [0, 0.5] if port else [1 / 3, 2 / 3]
     falling = [0.1 + 0.45 * (1 + math.cos(math.pi * done / 6)) for done in range(7)]
-    assert [rate_factor(config.schedule, step) for step in range(1, 11)] == pytest.approx(
+    assert [schedule_of(config.schedule).lr_factor(step) for step in range(1, 11)] == pytest.approx(
         [*rising, *falling, 0.1]
     )
     assert (config.model.hidden_act, config.checkpoint.keep_best) == (
         ("gelu_new", 5) if port else ("gelu", 1)
     )
-    assert rate_factor(without_data(load_config(None, ["--decay_lr=False"])).schedule, 1) == 1
+    assert schedule_of(without_data(load_config(None, ["--decay_lr=False"])).schedule).lr_factor(1) == 1
 
 
 def test_a_run_scores_both_splits_resumes_with_new_settings_and_can_only_evaluate(alphabet):

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 import isotron
 from isotron.config import load_config
 from isotron.config.derive import without_data
-from isotron.optim import rate_factor
-from isotron.training.plan import plan_run
+from isotron.config.resolved import schedule_of
+from isotron.training.prepare import prepare_run
 from tests.interop.stock import stock_model
 from tests.support import (
     SHARED,
@@ -172,7 +172,7 @@ def test_the_schedule_is_nanotrons(keys, expected):
     schedule = translated(
         **{RATES: {"learning_rate": 1, "min_decay_lr": 0.1, "lr_warmup_steps": 2} | keys}
     ).schedule
-    assert [rate_factor(schedule, step) for step in range(1, 12)] == pytest.approx(
+    assert [schedule_of(schedule).lr_factor(step) for step in range(1, 12)] == pytest.approx(
         list(map(float, expected.split())), abs=1e-4
     )
 
@@ -316,7 +316,7 @@ def test_validation_and_test_limits_really_run():
 
 def test_a_fraction_is_the_first_rows():
     write_jsonl("a.jsonl", texts := documents(10))
-    (opened,) = plan_run(
+    (opened,) = prepare_run(
         load_config(written(**{DATASET: {"hf_dataset_or_datasets": {"a.jsonl": 0.39}}}))
     ).corpus.train.values()
     assert opened.count == sum(len(text.encode()) + 1 for text in texts[:3])
@@ -327,7 +327,7 @@ def test_sft_rows_are_the_prompt_the_completion_and_an_end_and_are_not_packed():
         "a.jsonl", [{"prompt": "ab", "completion": "c"}] * 4 + [{"prompt": "x", "completion": "y"}] * 9
     )
     (batch,) = batches(
-        plan_run(
+        prepare_run(
             load_config(written(**{DATASET: {"hf_dataset_or_datasets": "a.jsonl", "debug_max_samples": 4}}))
         ),
         1,
@@ -343,7 +343,7 @@ def test_token_folders_without_weights_follow_the_year_of_the_schema(newer, shar
     for name, count in (("a", 161), ("b", 481)):
         Path(name).mkdir()
         np.full(count, ord(name), "<u2").tofile(f"{name}/0.ds")
-    planned = plan_run(
+    planned = prepare_run(
         load_config(written(**newer, **{DATASET: {"dataset_folder": ["a", "b"]}, "tokenizer": ...}))
     )
     sources = [source for batch in batches(planned, 10) for source in batch.sources]
@@ -357,7 +357,7 @@ def test_document_masking_leaves_a_documents_first_token_out_of_the_loss():
         f"{MODEL}._use_doc_masking": True,
         DATASET: {"hf_dataset_or_datasets": "a.jsonl"},
     }
-    (batch,) = batches(plan_run(load_config(written(**masked))), 1)
+    (batch,) = batches(prepare_run(load_config(written(**masked))), 1)
     assert batch.targets[0, :4].tolist() == [ord("b"), ord("c"), 256, -100]
     assert batch.positions[0, :5].tolist() == [0, 1, 2, 3, 0]
 

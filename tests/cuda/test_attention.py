@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import isotron
 from isotron.infer.generation import Sampling
-from isotron.model.flex import flex_within_documents
+from isotron.kernels.flex import within_bounds
 from tests.cuda.device import DEVICE, MODELS, NEEDS_THE_DEVICE, ON_GPU
 from tests.infer.test_generation import FAMILIES, PROMPTS, continued
 from tests.model.test_parts import positions_of
@@ -29,7 +29,7 @@ def test_flex_attention_within_documents_and_windows_is_attention_under_a_dense_
         by_head = [x.transpose(1, 2) for x in exact]
         expected = F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(1, 2)
         ours = [x.to(DEVICE).requires_grad_(ON_GPU) for x in inputs]  # A CPU's Flex has no backward pass.
-        found = flex_within_documents(first_keys.to(DEVICE))(*ours)
+        found = within_bounds(first_keys.to(DEVICE))(*ours)
         assert relative_error(found.detach().cpu(), expected.detach()) < limit
         if ON_GPU:
             found.backward(grad.to(DEVICE))

@@ -297,13 +297,13 @@ def pieces(planned, steps):
 def test_an_epoch_of_packed_rows_holds_each_example_once_and_whole(loss_on):
     path = write_jsonl("a.jsonl", instructions(200))
     planned = plan(path, *ROOMY, "train.batch_size=1", f"data.loss_on={loss_on}")
-    (supply,), (every, tokenizer) = planned.loader.supplies, examples(path)
-    found = pieces(planned, supply.size)
+    (dataset,), (every, tokenizer) = planned.loader.datasets, examples(path)
+    found = pieces(planned, dataset.size)
     assert sorted(ids for ids, _ in found) == sorted(ids for ids, _ in every)
-    assert supply.examples.padding == pytest.approx(
-        1 - sum(len(ids) for ids, _ in every) / (160 * supply.size)
+    assert dataset.examples.padding == pytest.approx(
+        1 - sum(len(ids) for ids, _ in every) / (160 * dataset.size)
     )
-    assert supply.examples.padding < 0.06
+    assert dataset.examples.padding < 0.06
     answers = {tuple(ids): spans[0] for ids, spans in every}
     for ids, targets in found:
         learned = tokenizer.decode([target for target in targets if target >= 0])
@@ -327,7 +327,7 @@ def test_concatenation_fills_rows_and_loses_no_target():
     planned = plan(
         path, "data.val=false", "data.packing=concatenate", "data.loss_on=all", "train.batch_size=1"
     )
-    every = batches(planned, planned.loader.supplies[0].size)
+    every = batches(planned, planned.loader.datasets[0].size)
     assert every[0].positions is None
     total = sum(len(ids) for ids, _ in examples(path)[0])
     assert sum(int((batch.targets >= 0).sum()) for batch in every) == total - 1 > 16 * (len(every) - 1)
@@ -338,12 +338,12 @@ def test_long_examples_are_cut_or_dropped_and_counted(caplog):
         {"prompt": "a" * asked, "completion": "b" * said} for asked, said in ((1, 1), (1, 90), (90, 1))
     ]
     path, short = write_jsonl("a.jsonl", records), ["data.sequence_length=40", "data.val=false"]
-    assert plan(path, *short).loader.supplies[0].examples.kept == 2
+    assert plan(path, *short).loader.datasets[0].examples.kept == 2
     assert (
         "2 of 3 training examples are longer than 40 tokens. Of them, 1 lose their end and 1 are dropped"
         in caplog.text
     )
-    assert plan(path, *short, "data.long_examples=drop").loader.supplies[0].examples.kept == 1
+    assert plan(path, *short, "data.long_examples=drop").loader.datasets[0].examples.kept == 1
     with pytest.raises(isotron.InputError, match="nothing is left to learn"):
         plan(path, "data.sequence_length=8", "data.val=false")
 
@@ -354,8 +354,8 @@ def test_the_split_is_seeded_and_shares_no_example(size, count):
 
     def parts(*overrides):
         planned = plan(path, "data.sequence_length=160", f"data.test_size={size}", *overrides)
-        (supply,), decode = planned.loader.supplies, planned.corpus.tokenizer.decode
-        held = supply.examples, supply.validation.examples, supply.test.examples
+        (dataset,), decode = planned.loader.datasets, planned.corpus.tokenizer.decode
+        held = dataset.examples, dataset.validation.examples, dataset.test.examples
         return [{int(re.search(r"\d+", decode(ids))[0]) for ids, _ in part.last_turns()} for part in held]
 
     train, validation, test = parts()
@@ -369,7 +369,7 @@ def test_text_has_a_test_too_which_is_never_trained_on():
     planned = plan(write_jsonl("a.jsonl", documents(40)), "data.test_size=5", "train.batch_size=1")
     (test,) = next(zip(planned.loader.held_out_batches(planned.loader.test[0], 9)))
     assert len(test.ids) == 5
-    assert len(trained := rows(planned, planned.loader.supplies[0].size)) > 100
+    assert len(trained := rows(planned, planned.loader.datasets[0].size)) > 100
     assert sum(row in trained for row in test.ids.tolist()) == 0
 
 

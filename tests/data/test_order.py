@@ -10,8 +10,7 @@ from isotron import InputError
 from isotron.config.sources import DataConfig
 from isotron.data import Cursor
 from isotron.data.background import prefetched
-from isotron.data.order import blend_counts, shuffled
-from isotron.data.windows import held_out
+from isotron.data.windows import blend_counts, held_out, shuffled
 from tests.support import batches, plan, rows
 
 COUNTING = ("tokenizer.name=bpe", "model.vocab_size=60000")

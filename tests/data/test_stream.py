@@ -69,11 +69,13 @@ def write_corpus(kind, files, texts=TEXTS):
 
 def text_in_order(planned, passes):
     """The rounds' tokens, before their sequences are shuffled."""
-    supply, state, ids = planned.loader.supplies[0].sequences, {}, []
-    while (state := supply.take(state, 1, None, 0))["pass"] < passes:
+    dataset, state, ids = planned.loader.datasets[0].sequences, {}, []
+    while (state := dataset.take(state, 1, None, 0))["pass"] < passes:
         if state["used"] == 1:
-            ids = ids[: len(ids) - len(state["round"]["ids"])] + supply._round.tokens.shards[0].ids().tolist()
-    supply.close()
+            ids = (
+                ids[: len(ids) - len(state["round"]["ids"])] + dataset._round.tokens.shards[0].ids().tolist()
+            )
+    dataset.close()
     return [
         bytes(part[:-1].tolist()).decode()
         for part in np.split(ids, np.flatnonzero(np.equal(ids, 256)) + 1)[:-1]

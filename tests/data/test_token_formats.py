@@ -135,7 +135,7 @@ def test_a_nanogpt_folder_brings_its_validation_part_and_its_characters():
     Path("gpt/meta.pkl").write_bytes(pickle.dumps({"vocab_size": 3, "itos": dict(enumerate("\nab"))}))
     planned = plan("gpt", "tokenizer.name=bpe")
     assert (planned.config.model.vocab_size, planned.corpus.tokenizer.decode([1, 2, 0])) == (3, "ab\n")
-    assert planned.loader.supplies[0].size == 399 // 16
+    assert planned.loader.datasets[0].size == 399 // 16
     (held,) = planned.loader.held_out_batches(planned.loader.validation[0], 100)
     assert held.targets.flatten().tolist() == [2] * 49 + [-100] * 15
 
@@ -185,8 +185,8 @@ def test_an_id_past_the_vocabulary_is_named_also_where_the_survey_did_not_look(m
     message = r"train\.bin: token 3,000 has the id 257"
     with pytest.raises(InputError, match=message):
         plan(bare(ids=ids), *NO_TOKENIZER)
-    monkeypatch.setattr(tokens, "_SURVEY_CHUNK", 100)
-    monkeypatch.setattr(tokens, "_SURVEYED_CHUNKS", 1)
+    monkeypatch.setattr(tokens, "_SCAN_CHUNK", 100)
+    monkeypatch.setattr(tokens, "_SCANNED_CHUNKS", 1)
     planned = plan("gpt", *NO_TOKENIZER, "data.val=false")
     with pytest.raises(InputError, match=message):
         rows(planned, 200)

@@ -14,9 +14,8 @@ from isotron.config.schema import TokenizerConfig
 from isotron.data.vocabulary import fixed_tokenizer
 from isotron.infer.generation import Row, Sampling, draw, generate_ids
 from isotron.infer.text import Writer
-from isotron.model import Decoder
-from isotron.model.decoding import prepare_decoding
-from isotron.model.kv_cache import Cache
+from isotron.model.build import decoder_to_generate
+from isotron.model.context import KVCache
 from tests.support import TINY, cli, decoder, lively, logits, settings, train
 
 BYTES = fixed_tokenizer(TokenizerConfig(name="bytes"))
@@ -57,12 +56,14 @@ def test_a_cached_batch_gives_what_each_whole_text_gives_alone(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_that_is_prepared_for_decoding_gives_the_same_logits(family):
     plain = lively(decoder(*settings(f"{family} hidden_size=192 initializer_range=0.05"))).train(False)
-    prepared, ids = Decoder(plain.arch).to_empty(device="cpu").train(False), torch.randint(97, (3, 9))
-    prepare_decoding(prepared)
+    prepared, ids = decoder_to_generate(plain.arch, "fp32", plain.device), torch.randint(97, (3, 9))
     prepared.load_state_dict(plain.state_dict())
     for rows in (ids, ids[:1]):
-        cache = Cache(9)
-        found = torch.cat([logits(prepared, part, cache=cache) for part in rows.split([3] + [1] * 6, 1)], 1)
+        cache = KVCache(9)
+        with torch.inference_mode():
+            found = torch.cat(
+                [logits(prepared, part, cache=cache) for part in rows.split([3] + [1] * 6, 1)], 1
+            )
         torch.testing.assert_close(found, logits(plain, rows), rtol=1e-4, atol=1e-5)
 
 

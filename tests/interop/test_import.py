@@ -12,7 +12,7 @@ from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
 from isotron.interop.layout import links
 from isotron.model import Decoder
-from isotron.model.cost import parameter_counts
+from isotron.model.parameters import parameter_counts
 from tests.interop.stock import CASES, in_transformers, stock_model
 from tests.support import (
     BATCH,
@@ -24,6 +24,7 @@ from tests.support import (
     relative_error,
     shared,
     train,
+    training_loss,
     weights,
 )
 
@@ -49,7 +50,7 @@ def test_a_stock_model_comes_in_and_goes_out_unchanged(case, tied):
     torch.testing.assert_close(logits(ours, IDS), expected.logits, **CLOSE)
 
     expected.loss.backward()
-    ours(IDS[:, :-1], IDS[:, 1:], None, torch.tensor(1 / 180)).backward()
+    training_loss(ours, IDS[:, :-1], IDS[:, 1:], None, 1 / 180).backward()
     for parameter in ours.parameters():
         parameter.data = parameter.grad
     grads = links(ours, case.split()[0], stacked=True)

@@ -113,7 +113,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(unbuilt, tmp_path):
     ],
 )
 def test_the_matmul_assembles_for_other_cpus(cpu, instruction):
-    command = ["g++", "-O2", "-fopenmp", f"-march={cpu}", Path(build.__file__).with_name("product.cc")]
+    command = ["g++", "-O2", "-fopenmp", f"-march={cpu}", Path(build.__file__).with_name("matmul.cc")]
     subprocess.run([*command, "-S", "-o", "matmul.s"], check=True)
     subprocess.run(["g++", "-c", "matmul.s"], check=True)
     assert instruction in Path("matmul.s").read_text()

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from isotron.model import grouped
-from isotron.model.stats import StepStats
-from tests.support import decoder, gradients, lively, relative_error, settings
+from isotron.kernels import grouped, ops
+from isotron.objectives import StepStats
+from tests.support import decoder, gradients, lively, relative_error, settings, training_loss
 
 MOE = "family=qwen3_moe num_experts=5 moe_intermediate_size=24"
 
@@ -19,7 +19,7 @@ def token_by_token(moe, x):
     router, stacks = moe.router, [part.weight for part in moe.experts.children()]
     scores = router.weight @ x
     picked = (
-        (scores if router.choice_bias is None else scores + router.choice_bias).topk(router.picks).indices
+        (scores if router.choice_bias is None else scores + router.choice_bias).topk(router.top_k).indices
     )
     gates = scores.softmax(0)[picked]
     gates = gates / gates.sum() if router.renormalise else gates
@@ -47,7 +47,7 @@ def test_sorted_dispatch_is_the_formula_applied_to_each_token(keys):
     torch.testing.assert_close(
         *(torch.autograd.grad(y, [x, *moe.parameters()], grad) for y in (found, expected))
     )
-    assert extras["picks"].sum() == 26 * moe.router.picks
+    assert extras["picks"].sum() == 26 * moe.router.top_k
 
 
 @pytest.mark.parametrize("small", [0, 2**23])
@@ -59,7 +59,7 @@ def test_grouped_matmuls_are_the_same_in_one_call_and_in_a_loop(small, inputs, o
         torch.randn(16, inputs, requires_grad=True),
         torch.randn(7, outputs, inputs, requires_grad=True),
     )
-    found = grouped.grouped_linear(rows, stack, sizes.cumsum(0).int())
+    found = ops.grouped_linear(rows, stack, sizes.cumsum(0).int())
     expected = torch.einsum("ri,roi->ro", rows, stack.repeat_interleave(sizes, 0))
     torch.testing.assert_close(found, expected)
     for grad in (torch.randn(16, outputs), torch.randn(outputs, 16).T):
@@ -79,18 +79,18 @@ def test_torchs_grouped_kernel_gives_the_loops_gradients(monkeypatch):
     model, batch = decoder(*settings(f"{MOE} router_bias=true")), torch.randint(97, (2, 2, 20))
     model.routers()["0"].choice_bias[2] = -100
     expected = gradients(model, *batch, None)
-    monkeypatch.setattr(grouped, "has_kernel", lambda *_: True)
+    monkeypatch.setattr(ops, "has_grouped_kernel", lambda *_: True)
     assert relative_error(gradients(model, *batch, None), expected) < 1e-5
 
 
 def test_the_balance_loss_weighs_the_probabilities_by_the_load_of_the_step_before():
     torch.manual_seed(0)
     model = decoder(*settings(f"{MOE} num_hidden_layers=1 router_aux_loss_coef=0.5"))
-    router, stats, seen = model.routers()["0"], StepStats(model.arch), []
+    router, stats, seen = model.routers()["0"], StepStats(model.arch, ("loss",), "cpu"), []
     router.rebalance(torch.tensor([10, 0, 4, 4, 2]), torch.tensor(True))
     assert router.load.tolist() == [2.5, 0, 1, 1, 0.5]
     router.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    total = model(*torch.randint(97, (2, 3, 10)), None, torch.tensor(1 / 30), stats=stats)
+    total = training_loss(model, *torch.randint(97, (2, 3, 10)), None, 1 / 30, stats=stats)
     expected = 0.5 * (seen[0] @ router.weight.T).softmax(1).mean(0) @ router.load
     torch.testing.assert_close(stats.sums["balance_loss"], expected)
     torch.testing.assert_close(total, stats.sums["loss"] + expected)
@@ -113,7 +113,7 @@ def test_tiles_of_one_size_give_each_groups_matmuls(sizes, monkeypatch):
     monkeypatch.setattr(grouped, "_operators", lambda _: (grouped._tiled_matmul, grouped._tiled_outer))
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((sum(sizes), 6), (5, 3, 6))]
-    found = grouped.grouped_linear(*inputs, torch.tensor(sizes).cumsum(0).int())
+    found = ops.grouped_linear(*inputs, torch.tensor(sizes).cumsum(0).int())
     expected = torch.cat([rows @ one.T for rows, one in zip(inputs[0].split(sizes), inputs[1], strict=True)])
     grad = torch.randn_like(expected)
     torch.testing.assert_close(*((y, torch.autograd.grad(y, inputs, grad)) for y in (found, expected)))
@@ -124,8 +124,8 @@ def test_a_kernel_that_leaves_an_empty_groups_gradient_unwritten_does_no_harm(mo
         weights.register_hook(lambda grad: grad.index_fill(0, torch.tensor(1), torch.nan))
         return rows @ weights[0]
 
-    monkeypatch.setattr(grouped, "has_kernel", lambda *_: True)
+    monkeypatch.setattr(ops, "has_grouped_kernel", lambda *_: True)
     monkeypatch.setattr(F, "grouped_mm", stale)
     weights = torch.ones(2, 8, 8, requires_grad=True)
-    grouped.grouped_linear(torch.ones(3, 8), weights, torch.tensor([3, 3]).int()).sum().backward()
+    ops.grouped_linear(torch.ones(3, 8), weights, torch.tensor([3, 3]).int()).sum().backward()
     assert weights.grad.flatten(1).tolist() == [[3] * 64, [0] * 64]

@@ -1,16 +1,17 @@
 import pytest
 import torch
 
+from isotron.config.resolved import optimizer_settings
 from isotron.config.schema import OptimizerConfig
 from isotron.model import Decoder, parameter_roles
-from isotron.model.initialise import rate_multipliers
-from isotron.optim import Optimizer
-from tests.support import architecture, decoder, settings
+from isotron.model.parameters import lr_multipliers
+from isotron.optim import Trained, build_optimizer
+from tests.support import architecture, decoder, settings, training_loss
 
 
 def test_scales_and_rates_follow_the_fused_matrices():
     keys = settings("family=llama mup=true hidden_size=1024 num_attention_heads=16 intermediate_size=4096")
-    rates = rate_multipliers(Decoder(architecture(*keys, "model.vocab_size=49152")))
+    rates = lr_multipliers(Decoder(architecture(*keys, "model.vocab_size=49152")))
     model = decoder(*keys, "model.num_hidden_layers=1", "model.vocab_size=2048")
     for name, std, rate in [
         ("layers.0.self_attn.k_proj", 1 / 32, 3),
@@ -32,14 +33,14 @@ def sizes(width, mup, rule):
     config = OptimizerConfig(
         name=rule, lr=0.3 if rule == "sgd" else 0.003, muon_lr=0.02, clip=0, weight_decay=0
     )
-    optimizer = Optimizer(
-        dict(model.named_parameters()), parameter_roles(model), config, "fp32", rate_multipliers(model)
-    )
+    parameters, roles = dict(model.named_parameters()), parameter_roles(model)
+    trained = Trained(parameters, roles, model.device, lr_multipliers=lr_multipliers(model))
+    optimizer = build_optimizer(trained, optimizer_settings(config))
     batch, outputs = torch.randint(97, (2, 4, 16), generator=torch.Generator().manual_seed(0)), []
     for block in model.layers.values():
         block.register_forward_hook(lambda _, __, result: outputs.append(result[0].detach()))
     for _ in range(4):
-        model(*batch, None, torch.tensor(1 / 64)).backward()
+        training_loss(model, *batch, None, 1 / 64).backward()
         optimizer.step(1.0)
     first, last = torch.stack(outputs[:2]), torch.stack(outputs[-2:])
     return torch.stack([x.square().mean((1, 2, 3)).sqrt() for x in (first, last - first)])

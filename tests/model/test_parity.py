@@ -7,8 +7,8 @@ import transformers
 from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
 from isotron.model import Decoder
-from isotron.model.cost import parameter_counts
-from tests.support import decoder, relative_error
+from isotron.model.parameters import parameter_counts
+from tests.support import decoder, relative_error, training_loss
 
 GROUPED = ["model.num_attention_heads=4", "model.num_key_value_heads=2"]
 CASES = {
@@ -92,10 +92,10 @@ def test_logits_and_gradients_match_transformers(case):
     logits = theirs(ids).logits
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
     expected.backward()
-    loss = ours(ids, targets, None, 1 / (targets >= 0).sum())
+    loss = training_loss(ours, ids, targets, None, 1 / int((targets >= 0).sum()))
     loss.backward()
 
-    torch.testing.assert_close(ours.logits(ours.hidden_states(ids)), logits, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(ours.logits(ours(ids).hidden), logits, rtol=1e-4, atol=1e-5)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
     for name, grad in in_their_layout({n: p.grad for n, p in ours.named_parameters()}, family).items():
         assert relative_error(grad, theirs.get_parameter(name).grad) < 1e-4, name

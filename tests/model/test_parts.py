@@ -1,6 +1,7 @@
 import copy
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,12 +9,16 @@ from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from isotron.model import blocked, flex, thin
+from isotron import hardware
+from isotron.kernels import blocked_attention as blocked
+from isotron.kernels import flex, gemv
 from isotron.model.layers import Weighted
-from isotron.model.loss import scaled_loss, summed_loss
 from isotron.model.transforms import apply_transforms, casting_once
+from isotron.objectives import DeviceBatch, StepStats
+from isotron.objectives.head import summed_cross_entropy
+from isotron.objectives.lm import NextToken, TokenLoss
 from isotron.roles import Role
-from tests.support import decoder, gradients, relative_error
+from tests.support import decoder, gradients, relative_error, training_loss
 
 
 def positions_of(*rows):
@@ -62,7 +67,7 @@ def test_masked_documents_are_learned_as_if_each_stood_alone(family):
 @pytest.mark.parametrize("length", [640, 700])
 def test_the_flex_mask_lists_the_blocks_that_a_dense_mask_has(length):
     first = torch.arange(length) - positions_of([5, 395, length - 400], [128, 128, length - 256], [length])
-    ours = flex.flex_within_documents(first).args[0]
+    ours = flex.within_bounds(first).args[0]
     theirs = create_block_mask(
         lambda b, h, q, k: (k <= q) & (k >= first[b, q]), 3, None, length, length, "cpu"
     )
@@ -76,36 +81,46 @@ def test_flex_attention_gives_blocked_attentions_result():
     first = torch.arange(400) - positions_of([5, 300, 95], [400])
     q, k, v = (torch.randn(2, 400, heads, 16) for heads in (4, 2, 2))
     with torch.no_grad():  # On a CPU, FlexAttention has only a forward pass.
-        found = flex.flex_within_documents(first)(q, k, v)
+        found = flex.within_bounds(first)(q, k, v)
     torch.testing.assert_close(found, blocked.blocked_attention(q, k, v, first, 0.0))
 
 
+def with_z_loss(logits, targets):
+    return {
+        "loss": F.cross_entropy(logits, targets, reduction="none"),
+        "z_loss": 0.3 * logits.logsumexp(1) ** 2,
+    }
+
+
 @pytest.mark.parametrize(("row_multiple", "spread"), [(1, 1), (64, 1), (1, 8)])
-def test_the_chunked_loss_is_cross_entropy_with_or_without_padding(row_multiple, spread):
+@pytest.mark.parametrize("kind", ["cross-entropy", "z-loss", "a plugin's z-loss"])
+def test_the_chunked_head_gives_the_loss_and_gradients_of_the_full_logits(
+    kind, row_multiple, spread, monkeypatch
+):
+    monkeypatch.setitem(
+        hardware.BACKENDS, "cpu", replace(hardware.BACKENDS["cpu"], row_multiple=row_multiple)
+    )
     torch.manual_seed(0)
-    hidden, head = torch.randn(1200, 16, requires_grad=True), torch.randn(97, 16, requires_grad=True)
-    hidden.data *= spread  # At 8, some probabilities are too small for fp32.
-    targets = torch.randint(97, (1200,))
-    targets[500:1030] = -100  # One chunk has no target at all.
-    expected = 0.01 * F.cross_entropy(hidden @ head.T, targets, reduction="sum")
-    found, _ = scaled_loss(hidden, head, targets, torch.tensor(0.01), row_multiple=row_multiple)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(0.01 * summed_loss(hidden, head, targets, row_multiple), expected)
+    z_weight = 0 if kind == "cross-entropy" else 0.3
+    model = decoder("model.hidden_size=16", f"model.z_loss={z_weight}")
+    objective = TokenLoss(model.arch, "z", with_z_loss) if "plugin" in kind else NextToken(model.arch)
+    # At a spread of 8, some probabilities are too small for fp32.
+    hidden, head = (spread * torch.randn(1, 1200, 16)).requires_grad_(), model.head
+    head.data.normal_()
+    targets = torch.randint(97, (1, 1200))
+    targets[0, 500:1030] = -100
+    logits = (hidden @ head.T)[0]
+    z_loss = 0.01 * z_weight * logits[targets[0] >= 0].logsumexp(1).square().sum()
+    cross_entropy = 0.01 * F.cross_entropy(logits, targets[0], reduction="sum")
+    stats = StepStats(model.arch, ("loss", "z_loss"), "cpu")
+    found = objective.loss(model, hidden, DeviceBatch(targets, targets, None), torch.tensor(0.01), stats)
+    torch.testing.assert_close(found, expected := cross_entropy + z_loss)
+    torch.testing.assert_close(stats.sums["z_loss"], z_loss)
+    assert stats.sums["loss"].item() == pytest.approx(cross_entropy.item(), rel=1e-5)
+    torch.testing.assert_close(0.01 * summed_cross_entropy(model, hidden, targets), cross_entropy)
+    if z_weight and spread > 1:  # The z-loss's gradient is then some hundred times the cross-entropy's.
+        found, expected = found / 100, expected / 100
     torch.testing.assert_close(*(torch.autograd.grad(3 * loss, (hidden, head)) for loss in (found, expected)))
-
-
-@pytest.mark.parametrize("row_multiple", [1, 64])
-def test_the_z_loss_is_the_square_of_the_log_sum_exp(row_multiple):
-    torch.manual_seed(0)
-    hidden, head = torch.randn(700, 16, requires_grad=True), torch.randn(97, 16, requires_grad=True)
-    targets = torch.randint(97, (700,))
-    targets[::5] = -100
-    logits = hidden @ head.T
-    z_part = 0.01 * 0.3 * logits[targets >= 0].logsumexp(1).square().sum()
-    expected = 0.01 * F.cross_entropy(logits, targets, reduction="sum") + z_part
-    found = scaled_loss(hidden, head, targets, torch.tensor(0.01), row_multiple=row_multiple, z_loss=0.3)
-    torch.testing.assert_close(found, (expected, z_part))
-    torch.testing.assert_close(*(torch.autograd.grad(loss, (hidden, head)) for loss in (found[0], expected)))
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 512), (6, 513)])
@@ -113,7 +128,7 @@ def test_the_z_loss_is_the_square_of_the_log_sum_exp(row_multiple):
 def test_the_matmuls_for_few_rows_are_the_plain_one_in_fp32(rows, outputs, stored):
     x, weight, bias = torch.randn(rows, 256), torch.randn(outputs, 256) / 16, torch.randn(outputs)
     weight = weight.to(stored).float()
-    for matmul in (thin.sliced_matmul, thin.halved_matmul):
+    for matmul in (gemv.sliced, gemv.halved):
         torch.testing.assert_close(matmul(weight, bias)(x), F.linear(x, weight, bias))
 
 
@@ -164,7 +179,7 @@ def test_weights_that_are_cast_once_give_the_same_fp32_gradients():
         with context:
             dtypes = {weight.dtype for weight in model.parameters()}
             for batch in batches:
-                model(*batch, None, torch.tensor(0.01)).backward()
+                training_loss(model, *batch, None, 0.01).backward()
         results.append([weight.grad for weight in masters])
     assert dtypes == {torch.float32, torch.bfloat16}
     assert all(now is before for now, before in zip(model.parameters(), masters, strict=True))
@@ -183,7 +198,7 @@ def test_tuned_rows_get_the_gradients_of_those_rows_of_a_trained_vocabulary(tied
         frozen.tuned_rows.weight = torch.nn.Parameter(table.weight.data[ids])
         frozen.weight[ids] = 0
     batch = torch.tensor([*ids, 5, 6])[torch.randint(5, (2, 2, 20))]
-    losses = [model(*batch, None, torch.tensor(0.01)) for model in (whole, adapted)]
+    losses = [training_loss(model, *batch, None, 0.01) for model in (whole, adapted)]
     sum(losses).backward()
     torch.testing.assert_close(*losses)
     for table, frozen in pairs:

@@ -6,13 +6,15 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from isotron.config import Architecture, load_config
+from isotron.config.cost import flops_per_token
 from isotron.config.derive import without_data
-from isotron.model import Decoder, grouped
-from isotron.model.cost import flops_per_token, parameter_counts
-from isotron.model.kv_cache import Cache
+from isotron.kernels import grouped
+from isotron.model import Decoder
+from isotron.model.context import KVCache
+from isotron.model.parameters import parameter_counts
 from isotron.model.recurrence import Halting, Injection, loop_signals, loops_at
-from isotron.model.stats import StepStats
-from tests.support import decoder, lively, logits, relative_error, settings
+from isotron.objectives import StepStats
+from tests.support import decoder, lively, logits, relative_error, settings, training_loss
 
 IDS = torch.randint(97, (3, 12), generator=torch.Generator().manual_seed(0))
 SMALL = (
@@ -109,11 +111,11 @@ def written_out(model, ids, loops):
 )
 def test_logits_and_gradients_are_those_of_the_formulas(attention, keys, loops):
     model = lively(decoder(*settings(f"{attention} {keys}")))
-    stats = StepStats(model.arch)
+    stats = StepStats(model.arch, ("loss",), "cpu")
     expected, ponder = written_out(model, IDS[0], loops)
     torch.testing.assert_close(logits(model, IDS[:1], loops=loops)[0], expected, rtol=1e-4, atol=1e-5)
     loss = F.cross_entropy(expected, IDS[1]) + 0.1 * sum(ponder) / 12
-    found = model(IDS[:1], IDS[1:2], None, torch.tensor(1 / 12), loops, stats)
+    found = training_loss(model, IDS[:1], IDS[1:2], None, 1 / 12, loops, stats)
     torch.testing.assert_close(found, loss)
     parameters = list(model.parameters())
     grads = [torch.autograd.grad(value, parameters) for value in (found, loss)]
@@ -131,7 +133,7 @@ def test_logits_depend_on_neither_later_tokens_nor_other_rows(attention):
 
 @pytest.mark.parametrize("chunks", [[1] * 12, [5, 1, 6]])
 def test_the_cache_gives_the_full_pass_and_has_a_slot_for_each_loop(attention, chunks):
-    model, cache = decoder(*settings(f"{attention} initializer_range=0.02")), Cache(12)
+    model, cache = decoder(*settings(f"{attention} initializer_range=0.02")), KVCache(12)
     pieces = [logits(model, part, cache=cache, loops=5) for part in IDS.split(chunks, 1)]
     torch.testing.assert_close(torch.cat(pieces, 1), logits(model, IDS, loops=5), rtol=0, atol=1e-6)
     kept = [sum(room[0, :, 0].numel() for room in slot.rooms) for slot in cache.slots.values()]
@@ -202,7 +204,10 @@ def test_flops_are_those_that_torch_counts_and_attentions(attention, loops, monk
     with FlopCounterMode(display=False) as counter:  # It does not look into attention's operator.
         logits(model, IDS, loops=loops)
     attending = 3 * (2 + loops) * 2 * (24 + 10 if model.arch.latent else 2 * 16) * 12
-    assert flops_per_token(model, 12, loops) == 3 * counter.get_total_flops() / IDS.numel() + attending
+    assert (
+        flops_per_token(model.arch, 12, loops=loops)
+        == 3 * counter.get_total_flops() / IDS.numel() + attending
+    )
 
 
 def test_loop_counts_are_drawn_evenly_from_the_seed_and_the_step():

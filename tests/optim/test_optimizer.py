@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from isotron import hardware
+from isotron.config.resolved import optimizer_settings, schedule_of
 from isotron.config.schema import OptimizerConfig, ScheduleConfig
-from isotron.optim import Optimizer, rate_factor
+from isotron.optim import Trained, build_optimizer
 from isotron.optim.muon import orthogonalise
 from isotron.roles import Role
 from tests.support import relative_error
@@ -25,9 +26,8 @@ SHAPES = {"table": (30, 16), "tall": (48, 16), "twin": (48, 16), "wide": (16, 48
 def build(precision="fp32", **settings):
     torch.manual_seed(0)
     weights = {name: torch.nn.Parameter(0.1 * torch.randn(shape)) for name, shape in SHAPES.items()}
-    return weights, Optimizer(
-        weights, ROLES, OptimizerConfig(**{"lr": 0.01, "muon_lr": 0.02} | settings), precision
-    )
+    given = optimizer_settings(OptimizerConfig(**{"lr": 0.01, "muon_lr": 0.02} | settings))
+    return weights, build_optimizer(Trained(weights, ROLES, hardware.HOST, precision), given)
 
 
 def give_gradients(weights, seed, scale=1.0):
@@ -178,6 +178,6 @@ def test_the_loss_scale_divides_out_and_halves_on_overflow():
 )
 def test_the_schedule_has_its_shape(settings, expected):
     schedule = ScheduleConfig(**{"warmup_steps": 2, "warmup_start": 1 / 3, "decay_steps": 8} | settings)
-    assert [rate_factor(schedule, step + 1) for step in range(len(expected))] == pytest.approx(
+    assert [schedule_of(schedule).lr_factor(step + 1) for step in range(len(expected))] == pytest.approx(
         expected, abs=1e-4
     )

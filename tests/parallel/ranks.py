@@ -16,7 +16,8 @@ import torch  # noqa: E402
 import isotron  # noqa: E402
 from isotron.optim.optimizer import local  # noqa: E402
 from isotron.parallel.launch import launch, serve  # noqa: E402
-from isotron.parallel.model import ParallelModel  # noqa: E402
+from isotron.training import step  # noqa: E402
+from tests.plugins import parts  # noqa: E402, F401  It registers them.
 
 
 def train_all(processes, runs):
@@ -27,24 +28,26 @@ def train_all(processes, runs):
 
 
 def with_fault(fault):
-    backward, calls, patches = ParallelModel.backward, count(1), ExitStack()
+    backward, calls, patches = step.forward_backward, count(1), ExitStack()
 
-    def faulty(self, *arguments):
-        stats = backward(self, *arguments)
+    def faulty(state, *arguments):
+        stats, model = backward(state, *arguments), state.parallel_model
         if fault == "averaged gradient":
-            self.parameters["layers.1.self_attn.v_proj.weight"].grad /= 2
-        elif fault == "drifting copy" and self.groups.rank == 1:
-            self.shards["norm.weight"].tensor[0] += 1e-6
-        elif fault == "bad steps" and next(calls) in (5, 6) and self.groups.rank == 1:
+            model.parameters["layers.1.self_attn.v_proj.weight"].grad /= 2
+        elif fault == "drifting copy" and model.groups.rank == 1:
+            model.shards["norm.weight"].tensor[0] += 1e-6
+        elif fault == "bad steps" and next(calls) in (5, 6) and model.groups.rank == 1:
             # No other rank holds this shard, or this stage.
-            local(self.parameters["layers.2.mlp.down_proj.weight"].grad).fill_(torch.nan)
-        elif fault == "full disk" and next(calls) == 3 and self.groups.rank == 1:
+            local(model.parameters["layers.2.mlp.down_proj.weight"].grad).fill_(torch.nan)
+        elif fault == "full disk" and next(calls) == 3 and model.groups.rank == 1:
             patches.enter_context(
-                mock.patch("isotron.training.saving.write_tensors", side_effect=OSError(28, "No space left"))
+                mock.patch(
+                    "isotron.training.checkpointing.write_tensors", side_effect=OSError(28, "No space left")
+                )
             )
         return stats
 
-    patches.enter_context(mock.patch.object(ParallelModel, "backward", faulty))
+    patches.enter_context(mock.patch.object(step, "forward_backward", faulty))
     return patches
 
 

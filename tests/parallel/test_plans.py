@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from isotron.config import load_config
+from isotron.config.cost import layer_flops
 from isotron.config.derive import without_data
 from isotron.config.layout import choose_layout
 from isotron.model import Decoder
-from isotron.model.cost import layer_flops
 from isotron.parallel.estimate import Estimator
 from isotron.parallel.groups import ProcessGroups
 from isotron.parallel.model import ParallelModel
@@ -57,8 +57,8 @@ def test_full_size_models_build_and_shard(preset, count, keys):
     whole = sum(parameter.numel() for parameter in estimator.model.parameters())
     assert whole == {"qwen3-0.6b": 596_049_920, "recurrent-3b": 3_041_725_186}[preset]
     assert max(held) <= 1.01 * layout.pp * whole / count
-    for spread in parallel_model.spreads.values():
-        assert sum(map(volume, holders(spread, layout))) == torch.Size(spread.shape).numel()
+    for placement in parallel_model.placements.values():
+        assert sum(map(volume, holders(placement, layout))) == torch.Size(placement.shape).numel()
 
 
 @pytest.mark.parametrize("stages", [2, 3, 5, 9])
@@ -70,13 +70,13 @@ def test_no_other_cuts_have_a_cheaper_costliest_stage(stages):
             )
         )
     )
-    flops = layer_flops(model, 16)
+    flops = layer_flops(model.arch, 16)
 
     def costliest(cuts):
         costs = [sum(flops[layer] for layer in layers) for layers in stage_layers(cuts, 7)]
         return max(*costs, costs[-1] + 6 * 900 * 32)
 
-    assert costliest(balanced_cuts(model, 16, stages)) == min(
+    assert costliest(balanced_cuts(flops, 6 * model.head.numel(), stages)) == min(
         map(costliest, combinations(range(8), stages - 1))
     )
 

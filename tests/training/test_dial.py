@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from isotron import InputError, load_config
-from isotron.model.cost import flops_per_token
-from isotron.model.lora import decoder_of
+from isotron.config.cost import flops_per_token
 from isotron.training import pacing, run
 from tests.parallel.ranks import train_all
 from tests.support import assert_same_bits, cli, documents, metrics, train, weights, write_stories
@@ -48,7 +47,7 @@ def machine(monkeypatch):
 
 def step_flops(config):
     length = config.data.sequence_length
-    return config.train.batch_size * length * flops_per_token(decoder_of(config), length)
+    return config.train.batch_size * length * flops_per_token(config.model, length)
 
 
 def stored(folder="run"):

@@ -11,7 +11,7 @@ from isotron.config.layout import ParallelDims
 from isotron.parallel.groups import ProcessGroups
 from isotron.training import loop, state
 from isotron.training.meter import Meter
-from isotron.training.plan import plan_run
+from isotron.training.prepare import prepare_run
 from isotron.training.step import step_inputs, train_step
 from isotron.training.system import with_system
 from tests.support import LOOPED, train
@@ -62,7 +62,9 @@ def test_blocks_are_whole_graphs_and_none_is_compiled_after_the_start(
 )
 def test_a_step_reads_no_value_from_its_device(tiny, model, extra, monkeypatch):
     """A meta tensor has no values, so any read fails. Here it passes for a GPU's."""
-    plan = plan_run(load_config(None, [*tiny, *MODELS[model], *extra.split(), "system.micro_batch_size=2"]))
+    plan = prepare_run(
+        load_config(None, [*tiny, *MODELS[model], *extra.split(), "system.micro_batch_size=2"])
+    )
     config = with_system(plan.config, torch.device("cpu"))
     monkeypatch.setattr(state, "load_state", lambda *_: None)
     built = state.build_state(plan, config, ProcessGroups(ParallelDims(), torch.device("meta")))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import isotron
 from isotron import InputError
@@ -115,7 +116,7 @@ def test_auto_values_are_reused_and_the_way_a_run_executes_may_change(tiny, stop
     stop_at(3, 6)
     train(*tiny, "system.threads=1", "system.micro_batch_size=2")
     train(*tiny)
-    assert "threads: 1  # auto gave 1" in Path("run/config.yaml").read_text()
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["isotron_run"]["auto_gave"]["threads"] == 1
     assert train(*tiny, "system.micro_batch_size=4", "system.recompute=block", "log.every=2").finished
 
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import isotron
 from isotron import InputError, IsotronError
-from isotron.training.folder import claimed
+from isotron.training.startup import claimed
 from tests.support import (
     assert_same_bits,
     batches,
@@ -70,7 +70,7 @@ def test_metrics_hold_the_true_loss_and_the_rate_that_the_step_used(tiny, storie
     model, planned = isotron.load_model("frozen", device="cpu").decoder, plan(stories)
 
     def loss(batch, reduction):
-        logits = model.logits(model.hidden_states(torch.from_numpy(batch.ids)))
+        logits = model.logits(model(torch.from_numpy(batch.ids)).hidden)
         return F.cross_entropy(
             logits.flatten(0, 1), torch.from_numpy(batch.targets).flatten(), reduction=reduction
         ).item()

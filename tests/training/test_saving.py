@@ -15,7 +15,7 @@ import isotron
 from isotron.checkpoint import Checkpoint
 from isotron.config import load_config
 from isotron.data import Loader
-from isotron.training import saving
+from isotron.training import checkpointing
 from tests.support import (
     assert_same_bits,
     cli,
@@ -33,13 +33,13 @@ from tests.support import (
 def test_training_goes_on_while_a_save_is_written_and_does_not_reach_it(tiny, monkeypatch, at_step):
     given = [*tiny, "checkpoint.every=4", "checkpoint.keep_last=all"]
     train(*given, "checkpoint.background=false", "run.dir=calm")
-    further, write = threading.Event(), saving.write_tensors
+    further, write = threading.Event(), checkpointing.write_tensors
 
     def slow(*arguments):
         assert further.wait(60)
         return write(*arguments)
 
-    monkeypatch.setattr(saving, "write_tensors", slow)
+    monkeypatch.setattr(checkpointing, "write_tensors", slow)
     at_step([7], further.set)
     train(*given)
     assert steps_saved("run") == [4, 8, 10]
@@ -52,9 +52,9 @@ def test_a_full_disk_ends_the_run_and_leaves_the_earlier_checkpoints(tiny, monke
         (folder.parent / "half").write_text("x")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    write = saving.write_tensors
+    write = checkpointing.write_tensors
     monkeypatch.setattr(
-        saving,
+        checkpointing,
         "write_tensors",
         lambda folder, *rest: (full if "0006" in str(folder) else write)(folder, *rest),
     )

@@ -14,7 +14,7 @@ import isotron
 from isotron.config import load_config
 from isotron.config.layout import ParallelDims
 from isotron.parallel.groups import ProcessGroups
-from isotron.training.plan import plan_run
+from isotron.training.prepare import prepare_run
 from isotron.training.state import build_state
 from isotron.training.system import with_system
 from tests.interop.stock import in_transformers, write_base
@@ -74,7 +74,7 @@ def test_packed_and_unpacked_losses_agree_with_transformers():
 def test_a_step_over_all_examples_is_the_same_packed_or_not():
     for packing in ("whole", "none"):
         given = [*TUNING, "data.val=false", f"data.packing={packing}", f"run.dir={packing}", "train.steps=2"]
-        size = plan_run(load_config(None, given)).loader.supplies[0].size
+        size = prepare_run(load_config(None, given)).loader.datasets[0].size
         train(*given, f"train.batch_size={size}")
     for key in ("loss", "grad_norm"):
         packed, apart = ([line[key] for line in metrics(run)] for run in ("whole", "none"))
@@ -84,7 +84,7 @@ def test_a_step_over_all_examples_is_the_same_packed_or_not():
 def test_a_micro_batch_or_a_step_with_no_supervised_token_is_harmless():
     given = [*TUNING, "data.packing=concatenate", "data.sequence_length=8", "train.steps=12"]
     counts = [
-        (batch.targets >= 0).sum(1).tolist() for batch in batches(plan_run(load_config(None, given)), 12)
+        (batch.targets >= 0).sum(1).tolist() for batch in batches(prepare_run(load_config(None, given)), 12)
     ]
     assert [0, 0] in counts
     assert any(min(pair) == 0 < max(pair) for pair in counts)
@@ -202,7 +202,7 @@ def test_a_dialogue_forgets_its_oldest_turns_when_the_context_is_full(caplog):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_frozen_weights_have_no_master_copy_no_gradient_and_no_optimizer_state(precision):
-    plan = plan_run(load_config(None, [*LORA, f"system.precision={precision}", "lora.targets=output"]))
+    plan = prepare_run(load_config(None, [*LORA, f"system.precision={precision}", "lora.targets=output"]))
     state = build_state(
         plan,
         with_system(plan.config, torch.device("cpu")),
@@ -248,7 +248,7 @@ def test_adapters_train_as_pefts_do():
     trained = [weight for weight in theirs.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, 0.01, (0.9, 0.95), weight_decay=0)
     train(*given)
-    for batch, line in zip(batches(plan_run(load_config(None, given)), 4), metrics("run"), strict=True):
+    for batch, line in zip(batches(prepare_run(load_config(None, given)), 4), metrics("run"), strict=True):
         found = theirs(torch.from_numpy(batch.ids)).logits
         (loss := torch.nn.functional.cross_entropy(found.mT, torch.from_numpy(batch.targets))).backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)

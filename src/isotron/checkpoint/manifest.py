@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from isotron.config import Config
-from isotron.config.validation import as_stored, validate
+from isotron.config.run_file import as_stored
+from isotron.config.validation import validate
 from isotron.errors import InputError
 
 FORMAT_VERSION = 2

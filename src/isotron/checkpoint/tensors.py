@@ -16,7 +16,7 @@ from torch import Tensor
 
 from isotron import atomic
 from isotron.errors import InputError
-from isotron.shards import Box, Shard, volume
+from isotron.shards import Region, Shard, volume
 
 _SHARDING = "DCP_SHARDING_INFO"
 _STAGED_BYTES = 2**29
@@ -39,7 +39,9 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int
     folder.mkdir(exist_ok=True)
     files, paths = _by_file(_as_shards(tensors)), []
     for number, shards in enumerate(files, 1):
-        offsets = {name: {"saved_offsets": [side.start for side in one.box]} for name, one in shards.items()}
+        offsets = {
+            name: {"saved_offsets": [side.start for side in one.region]} for name, one in shards.items()
+        }
         metadata = {_SHARDING: json.dumps(offsets), "DCP_VERSION": "1.0"}
         paths.append(folder / f"shard-{rank + 1:05d}-model-{number:05d}-of-{len(files):05d}.safetensors")
         save_safetensors({name: shard.tensor.cpu() for name, shard in shards.items()}, paths[-1], **metadata)
@@ -71,16 +73,16 @@ def read_tensors(
     shards, filled, stored = _as_shards(into), Counter[str](), set[str]()
     for path in sorted(folder.glob("*.safetensors")):
         try:
-            for name, box in _boxes(path).items():
+            for name, region in _regions(path).items():
                 stored.add(name)
                 if not (shard := shards.get(name)):
                     continue
-                beyond = [side.stop > size for side, size in zip(box, shard.shape, strict=False)]
-                if len(box) != len(shard.shape) or any(beyond[1:] if name in croppable else beyond):
+                beyond = [side.stop > size for side, size in zip(region, shard.shape, strict=False)]
+                if len(region) != len(shard.shape) or any(beyond[1:] if name in croppable else beyond):
                     raise _other_shape(folder, name, shard)
-                if volume(shard.overlap(box)):
+                if volume(shard.overlap(region)):
                     with safe_open(path, "pt") as file:  # Anew, so that the pages read so far leave memory.
-                        filled[name] += shard.fill(file.get_tensor(name), box)
+                        filled[name] += shard.fill(file.get_tensor(name), region)
         except SafetensorError as error:
             raise InputError(
                 f"{path} is damaged: {error}. Move its checkpoint away to use the one before."
@@ -91,25 +93,33 @@ def read_tensors(
     return stored ^ shards.keys()
 
 
-def read_whole(folder: Path) -> dict[str, Tensor]:
+def stored_shapes(folder: Path) -> dict[str, list[int]]:
     shapes: dict[str, list[int]] = {}
     for path in folder.glob("*.safetensors"):
-        for name, box in _boxes(path).items():
-            before = shapes.get(name, [0] * len(box))
-            shapes[name] = [max(side.stop, size) for side, size in zip(box, before, strict=True)]
-    read_tensors(folder, tensors := {name: torch.empty(shape) for name, shape in shapes.items()})
+        for name, region in _regions(path).items():
+            before = shapes.get(name, [0] * len(region))
+            shapes[name] = [max(side.stop, size) for side, size in zip(region, before, strict=True)]
+    return shapes
+
+
+def read_whole(folder: Path) -> dict[str, Tensor]:
+    read_tensors(
+        folder, tensors := {name: torch.empty(shape) for name, shape in stored_shapes(folder).items()}
+    )
     return tensors
 
 
-def _boxes(path: Path) -> dict[str, Box]:
-    boxes = {}
+def _regions(path: Path) -> dict[str, Region]:
+    regions = {}
     with safe_open(path, "pt") as file:
         offsets = json.loads((file.metadata() or {}).get(_SHARDING, "{}"))
         for name in file.keys():  # noqa: SIM118
             shape = file.get_slice(name).get_shape()
             starts = offsets.get(name, {}).get("saved_offsets") or [0] * len(shape)
-            boxes[name] = tuple(range(start, start + size) for start, size in zip(starts, shape, strict=True))
-    return boxes
+            regions[name] = tuple(
+                range(start, start + size) for start, size in zip(starts, shape, strict=True)
+            )
+    return regions
 
 
 def _other_shape(folder: Path, name: str, shard: Shard) -> InputError:

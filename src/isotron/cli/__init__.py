@@ -2,47 +2,40 @@
 
 import logging
 import sys
+from collections.abc import Callable
+from inspect import signature
 from typing import Annotated
 
 import typer
 
-from isotron import __version__
-from isotron.cli import (
-    chat,
-    config,
-    evaluate,
-    export,
-    generate,
-    peek,
-    plan,
-    prepare,
-    recipes,
-    report,
-    train,
-    verify,
-)
+from isotron import __version__, plugins
+from isotron.cli import inspecting, models, train
+from isotron.cli.arguments import with_plugin_option
 from isotron.errors import IsotronError, log
 from isotron.report.console import Notices, say
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for name, module in {
-    "train": train,
-    "generate": generate,
-    "chat": chat,
-    "eval": evaluate,
-    "export": export,
-    "plan": plan,
-    "verify": verify,
-    "report": report,
-    "prepare": prepare,
-    "peek": peek,
-    "config": config,
-    "recipes": recipes,
-}.items():
-    takes_a_config = "arguments" in module.command.__annotations__
-    app.command(name, context_settings={"ignore_unknown_options": takes_a_config})(module.command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train.train_command,
+    "generate": models.generate_command,
+    "chat": models.chat_command,
+    "eval": models.evaluate_command,
+    "export": models.export_command,
+    "plan": inspecting.plan_command,
+    "verify": inspecting.verify_command,
+    "report": inspecting.report_command,
+    "prepare": inspecting.prepare_command,
+    "peek": inspecting.peek_command,
+    "config": inspecting.config_command,
+    "recipes": inspecting.recipes_command,
+}
+for name, command in _COMMANDS.items():
+    takes_a_config = "arguments" in signature(command).parameters
+    app.command(name, context_settings={"ignore_unknown_options": takes_a_config})(
+        with_plugin_option(command)
+    )
 
 
 def _say_version(asked: bool) -> None:
@@ -67,7 +60,9 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="isotron")
-    except (IsotronError, OSError) as error:
+    except Exception as raised:
+        if not isinstance(error := plugins.explained(raised), IsotronError | OSError):
+            raise
         say(f"error: {error}", stream=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))
     finally:

@@ -1,12 +1,17 @@
 """The arguments that several commands share."""
 
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Annotated
+from functools import wraps
+from inspect import Parameter, signature
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from isotron.errors import InputError, collected_notices, without_secrets
+from isotron.plugins import load_plugin
+from isotron.process import importing_torch, tune_process
 
 if TYPE_CHECKING:
     from isotron.config import Config
@@ -39,6 +44,31 @@ TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that t
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, mps, xpu, neuron or tpu.")]
 Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16. auto is fp32 on a CPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+_Plugins = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--plugin", metavar="FILE_OR_MODULE", help="Python code that registers parts of your own. Repeatable."
+    ),
+]
+
+
+def with_plugin_option(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the option --plugin, and load those plugins before it runs."""
+
+    @wraps(command)
+    def loading(*, plugin: list[str] | None = None, **arguments: Any) -> None:
+        if plugin:
+            tune_process()  # This must come before a plugin imports torch.
+        for source in plugin or ():
+            with importing_torch():
+                load_plugin(source)
+        command(**arguments)
+
+    own = signature(command)
+    added = Parameter("plugin", Parameter.KEYWORD_ONLY, default=None, annotation=_Plugins)
+    loading.__signature__ = own.replace(parameters=[*own.parameters.values(), added])  # type: ignore[attr-defined]
+    loading.__annotations__ = command.__annotations__ | {"plugin": _Plugins}
+    return loading
 
 
 def read_config(arguments: list[str] | None) -> "Config":

@@ -1,5 +1,6 @@
 """`isotron train`."""
 
+import os
 import shlex
 import shutil
 import signal
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from isotron import plugins
 from isotron.cli.arguments import ConfigAndOverrides, read_config
 from isotron.errors import InputError
 from isotron.process import STOPPED_EARLY, importing_torch, leaving_on_request, tune_process
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from isotron.training.run import Result
 
 
-def command(arguments: ConfigAndOverrides = None) -> None:
+def train_command(arguments: ConfigAndOverrides = None) -> None:
     """Train a model, or resume the run in run.dir or checkpoint.remote."""
     started = time.time()
     with leaving_on_request():
@@ -41,22 +43,27 @@ def command(arguments: ConfigAndOverrides = None) -> None:
     quiet = config.log.benchmark_csv or config.eval.only or config.log.level not in ("auto", "debug", "info")
     if not world or world.is_main:
         if not result.finished:
-            _say_how_to_resume(result)
+            _say_how_to_resume(result, config)
         elif not quiet:
             _say_what_to_try(result, config)
     raise typer.Exit(0 if result.finished else STOPPED_EARLY)
 
 
-def _say_how_to_resume(result: "Result") -> None:
+def _say_how_to_resume(result: "Result", config: "Config") -> None:
+    from isotron.training.stopping import stop_file
+
     when = f" after step {result.step:,}" if result.step else ""
-    removal = " Once that is removed, the" if "the file" in (result.stopped_by or "") else " The"
+    is_blocked = os.path.lexists(stop_file(config.updated({"run.dir": str(result.run_dir)})))
+    removal = " Once the stop file is removed, the" if is_blocked else " The"
     own = result.run_dir / "config.yaml"
-    ending = f", and so does:\n  {_program()} train {shlex.quote(str(own))}" if own.exists() else "."
+    ending = (
+        f", and so does:\n  {_program()} train {shlex.quote(str(own))}{_plugins()}" if own.exists() else "."
+    )
     say(f"Stopped{when} by {result.stopped_by}.{removal} same command resumes{ending}")
 
 
 def _say_what_to_try(result: "Result", config: "Config") -> None:
-    program, folder = _program(), shlex.quote(str(result.run_dir))
+    program, folder = _program(), shlex.quote(str(result.run_dir)) + _plugins()
     say(f"\nFinished at step {result.step:,}. Try next:")
     if (result.run_dir / "tokenizer" / "chat_template.jinja").is_file():
         say(f"  {program} chat {folder}")
@@ -65,7 +72,11 @@ def _say_what_to_try(result: "Result", config: "Config") -> None:
         say(f"  {program} generate {folder} --prompt {shlex.quote(prompt)}")
     say(f"  {program} eval {folder}{' data.val=PATH' if config.data.val == () else ''}")
     say(f"  {program} export {folder} {shlex.quote(f'{result.run_dir}-export')}")
-    say(f"  {program} peek {shlex.quote(str(result.run_dir / 'config.yaml'))} --step 1")
+    say(f"  {program} peek {shlex.quote(str(result.run_dir / 'config.yaml'))}{_plugins()} --step 1")
+
+
+def _plugins() -> str:
+    return "".join(f" --plugin {shlex.quote(source)}" for source in plugins.for_other_processes(()))
 
 
 def _program() -> str:

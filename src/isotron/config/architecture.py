@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, fields
 
-from isotron.config.families import FAMILIES, Parts, parts_of, unused_keys
+from isotron import plugins
+from isotron.config.families import family_named, unused_keys, with_defaults
 from isotron.config.fields import either
-from isotron.config.model import ModelConfig, RopeScaling
+from isotron.config.model import PART_KINDS, ModelConfig, RopeScaling
 
 _UNSCALED = RopeScaling()
+FAMILY_FIELDS = ("rotary", "qk_norm", "attention_output_bias", "looped")
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,10 @@ class Architecture:
     """A field with a default belongs to a part that a model may lack."""
 
     family: str
+    rotary: bool
+    qk_norm: bool
+    attention_output_bias: bool
+    looped: bool
     hidden_size: int
     num_hidden_layers: int
     num_attention_heads: int
@@ -22,6 +28,8 @@ class Architecture:
     max_position_embeddings: int
     tie_word_embeddings: bool
     hidden_act: str
+    mlp_type: str
+    norm_type: str
     rms_norm_eps: float
     bias: bool
     mlp_bias: bool
@@ -71,18 +79,37 @@ class Architecture:
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Architecture":
-        unused = unused_keys(model)
-        values = {field.name: getattr(model, field.name) for field in fields(cls) if field.name not in unused}
+        family, unused, defaults = family_named(model.family), unused_keys(model), with_defaults(model)
+        values = {key: getattr(family, key) for key in FAMILY_FIELDS}
+        keys = (field.name for field in fields(cls) if field.name not in (*unused, *FAMILY_FIELDS))
+        values |= {key: defaults[key] if key in PART_KINDS else getattr(model, key) for key in keys}
         values["attention_dropout"] = either(model.attention_dropout, model.dropout)
-        values["embedding_dropout"] = either(
-            model.embedding_dropout, 0 if parts_of(model).rotary else model.dropout
-        )
+        values["embedding_dropout"] = either(model.embedding_dropout, 0 if family.rotary else model.dropout)
         assert None not in values.values(), "the config has not been resolved"
         return cls(**values)
 
     @property
-    def parts(self) -> Parts:
-        return FAMILIES[self.family]
+    def plugin_parts(self) -> dict[str, str]:
+        """The names of the parts that come from plugins, by their keys."""
+        named = {key: getattr(self, key) for key in PART_KINDS}
+        return {key: name for key, name in named.items() if plugins.is_plugin(PART_KINDS[key], name)}
+
+    @property
+    def has_plugins(self) -> bool:
+        return bool(self.plugin_parts) or plugins.is_plugin("family", self.family)
+
+    @property
+    def gated_mlp(self) -> bool:
+        """Whether the dense MLP has a gate. Estimates take a plugin's MLP for one that has."""
+        return self.mlp_type != "plain"
+
+    @property
+    def layer_norm(self) -> bool:
+        return self.norm_type == "layer_norm"
+
+    @property
+    def drops(self) -> bool:
+        return bool(self.dropout or self.attention_dropout or self.embedding_dropout)
 
     @property
     def latent(self) -> bool:
@@ -97,17 +124,21 @@ class Architecture:
     def value_size(self) -> int:
         return self.v_head_dim if self.latent else self.head_dim
 
+    @property
+    def smallest_head(self) -> int:
+        return min(self.query_size, self.value_size)
+
     def has_rope(self, layer: int) -> bool:
         skipped = self.no_rope_layer_interval and (layer + 1) % self.no_rope_layer_interval == 0
-        return self.parts.rotary and not skipped and layer not in self.layers_without_rope
+        return self.rotary and not skipped and layer not in self.layers_without_rope
 
     def window(self, layer: int) -> int:
         """0 for none."""
         return 0 if layer in self.full_attention_layers else self.sliding_window
 
     def is_looped(self, layer: int) -> bool:
-        return self.parts.looped and layer == self.prelude_layers
+        return self.looped and layer == self.prelude_layers
 
     def has_experts(self, layer: int) -> bool:
-        chosen = self.is_looped(layer) if self.parts.looped else layer not in self.mlp_only_layers
+        chosen = self.is_looped(layer) if self.looped else layer not in self.mlp_only_layers
         return chosen and self.num_experts > 0

@@ -8,9 +8,8 @@ import math
 from functools import partial
 
 from isotron.config import size
-from isotron.config.fields import either, is_open, settled
-from isotron.config.idle import idle_settings as idle_settings
-from isotron.config.rates import is_tuned_case, with_rates, with_schedule
+from isotron.config.fields import either
+from isotron.config.learning_rates import is_tuned_case, with_learning_rates, with_schedule
 from isotron.config.schema import Config
 from isotron.config.shape import with_shape
 from isotron.errors import InputError
@@ -37,7 +36,7 @@ def with_sizes(
     if model.open_size:
         if not model.vocab_size:
             return config
-        config = size.for_size(config, shaped)
+        config = size.for_size(config, model.open_size, shaped)
     elif model.hidden_size:
         config = size.for_width(model.hidden_size, shaped)
     elif config.train.minutes and flops:
@@ -47,18 +46,24 @@ def with_sizes(
     else:
         return config
     if flops and config.train.minutes and not config.train.has_length:
-        budget = math.ceil(flops / size.cost(config).token_flops)
+        budget = math.ceil(flops / size.token_flops(config))
         config = config.updated({"train.tokens": budget})
     if budget is not None:
         config = config.updated({"train.batch_size": _batch(config, budget)})
-    return with_rates(config)
+    return with_learning_rates(config, _width_and_length(config)[0])
+
+
+def _width_and_length(shaped: Config) -> tuple[int, int]:
+    width, length = shaped.model.hidden_size, shaped.data.sequence_length
+    assert width and length != "auto"
+    return width, length
 
 
 def _shaped(config: Config, example_length: int | None, width: int, layers: int) -> Config:
     """The whole model, and the sequence length that goes with it."""
     given, config = config.model, with_shape(config, width, layers)
     model = config.model
-    usual = min(2048, max(128, 2 ** int(math.log2(settled(model.hidden_size)))))
+    usual = min(2048, max(128, 2 ** int(math.log2(model.hidden_size or width))))
     if example_length:
         usual = min(_LONGEST_FOR_EXAMPLES, max(usual, 2 ** math.ceil(math.log2(example_length))))
     length = either(config.data.sequence_length, min(usual, model.max_position_embeddings or usual))
@@ -78,22 +83,23 @@ def _shaped(config: Config, example_length: int | None, width: int, layers: int)
 def _tokens_for(budget: int | None, shaped: Config) -> int | None:
     """Those of a run with this shape, if its length is given."""
     if budget and shaped.train.steps:
-        return shaped.train.steps * _batch(shaped, budget) * settled(shaped.data.sequence_length)
+        return shaped.train.steps * _batch(shaped, budget) * _width_and_length(shaped)[1]
     return budget
 
 
 def _batch(config: Config, budget: int) -> int:
-    usual = _step_tokens(config, budget) // settled(config.data.sequence_length)
+    width, length = _width_and_length(config)
+    usual = _step_tokens(config, width, budget) // length
     return either(config.train.batch_size, max(1, usual))
 
 
-def _step_tokens(config: Config, budget: int) -> int:
+def _step_tokens(config: Config, width: int, budget: int) -> int:
     """The best batch grows about as the square root of the run's length."""
     tokens = 2048 * math.sqrt(budget / 2e6)
     if not is_tuned_case(config):
         return 1 << round(math.log2(max(2048, tokens)))
     # Muon's arithmetic for a weight grows with the width, and the model's with the batch.
-    hides_muon = 1 << round(math.log2(32 * settled(config.model.hidden_size)))
+    hides_muon = 1 << round(math.log2(32 * width))
     while hides_muon and (config.train.steps or budget / hides_muon) < _FEWEST_STEPS_OF_A_RAISED_BATCH:
         hides_muon //= 2
     return max(1 << round(math.log2(max(1024, tokens))), hides_muon)
@@ -102,19 +108,19 @@ def _step_tokens(config: Config, budget: int) -> int:
 def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int | None) -> Config:
     """Turn the run's length into steps, and fix the schedule's bounds."""
     train = config.train
-    steps = train.steps
-    if steps is None and not is_open(train.batch_size) and not is_open(config.data.sequence_length):
-        batch: int = settled(train.batch_size)
-        step_tokens = batch * settled(config.data.sequence_length)
+    steps, batch, length = train.steps, train.batch_size, config.data.sequence_length
+    if steps is None and batch != "auto" and length != "auto":
         if train.tokens:
-            steps = -(-train.tokens // step_tokens)
+            steps = -(-train.tokens // (batch * length))
         elif epoch_sequences and corpus_tokens and (budget := _token_budget(config, corpus_tokens)):
             epochs = train.epochs or budget / corpus_tokens
             steps = math.ceil(round(epochs * epoch_sequences / batch, 6))
             steps = max(steps, 1 if train.epochs or _tunes_on_examples(config) else _FEWEST_STEPS)
     if steps is None:
         return config
-    return with_schedule(config.updated({"train.steps": steps, "train.tokens": None, "train.epochs": None}))
+    return with_schedule(
+        config.updated({"train.steps": steps, "train.tokens": None, "train.epochs": None}), steps
+    )
 
 
 def with_vocabulary(config: Config, tokenizer_size: int) -> Config:
@@ -166,4 +172,4 @@ def _token_budget(config: Config, corpus_tokens: int | None) -> int | None:
 
 
 def _tunes_on_examples(config: Config) -> bool:
-    return bool(config.model.init_from) and config.data.packing != "auto"
+    return bool(config.model.init_from) and config.data.has_examples

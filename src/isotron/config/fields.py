@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from isotron.plugins import BUILT_IN
+
 T = TypeVar("T")
 Auto = Literal["auto"]
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
@@ -64,17 +66,16 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 
 
+def part_name(kind: str) -> Any:
+    """Mark a key whose value names a registered part. The schema lists the built-in ones."""
+    return Field(min_length=1, json_schema_extra={"examples": list(BUILT_IN[kind])})
+
+
 def is_open(value: object) -> bool:
     """Whether a value is still to be derived."""
     return value is None or (isinstance(value, str) and value == "auto")
 
 
-def settled(value: T | Auto | None) -> T:
-    """A value of a resolved config, in which nothing is left open."""
-    assert not is_open(value), "the config has not been resolved"
-    return value  # type: ignore[return-value]
-
-
 def either(value: T | Auto | None, derived: T) -> T:
     """The user's value if they gave one, or else the derived one."""
-    return derived if is_open(value) else settled(value)
+    return derived if is_open(value) else value  # type: ignore[return-value]

@@ -2,11 +2,11 @@
 
 import json
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from isotron.config.architecture import Architecture
+from isotron.config.families import HuggingFace, family_named, find_form
 from isotron.config.model import ROPE_KEYS
 from isotron.errors import notice
 
@@ -14,86 +14,7 @@ CONFIG = "config.json"
 OWN_TYPE = "isotron"
 """The `model_type` of a model that no stock architecture computes. Its `model` holds our own keys."""
 EXPORT_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Stock:
-    """An architecture of transformers."""
-
-    family: str
-    class_name: str
-    keys: dict[str, Any]
-    """Those it reads beside the shape's, by our names, each with what it assumes if a file leaves it out."""
-    names: dict[str, str] = field(default_factory=dict)
-    """Its own name for a key, where that is not ours."""
-    window: str | None = None
-    """Where a sliding window applies: in `all` layers, or in those that are `listed`."""
-
-
 _SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads")
-_BASE = {"tie_word_embeddings": False, "hidden_act": "silu", "rms_norm_eps": 1e-6, "initializer_range": 0.02}
-_EXPERTS = {"norm_topk_prob": False, "router_aux_loss_coef": 0.001, "mlp_only_layers": ()}
-_CLASSIC = {"tie_word_embeddings": True, "hidden_act": "gelu_new", "rms_norm_eps": 1e-5}
-_QWEN = 151_936, 32_768
-
-
-def _keys(vocabulary: int, positions: int, inner: int, kv_heads: int | None, **more: Any) -> dict[str, Any]:
-    sizes = {"vocab_size": vocabulary, "max_position_embeddings": positions, "intermediate_size": inner}
-    return _BASE | sizes | {"num_key_value_heads": kv_heads, "head_dim": None} | more
-
-
-STOCK = {
-    "llama": Stock(
-        "llama", "LlamaForCausalLM", _keys(32_000, 2048, 11_008, None, attention_bias=False, mlp_bias=False)
-    ),
-    "mistral": Stock("llama", "MistralForCausalLM", _keys(32_000, 131_072, 14_336, 8), window="all"),
-    "smollm3": Stock(
-        "smollm3",
-        "SmolLM3ForCausalLM",
-        _keys(128_256, 32_768, 11_008, 4, attention_bias=False, mlp_bias=False, tie_word_embeddings=True),
-        window="listed",
-    ),
-    "qwen2": Stock("qwen2", "Qwen2ForCausalLM", _keys(*_QWEN, 22_016, 32), window="listed"),
-    "qwen3": Stock(
-        "qwen3",
-        "Qwen3ForCausalLM",
-        _keys(*_QWEN, 22_016, 32, head_dim=128, attention_bias=False),
-        window="listed",
-    ),
-    "qwen2_moe": Stock(
-        "qwen2",
-        "Qwen2MoeForCausalLM",
-        _keys(*_QWEN, 5632, 16, num_experts=60, num_experts_per_tok=4, moe_intermediate_size=1408)
-        | {"attention_bias": True, "shared_expert_intermediate_size": 5632, **_EXPERTS},
-        {"attention_bias": "qkv_bias"},
-    ),
-    "qwen3_moe": Stock(
-        "qwen3_moe",
-        "Qwen3MoeForCausalLM",
-        _keys(*_QWEN, 6144, 4, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
-        | {"attention_bias": False, **_EXPERTS},
-        window="all",
-    ),
-    "starcoder2": Stock(
-        "starcoder2",
-        "Starcoder2ForCausalLM",
-        _keys(49_152, 4096, 12_288, 2, attention_bias=True, mlp_bias=True, **_CLASSIC),
-        {"rms_norm_eps": "norm_epsilon", "attention_bias": "use_bias", "mlp_bias": "use_bias"},
-        window="all",
-    ),
-    "gpt2": Stock(
-        "gpt2",
-        "GPT2LMHeadModel",
-        _BASE | _CLASSIC | {"vocab_size": 50_257, "max_position_embeddings": 1024, "intermediate_size": None},
-        dict(zip(_SHAPE, ("n_embd", "n_layer", "n_head"), strict=True))
-        | {
-            "intermediate_size": "n_inner",
-            "max_position_embeddings": "n_positions",
-            "hidden_act": "activation_function",
-            "rms_norm_eps": "layer_norm_epsilon",
-        },
-    ),
-}
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 # Each of these changes what the model computes, unless it has this value.
 _ONLY = {
@@ -130,35 +51,33 @@ def _read(stored: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"it has export format {version}, which needs a newer isotron")
     if kind == OWN_TYPE:
         return dict(stored["model"])
-    if kind not in STOCK:
-        raise ValueError(f"its model_type is {kind}, and isotron reads {', '.join(STOCK)}")
+    family, form = find_form(str(kind))
     for key, only in _ONLY.items():
         if stored.get(key) not in (None, only):
             raise ValueError(f"it sets {key} to {json.dumps(stored[key])}, which isotron does not implement")
     if stored.get("rope_interleaved"):
         notice("rope_interleaved in config.json has no effect, as it has none in transformers.")
-    stock = STOCK[kind]
     if "num_local_experts" in stored:
         stored = stored | {"num_experts": stored["num_local_experts"]}
     values: dict[str, Any] = {
-        key: stored.get(stock.names.get(key, key), stored.get(key, default) if key in _SHAPE else default)
-        for key, default in (dict.fromkeys(_SHAPE) | stock.keys).items()
+        key: stored.get(form.key_names.get(key, key), stored.get(key, default) if key in _SHAPE else default)
+        for key, default in (dict.fromkeys(_SHAPE) | form.all_keys).items()
     }
-    if missing := [stock.names.get(key, key) for key in _SHAPE if values[key] is None]:
+    if missing := [form.key_names.get(key, key) for key in _SHAPE if values[key] is None]:
         raise ValueError(f"it lacks {', '.join(missing)}")
     layers = range(values["num_hidden_layers"])
-    values |= {"family": stock.family}
+    values |= {"family": family}
     values["hidden_act"] = _ACTIVATIONS.get(values["hidden_act"], values["hidden_act"])
-    if kind != "gpt2":
-        values |= _read_rope(stored, values["max_position_embeddings"], 2e6 if kind == "smollm3" else 1e4)
-    if kind == "smollm3":
+    if family_named(family).rotary:
+        values |= _read_rope(stored, values["max_position_embeddings"], form.rope_theta)
+    if form.skips_rope:
         values |= _read_layers_without_rope(stored, layers)
     if "num_experts" in values:
         sparse = stored.get("decoder_sparse_step", 1)
         dense = values["mlp_only_layers"] or ()
         values["mlp_only_layers"] = [i for i in layers if i in dense or (i + 1) % sparse]
-        values["num_shared_experts"] = int(kind == "qwen2_moe")
-    return values | _read_window(stored, kind, values, layers)
+        values["num_shared_experts"] = int(form.shared_expert)
+    return values | _read_window(stored, form, values, layers)
 
 
 def _read_rope(stored: dict[str, Any], positions: int, theta: float) -> dict[str, Any]:
@@ -196,25 +115,27 @@ def _read_layers_without_rope(stored: dict[str, Any], layers: range) -> dict[str
     return {"no_rope_layer_interval": 0, "layers_without_rope": without}
 
 
-def _read_window(stored: dict[str, Any], kind: str, values: dict[str, Any], layers: range) -> dict[str, Any]:
-    size = stored.get("sliding_window", None if kind in ("smollm3", "starcoder2") else 4096)
+def _read_window(
+    stored: dict[str, Any], form: HuggingFace, values: dict[str, Any], layers: range
+) -> dict[str, Any]:
+    size, kind = stored.get("sliding_window", form.default_window), form.model_type
     switched_on = stored.get("use_sliding_window")
     types = stored.get("layer_types")
     if unknown := set(types or ()) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"it has layers of the type {unknown.pop()}, which isotron does not implement")
-    if kind == "qwen2_moe" and switched_on:
-        raise ValueError("it sets use_sliding_window, whose meaning for qwen2_moe depends on the version")
+    if form.window == "ambiguous" and switched_on:
+        raise ValueError(f"it sets use_sliding_window, whose meaning for {kind} depends on the version")
     # transformers' SmolLM3 masks by its layer types, whatever the switch says.
-    applies = switched_on or kind in ("mistral", "starcoder2") or (kind == "smollm3" and types)
-    if not (STOCK[kind].window and size and applies):
+    applies = switched_on or not form.window_switch or (form.skips_rope and types)
+    if not (form.window and size and applies):
         return {}
-    if STOCK[kind].window == "all":
-        if kind == "mistral" and "full_attention" in (types or ()):
-            raise ValueError("it sets layer_types, whose meaning for mistral depends on the version")
+    if form.window == "all":
+        if not form.window_switch and "full_attention" in (types or ()):
+            raise ValueError(f"it sets layer_types, whose meaning for {kind} depends on the version")
         full = []
     elif types:
         full = [i for i in layers if types[i] == "full_attention"]
-    elif kind == "smollm3":
+    elif form.skips_rope:
         every = values["no_rope_layer_interval"] or len(layers) + 1
         full = [i for i in layers if (i + 1) % every and i not in values["layers_without_rope"]]
     else:
@@ -222,42 +143,38 @@ def _read_window(stored: dict[str, Any], kind: str, values: dict[str, Any], laye
     return {"sliding_window": size, "full_attention_layers": full} if len(full) < len(layers) else {}
 
 
-def to_hugging_face(arch: Architecture, kind: str) -> dict[str, Any]:
-    """As much of the model as that stock architecture can say, for both versions of transformers."""
-    stock, layers = STOCK[kind], range(arch.num_hidden_layers)
-    stored: dict[str, Any] = {"architectures": [stock.class_name], "model_type": kind}
-    for key in (*_SHAPE, *stock.keys):
-        name, value = stock.names.get(key, key), getattr(arch, key)
+def to_hugging_face(arch: Architecture, family: str, form: HuggingFace) -> dict[str, Any]:
+    """Return as much of the model as that architecture can express, for both versions of transformers."""
+    layers = range(arch.num_hidden_layers)
+    stored: dict[str, Any] = {"architectures": [form.class_name], "model_type": form.model_type}
+    for key in (*_SHAPE, *form.all_keys):
+        name, value = form.key_names.get(key, key), getattr(arch, key)
         stored[name] = stored.get(name) or (list(value) if isinstance(value, tuple) else value)
-    stored["initializer_range"] = arch.initializer_range or _BASE["initializer_range"]
-    if kind == "gpt2":
-        return stored | {
-            "attn_pdrop": arch.attention_dropout,
-            "embd_pdrop": arch.embedding_dropout,
-            "resid_pdrop": arch.dropout,
-        }
+    stored["initializer_range"] = arch.initializer_range or form.all_keys["initializer_range"]
+    stored |= {name: getattr(arch, key) for key, name in form.dropout_names.items()}
+    if not family_named(family).rotary:
+        return stored
     if arch.hidden_act == "gelu_new":
         stored["hidden_act"] = "gelu_pytorch_tanh"
     scaling = arch.rope_scaling.own_keys()
     stored |= {
-        "attention_dropout": arch.attention_dropout,
         "rope_theta": float(arch.rope_theta),
         "rope_scaling": None if arch.rope_scaling.rope_type == "default" else scaling,
         "rope_parameters": scaling | {"rope_theta": float(arch.rope_theta)},
     }
     windows = [bool(arch.window(layer)) for layer in layers]
-    if stock.window:
+    if form.window in ("all", "listed"):
         stored["sliding_window"] = arch.sliding_window if any(windows) else None
-    if stock.window and kind not in ("mistral", "starcoder2"):
-        stored["use_sliding_window"] = any(windows)
-    if stock.window == "listed":
+        if form.window_switch:
+            stored["use_sliding_window"] = any(windows)
+    if form.window == "listed":
         stored["layer_types"] = ["sliding_attention" if window else "full_attention" for window in windows]
         stored["max_window_layers"] = [*windows, True].index(True)
-    if kind == "smollm3":
+    if form.skips_rope:
         stored["no_rope_layers"] = [int(arch.has_rope(layer)) for layer in layers]
         stored["no_rope_layer_interval"] = arch.no_rope_layer_interval or len(layers) + 1
     if "num_experts" in stored:
         stored["decoder_sparse_step"] = 1
-    if kind == "qwen2_moe":  # It always has a shared expert.
+    if form.shared_expert:
         stored["shared_expert_intermediate_size"] = arch.shared_expert_intermediate_size or 32
     return stored

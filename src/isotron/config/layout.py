@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass
 from itertools import product
 from typing import NamedTuple
 
+from isotron import plugins
 from isotron.config.families import with_defaults
 from isotron.config.fields import either
+from isotron.config.model import PART_KINDS
 from isotron.config.schema import Config, SystemConfig
 from isotron.errors import InputError
 
@@ -102,6 +104,9 @@ def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> P
 def obstacle(layout: ParallelDims, config: Config) -> str | None:
     """Why the model cannot be laid out so, as far as its shape is known."""
     model, tp, layers = config.model, layout.tp, config.model.num_hidden_layers
+    for key in ("attn_type", "mlp_type") if tp > 1 else ():
+        if plugins.is_plugin(PART_KINDS[key], name := with_defaults(model)[key]):
+            return f"system.tp: tensor parallelism cannot split model.{key}={name}, which is a plugin's"
     for key in ("num_attention_heads", "num_key_value_heads"):
         if (heads := getattr(model, key)) and heads % tp:
             return f"system.tp: {tp} does not divide model.{key} ({heads})"

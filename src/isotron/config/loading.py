@@ -9,19 +9,20 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from isotron import plugins
 from isotron.config.compat.nanogpt import Settings, from_nanogpt
 from isotron.config.compat.nanotron import from_nanotron, is_nanotron, without_nulls
+from isotron.config.families import family_named
 from isotron.config.fields import as_list
+from isotron.config.model import PART_KINDS
+from isotron.config.run_file import RUN_CONFIG, RunRecord, reopened, split_record
 from isotron.config.schema import LENGTH_KEYS, TEMPLATES, Config
 from isotron.config.shape import with_preset
 from isotron.config.syntax import Overrides, as_arguments, dump_yaml, parse_override, parse_yaml
-from isotron.config.validation import KEYS, as_stored, unknown_key, validate
+from isotron.config.validation import KEYS, unknown_key, validate
 from isotron.errors import InputError, notice, suggestion
 
 RECIPES = Path(__file__).parent.parent / "recipes"
-RUN_CONFIG = "config.yaml"
-RUN_HEADER = "# isotron run config, format 1."
-_FROM_AUTO = re.compile(r"^  (\w+): (.+)  # auto gave \2\s*$", re.MULTILINE)
 _ALSO_OURS = {"device": "system.device", "compile": "system.compile", "dtype": "system.precision"}
 _LENGTHS = tuple(f"train.{key}" for key in (*LENGTH_KEYS, "minutes"))
 _SHAPE = tuple(
@@ -64,7 +65,8 @@ def load_config(
         values = _from_yaml(path, overrides, skip_unused_config_keys, skip_null_keys)
     else:
         values = _from_nanogpt([*filter(None, [path]), *theirs], overrides) if path or theirs else {}
-    config = with_template_text(with_preset(validate(apply_overrides(values, overrides))))
+    check_parts(config := validate(apply_overrides(values, overrides)))
+    config = with_template_text(with_preset(config))
     if config.run.dir == "auto" and path:
         return config.updated({"run.dir": f"runs/{path.stem}"})
     return config
@@ -72,7 +74,7 @@ def load_config(
 
 def _from_yaml(path: Path, overrides: list[str], skip_sections: bool, skip_nulls: bool) -> dict[str, Any]:
     text, repeats = _text(path), list[str]()
-    values = _values(text, path, repeats)
+    values, record = _values(text, path, repeats)
     values = without_nulls(values) if skip_nulls else values
     if is_nanotron(values):
         for repeat in repeats:
@@ -83,11 +85,11 @@ def _from_yaml(path: Path, overrides: list[str], skip_sections: bool, skip_nulls
     if unknown := [name for name in values if skip_sections and name not in Config.model_fields]:
         notice(f"These sections are skipped: {', '.join(unknown)}.")
         values = {name: section for name, section in values.items() if name not in unknown}
-    if path.name == RUN_CONFIG and is_run_folder(path.parent):
+    if path.name == RUN_CONFIG and record:
         # A run's own config means the folder that it lies in, also after that has moved.
         values = apply_overrides(values, [f"run.dir={json.dumps(str(path.parent), ensure_ascii=False)}"])
         if not any(override.startswith("run.dir=") for override in overrides):
-            values = _reopened(values, text)
+            values = reopened(values, record)
     return values
 
 
@@ -112,14 +114,36 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
 
 
-def _reopened(values: dict[str, Any], text: str) -> dict[str, Any]:
-    """What auto gave for the hardware is open again: a resume reuses it only on the same hardware."""
-    return apply_overrides(values, [f"system.{key}=auto" for key, _ in _FROM_AUTO.findall(text)])
-
-
 def from_run_config(text: str, origin: str, given: Config) -> Config:
-    """The config of a run that lies elsewhere, with the keys that `given` sets."""
-    return based_on(validate(_reopened(_values(text, Path(origin)), text)), given)
+    """Return the config of a run that lies elsewhere, with the keys that `given` sets."""
+    return based_on(validate(reopened(*_values(text, Path(origin)))), given)
+
+
+def read_run_file(folder: Path) -> tuple[Config, RunRecord | None]:
+    """Read a run's config as it is stored. The plugins that it names need not be loaded."""
+    values, record = _values(_text(folder / RUN_CONFIG), folder / RUN_CONFIG)
+    return validate(values).updated({"run.dir": str(folder)}), record
+
+
+def check_parts(config: Config) -> None:
+    """Refuse a config that names a part which is not registered."""
+    for key, kind, name in _named_parts(config):
+        plugins.check(kind, name, key)
+
+
+def used_parts(config: Config) -> list[tuple[str, str]]:
+    """List the kind and the name of each part that a config names, itself or through its family."""
+    return [(kind, name) for _, kind, name in _named_parts(config)]
+
+
+def _named_parts(config: Config) -> list[tuple[str, str, str]]:
+    parts = config.named_parts()
+    if config.model.family:
+        defaults = family_named(config.model.family).defaults
+        parts += [
+            (f"model.{key}", kind, defaults[key]) for key, kind in PART_KINDS.items() if key in defaults
+        ]
+    return parts
 
 
 def based_on(base: Config, given: Config) -> Config:
@@ -161,14 +185,6 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def is_run_folder(folder: Path) -> bool:
-    try:
-        with (folder / RUN_CONFIG).open("rb") as file:
-            return file.read(len(RUN_HEADER)) == RUN_HEADER.encode()
-    except OSError:
-        return False
-
-
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for key, value in map(parse_override, overrides):
@@ -192,14 +208,6 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[st
 
 def to_yaml(config: Config) -> str:
     return dump_yaml(config.model_dump(mode="json"))
-
-
-def run_config_text(config: Config, given: Config) -> str:
-    """The resolved config, with a comment on each `system` value that `given` left to auto."""
-    before, system, after = re.split(r"(?m)(^system:\n(?:  .*\n)+)", to_yaml(config))
-    for key in (key for key, value in given.system if value == "auto"):
-        system = re.sub(rf"(?m)^  {key}: (?!auto$)(.*)$", r"\g<0>  # auto gave \1", system)
-    return f"{RUN_HEADER} `isotron train` with this file resumes the run.\n{before}{system}{after}"
 
 
 def with_run_dir(config: Config) -> Config:
@@ -253,8 +261,10 @@ def _text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8.") from None
 
 
-def _values(text: str, path: Path, repeats: list[str] | None = None) -> dict[str, Any]:
+def _values(
+    text: str, path: Path, repeats: list[str] | None = None
+) -> tuple[dict[str, Any], RunRecord | None]:
     values = parse_yaml(text, str(path), repeats)
     if not isinstance(values, dict | None):
         raise _not_a_config(path)
-    return as_stored(values) if values and text.startswith(RUN_HEADER) else values or {}
+    return split_record(values or {}, text, path)

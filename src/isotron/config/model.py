@@ -17,9 +17,11 @@ from isotron.config.fields import (
     Text,
     Whole,
     as_list,
+    part_name,
 )
 
-Family = Literal["qwen3", "qwen3_moe", "qwen2", "llama", "smollm3", "starcoder2", "gpt2", "recurrent"]
+PART_KINDS = {"hidden_act": "activation", "attn_type": "attention", "mlp_type": "mlp", "norm_type": "norm"}
+"""The keys that name one of the decoder's parts, each with the kind of that part."""
 Layers = Annotated[tuple[Whole, ...], BeforeValidator(as_list)]
 
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
@@ -95,7 +97,7 @@ class ModelConfig(Section):
         | None
     ) = None
     """About how many parameters, such as `20M`. It derives the width, depth and length that are open."""
-    family: Family | None = None
+    family: Annotated[str, part_name("family")] | None = None
     """By default the preset's, or qwen3."""
     hidden_size: Count | None = None
     """The width. With no preset, the shape follows `size`, or the time or the length of the run."""
@@ -115,8 +117,12 @@ class ModelConfig(Section):
     """The longest sequence. By default the preset's, or else `data.sequence_length`."""
     tie_word_embeddings: bool | None = None
     """Whether the head is the embedding matrix. By default, yes, but for `mup` and most derived widths."""
-    hidden_act: Literal["silu", "gelu", "gelu_new", "relu"] | None = None
+    hidden_act: Annotated[str, part_name("activation")] | None = None
     """gelu_new is the tanh form."""
+    mlp_type: Annotated[str, part_name("mlp")] | None = None
+    """The dense MLP. By default it is gated, and plain in gpt2 and starcoder2."""
+    norm_type: Annotated[str, part_name("norm")] | None = None
+    """The norm of the residual stream. By default RMSNorm, and LayerNorm in gpt2 and starcoder2."""
     rms_norm_eps: Positive | None = None
     """The norms' epsilon, also for LayerNorm."""
     bias: bool | None = None
@@ -149,7 +155,7 @@ class ModelConfig(Section):
     full_attention_layers: Layers | None = None
     """The layers that have no window, counted from 0."""
 
-    attn_type: Literal["gqa", "mla"] | None = None
+    attn_type: Annotated[str, part_name("attention")] | None = None
     """Grouped-query or multi-head latent attention. mla for recurrent, otherwise gqa."""
     kv_lora_rank: Count | None = None
     """mla: the width of the latent for keys and values. By default width / 4."""
@@ -217,7 +223,3 @@ class ModelConfig(Section):
     def open_size(self) -> int | None:
         """`size`, while it has something to decide."""
         return None if self.hidden_size and self.num_hidden_layers else self.size
-
-    @property
-    def drops(self) -> bool:
-        return any(getattr(self, key) for key in DROPOUTS)

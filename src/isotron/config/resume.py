@@ -11,7 +11,7 @@ from isotron.config.schema import LENGTH_KEYS, Config
 from isotron.config.shape import has_grown
 from isotron.errors import InputError
 
-_LEARNING = ("model", "lora", "tokenizer", "data", "train", "optimizer", "schedule", "guard")
+_LEARNING = ("model", "lora", "tokenizer", "data", "train", "objective", "optimizer", "schedule", "guard")
 # These are compared by what the files hold, so that data may move between machines.
 BY_CONTENT = ("data.train", "data.val", "data.test", "data.stages", "tokenizer.name")
 _LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
@@ -52,10 +52,13 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
     return config.updated({key: before[key] for key in values if inherits(key)})
 
 
-def timing_mark(given: Config) -> str:
-    """A comment for a timed run's config, by which the command that started it knows its own."""
+def settings_hash(given: Config) -> str:
+    """Hash what a config says of what is learned. By it, a timed run knows the command that started it."""
+    # Keys that came after config format 1 count only when they are set, so that its hashes still hold.
+    later = {"model.mlp_type": None, "model.norm_type": None, "objective.name": "lm"}
     asked = {key: value for key, value in given.flat().items() if _says_what_is_learned(key)}
-    return f"# Timed for the settings {hashlib.sha256(to_json(asked)).hexdigest()[:16]}\n"
+    asked = {key: value for key, value in asked.items() if (key, value) not in later.items()}
+    return hashlib.sha256(to_json(asked)).hexdigest()[:16]
 
 
 def is_allowed(config: Config, key: str) -> bool:

@@ -20,8 +20,9 @@ from isotron.config.fields import (
     Texts,
     Whole,
     as_list,
+    part_name,
 )
-from isotron.config.model import ModelConfig
+from isotron.config.model import PART_KINDS, ModelConfig
 from isotron.config.sources import DataConfig
 from isotron.roles import Role
 
@@ -96,8 +97,13 @@ class TrainConfig(Section):
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 
 
+class ObjectiveConfig(Section):
+    name: Annotated[str, part_name("objective")] = "lm"
+    """The training loss. lm is next-token prediction, which validation measures under any objective."""
+
+
 class OptimizerConfig(Section):
-    name: Literal["muon", "adamw", "sgd"] = "muon"
+    name: Annotated[str, part_name("optimizer")] = "muon"
     """muon trains the hidden matrices and leaves the rest to AdamW."""
     lr: NonNegative | Auto = "auto"
     """AdamW's or SGD's peak rate. auto follows the width, and is lower with `model.init_from`."""
@@ -299,6 +305,8 @@ class LogConfig(Section):
     """The same for the other ranks, whose lines start with their number."""
     grad_norms: bool = False
     """Add each layer's gradient norm to the lines."""
+    callbacks: Texts = ()
+    """The names of registered callbacks, which get each line of `metrics.jsonl` as it is written."""
     wandb: Text | None = None
     """A Weights & Biases project, which gets metrics, config and samples."""
     wandb_entity: Text | None = None
@@ -339,6 +347,7 @@ class Config(Section):
     tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     guard: GuardConfig = GuardConfig()
@@ -357,6 +366,19 @@ class Config(Section):
     def flat(self) -> dict[str, Any]:
         """Every value by its `section.key`."""
         return {f"{name}.{key}": value for name, section in self for key, value in section}
+
+    def named_parts(self) -> list[tuple[str, str, str]]:
+        """List each registered part that the config names, as its key, its kind and its name."""
+        keys = {f"model.{key}": kind for key, kind in ({"family": "family"} | PART_KINDS).items()}
+        keys |= {"optimizer.name": "optimizer", "objective.name": "objective"}
+        values, data = self.flat(), self.data
+        sources = [source for stage in data.timeline() for source in stage.train]
+        sources += [*(data.val or ()), *(data.test or ())]
+        return [
+            *((key, kind, values[key]) for key, kind in keys.items() if values[key]),
+            *(("log.callbacks", "callback", name) for name in self.log.callbacks),
+            *(("data", "transform", source.transform) for source in sources if source.transform),
+        ]
 
     def updated(self, values: dict[str, Any]) -> "Config":
         """A copy with these `section.key` values, which must already have their keys' types."""

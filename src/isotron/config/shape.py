@@ -4,9 +4,9 @@ import json
 import math
 from typing import Any
 
-from isotron.config.families import LAYER_LISTS, parts_of, unused_keys, with_defaults
+from isotron.config.families import LAYER_LISTS, family_named, unused_keys, with_defaults
 from isotron.config.fields import either
-from isotron.config.model import DROPOUTS, ModelConfig, RopeScaling
+from isotron.config.model import DROPOUTS, PART_KINDS, ModelConfig, RopeScaling
 from isotron.config.presets import PRESETS, preset_values
 from isotron.config.schema import Config
 from isotron.config.validation import validate
@@ -33,11 +33,11 @@ def with_preset(config: Config) -> Config:
     ):
         raise InputError(f"{' and '.join(keys)} each give the shape. Keep one, as with {keys[0]}=null.")
     if preset := config.model.preset:
+        given = preset_values(preset)
         try:
-            values = validate({"model": preset_values(preset)}).model
+            values = validate({"model": given}).model
         except InputError as error:
-            message = str(error)
-            raise InputError(message if "model.preset" in message else f"{preset}: {message}") from None
+            raise InputError(f"{preset}: {error}") from None
         # A run must not depend on a file that may move, so only its values are kept.
         config = _based_on(config, values).updated({"model.preset": preset if preset in PRESETS else None})
     check_shape(config)
@@ -48,7 +48,7 @@ def with_stored_model(config: Config, stored: ModelConfig, name: str | None = No
     """Take the shape of the model that `init_from` names, and refuse keys that its weights do not fit."""
     name, unused = name or config.model.init_from, unused_keys(stored)
     for key, value in config.model:
-        theirs = getattr(stored, key)
+        theirs = with_defaults(stored)[key] if key in PART_KINDS else getattr(stored, key)
         if (
             key == "family"
             and {value, theirs} == {"llama", "qwen2"}
@@ -63,7 +63,7 @@ def with_stored_model(config: Config, stored: ModelConfig, name: str | None = No
                 f"{json.dumps(theirs)}. Leave the key out, as with model.{key}=null."
             )
     rows, longest = stored.max_position_embeddings or 0, config.model.max_position_embeddings or 0
-    if longest > rows and not parts_of(stored).rotary:
+    if longest > rows and not family_named(stored.family).rotary:
         raise InputError(
             f"model.max_position_embeddings: {name} has learned {rows:,} positions, and its table cannot "
             f"grow to {longest:,}."
@@ -104,22 +104,26 @@ def _filled(config: Config, values: dict[str, Any]) -> Config:
 
 def with_shape(config: Config, width: int, layers: int) -> Config:
     """Fill every open `model` key but the two that follow the tokenizer and the sequence length."""
-    model, parts, values = config.model, parts_of(config.model), with_defaults(config.model)
+    model, family, values = config.model, family_named(config.model.family), with_defaults(config.model)
     width, heads = _width_and_heads(model, width)
     size, experts, mup = max(2, width // heads), values["num_experts"], values["mup"]
-    picks = either(model.num_experts_per_tok, min(values["num_experts_per_tok"], max(1, experts)))
+    top_k = either(model.num_experts_per_tok, min(values["num_experts_per_tok"], max(1, experts)))
     expert_width = either(
-        model.moe_intermediate_size, -(-width * (1 if parts.looped else 3) // (8 * picks)) * 8
+        model.moe_intermediate_size, -(-width * (1 if family.looped else 3) // (8 * top_k)) * 8
     )
     loops = either(model.max_loop_iters, max(values["loop_counts"], default=16))
     derived = {
         "family": "qwen3",
         "hidden_size": width,
-        "num_hidden_layers": values["prelude_layers"] + 1 + values["coda_layers"] if parts.looped else layers,
+        "num_hidden_layers": values["prelude_layers"] + 1 + values["coda_layers"]
+        if family.looped
+        else layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": heads // 4 if parts.looped and heads % 4 == 0 else heads,
+        "num_key_value_heads": heads // 4 if family.looped and heads % 4 == 0 else heads,
         "head_dim": width // heads,
-        "intermediate_size": width * 4 // 3 if parts.looped else width * (3 if parts.gated_mlp else 4),
+        "intermediate_size": width * 4 // 3
+        if family.looped
+        else width * (3 if values["mlp_type"] != "plain" else 4),
         "tie_word_embeddings": not mup,
         "attention_bias": values["bias"],
         "mlp_bias": values["bias"],
@@ -130,14 +134,16 @@ def with_shape(config: Config, width: int, layers: int) -> Config:
         "qk_nope_head_dim": size,
         "v_head_dim": size,
         "moe_intermediate_size": expert_width,
-        "shared_expert_intermediate_size": expert_width * picks,
+        "shared_expert_intermediate_size": expert_width * top_k,
         "router_aux_loss_coef": 0.0 if values["router_bias"] else 0.1,
         "max_loop_iters": loops,
         "halting_bias": -math.log(loops - 1) if loops > 2 else 0.0,
         "init_output": "plain" if mup else "scaled",
     }
     chosen = {key: value for key, value in values.items() if value is not None}
-    known = derived | chosen | {"num_experts_per_tok": picks}
+    known = derived | chosen | {"num_experts_per_tok": top_k}
+    # These stay null unless the user sets them, as they are in the runs that predate them.
+    del known["mlp_type"], known["norm_type"]
     # First without the head's size, so that heads which do not divide the width are named as the fault.
     check_shape(_filled(config, known | {"head_dim": None}))
     return _filled(config, known)
@@ -151,7 +157,7 @@ def _width_and_heads(model: ModelConfig, width: int) -> tuple[int, int]:
         width = -(-width // (2 * heads)) * 2 * heads
     elif not heads:
         width = -(-width // (32 * group)) * 32 * group
-    best = 128 if parts_of(model).looped and width >= 2048 else 64 if width > 128 else 32
+    best = 128 if family_named(model.family).looped and width >= 2048 else 64 if width > 128 else 32
     usual = next((size for size in (best, 32, 16, 8, 4, 2) if width % size == 0), width)
     return width, heads or max(1, width // (model.head_dim or usual) // group) * group
 
@@ -162,10 +168,13 @@ def check_shape(config: Config) -> None:
     if model.init_from and not model.family:
         return  # The stored model's shape is not known yet.
     (_check_latent if values["attn_type"] == "mla" else _check_heads)(model)
-    layers, picks, experts = model.num_hidden_layers, model.num_experts_per_tok, values["num_experts"]
-    if picks and experts and picks > experts:
-        raise InputError(f"model.num_experts_per_tok: {picks} is more than model.num_experts ({experts}).")
-    if parts_of(model).looped and layers not in (None, values["prelude_layers"] + 1 + values["coda_layers"]):
+    layers, top_k, experts = model.num_hidden_layers, model.num_experts_per_tok, values["num_experts"]
+    if top_k and experts and top_k > experts:
+        raise InputError(f"model.num_experts_per_tok: {top_k} is more than model.num_experts ({experts}).")
+    if family_named(model.family).looped and layers not in (
+        None,
+        values["prelude_layers"] + 1 + values["coda_layers"],
+    ):
         raise InputError(
             f"model.num_hidden_layers: {layers} is not model.prelude_layers + 1 + model.coda_layers "
             f"({values['prelude_layers']} + 1 + {values['coda_layers']}). In the recurrent family, set those "
@@ -178,7 +187,11 @@ def check_shape(config: Config) -> None:
     if isinstance(length, int) and longest and length > longest:
         raise InputError(
             f"data.sequence_length: {length} is more than model.max_position_embeddings ({longest}). "
-            + ("Lower it, or raise that." if parts_of(model).rotary or not model.init_from else "Lower it.")
+            + (
+                "Lower it, or raise that."
+                if family_named(model.family).rotary or not model.init_from
+                else "Lower it."
+            )
         )
 
 
@@ -194,12 +207,12 @@ def _check_heads(model: ModelConfig) -> None:
             "Change one, or set model.head_dim."
         )
     size = model.head_dim or (width // heads if width and heads else 0)
-    if size % 2 and parts_of(model).rotary:
+    if size % 2 and family_named(model.family).rotary:
         raise InputError(f"model.head_dim: rotary positions need an even head size, but it is {size}.")
 
 
 def _check_latent(model: ModelConfig) -> None:
-    if not parts_of(model).rotary:
+    if not family_named(model.family).rotary:
         raise InputError(f"model.attn_type: mla needs rotary positions, which {model.family} does not have.")
     if (size := model.qk_rope_head_dim or 0) % 2:
         raise InputError(f"model.qk_rope_head_dim: rotary positions need an even size, but it is {size}.")

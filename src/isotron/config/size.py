@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from isotron.config import cost
 from isotron.config.architecture import Architecture
-from isotron.config.fields import either, settled
+from isotron.config.fields import either
 from isotron.config.layout import ParallelDims, obstacle
 from isotron.config.schema import Config
 from isotron.errors import InputError
@@ -23,38 +24,24 @@ Shaping = Callable[[int, int], Config]
 """The config with this width and depth, where it has left them open."""
 
 
-class Cost(NamedTuple):
-    """Of the matrices alone. `isotron.model.cost` counts exactly, but needs torch."""
+class _Option(NamedTuple):
+    """A shape that the given keys allow, with what it costs."""
 
+    config: Config
+    arch: Architecture
     parameters: int
-    block_weights: int
-    """Those in the blocks that one token is multiplied by."""
     token_flops: int
 
+    @classmethod
+    def of(cls, config: Config) -> "_Option":
+        arch = Architecture.of(config.model)
+        return cls(config, arch, cost.matrix_parameters(arch), token_flops(config))
 
-def cost(config: Config) -> Cost:
-    arch = Architecture.of(config.model)
-    width, heads, expert = arch.hidden_size, arch.num_attention_heads, 3 * arch.moe_intermediate_size
-    queries, values = heads * arch.query_size, heads * arch.value_size
-    if arch.latent:
-        attention = (width + queries) * arch.q_lora_rank + width * (arch.qk_rope_head_dim + values)
-        attention += (width + heads * arch.qk_nope_head_dim + values) * arch.kv_lora_rank
-    else:
-        attention = 2 * width * (queries + arch.num_key_value_heads * arch.head_dim)
-    dense = (2 + arch.parts.gated_mlp) * arch.intermediate_size
-    shared = arch.num_experts + 3 * arch.num_shared_experts * arch.shared_expert_intermediate_size
-    held = used = runs = 0
-    for layer in range(arch.num_hidden_layers):
-        routed, times = arch.has_experts(layer), arch.max_loop_iters if arch.is_looped(layer) else 1
-        held += attention + width * (shared + arch.num_experts * expert if routed else dense)
-        used += times * (
-            attention + width * (shared + arch.num_experts_per_tok * expert if routed else dense)
-        )
-        runs += times
-    rows = arch.vocab_size * (2 - arch.tie_word_embeddings)
-    rows += arch.max_position_embeddings * (not arch.parts.rotary)
-    scores = runs * (queries + values) * settled(config.data.sequence_length) // 2
-    return Cost(held + rows * width, used, 6 * (used + scores + arch.vocab_size * width))
+
+def token_flops(config: Config) -> int:
+    """Return the FLOPs of training on one token, for a config that has its shape."""
+    assert config.data.sequence_length != "auto"
+    return cost.flops_per_token(Architecture.of(config.model), config.data.sequence_length, config.lora)
 
 
 def most_vocabulary(config: Config) -> int:
@@ -89,24 +76,22 @@ def for_tokens(tokens: int, shaped: Shaping) -> Config:
     return shaped(*(fed or _SHAPES[:1])[-1])
 
 
-def for_size(config: Config, shaped: Shaping) -> Config:
-    """The nearest to `model.size`. Of two that are about as near, the one of more usual proportions."""
-    size: int = settled(config.model.size)
+def for_size(config: Config, size: int, shaped: Shaping) -> Config:
+    """Return the shape nearest to `size`. Of two that are about as near, it is the one of usual depth."""
 
-    def distance(option: tuple[Config, Cost]) -> float:
-        model = option[0].model
-        depth = settled(model.num_hidden_layers) / _usual_depth(settled(model.hidden_size))
-        return abs(math.log(option[1].parameters / size)) + abs(math.log(depth)) / 4
+    def distance(option: _Option) -> float:
+        depth = option.arch.num_hidden_layers / _usual_depth(option.arch.hidden_size)
+        return abs(math.log(option.parameters / size)) + abs(math.log(depth)) / 4
 
-    best, costs = min(_options(config, shaped, lambda _, costs: costs.parameters > 2 * size), key=distance)
-    if not 1 / _LARGEST_MISS <= costs.parameters / size <= _LARGEST_MISS:
+    best = min(_options(config, shaped, lambda option: option.parameters > 2 * size), key=distance)
+    if not 1 / _LARGEST_MISS <= best.parameters / size <= _LARGEST_MISS:
         keys = ("hidden_size", "num_hidden_layers", "intermediate_size", "num_experts", "vocab_size")
         fixed = " and ".join(f"model.{key}={value}" for key in keys if (value := getattr(config.model, key)))
         raise InputError(
             f"model.size: with {fixed}, the nearest shape to {size:,} parameters has about "
-            f"{costs.parameters:,}. Change model.size, those keys or the tokenizer."
+            f"{best.parameters:,}. Change model.size, those keys or the tokenizer."
         )
-    return best
+    return best.config
 
 
 def for_flops(
@@ -114,25 +99,24 @@ def for_flops(
 ) -> Config:
     """The largest shape that this arithmetic trains on its `tokens`, or else on as many as it needs."""
 
-    def is_too_large(option: Config, costs: Cost) -> bool:
-        return costs.token_flops * (tokens(option) or TOKENS_PER_WEIGHT * costs.block_weights) > flops
+    def is_too_large(option: _Option) -> bool:
+        needed = tokens(option.config) or TOKENS_PER_WEIGHT * cost.block_weights_per_token(option.arch)
+        return option.token_flops * needed > flops
 
-    options = sorted(_options(config, shaped, is_too_large), key=lambda option: option[1].token_flops)
+    options = sorted(_options(config, shaped, is_too_large), key=lambda option: option.token_flops)
     # The choice follows the machine anyway, so it may as well be one that the layout can divide.
     layout = ParallelDims(tp=config.system.tp, pp=config.system.pp, ep=config.system.ep)
-    options = [option for option in options if not obstacle(layout, option[0])] or options
-    return ([option for option in options if not is_too_large(*option)] or options[:1])[-1][0]
+    options = [option for option in options if not obstacle(layout, option.config)] or options
+    return ([option for option in options if not is_too_large(option)] or options[:1])[-1].config
 
 
 def _usual_depth(width: int) -> float:
     return float(4 * (width / 128) ** 0.65)
 
 
-def _options(
-    config: Config, shaped: Shaping, is_too_large: Callable[[Config, Cost], bool]
-) -> list[tuple[Config, Cost]]:
+def _options(config: Config, shaped: Shaping, is_too_large: Callable[[_Option], bool]) -> list[_Option]:
     """What the given keys allow, as far as the first width that is too large."""
-    model, options, failures = config.model, list[tuple[Config, Cost]](), list[InputError]()
+    model, options, failures = config.model, list[_Option](), list[InputError]()
     for width in [model.hidden_size] if model.hidden_size else _WIDTHS:
         usual, before = _usual_depth(width), len(options)
         least, most = (1, _MOST_LAYERS) if model.hidden_size else (round(0.7 * usual), round(1.4 * usual))
@@ -142,10 +126,10 @@ def _options(
             except InputError as error:  # As when a key names a layer that this depth lacks.
                 failures.append(error)
                 continue
-            options.append((option, cost(option)))
-            if is_too_large(*options[-1]):
+            options.append(_Option.of(option))
+            if is_too_large(options[-1]):
                 break
-        if options[before:] and is_too_large(*options[before]) and width >= _WIDTH_FOR_ANY_LAYOUT:
+        if options[before:] and is_too_large(options[before]) and width >= _WIDTH_FOR_ANY_LAYOUT:
             break
     if not options:
         raise failures[-1]

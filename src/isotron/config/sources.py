@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
+from isotron import plugins
 from isotron.config.fields import AsNumber, Auto, Count, Positive, Section, Share, Text, Texts, Whole, as_list
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
@@ -34,6 +35,8 @@ class Source(Section):
     """The column of their answers."""
     where: dict[str, Texts] = Field(default={})
     """Keep only the records whose column holds this value, or one of these values."""
+    transform: Text | None = None
+    """The name of a registered function that rewrites or drops each record, before any column is chosen."""
     fraction: Share = 1.0
     """Keep this share: of text, documents evenly spread; of tokens, the first ones."""
     first: Count | Annotated[Share, Field(lt=1)] | None = None
@@ -69,6 +72,10 @@ class Source(Section):
         """What `first` leaves of so many."""
         first = Fraction(str(self.first or count))
         return min(count, int(first if first >= 1 else count * first))
+
+    def code_hash(self) -> list[str]:
+        """Return the part of a cache key that follows edits of the transform. It is empty without one."""
+        return [plugins.code_hash("transform", self.transform)] if self.transform else []
 
     def reading(self) -> str:
         """The settings that decide what is read from the source's files."""
@@ -144,6 +151,11 @@ class DataConfig(Section):
     """auto is whole: examples share rows, unseen by each other. concatenate cuts rows anywhere."""
     long_examples: Literal["cut", "drop"] = "cut"
     """cut keeps the start of an example that is longer than a row, and drops it if that has no answer."""
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether the run trains on instructions or chats. Opening such data gives `packing` a value."""
+        return self.packing != "auto"
 
     @property
     def has_bounds(self) -> bool:

@@ -3,8 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from isotron.config.architecture import Architecture
-from isotron.config.hugging_face import STOCK, from_hugging_face, to_hugging_face
+from isotron.config.architecture import FAMILY_FIELDS, Architecture
+from isotron.config.families import HuggingFace, family_named, hugging_face_forms
+from isotron.config.hugging_face import from_hugging_face, to_hugging_face
 from isotron.config.model import DROPOUTS
 from isotron.config.shape import whole_model
 from isotron.errors import InputError
@@ -14,14 +15,14 @@ _NOT_COMPARED = (
     *("family", *DROPOUTS, "z_loss", "init", "init_output", "initializer_range"),
     *("router_aux_loss_coef", "router_bias_step", "mup", "rope_interleaved", "bias", "attention_bias"),
     *("no_rope_layer_interval", "layers_without_rope", "sliding_window", "full_attention_layers"),
-    *("mlp_only_layers", "mlp_bias"),
+    *("mlp_only_layers", "mlp_bias", "mlp_type", "norm_type", *FAMILY_FIELDS),
 )
 _SHARED = ("num_shared_experts", "shared_expert_intermediate_size", "shared_expert_gate")
 
 
 @dataclass(frozen=True)
 class StockForm:
-    model_type: str
+    form: HuggingFace
     stored: dict[str, Any]
     """Its `config.json`."""
     arch: Architecture
@@ -30,13 +31,16 @@ class StockForm:
 
 def stock_form(arch: Architecture) -> StockForm | str:
     """Or else the reason that there is none. A config fits if it reads back as the same model."""
-    if arch.parts.looped:
+    if arch.looped:
         return "it has recurrent depth"
     if arch.latent:
         return "it has latent attention (model.attn_type)"
     fits, misfits = [], []
-    for kind, stock in STOCK.items():
-        stored = to_hugging_face(arch, kind)
+    for family, form in hugging_face_forms(arch.family).values():
+        # transformers computes a plugin's part only in an architecture whose own family has that part.
+        if not arch.plugin_parts.items() <= family_named(family).defaults.items():
+            continue
+        stored = to_hugging_face(arch, family, form)
         if ("num_experts" in stored) != (arch.num_experts > 0):
             continue
         try:
@@ -44,14 +48,17 @@ def stock_form(arch: Architecture) -> StockForm | str:
         except (ValueError, InputError):
             continue
         lost, added = _differences(arch, other)
-        if kind in ("llama", "gpt2") and arch.hidden_size % arch.num_attention_heads:
+        if form.heads_divide_width and arch.hidden_size % arch.num_attention_heads:
             lost.append("model.num_attention_heads")  # transformers refuses it, whatever the head's size.
         if lost:
-            misfits.append(((len(lost), stock.family != arch.family), stock.class_name, lost))
+            misfits.append(((len(lost), family != arch.family), form.class_name, lost))
         else:
-            fits.append(((added, stock.family != arch.family), StockForm(kind, stored, other)))
+            fits.append(((added, family != arch.family), StockForm(form, stored, other)))
     if fits:
         return min(fits, key=lambda fit: fit[0])[1]
+    if not misfits and arch.plugin_parts:
+        named = " and ".join(f"model.{key}={name}" for key, name in arch.plugin_parts.items())
+        return f"it has {named}, from a plugin"
     if not misfits:
         return "no stock architecture has these parts together"
     _, nearest, lost = min(misfits)
@@ -71,18 +78,18 @@ def _differences(ours: Architecture, theirs: Architecture) -> tuple[list[str], i
 
 def _function(arch: Architecture) -> tuple[dict[str, Any], dict[str, bool]]:
     """What decides the logits, and which biases there are, by the key that sets each."""
-    parts, layers = arch.parts, range(arch.num_hidden_layers)
+    layers = range(arch.num_hidden_layers)
     values = {key: value for key, value in asdict(arch).items() if key not in _NOT_COMPARED}
     values |= {
-        "q/k norm or lack of one": parts.qk_norm,
-        "kinds of positions, norms and MLPs": (parts.rotary, parts.layer_norm, parts.gated_mlp),
+        "q/k norm or lack of one": arch.qk_norm,
+        "kinds of positions, norms and MLPs": (arch.rotary, arch.norm_type, arch.mlp_type),
         "no_rope_layer_interval": list(map(arch.has_rope, layers)),
         "sliding_window": list(map(arch.window, layers)),
         "mlp_only_layers": list(map(arch.has_experts, layers)),
     }
     return values, {
-        "bias": arch.bias and parts.layer_norm,
+        "bias": arch.bias and arch.layer_norm,
         "attention_bias": arch.attention_bias,
-        "attention_bias (output)": arch.attention_bias and parts.attention_output_bias,
+        "attention_bias (output)": arch.attention_bias and arch.attention_output_bias,
         "mlp_bias": arch.mlp_bias,
     }

@@ -49,14 +49,6 @@ def validate(values: dict[str, Any]) -> Config:
     return config
 
 
-def as_stored(values: dict[str, Any]) -> dict[str, Any]:
-    """A run's config spells out every key of its release. One that came later means what the run then did."""
-    optimizer = values.get("optimizer")
-    return (
-        values | {"optimizer": {"muon_iterations": 5} | optimizer} if isinstance(optimizer, dict) else values
-    )
-
-
 def unknown_key(key: str) -> str:
     section, _, last = key.rpartition(".")
     if "[" in section or section == "model.rope_scaling":

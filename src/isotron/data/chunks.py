@@ -16,9 +16,9 @@ from filelock import FileLock, Timeout
 from isotron import atomic
 from isotron.config.sources import Source
 from isotron.data import cache
-from isotron.data.encoding import Run, batched, encode_pieces
+from isotron.data.encoding import TokenBlock, batched, encode_pieces
 from isotron.data.readers.documents import Piece, pieces
-from isotron.data.readers.parts import Parts
+from isotron.data.readers.parts import FileParts
 from isotron.data.readers.reading import Reading
 from isotron.data.sources.file import File
 from isotron.data.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ _Walk = Iterator[tuple[int, list[Piece], bool, Counter[str]]]
 
 @dataclass(frozen=True)
 class Chunk:
-    run: Run
+    run: TokenBlock
     last: bool
     """Of its part."""
     tally: dict[str, int]
@@ -46,10 +46,15 @@ class Chunk:
 class Chunks:
     def __init__(self, files: list[File], source: Source, tokenizer: Tokenizer) -> None:
         self.files, self.source, self.tokenizer = files, source, tokenizer
-        self.parts = lru_cache(4 * _OPEN_PARTS)(lambda number: Parts(files[number], source))
+        self.parts = lru_cache(4 * _OPEN_PARTS)(lambda number: FileParts(files[number], source))
         versions = [(file.location, file.size, file.version or file.identity()) for file in files]
         self.folder = cache.entry(
-            "streams", versions, source.reading(), tokenizer.fingerprint, CHUNK_CHARACTERS
+            "streams",
+            versions,
+            source.reading(),
+            tokenizer.fingerprint,
+            CHUNK_CHARACTERS,
+            *source.code_hash(),
         )
         self.folder.mkdir(exist_ok=True)
         self._walks: dict[tuple[int, int], tuple[int, _Walk]] = {}
@@ -73,7 +78,7 @@ class Chunks:
     def _load(self, address: Address) -> Chunk | None:
         try:
             with np.load(io.BytesIO(self._path(address).read_bytes())) as arrays:
-                return Chunk(Run(arrays["ids"], arrays["ends"]), *json.loads(arrays["facts"].item()))
+                return Chunk(TokenBlock(arrays["ids"], arrays["ends"]), *json.loads(arrays["facts"].item()))
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):
             return None
 

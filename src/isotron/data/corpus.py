@@ -7,25 +7,25 @@ from pathlib import Path
 
 import numpy as np
 
-from isotron.config import Config, either, settled
+from isotron.config import Config, either
 from isotron.config.derive import with_vocabulary
 from isotron.config.loading import user_path
 from isotron.config.sources import Source
-from isotron.data.chat.examples import examples_survey, tokenized_examples
+from isotron.data.chat.examples import examples_summary, tokenized_examples
 from isotron.data.chat.packing import example_lengths
 from isotron.data.chat.template import Chat, for_chats
 from isotron.data.chunks import Chunks
-from isotron.data.origins import Origin, find_origins
 from isotron.data.readers.decoding import undecoded
 from isotron.data.readers.reading import tally_sentences
 from isotron.data.readers.token_files import llmc_flavour, open_shard
 from isotron.data.readers.token_rows import open_rows
+from isotron.data.sources.listed import ListedSource, list_sources
 from isotron.data.sources.listing import is_local
 from isotron.data.stream import stream_fingerprint
 from isotron.data.texts import tokenized
 from isotron.data.tokenizer import Tokenizer
 from isotron.data.tokenizer_choice import choose_tokenizer, stated_vocabulary
-from isotron.data.tokens import RandomIds, Shard, Survey, Tokens
+from isotron.data.tokens import RandomIds, TokenArray, Tokens, TokenSummary
 from isotron.data.vocabulary import BUILT_IN
 from isotron.errors import InputError, collected_notices, notice
 
@@ -34,17 +34,17 @@ _RANDOM_VOCABULARY = 8192
 
 
 @dataclass(frozen=True)
-class Opened:
-    origin: Origin
+class OpenSource:
+    listed: ListedSource
     content: Tokens | Chunks
-    survey: Survey
-    validation: "Opened | None" = None
+    summary: TokenSummary
+    validation: "OpenSource | None" = None
     """What came with the source as its validation part."""
 
     @property
     def count(self) -> int | None:
         """Tokens, where they have an end that is known."""
-        if isinstance(self.content, Tokens) and self.origin.kind != "random":
+        if isinstance(self.content, Tokens) and self.listed.kind != "random":
             return self.content.count
         return None
 
@@ -54,21 +54,21 @@ class Corpus:
     config: Config
     """With the vocabulary, the separator and absolute paths filled in."""
     tokenizer: Tokenizer | None
-    train: dict[str, Opened]
+    train: dict[str, OpenSource]
     """By `source_id`."""
-    val: list[Opened]
-    test: list[Opened] = field(default_factory=list)
+    val: list[OpenSource]
+    test: list[OpenSource] = field(default_factory=list)
 
     @property
     def has_examples(self) -> bool:
         return any(
-            opened.origin.kind == "examples" for opened in (*self.train.values(), *self.val, *self.test)
+            opened.listed.kind == "examples" for opened in (*self.train.values(), *self.val, *self.test)
         )
 
     @property
     def example_length(self) -> int | None:
         """One that only 2% of the instructions or chats exceed, if any are trained on."""
-        tokens = [opened.content for opened in self.train.values() if opened.origin.kind == "examples"]
+        tokens = [opened.content for opened in self.train.values() if opened.listed.kind == "examples"]
         lengths = np.concatenate([[], *(example_lengths(one) for one in tokens if isinstance(one, Tokens))])
         return int(np.quantile(lengths, 0.98)) if len(lengths) else None
 
@@ -83,34 +83,34 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     config = with_absolute_paths(config)
     if config.tokenizer.name == "auto" and not tokenizer:
         config = config.updated({"tokenizer.name": "bpe"})
-    train, val = find_origins(config.data)
-    origins = [*train.values(), *val]
+    train, val = list_sources(config.data)
+    all_listed = [*train.values(), *val]
     _check_length(config, list(train.values()))
-    stated = stated_vocabulary(origins)
+    stated = stated_vocabulary(all_listed)
     tokenizer = tokenizer or choose_tokenizer(config, list(train.values()), val, stated)
     if tokenizer:
         config = with_vocabulary(config, tokenizer.size).updated({"tokenizer.separator": tokenizer.separator})
-        if any(origin.kind == "examples" for origin in train.values() or val):
+        if any(listed.kind == "examples" for listed in train.values() or val):
             config, tokenizer = _for_examples(config, tokenizer)
     elif config.model.vocab_size is None and isinstance(stated, int):
         config = with_vocabulary(config, stated)
-    elif config.model.vocab_size is None and any(origin.kind == "random" for origin in origins):
+    elif config.model.vocab_size is None and any(listed.kind == "random" for listed in all_listed):
         size = config.tokenizer.vocab_size
         config = with_vocabulary(config, _RANDOM_VOCABULARY if size == "auto" else size)
-    opened = {key: _open(origin, config, tokenizer) for key, origin in train.items()}
-    held = [_open(origin, config, _for_held_out(origin, config, tokenizer)) for origin in val]
+    opened = {key: _open(listed, config, tokenizer) for key, listed in train.items()}
+    held = [_open(listed, config, _for_held_out(listed, config, tokenizer)) for listed in val]
     if config.model.vocab_size is None:
         every = [*opened.values(), *held, *(o.validation for o in opened.values() if o.validation)]
-        if not all(o.survey.whole for o in every):
+        if not all(o.summary.whole for o in every):
             raise InputError(
                 "model.vocab_size is needed, since the token files do not record it. Or name their tokenizer."
             )
-        config = with_vocabulary(config, 1 + max(o.survey.highest for o in every))
+        config = with_vocabulary(config, 1 + max(o.summary.highest for o in every))
         notice(
             "The vocabulary is taken to end at the highest id, "
             f"so model.vocab_size is {config.model.vocab_size:,}."
         )
-    validation, test = ([o for o in held if o.origin.key == key] for key in ("data.val", "data.test"))
+    validation, test = ([o for o in held if o.listed.key == key] for key in ("data.val", "data.test"))
     return Corpus(config, tokenizer, opened, validation, test)
 
 
@@ -123,15 +123,15 @@ def _for_examples(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokeniz
     return config.updated({"data.packing": either(config.data.packing, "whole")}), tokenizer
 
 
-def _for_held_out(origin: Origin, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
+def _for_held_out(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
     """Chats that are only measured must not change the tokenizer or the model of a run on plain text."""
-    if not tokenizer or origin.kind != "examples" or config.data.packing != "auto":
+    if not tokenizer or listed.kind != "examples" or config.data.has_examples:
         return tokenizer
     with collected_notices(logging.WARNING):
         chatting = for_chats(config, tokenizer)[1]
     if chatting.size > tokenizer.size:
         raise InputError(
-            f"{origin.key}: {origin.name} holds chats, whose template has tokens "
+            f"{listed.key}: {listed.name} holds chats, whose template has tokens "
             "that this run on plain text never learns. tokenizer.chat_template=instruction needs none."
         )
     return chatting
@@ -163,8 +163,8 @@ def with_absolute_paths(config: Config) -> Config:
     return config.updated(paths | {"tokenizer.name": name})
 
 
-def _check_length(config: Config, origins: list[Origin]) -> None:
-    endless = next((origin for origin in origins if origin.kind in ("stream", "random")), None)
+def _check_length(config: Config, all_listed: list[ListedSource]) -> None:
+    endless = next((listed for listed in all_listed if listed.kind in ("stream", "random")), None)
     has_dial = (config.model.open_size or config.train.minutes) and not config.train.epochs
     if endless and not (config.train.steps or config.train.tokens or has_dial):
         raise InputError(
@@ -173,64 +173,64 @@ def _check_length(config: Config, origins: list[Origin]) -> None:
         )
 
 
-def _open(origin: Origin, config: Config, tokenizer: Tokenizer | None) -> Opened:
-    source, vocab_size = origin.source, config.model.vocab_size
-    separator = tokenizer.separator_id if tokenizer else _separator_id(origin, config)
-    if origin.kind == "random":
+def _open(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> OpenSource:
+    source, vocab_size = listed.source, config.model.vocab_size
+    separator = tokenizer.separator_id if tokenizer else _separator_id(listed, config)
+    if listed.kind == "random":
         ids = RandomIds(tokenizer.size if tokenizer else vocab_size or _RANDOM_VOCABULARY)
-        random = Tokens([Shard(origin.name, _RANDOM_TOKENS, lambda: ids)], separator or 0)
-        return Opened(origin, random, Survey("random", 0, True))
-    if origin.kind == "stream":
+        random = Tokens([TokenArray(listed.name, _RANDOM_TOKENS, lambda: ids)], separator or 0)
+        return OpenSource(listed, random, TokenSummary("random", 0, True))
+    if listed.kind == "stream":
         assert tokenizer
-        chunks = Chunks(origin.files, source, tokenizer)
-        return Opened(origin, chunks, Survey(stream_fingerprint(chunks), 0, False))
-    if origin.kind in ("text", "examples"):
+        chunks = Chunks(listed.files, source, tokenizer)
+        return OpenSource(listed, chunks, TokenSummary(stream_fingerprint(chunks), 0, False))
+    if listed.kind in ("text", "examples"):
         assert tokenizer
-        if origin.kind == "text":
-            shard, tally = tokenized(origin, tokenizer)
+        if listed.kind == "text":
+            shard, tally = tokenized(listed, tokenizer)
         else:
-            shard, tally = tokenized_examples(origin, Chat.of(config, tokenizer))
+            shard, tally = tokenized_examples(listed, Chat.of(config, tokenizer))
         tokens = Tokens([shard], separator)
     else:
-        shards, tally = _ready_shards(origin)
+        shards, tally = _ready_shards(listed)
         tokens = Tokens(shards, separator, source.fraction)
-    for sentence in tally_sentences(origin.name, tally).values():
+    for sentence in tally_sentences(listed.name, tally).values():
         notice(sentence)
-    if source.first and origin.kind in ("text", "examples"):
-        ends = [0, *settled(shard.ends)().tolist()]
+    if source.first and listed.kind in ("text", "examples") and shard.ends:
+        ends = [0, *shard.ends().tolist()]
         tokens.count = ends[source.kept(len(ends) - 1)]
     else:
         tokens.count = source.kept(tokens.count)
     tokens.vocab_size = vocab_size
-    survey = examples_survey(tokens) if origin.kind == "examples" else tokens.survey()
-    knows_documents = tokens.is_indexed or survey.has_separator
-    if config.data.mask_documents and origin.is_trained and not knows_documents:
+    summary = examples_summary(tokens) if listed.kind == "examples" else tokens.summary()
+    knows_documents = tokens.is_indexed or summary.has_separator
+    if config.data.mask_documents and listed.is_trained and not knows_documents:
         raise InputError(
-            f"data.mask_documents: {origin.name} does not record where its documents end, and no "
+            f"data.mask_documents: {listed.name} does not record where its documents end, and no "
             "separator occurs in it. Name its tokenizer, or give the separator's id as tokenizer.separator."
         )
-    own = origin.validation if config.data.val is None else None
-    return Opened(origin, tokens, survey, _open(own, config, tokenizer) if own else None)
+    own = listed.validation if config.data.val is None else None
+    return OpenSource(listed, tokens, summary, _open(own, config, tokenizer) if own else None)
 
 
-def _ready_shards(origin: Origin) -> tuple[list[Shard], dict[str, int]]:
+def _ready_shards(listed: ListedSource) -> tuple[list[TokenArray], dict[str, int]]:
     """Of a source that holds tokens already, with the tally of what is left out."""
-    if origin.kind == "tokens":
-        return [open_shard(file, origin.source, origin.listing) for file in origin.files], {}
-    shards: list[Shard] = []
+    if listed.kind == "tokens":
+        return [open_shard(file, listed.source, listed.listing) for file in listed.files], {}
+    shards: list[TokenArray] = []
     tally: Counter[str] = Counter()
-    for file in origin.files:
-        more, counts = open_rows(file, origin.source)
+    for file in listed.files:
+        more, counts = open_rows(file, listed.source)
         shards += more
         tally.update(counts)
     return shards, tally
 
 
-def _separator_id(origin: Origin, config: Config) -> int | None:
+def _separator_id(listed: ListedSource, config: Config) -> int | None:
     """For tokens that come without a tokenizer."""
     given = config.tokenizer.separator
     if given == "auto":
-        flavour = llmc_flavour(origin.files[0]) if origin.kind == "tokens" else None
+        flavour = llmc_flavour(listed.files[0]) if listed.kind == "tokens" else None
         return flavour.separator if flavour else None
     if given is not None and not given.isdecimal():
         raise InputError(f"tokenizer.separator: with no tokenizer it must be an id, not {given}.")

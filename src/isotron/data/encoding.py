@@ -10,7 +10,7 @@ from isotron.data.readers.documents import Piece
 from isotron.data.tokenizer import Tokenizer
 
 
-class Run(NamedTuple):
+class TokenBlock(NamedTuple):
     """Consecutive tokens."""
 
     ids: NDArray[np.uint32]
@@ -32,7 +32,7 @@ def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
         yield batch
 
 
-def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> Run:
+def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> TokenBlock:
     ids, counts = tokenizer.encode_many([piece.text for piece in pieces])
     lengths = np.array(counts, np.int64)
     skips = np.array([piece.skip for piece in pieces], np.int64)
@@ -41,5 +41,5 @@ def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> Run:
         ids = np.delete(ids, np.concatenate([np.arange(skips[i]) + starts[i] for i in skips.nonzero()[0]]))
     ends = np.cumsum(lengths - skips)[np.array([piece.last for piece in pieces], bool)]
     if tokenizer.separator_id is None:
-        return Run(ids, ends)
-    return Run(np.insert(ids, ends, tokenizer.separator_id), ends + np.arange(1, len(ends) + 1))
+        return TokenBlock(ids, ends)
+    return TokenBlock(np.insert(ids, ends, tokenizer.separator_id), ends + np.arange(1, len(ends) + 1))

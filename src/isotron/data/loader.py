@@ -9,16 +9,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from isotron.config import Config, settled
-from isotron.data import supplies
+from isotron.config import SizedConfig
 from isotron.data.corpus import Corpus
-from isotron.data.order import blend_counts
-from isotron.data.origins import source_id
+from isotron.data.datasets import Dataset, training_dataset, whole_held_out
 from isotron.data.readers.reading import tally_sentences
+from isotron.data.sources.listed import source_id
 from isotron.data.stream import Stream
-from isotron.data.supplies import Supply
-from isotron.data.tokens import Rows
-from isotron.data.windows import Epochs, HeldOut, TrainState
+from isotron.data.tokens import Sequences
+from isotron.data.windows import Epochs, HeldOut, ReadPosition, blend_counts
 from isotron.errors import InputError
 from isotron.shards import even_part
 
@@ -33,7 +31,7 @@ class Cursor:
     step: int = 0
     blended: int = 0
     """Sequences since the stage began."""
-    sources: dict[str, TrainState] = field(default_factory=dict)
+    sources: dict[str, ReadPosition] = field(default_factory=dict)
     """By fingerprint, so that a source carries on wherever it is moved or listed."""
 
 
@@ -49,7 +47,7 @@ class Batch:
     """Each row's."""
 
     @classmethod
-    def of(cls, rows: Rows, sources: list[str], mask_first_tokens: bool = False) -> "Batch":
+    def of(cls, rows: Sequences, sources: list[str], mask_first_tokens: bool = False) -> "Batch":
         positions = None
         if rows.starts is not None:
             if mask_first_tokens:
@@ -75,30 +73,30 @@ class Batch:
 class Blend:
     name: str | None
     start_step: int
-    supplies: list[Supply]
+    datasets: list[Dataset]
     weights: list[int]
 
 
 class Loader:
-    def __init__(self, corpus: Corpus, config: Config) -> None:
-        self.config, self.length = config, settled(config.data.sequence_length)
-        self.batch_size: int = settled(config.train.batch_size)
+    def __init__(self, corpus: Corpus, config: SizedConfig) -> None:
+        self.config, self.length = config, config.data.sequence_length
+        self.batch_size: int = config.batch_size
         if self.batch_size * self.length > _MOST_STEP_TOKENS:
             raise InputError(
                 f"train.batch_size: {self.batch_size:,} sequences of {self.length:,} are more "
                 f"than {_MOST_STEP_TOKENS:,} tokens a step. The batch counts sequences, not tokens."
             )
-        by_id: dict[str, Supply] = {}
+        by_id: dict[str, Dataset] = {}
         for name, opened in corpus.train.items():
-            key = opened.survey.fingerprint.partition(":")[0]
+            key = opened.summary.fingerprint.partition(":")[0]
             # Sources with the same tokens each need a position of their own.
-            twins = sum(supply.key.startswith(key) for supply in by_id.values())
-            by_id[name] = supplies.supply(opened, key + "+" * twins, config)
-        self.supplies = list(by_id.values())
-        self.validation = [supplies.whole(opened, config) for opened in corpus.val]
-        self.validation += [supply.validation for supply in self.supplies if supply.validation]
-        self.test = [supplies.whole(opened, config) for opened in corpus.test]
-        self.test += [supply.test for supply in self.supplies if supply.test]
+            twins = sum(dataset.key.startswith(key) for dataset in by_id.values())
+            by_id[name] = training_dataset(opened, key + "+" * twins, config)
+        self.datasets = list(by_id.values())
+        self.validation = [whole_held_out(opened, config) for opened in corpus.val]
+        self.validation += [dataset.validation for dataset in self.datasets if dataset.validation]
+        self.test = [whole_held_out(opened, config) for opened in corpus.test]
+        self.test += [dataset.test for dataset in self.datasets if dataset.test]
         self.blends = []
         for stage in config.data.timeline():
             blended = [by_id[source_id(source)] for source in stage.train]
@@ -112,7 +110,7 @@ class Loader:
         """Each step's batch after the cursor's, with the cursor that follows it."""
         try:
             while cursor.step < last_step:
-                rows = Rows.blank(self.batch_size, self.length, self.config.data.has_bounds)
+                rows = Sequences.blank(self.batch_size, self.length, self.config.data.has_bounds)
                 sources, cursor = self._advance(cursor, 1, rows)
                 yield Batch.of(rows, sources, self.config.data.mask_first_tokens), cursor
         finally:
@@ -128,7 +126,7 @@ class Loader:
     @cached_property
     def trained_on(self) -> list[HeldOut]:
         """For scoring. A stream has no fixed sequences."""
-        sized = [(s.name, s.sequences) for s in self.supplies if isinstance(s.sequences, Epochs) and s.size]
+        sized = [(s.name, s.sequences) for s in self.datasets if isinstance(s.sequences, Epochs) and s.size]
         return [HeldOut(name, epochs.tokens, epochs.windows) for name, epochs in sized]
 
     def starts(self, held: HeldOut) -> list[int]:
@@ -144,7 +142,7 @@ class Loader:
         starts = self.starts(held)
         for first in range(0, len(starts), size):
             group = starts[first : first + size]
-            rows = Rows.blank(len(group), self.length, self.config.data.has_bounds)
+            rows = Sequences.blank(len(group), self.length, self.config.data.has_bounds)
             for row, start in enumerate(group):
                 held.tokens.fill(self._as_seen_by(rows, bool(held.examples)), row, start)
             yield Batch.of(rows, [held.name] * len(group), self.config.data.mask_first_tokens)
@@ -152,26 +150,26 @@ class Loader:
     def news(self, cursor: Cursor) -> dict[str, str]:
         """What the streams have met so far, by a label that stays the same as the counts rise."""
         sentences: dict[str, str] = {}
-        for supply in self.supplies:
-            state = cursor.sources.get(supply.key, {})
-            sentences |= tally_sentences(supply.name, state.get("tally", {}))
+        for dataset in self.datasets:
+            state = cursor.sources.get(dataset.key, {})
+            sentences |= tally_sentences(dataset.name, state.get("tally", {}))
             if state.get("pass"):
-                sentences[f"{supply.name} pass"] = (
-                    f"{supply.name} has been read to its end, and repeats: this is pass {state['pass'] + 1}."
+                sentences[f"{dataset.name} pass"] = (
+                    f"{dataset.name} has been read to its end, and repeats: this is pass {state['pass'] + 1}."
                 )
         return sentences
 
     def close(self) -> None:
-        for supply in self.supplies:
-            if isinstance(supply.sequences, Stream):
-                supply.sequences.close()
+        for dataset in self.datasets:
+            if isinstance(dataset.sequences, Stream):
+                dataset.sequences.close()
 
-    def _as_seen_by(self, rows: Rows, examples: bool) -> Rows:
+    def _as_seen_by(self, rows: Sequences, examples: bool) -> Sequences:
         """Text that is blended with packed examples keeps its own rule for documents."""
         return rows if examples or self.config.data.mask_documents else replace(rows, starts=None)
 
     def _advance(
-        self, cursor: Cursor, steps: int, rows: Rows | None, streams: bool = True
+        self, cursor: Cursor, steps: int, rows: Sequences | None, streams: bool = True
     ) -> tuple[list[str], Cursor]:
         """Take so many steps of one stage. Returns each filled row's source, and the new cursor."""
         blend = self.blend_at(cursor.step + 1)
@@ -181,27 +179,27 @@ class Loader:
         sources: list[str] = []
         had = blend_counts(blend.weights, before)
         due = blend_counts(blend.weights, after)
-        for supply, low, high in zip(blend.supplies, had, due, strict=True):
-            state = states.get(supply.key, {})
-            if streams or isinstance(supply.sequences, Epochs):
-                seen = rows and self._as_seen_by(rows, bool(supply.examples))
-                states[supply.key] = supply.sequences.take(state, high - low, seen, len(sources))
+        for dataset, low, high in zip(blend.datasets, had, due, strict=True):
+            state = states.get(dataset.key, {})
+            if streams or isinstance(dataset.sequences, Epochs):
+                seen = rows and self._as_seen_by(rows, bool(dataset.examples))
+                states[dataset.key] = dataset.sequences.take(state, high - low, seen, len(sources))
             else:
-                states[supply.key] = {"taken": state.get("taken", 0) + high - low}
+                states[dataset.key] = {"taken": state.get("taken", 0) + high - low}
             if rows:
-                sources += [supply.name] * (high - low)
+                sources += [dataset.name] * (high - low)
         return sources, Cursor(cursor.step + steps, after, states)
 
 
-def _whole_weights(given: list[float | None], supplies: list[Supply]) -> list[int]:
+def _whole_weights(given: list[float | None], datasets: list[Dataset]) -> list[int]:
     if len(given) == 1:
         return [1]
     if given[0] is None:
-        if endless := next((supply for supply in supplies if supply.size is None), None):
+        if endless := next((dataset for dataset in datasets if dataset.size is None), None):
             raise InputError(
                 f"data: the size of {endless.name} is not known, so its blend needs a weight for each source."
             )
-        return [supply.size or 0 for supply in supplies]
+        return [dataset.size or 0 for dataset in datasets]
     fractions = [Fraction(str(weight)) for weight in given]
     scale = math.lcm(*(fraction.denominator for fraction in fractions))
     return [int(fraction * scale) for fraction in fractions]

@@ -16,8 +16,8 @@ import numpy as np
 
 from isotron import atomic
 from isotron.data import cache
-from isotron.data.encoding import Run
-from isotron.data.tokens import Shard, mapped
+from isotron.data.encoding import TokenBlock
+from isotron.data.tokens import TokenArray, mapped
 from isotron.errors import log, notice
 
 SECONDS_BETWEEN_COMMITS = 2.0
@@ -47,12 +47,12 @@ def token_width(vocab_size: int) -> int:
 
 def stored(
     key: object,
-    origin: str,
-    runs_after: Callable[[int], Iterator[Run]],
+    listed: str,
+    runs_after: Callable[[int], Iterator[TokenBlock]],
     tally: dict[str, int],
     token_bytes: int,
     with_mask: bool = False,
-) -> tuple[Shard, dict[str, int]]:
+) -> tuple[TokenArray, dict[str, int]]:
     """`runs_after(n)` yields all the runs but the first n, and fills `tally` as it reads."""
     folder = cache.entry("tokens", key)
     state = _read_state(folder, quiet=True)
@@ -61,12 +61,12 @@ def stored(
             state = _read_state(folder, quiet=False) or _State(token_bytes, with_mask)
             if not state.complete:
                 if state.tokens:
-                    log.info("Going on with %s after %s tokens", origin, f"{state.tokens:,}")
+                    log.info("Going on with %s after %s tokens", listed, f"{state.tokens:,}")
                 _write(folder, state, runs_after(state.runs), tally)
     ids = mapped(folder / "ids", f"<u{state.token_bytes}", state.tokens)
     counted = mapped(folder / "counted", "?", state.tokens) if state.with_mask else None
     ends = mapped(folder / "ends", "<i8", state.documents)
-    return Shard(origin, state.tokens, ids, ends, counted), state.tally
+    return TokenArray(listed, state.tokens, ids, ends, counted), state.tally
 
 
 def _read_state(folder: Path, quiet: bool) -> _State | None:
@@ -84,7 +84,7 @@ def _read_state(folder: Path, quiet: bool) -> _State | None:
     return None
 
 
-def _write(folder: Path, state: _State, runs: Iterator[Run], tally: dict[str, int]) -> None:
+def _write(folder: Path, state: _State, runs: Iterator[TokenBlock], tally: dict[str, int]) -> None:
     folder.mkdir(exist_ok=True)
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("ab")) for name in state.sizes()}

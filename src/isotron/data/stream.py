@@ -17,10 +17,9 @@ from isotron.config.sources import DataConfig
 from isotron.data import cache
 from isotron.data.background import prefetched
 from isotron.data.chunks import Address, Chunks
-from isotron.data.encoding import Run
-from isotron.data.order import shuffled
-from isotron.data.tokens import Rows, Shard, Tokens
-from isotron.data.windows import AUTO_MOST_TOKENS, AUTO_SHARE, TrainState, window_count
+from isotron.data.encoding import TokenBlock
+from isotron.data.tokens import Sequences, TokenArray, Tokens
+from isotron.data.windows import AUTO_MOST_TOKENS, AUTO_SHARE, ReadPosition, shuffled, window_count
 from isotron.errors import InputError
 from isotron.seeds import derive_seed
 
@@ -77,7 +76,7 @@ class Stream:
         self._round: _Round | None = None
         self._rounds: Generator[_Round, None, None] | None = None
 
-    def take(self, state: TrainState, count: int, rows: Rows | None, first_row: int) -> TrainState:
+    def take(self, state: ReadPosition, count: int, rows: Sequences | None, first_row: int) -> ReadPosition:
         """The state after `count` more sequences, which go into `rows` unless that is None."""
         if count == 0:
             return state
@@ -110,7 +109,7 @@ class Stream:
     def _rounds_from(self, start: dict[str, Any]) -> Iterator[_Round]:
         while True:
             state: dict[str, Any] = start | {"number": start["number"] + 1, "tally": Counter(start["tally"])}
-            runs = [Run(np.array(start["ids"], np.uint32), np.array(start["ends"], np.int64))]
+            runs = [TokenBlock(np.array(start["ids"], np.uint32), np.array(start["ends"], np.int64))]
             for turn in range(_MOST_TURNS):
                 if not self._deal(state):
                     if turn:
@@ -122,7 +121,7 @@ class Stream:
                 if sum(len(run.ids) for run in runs) >= ROUND_TOKENS:
                     break
             # A chunk may end inside a long document, which must not seem to go on in the next lane's chunk.
-            closed = [Run(run.ids, np.append(run.ends, len(run.ids))) for run in runs[1:]]
+            closed = [TokenBlock(run.ids, np.append(run.ends, len(run.ids))) for run in runs[1:]]
             ids, ends = _joined([runs[0], *closed])
             size = window_count(len(ids), self.length)
             rest = size * self.length
@@ -155,7 +154,7 @@ class Stream:
             return None
         return file, shuffled(position, parts, derive_seed(self.seed, "parts", current_pass, file)), chunk
 
-    def _turn(self, state: dict[str, Any]) -> list[Run]:
+    def _turn(self, state: dict[str, Any]) -> list[TokenBlock]:
         addresses: list[Any] = [self._address(state["pass"], lane) for lane in state["lanes"]]
         lanes, runs = [], []
         for (share, rank, number), address, chunk in zip(
@@ -163,7 +162,7 @@ class Stream:
         ):
             lanes.append([share, rank + 1, 0] if chunk.last else [share, rank, number + 1])
             held = self._held.get(address, 0)
-            runs.append(Run(chunk.run.ids[held:], chunk.run.ends[chunk.run.ends > held] - held))
+            runs.append(TokenBlock(chunk.run.ids[held:], chunk.run.ends[chunk.run.ends > held] - held))
             if state["pass"] == 0:
                 state["tally"].update(chunk.tally)
                 state["tokens"] += len(runs[-1].ids)
@@ -192,14 +191,14 @@ class Stream:
             for file in spread
             if part < self.chunks.parts(file).count
         )
-        runs = [Run(np.empty(0, np.uint32), np.empty(0, np.int64))]
+        runs = [TokenBlock(np.empty(0, np.uint32), np.empty(0, np.int64))]
         for address in islice(addresses, _MOST_HELD_CHUNKS):
             ids, ends, _mask = self.chunks.get([address])[0].run
             most = min(wanted, len(ids) // 2)
             # Whole documents within that, or else one that is longer, or else a part of one.
             choices = [*ends[ends <= most][-1:], *ends[ends <= len(ids) // 2][:1], most]
             self._held[address] = taken = int(choices[0])
-            runs.append(Run(ids[:taken], np.append(ends[ends < taken], taken)))
+            runs.append(TokenBlock(ids[:taken], np.append(ends[ends < taken], taken)))
             wanted -= taken
             if wanted <= self.length or taken < most < len(ids) // 2:
                 break
@@ -207,11 +206,11 @@ class Stream:
 
     def _tokens(self, ids: np.ndarray, ends: np.ndarray) -> Tokens:
         return Tokens(
-            [Shard(self.name, len(ids), lambda: ids, lambda: ends)], self.chunks.tokenizer.separator_id
+            [TokenArray(self.name, len(ids), lambda: ids, lambda: ends)], self.chunks.tokenizer.separator_id
         )
 
 
-def _joined(runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
+def _joined(runs: list[TokenBlock]) -> tuple[np.ndarray, np.ndarray]:
     offsets = np.cumsum([0, *(len(run.ids) for run in runs)])
     ends = [run.ends + offset for run, offset in zip(runs, offsets, strict=False)]
     return np.concatenate([run.ids for run in runs]), np.unique(np.concatenate(ends))

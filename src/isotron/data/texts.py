@@ -6,13 +6,13 @@ from itertools import islice
 from isotron.config.schema import TokenizerConfig
 from isotron.data.background import overlapped
 from isotron.data.chat.examples import example_texts
-from isotron.data.encoding import Run, batched, encode_pieces
-from isotron.data.origins import Origin
+from isotron.data.encoding import TokenBlock, batched, encode_pieces
 from isotron.data.readers.documents import Encode, Piece, pieces
 from isotron.data.readers.reading import Part, Reading
+from isotron.data.sources.listed import ListedSource
 from isotron.data.store import stored, token_width
 from isotron.data.tokenizer import Tokenizer
-from isotron.data.tokens import Shard
+from isotron.data.tokens import TokenArray
 from isotron.progress import progress
 
 BATCH_CHARACTERS = 2**20
@@ -20,38 +20,38 @@ STREAM_SAMPLE_CHARACTERS = 2**23
 _SAMPLED_FILES = 4
 
 
-def tokenized(origin: Origin, tokenizer: Tokenizer) -> tuple[Shard, dict[str, int]]:
-    reading = Reading(origin.source)
+def tokenized(listed: ListedSource, tokenizer: Tokenizer) -> tuple[TokenArray, dict[str, int]]:
+    reading = Reading(listed.source)
 
-    def runs_after(done: int) -> Iterator[Run]:
-        with progress(f"Tokenizing {origin.name}", _size(origin)) as report:
-            batches = islice(_batches(origin, reading, tokenizer.encode, report), done, None)
+    def runs_after(done: int) -> Iterator[TokenBlock]:
+        with progress(f"Tokenizing {listed.name}", _size(listed)) as report:
+            batches = islice(_batches(listed, reading, tokenizer.encode, report), done, None)
             # One batch has every core while the ids of another are copied out, which takes only one.
             yield from overlapped(lambda batch: encode_pieces(batch, tokenizer), batches, 2)
 
-    key = (origin.identity, tokenizer.fingerprint, BATCH_CHARACTERS)
-    return stored(key, origin.name, runs_after, reading.tally, token_width(tokenizer.size))
+    key = (listed.identity, tokenizer.fingerprint, BATCH_CHARACTERS)
+    return stored(key, listed.name, runs_after, reading.tally, token_width(tokenizer.size))
 
 
-def sample_texts(origins: list[Origin], settings: TokenizerConfig) -> Iterator[str]:
+def sample_texts(all_listed: list[ListedSource], settings: TokenizerConfig) -> Iterator[str]:
     """All the text, but of a stream only the start of a few of its files."""
-    for origin in origins:
-        with progress(f"Reading {origin.name}", _size(origin)) as report:
-            if origin.kind == "stream":
-                yield from _start_of(origin)
-            elif origin.kind == "examples":
-                yield from example_texts(origin, settings)
+    for listed in all_listed:
+        with progress(f"Reading {listed.name}", _size(listed)) as report:
+            if listed.kind == "stream":
+                yield from _start_of(listed)
+            elif listed.kind == "examples":
+                yield from example_texts(listed, settings)
             else:
-                batches = _batches(origin, Reading(origin.source), None, report)
+                batches = _batches(listed, Reading(listed.source), None, report)
                 yield from (piece.text for batch in batches for piece in batch)
 
 
-def _start_of(origin: Origin) -> Iterator[str]:
-    stride = max(1, len(origin.files) // _SAMPLED_FILES)
+def _start_of(listed: ListedSource) -> Iterator[str]:
+    stride = max(1, len(listed.files) // _SAMPLED_FILES)
     room = STREAM_SAMPLE_CHARACTERS
-    for index in sorted(range(len(origin.files)), key=lambda index: index % stride)[:256]:
-        share = STREAM_SAMPLE_CHARACTERS // min(_SAMPLED_FILES, len(origin.files))
-        for piece in pieces([Part(origin.files[index])], Reading(origin.source), None):
+    for index in sorted(range(len(listed.files)), key=lambda index: index % stride)[:256]:
+        share = STREAM_SAMPLE_CHARACTERS // min(_SAMPLED_FILES, len(listed.files))
+        for piece in pieces([Part(listed.files[index])], Reading(listed.source), None):
             yield piece.text
             room, share = room - len(piece.text), share - len(piece.text)
             if room <= 0:
@@ -60,18 +60,18 @@ def _start_of(origin: Origin) -> Iterator[str]:
                 break
 
 
-def _size(origin: Origin) -> int:
-    return sum(file.size for file in origin.files)
+def _size(listed: ListedSource) -> int:
+    return sum(file.size for file in listed.files)
 
 
 def _batches(
-    origin: Origin, reading: Reading, encode: Encode | None, report: Callable[[int], None]
+    listed: ListedSource, reading: Reading, encode: Encode | None, report: Callable[[int], None]
 ) -> Iterator[list[Piece]]:
     done = 0
 
     def parts() -> Iterator[Part]:
         nonlocal done
-        for file in origin.files:
+        for file in listed.files:
             yield Part(file)
             done += file.size
 

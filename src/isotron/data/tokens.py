@@ -17,13 +17,13 @@ from isotron.errors import InputError
 
 Lazy = Callable[[], NDArray[Any]]
 
-_SURVEY_CHUNK = 2**16
-_SURVEYED_CHUNKS = 2048
+_SCAN_CHUNK = 2**16
+_SCANNED_CHUNKS = 2048
 
 
 @dataclass(frozen=True)
-class Shard:
-    origin: str
+class TokenArray:
+    listed: str
     """The file that a message about these ids names."""
     count: int
     ids: Callable[[], Any]
@@ -35,7 +35,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Sequences:
     """Sequences of length + 1 tokens. Each array is (rows, length + 1)."""
 
     ids: NDArray[np.int64]
@@ -44,7 +44,7 @@ class Rows:
     """Whether a document starts at each token. None where nothing asks."""
 
     @classmethod
-    def blank(cls, rows: int, length: int, with_starts: bool) -> "Rows":
+    def blank(cls, rows: int, length: int, with_starts: bool) -> "Sequences":
         shape = (rows, length + 1)
         return cls(
             np.zeros(shape, np.int64), np.ones(shape, bool), np.zeros(shape, bool) if with_starts else None
@@ -52,7 +52,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Survey:
+class TokenSummary:
     fingerprint: str
     highest: int
     whole: bool
@@ -61,7 +61,7 @@ class Survey:
 
 
 class Tokens:
-    def __init__(self, shards: Sequence[Shard], separator: int | None, fraction: float = 1.0) -> None:
+    def __init__(self, shards: Sequence[TokenArray], separator: int | None, fraction: float = 1.0) -> None:
         self.shards = [shard for shard in shards if shard.count]
         self.separator = separator
         self.vocab_size: int | None = None
@@ -73,7 +73,7 @@ class Tokens:
     def is_indexed(self) -> bool:
         return all(shard.ends for shard in self.shards)
 
-    def fill(self, rows: Rows, row: int, start: int) -> None:
+    def fill(self, rows: Sequences, row: int, start: int) -> None:
         """Put the tokens from `start` on into a row. What lies past the last token is not counted."""
         room = rows.ids.shape[1]
         for shard, low, high, at in self._spans(start, start + room):
@@ -91,23 +91,23 @@ class Tokens:
                 following |= rows.ids[row, at : at + len(following)] == self.separator
         rows.counted[row, self.count - start :] = False
 
-    def survey(self) -> Survey:
+    def summary(self) -> TokenSummary:
         """The fingerprint depends on the ids alone, not on their format or how files divide them."""
-        chunks = -(-self.count // _SURVEY_CHUNK)
-        looks = min(chunks, _SURVEYED_CHUNKS)
+        chunks = -(-self.count // _SCAN_CHUNK)
+        looks = min(chunks, _SCANNED_CHUNKS)
         hashed, highest = hashlib.sha256(str(self.count).encode()), 0
         has_separator = False
         for look in range(looks):
-            start = look * chunks // looks * _SURVEY_CHUNK
-            for shard, low, high, _ in self._spans(start, start + _SURVEY_CHUNK):
+            start = look * chunks // looks * _SCAN_CHUNK
+            for shard, low, high, _ in self._spans(start, start + _SCAN_CHUNK):
                 ids = self._checked(shard, low, high)
                 highest = max(highest, int(ids.max()))
                 has_separator = has_separator or (self.separator is not None and self.separator in ids)
                 hashed.update(ids.astype("<u4").data)
                 _release_pages(ids)
-        return Survey(hashed.hexdigest()[:16], highest, looks == chunks, has_separator)
+        return TokenSummary(hashed.hexdigest()[:16], highest, looks == chunks, has_separator)
 
-    def _spans(self, start: int, end: int) -> Iterator[tuple[Shard, int, int, int]]:
+    def _spans(self, start: int, end: int) -> Iterator[tuple[TokenArray, int, int, int]]:
         """Each shard that holds a part of a range, the part's bounds in it, and its place in the range."""
         position, end = start, min(end, self.count)
         index = bisect_right(self._offsets, start) - 1
@@ -117,14 +117,14 @@ class Tokens:
             yield self.shards[index], position - offset, until - offset, position - start
             position, index = until, index + 1
 
-    def _checked(self, shard: Shard, low: int, high: int) -> NDArray[Any]:
+    def _checked(self, shard: TokenArray, low: int, high: int) -> NDArray[Any]:
         ids = shard.ids()[low:high]
         limit = self.vocab_size or 2**31
         if ids.max() >= limit or (ids.dtype.kind == "i" and ids.min() < 0):
             at = int(np.flatnonzero((ids.astype(np.int64) >= limit) | (ids < 0))[0])
             size = f" of {self.vocab_size:,}" if self.vocab_size else ""
             raise InputError(
-                f"{shard.origin}: token {low + at:,} has the id {ids[at]:,}, which is outside the "
+                f"{shard.listed}: token {low + at:,} has the id {ids[at]:,}, which is outside the "
                 f"vocabulary{size}. Check model.vocab_size, the tokenizer, and the source's token_bytes."
             )
         return ids

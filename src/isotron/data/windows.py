@@ -1,23 +1,63 @@
 """Cuts tokens into sequences, holds some out, and serves the rest in a new order each epoch."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from isotron.config.sources import DataConfig
 from isotron.data.chat.packing import Packed
-from isotron.data.order import shuffled
-from isotron.data.tokens import Rows, Tokens
+from isotron.data.tokens import Sequences, Tokens, scrambled
 from isotron.seeds import derive_seed
 from isotron.shards import even_part
 
+_ROUNDS = 6
+_BLOCK = 2048
 AUTO_SHARE, AUTO_MOST_TOKENS = 0.05, 1_000_000
 _MOST_STRETCHES = 16
 _FEWEST_IN_A_STRETCH = 4
 
-TrainState = dict[str, Any]
+ReadPosition = dict[str, Any]
 """A source's position, as JSON. `taken` counts the sequences so far."""
+
+
+def shuffled(index: int, size: int, seed: int) -> int:
+    """Where a seeded permutation of range(size) sends `index`."""
+    return _shuffled_block(index // _BLOCK, size, seed)[index % _BLOCK]
+
+
+@lru_cache(256)
+def _shuffled_block(block: int, size: int, seed: int) -> list[int]:
+    """A Feistel network permutes the next power of 4, and is applied again to what falls outside `size`."""
+    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = scrambled(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(seed))
+    values = np.arange(block * _BLOCK, min(size, (block + 1) * _BLOCK), dtype=np.uint64)
+    outside = np.ones(len(values), bool)
+    while outside.any():
+        left, right = values[outside] >> half, values[outside] & mask
+        for key in keys:
+            left, right = right, left ^ (scrambled(right ^ key) & mask)
+        values[outside] = (left << half) | right
+        outside = values >= size
+    return values.tolist()
+
+
+def blend_counts(weights: Sequence[int], samples: int) -> list[int]:
+    """How many of the first `samples` come from each source.
+
+    The sources are halved again and again, and each half gets its share, rounded. So a count never falls
+    as `samples` rises, and is within log2(sources) of its exact share.
+    """
+    if len(weights) == 1:
+        return [samples]
+    middle, total = len(weights) // 2, sum(weights)
+    left = (2 * samples * sum(weights[:middle]) + total) // (2 * total)
+    return blend_counts(weights[:middle], left) + blend_counts(weights[middle:], samples - left)
 
 
 def window_count(tokens: int, length: int) -> int:
@@ -81,7 +121,7 @@ class Epochs:
         self.windows = list(map(range, bounds[::2], bounds[1::2]))
         self.size = total - self._held_before[-1]
 
-    def take(self, state: TrainState, count: int, rows: Rows | None, first_row: int) -> TrainState:
+    def take(self, state: ReadPosition, count: int, rows: Sequences | None, first_row: int) -> ReadPosition:
         """The state after `count` more sequences, which go into `rows` unless that is None."""
         taken, seeds = state.get("taken", 0), {}
         if rows is None:

@@ -7,7 +7,7 @@ from itertools import chain, islice, repeat, zip_longest
 from types import SimpleNamespace
 from typing import Any
 
-from isotron.config import Config
+from isotron.config import SizedConfig
 from isotron.data import Loader
 from isotron.errors import InputError, needing_extra
 from isotron.eval.likelihood import EvalModel, Pair
@@ -36,7 +36,7 @@ def held_out_prompts(loader: Loader, count: int | str) -> list[tuple[str, Pair]]
 
 
 def answer(
-    eval_model: EvalModel, prompts: list[tuple[str, Pair]], config: Config
+    eval_model: EvalModel, prompts: list[tuple[str, Pair]], config: SizedConfig
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The mean scores, and a record for each prompt. A thought before an answer is not scored."""
     settings, tokenizer, stops = config.eval, eval_model.tokenizer, eval_model.tokenizer.stop_ids

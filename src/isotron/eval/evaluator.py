@@ -1,34 +1,40 @@
 """Everything that is measured on a model beside its training loss. None of it changes the model."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from isotron import atomic
-from isotron.config import Config, either, settled
-from isotron.data import Corpus, Loader
+from isotron.config import SizedConfig
+from isotron.data import Corpus, Loader, Tokenizer
 from isotron.data.chat.template import Chat
+from isotron.data.loader import IGNORED
 from isotron.errors import InputError, notice
 from isotron.eval.answers import answer, held_out_prompts
-from isotron.eval.held_out import validate
 from isotron.eval.likelihood import EvalModel, split
 from isotron.eval.tasks import open_tasks
 from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.text import Completion, generate_texts, prompt_ids
 from isotron.model import Decoder
+from isotron.objectives import DeviceBatch, Objective
 from isotron.parallel.groups import ProcessGroups
 from isotron.report.metrics import as_json
 from isotron.seeds import derive_seed
 
 Line = tuple[str, dict[str, Any]]
 """The kind of a line of `metrics.jsonl`, and its figures."""
+_LARGEST_LOG = 709
 
 
 class Evaluator:
     def __init__(
-        self, config: Config, corpus: Corpus, loader: Loader, context: int, sampling: bool = False
+        self, config: SizedConfig, corpus: Corpus, loader: Loader, context: int, sampling: bool = False
     ) -> None:
         """It refuses what could not be measured later. `context` is the most tokens that the model sees."""
         self.config, self.loader, self.tokenizer, self.context = config, loader, corpus.tokenizer, context
@@ -50,18 +56,19 @@ class Evaluator:
         self.has_tasks = bool(self._prompts or self._tasks)
 
     def held_out(
-        self, model: Decoder, groups: ProcessGroups, config: Config, test: bool = False
+        self, model: Decoder, objective: Objective, groups: ProcessGroups, rows: int, test: bool = False
     ) -> dict[str, Any]:
-        """`config` has the resolved `system`."""
-        size = settled(config.system.micro_batch_size)
-        figures = validate(model, self.loader, self.tokenizer, size, groups, "test" if test else "val")
-        if config.eval.train and not test and self.loader.trained_on:
-            figures["train_loss"] = validate(model, self.loader, None, size, groups, "train")["train_loss"]
+        """Score the validation data or the test, in micro-batches of so many rows."""
+        score = partial(validate, model, objective, self.loader)
+        figures = score(self.tokenizer, rows, groups, "test" if test else "val")
+        if self.config.eval.train and not test and self.loader.trained_on:
+            figures["train_loss"] = score(None, rows, groups, "train")["train_loss"]
         return figures
 
     def tasks(self, model: Decoder, groups: ProcessGroups, answers: Path) -> Iterator[Line]:
         """The main rank saves the answers."""
-        eval_model = EvalModel(model, settled(self.tokenizer), self.context, groups)
+        assert self.tokenizer
+        eval_model = EvalModel(model, self.tokenizer, self.context, groups)
         if self._prompts:
             figures, records = answer(eval_model, self._prompts, self.config)
             if groups.is_main:
@@ -76,7 +83,7 @@ class Evaluator:
 
 
 class Sampler:
-    def __init__(self, config: Config, corpus: Corpus, loader: Loader) -> None:
+    def __init__(self, config: SizedConfig, corpus: Corpus, loader: Loader) -> None:
         """In a run on instructions or chats, each prompt is a user's turn."""
         self.config, self.tokenizer, self.length = config, corpus.tokenizer, loader.length
         self._prompts: dict[str, list[int]] = {}
@@ -88,7 +95,9 @@ class Sampler:
             )
         if not (config.sample.every and self.tokenizer):
             return
-        chat = Chat.of(config, self.tokenizer) if any(supply.examples for supply in loader.supplies) else None
+        chat = (
+            Chat.of(config, self.tokenizer) if any(dataset.examples for dataset in loader.datasets) else None
+        )
         for prompt in config.sample.prompts or ("Hello!" if chat else "",):
             try:
                 if chat:
@@ -104,14 +113,61 @@ class Sampler:
         return bool(self._prompts)
 
     def __call__(self, model: Decoder, step: int) -> list[Line]:
-        settings = self.config.sample
-        seed = derive_seed(either(settings.seed, self.config.run.seed), "sample", step)
+        settings, tokenizer = self.config.sample, self.tokenizer
+        assert tokenizer
+        seed = derive_seed(settings.seed, "sample", step)
         sampling = Sampling(
             settings.tokens, settings.temperature, settings.top_k, settings.top_p, seed, stop=settings.stop
         )
         prompts = [prompt for prompt in self._prompts for _ in range(settings.count)]
         samples = [Completion(prompt, index) for index, prompt in enumerate(prompts)]
         with evaluating(model):
-            tokenizer = settled(self.tokenizer)
             list(generate_texts(model, tokenizer, samples, sampling, self.length, self._stops, self._prompts))
         return [("sample", {"prompt": sample.prompt, "text": sample.text}) for sample in samples]
+
+
+@dataclass
+class _Sums:
+    nats: float = 0.0
+    tokens: int = 0
+    bytes: int = 0
+
+    def figures(self, prefix: str) -> dict[str, Any]:
+        loss = self.nats / self.tokens if self.tokens else None
+        perplexity = None
+        if loss is not None:
+            perplexity = math.exp(loss) if loss < _LARGEST_LOG else math.inf
+        return {
+            f"{prefix}_loss": loss,
+            f"{prefix}_perplexity": perplexity,
+            f"{prefix}_bits_per_byte": self.nats / math.log(2) / self.bytes if self.bytes else None,
+            f"{prefix}_tokens": self.tokens,
+        }
+
+
+def validate(
+    model: Decoder,
+    objective: Objective,
+    loader: Loader,
+    tokenizer: Tokenizer | None,
+    micro_batch_size: int,
+    groups: ProcessGroups,
+    prefix: str = "val",
+) -> dict[str, Any]:
+    """`prefix` is val, test or train. All tokens count the same, and bits per byte needs a tokenizer."""
+    device, total, by_source = groups.device, _Sums(), {}
+    replicas = groups.layout.dp
+    with evaluating(model):
+        for held in {"val": loader.validation, "test": loader.test, "train": loader.trained_on}[prefix]:
+            sums, losses = _Sums(), []
+            for batch in loader.held_out_batches(held, micro_batch_size * replicas):
+                groups.pulse()
+                ours = batch.part(groups.place.dp_rank, replicas, groups.layout.rows(len(batch.ids)))
+                losses.append(objective.validation_loss(model, DeviceBatch.staged(ours, device).on(device)))
+                targets = batch.targets[batch.targets != IGNORED]
+                sums.tokens += len(targets)
+                sums.bytes += int(tokenizer.byte_counts.take(targets, mode="clip").sum()) if tokenizer else 0
+            sums.nats = math.fsum(groups.all_reduce(torch.stack(losses)).tolist())
+            by_source[held.name] = sums.figures(prefix)
+            total = _Sums(total.nats + sums.nats, total.tokens + sums.tokens, total.bytes + sums.bytes)
+    return total.figures(prefix) | {"sources": by_source}

@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from isotron import hardware
 from isotron.data import Tokenizer
+from isotron.data.loader import IGNORED
 from isotron.errors import InputError, notice
 from isotron.infer.generation import evaluating
 from isotron.infer.text import prompt_ids
 from isotron.model import Decoder
-from isotron.model.kv_cache import Cache
-from isotron.model.loss import IGNORED
+from isotron.model.context import KVCache
 from isotron.parallel.groups import ProcessGroups
 from isotron.progress import progress
 
 Pair = tuple[list[int], list[int]]
 """A context's ids, and a continuation's."""
 Splitter = Callable[[str, str], Pair]
+_SCORED_AT_ONCE = 512
 _Group = tuple[tuple[int, ...], list[tuple[int, list[int]]]]
 """A context, and its continuations with their numbers."""
 
@@ -90,17 +92,39 @@ class EvalModel:
             return torch.tensor(padded, device=self.groups.device)
 
         heads = table([list(context[:-1]) for context, _ in batch], 0, on_left=True)
-        cache = Cache(heads.shape[1] + max(1, *map(_longest, batch)))
+        cache = KVCache(heads.shape[1] + max(1, *map(_longest, batch)))
         places = table([list(range(len(context) - 1)) for context, _ in batch], 0, on_left=True)
-        self.model.target_scores(heads, None, places, cache)
+        _target_scores(self.model, heads, None, places, cache)
         cache.keep_rows([row for row, (_, members) in enumerate(batch) for _ in members])
         rows = [(context, tail) for context, members in batch for _, tail in members]
-        return self.model.target_scores(
+        return _target_scores(
+            self.model,
             table([[context[-1], *tail][: len(tail)] for context, tail in rows], 0),
             table([tail for _, tail in rows], IGNORED),
             table([[len(context) - 1 + n for n in range(len(tail))] for context, tail in rows], 0),
             cache,
         )
+
+
+def _target_scores(
+    model: Decoder, ids: Tensor, targets: Tensor | None, positions: Tensor, cache: KVCache
+) -> Tensor:
+    """Return each row's summed log-probability, and how many of its targets are not the likeliest token.
+
+    The result is (batch, 2), on every pipeline stage. Without targets, this only fills the cache.
+    """
+    with hardware.changing_attention_shapes(ids.device):
+        hidden = model(ids, positions, cache).hidden.flatten(0, 1)
+    scores = torch.zeros(ids.numel(), 2, device=ids.device)
+    if targets is not None and model.pipeline_links.last:
+        targets, scored = targets.flatten(), torch.arange(ids.numel(), device=ids.device)
+        if not hardware.backend(ids.device).static_shapes:
+            scored = scored[targets != IGNORED]
+        for places in scored.split(_SCORED_AT_ONCE) if len(scored) else ():
+            logits, wanted = model.logits(hidden[places]), targets[places]
+            losses = F.cross_entropy(logits, wanted, reduction="none")
+            scores[places] = torch.stack([-losses, (logits.argmax(1) != wanted) & (wanted != IGNORED)], 1)
+    return model.pipeline_links.from_last(scores.view(*ids.shape, 2).sum(1))
 
 
 Task = Callable[[EvalModel], dict[str, dict[str, Any]]]

@@ -12,7 +12,7 @@ from typing import Any
 from isotron.config import either
 from isotron.config.loading import user_path
 from isotron.config.schema import EvalConfig
-from isotron.data.readers.formats import SUFFIXES
+from isotron.data.readers.decoding import SUFFIXES
 from isotron.data.readers.questions import Question, read_questions
 from isotron.data.sources.file import File
 from isotron.errors import InputError, needing_extra

@@ -11,7 +11,7 @@ from torch import Tensor
 from isotron import hardware
 from isotron.errors import InputError, IsotronError
 from isotron.model import Decoder
-from isotron.model.kv_cache import Cache
+from isotron.model.context import KVCache
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def generate_ids(
             positions = [[*gap, *range(length)] for gap, length in zip(gaps, lengths, strict=True)]
             padded = any(gaps)
             room = min(context, max(lengths) + min(left, max(256, *lengths)))
-            cache = Cache(room) if sampling.cache else None
+            cache = KVCache(room) if sampling.cache else None
         logits = _next_logits(model, ids, positions if padded else None, cache, sampling.loops)[:, :usable]
         for row, token in zip(rows, draw(logits, sampling, [row.generator for row in rows]), strict=True):
             row.ids.append(token)
@@ -118,7 +118,7 @@ def generate_ids(
         if hardware.backend(model.device).static_shapes:  # Finished rows stay, and their tokens are dropped.
             continue
         if cache and len(going) < len(rows):
-            with torch.inference_mode(model.head_matmul is not None), torch.no_grad():
+            with torch.inference_mode(model.head_gemv is not None), torch.no_grad():
                 cache.keep_rows(going)
         rows = [rows[index] for index in going]
 
@@ -127,14 +127,20 @@ def _next_logits(
     model: Decoder,
     ids: list[list[int]],
     positions: list[list[int]] | None,
-    cache: Cache | None,
+    cache: KVCache | None,
     loops: int | None,
 ) -> Tensor:
     device = model.device
     # A model in training may gather its weights here, which must then still be able to get gradients.
-    with evaluating(model), torch.inference_mode(model.head_matmul is not None), torch.no_grad():
+    with evaluating(model), torch.inference_mode(model.head_gemv is not None), torch.no_grad():
         places = None if positions is None else torch.tensor(positions, device=device)
-        return model.next_logits(torch.tensor(ids, device=device), places, cache, loops).cpu()
+        with hardware.changing_attention_shapes(device):
+            hidden = model(torch.tensor(ids, device=device), places, cache, loops).hidden[:, -1]
+        if model.pipeline_links.last:
+            return model.pipeline_links.from_last(model.logits(hidden)).cpu()
+        return model.pipeline_links.from_last(
+            torch.empty(len(ids), model.arch.vocab_size, device=device)
+        ).cpu()
 
 
 def draw(logits: Tensor, sampling: Sampling, generators: list[torch.Generator]) -> list[int]:

@@ -5,6 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from isotron import hardware
 from isotron.config import Architecture
 from isotron.data import Tokenizer
@@ -13,10 +16,9 @@ from isotron.infer.generation import Sampling
 from isotron.infer.text import Completion, generate_texts, prompt_ids
 from isotron.interop.reading import check_weights, load_weights
 from isotron.interop.stored import StoredModel, find_model
-from isotron.model import Decoder, parameter_roles
+from isotron.model import Decoder
+from isotron.model.build import decoder_to_generate, drop_gemvs
 from isotron.model.decoder import DTYPES
-from isotron.model.decoding import prepare_decoding
-from isotron.roles import MATRICES
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,36 @@ class TrainedModel:
 
     def __repr__(self) -> str:
         return f"<TrainedModel {self.stored.name} on {self.decoder.device}>"
+
+    @property
+    def module(self) -> Decoder:
+        """The `torch.nn.Module`. From now on generation runs its hooks and follows its edits, more slowly."""
+        drop_gemvs(self.decoder)
+        return self.decoder
+
+    def encode(self, text: str) -> list[int]:
+        """Return the token ids that the model gets for this text as a prompt."""
+        return prompt_ids(self.own_tokenizer(), text)
+
+    def decode(self, ids: Sequence[int] | Tensor) -> str:
+        return self.own_tokenizer().decode(torch.as_tensor(ids, dtype=torch.int64).flatten().tolist())
+
+    def logits(self, inputs: str | Sequence[int] | Tensor, loops: int | None = None) -> Tensor:
+        """Return the fp32 logits after each token of a text, of a list of ids, or of a batch of ids."""
+        arch = self.decoder.arch
+        check_loops(arch, loops)
+        ids = torch.as_tensor(self.encode(inputs) if isinstance(inputs, str) else inputs)
+        if not ids.numel() or ids.ndim not in (1, 2) or ids.is_floating_point():
+            raise InputError("Logits need a text, or whole-number ids of (length,) or (batch, length).")
+        if ids.min() < 0 or ids.max() >= arch.vocab_size:
+            raise InputError(f"The model's ids are from 0 to {arch.vocab_size - 1:,}, and these are not.")
+        if ids.shape[-1] > arch.max_position_embeddings and not arch.rotary:
+            raise InputError(f"The model has {arch.max_position_embeddings:,} positions, and these are more.")
+        with torch.no_grad():
+            hidden = self.decoder(
+                torch.atleast_2d(ids).to(self.decoder.device, torch.int64), loops=loops
+            ).hidden
+            return self.decoder.logits(hidden).view(*ids.shape, -1)
 
     def own_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -76,7 +108,7 @@ def _blank(prompts: Sequence[str], sampling: Sampling) -> list[Completion]:
 
 
 def check_loops(arch: Architecture, loops: int | None) -> None:
-    if loops and not arch.parts.looped:
+    if loops and not arch.looped:
         raise InputError(f"Only a recurrent model has loops to count, and this one is a {arch.family}.")
     if loops and loops < 0:
         raise InputError("The number of loops cannot be negative.")
@@ -102,14 +134,9 @@ def load_model(
     stored = find_model(path, best)
     vocabulary = stored.tokenizer(tokenizer)
     check_weights(stored)
-    decoder = Decoder(Architecture.of(stored.model), precision)
-    roles = parameter_roles(decoder)
-    for name, parameter in decoder.named_parameters():
-        if roles[name] in MATRICES:
-            parameter.data = parameter.data.to(DTYPES[precision])
-    prepare_decoding(decoder.to_empty(device=place))
+    decoder = decoder_to_generate(stored.arch, precision, place)
     load_weights(decoder, stored)
-    return TrainedModel(decoder.train(False), vocabulary, stored, stored.stop_ids(vocabulary))
+    return TrainedModel(decoder, vocabulary, stored, stored.stop_ids(vocabulary))
 
 
 def generate(

@@ -4,13 +4,14 @@ import re
 from pathlib import PurePath
 
 from isotron import __version__
-from isotron.config import Config, settled
-from isotron.config.hugging_face import STOCK
+from isotron.config import PortableConfig
+from isotron.config.families import find_form
+from isotron.config.resolved import portable
 from isotron.data import Tokenizer
 from isotron.errors import printable, without_secrets
 from isotron.interop.stored import StoredModel
 from isotron.model import Decoder
-from isotron.model.cost import describe_model
+from isotron.model.parameters import describe_model
 
 _LOAD_MODEL = """\
 from transformers import AutoModelForCausalLM
@@ -52,7 +53,7 @@ def model_card(
     }
     if checkpoint := stored.checkpoint:
         manifest = checkpoint.manifest
-        facts |= _training(checkpoint.config, manifest.step, manifest.tokens_seen)
+        facts |= _training(portable(checkpoint.config), manifest.step, manifest.tokens_seen)
         if manifest.val_loss is not None:
             facts["Validation loss"] = f"{manifest.val_loss:.4f}"
         facts["Hardware"] = f"{_literal(manifest.hardware)}, {checkpoint.config.system.precision}"
@@ -67,7 +68,7 @@ def model_card(
         kind = "These are LoRA adapters for the model that it started from."
     else:
         library, usage = "transformers", _usage(_LOAD_MODEL, chats)
-        kind = f"It is a `{STOCK[model_type].class_name}`, for transformers 4 or 5."
+        kind = f"It is a `{find_form(model_type)[1].class_name}`, for transformers 4 or 5."
     lines = [
         "---",
         f"library_name: {library}",
@@ -90,13 +91,13 @@ def _usage(loading: str, chats: bool) -> str:
     return f"{loading}\n{inputs}\nprint(tokenizer.decode(model.generate(**inputs, max_new_tokens=50)[0]))"
 
 
-def _training(config: Config, step: int, tokens: int) -> dict[str, str]:
-    optimizer, batch = config.optimizer, settled(config.train.batch_size)
+def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
+    optimizer, batch = config.optimizer, config.batch_size
     sources = dict.fromkeys(_named(source.path) for stage in config.data.timeline() for source in stage.train)
     rule = "adamw" if config.lora.rank and optimizer.name == "muon" else optimizer.name
     muon = f"Muon at {optimizer.muon_lr:g}, and AdamW" if rule == "muon" else rule
     return {
-        "Started from": _named(config.model.init_from) if config.model.init_from else "random weights",
+        "Started from": _named(config.init_from) if config.init_from else "random weights",
         "Data": ", ".join(sources),
         "Tokenizer": "that model's" if config.tokenizer.name == "auto" else _named(config.tokenizer.name),
         "Trained": f"{tokens:,} tokens; step {step:,} of {config.train.steps:,}",

@@ -30,7 +30,7 @@ class Probe:
 
     @torch.no_grad()
     def logits(self, model: Decoder) -> Tensor:
-        return model.logits(model.hidden_states(self.ids))[0]
+        return model.logits(model(self.ids).hidden)[0]
 
     def compare(self, found: Tensor, expected: Tensor, what: str) -> float:
         """Returns the largest difference. A near tie between experts may change a few positions."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -12,18 +12,19 @@ from isotron import atomic
 from isotron.config import Architecture
 from isotron.config.hugging_face import OWN_TYPE
 from isotron.config.loading import user_path
+from isotron.config.resolved import sized
 from isotron.config.stock import stock_form
 from isotron.data import Tokenizer
 from isotron.errors import InputError, IsotronError, needing_extra, notice, some, suggestion
 from isotron.interop import peft
-from isotron.interop.adapters import frozen_base
 from isotron.interop.card import model_card
 from isotron.interop.checking import Probe, check_in_transformers, check_weights_are, checksums
-from isotron.interop.conversion import converted
-from isotron.interop.reading import load_decoder
+from isotron.interop.reading import frozen_base, load_decoder
 from isotron.interop.stored import StoredModel, find_model
 from isotron.interop.writing import write_folder, write_tokenizer
+from isotron.kernels.eager import half_split
 from isotron.model import Decoder
+from isotron.model.attention import Attention
 from isotron.model.decoder import DTYPES
 
 _CPU = torch.device("cpu")
@@ -84,8 +85,13 @@ def _check_destination(path: Path) -> None:
 
 
 def _as_folder(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype: str) -> Exported:
-    arch = Architecture.of(stored.model)
+    arch = stored.arch
     if isinstance(form := stock_form(arch), str):
+        if arch.has_plugins:
+            raise InputError(
+                f"{stored.name} is not exported, since stock transformers could not compute it: {form}. "
+                "isotron's own commands read the run as it is, with the same --plugin."
+            )
         keys = stored.model.model_dump(mode="json", exclude_none=True, exclude={"preset", "init_from"})
         settings, obstacle = {"model_type": OWN_TYPE, "model": keys}, form
     else:
@@ -125,7 +131,7 @@ def _as_gguf(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype
         raise InputError(
             f"A GGUF file needs a tokenizer, and {stored.name} has none. Name one with --tokenizer."
         )
-    name, arch = gguf_model.gguf_form(Architecture.of(stored.model))
+    name, arch = gguf_model.gguf_form(stored.arch)
     vocabulary = gguf_vocabulary.describe(tokenizer, arch.vocab_size, stored.stop_ids(tokenizer))
     probe = Probe(arch, stored.context)
     model, expected, rounding = _prepared(stored, arch, probe, dtype, gguf_model.is_rounded)
@@ -143,14 +149,14 @@ def _as_adapters(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, d
         raise InputError(
             f"{stored.name} was not trained with lora.rank, so it has no adapters. Use --format hf."
         )
-    peft.check_base(stored, base := frozen_base(stored.checkpoint))
-    probe = Probe(Architecture.of(stored.model), stored.context)
+    peft.check_base(stored, base := frozen_base(stored.checkpoint), sized(stored.checkpoint.config).lora)
+    probe = Probe(stored.arch, stored.context)
     model = load_decoder(stored, _CPU)
     expected, differences, rounding = probe.logits(model), {}, 0.0
     card = model_card(path.resolve().name, stored, model, "peft", None, dtype, tokenizer)
     del model
     with atomic.new_folder(path.resolve()) as folder:
-        peft.write_adapters(folder, stored, base, DTYPES[dtype])
+        peft.write_adapters(folder, stored.checkpoint, base, DTYPES[dtype])
         (folder / "README.md").write_text(card, "utf-8")
         if tokenizer:
             write_tokenizer(folder, tokenizer)
@@ -191,3 +197,31 @@ def _prepared(
             raise InputError(f"{name} has values that are too large for {dtype}. Use bf16 or fp32.")
     rounded = probe.logits(model)
     return model, rounded, float((rounded - exact).abs().max())
+
+
+@torch.no_grad()
+def converted(model: Decoder, arch: Architecture) -> Decoder:
+    """The result takes over the model's tensors.
+
+    `arch` may add weights, which become zeros, pair rotary features the other way, and lack muP's scale.
+    """
+    old = model.arch
+    for attention in (module for module in model.modules() if isinstance(module, Attention)):
+        if old.mup and not arch.mup:
+            for parameter in (attention.q_norm or attention.q_proj).parameters():
+                parameter.mul_(old.head_dim**-0.5)
+        if old.rope_interleaved != arch.rope_interleaved:
+            order = half_split(torch.arange(old.head_dim))
+            order = order if old.rope_interleaved else order.argsort()
+            parts = attention.q_proj, attention.k_proj, attention.q_norm, attention.k_norm
+            for part in filter(None, parts):
+                for parameter in part.parameters():
+                    by_head = parameter.unflatten(0, (-1, old.head_dim))
+                    by_head.copy_(by_head[:, order])
+    result = Decoder(replace(arch, dropout=old.dropout))
+    have = model.state_dict()
+    tensors = {name: have.pop(name, None) for name in result.state_dict()}
+    assert not have, f"the conversion would lose {list(have)}"
+    zeros = {name: torch.zeros(t.shape) for name, t in result.state_dict().items() if tensors[name] is None}
+    result.load_state_dict(tensors | zeros, assign=True)
+    return result.train(False)

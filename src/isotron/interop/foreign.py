@@ -114,12 +114,12 @@ def _in_pieces(paths: list[Path]) -> tuple[tuple[int, ...], Callable[[], "Tensor
         pairs = facts.get("local_global_slices_pairs", "None,None,None#None,None,None")
         plans[path] = [tuple(map(slices, pair.split("#"))) for pair in pairs.split(";")]
         shape = tuple(map(int, re.findall(r"\d+", facts.get("unsharded_shape", "")))) or shape
-    boxes = {
+    regions = {
         str(place): torch.empty(shape, device="meta")[place].numel()
         for plan in plans.values()
         for _, place in plan
     }
-    if sum(boxes.values()) != torch.Size(shape).numel():
+    if sum(regions.values()) != torch.Size(shape).numel():
         raise InputError(
             f"{paths[0].parent} lacks the files of some ranks, so the checkpoint is not complete."
         )

@@ -14,17 +14,8 @@ from isotron.config.model import RopeScaling
 from isotron.config.stock import stock_form
 from isotron.errors import InputError
 from isotron.model import Decoder
-from isotron.model.rotary import frequencies, scaled
+from isotron.model.context import frequencies, scaled
 
-_ARCHITECTURES = {
-    "llama": "llama",
-    "mistral": "llama",
-    "smollm3": "smollm3",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen2_moe": "qwen2moe",
-    "qwen3_moe": "qwen3moe",
-}
 _INTERLEAVED = ("llama", "smollm3")
 _NAMES = {
     "embed_tokens": "token_embd",
@@ -51,13 +42,13 @@ def gguf_form(arch: Architecture) -> tuple[str, Architecture]:
     if arch.sliding_window >= arch.max_position_embeddings:
         arch = replace(arch, sliding_window=0, full_attention_layers=())
     form = stock_form(arch)
-    if isinstance(form, str) or form.model_type not in _ARCHITECTURES:
-        reason = form if isinstance(form, str) else f"it is a {form.model_type}"
+    if isinstance(form, str) or not form.form.gguf:
+        reason = form if isinstance(form, str) else f"it is a {form.form.model_type}"
         raise InputError(
             "GGUF is written for the llama and qwen families, "
             f"and this model is of neither: {reason}. Use --format hf."
         )
-    name, arch, layers = _ARCHITECTURES[form.model_type], form.arch, range(arch.num_hidden_layers)
+    name, arch, layers = form.form.gguf, form.arch, range(arch.num_hidden_layers)
     scaling, usual = arch.rope_scaling, RopeScaling()
     tuned = ("beta_fast", "beta_slow", "attention_factor", "truncate")
     obstacles = {

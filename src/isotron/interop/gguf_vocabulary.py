@@ -76,7 +76,12 @@ def _step(step: dict[str, Any]) -> str:
             return "ByteLevel with its pattern" if step.get("use_regex", True) else "ByteLevel"
         case {"type": "Digits", "individual_digits": True}:
             return "Digits"
-        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+        case {
+            "type": "TensorParallel",
+            "pattern": {"Regex": pattern},
+            "behavior": "Isolated",
+            "invert": False,
+        }:
             return pattern
     return "unknown"
 

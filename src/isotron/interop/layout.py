@@ -6,28 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from isotron.config.families import HuggingFace, find_form
+from isotron.config.hugging_face import OWN_TYPE
 from isotron.model import Decoder
-from isotron.shards import Shard, whole_box
+from isotron.shards import Shard, whole_region
 
-# Words of our names, and what an architecture has in their place. Ours are Llama's.
-_WORDS = {
-    "gpt2": {
-        "embed_tokens": "wte",
-        "embed_positions": "wpe",
-        "layers": "h",
-        "input_layernorm": "ln_1",
-        "post_attention_layernorm": "ln_2",
-        "norm": "ln_f",
-        "self_attn": "attn",
-        **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "c_attn"),
-        "o_proj": "c_proj",
-        "up_proj": "c_fc",
-        "down_proj": "c_proj",
-    },
-    "starcoder2": {"up_proj": "c_fc", "down_proj": "c_proj"},
-    "qwen2_moe": {"router": "gate", "shared_experts": "shared_expert"},
-    "qwen3_moe": {"router": "gate"},
-}
 HEAD = "lm_head.weight"
 # Buffers that older versions of transformers saved, and that follow from the config.
 DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
@@ -64,31 +47,32 @@ class Link:
         parts = stored.split(sizes, self.rows_at) if len(sizes) > 1 else [stored]
         for (name, expert), part in zip(self.places, parts, strict=True):
             if name in shards and expert is None:
-                shards[name].fill(part, whole_box(part.shape))
+                shards[name].fill(part, whole_region(part.shape))
             elif name in shards and expert is not None:
-                shards[name].fill(part[None], (range(expert, expert + 1), *whole_box(part.shape)))
+                shards[name].fill(part[None], (range(expert, expert + 1), *whole_region(part.shape)))
 
 
-def prefix(model_type: str) -> str:
-    return "transformer." if model_type == "gpt2" else "model."
+def form_of(model_type: str) -> HuggingFace:
+    """Return how a `model_type` names its tensors. A model that only isotron loads has Llama's names."""
+    return HuggingFace(OWN_TYPE, "") if model_type == OWN_TYPE else find_form(model_type)[1]
 
 
 def links(model: Decoder, model_type: str, stacked: bool = False) -> dict[str, Link]:
     """By stored name. Each expert has tensors of its own, unless they are `stacked` as transformers 5 can."""
-    words, found = _WORDS.get(model_type, {}), dict[str, Link]()
+    form, found = form_of(model_type), dict[str, Link]()
 
     def add(name: str, piece: Tensor, expert: int | None = None) -> None:
-        transposed = model_type == "gpt2" and piece.ndim == 2 and ".c_" in name
-        link = found.setdefault(name if name == HEAD else prefix(model_type) + name, Link([], [], transposed))
+        transposed = form.transposed and piece.ndim == 2 and ours.startswith("layers.")
+        link = found.setdefault(name if name == HEAD else form.prefix + name, Link([], [], transposed))
         link.pieces.append(piece)
         link.places.append((ours, expert))
 
     for ours, tensor in model.state_dict().items():
-        name = ".".join(words.get(word, word) for word in ours.split("."))
+        name = ".".join(form.weight_names.get(word, word) for word in ours.split("."))
         name = name.replace("shared_expert.0", "shared_expert")
         if ours.endswith("router.load"):  # It belongs to a run, and not to the model.
             continue
-        if tensor.ndim < 3:
+        if ".experts." not in ours:
             add(name, tensor)
         elif stacked:
             add(re.sub("(gate|up)_proj", "gate_up_proj", name).removesuffix(".weight"), tensor)

@@ -9,13 +9,15 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from isotron.checkpoint import Checkpoint
 from isotron.checkpoint.tensors import save_safetensors
-from isotron.config import Architecture, either, settled
+from isotron.config.families import find_form
 from isotron.config.model import DROPOUTS
+from isotron.config.resolved import Lora, sized
 from isotron.errors import InputError, IsotronError, notice, reason_of
-from isotron.interop.adapters import Adapters
 from isotron.interop.checking import Probe, quiet_transformers
 from isotron.interop.layout import links
+from isotron.interop.reading import Adapters
 from isotron.interop.stored import StoredModel
 from isotron.model import Decoder
 
@@ -26,7 +28,7 @@ _UNSEEN = (
 )
 
 
-def check_base(stored: StoredModel, base: StoredModel) -> None:
+def check_base(stored: StoredModel, base: StoredModel, lora: Lora) -> None:
     """PEFT loads the base with transformers, under the base's own config."""
     advice = "Export it merged, with --format hf."
     if base.settings.get("model_type") in (None, "isotron"):
@@ -34,21 +36,21 @@ def check_base(stored: StoredModel, base: StoredModel) -> None:
     for key, value in stored.model:
         if key not in _UNSEEN and value != getattr(base.model, key):
             raise InputError(f"The run has changed model.{key}, which an adapter cannot say. {advice}")
-    trained = set(either(settled(stored.checkpoint).config.lora.tokens, ()))
-    if not trained.issuperset(range(settled(base.model.vocab_size), settled(stored.model.vocab_size))):
+    trained = set(lora.tokens)
+    if not trained.issuperset(range(base.arch.vocab_size, stored.arch.vocab_size)):
         raise InputError(f"lora.tokens leaves out new rows, which an adapter then cannot hold. {advice}")
     if trained.intersection(base.generation_settings().get("suppress_tokens") or ()):
         notice(f"{base.name} suppresses tokens that are now in use. Give generate() suppress_tokens=[].")
 
 
-def write_adapters(folder: Path, stored: StoredModel, base: StoredModel, dtype: torch.dtype) -> None:
-    adapters = Adapters.read(settled(stored.checkpoint))
-    lora = settled(stored.checkpoint).config.lora
+def write_adapters(folder: Path, checkpoint: Checkpoint, base: StoredModel, dtype: torch.dtype) -> None:
+    adapters, config = Adapters.read(checkpoint), sized(checkpoint.config)
+    lora = config.lora
     model_type = base.settings["model_type"]
     tensors: dict[str, Tensor] = {}
     joined: dict[str, int] = {}
-    targets, tables = set(), []
-    for name, link in links(Decoder(Architecture.of(stored.model)), model_type).items():
+    targets, embeddings = set(), []
+    for name, link in links(Decoder(config.model), model_type).items():
         module = name.removesuffix(".weight")
         ours = [place for place, _ in link.places]
         if ours[0] in adapters.pairs:
@@ -61,7 +63,7 @@ def write_adapters(folder: Path, stored: StoredModel, base: StoredModel, dtype: 
                 joined[module.rpartition(".")[2]] = len(ours)
         elif ours[0] in adapters.rows:
             tensors[f"{module}.token_adapter.trainable_tokens_delta"] = adapters.rows[ours[0]]
-            tables.append(module.rpartition(".")[2])
+            embeddings.append(module.rpartition(".")[2])
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -71,14 +73,14 @@ def write_adapters(folder: Path, stored: StoredModel, base: StoredModel, dtype: 
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "fan_in_fan_out": model_type == "gpt2",
+        "fan_in_fan_out": find_form(model_type)[1].transposed,
         "target_modules": sorted(targets),
         "rank_pattern": {name: count * lora.rank for name, count in joined.items()},
-        "alpha_pattern": {name: count * settled(lora.alpha) for name, count in joined.items()},
+        "alpha_pattern": {name: count * lora.alpha for name, count in joined.items()},
     }
-    if tables:
+    if embeddings:
         ids = list(adapters.ids)
-        settings["trainable_token_indices"] = dict.fromkeys(tables, ids) if len(tables) > 1 else ids
+        settings["trainable_token_indices"] = dict.fromkeys(embeddings, ids) if len(embeddings) > 1 else ids
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
     written = {f"base_model.model.{name}": tensor.to(dtype) for name, tensor in tensors.items()}
     save_safetensors(written, folder / _WEIGHTS)

@@ -9,17 +9,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from isotron.checkpoint import Checkpoint
-from isotron.checkpoint.tensors import read_tensors
-from isotron.config import Architecture, settled
+from isotron.checkpoint.tensors import read_tensors, read_whole
+from isotron.config.resolved import sized
 from isotron.errors import InputError, some
-from isotron.interop.adapters import Adapters, frozen_base
-from isotron.interop.foreign import check_foreign
-from isotron.interop.layout import DERIVED, HEAD, Link, links, prefix
-from isotron.interop.stored import StoredModel
+from isotron.interop.foreign import Foreign, check_foreign
+from isotron.interop.layout import DERIVED, HEAD, Link, form_of, links
+from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder, parameter_roles
-from isotron.model.decoder import whole_shards
+from isotron.model.parameters import whole_shards
 from isotron.roles import Role
-from isotron.shards import Shard
+from isotron.shards import Shard, whole_region
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -43,7 +42,7 @@ def load_weights(
 
     The model may have fewer learned positions than the stored one, and more ids, of which `stops` end a turn.
     """
-    size = settled(stored.model.vocab_size)
+    size = stored.arch.vocab_size
     plain = Decoder(replace(model.arch, vocab_size=size))
     names = plain.state_dict().keys()
     shards = whole_shards(model) if shards is None else shards
@@ -51,11 +50,12 @@ def load_weights(
     if new := range(size, model.arch.vocab_size):
         for name in {"embed_tokens.weight", HEAD} & shards.keys():
             shard = shards[name]
-            shard.fill(table_rows(stored, name, new, stops), (new, range(shard.shape[1])))
-            old = shard.overlap((range(size), shard.box[1]))  # What is left to load.
+            shard.fill(embedding_rows(stored, name, new, stops), (new, range(shard.shape[1])))
+            old = shard.overlap((range(size), shard.region[1]))  # What is left to load.
             shards[name] = Shard(shard.tensor[: len(old[0])], old, (size, shard.shape[1]))
     if stored.foreign:
-        _load_foreign(plain, stored, shards)
+        _load_foreign(plain, stored.foreign, shards)
+        _check_finite(stored, shards)
     elif not stored.checkpoint:
         _load_files(plain, stored, shards)
     elif stored.is_adapters:
@@ -66,33 +66,32 @@ def load_weights(
         load_checkpoint(plain, stored.checkpoint, shards)
 
 
-def table_rows(stored: StoredModel, name: str, ids: Sequence[int], stops: Collection[int]) -> Tensor:
+def embedding_rows(stored: StoredModel, name: str, ids: Sequence[int], stops: Collection[int]) -> Tensor:
     """Of the embedding or the head.
 
     A new id starts as the mean of all rows, which disturbs the model least.
     One that ends a turn starts as the end of a text.
     """
-    model = Decoder(Architecture.of(stored.model))
-    load_weights(model, stored, {name: Shard.whole(table := torch.empty(model.head.shape))})
+    model = Decoder(stored.arch)
+    load_weights(model, stored, {name: Shard.whole(embedding := torch.empty(model.head.shape))})
     tokenizer = None if stored.foreign else stored.tokenizer()
-    mean = table.double().mean(0).float()
-    ending = table[ends[0]] if (ends := stored.stop_ids(tokenizer)) else mean
+    mean = embedding.double().mean(0).float()
+    ending = embedding[ends[0]] if (ends := stored.stop_ids(tokenizer)) else mean
 
     def row(token: int) -> Tensor:
-        if token < len(table):
-            return table[token]
+        if token < len(embedding):
+            return embedding[token]
         return ending if token in stops else mean
 
     return torch.stack([row(token) for token in ids])
 
 
-def _load_foreign(model: Decoder, stored: StoredModel, shards: dict[str, Shard]) -> None:
-    foreign, tensors = settled(stored.foreign), model.state_dict()
+def _load_foreign(model: Decoder, foreign: Foreign, shards: dict[str, Shard]) -> None:
+    tensors = model.state_dict()
     for name, parts in foreign.joins.items():
         if any(part in shards for part in parts):
             link = Link([tensors[part] for part in parts], [(part, None) for part in parts], False)
             link.fill(foreign.tensors[name][1](), shards)
-    _check_finite(stored, shards)
 
 
 def _load_files(model: Decoder, stored: StoredModel, shards: dict[str, Shard]) -> None:
@@ -113,9 +112,9 @@ def _check_finite(stored: StoredModel, shards: dict[str, Shard]) -> None:
 
 
 def load_checkpoint(model: Decoder, checkpoint: Checkpoint, shards: dict[str, Shard]) -> None:
-    tables = [name for name, role in parameter_roles(model).items() if role == Role.POSITION]
+    embeddings = [name for name, role in parameter_roles(model).items() if role == Role.POSITION]
     elsewhere = model.state_dict().keys() - shards.keys()
-    if unmatched := read_tensors(checkpoint.folder / "model", shards, tables) - elsewhere:
+    if unmatched := read_tensors(checkpoint.folder / "model", shards, embeddings) - elsewhere:
         raise InputError(
             f"{checkpoint.folder} and this config's model do not both have {some(sorted(unmatched))}."
         )
@@ -123,7 +122,7 @@ def load_checkpoint(model: Decoder, checkpoint: Checkpoint, shards: dict[str, Sh
 
 def load_decoder(stored: StoredModel, device: torch.device, precision: str = "fp32") -> Decoder:
     check_weights(stored)
-    model = Decoder(Architecture.of(stored.model), precision).to_empty(device=device)
+    model = Decoder(stored.arch, precision).to_empty(device=device)
     load_weights(model, stored)
     return model.train(False)
 
@@ -131,7 +130,7 @@ def load_decoder(stored: StoredModel, device: torch.device, precision: str = "fp
 def check_weights(stored: StoredModel) -> None:
     """That the files hold the tensors that the config calls for, by their headers. It downloads them."""
     if stored.foreign:
-        tensors = Decoder(Architecture.of(stored.model)).state_dict()
+        tensors = Decoder(stored.arch).state_dict()
         check_foreign(stored.foreign, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
     elif not stored.checkpoint:
         _matched(stored)
@@ -145,8 +144,8 @@ def _is_stacked(entries: dict[str, _Entry]) -> bool:
 
 def _matched(stored: StoredModel) -> dict[str, _Entry]:
     model_type = stored.settings["model_type"]
-    model = Decoder(Architecture.of(stored.model))
-    entries = _entries(stored.weight_files(), prefix(model_type))
+    model = Decoder(stored.arch)
+    entries = _entries(stored.weight_files(), form_of(model_type).prefix)
     expected = links(model, model_type, _is_stacked(entries))
     if model.lm_head is None and (head := entries.pop(HEAD, None)):
         embedding = entries.setdefault(next(iter(expected)), head)
@@ -187,3 +186,54 @@ def _entries(paths: list[Path], start: str) -> dict[str, _Entry]:
                 f"{path} is not a whole safetensors file ({error}). Copy or download it again."
             ) from None
     return entries
+
+
+def frozen_base(checkpoint: Checkpoint) -> StoredModel:
+    name = checkpoint.config.model.init_from
+    assert name, "a LoRA run starts from a model"
+    try:
+        base = find_model(name)
+        if base.fingerprint() != checkpoint.manifest.fingerprints["model.init_from"]:
+            raise InputError("Its weights have changed.")
+    except InputError as error:
+        raise InputError(
+            f"{checkpoint.folder} holds only adapters, and needs {name} as it was. {error}"
+        ) from None
+    return base
+
+
+@dataclass(frozen=True)
+class Adapters:
+    pairs: dict[str, tuple[Tensor, Tensor]]
+    """A and B, by the name of the weight that B @ A is added to."""
+    scale: float
+    ids: tuple[int, ...]
+    rows: dict[str, Tensor]
+    """Those ids' rows, by the name of their table."""
+    buffers: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Adapters":
+        tensors = read_whole(checkpoint.folder / "model")
+        lora = sized(checkpoint.config).lora
+
+        def taken(part: str) -> dict[str, Tensor]:
+            names = [name for name in tensors if name.endswith(f".{part}.weight")]
+            return {name.replace(f".{part}.", "."): tensors.pop(name) for name in names}
+
+        downs = taken("lora_a")
+        ups = taken("lora_b")
+        rows = taken("tuned_rows")
+        pairs = {name: (downs[name], ups[name]) for name in downs}
+        return cls(pairs, lora.alpha / lora.rank, lora.tokens, rows, tensors)
+
+    def merge_into(self, shards: dict[str, Shard]) -> None:
+        for name, shard in shards.items():
+            if name in self.pairs:
+                (down, up), (rows, columns) = self.pairs[name], shard.region
+                change = up[rows.start : rows.stop] @ down[:, columns.start : columns.stop]
+                shard.tensor.add_(change.to(shard.tensor.device), alpha=self.scale)
+            elif name in self.buffers:
+                shard.fill(self.buffers[name], whole_region(shard.shape))
+            for index, row in zip(self.ids, self.rows.get(name, ()), strict=False):
+                shard.fill(row[None], (range(index, index + 1), range(len(row))))

@@ -4,27 +4,28 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from isotron.checkpoint import Checkpoint, Store, find_checkpoint
-from isotron.checkpoint.manifest import best_first, folder_name
-from isotron.checkpoint.mirror import Mirror
-from isotron.checkpoint.remote import is_url
-from isotron.config import settled
+from isotron.checkpoint.manifest import DamagedError, best_first, folder_name
+from isotron.checkpoint.remote import Remote, is_url
+from isotron.checkpoint.sync import PAUSES, RemoteSync, catalogue, insisting
+from isotron.config import Architecture, Config
 from isotron.config.hugging_face import CONFIG, OWN_TYPE, from_hugging_face, read_json
-from isotron.config.loading import RUN_CONFIG, is_run_folder, load_config, user_path
+from isotron.config.loading import check_parts, read_run_file, user_path
 from isotron.config.model import ModelConfig
+from isotron.config.resolved import sized
+from isotron.config.run_file import is_run_folder
 from isotron.config.schema import TokenizerConfig
 from isotron.config.shape import whole_model
-from isotron.data import Tokenizer
+from isotron.data import Tokenizer, cache
 from isotron.data.cache import digest
 from isotron.data.sources.file import File
 from isotron.data.tokenizer import DEFINITION, FILES, GENERATION
 from isotron.data.vocabulary import LEARNED, SHORT_NAMES, character_tokenizer, fixed_tokenizer
 from isotron.errors import InputError, log, notice, suggestion, without_secrets
-from isotron.interop.fetching import fetched
 from isotron.interop.foreign import Foreign, find_foreign
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -45,6 +46,11 @@ class StoredModel:
     """Its `config.json`, if it is not a checkpoint."""
     on_hub: bool = False
     foreign: Foreign | None = None
+
+    @cached_property
+    def arch(self) -> Architecture:
+        check_parts(Config(model=self.model))
+        return Architecture.of(self.model)
 
     def file(self, name: str) -> Path | None:
         """From the hub, it is downloaded now, at the commit that the config came from."""
@@ -101,7 +107,7 @@ class StoredModel:
             tokenizer = self._own_tokenizer(separator)
             if settings := self.generation_settings():
                 tokenizer.files[GENERATION] = json.dumps(settings).encode()
-        if tokenizer and tokenizer.size > (size := settled(self.model.vocab_size)):
+        if tokenizer and tokenizer.size > (size := self.arch.vocab_size):
             raise InputError(
                 f"{self.name} has {size:,} ids, and the tokenizer has {tokenizer.size:,} tokens."
             )
@@ -139,13 +145,13 @@ class StoredModel:
         """The ids that end a text. A run's separator comes first."""
         stated = self.generation_settings().get("eos_token_id")
         ids = stated if isinstance(stated, list) else [stated]
-        size = settled(self.model.vocab_size)
+        size = self.arch.vocab_size
         if tokenizer and stated is None:
             ids = [tokenizer.separator_id, tokenizer.special_id("eos_token")]
         elif tokenizer and self.checkpoint:
             ids = [tokenizer.separator_id, *ids]
         elif self.checkpoint and (self.checkpoint.config.tokenizer.separator or "").isdecimal():
-            ids = [int(settled(self.checkpoint.config.tokenizer.separator))]
+            ids = [int(self.checkpoint.config.tokenizer.separator or 0)]
         usable = [token for token in ids if isinstance(token, int) and 0 <= token < size]
         if odd := [token for token in ids if token is not None and not any(token is i for i in usable)]:
             notice(f"The eos_token_id {odd[0]!r} of {self.name} is not one of its ids, and ends no text.")
@@ -189,15 +195,15 @@ def find_model(name: str | os.PathLike[str], best: bool = False) -> StoredModel:
 
 
 def _of_a_run(name: str, checkpoint: Checkpoint) -> StoredModel:
-    run = checkpoint.config
-    context = run.model.max_position_embeddings if run.model.init_from else run.data.sequence_length
-    return StoredModel(name, checkpoint.folder.absolute(), run.model, settled(context), checkpoint)
+    run = sized(checkpoint.config)
+    context = run.model.max_position_embeddings if run.init_from else run.data.sequence_length
+    return StoredModel(name, checkpoint.folder.absolute(), checkpoint.config.model, context, checkpoint)
 
 
 def _of_another_trainer(foreign: Foreign) -> StoredModel:
     """It is named by its checkpoint, since its run may go on to other weights."""
     name = str(foreign.files[0] if foreign.tool == "nanoGPT" else foreign.folder)
-    context = settled(foreign.model.max_position_embeddings)
+    context = Architecture.of(foreign.model).max_position_embeddings
     return StoredModel(name, foreign.folder, foreign.model, context, foreign=foreign)
 
 
@@ -205,25 +211,26 @@ def _from_its_remote(folder: Path, best: bool) -> Checkpoint | None:
     """Where a run's folder lacks the checkpoint that is asked for."""
     if not is_run_folder(folder) or (Store(folder).folders() and not best):
         return None
-    settings = load_config(folder / RUN_CONFIG).checkpoint
+    settings = read_run_file(folder)[0].checkpoint
     if not settings.remote:
         return None
     if not Store(folder).folders():
         return fetched(settings.remote, best)
     try:
-        mirror = Mirror(folder, settings)
-        mirror.look()
+        remote_sync = RemoteSync(folder, settings)
+        remote_sync.look()
     except InputError as error:
         notice(f"{error} Only the checkpoints in {folder} are compared.")
         return None
-    lowest = best_first(mirror.manifests())[:1]
-    if lowest and not (mirror.store.folder / folder_name(lowest[0].step)).exists():
+    lowest = best_first(remote_sync.manifests())[:1]
+    if lowest and not (remote_sync.store.folder / folder_name(lowest[0].step)).exists():
         return fetched(settings.remote, best)
     return None
 
 
 def _hugging_face_model(name: str, on_hub: bool) -> StoredModel:
-    config: Path = settled(_download(name, CONFIG)) if on_hub else Path(name, CONFIG)
+    config = _download(name, CONFIG) if on_hub else Path(name, CONFIG)
+    assert config, "a failure to download it has been reported"
     settings = _json(config)
     try:
         model = whole_model(from_hugging_face(settings))
@@ -234,8 +241,9 @@ def _hugging_face_model(name: str, on_hub: bool) -> StoredModel:
     except (ValueError, InputError) as error:
         raise InputError(f"{name}/{CONFIG} cannot be used: {str(error).rstrip('.')}.") from None
     context = (settings.get(OWN_TYPE) or {}).get("context")
-    context = context if isinstance(context, int) and context > 0 else model.max_position_embeddings
-    return StoredModel(name, config.parent, model, settled(context), None, settings, on_hub)
+    if not isinstance(context, int) or context < 1:
+        context = Architecture.of(model).max_position_embeddings
+    return StoredModel(name, config.parent, model, context, None, settings, on_hub)
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -245,7 +253,7 @@ def _json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be used: {error}.") from None
 
 
-@cache
+@lru_cache
 def _say_unreachable(repository: str) -> None:
     notice(f"The hub cannot be reached, so only the files of {repository} that are in its cache are used.")
 
@@ -271,3 +279,26 @@ def _download(repository: str, file: str, commit: str | None = None) -> Path | N
             f"{repository} is not a folder, and the hub gave no {file} for it ({type(error).__name__}). "
             "Check the name and the network; a gated model needs `hf auth login`."
         ) from None
+
+
+def fetched(url: str, best: bool = False) -> Checkpoint:
+    """`url` is a `checkpoint.remote`, or one checkpoint there."""
+    named = re.fullmatch(r"(.*)/checkpoints/step_(\d+)/?", url)
+    remote = Remote(named[1] if named else url)
+    there = insisting(lambda: catalogue(remote), remote.name)
+    if not there:
+        insisting(remote.check_not_foreign, remote.name)
+    choices = (
+        best_first(list(there.values())) if best else [there[step] for step in sorted(there, reverse=True)]
+    )
+    for manifest in (one for one in choices if not named or one.step == int(named[2])):
+        entry = cache.entry("checkpoints", manifest.sealed())
+        with cache.building(entry):
+            try:
+                if (folder := entry / folder_name(manifest.step)).exists():
+                    return Checkpoint.read(folder)
+                log.info("Downloading %s", remote.place(manifest.step))
+                return insisting(partial(remote.download, manifest, folder), remote.name, PAUSES)
+            except DamagedError as fault:
+                notice(str(fault))
+    raise InputError(f"{remote.place(int(named[2])) if named else remote.name} holds no whole checkpoint.")

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from isotron.kernels import native
-from isotron.kernels.native import as_rows, call
-from isotron.kernels.operators import register
+from isotron.kernels.native import as_rows, call, register
 
 
 def accepts(k: Tensor, dropout: float) -> bool:

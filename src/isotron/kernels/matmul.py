@@ -1,4 +1,4 @@
-"""Matmuls, which the precision int16 takes in 16-bit integers. `product.cc` says how."""
+"""Matmuls, which the precision int16 takes in 16-bit integers. `matmul.cc` says how."""
 
 import ctypes
 from collections.abc import Iterable
@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from isotron.kernels.native import MATRIX_FIELDS, activation, call, fields, in_use
-from isotron.kernels.operators import register
+from isotron.kernels.native import MATRIX_FIELDS, activation, call, fields, in_use, register
 
 _SHORTEST_SIDE = 48  # Below it, the conversion costs more than the integers save.
 
@@ -35,7 +34,7 @@ def integer_matmuls(
             for (address, *rest), step in layouts:
                 described += [address + index * step, *rest]
     matrices = (ctypes.c_int64 * len(described))(*described)
-    call("products", matrices, len(described) // (3 * MATRIX_FIELDS), float(alpha), float(beta))
+    call("matmuls", matrices, len(described) // (3 * MATRIX_FIELDS), float(alpha), float(beta))
 
 
 def _with_a_unit_step(x: Tensor) -> Tensor:

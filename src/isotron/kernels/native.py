@@ -1,13 +1,11 @@
-"""Whether the kernels are in use, and how a tensor reaches them.
-
-They read and write raw memory, so whoever calls one checks the shapes first.
-"""
+"""Whether the CPU kernels are in use, how a tensor reaches them, and how one becomes a torch operator."""
 
 import ctypes
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,3 +74,11 @@ def _converted(argument: Tensor | ctypes.Array | int | float | None) -> object:
     if isinstance(argument, float):
         return ctypes.c_double(argument)
     return _MISSING if argument is None else argument
+
+
+def register(name: str, function: Any, shapes: Any) -> None:
+    """`shapes` takes the same arguments, and returns empty results."""
+    # torch.library.custom_op would import the compiler, a second's work, also in runs that never compile.
+    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(name, "default", function)
+    torch.library.register_fake(name, shapes)

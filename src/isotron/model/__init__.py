@@ -1,6 +1,6 @@
-"""One decoder and its parts, its initialisation, its loss and its cost."""
+"""One decoder, its parts and its parameters."""
 
-from isotron.model.decoder import Decoder, parameter_roles
-from isotron.model.initialise import initialise
+from isotron.model.decoder import Decoder
+from isotron.model.parameters import initialise, parameter_roles
 
 __all__ = ["Decoder", "initialise", "parameter_roles"]

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from isotron import plugins
 from isotron.config import Architecture
-from isotron.kernels import fp8, matmul, rows
-from isotron.model.thin import sliced_matmul
+from isotron.kernels import fp8, ops
+from isotron.kernels.gemv import Gemv
 from isotron.roles import Role
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
+plugins.register("activation", "silu")(F.silu)
+plugins.register("activation", "gelu")(F.gelu)
+plugins.register("activation", "gelu_new")(partial(F.gelu, approximate="tanh"))
+plugins.register("activation", "relu")(F.relu)
 
 
 class Weighted(nn.Module):
@@ -30,18 +29,18 @@ class Weighted(nn.Module):
         super().__init__()
         self.role = role
         self.start, self.bias_start = start, 0.0
-        """The initial values of those that are not drawn at random."""
+        """These are the initial values of a weight that is not drawn at random, and of the bias."""
         self.bias_share = 1.0
-        """Where several processes add their results, each adds its share of the bias."""
+        """Under tensor parallelism, each rank adds this share of the bias before the all-reduce."""
         self.fan_out = fan_out
-        """For muP, where it counts as one matrix with others that read the same input."""
+        """muP counts matrices that read one input as one matrix with so many outputs."""
         self.weight = nn.Parameter(torch.empty(shape, device="meta"))
         self.bias = nn.Parameter(torch.empty(shape[0], device="meta")) if bias else None
         self.tuned_rows: Weighted | None = None
-        """Of a frozen vocabulary: trained rows that take the place of a few of its own."""
+        """In a frozen embedding or head, these trained rows take the place of a few of its own."""
 
 
-class Table(Weighted):
+class Embedding(Weighted):
     def forward(self, ids: Tensor, sparse: bool = False) -> Tensor:
         if self.weight.dtype != torch.float32 and self.weight.requires_grad:
             return _Lookup.apply(self.weight, ids, sparse)
@@ -68,7 +67,7 @@ class _Lookup(torch.autograd.Function):
 
 
 class Linear(Weighted):
-    """Multiplies in the input's dtype, while the weight and its gradient stay fp32."""
+    """A linear layer that multiplies in its input's dtype, while the weight and its gradient stay fp32."""
 
     inert_bias = False
     """Its bias changes no result. The gradient is then an exact 0, not rounding noise for Adam to magnify."""
@@ -79,7 +78,11 @@ class Linear(Weighted):
         self.lora_b: Weighted | None = None
         self.lora_scale = 0.0
         self.fp8_formats: fp8.Formats | None = None
-        """Set if training multiplies in FP8. Validation and sampling never do."""
+        """These are set if training multiplies in FP8. Validation and sampling never do."""
+        self.gemv: Gemv | None = None
+        """A model that is loaded to generate multiplies each new token by this."""
+        self.joint_gemv: Callable[[Tensor], Sequence[Tensor]] | None = None
+        """This does the same for all the layers that share this one's input, in one matmul."""
 
     def bias_as(self, dtype: torch.dtype) -> Tensor | None:
         if self.bias is None:
@@ -88,85 +91,65 @@ class Linear(Weighted):
         return (bias.detach() + 0 * bias if self.inert_bias else bias).to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.gemv and is_new_token(x):
+            return self.gemv(x)
         weight, bias = self.weight.to(x.dtype), self.bias_as(x.dtype)
         if self.fp8_formats and torch.is_grad_enabled():
             y = fp8.linear(x, weight, bias, self.fp8_formats)
         else:
-            y = linear(x, weight, bias)
+            y = ops.linear(x, weight, bias)
         if self.lora_a is None or self.lora_b is None:
             return y
         narrow = F.linear(x, self.lora_a.weight.to(x.dtype)) * self.lora_scale
-        return torch.addmm(y.flatten(0, -2), narrow.flatten(0, -2), self.lora_b.weight.to(x.dtype).T).view(
-            y.shape
-        )
+        up = self.lora_b.weight.to(x.dtype)
+        return torch.addmm(y.flatten(0, -2), narrow.flatten(0, -2), up.T).view(y.shape)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled() or matmul.in_integers(x, x.shape[:-1].numel(), *weight.shape):
-        return matmul.linear(x, weight, bias)
-    return sliced_matmul(weight, bias)(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+def is_new_token(x: Tensor) -> bool:
+    """Say whether `x` holds one position of each text that is being generated."""
+    return x.ndim == 3 and x.shape[1] == 1 and torch.is_inference_mode_enabled()
 
 
-def projections(x: Tensor, *parts: Linear) -> Sequence[Tensor]:
-    """On a CPU, matrices that are smaller than their input are quicker to join than to apply one by one."""
-    sizes = [len(part.weight) for part in parts]
-    eager = x.is_cpu and not torch.compiler.is_compiling()
-    if (
-        not eager
-        or sum(sizes) * x.shape[-1] > x.numel()
-        or any(part.lora_a or part.fp8_formats for part in parts)
-    ):
-        return [part(x) for part in parts]
-    biases = [bias for part in parts if (bias := part.bias_as(x.dtype)) is not None]
-    weight = torch.cat([part.weight for part in parts]).to(x.dtype)
-    return linear(x, weight, torch.cat(biases) if biases else None).split(sizes, -1)
+def projections(x: Tensor, *layers: Any, may_join: bool = True) -> Sequence[Tensor]:
+    """Apply linear layers that read the same input, in one matmul where that is quicker."""
+    if (joint := getattr(layers[0], "joint_gemv", None)) and is_new_token(x):
+        return joint(x)
+    plain = all(type(layer) is Linear and not (layer.lora_a or layer.fp8_formats) for layer in layers)
+    if not (may_join and plain and ops.joins_projections(x, sum(len(layer.weight) for layer in layers))):
+        return [layer(x) for layer in layers]
+    biases = [bias for layer in layers if (bias := layer.bias_as(x.dtype)) is not None]
+    weight = torch.cat([layer.weight for layer in layers]).to(x.dtype)
+    joined = ops.linear(x, weight, torch.cat(biases) if biases else None)
+    return joined.split([len(layer.weight) for layer in layers], -1)
 
 
 class Norm(Weighted):
-    """RMSNorm or LayerNorm over the last dimension. It computes in fp32."""
+    """A norm over the last dimension, which computes in fp32 and returns the dtype that it is asked for."""
 
-    def __init__(self, size: int, arch: Architecture) -> None:
-        super().__init__((size,), Role.GAIN, arch.parts.layer_norm and arch.bias, start=1.0)
-        self.centred = arch.parts.layer_norm
+    def __init__(self, size: int, arch: Architecture, bias: bool = False) -> None:
+        super().__init__((size,), Role.GAIN, bias, start=1.0)
         self.eps = arch.rms_norm_eps
 
+
+@plugins.register("norm", "rms_norm")
+class RMSNorm(Norm):
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        if not self.centred and rows.accepts(x) and dtype != torch.float16:
-            return rows.rms_norm(x, self.weight.float(), self.eps, dtype)
-        return self._by_torch(x.float(), self.weight.float()).to(dtype)
-
-    def _by_torch(self, x: Tensor, norm_weight: Tensor) -> Tensor:
-        if self.centred:
-            return F.layer_norm(
-                x, norm_weight.shape, norm_weight, None if self.bias is None else self.bias.float(), self.eps
-            )
-        if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            return _EagerRMSNorm.apply(x, norm_weight, self.eps)
-        return F.rms_norm(x, norm_weight.shape, norm_weight, self.eps)
+        return ops.rms_norm(x, self.weight, self.eps, dtype)
 
 
-class _EagerRMSNorm(torch.autograd.Function):
-    """torch has no fused RMSNorm on the CPU, and autograd's version makes twice these passes over memory."""
+@plugins.register("norm", "layer_norm")
+class LayerNorm(Norm):
+    def __init__(self, size: int, arch: Architecture) -> None:
+        super().__init__(size, arch, arch.bias)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = torch.rsqrt(length.square() / x.shape[-1] + eps)
-        unit = x * scale
-        ctx.save_for_backward(unit, scale, norm_weight)
-        return unit * norm_weight
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        unit, scale, norm_weight = ctx.saved_tensors
-        product = (grad * unit).reshape(-1, norm_weight.numel())
-        along = (product @ norm_weight).view(scale.shape)
-        grad_x = (grad * norm_weight).addcmul_(unit, along, value=-1 / norm_weight.numel()).mul_(scale)
-        return grad_x, product.sum(0), None
+    def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        weight, bias = self.weight.float(), None if self.bias is None else self.bias.float()
+        return F.layer_norm(x.float(), weight.shape, weight, bias, self.eps).to(dtype)
 
 
-def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-    return rows.swiglu(gate, up) if activation is F.silu and rows.accepts(gate) else activation(gate) * up
+def normalise(norm: nn.Module, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Apply a norm in fp32, whether it is ours or a plugin's, and return the result in `dtype`."""
+    return norm(x, dtype) if type(norm) in (RMSNorm, LayerNorm) else norm(x.float()).to(dtype)
 
 
 class MLP(nn.Module):
@@ -176,9 +159,20 @@ class MLP(nn.Module):
         self.gate_proj = Linear(width, inner, Role.HIDDEN, bias, fan_out) if gated else None
         self.up_proj = Linear(width, inner, Role.HIDDEN, bias, fan_out)
         self.down_proj = Linear(inner, width, Role.OUTPUT, bias)
-        self.activation = ACTIVATIONS[arch.hidden_act]
+        self.activation = plugins.get("activation", arch.hidden_act)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate_proj is None:
             return self.down_proj(self.activation(self.up_proj(x)))
-        return self.down_proj(gated(self.activation, self.gate_proj(x), self.up_proj(x)))
+        gate, up = projections(x, self.gate_proj, self.up_proj, may_join=not x.is_cpu)
+        return self.down_proj(ops.gated(self.activation, gate, up))
+
+
+@plugins.register("mlp", "gated")
+def gated_mlp(arch: Architecture, layer: int) -> MLP:
+    return MLP(arch, arch.intermediate_size, gated=True, bias=arch.mlp_bias)
+
+
+@plugins.register("mlp", "plain")
+def plain_mlp(arch: Architecture, layer: int) -> MLP:
+    return MLP(arch, arch.intermediate_size, gated=False, bias=arch.mlp_bias)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from isotron import plugins
 from isotron.config import Architecture
-from isotron.model.grouped import grouped_linear
-from isotron.model.layers import ACTIVATIONS, MLP, Linear, Weighted, gated
+from isotron.kernels import ops
+from isotron.model.layers import MLP, Linear, Weighted
 from isotron.roles import Role
 
 
@@ -23,7 +24,7 @@ class Router(Weighted):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__((arch.num_experts, arch.hidden_size), Role.ROUTER)
-        self.picks, self.renormalise = arch.num_experts_per_tok, arch.norm_topk_prob
+        self.top_k, self.renormalise = arch.num_experts_per_tok, arch.norm_topk_prob
         self.bias_step = arch.router_bias_step
         self.register_buffer("load", torch.empty(arch.num_experts, device="meta"))
         self.register_buffer("choice_bias", torch.empty_like(self.load) if arch.router_bias else None)
@@ -33,11 +34,11 @@ class Router(Weighted):
         balance term: the load of all experts, weighted by its probabilities."""
         logits = F.linear(x.float(), self.weight.float())
         scores = logits.detach() if self.choice_bias is None else logits.detach() + self.choice_bias
-        picked = scores.topk(self.picks, sorted=False).indices
+        chosen = scores.topk(self.top_k, sorted=False).indices
         probabilities = logits.softmax(-1)
-        gates = logits.gather(1, picked).softmax(-1) if self.renormalise else probabilities.gather(1, picked)
+        gates = logits.gather(1, chosen).softmax(-1) if self.renormalise else probabilities.gather(1, chosen)
         # Around 1, so that an even load gives no gradient at all, and not rounding noise for Adam to magnify.
-        return picked, gates, 1 + probabilities @ (self.load.float() - 1)
+        return chosen, gates, 1 + probabilities @ (self.load.float() - 1)
 
     def rebalance(self, counts: Tensor, applies: Tensor) -> None:
         """counts: (experts,), a whole step's picks. Nothing changes unless `applies` is true."""
@@ -48,25 +49,25 @@ class Router(Weighted):
             self.choice_bias += self.bias_step * applies * (total - scaled).sign()
 
 
-class Stack(Weighted):
+class ExpertLinear(Weighted):
     """One matrix for each expert, in one tensor, so that an idle expert has a gradient too."""
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        return grouped_linear(rows, self.weight.to(rows.dtype), ends)
+        return ops.grouped_linear(rows, self.weight.to(rows.dtype), ends)
 
 
 class Experts(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         count, width, inner = arch.num_experts, arch.hidden_size, arch.moe_intermediate_size
-        self.gate_proj = Stack((count, inner, width), Role.HIDDEN, fan_out=2 * inner)
-        self.up_proj = Stack((count, inner, width), Role.HIDDEN, fan_out=2 * inner)
-        self.down_proj = Stack((count, width, inner), Role.OUTPUT)
-        self.activation = ACTIVATIONS[arch.hidden_act]
+        self.gate_proj = ExpertLinear((count, inner, width), Role.HIDDEN, fan_out=2 * inner)
+        self.up_proj = ExpertLinear((count, inner, width), Role.HIDDEN, fan_out=2 * inner)
+        self.down_proj = ExpertLinear((count, width, inner), Role.OUTPUT)
+        self.activation = plugins.get("activation", arch.hidden_act)
 
     def forward(self, rows: Tensor, gates: Tensor | None, ends: Tensor) -> Tensor:
         """rows: (count, width), sorted by expert; gates: (count, 1); ends: where each expert's rows end."""
-        inner = gated(self.activation, self.gate_proj(rows, ends), self.up_proj(rows, ends))
+        inner = ops.gated(self.activation, self.gate_proj(rows, ends), self.up_proj(rows, ends))
         return self.down_proj(inner if gates is None else inner * gates.to(rows.dtype), ends)
 
 
@@ -85,36 +86,36 @@ class MoE(nn.Module):
         self.shared_expert_gate = Linear(arch.hidden_size, 1, Role.ROUTER, False) if has_gate else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """x: (batch, length, width). Also returns `picks` by row and expert, and `balance` by token."""
+        """x: (batch, length, width). Also returns `tokens_per_expert` by row, and `balance` by token."""
         tokens = x.flatten(0, 1)
-        picked, gates, balance = self.router(tokens)
-        experts, order = picked.flatten().sort(stable=True)
+        chosen, gates, balance = self.router(tokens)
+        experts, order = chosen.flatten().sort(stable=True)
         numbers = torch.arange(len(self.router.load), device=x.device)
         ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        sources = order // picked.shape[1]
-        places = order.argsort().view(picked.shape)
-        rows = _Spread.apply(tokens, sources, places)
+        sources = order // chosen.shape[1]
+        places = order.argsort().view(chosen.shape)
+        rows = _Permute.apply(tokens, sources, places)
         arguments = rows, gates.flatten().gather(0, order)[:, None], ends
         rows = self.dispatch(self.experts, *arguments) if self.dispatch else self.experts(*arguments)
-        mixed = _Collect.apply(rows, sources, places).view(x.shape)
+        mixed = _Unpermute.apply(rows, sources, places).view(x.shape)
         for expert in self.shared_experts:
             gate = self.shared_expert_gate
             mixed = mixed + (expert(x) if gate is None else expert(x) * gate(x).sigmoid())
-        by_row = picked.view(len(x), -1)
-        picks = by_row.new_zeros(len(x), len(numbers)).scatter_add(1, by_row, torch.ones_like(by_row))
-        return mixed, {"picks": picks, "balance": balance.view(x.shape[:2])}
+        by_row = chosen.view(len(x), -1)
+        counts = by_row.new_zeros(len(x), len(numbers)).scatter_add(1, by_row, torch.ones_like(by_row))
+        return mixed, {"tokens_per_expert": counts, "balance": balance.view(x.shape[:2])}
 
 
-def _collect(rows: Tensor, places: Tensor) -> Tensor:
+def _unpermute(rows: Tensor, places: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not rows.is_cpu:
         return rows[places].sum(1)
     return F.embedding_bag(places, rows.detach(), mode="sum")
 
 
-class _Spread(torch.autograd.Function):
+class _Permute(torch.autograd.Function):
     """A row for each pick. `sources` has each row's token, and `places` each token's rows.
 
-    It and `_Collect` are each other's gradients. Both only gather, where autograd would scatter, which is
+    It and `_Unpermute` are each other's gradients. Both only gather, where autograd would scatter, which is
     slower and on a GPU adds in any order.
     """
 
@@ -125,14 +126,14 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _collect(grad, *ctx.saved_tensors), None, None
+        return _unpermute(grad, *ctx.saved_tensors), None, None
 
 
-class _Collect(torch.autograd.Function):
+class _Unpermute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(sources)
-        return _collect(rows, places)
+        return _unpermute(rows, places)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

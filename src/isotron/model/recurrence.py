@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from isotron.config import Architecture
-from isotron.model.block import Block, Extras
-from isotron.model.context import Context
-from isotron.model.kv_cache import Slot
-from isotron.model.layers import Linear, Norm, Table, Weighted
+from isotron.model.block import Block, Extras, build_norm
+from isotron.model.context import Context, LayerCache
+from isotron.model.layers import Embedding, Linear, Weighted, normalise
 from isotron.roles import Role
 from isotron.seeds import derive_seed
 
@@ -54,7 +53,7 @@ class LoopStep(nn.Module):
 
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
-        self.norm = Norm(arch.hidden_size, arch)
+        self.norm = build_norm(arch)
         self.block = Block(arch, layer)
         self.lora_down = Linear(arch.hidden_size, arch.loop_lora_rank, Role.ADAPTER, False)
         self.lora_up = Linear(arch.loop_lora_rank, arch.hidden_size, Role.ADAPTER, False)
@@ -67,9 +66,9 @@ class LoopStep(nn.Module):
         signal: Tensor,
         lora_scale: Tensor,
         context: Context,
-        slot: Slot | None,
+        cache: LayerCache | None,
     ) -> tuple[Tensor, Extras]:
-        out, extras = self.block(self.norm(state + signal + encoded), context, slot)
+        out, extras = self.block(normalise(self.norm, state + signal + encoded), context, cache)
         narrow = self.lora_down(out.to(context.dtype)) * lora_scale
         return self.injection(state, encoded) + out + self.lora_up(narrow.to(context.dtype)), extras
 
@@ -96,23 +95,25 @@ class Loop(nn.Module):
         super().__init__()
         self.threshold = arch.act_threshold
         self.step = LoopStep(arch, layer)
-        self.lora_scale = Table((arch.max_loop_iters, arch.loop_lora_rank), Role.ADAPTER)
+        self.lora_scale = Embedding((arch.max_loop_iters, arch.loop_lora_rank), Role.ADAPTER)
         self.halt = Linear(arch.hidden_size, 1, Role.ROUTER, True) if arch.halting else None
         if self.halt:
             self.halt.bias_start = arch.halting_bias
 
-    def forward(self, x: Tensor, context: Context, slots: Sequence[Slot | None]) -> tuple[Tensor, Extras]:
-        """It runs once for each slot. A halted token is still computed, as later tokens attend to it."""
+    def forward(
+        self, x: Tensor, context: Context, caches: Sequence[LayerCache | None]
+    ) -> tuple[Tensor, Extras]:
+        """It runs once for each cache. A halted token is still computed, as later tokens attend to it."""
         # The state is a long sum of small terms, so it is fp32 whatever the stream is.
-        count, stream_dtype, x = len(slots), x.dtype, x.float()
+        count, stream_dtype, x = len(caches), x.dtype, x.float()
         signals = loop_signals(count, x.shape[-1], x.device)
         rows = torch.arange(count, device=x.device).clamp(max=len(self.lora_scale.weight) - 1)
         scales = self.lora_scale(rows)
         halting = Halting(x[..., 0], self.threshold)
         # A copy, or the compiler would make a second graph for the loop in which both inputs are one tensor.
         state, result, totals = x.clone(), torch.zeros_like(x), Extras()
-        for index, slot in enumerate(slots):
-            state, extras = self.step(state, x, signals[index].clone(), scales[index].clone(), context, slot)
+        for index, cache in enumerate(caches):
+            state, extras = self.step(state, x, signals[index].clone(), scales[index].clone(), context, cache)
             totals = {name: totals.get(name, 0) + value for name, value in extras.items()}
             if self.halt:
                 share = halting.share(self.halt(state)[..., 0].sigmoid(), last=index == count - 1)

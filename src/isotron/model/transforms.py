@@ -14,9 +14,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from isotron.kernels import fp8
 from isotron.model.decoder import Decoder
-from isotron.model.layers import Linear, Norm
-from isotron.model.loss import chunk_gradient, chunk_loss
-from isotron.model.moe import Experts, Stack
+from isotron.model.layers import Linear, normalise
+from isotron.model.moe import ExpertLinear, Experts
 from isotron.model.recurrence import Loop
 from isotron.roles import BLOCK_MATRICES
 
@@ -57,9 +56,7 @@ def apply_transforms(
             plain = partial(Experts.forward, experts)
             fast = compiler(plain, fullgraph=True, dynamic=None) if compiler else plain
             experts.forward = partial(_by_row_count, fast, plain)  # type: ignore[method-assign]
-    model.final_norm, model.chunk_gradient = compiled(Norm.forward), compiled(chunk_gradient)
-    # Only the compiled loss sums a chunk without holding its logits in fp32.
-    model.chunk_loss = {validation_shape: compiled(chunk_loss)} if validation_shape else {}
+    model.training_norm = compiled(normalise, whole_graphs)
 
 
 def _by_mode(
@@ -123,7 +120,7 @@ def casting_once(model: Decoder) -> Iterator[None]:
         for layer in model.layers.values()
         if not isinstance(layer, Loop)
         for module in layer.modules()
-        if isinstance(module, Linear | Stack)
+        if isinstance(module, Linear | ExpertLinear)
         and module.role in BLOCK_MATRICES
         and module.weight.requires_grad
     }

@@ -1,6 +1,14 @@
-"""Muon, AdamW and SGD over groups chosen by role, with clipping, loss scaling and the schedule."""
+"""Muon, AdamW, SGD and plugins' optimizers, over groups that are chosen by role."""
 
-from isotron.optim.optimizer import Optimizer
-from isotron.optim.schedule import rate_factor
+from isotron import plugins
+from isotron.config.resolved import OptimizerSettings
+from isotron.optim.muon import Muon
+from isotron.optim.optimizer import Optimizer, Trained
+from isotron.optim.stock import StockOptimizer
 
-__all__ = ["Optimizer", "rate_factor"]
+__all__ = ["Muon", "Optimizer", "Trained", "build_optimizer"]
+
+
+def build_optimizer(trained: Trained, settings: OptimizerSettings) -> Optimizer:
+    is_stock = plugins.is_plugin("optimizer", settings.name)
+    return (StockOptimizer if is_stock else plugins.get("optimizer", settings.name))(trained, settings)

@@ -1,12 +1,16 @@
 """Muon: Nesterov momentum, orthogonalised. With five iterations it is `torch.optim.Muon`, in batches."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from isotron import plugins
 from isotron.kernels.matmul import multiply
+from isotron.optim.optimizer import AdamW, Group, Update, descend, local, local_grad
+from isotron.roles import BLOCK_MATRICES
 
 # By the number of iterations: each one's (a, b, c) in ax + bx^3 + cx^5. In the shorter two, each is the
 # polynomial nearest to 1 on the range that the one before leaves, plus 2% for rounding (the Polar
@@ -23,6 +27,66 @@ _POLYNOMIALS = {
 }
 BATCH_ELEMENTS = 2**25  # Bounds the scratch memory of one batch of matrices.
 _HALVED_FROM = 512  # A smaller Gram matrix is quicker to compute whole.
+
+
+def muon_dtype(precision: str) -> torch.dtype:
+    """Return the dtype in which updates are exchanged and orthogonalised. fp16 has too little range."""
+    return torch.bfloat16 if precision in ("bf16", "fp8") else torch.float32
+
+
+@plugins.register("optimizer", "muon")
+class Muon(AdamW):
+    """It updates the blocks' matrices, and leaves the other parameters to AdamW."""
+
+    _compiled: tuple[Callable[..., Tensor], Callable[..., None]] | None = None
+
+    def _group_of(self, name: str) -> Group:
+        if self.trained.roles[name] in BLOCK_MATRICES:  # Its steps have muP's scaling already.
+            return Group("muon", self.settings.muon_weight_decay, self.settings.muon_lr)
+        return super()._group_of(name)._replace(rule="adamw")
+
+    def _new_state(self, group: Group, weight: Tensor) -> dict[str, Tensor]:
+        if group.rule == "adamw":
+            return super()._new_state(group, weight)
+        return {"momentum": torch.zeros_like(weight)}
+
+    def _update(self, group: Group, update: Update) -> None:
+        if group.rule == "adamw":
+            super()._update(group, update)
+            return
+        if update.applies.is_cpu and not update.applies:
+            return
+        applies = None if update.applies.is_cpu else update.applies
+        directions = {
+            name: self._nesterov(name, update.grads.pop(0), update.divisor, applies) for name in update.names
+        }
+        collectives = self.trained.collectives
+        orthogonalise = collectives.orthogonalise if collectives else orthogonalise_whole
+        orthogonalise(directions, self.settings.muon_iterations)
+        lr = update.applies * update.lr
+        kept, step = 1 - lr * update.weight_decay, self._compiled[1] if self._compiled else descend
+        for weight, direction in zip(update.weights, directions.values(), strict=True):
+            step(weight.detach(), direction, kept, lr)
+
+    def _nesterov(self, name: str, grad: Tensor, divisor: Tensor, applies: Tensor | None) -> Tensor:
+        buffer, dtype = self.state[f"{name}.momentum"], muon_dtype(self.trained.precision)
+        function = self._compiled[0] if self._compiled else nesterov
+        return function(grad.detach(), buffer, divisor, applies, self.settings.muon_momentum, dtype)
+
+    def learning_rates(self, lr_factor: float) -> dict[str, float | None]:
+        return super().learning_rates(lr_factor) | {"muon_lr": self.settings.muon_lr * lr_factor}
+
+    @torch.no_grad()
+    def compile(self, compiler: Callable[..., Any] | None) -> None:
+        """Compile the elementwise passes now, by a step on the gradients at hand that changes nothing."""
+        self._compiled = None
+        if not compiler:
+            return
+        self._compiled = compiler(nesterov, fullgraph=True), compiler(descend, fullgraph=True)
+        one, never = torch.ones_like(self.loss_scale), torch.zeros_like(self.loss_scale, dtype=torch.bool)
+        for name in (name for group, names in self.groups.items() if group.rule == "muon" for name in names):
+            direction = self._nesterov(name, local_grad(weight := self.parameters[name]), one, never)
+            self._compiled[1](local(weight).detach(), direction, one, 0 * one)
 
 
 def orthogonalise(matrices: Tensor, iterations: int = 5, scale: float = 1.0) -> Tensor:
@@ -92,11 +156,6 @@ def nesterov(
         grad = torch.where(applies, grad, buffer)
     buffer.lerp_(grad, 1 - momentum)
     return grad.lerp_(buffer, momentum).to(dtype)
-
-
-def descend(weight: Tensor, direction: Tensor, kept: Tensor, lr: Tensor) -> None:
-    """`kept` is the share of the weight that its decay leaves."""
-    weight.mul_(kept).addcmul_(direction, lr, value=-1)
 
 
 def _batches(weights: list[Tensor]) -> Iterator[list[int]]:

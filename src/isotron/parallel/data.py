@@ -26,7 +26,6 @@ def shard(model: Decoder, groups: ProcessGroups, whole: set[str]) -> None:
         FSDPModule,
         MixedPrecisionPolicy,
         fully_shard,
-        register_fsdp_forward_method,
     )
 
     # A layer's extras are views, and nothing changes them in place.
@@ -51,12 +50,10 @@ def shard(model: Decoder, groups: ProcessGroups, whole: set[str]) -> None:
         fully_shard(layer, mesh=mesh, **options)
     for layer, following in pairwise(layers):  # The next all-gather starts before this layer computes.
         layer.set_modules_to_forward_prefetch([following])
-    options["reshard_after_forward"] = False
+    options["reshard_after_forward"] = False  # The objective uses the head after the forward pass.
     fully_shard(model, mesh=mesh, **options)
     if model.compute_dtype != torch.float32:
         _sum_repeated_uses_in_fp32(model)
-    for method in ("next_logits", "target_scores"):
-        register_fsdp_forward_method(model, method)
     for module in model.modules():
         if isinstance(module, FSDPModule):  # The loss is divided by the global count already.
             module.set_gradient_divide_factor(1.0)
@@ -73,8 +70,10 @@ def _sum_repeated_uses_in_fp32(model: Decoder) -> None:
                 weight.grad_dtype = torch.float32
 
     # These hooks run after FSDP's, and so see the gathered parameters.
-    tables: list[nn.Module] = [table for table in (model.embed_tokens, model.lm_head) if table]
-    model.register_forward_pre_hook(partial(widen, tables))
+    embeddings: list[nn.Module] = [
+        embedding for embedding in (model.embed_tokens, model.lm_head) if embedding
+    ]
+    model.register_forward_pre_hook(partial(widen, embeddings))
     for loop in (layer for layer in model.layers.values() if isinstance(layer, Loop)):
         # The loop, and any experts that are gathered on their own. No hook may lie in a compiled block.
         for part in (module for module in loop.modules() if isinstance(module, FSDPModule)):

@@ -8,19 +8,18 @@ from typing import NamedTuple
 import torch
 
 from isotron import hardware
-from isotron.config import Config, either, settled
+from isotron.config import SizedConfig, cost, either
 from isotron.config.layout import ParallelDims
+from isotron.kernels import flex
+from isotron.kernels.blocked_attention import KEEP_UP_TO
 from isotron.kernels.build import suits_this_cpu
+from isotron.kernels.ops import chunk_tokens
 from isotron.model import parameter_roles
-from isotron.model.cost import activation_bytes, layer_flops
+from isotron.model.build import decoder_of
 from isotron.model.decoder import dtype_of, stream_dtype_of
-from isotron.model.flex import flex_unsuited
-from isotron.model.lora import decoder_of
-from isotron.model.loss import chunk_tokens
-from isotron.optim.muon import BATCH_ELEMENTS
-from isotron.optim.optimizer import muon_dtype
+from isotron.optim.muon import BATCH_ELEMENTS, muon_dtype
 from isotron.parallel.muon import ROUND_COPIES, ROUND_ELEMENTS
-from isotron.parallel.placement import balanced_cuts, spreads, stage_layers
+from isotron.parallel.placement import balanced_cuts, placements, stage_layers
 from isotron.roles import BLOCK_MATRICES
 
 GIB = 2**30
@@ -40,7 +39,7 @@ class _Kind(NamedTuple):
     """Of weights that cost the same."""
 
     is_cut: bool
-    is_stack: bool
+    is_experts: bool
     is_frozen: bool
     is_gathered: bool
     is_muons: bool
@@ -49,37 +48,45 @@ class _Kind(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, config: Config, device_type: str, precision: str) -> None:
+    def __init__(self, config: SizedConfig, device_type: str, precision: str) -> None:
         self.model, self.device_type = decoder_of(config), device_type
-        self.length: int = settled(config.data.sequence_length)
-        self.batch_size: int = settled(config.train.batch_size)
+        self.length: int = config.data.sequence_length
+        self.batch_size: int = config.batch_size
         self.size = dtype_of(precision).itemsize
         self.stream_size = stream_dtype_of(dtype_of(precision)).itemsize
         self.muon_size = muon_dtype(precision).itemsize
         self.backend = hardware.backend(device_type)
-        self.kernels = self.backend.is_host and either(config.system.kernels, suits_this_cpu())
+        self.kernels = self.backend.is_host and either(config.written.system.kernels, suits_this_cpu())
         arch = self.model.arch
         bounded = config.data.has_bounds or 0 < arch.sliding_window < self.length
-        falls_back = self.backend.is_host or (bounded and flex_unsuited(arch, self.backend))
-        self.keeps_attention_scores = bool(falls_back) and not self.kernels
-        self.flops = layer_flops(self.model, self.length)
-        self.cuts = cache(lambda stages: balanced_cuts(self.model, self.length, stages))
-        optimizer, roles = config.optimizer, parameter_roles(self.model)
-        slots = {"muon": 2, "adamw": 2, "sgd": int(optimizer.momentum > 0)}[optimizer.name]
+        falls_back = self.backend.is_host or (
+            bounded and flex.unsuited(arch.smallest_head, bool(arch.attention_dropout), self.backend)
+        )
+        self.keeps_attention_scores = bool(falls_back) and not self.kernels and self.length <= KEEP_UP_TO
+        self.flops = cost.layer_flops(arch, self.length, config.lora)
+        self.head_flops = cost.head_flops(arch, config.lora)
+        self.cuts = cache(lambda stages: balanced_cuts(self.flops, self.head_flops, stages))
+        optimizer, roles = config.written.optimizer, parameter_roles(self.model)
+        slots = int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2  # A plugin's counts as AdamW.
         self._weights: dict[str, Counter[_Kind]] = {}
         """By a layer's number, or the name of a part outside the layers."""
-        for name, spread in spreads(self.model, ()).items():
-            if not spread.trained:
+        for name, placement in placements(self.model, ()).items():
+            if not placement.trained:
                 continue
             kind = _Kind(
-                spread.cut is not None, spread.is_stack, spread.frozen, spread.is_gathered, False, slots
+                placement.cut is not None,
+                placement.is_experts,
+                placement.frozen,
+                placement.is_gathered,
+                False,
+                slots,
             )
-            if spread.frozen:
+            if placement.frozen:
                 kind = kind._replace(slots=0)
             elif optimizer.name == "muon" and roles[name] in BLOCK_MATRICES:
                 kind = kind._replace(is_muons=True, slots=1)
             unit = name.removeprefix("layers.").partition(".")[0]
-            self._weights.setdefault(unit, Counter())[kind] += torch.Size(spread.shape).numel()
+            self._weights.setdefault(unit, Counter())[kind] += torch.Size(placement.shape).numel()
 
     def checkpoint_bytes(self) -> int:
         kinds = sum(self._weights.values(), Counter[_Kind]())
@@ -120,9 +127,9 @@ class Estimator:
         for kind, count in sum(
             (self._weights.get(unit, Counter()) for unit in units), Counter[_Kind]()
         ).items():
-            experts = layout.ep if kind.is_stack else 1
+            experts = layout.ep if kind.is_experts else 1
             computed = count // (experts * (layout.tp if kind.is_cut else 1))
-            shards = layout.expert_shard_size if kind.is_stack else layout.shard_size
+            shards = layout.expert_shard_size if kind.is_experts else layout.shard_size
             held = computed // shards if kind.is_gathered else computed
             shared = computed if layout.dp > experts and kind.is_gathered else 0
             if kind.is_frozen:
@@ -169,7 +176,12 @@ class Estimator:
         layout, arch = setup.layout, self.model.arch
         blocked = self.length if self.keeps_attention_scores else 0
         sizes = self.size, self.stream_size
-        each = [activation_bytes(arch, layer, *sizes, blocked, layout, self.kernels) for layer in layers]
+        each = [
+            cost.activation_bytes(
+                arch, layer, *sizes, blocked, layout.tp, layout.sequence_parallel, self.kernels
+            )
+            for layer in layers
+        ]
         kept = at_once * sum(one[setup.recompute] for one in each)
         working = max((one["working"] for one in each), default=0)
         # torch's stages keep room for each micro-batch's stream from one side, and gradient from the other.
@@ -243,7 +255,7 @@ class Estimator:
         stages = [
             again * sum(self.flops[i] for i in part) for part in stage_layers(setup.cuts, len(self.flops))
         ]
-        stages[-1] += 6 * self.model.head.numel()
+        stages[-1] += self.head_flops
         return (
             (self.passes(setup) + layout.pp - 1)
             * setup.micro_batch_size

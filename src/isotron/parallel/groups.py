@@ -1,8 +1,15 @@
-"""A run's process groups. With one process, every collective does nothing."""
+"""The process groups of a run, their collectives, and a watchdog for a rank that hangs."""
 
+import faulthandler
+import os
+import socket
+import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +21,7 @@ from isotron.config.layout import ParallelDims
 from isotron.parallel.world import World
 
 T = TypeVar("T")
+_SECONDS_FOR_THE_OTHERS = 3  # The first rank to exit has the others killed, which must dump before that.
 
 
 class ProcessGroups:
@@ -81,3 +89,41 @@ def joined(
     if ours:  # Not after a failure, when the others may never come.
         groups.all(True)
         dist.destroy_process_group()
+
+
+@contextmanager
+def watched(rank: int, minutes: float, folder: Path) -> Iterator[Callable[[], None]]:
+    """Yield a function to call at each sign of progress."""
+    last, ended = time.monotonic(), threading.Event()
+
+    def beat() -> None:
+        nonlocal last
+        last = time.monotonic()
+
+    def watch() -> None:
+        while not ended.wait(min(1, 6 * minutes)):
+            if time.monotonic() - last > 60 * minutes:
+                _dump(rank, minutes, folder)
+                time.sleep(_SECONDS_FOR_THE_OTHERS)
+                os._exit(1)
+
+    threading.Thread(target=watch, name="isotron-watchdog", daemon=True).start()
+    try:
+        yield beat
+    finally:
+        ended.set()
+
+
+def _dump(rank: int, minutes: float, folder: Path) -> None:
+    with tempfile.TemporaryFile() as file:
+        faulthandler.dump_traceback(file)
+        file.seek(0)
+        heading = (
+            f"error: rank {rank} on {socket.gethostname()} has made no progress for {minutes:g} minutes "
+            "(system.timeout_minutes). A rank that gives no such stack, or another one, is the cause.\n"
+        )
+        text = heading.encode() + file.read()
+    with suppress(OSError):
+        os.write(2, text)
+    with suppress(OSError):
+        (folder / f"stall-rank-{rank}.txt").write_bytes(text)

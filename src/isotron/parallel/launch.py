@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from isotron import atomic
+from isotron import atomic, plugins
 from isotron.errors import IsotronError, with_exit_code
 from isotron.parallel.world import STORE_FILE
 from isotron.process import STOP_SIGNALS, STOPPED_EARLY, handling
@@ -86,7 +86,8 @@ def serve(work: Callable[[Any], Any]) -> NoReturn:
             atomic.write_text(folder / "answer", json.dumps(answer))
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
-    except Exception as error:
+    except Exception as raised:
+        error = plugins.explained(raised)
         code = getattr(error, "exit_code", 1)
         explained = isinstance(error, IsotronError | OSError)
         message = str(error) if explained else f"Rank {rank} failed:\n{traceback.format_exc()}"

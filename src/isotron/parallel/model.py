@@ -1,49 +1,53 @@
 """Applies each parallel axis to a model, and runs this rank's forward and backward passes."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotron import hardware
-from isotron.config import Config, settled
-from isotron.model.decoder import weighted_modules
-from isotron.model.lora import decoder_of
+from isotron.config import ResolvedConfig
+from isotron.errors import IsotronError, notice, some
+from isotron.model.build import decoder_of
 from isotron.model.moe import MoE
-from isotron.model.stats import StepStats
+from isotron.model.parameters import weighted_modules
 from isotron.model.transforms import casting_once, use_fp8
-from isotron.optim.optimizer import Partners, local, total_norm
+from isotron.optim.optimizer import Collectives, local, local_grad, total_norm
 from isotron.parallel import data
 from isotron.parallel.groups import ProcessGroups
 from isotron.parallel.muon import SharedMuon
-from isotron.parallel.pipeline import Pipeline, StageRelay
-from isotron.parallel.placement import computed_box, held_box, holders, spreads
-from isotron.parallel.tensor import TensorSplit
+from isotron.parallel.pipeline import Pipeline, StageLinks
+from isotron.parallel.placement import computed_region, held_region, holders, placements
+from isotron.parallel.tensor import TensorParallelRank
 from isotron.roles import Role
 from isotron.shards import Shard
 
 
 class ParallelModel:
-    def __init__(self, config: Config, groups: ProcessGroups) -> None:
-        """The model is still on the meta device. `system` must be resolved."""
+    def __init__(self, config: ResolvedConfig, groups: ProcessGroups) -> None:
+        """The model is still on the meta device."""
         self.groups, layout, system = groups, groups.layout, config.system
-        self.model = decoder_of(config, settled(system.precision))
-        self.spreads = spreads(self.model, settled(system.pipeline_cuts) if layout.pp > 1 else ())
-        self.micro_batch_size: int = settled(system.micro_batch_size)
-        self.rows = layout.rows(settled(config.train.batch_size))
+        self.model = decoder_of(config, system.precision)
+        self._cuts = system.pipeline_cuts if layout.pp > 1 else ()
+        self.placements = placements(self.model, self._cuts)
+        self.micro_batch_size: int = system.micro_batch_size
+        self.rows = layout.rows(config.train.batch_size)
         """Of this rank in one step, with padding."""
-        self.partners: Partners | None = None
+        self._has_noted_unused = False
+        self.collectives: Collectives | None = None
         self._pipeline: Callable[[], Pipeline] | None = None
         self._replicated: list[tuple[dist.ProcessGroup, list[str]]] = []
         """Groups whose ranks each have a term of these weights' gradients, which FSDP does not add up."""
         if not groups.alone:
             self._cut()
             self._connect(config)
-        if system.precision == "fp8":
-            use_fp8(self.model, settled(hardware.capabilities(groups.device).fp8_dtypes))
+        if system.precision == "fp8" and (formats := hardware.capabilities(groups.device).fp8_dtypes):
+            use_fp8(self.model, formats)
         # FSDP casts as it gathers, and with activation checkpointing there is no memory to spare.
         self._casts_once = (
             self.model.compute_dtype != torch.float32
@@ -60,40 +64,44 @@ class ParallelModel:
         self.model.to_empty(device=device)
         every = dict(self.model.named_parameters())
         self.parameters = {name: weight for name, weight in every.items() if weight.requires_grad}
-        for name, tensor in (every | dict(self.model.named_buffers())).items():
-            spread = self.spreads[name]
-            box = held_box(spread, self.groups.layout, self.groups.rank)
-            assert local(tensor).shape == tuple(map(len, box)), f"FSDP has dealt {name} out in another way"
-            self.shards[name] = Shard(local(tensor).detach(), box, spread.shape)
+        buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in self.placements}
+        for name, tensor in (every | buffers).items():
+            placement = self.placements[name]
+            region = held_region(placement, self.groups.layout, self.groups.rank)
+            assert local(tensor).shape == tuple(map(len, region)), f"FSDP has dealt {name} out in another way"
+            self.shards[name] = Shard(local(tensor).detach(), region, placement.shape)
 
     @property
     def changing(self) -> dict[str, Shard]:
         """All that a checkpoint holds."""
-        return {name: shard for name, shard in self.shards.items() if not self.spreads[name].frozen}
+        return {name: shard for name, shard in self.shards.items() if not self.placements[name].frozen}
 
     def copies(self, name: str) -> list[int]:
         """The ranks that hold what we hold of a tensor. Empty, if that is nothing."""
-        return holders(self.spreads[name], self.groups.layout).get(self.shards[name].box, [])
+        return holders(self.placements[name], self.groups.layout).get(self.shards[name].region, [])
 
     def _cut(self) -> None:
         """Shrink each weight to this rank's box, and drop what belongs to other stages."""
         model, groups = self.model, self.groups
         for path, module in weighted_modules(model).items():
             for name, whole in list(module.named_parameters(recurse=False)):
-                box = computed_box(self.spreads[f"{path}.{name}"], groups.layout, groups.rank)
-                cut = whole.new_empty(tuple(map(len, box)))
+                region = computed_region(self.placements[f"{path}.{name}"], groups.layout, groups.rank)
+                cut = whole.new_empty(tuple(map(len, region)))
                 setattr(module, name, nn.Parameter(cut, whole.requires_grad))
             if module.role == Role.OUTPUT:
                 module.bias_share = 1 / groups.layout.tp
-        ours = {name for name, spread in self.spreads.items() if groups.place.pp_rank in spread.stages}
+        ours = {
+            name for name, placement in self.placements.items() if groups.place.pp_rank in placement.stages
+        }
+        is_last = groups.place.pp_rank == groups.layout.pp - 1
         for key in list(model.layers):
-            if not any(name.startswith(f"layers.{key}.") for name in ours):
+            if sum(cut <= int(key) for cut in self._cuts) != groups.place.pp_rank:
                 del model.layers[key]
         for name in ("embed_tokens", "embed_positions", "norm", "lm_head"):
-            if f"{name}.weight" not in ours:
+            if not any(one.startswith(f"{name}.") for one in ours) and not (name == "norm" and is_last):
                 setattr(model, name, None)
 
-    def _connect(self, config: Config) -> None:
+    def _connect(self, config: ResolvedConfig) -> None:
         """Join the cut model to the other ranks' parts. All ranks make their groups in this order."""
         layout = self.groups.layout
         trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
@@ -105,19 +113,19 @@ class ParallelModel:
             self._connect_stages(config, trained)
         if layout.dp > 1:
             self._connect_replicas(trained)
-        self.partners = Partners(self._norm, SharedMuon(self.groups, self.spreads))
+        self.collectives = Collectives(self._norm, SharedMuon(self.groups, self.placements))
 
     def _connect_parts(self, trained: list[str]) -> None:
         model, groups, layout = self.model, self.groups, self.groups.layout
         group = groups.mesh("part", rest=layout.size // layout.tp, part=layout.tp).get_group()
-        model.split = TensorSplit(
+        model.tp = TensorParallelRank(
             group.group_name, layout.tp, groups.place.tp_rank, model.arch.vocab_size, layout.sequence_parallel
         )
-        self._replicated.append((group, [name for name in trained if self.spreads[name].cut is None]))
+        self._replicated.append((group, [name for name in trained if self.placements[name].cut is None]))
 
     def _connect_replicas(self, trained: list[str]) -> None:
         layout = self.groups.layout
-        whole = {name for name, spread in self.spreads.items() if not spread.is_gathered}
+        whole = {name for name, placement in self.placements.items() if not placement.is_gathered}
         data.shard(self.model, self.groups, whole)
         group = self.groups.mesh("replica", stage=layout.pp, replica=layout.dp, part=layout.tp).get_group()
         self._replicated.append((group, [name for name in trained if name in whole]))
@@ -132,52 +140,52 @@ class ParallelModel:
             if isinstance(module, MoE):
                 module.dispatch = partial(dispatch, group)
 
-    def _connect_stages(self, config: Config, trained: list[str]) -> None:
+    def _connect_stages(self, config: ResolvedConfig, trained: list[str]) -> None:
         model, layout = self.model, self.groups.layout
         group = self.groups.mesh("stage", stage=layout.pp, rest=layout.size // layout.pp).get_group()
-        model.relay = relay = StageRelay(group)
+        model.pipeline_links = pipeline_links = StageLinks(group)
         passes = -(-self.rows // self.micro_batch_size)
         self.rows = passes * self.micro_batch_size  # A schedule takes only whole micro-batches.
-        shape = self.micro_batch_size, settled(config.data.sequence_length)
-        schedule = settled(config.system.pipeline_schedule)
-        self._pipeline = cache(lambda: Pipeline(model, relay, schedule, passes, shape))
-        if len(self.spreads["embed_tokens.weight"].stages) > 1:  # It is also the last stage's head.
+        shape = self.micro_batch_size, config.data.sequence_length
+        schedule = config.system.pipeline_schedule
+        self._pipeline = cache(lambda: Pipeline(model, pipeline_links, schedule, passes, shape))
+        if len(self.placements["embed_tokens.weight"].stages) > 1:  # It is also the last stage's head.
             pairs = list(map(list, zip(layout.ranks_of(0), layout.ranks_of(layout.pp - 1), strict=True)))
             ends, _ = dist.new_subgroups_by_enumeration(pairs)
-            self._replicated.append((ends, [name for name in trained if len(self.spreads[name].stages) > 1]))
+            self._replicated.append(
+                (ends, [name for name in trained if len(self.placements[name].stages) > 1])
+            )
 
-    def backward(
-        self,
-        batch: tuple[Tensor, Tensor, Tensor | None],
-        scale: Tensor,
-        loops: int,
-        before_each: Callable[[int], object],
-    ) -> StepStats:
-        """Leave the whole step's gradients in the parameters.
-
-        `batch` is this rank's ids, targets and positions. `before_each` takes a micro-batch's number.
-        """
-        stats = StepStats(self.model.arch, scale.device)
+    @contextmanager
+    def accumulating_gradients(self) -> Iterator[None]:
+        """Enclose a step's micro-batches. Afterwards each parameter has its gradient, summed over ranks."""
         with casting_once(self.model) if self._casts_once else nullcontext():
-            if self._pipeline:
-                before_each(0)
-                self._pipeline().run(*batch, scale, loops, stats)
-            else:
-                layout, size, rows = self.groups.layout, self.micro_batch_size, len(batch[0])
-                for start in range(0, rows, size):
-                    before_each(start // size)
-                    if layout.dp > 1:
-                        data.before_micro_batch(self.model, layout.zero, last=start + size >= rows)
-                    micro_batch = [x if x is None else x[start : start + size] for x in batch]
-                    self.model(*micro_batch, scale, loops, stats).backward()
+            yield
+        unused = [name for name, weight in self.parameters.items() if weight.grad is None]
+        for name in unused:
+            self.parameters[name].grad = torch.zeros_like(self.parameters[name])
+        if unused and not self._has_noted_unused:
+            notice(f"The loss does not depend on {some(unused)}, so only weight decay changes that.")
+            self._has_noted_unused = True
         self._sum_replicated_gradients()
-        for total in stats.totals:
-            self.groups.all_reduce(total)
-        return stats
+
+    def micro_batches(self, rows: int) -> Iterator[slice]:
+        """Yield the rows of each call of `forward_backward`. A pipeline's schedule takes them all at once."""
+        layout, size = self.groups.layout, rows if self._pipeline else self.micro_batch_size
+        for start in range(0, rows, size):
+            if layout.dp > 1 and not self._pipeline:
+                data.before_micro_batch(self.model, layout.zero, last=start + size >= rows)
+            yield slice(start, start + size)
+
+    def forward_backward(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
+        if self._pipeline:
+            self._pipeline().run(forward, batch)
+        else:
+            forward(batch).backward()
 
     def _sum_replicated_gradients(self) -> None:
         for group, names in self._replicated:
-            if grads := [local(settled(self.parameters[name].grad)) for name in names]:
+            if grads := [local_grad(self.parameters[name]) for name in names]:
                 flat = torch.cat([grad.flatten() for grad in grads])
                 dist.all_reduce(flat, group=group)
                 totals = zip(grads, flat.split([grad.numel() for grad in grads]), strict=True)
@@ -192,13 +200,13 @@ class ParallelModel:
         """Of the gradients, by `layers.N` or the name of a part outside the layers."""
         parts = {
             name: ".".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
-            for name, spread in self.spreads.items()
-            if spread.trained and not spread.frozen
+            for name, placement in self.placements.items()
+            if placement.trained and not placement.frozen
         }
         squares = scale.new_zeros(len(names := list(dict.fromkeys(parts.values()))))
         for name, weight in self.parameters.items():
             if self.copies(name)[:1] == [self.groups.rank]:
-                squares[names.index(parts[name])] += total_norm([local(settled(weight.grad))]).square()
+                squares[names.index(parts[name])] += total_norm([local_grad(weight)]).square()
         return dict(zip(names, self.groups.all_reduce(squares).sqrt() / scale, strict=True))
 
     def _norm(self, grads: dict[str, Tensor]) -> Tensor:
@@ -206,3 +214,41 @@ class ParallelModel:
         ours = [grad for name, grad in grads.items() if self.copies(name)[:1] == [self.groups.rank]]
         square = total_norm(ours).square() if ours else torch.zeros((), device=self.groups.device)
         return self.groups.all_reduce(square).sqrt()
+
+
+def check_ranks(
+    parallel_model: ParallelModel, state: dict[str, Tensor], batch: Tensor, ours: Tensor, step: int
+) -> None:
+    """`state` is the optimizer's. `batch` is the global batch's ids, and `ours` those of this rank."""
+    groups = parallel_model.groups
+    tensors = {name: shard.tensor for name, shard in parallel_model.changing.items()}
+    sums = {
+        (name, parallel_model.shards[owner].region): _checksum(tensor)
+        for name, tensor in (tensors | state).items()
+        if (owner := name if name in tensors else name.rpartition(".")[0]) and tensor.ndim
+    }
+    reports = groups.all_gather((sums, _checksum(batch), _checksum(ours) if ours.any() else None))
+    found = defaultdict(set)
+    for theirs, _, _ in reports:
+        for key, checksum in theirs.items():
+            found[key].add(checksum)
+    if apart := sorted({name for (name, _), checksums in found.items() if len(checksums) > 1}):
+        raise IsotronError(
+            f"system.sanity_checks: after step {step:,}, the ranks' copies of {some(apart)} differ."
+        )
+    if len({checksum for _, checksum, _ in reports}) > 1:
+        raise IsotronError(f"system.sanity_checks: the ranks have read different batches for step {step:,}.")
+    replicas = [reports[replica * groups.layout.tp] for replica in range(groups.layout.dp)]
+    rows = [checksum for _, _, checksum in replicas if checksum]
+    if len(set(rows)) < len(rows):
+        if len(batch.unique(dim=0)) == len(batch):
+            raise IsotronError(
+                f"system.sanity_checks: two replicas trained on the same rows in step {step:,}."
+            )
+        notice(f"Two replicas trained on the same rows in step {step:,}, whose batch has repeated sequences.")
+
+
+def _checksum(tensor: Tensor) -> tuple[int, int]:
+    """Of the bits. The second sum depends on their order."""
+    words = tensor.detach().reshape(-1).view(torch.int32).long()
+    return int(words.sum()), int(words.cumsum(0).sum())

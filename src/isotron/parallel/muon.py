@@ -13,8 +13,8 @@ from torch import Tensor
 
 from isotron.optim.muon import orthogonalise_all
 from isotron.parallel.groups import ProcessGroups
-from isotron.parallel.placement import Spread, held_box, holders
-from isotron.shards import Box, whole_box, within
+from isotron.parallel.placement import Placement, held_region, holders
+from isotron.shards import Region, whole_region, within
 
 # These bound a round: the elements of one rank's whole matrices, and of all the copies that it sends back.
 ROUND_ELEMENTS, ROUND_COPIES = 2**24, 2**27
@@ -32,16 +32,16 @@ class _Round:
     shapes: dict[Matrix, tuple[int, ...]] = field(default_factory=dict)
     ours_out: dict[int, list[Matrix]] = field(default_factory=lambda: defaultdict(list))
     ours_back: dict[int, list[Matrix]] = field(default_factory=lambda: defaultdict(list))
-    owned_in: dict[int, list[tuple[Matrix, Box]]] = field(default_factory=lambda: defaultdict(list))
-    owned_back: dict[int, list[tuple[Matrix, Box]]] = field(default_factory=lambda: defaultdict(list))
+    owned_in: dict[int, list[tuple[Matrix, Region]]] = field(default_factory=lambda: defaultdict(list))
+    owned_back: dict[int, list[tuple[Matrix, Region]]] = field(default_factory=lambda: defaultdict(list))
     is_sharded: bool = False
     """Whether some matrix lies in pieces. If none does, each owner has its own already."""
 
 
 class SharedMuon:
-    def __init__(self, groups: ProcessGroups, spreads: dict[str, Spread]) -> None:
+    def __init__(self, groups: ProcessGroups, placements: dict[str, Placement]) -> None:
         layout = groups.layout
-        self.groups, self.spreads, self.ranks = groups, spreads, layout.ranks_of(groups.place.pp_rank)
+        self.groups, self.placements, self.ranks = groups, placements, layout.ranks_of(groups.place.pp_rank)
         self.group = groups.mesh("peers", stage=layout.pp, peers=len(self.ranks)).get_group()
         self._plans: dict[tuple[str, ...], list[_Round]] = {}
 
@@ -53,17 +53,17 @@ class SharedMuon:
 
         def ours(matrix: Matrix) -> Tensor:
             name, expert = matrix
-            first = held_box(self.spreads[name], self.groups.layout, self.groups.rank)[0].start
+            first = held_region(self.placements[name], self.groups.layout, self.groups.rank)[0].start
             return updates[name] if expert is None else updates[name][expert - first]
 
         def held(side: dict[int, list[Matrix]]) -> list[list[Tensor]]:
             return [list(map(ours, side[rank])) for rank in self.ranks]
 
         def owned(
-            side: dict[int, list[tuple[Matrix, Box]]], wholes: dict[Matrix, Tensor]
+            side: dict[int, list[tuple[Matrix, Region]]], wholes: dict[Matrix, Tensor]
         ) -> list[list[Tensor]]:
             return [
-                [wholes[key][within(box, whole_box(wholes[key].shape))] for key, box in side[rank]]
+                [wholes[key][within(region, whole_region(wholes[key].shape))] for key, region in side[rank]]
                 for rank in self.ranks
             ]
 
@@ -88,30 +88,32 @@ class SharedMuon:
         """Every rank chooses alike: each matrix goes to the least busy of those that hold some of it."""
         rounds, me, layout = defaultdict[int, _Round](_Round), self.groups.rank, self.groups.layout
         work, filled = dict.fromkeys(self.ranks, 0), Counter[int]()
-        total = sum(torch.Size(self.spreads[name].shape).numel() for name in names)
+        total = sum(torch.Size(self.placements[name].shape).numel() for name in names)
         # With a single round, nothing would overlap.
         size = min(ROUND_ELEMENTS, ROUND_COPIES * layout.shard_size // layout.dp, total // len(work) // 2 + 1)
-        for name in sorted(names, key=lambda name: -_cost(self.spreads[name].shape)):
-            spread = self.spreads[name]
-            boxes, shape = holders(spread, layout), spread.shape[-2:]
-            for expert in range(spread.shape[0]) if spread.is_stack else [None]:
+        for name in sorted(names, key=lambda name: -_cost(self.placements[name].shape)):
+            placement = self.placements[name]
+            regions, shape = holders(placement, layout), placement.shape[-2:]
+            for expert in range(placement.shape[0]) if placement.is_experts else [None]:
                 pieces = {
-                    box[-2:]: ranks for box, ranks in boxes.items() if expert is None or expert in box[0]
+                    region[-2:]: ranks
+                    for region, ranks in regions.items()
+                    if expert is None or expert in region[0]
                 }
                 owner = min((rank for ranks in pieces.values() for rank in ranks), key=work.__getitem__)
                 turn, matrix = rounds[filled[owner] // size], (name, expert)
                 work[owner] += _cost(shape)
                 filled[owner] += shape[0] * shape[1]
                 turn.is_sharded |= len(pieces) > 1
-                for box, ranks in pieces.items():
+                for region, ranks in pieces.items():
                     sender = min(ranks, key=lambda rank: abs(rank - owner))
                     turn.ours_out[owner] += [matrix] * (sender == me)
                     turn.ours_back[owner] += [matrix] * (me in ranks)
                     if owner == me:
                         turn.shapes[matrix] = shape
-                        turn.owned_in[sender].append((matrix, box))
+                        turn.owned_in[sender].append((matrix, region))
                         for rank in ranks:
-                            turn.owned_back[rank].append((matrix, box))
+                            turn.owned_back[rank].append((matrix, region))
         return [rounds[index] for index in sorted(rounds)]
 
     def _exchange(self, sent: list[list[Tensor]], rooms: list[list[Tensor]], like: Tensor) -> Finish:

@@ -1,15 +1,17 @@
 """Pipeline parallelism: torch's schedules for training, and a plain relay for validation and samples."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from isotron.model import Decoder
-from isotron.model.split import Relay
-from isotron.model.stats import StepStats
+from isotron.model.context import PipelineLinks
 
 
-class StageRelay(Relay):
+class StageLinks(PipelineLinks):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.stage = group, group.rank()
         self.first, self.last = self.stage == 0, self.stage == group.size() - 1
@@ -28,42 +30,43 @@ class StageRelay(Relay):
 
 class Pipeline:
     def __init__(
-        self, model: Decoder, relay: StageRelay, schedule: str, passes: int, shape: tuple[int, int]
+        self, model: Decoder, pipeline_links: StageLinks, schedule: str, passes: int, shape: tuple[int, int]
     ) -> None:
         """`shape` is a micro-batch's rows and length."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+        pipeline = self
+
+        class Stage(PipelineStage):
+            """It runs the objective around the model, which stays the stage's module for FSDP's sake."""
+
+            def forward_maybe_with_nosync(self, inputs: Tensor, **rest: Tensor | None) -> Tensor:
+                return pipeline._forward(inputs, rest)
+
         rows, length = shape
-        split, device = model.split, model.device
-        self.first, self.passes = relay.first, passes
-        size = rows, length // (split.ways if split.by_sequence else 1), model.arch.hidden_size
+        tp, device = model.tp, model.device
+        self.first = pipeline_links.first
+        self._forward: Callable[[Tensor, dict[str, Any]], Tensor]
+        size = rows, length // (tp.size if tp.by_sequence else 1), model.arch.hidden_size
         # Given these, the stage need not run the model once to learn its shapes.
         stream = torch.empty(size, dtype=model.stream_dtype, device="meta", requires_grad=True)
-        takes = torch.empty(shape, dtype=torch.int64, device="meta") if relay.first else stream
-        gives = torch.empty((), device="meta", requires_grad=True) if relay.last else stream
-        stage = PipelineStage(model, relay.stage, relay.group.size(), device, takes, gives, group=relay.group)
-        # The last stage returns the loss itself, since the head's weights are whole only inside its call.
+        takes = torch.empty(shape, dtype=torch.int64, device="meta") if pipeline_links.first else stream
+        gives = torch.empty((), device="meta", requires_grad=True) if pipeline_links.last else stream
+        stage = Stage(
+            model,
+            pipeline_links.stage,
+            pipeline_links.group.size(),
+            device,
+            takes,
+            gives,
+            group=pipeline_links.group,
+        )
+        # The last stage returns the loss itself.
         chosen = Schedule1F1B if schedule == "1f1b" else ScheduleGPipe
         self.schedule = chosen(stage, passes, loss_fn=lambda loss, _: loss, scale_grads=False)
 
-    def run(
-        self,
-        ids: Tensor,
-        targets: Tensor,
-        positions: Tensor | None,
-        scale: Tensor,
-        loops: int,
-        stats: StepStats,
-    ) -> None:
-        """The schedule cuts each tensor into micro-batches."""
-        inputs = [ids] if self.first else []
-        self.schedule.step(
-            *inputs,
-            target=targets,
-            return_outputs=False,
-            targets=targets,
-            positions=positions,
-            scale=scale.expand(self.passes),
-            loops=loops,
-            stats=stats,
-        )
+    def run(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
+        """Run a whole step. The schedule cuts `batch`, a named tuple of tensors, into micro-batches."""
+        self._forward = lambda inputs, rest: forward(batch._replace(inputs=inputs, **rest))
+        rest = {name: tensor for name, tensor in batch._asdict().items() if name != "inputs"}
+        self.schedule.step(*[batch.inputs] * self.first, target=batch.targets, return_outputs=False, **rest)

@@ -6,21 +6,20 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from isotron.config.layout import ParallelDims
-from isotron.model import Decoder
-from isotron.model.cost import layer_flops
-from isotron.model.decoder import weighted_modules
+from isotron.model import Decoder, parameter_roles
+from isotron.model.moe import ExpertLinear
 from isotron.roles import BLOCK_MATRICES, Role
-from isotron.shards import Box, even_part, volume, whole_box
+from isotron.shards import Region, even_part, volume, whole_region
 
 # The dimension that tensor parallelism cuts. Other roles are whole in each part.
-_CUT = {Role.HIDDEN: -2, Role.OUTPUT: -1, Role.EMBEDDING: -2, Role.HEAD: -2}
+_CUT: dict[Role | None, int] = {Role.HIDDEN: -2, Role.OUTPUT: -1, Role.EMBEDDING: -2, Role.HEAD: -2}
 _GATHERED = (*BLOCK_MATRICES, Role.EMBEDDING, Role.HEAD)
 # Of two adapters, the one is cut that shares the dimension with their weight.
 _ADAPTED_SIDE = {"lora_a": -1, "lora_b": -2}
 
 
 @dataclass(frozen=True)
-class Spread:
+class Placement:
     """How one tensor is shared."""
 
     shape: tuple[int, ...]
@@ -32,15 +31,13 @@ class Spread:
     frozen: bool = False
     is_gathered: bool = True
     """Whether FSDP shards it, and gathers it in the compute dtype. If not, each replica holds it whole."""
-
-    @property
-    def is_stack(self) -> bool:
-        return len(self.shape) == 3
+    is_experts: bool = False
+    """Whether it holds one matrix for each routed expert."""
 
 
-def balanced_cuts(model: Decoder, length: int, stages: int) -> tuple[int, ...]:
+def balanced_cuts(layer_flops: list[float], head_flops: float, stages: int) -> tuple[int, ...]:
     """The first layer of each later stage, such that the costliest stage is as cheap as it can be."""
-    costs = [0, *layer_flops(model, length), 6 * model.head.numel()]  # The embedding comes first.
+    costs = [0, *layer_flops, head_flops]  # The embedding comes first.
     before = [0, *accumulate(costs)]
     # For each count of leading pieces, the best (highest cost, sum of squares, starts) so far.
     best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0, 0, ())}
@@ -60,46 +57,53 @@ def stage_layers(cuts: tuple[int, ...], layers: int) -> list[range]:
     return [range(start, end) for start, end in pairwise([0, *cuts, layers])]
 
 
-def spreads(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Spread]:
+def placements(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Placement]:
     """For each tensor of the whole model."""
-    last, found, modules = len(cuts), {}, weighted_modules(model)
+    last, found, roles = len(cuts), {}, parameter_roles(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
         path, _, kind = name.rpartition(".")
-        adapts = modules[path].role == Role.LORA
-        role = modules[path.rpartition(".")[0] if adapts else path].role
+        adapts = roles.get(name) == Role.LORA
+        # An adapter lies where its weight does, and a bias is cut along with its weight's outputs.
+        owner = f"{path.rpartition('.')[0] if adapts else path}.weight"
+        role = roles.get(owner) if kind in ("weight", "bias") else None
         if path.startswith("layers."):
             stages = {sum(cut <= int(path.split(".")[1]) for cut in cuts)}
         elif role == Role.EMBEDDING:
             stages = {0, last if model.lm_head is None else 0}
         else:
             stages = {0 if role == Role.POSITION else last}
-        cut = {"weight": _CUT.get(role), "bias": -1 if role == Role.HIDDEN else None}.get(kind)
+        cut = _CUT.get(role) if kind == "weight" else -1 if role == Role.HIDDEN else None
         if adapts and cut != _ADAPTED_SIDE.get(path.rpartition(".")[2]):
             cut = None
-        trained = kind in ("weight", "bias")
-        frozen = trained and not tensor.requires_grad
-        is_gathered = kind == "weight" and role in _GATHERED and not path.endswith(".tuned_rows")
-        found[name] = Spread(tuple(tensor.shape), tuple(sorted(stages)), cut, trained, frozen, is_gathered)
+        found[name] = Placement(
+            shape=tuple(tensor.shape),
+            stages=tuple(sorted(stages)),
+            cut=cut,
+            trained=name in roles,
+            frozen=name in roles and not tensor.requires_grad,
+            is_gathered=kind == "weight" and role in _GATHERED and not path.endswith(".tuned_rows"),
+            is_experts=isinstance(model.get_submodule(path), ExpertLinear),
+        )
     return found
 
 
-def computed_box(spread: Spread, layout: ParallelDims, rank: int) -> Box:
+def computed_region(placement: Placement, layout: ParallelDims, rank: int) -> Region:
     """What the rank computes with."""
-    box, place = list(whole_box(spread.shape)), layout.place(rank)
-    if spread.is_stack:
-        box[0] = even_part(spread.shape[0], layout.ep, place.dp_rank % layout.ep)
-    if spread.cut is not None:
-        box[spread.cut] = even_part(spread.shape[spread.cut], layout.tp, place.tp_rank)
-    return tuple(box)
+    region, place = list(whole_region(placement.shape)), layout.place(rank)
+    if placement.is_experts:
+        region[0] = even_part(placement.shape[0], layout.ep, place.dp_rank % layout.ep)
+    if placement.cut is not None:
+        region[placement.cut] = even_part(placement.shape[placement.cut], layout.tp, place.tp_rank)
+    return tuple(region)
 
 
-def held_box(spread: Spread, layout: ParallelDims, rank: int) -> Box:
+def held_region(placement: Placement, layout: ParallelDims, rank: int) -> Region:
     """What it keeps between steps: its rows of that, as FSDP deals them out. The last ranks may get none."""
-    rows, *rest = computed_box(spread, layout, rank)
+    if not placement.is_gathered:
+        return computed_region(placement, layout, rank)
+    rows, *rest = computed_region(placement, layout, rank)
     replica = layout.place(rank).dp_rank
-    if not spread.is_gathered:
-        ways, index = 1, 0
-    elif spread.is_stack:
+    if placement.is_experts:
         ways, index = layout.expert_shard_size, replica // layout.ep
     else:
         ways, index = layout.shard_size, replica
@@ -109,10 +113,10 @@ def held_box(spread: Spread, layout: ParallelDims, rank: int) -> Box:
 
 
 @lru_cache(1024)
-def holders(spread: Spread, layout: ParallelDims) -> dict[Box, list[int]]:
+def holders(placement: Placement, layout: ParallelDims) -> dict[Region, list[int]]:
     """The boxes that make up the tensor, each with the ranks that hold a copy."""
     found = defaultdict(list)
-    for rank in (rank for stage in spread.stages for rank in layout.ranks_of(stage)):
-        if volume(box := held_box(spread, layout, rank)):
-            found[box].append(rank)
+    for rank in (rank for stage in placement.stages for rank in layout.ranks_of(stage)):
+        if volume(region := held_region(placement, layout, rank)):
+            found[region].append(rank)
     return dict(found)

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from isotron.model.split import Split
+from isotron.model.context import TensorParallel
 from isotron.shards import even_part
 
 _ops = torch.ops._c10d_functional  # These can be compiled.
@@ -50,24 +51,29 @@ class _Collective(torch.autograd.Function):
         return _ADJOINTS[ctx.kind][1](grad, ctx.group, ctx.ways), None, None, None
 
 
-class TensorSplit(Split):
+class TensorParallelRank(TensorParallel):
     def __init__(self, group: str, ways: int, part: int, vocabulary: int, by_sequence: bool) -> None:
-        self.group, self.ways, self.part = group, ways, part
+        self.group, self.size, self.part = group, ways, part
         self.vocabulary = vocabulary
         self.vocabulary_start = even_part(vocabulary, ways, part).start
         self.by_sequence = by_sequence
 
-    def without_sequence(self) -> Split:
-        return TensorSplit(self.group, self.ways, self.part, self.vocabulary, False)
+    def without_sequence(self) -> TensorParallel:
+        return TensorParallelRank(self.group, self.size, self.part, self.vocabulary, False)
 
     def enter(self, x: Tensor) -> Tensor:
-        return _Collective.apply(x, "join", self.group, self.ways) if self.by_sequence else x
+        return _Collective.apply(x, "join", self.group, self.size) if self.by_sequence else x
 
     def leave(self, x: Tensor) -> Tensor:
-        return _Collective.apply(x, "cut" if self.by_sequence else "sum", self.group, self.ways)
+        return _Collective.apply(x, "cut" if self.by_sequence else "sum", self.group, self.size)
 
     def own(self, x: Tensor) -> Tensor:
-        return x.chunk(self.ways, 1)[self.part] if self.by_sequence else x
+        return x.chunk(self.size, 1)[self.part] if self.by_sequence else x
+
+    def whole_vocabulary(self, logits: Tensor) -> Tensor:
+        size, ways = self.vocabulary, self.size
+        slices = self.gather(F.pad(logits, (0, -(-size // ways) - logits.shape[-1])))
+        return torch.cat([one[..., : len(even_part(size, ways, i))] for i, one in enumerate(slices)], -1)
 
     def gather(self, x: Tensor) -> Tensor:
-        return _stacked(x.detach(), self.group, self.ways)
+        return _stacked(x.detach(), self.group, self.size)

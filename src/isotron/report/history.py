@@ -1,18 +1,17 @@
 """What a run's folder or its remote says of its run, for a report."""
 
-import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
-from isotron.checkpoint.mirror import insisting, newest_config
 from isotron.checkpoint.remote import Remote, is_url
-from isotron.config import Config, load_config
-from isotron.config.loading import RUN_CONFIG, from_run_config, is_run_folder, user_path
+from isotron.checkpoint.sync import insisting, newest_config
+from isotron.config import Config
+from isotron.config.loading import from_run_config, read_run_file, user_path
+from isotron.config.run_file import RUN_CONFIG, is_run_folder
 from isotron.errors import InputError, without_secrets
-from isotron.report.events import EVENTS
-from isotron.report.metrics import METRICS, parse_lines, read_lines
+from isotron.report.metrics import EVENTS, METRICS, parse_lines, read_lines
 
 Line = dict[str, Any]
 
@@ -58,7 +57,7 @@ def _of_a_folder(name: str, place: str) -> History:
     folder = Path(_whole_path(place))
     if not is_run_folder(folder):
         raise InputError(f"{place} is not a run folder, since it has no {RUN_CONFIG} that isotron wrote.")
-    config = load_config(folder / RUN_CONFIG, [f"run.dir={json.dumps(str(folder))}"])
+    config = read_run_file(folder)[0]
     return History(name, config, read_lines(folder / METRICS), read_lines(folder / EVENTS))
 
 

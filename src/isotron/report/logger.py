@@ -1,17 +1,19 @@
-"""Where a run's lines go: the metrics file, the terminal and the trackers."""
+"""Where a run's lines go: the metrics file, the terminal, the trackers and plugins' callbacks."""
 
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from isotron import plugins
 from isotron.checkpoint import Manifest
-from isotron.config import Config, settled
+from isotron.config import ResolvedConfig
 from isotron.report.console import RunConsole
 from isotron.report.metrics import MetricsFile
 from isotron.report.trackers import Trackers
 
-_OF_AN_ASSESSMENT = ("eval", "test", "answers", "task", "sample")
+_OF_AN_EVALUATION = ("eval", "test", "answers", "task", "sample")
 
 
 class _Outlets(NamedTuple):
@@ -26,21 +28,23 @@ def _stands(resumed: Manifest | None, line: dict[str, Any]) -> bool:
         return False
     if line["kind"] == "rollback":
         return line["number"] <= resumed.rollbacks
-    return resumed.assessed or line["step"] < resumed.step or line["kind"] not in _OF_AN_ASSESSMENT
+    return resumed.assessed or line["step"] < resumed.step or line["kind"] not in _OF_AN_EVALUATION
 
 
 class MetricsLogger:
-    def __init__(self, config: Config, resumed: Manifest | None, run_id: str, is_main: bool) -> None:
+    def __init__(self, config: ResolvedConfig, resumed: Manifest | None, run_id: str, is_main: bool) -> None:
         """Only the main rank's logger writes anything."""
         self._stack = ExitStack()
         self._outlets: _Outlets | None = None
+        self._config = config.written
+        self._callbacks = [plugins.get("callback", name) for name in config.log.callbacks if is_main]
         if not is_main:
             return
         metrics = MetricsFile(Path(config.run.dir), partial(_stands, resumed))
         self._stack.callback(metrics.close)
-        trackers = Trackers(config, run_id, resumed.step if resumed else None)
+        trackers = Trackers(config.written, run_id, resumed.step if resumed else None)
         self._stack.callback(trackers.close)
-        console = self._stack.enter_context(RunConsole(settled(config.train.steps)))
+        console = self._stack.enter_context(RunConsole(config.train.steps))
         self._outlets = _Outlets(metrics, console, trackers)
 
     def __enter__(self) -> Self:
@@ -52,6 +56,8 @@ class MetricsLogger:
     def write(self, line: dict[str, Any]) -> None:
         for outlet in self._outlets or ():
             outlet.write(line)
+        for callback in self._callbacks:
+            callback(deepcopy(line), self._config)
 
     def reached(self, step: int) -> None:
         if self._outlets:

@@ -1,17 +1,20 @@
-"""`metrics.jsonl`: one JSON object a line, in which each step stands once however often the run restarts."""
+"""A run's two logs in JSON Lines: `metrics.jsonl` and `events.jsonl`."""
 
 import json
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from isotron import atomic
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, log
 
 METRICS, DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
+EVENTS = "events.jsonl"
 
 
 def as_json(value: Any, readable: bool = False) -> str:
@@ -86,3 +89,38 @@ class MetricsFile:
             raise IsotronError(
                 f"{self._path} could not be written: {error.strerror}. The checkpoints are whole."
             ) from None
+
+
+class Events:
+    """What comes before the folder is open is kept until then."""
+
+    def __init__(self) -> None:
+        self._waiting: list[dict[str, Any]] = []
+        self._path: Path | None = None
+        self._step: Callable[[], int] = lambda: 0
+
+    def __enter__(self) -> Self:
+        log.filters.insert(0, self._heard)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        log.removeFilter(self._heard)
+        if isinstance(error, Exception):
+            self.add("failed", reason=str(error) or type(error).__name__)
+
+    def open(self, run_dir: Path, step: Callable[[], int]) -> None:
+        self._path, self._step = run_dir / EVENTS, step
+
+    def add(self, kind: str, **facts: Any) -> None:
+        self._waiting.append({"kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **facts})
+        if not self._path:
+            return
+        lines, self._waiting = self._waiting, []
+        # A full disk is reported elsewhere.
+        with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+            file.write("".join(json.dumps({"step": self._step()} | line) + "\n" for line in lines))
+
+    def _heard(self, record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            self.add("note", text=record.getMessage())
+        return True

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from isotron import atomic
-from isotron.config import Config, settled
+from isotron.config import ResolvedConfig
 from isotron.config.loading import user_path
 from isotron.errors import notice, without_secrets
 from isotron.report.metrics import METRICS, as_json, read_lines
@@ -17,7 +17,7 @@ from isotron.report.metrics import METRICS, as_json, read_lines
 _WINDOW_STEPS = 10
 
 
-def write_results(config: Config, epochs: float = 0, only_if_missing: bool = False) -> None:
+def write_results(config: ResolvedConfig, epochs: float = 0, only_if_missing: bool = False) -> None:
     """From the metrics file, so that it covers every start of the run. It merges with what is there."""
     path = Path(config.run.dir) / user_path(config.log.results or "")
     lines = [line for line in read_lines(Path(config.run.dir, METRICS)) if line["kind"] == "train"]
@@ -34,18 +34,16 @@ def write_results(config: Config, epochs: float = 0, only_if_missing: bool = Fal
         notice(f"{path} is left as it is, since the results could not be added to it ({error}).")
 
 
-def _parameters(config: Config) -> dict[str, Any]:
-    system, batch = config.system, settled(config.train.batch_size)
+def _parameters(config: ResolvedConfig) -> dict[str, Any]:
+    system, batch = config.system, config.train.batch_size
     sources = (without_secrets(source.path) for stage in config.data.timeline() for source in stage.train)
     return {
         "Model": config.model.family,
-        "Model configuration": config.model.model_dump(mode="json", exclude_none=True),
-        "World size": settled(system.dp) * system.tp * system.pp,
+        "Model configuration": config.written.model.model_dump(mode="json", exclude_none=True),
+        "World size": system.dp * system.tp * system.pp,
         "Data parallel degree": system.dp,
         "Batch size": system.micro_batch_size,
-        "Gradient accumulation microsteps": math.ceil(
-            batch / settled(system.dp) / settled(system.micro_batch_size)
-        ),
+        "Gradient accumulation microsteps": math.ceil(batch / system.dp / system.micro_batch_size),
         "Total steps": config.train.steps,
         "Seed": config.run.seed,
         "Warmup steps": config.schedule.warmup_steps,
@@ -55,10 +53,10 @@ def _parameters(config: Config) -> dict[str, Any]:
     }
 
 
-def _metrics(lines: list[dict[str, Any]], config: Config, epochs: float) -> list[dict[str, Any]]:
+def _metrics(lines: list[dict[str, Any]], config: ResolvedConfig, epochs: float) -> list[dict[str, Any]]:
     """Throughput is a moving average over the readings of about ten steps."""
     window = math.ceil(_WINDOW_STEPS / config.log.every)
-    batch = settled(config.train.batch_size)
+    batch = config.train.batch_size
     ends = [max(0, lines[0]["step"] - config.log.every), *(line["step"] for line in lines)]
     steps = [end - start for start, end in pairwise(ends)]
     seconds = [count * line["step_seconds"] for count, line in zip(steps, lines, strict=True)]

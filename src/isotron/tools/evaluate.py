@@ -1,14 +1,16 @@
 """Measures a stored model: on its run's held-out data, on other data, and on tasks."""
 
 import os
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from isotron import hardware
-from isotron.config import Architecture, Config, either, settled
-from isotron.config.layout import ParallelDims
+from isotron.config import Config, either
+from isotron.config.layout import ParallelDims, choose_layout
 from isotron.config.loading import apply_overrides, user_path, with_template_text
+from isotron.config.resolved import System, sized, system_of
 from isotron.config.schema import SystemConfig
 from isotron.config.shape import check_shape
 from isotron.config.syntax import Overrides, as_arguments, parse_override
@@ -20,10 +22,10 @@ from isotron.infer.loading import check_loops
 from isotron.interop.reading import check_weights, load_weights
 from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder
+from isotron.objectives import Objective
 from isotron.parallel.groups import ProcessGroups
-from isotron.training.arithmetic import choose_arithmetic
-from isotron.training.plan import data_fingerprints
-from isotron.training.system import configured
+from isotron.training.prepare import data_fingerprints
+from isotron.training.system import choose_kernels, configured, machine
 
 _SYSTEM_KEYS = ("device", "precision", "kernels", "micro_batch_size", "threads")
 _KEYS = ("tokenizer.name", "tokenizer.chat_template", "run.seed", *(f"system.{key}" for key in _SYSTEM_KEYS))
@@ -48,7 +50,7 @@ def evaluate(
     overrides = as_arguments(overrides)
     given = dict(map(parse_override, overrides))
     stored = find_model(path, best)
-    check_loops(Architecture.of(stored.model), loops)
+    check_loops(stored.arch, loops)
     config = _config(stored, overrides, given)
     answers_file = _answers_file(answers, config)
     tokenizer = stored.tokenizer(given.get("tokenizer.name"))
@@ -58,19 +60,22 @@ def evaluate(
         raise InputError(f"{path} has no tokenizer. To score text, name its tokens' one with tokenizer.name.")
     if corpus.train and not _holds_out_as_the_run(stored, corpus, given):
         notice("The held-out part is not the run's, so the model may have been trained on it.")
-    config = _with_system(corpus.config, stored)
-    evaluator = Evaluator(config, corpus, loader := Loader(corpus, config), stored.context)
+    settings, system = sized(corpus.config), _system(corpus.config, stored)
+    evaluator = Evaluator(settings, corpus, loader := Loader(corpus, settings), stored.context)
     figures: dict[str, Any] = {"step": stored.checkpoint and stored.checkpoint.manifest.step}
-    with configured(config):
-        groups = ProcessGroups(ParallelDims(), hardware.pick_device(config.system.device))
-        model = Decoder(Architecture.of(config.model), settled(config.system.precision))
+    with configured(system):
+        groups = ProcessGroups(ParallelDims(), hardware.pick_device(system.device))
+        model = Decoder(settings.model, system.precision)
+        held_out = partial(
+            evaluator.held_out, model, Objective(settings.model), groups, system.micro_batch_size
+        )
         stops = corpus.tokenizer.stop_ids if corpus.tokenizer else ()
         load_weights(model.to_empty(device=groups.device).train(False), stored, stops=stops)
         model.loops = loops or model.loops
         if loader.validation:
-            figures |= evaluator.held_out(model, groups, config)
+            figures |= held_out()
         if loader.test:
-            tested = evaluator.held_out(model, groups, config, test=True)
+            tested = held_out(test=True)
             figures |= {"test_sources": tested.pop("sources")} | tested
         if evaluator.has_tasks:
             for kind, line in evaluator.tasks(model, groups, answers_file or _free_answers_file()):
@@ -144,7 +149,7 @@ def _holds_out_as_the_run(stored: StoredModel, corpus: Corpus, given: dict[str, 
     return all(now[key] == before[key] for key in ("data.train", "data.stages"))
 
 
-def _with_system(config: Config, stored: StoredModel) -> Config:
+def _system(config: Config, stored: StoredModel) -> System:
     """On the run's own hardware, the run's settings give the run's figures. A stranger's model gets fp32."""
     device = hardware.pick_device(config.system.device)
     checkpoint = stored.checkpoint
@@ -153,11 +158,14 @@ def _with_system(config: Config, stored: StoredModel) -> Config:
         threads=hardware.default_threads(),
         micro_batch_size=1,
     )
-    if checkpoint and hardware.describe(device) == checkpoint.manifest.hardware.partition("; ")[0]:
-        shared = "; " in checkpoint.manifest.hardware  # Then its threads were one process's part.
-        usual = checkpoint.config.system.model_copy(update={"threads": usual.threads} if shared else {})
+    if checkpoint:
+        theirs = checkpoint.config.system
+        layout = choose_layout(theirs, None, hardware.device_count(device))
+        if machine(device, layout) == checkpoint.manifest.hardware:
+            # Of several processes, each had only a share of the threads.
+            usual = theirs.model_copy(update={"threads": usual.threads} if layout.size > 1 else {})
     system = {
         f"system.{key}": either(getattr(config.system, key), getattr(usual, key)) for key in _SYSTEM_KEYS
     }
-    config = config.updated(system | {"system.device": device.type})
-    return config.updated(choose_arithmetic(config.system, device).settings())
+    config = config.updated(system | {"system.device": device.type, "system.compile": False, "system.dp": 1})
+    return system_of(config.updated(choose_kernels(config.system, device).settings()).system)

@@ -6,17 +6,18 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from isotron import hardware
-from isotron.config import Config, either, settled
+from isotron.config import Config, either
+from isotron.config.cost import flops_per_token
 from isotron.config.derive import MOST_EPOCHS, is_timed, with_length_for_size, without_data
-from isotron.config.idle import idle_settings
 from isotron.config.layout import ParallelDims, check_layout, choose_layout, workable_layouts
+from isotron.config.resolved import sized
 from isotron.config.size import expected_vocabulary
+from isotron.config.unused import unused_settings
 from isotron.errors import InputError, collected_notices, notice, suggestion
-from isotron.model.cost import active_parameters, flops_per_token, parameter_counts
+from isotron.model.parameters import active_parameters, parameter_counts
 from isotron.parallel.estimate import GIB, USABLE_MEMORY, Estimator, Setup
-from isotron.training.arithmetic import choose_arithmetic, no_fp8
 from isotron.training.start import with_shape_of_start
-from isotron.training.system import choose_setup, usual_flops
+from isotron.training.system import choose_kernels, choose_setup, no_fp8, usual_flops
 
 _NETWORK = 50e9  # Bytes a second for each GPU: 400 Gb/s.
 _ASSUMED_VOCABULARY = 32_768
@@ -71,7 +72,7 @@ def forecast(
         else:
             here = hardware.pick_device(config.system.device)
             kind = here.type
-            precision = choose_arithmetic(config.system, here).precision
+            precision = choose_kernels(config.system, here).precision
             layout = choose_layout(config.system, count, count or hardware.device_count(here))
             memory = hardware.total_memory(here) / (layout.size if hardware.backend(here).is_host else 1)
         rate = (
@@ -83,10 +84,10 @@ def forecast(
                 either(config.system.threads, max(1, hardware.default_threads() // layout.size)),
             )
         )
-        config = _settled(config, layout.size * rate)
+        config = _with_guesses(config, layout.size * rate)
         check_layout(layout, config)
-        estimator = Estimator(config, kind, precision)
-        figures = _figures(estimator, choose_setup(config, estimator, layout, memory), cluster, config)
+        estimator = Estimator(sized(config), kind, precision)
+        figures = _figures(estimator, choose_setup(config.system, estimator, layout, memory), cluster, config)
         if figures["memory_gib"] * GIB > memory:
             notice(f"This layout does not fit: each device has {memory / GIB:,.1f} GiB.")
         ranked = _ranked(config, estimator, layout.size, cluster) if cluster else []
@@ -105,7 +106,7 @@ def forecast(
         "steps": steps,
         "tokens_per_step": step_tokens,
         "tokens": steps and steps * step_tokens,
-        "flops_per_token": flops_per_token(estimator.model, estimator.length),
+        "flops_per_token": flops_per_token(estimator.model.arch, estimator.length, config.lora),
         "checkpoint_gib": estimator.checkpoint_bytes() / GIB,
         "device": cluster.name if cluster else kind,
         "devices": layout.size,
@@ -123,9 +124,9 @@ def _card_name(device: str) -> str:
     return names[key]
 
 
-def _settled(config: Config, flops_a_second: float) -> Config:
+def _with_guesses(config: Config, flops_a_second: float) -> Config:
     """With a stated guess for what only the data or a timing would tell."""
-    for sentence in idle_settings(config):
+    for sentence in unused_settings(config):
         notice(sentence)
     config = with_shape_of_start(config)
     if config.model.vocab_size is None:
@@ -147,8 +148,8 @@ def _settled(config: Config, flops_a_second: float) -> Config:
         )
     if config.train.steps is None:
         notice("The number of steps follows the size of the data, which plan does not read.")
-    if config.train.batch_size == "auto":
-        config = config.updated({"train.batch_size": max(1, 2048 // settled(config.data.sequence_length))})
+    if config.train.batch_size == "auto" and config.data.sequence_length != "auto":
+        config = config.updated({"train.batch_size": max(1, 2048 // config.data.sequence_length)})
         notice(f"So does the batch. It is taken as {config.train.batch_size}.")
     return config
 

@@ -14,21 +14,21 @@ from typing import Any
 
 import torch
 
-from isotron import hardware
+from isotron import hardware, plugins
 from isotron.checkpoint import Store
 from isotron.checkpoint.tensors import read_whole
-from isotron.config import Architecture, Config, settled, to_yaml
+from isotron.config import Config, PortableConfig, to_yaml
+from isotron.config.cost import flops_per_token, matrix_parameters
 from isotron.config.layout import ParallelDims, check_layout
+from isotron.config.loading import used_parts
+from isotron.config.resolved import portable
 from isotron.config.schema import CheckpointConfig, EvalConfig, LogConfig, ProfileConfig, SampleConfig
 from isotron.errors import InputError, IsotronError, log, notice, with_exit_code
 from isotron.kernels import fp8
-from isotron.model import Decoder
-from isotron.model.cost import flops_per_token, parameter_counts
 from isotron.parallel.world import find_world
 from isotron.report.metrics import METRICS
-from isotron.training.arithmetic import choose_arithmetic
-from isotron.training.plan import plan_run
-from isotron.training.system import device_and_layout
+from isotron.training.prepare import prepare_run
+from isotron.training.system import check_plugins, choose_kernels, device_and_layout
 
 STEPS = 10
 _KILL_AFTER = 3
@@ -70,7 +70,7 @@ def verify(config: Config, shrink: bool = True) -> Verification:
     if find_world():
         raise InputError("verify starts and kills its own processes, so run it without torchrun or srun.")
     device, layout = device_and_layout(config, None)
-    precision = choose_arithmetic(config.system, device).precision
+    precision = choose_kernels(config.system, device).precision
     config = config.updated({"system.device": device.type, "system.precision": precision})
     with tempfile.TemporaryDirectory(prefix="isotron-verify-") as name:
         folder = Path(name)
@@ -93,7 +93,7 @@ def verify(config: Config, shrink: bool = True) -> Verification:
         reference = trained(alone, "one", "in fp32 on one process")
         unbroken = trained(exact, "layout", f"in fp32 with {layout.overrides()}")
         checks = compare_runs(unbroken, reference)
-        if not hardware.backend(device).is_host and not _is_large(own):
+        if not hardware.backend(device).is_host and not _is_large(portable(own)):
             on_cpu = trained(alone.updated({"system.device": "cpu"}), "cpu", "in fp32 on the CPU")
             checks += _near(reference, on_cpu, "against the CPU", *_LIMITS["fp32"])
         if precision != "fp32":
@@ -105,29 +105,30 @@ def verify(config: Config, shrink: bool = True) -> Verification:
     return Verification(device.type, hardware.describe(device), precision, checks)
 
 
-def _is_large(config: Config) -> bool:
-    model, length = Decoder(Architecture.of(config.model)), settled(config.data.sequence_length)
-    step_flops = settled(config.train.batch_size) * length * flops_per_token(model, length)
-    return step_flops > _SMALL_FLOPS or parameter_counts(model).total() > _SMALL_WEIGHTS
+def _is_large(config: PortableConfig) -> bool:
+    length = config.data.sequence_length
+    step_flops = config.batch_size * length * flops_per_token(config.model, length)
+    return step_flops > _SMALL_FLOPS or matrix_parameters(config.model) > _SMALL_WEIGHTS
 
 
 def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Path) -> Config:
-    plan = plan_run(config, resume=False)
-    config = plan.config
+    prepared = prepare_run(config, resume=False)
+    config = prepared.config.written
     check_layout(layout, config)
-    if shrink and _is_large(config):
-        smaller = _smaller(config, layout)
+    check_plugins(prepared.config, hardware.pick_device(config.system.device), layout)
+    if shrink and _is_large(prepared.config):
+        smaller = _smaller(prepared.config, layout)
         notice("Shrunk to " + " ".join(f"{key}={json.dumps(value)}" for key, value in smaller.items()))
         config = config.updated(smaller)
-    if config.model.drops:
+    if prepared.config.model.drops:
         notice("Each layout draws its own dropout, so the runs are tried without it.")
-    if plan.corpus.tokenizer:  # The runs must not train one each.
-        plan.corpus.tokenizer.save(folder / "tokenizer")
+    if prepared.corpus.tokenizer:  # The runs must not train one each.
+        prepared.corpus.tokenizer.save(folder / "tokenizer")
         config = config.updated({"tokenizer.name": str(folder / "tokenizer"), "tokenizer.vocab_size": "auto"})
     trial: dict[str, Any] = {"train.steps": STEPS, "model.dropout": 0.0}
     trial |= {"model.attention_dropout": None, "model.embedding_dropout": None, "train.first_step": 1}
     # A long warm-up would leave the weights where they began, and any layout would pass.
-    trial |= {"schedule.warmup_steps": min(2, settled(config.schedule.warmup_steps))}
+    trial |= {"schedule.warmup_steps": min(2, prepared.config.schedule.warmup_steps)}
     trial |= {"system.deterministic": True, "system.sanity_checks": True, "system.time_limit": None}
     sections = {
         "checkpoint": CheckpointConfig(every=1),
@@ -139,15 +140,15 @@ def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Pa
     return config.updated(trial).model_copy(update=sections)
 
 
-def _smaller(config: Config, layout: ParallelDims) -> dict[str, Any]:
+def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
     """The keys that change. The family, the kinds of layers and all that the layout divides stay."""
-    model, tp = config.model, layout.tp
-    heads = settled(model.num_attention_heads)
+    model, tp = config.written.model, layout.tp
+    heads = config.model.num_attention_heads
     group = min(2, heads // (model.num_key_value_heads or heads))
     depth = max(2, layout.pp, model.no_rope_layer_interval or 0)
     inner_sizes = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
     latent_sizes = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
-    in_fp8 = config.system.precision == "fp8"  # Smaller layers would stay in bf16.
+    in_fp8 = config.written.system.precision == "fp8"  # Smaller layers would stay in bf16.
     most = {
         "hidden_size": fp8.SHORTEST_SIDE if in_fp8 else 64,
         "num_attention_heads": tp * group,
@@ -166,7 +167,7 @@ def _smaller(config: Config, layout: ParallelDims) -> dict[str, Any]:
     keys: dict[str, Any] = {
         key: min(getattr(model, key), limit) for key, limit in most.items() if getattr(model, key)
     }
-    if model.family == "recurrent":
+    if config.model.looped:
         keys["num_hidden_layers"] = keys.get("prelude_layers", 0) + 1 + keys.get("coda_layers", 0)
         keys["loop_counts"] = tuple(
             min(count, 1 + index % 3) for index, count in enumerate(model.loop_counts or ())
@@ -178,12 +179,12 @@ def _smaller(config: Config, layout: ParallelDims) -> dict[str, Any]:
         "model.size": None,
         "model.init_from": None,
         "lora.rank": 0,
-        "data.sequence_length": min(settled(config.data.sequence_length), -(-32 // tp) * tp),
-        "train.batch_size": min(settled(config.train.batch_size), layout.dp * max(4, layout.pp)),
+        "data.sequence_length": min(config.data.sequence_length, -(-32 // tp) * tp),
+        "train.batch_size": min(config.train.batch_size, layout.dp * max(4, layout.pp)),
         "system.micro_batch_size": 1 if layout.size > 1 else 2,
         "system.pipeline_cuts": "auto",
     }
-    before = config.flat()
+    before = config.written.flat()
     return {key: value for key, value in wanted.items() if value != before[key]}
 
 
@@ -191,7 +192,8 @@ def _train(config: Config, folder: Path, kill_after: int | None = None) -> bool:
     """As a user would, in a process of its own. Returns whether it was killed, once that step was saved."""
     path = folder.with_suffix(".yaml")
     path.write_text(to_yaml(config.updated({"run.dir": str(folder)})), "utf-8")
-    command = [sys.executable, "-P", "-m", "isotron", "train", str(path)]
+    command = [sys.executable, "-P", "-m", "isotron", "train", str(path), "log.level=error"]
+    command += [f"--plugin={source}" for source in plugins.for_other_processes(used_parts(config))]
     with tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, start_new_session=True)
         try:
@@ -203,7 +205,7 @@ def _train(config: Config, folder: Path, kill_after: int | None = None) -> bool:
                 process.wait()
         if process.returncode and not killed:
             errors.seek(0)
-            message = errors.read().decode(errors="replace").rpartition("error: ")[2].strip()
+            message = errors.read().decode(errors="replace").strip().removeprefix("error: ")
             raise with_exit_code(process.returncode, message)
     return killed
 

@@ -6,22 +6,22 @@ from math import prod
 from pathlib import Path
 
 from isotron import hardware
-from isotron.config import Config, settled
+from isotron.config import ResolvedConfig
 from isotron.config.loading import user_path
 from isotron.parallel.world import World
 from isotron.report.benchmark import append_row, forward_flops
-from isotron.training.plan import Plan
+from isotron.training.prepare import PreparedRun
 from isotron.training.state import TrainState
 from isotron.training.step import step_inputs, train_step
 
 _WARM_UP_STEPS = 2
 
 
-def run_benchmark(state: TrainState, plan: Plan, config: Config, world: World) -> None:
+def run_benchmark(state: TrainState, prepared: PreparedRun, config: ResolvedConfig, world: World) -> None:
     steps, ends = config.log.benchmark_steps, []
-    with closing(step_inputs(plan.loader, state, state.step + _WARM_UP_STEPS + steps)) as coming:
+    with closing(step_inputs(prepared.loader, state, state.step + _WARM_UP_STEPS + steps)) as coming:
         for step_input in coming:
-            train_step(state, step_input, config).marks.tolist()  # It waits for the device.
+            train_step(state, step_input, config).status.tolist()  # It waits for the device.
             ends.append(time.perf_counter())
     arch, layout, system, parallel_model = (
         state.model.arch,
@@ -29,7 +29,7 @@ def run_benchmark(state: TrainState, plan: Plan, config: Config, world: World) -
         config.system,
         state.parallel_model,
     )
-    length, batch = plan.loader.length, plan.loader.batch_size
+    length, batch = prepared.loader.length, prepared.loader.batch_size
     rate = batch * length * steps / (ends[-1] - ends[_WARM_UP_STEPS - 1]) / layout.size
     teraflops = 3 * forward_flops(arch, length) * rate / 1e12
     allocated, reserved = map(
@@ -69,13 +69,13 @@ def run_benchmark(state: TrainState, plan: Plan, config: Config, world: World) -
         "ddp_bucket_cap_mb": "N/A",
         "accumulate_grad_in_fp32": True,
         "Total Params": sum(
-            prod(spread.shape) for spread in parallel_model.spreads.values() if spread.trained
+            prod(placement.shape) for placement in parallel_model.placements.values() if placement.trained
         ),
         "Local Params": sum(
             shard.tensor.numel()
             for name, shard in parallel_model.shards.items()
-            if parallel_model.spreads[name].trained
+            if parallel_model.placements[name].trained
         ),
     }
-    if state.groups.is_main:
-        append_row(user_path(settled(config.log.benchmark_csv)), row)
+    if state.groups.is_main and config.log.benchmark_csv:
+        append_row(user_path(config.log.benchmark_csv), row)

@@ -5,13 +5,10 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import chain
 
-from isotron.config import settled
 from isotron.errors import IsotronError, notice
 from isotron.process import collecting_in_step
-from isotron.training.guard import Diverged, check_steps
-from isotron.training.meter import Meter
-from isotron.training.profiling import Profiler
-from isotron.training.rollback import roll_back
+from isotron.training.meter import Meter, Profiler
+from isotron.training.stability import Diverged, check_steps, roll_back
 from isotron.training.step import StepInput, step_inputs, train_step
 from isotron.training.stopping import Interrupted
 from isotron.training.trainer import Trainer
@@ -53,14 +50,16 @@ def _train(trainer: Trainer, data_faults: list[Exception]) -> None:
     told: dict[str, str] = {}
     with (
         closing(
-            step_inputs(trainer.plan.loader, state, settled(config.train.steps), trainer.stop.requested)
+            step_inputs(trainer.prepared.loader, state, config.train.steps, trainer.stop.requested)
         ) as coming,
         Profiler(config, state) as profiler,
         collecting_in_step() as collect_garbage,
     ):
-        for step_input, save_is_overdue in _while_all_go_on(trainer, meter.waiting_for(coming), data_faults):
+        for step_input, save_is_overdue in _while_all_continue(
+            trainer, meter.waiting_for(coming), data_faults
+        ):
             if save_is_overdue and trainer.is_unsaved:
-                _settle(trainer, meter)
+                _wait_and_check(trainer, meter)
                 trainer.save()
                 meter.resume()
             with profiler.around(step_input.cursor.step):
@@ -69,38 +68,36 @@ def _train(trainer: Trainer, data_faults: list[Exception]) -> None:
             trainer.stepped(meter.step_seconds)
             due = trainer.due()
             if any(due):  # Until then, the host runs ahead of the device.
-                _settle(trainer, meter, due.log)
+                _wait_and_check(trainer, meter, due.log)
                 _tell_stream_news(trainer, told)
                 trainer.follow_up(due)
                 meter.resume()
     if trainer.is_unsaved:  # A stop or a fault in the data ended the batches early.
-        _settle(trainer, meter)
+        _wait_and_check(trainer, meter)
         trainer.save()
 
 
-def _settle(trainer: Trainer, meter: Meter, logs: bool = False) -> None:
+def _wait_and_check(trainer: Trainer, meter: Meter, logs: bool = False) -> None:
     """Wait for the steps so far, and judge them. Raises Diverged if too many were bad."""
     statuses = meter.pause()
     if logs:
         trainer.report("train", meter.figures())
     if good := [status.cursor.step for status in statuses if not status.bad_in_a_row]:
         # A good step vouches for the weights before it. The run's last has no later one to wait for.
-        trainer.checkpoint_manager.prove(
-            good[-1] - 1 if good[-1] < settled(trainer.config.train.steps) else good[-1]
-        )
+        trainer.checkpoint_manager.prove(good[-1] - 1 if good[-1] < trainer.config.train.steps else good[-1])
     check_steps(statuses, trainer.config, trainer.report)
 
 
 def _tell_stream_news(trainer: Trainer, told: dict[str, str]) -> None:
     """Each thing once, and at the last step again if its count has risen."""
     is_last = trainer.state.step == trainer.config.train.steps
-    for label, sentence in trainer.plan.loader.news(trainer.state.cursor).items():
+    for label, sentence in trainer.prepared.loader.news(trainer.state.cursor).items():
         if label not in told or (is_last and told[label] != sentence):
             notice(sentence)
             told[label] = sentence
 
 
-def _while_all_go_on(
+def _while_all_continue(
     trainer: Trainer, coming: Iterator[StepInput], data_faults: list[Exception]
 ) -> Iterator[tuple[StepInput, bool]]:
     """Yield each step's input, and whether a save is overdue. When one rank must end, all do."""

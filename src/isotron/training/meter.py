@@ -1,23 +1,37 @@
-"""Gathers steps' outputs and times without waiting for the device, and reads them when asked."""
+"""Times and profiles steps without waiting for the device, and reads their outputs when asked."""
 
 import math
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from isotron import hardware
-from isotron.config import Config, settled
-from isotron.errors import notice
-from isotron.model.cost import flops_per_token
-from isotron.model.lora import decoder_of
-from isotron.optim import rate_factor
+from isotron.checkpoint.manifest import folder_name
+from isotron.config import ResolvedConfig
+from isotron.config.cost import flops_per_token
+from isotron.config.loading import user_path
+from isotron.data import Cursor
+from isotron.errors import log, notice
 from isotron.training.state import TrainState
-from isotron.training.step import StepInput, StepOutput, StepStatus
+from isotron.training.step import StepInput, StepOutput
 
 _STARVED_SHARE, _STARVED_SECONDS = 0.25, 30
+
+
+class StepStatus(NamedTuple):
+    """A step's results once the host has read them."""
+
+    cursor: Cursor
+    loss: float
+    grad_norm: float
+    skipped: str | None
+    """This says why the update was skipped, if it was."""
+    bad_in_a_row: int
 
 
 @dataclass
@@ -35,10 +49,9 @@ class _Sums:
 class Meter:
     """The clock runs only during steps, so validation, samples and saves do not count against throughput."""
 
-    def __init__(self, state: TrainState, config: Config) -> None:
+    def __init__(self, state: TrainState, config: ResolvedConfig) -> None:
         self._state = state
         self._config = config
-        self._whole = decoder_of(config)
         self._pending: list[StepOutput] = []
         self._last: dict[str, Any] = {}
         self._sums = _Sums()
@@ -64,13 +77,13 @@ class Meter:
         pending, self._pending = self._pending, []
         if not pending:
             return []
-        marks = torch.stack([output.marks for output in pending]).tolist()
+        marks = torch.stack([output.status for output in pending]).tolist()
         statuses = [_status(output, *row) for output, row in zip(pending, marks, strict=True)]
         self._last = _step_figures(pending[-1], statuses[-1].grad_norm)
         self._sums.steps += len(pending)
         self._sums.seconds += time.perf_counter() - self._since
         self._sums.loops += sum(output.loops for output in pending)
-        self._sums.supervised += sum(output.supervised for output in pending)
+        self._sums.supervised += sum(output.normaliser for output in pending)
         return statuses
 
     def resume(self) -> None:
@@ -80,21 +93,21 @@ class Meter:
         """The last step's, with times averaged since the last call."""
         state, config = self._state, self._config
         sums, self._sums = self._sums, _Sums()
-        length = settled(config.data.sequence_length)
+        length = config.data.sequence_length
         seconds = sums.seconds / sums.steps
-        rate = settled(config.train.batch_size) * length / seconds
-        peak = hardware.peak_flops(state.device, settled(config.system.precision))
-        flops = flops_per_token(self._whole, length, sums.loops / sums.steps) if peak else 0
+        rate = config.train.batch_size * length / seconds
+        peak = hardware.peak_flops(state.device, config.system.precision)
+        flops = flops_per_token(config.model, length, config.lora, sums.loops / sums.steps) if peak else 0
         ranks = state.groups.all_gather((hardware.peak_memory_gib(state.device) or 0, sums.waited))
         memory, waited = map(max, zip(*ranks, strict=True))
         self._note_waiting(waited, sums.seconds)
         supervised = {"supervised_tokens_per_second": sums.supervised / sums.seconds}
         return {
             **self._last,
-            **state.optimizer.rates(rate_factor(config.schedule, state.step)),
+            **state.optimizer.learning_rates(config.schedule.lr_factor(state.step)),
             "tokens_seen": state.tokens_seen,
             "tokens_per_second": rate,
-            **(supervised if config.data.packing != "auto" else {}),
+            **(supervised if config.data.has_examples else {}),
             "step_seconds": seconds,
             "data_wait_seconds": waited / sums.steps,
             "memory_gib": memory or None,
@@ -126,8 +139,8 @@ def _step_figures(output: StepOutput, grad_norm: float) -> dict[str, Any]:
     if output.loops:
         figures["loops"] = output.loops
     figures |= _expert_load(output.tokens_per_expert)
-    if output.norms:
-        figures["grad_norms"] = {name: norm.item() for name, norm in output.norms.items()}
+    if output.layer_norms:
+        figures["grad_norms"] = {name: norm.item() for name, norm in output.layer_norms.items()}
     return figures
 
 
@@ -138,3 +151,54 @@ def _expert_load(counts: dict[str, torch.Tensor]) -> dict[str, Any]:
         return {}
     every = [share for load in loads.values() for share in load]
     return {"expert_load_max": max(every), "expert_load_min": min(every), "expert_load": loads}
+
+
+class Profiler:
+    def __init__(self, config: ResolvedConfig, state: TrainState) -> None:
+        self._settings, self._is_main = config.profile, state.groups.is_main
+        self._folder = Path(config.run.dir) / user_path(config.profile.dir)
+        self._running: torch.profiler.profile | None = None
+        self._first = 0
+        past = [step for step in config.profile.start if step <= state.step and not self._path(step).exists()]
+        if past:
+            notice(
+                f"profile.start: the run is already past step {past[0]:,}, which is therefore not profiled."
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
+        if not self._running:
+            return
+        running, self._running = self._running, None
+        running.stop()
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            running.export_chrome_trace(str(self._path(self._first)))
+            log.info("The profile is in %s", self._path(self._first))
+        except (OSError, RuntimeError) as error:
+            notice(f"The profile could not be written: {error}")
+
+    @contextmanager
+    def around(self, step: int) -> Iterator[None]:
+        settings = self._settings
+        if self._is_main and step in settings.start and not self._running:
+            self._first = step
+            self._running = torch.profiler.profile(
+                record_shapes=settings.shapes, profile_memory=settings.memory, with_stack=settings.stack
+            )
+            self._running.start()
+        if not self._running:
+            yield
+            return
+        with torch.profiler.record_function(f"ProfilerStep#{step}"):
+            yield
+        if step + 1 >= self._first + settings.steps:
+            self._finish()
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"{folder_name(step)}.pt.trace.json"

@@ -6,16 +6,18 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from isotron.config import Config, settled
-from isotron.config.idle import past_the_end
-from isotron.config.size import cost
+from isotron.config import ResolvedConfig
+from isotron.config.cost import flops_per_token
+from isotron.config.resolved import portable, resolved
+from isotron.config.unused import past_the_end
 from isotron.errors import collected_notices, log, notice
 from isotron.eval.evaluator import Evaluator, Sampler
 from isotron.parallel.groups import ProcessGroups
-from isotron.training.agreement import Agreed
-from isotron.training.plan import Plan
+from isotron.training.compiling import with_transforms
+from isotron.training.prepare import PreparedRun
+from isotron.training.startup import Agreed
 from isotron.training.state import TrainState, build_state
-from isotron.training.step import step_inputs, train_step, with_transforms
+from isotron.training.step import step_inputs, train_step
 from isotron.training.system import with_system
 
 _MOST_TRIALS = 5
@@ -37,35 +39,41 @@ class _Pace:
         return max(1, int((seconds - self.ending) / self.step))
 
 
-def paced(agreed: Agreed, groups: ProcessGroups, on_node: int, started: float) -> Agreed:
+def paced(agreed: Agreed, minutes: float, groups: ProcessGroups, on_node: int, started: float) -> Agreed:
     """All ranks call it, and decide by the main rank's clock. The steps that it makes are thrown away."""
-    plan, minutes = agreed.plan, settled(agreed.plan.config.train.minutes)
+    prepared = agreed.prepared
     log.info("Timing some steps, to fit the run into %g minutes", minutes)
 
     def seconds_left() -> float:
         # However long the data took to prepare, the steps get half of the time.
         return groups.all_gather(max(30 * minutes, 60 * minutes - (time.time() - started)))[0]
 
-    def on_this_machine(trial: Plan) -> Config:
-        return groups.all_gather(with_system(trial.config, groups.device, groups.layout, on_node))[0]
+    def on_this_machine(trial: PreparedRun) -> ResolvedConfig:
+        ours = with_system(trial.config, groups.device, groups.layout, on_node)
+        return resolved(groups.all_gather(ours.written)[0])
 
     # The rate grows with the model and the batch, so each trial's rate chooses the next.
     tried: dict[tuple[object, ...], tuple[float, _Pace]] = {}
     with collected_notices():
-        flops = _flops(plan, settled(plan.config.train.steps))
-        while (sizes := _sizes(plan := plan.affording(flops))) not in tried and len(tried) < _MOST_TRIALS:
-            pace = _timed(plan, on_this_machine(plan).updated({"system.compile": False}), groups)
+        flops = _flops(prepared, prepared.config.train.steps)
+        while (sizes := _sizes(prepared := prepared.affording(flops))) not in tried and len(
+            tried
+        ) < _MOST_TRIALS:
+            uncompiled = resolved(on_this_machine(prepared).written.updated({"system.compile": False}))
+            pace = _timed(prepared, uncompiled, groups, minutes)
             tried[sizes] = flops, pace
-            flops = _flops(plan, pace.steps_in(seconds_left()))
+            flops = _flops(prepared, pace.steps_in(seconds_left()))
         flops, pace = tried.get(sizes) or [*tried.values()][-1]
-        plan = plan.affording(flops, pace.steps_in(seconds_left()))
-        if (config := on_this_machine(plan)).system.compile:
-            pace = _timed(plan, config, groups)
+        prepared = prepared.affording(flops, pace.steps_in(seconds_left()))
+        if (config := on_this_machine(prepared)).system.compile:
+            pace = _timed(prepared, config, groups, minutes)
     seconds = seconds_left()
-    plan = plan.affording(flops, pace.steps_in(seconds))
-    compiled = {"system.compile": config.system.compile} if plan.config.system.compile == "auto" else {}
-    config = on_this_machine(replace(plan, config=plan.config.updated(compiled)))
-    needed = (settled(config.train.steps) - plan.cursor.step) * pace.step + pace.ending
+    prepared = prepared.affording(flops, pace.steps_in(seconds))
+    compiled = (
+        {"system.compile": config.system.compile} if prepared.config.written.system.compile == "auto" else {}
+    )
+    config = on_this_machine(replace(prepared, config=portable(prepared.config.written.updated(compiled))))
+    needed = (config.train.steps - prepared.cursor.step) * pace.step + pace.ending
     if not seconds / 2 < needed < seconds * 1.25:
         notice(f"train.minutes: the nearest that the other keys allow takes about {needed / 60:.2g} minutes.")
     elif (total := time.time() - started + needed) > 66 * minutes:
@@ -73,44 +81,45 @@ def paced(agreed: Agreed, groups: ProcessGroups, on_node: int, started: float) -
             "train.minutes: starting has taken over half of the time, "
             f"so the whole takes about {total / 60:.2g}."
         )
-    if not plan.corpus.config.train.steps:
-        for sentence in past_the_end(plan.corpus.config, settled(config.train.steps)):
+    if not prepared.corpus.config.train.steps:
+        for sentence in past_the_end(prepared.corpus.config, config.train.steps):
             notice(sentence)
-    evaluator = Evaluator(plan.config, plan.corpus, plan.loader, plan.context, sampling=True)
-    return replace(agreed, plan=plan, config=config, evaluator=evaluator)
+    evaluator = Evaluator(prepared.config, prepared.corpus, prepared.loader, prepared.context, sampling=True)
+    return replace(agreed, prepared=prepared, config=config, evaluator=evaluator)
 
 
-def _sizes(plan: Plan) -> tuple[object, ...]:
-    return plan.config.model, plan.loader.batch_size, plan.loader.length
+def _sizes(prepared: PreparedRun) -> tuple[object, ...]:
+    return prepared.config.model, prepared.loader.batch_size, prepared.loader.length
 
 
-def _flops(plan: Plan, steps: int) -> float:
-    return steps * plan.loader.batch_size * plan.loader.length * cost(plan.config).token_flops
+def _flops(prepared: PreparedRun, steps: int) -> float:
+    config, length = prepared.config, prepared.loader.length
+    return steps * config.batch_size * length * flops_per_token(config.model, length, config.lora)
 
 
-def _timed(plan: Plan, config: Config, groups: ProcessGroups) -> _Pace:
+def _timed(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGroups, minutes: float) -> _Pace:
     gc.collect()  # The last trial's model.
-    state, loader = build_state(plan, config, groups), plan.loader
-    step = _step_seconds(state, plan, with_transforms(state, config))
+    state, loader = build_state(prepared, config, groups), prepared.loader
+    step = _step_seconds(state, prepared, with_transforms(state, config), minutes)
     ending = (
         step * _SCORING_COST * sum(len(loader.starts(held)) for held in loader.validation) / loader.batch_size
     )
     step += ending / config.eval.every if config.eval.every else 0
-    if sampler := Sampler(config, plan.corpus, loader):
+    if sampler := Sampler(config, prepared.corpus, loader):
         began = time.perf_counter()
         sampler(state.model, 0)
         step += (time.perf_counter() - began) / config.sample.every
     return groups.all_gather(_Pace(step, ending))[0]
 
 
-def _step_seconds(state: TrainState, plan: Plan, config: Config) -> float:
-    span = min(_LONGEST_TRIAL, max(_SHORTEST_TRIAL, _TRIAL_SHARE * 60 * settled(config.train.minutes)))
-    with closing(step_inputs(plan.loader, state, state.step + 1 + _MOST_TRIAL_STEPS)) as coming:
+def _step_seconds(state: TrainState, prepared: PreparedRun, config: ResolvedConfig, minutes: float) -> float:
+    span = min(_LONGEST_TRIAL, max(_SHORTEST_TRIAL, _TRIAL_SHARE * 60 * minutes))
+    with closing(step_inputs(prepared.loader, state, state.step + 1 + _MOST_TRIAL_STEPS)) as coming:
 
         def seconds_for(steps: int) -> float:
             began = time.perf_counter()
-            marks = [train_step(state, step_input, config).marks for step_input in islice(coming, steps)]
-            marks[-1].tolist()  # It waits for the device.
+            statuses = [train_step(state, step_input, config).status for step_input in islice(coming, steps)]
+            statuses[-1].tolist()  # It waits for the device.
             return time.perf_counter() - began
 
         seconds_for(1)  # It makes the buffers.

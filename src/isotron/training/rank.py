@@ -11,11 +11,14 @@ from isotron.process import importing_torch, leaving_on_request, tune_process
 def _train(request: dict[str, Any]) -> dict[str, Any]:
     from isotron.config.validation import validate
     from isotron.errors import log
+    from isotron.plugins import load_plugin
     from isotron.report.console import Notices
     from isotron.training.run import train
 
     log.addHandler(Notices())
     log.setLevel(request["log_level"] or logging.WARNING)
+    for source in request["plugins"]:
+        load_plugin(source)
     config = validate(request["config"])
     tune_process(frugal=config.system.zero > 0)
     result = train(config, request["started"])

@@ -6,33 +6,34 @@ import sys
 import time
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from isotron.config import Config, load_config, settled
+from isotron import plugins
+from isotron.config import Config, PortableConfig, ResolvedConfig, load_config
 from isotron.config.layout import ParallelDims
-from isotron.config.loading import RUN_CONFIG, with_run_dir
+from isotron.config.loading import check_parts, used_parts, with_run_dir
+from isotron.config.resolved import portable
+from isotron.config.run_file import RUN_CONFIG
 from isotron.errors import InputError, IsotronError, log, notice
 from isotron.eval.evaluator import Evaluator
-from isotron.optim import rate_factor
-from isotron.parallel.groups import joined
+from isotron.parallel.groups import joined, watched
 from isotron.parallel.launch import launch
-from isotron.parallel.watchdog import watched
 from isotron.parallel.world import World, find_world
 from isotron.report.console import RunConsole, at_level, say, say_table
-from isotron.report.events import Events
 from isotron.report.logger import MetricsLogger
+from isotron.report.metrics import Events
 from isotron.report.results import write_results
-from isotron.training.agreement import Agreed, agree, with_stored_config
 from isotron.training.benchmark import run_benchmark
-from isotron.training.folder import describe_run
+from isotron.training.checkpointing import CheckpointManager
+from isotron.training.compiling import with_transforms
 from isotron.training.loop import run_steps
 from isotron.training.pacing import paced
-from isotron.training.plan import Plan
-from isotron.training.saving import CheckpointManager
+from isotron.training.prepare import PreparedRun
+from isotron.training.startup import Agreed, agree, describe_run, with_stored_config
 from isotron.training.state import TrainState, build_state
-from isotron.training.step import with_transforms
 from isotron.training.stopping import Stop, stop_file
 from isotron.training.summary import data_rows, epochs, overfitting, repeats, training_rows
 from isotron.training.system import configured, device_and_layout, explaining_memory, machine
@@ -62,13 +63,14 @@ def train(config: Config | str | os.PathLike[str], started: float | None = None)
     config = config if isinstance(config, Config) else load_config(config)
     world = find_world()
     started = started or time.time()
-    config = with_stored_config(config)
+    check_parts(config := with_stored_config(config))
     device, layout = device_and_layout(config, world)
     if layout.size > 1 and not world:
         request = {
             "config": config.model_dump(mode="json"),
             "log_level": log.getEffectiveLevel(),
             "started": started,
+            "plugins": plugins.for_other_processes(used_parts(config)),
         }
         answer = launch([sys.executable, "-P", "-m", "isotron.training.rank"], layout.size, request)
         if answer is None:
@@ -83,7 +85,7 @@ def train(config: Config | str | os.PathLike[str], started: float | None = None)
 
 
 def _train(
-    config: Config,
+    given: Config,
     world: World,
     device: torch.device,
     layout: ParallelDims,
@@ -91,53 +93,54 @@ def _train(
     stack: ExitStack,
     events: Events,
 ) -> Result:
-    named_anew = "%date" in config.run.dir or "%jobid" in config.run.dir
-    given = config.updated({"run.dir": world.share(with_run_dir(config).run.dir)})
+    named_anew = "%date" in given.run.dir or "%jobid" in given.run.dir
+    given = given.updated({"run.dir": world.share(with_run_dir(given).run.dir)})
     folder, stop = Path(given.run.dir), Stop(given, started)
     if world.share(os.path.lexists(stop_file(given))):
         return Result(folder, 0, False, None, f"the file {stop_file(given)}, before it had begun")
     agreed = agree(given, world, device, layout, stack)
-    plan, config = agreed.plan, agreed.config
-    if plan.checkpoint and plan.is_finished:
-        manifest = plan.checkpoint.manifest
+    prepared, config = agreed.prepared, agreed.config
+    if prepared.checkpoint and prepared.is_finished:
+        manifest = prepared.checkpoint.manifest
         if world.is_main and not (folder / RUN_CONFIG).exists():  # It has come from its remote.
             describe_run(
-                plan.checkpoint.config.updated({"run.dir": str(folder)}), given, plan.corpus.tokenizer
+                prepared.checkpoint.config.updated({"run.dir": str(folder)}), given, prepared.corpus.tokenizer
             )
         say(
             f"{folder} is already finished, at step {manifest.step:,}. "
             "A larger train.steps trains it further."
         )
-        stored = plan.checkpoint.config.model_copy(update={"checkpoint": config.checkpoint})
         with world.together():
-            return _ended(agreed, stored, Result(folder, manifest.step, True, manifest.val_loss), stop)
+            return _ended(agreed, config, Result(folder, manifest.step, True, manifest.val_loss), stop)
     with ExitStack() as running:
-        running.enter_context(configured(config))
+        running.enter_context(configured(config.system))
         running.enter_context(explaining_memory(config))
         groups = running.enter_context(joined(world, layout, device, config.system.timeout_minutes))
-        if plan.awaits_timing:
-            agreed = paced(agreed, groups, world.local_size, started)
-            plan, config = agreed.plan, agreed.config
-        state = build_state(plan, config, groups)
+        if prepared.awaits_timing and config.train.minutes:
+            agreed = paced(agreed, config.train.minutes, groups, world.local_size, started)
+            prepared, config = agreed.prepared, agreed.config
+        state, evaluator = build_state(prepared, config, groups), agreed.evaluator
+        assert evaluator
         if config.eval.only:
-            return Result(
-                folder, state.step, True, _only_evaluate(state, plan, config, settled(agreed.evaluator))
-            )
+            return Result(folder, state.step, True, _only_evaluate(state, prepared, config, evaluator))
         config = with_transforms(state, config)
         if groups.is_main and not config.log.benchmark_csv:
-            describe_run(config, given, plan.corpus.tokenizer)
+            describe_run(config.written, given, prepared.corpus.tokenizer)
             events.open(folder, lambda: state.step)
         _announce(agreed, config, state, named_anew, events)
         if config.log.benchmark_csv:
-            run_benchmark(state, plan, config, world)
-            return Result(folder, plan.cursor.step, True, None)
+            run_benchmark(state, prepared, config, world)
+            return Result(folder, prepared.cursor.step, True, None)
         stack.enter_context(stop.on_signals(groups.is_main))  # It outlasts the steps, for the uploads.
         metrics_logger = running.enter_context(
             MetricsLogger(
-                config, plan.checkpoint.manifest if plan.checkpoint else None, agreed.run_id, groups.is_main
+                config,
+                prepared.checkpoint.manifest if prepared.checkpoint else None,
+                agreed.run_id,
+                groups.is_main,
             )
         )
-        checkpoint_manager = CheckpointManager(state, plan, config, agreed.mirror, agreed.run_id)
+        checkpoint_manager = CheckpointManager(state, prepared, config, agreed.remote_sync, agreed.run_id)
         running.callback(checkpoint_manager.close, _SECONDS_FOR_A_LAST_SAVE)
         watchdog = (
             nullcontext(lambda: None)
@@ -146,9 +149,9 @@ def _train(
         )
         run = Trainer(
             state,
-            plan,
+            prepared,
             config,
-            settled(agreed.evaluator),
+            evaluator,
             metrics_logger,
             checkpoint_manager,
             stop,
@@ -156,8 +159,8 @@ def _train(
         )
         groups.pulse = run.pulse
         groups.all(True)  # Every rank has read the checkpoint, which an upload may now remove.
-        if agreed.mirror:
-            agreed.mirror.changed(prune=False)
+        if agreed.remote_sync:
+            agreed.remote_sync.changed(prune=False)
         finished = run_steps(run)
         reason = None if finished else next(filter(None, groups.all_gather(stop.reason)), None)
     events.add("finished" if finished else "stopped", **{"reason": reason} if reason else {})
@@ -165,11 +168,14 @@ def _train(
         return _ended(agreed, config, Result(folder, state.step, finished, run.val_loss, reason), stop)
 
 
-def _only_evaluate(state: TrainState, plan: Plan, config: Config, evaluator: Evaluator) -> float | None:
+def _only_evaluate(
+    state: TrainState, prepared: PreparedRun, config: ResolvedConfig, evaluator: Evaluator
+) -> float | None:
     """The figures are printed, and the run's records stay as they are."""
-    model, groups, loader = state.model, state.groups, plan.loader
-    lines = [("eval", evaluator.held_out(model, groups, config))] if loader.validation else []
-    lines += [("test", evaluator.held_out(model, groups, config, test=True))] if loader.test else []
+    model, groups, loader = state.model, state.groups, prepared.loader
+    held_out = partial(evaluator.held_out, model, state.objective, groups, config.system.micro_batch_size)
+    lines = [("eval", held_out())] if loader.validation else []
+    lines += [("test", held_out(test=True))] if loader.test else []
     lines += (
         evaluator.tasks(model, groups, Path(config.run.dir, "answers", "only.jsonl"))
         if evaluator.has_tasks
@@ -177,23 +183,22 @@ def _only_evaluate(state: TrainState, plan: Plan, config: Config, evaluator: Eva
     )
     if not lines:
         raise InputError("eval.only: there is no validation data, no test and no task to measure.")
-    with RunConsole(settled(config.train.steps)) as console:
+    with RunConsole(config.train.steps) as console:
         for kind, figures in lines:
             console.write({"kind": kind, "step": state.step, **figures})
     return lines[0][1].get("val_loss")
 
 
-def _ended(agreed: Agreed, config: Config, result: Result, stop: Stop) -> Result:
+def _ended(agreed: Agreed, config: ResolvedConfig, result: Result, stop: Stop) -> Result:
     """The main rank's last duties, which a finished run makes up if a kill has cut them short."""
-    if not (mirror := agreed.mirror):
+    if not (remote_sync := agreed.remote_sync):
         return result
     if result.finished:
-        config = config.updated({"run.dir": str(result.run_dir)})
-        write_results(config, epochs(agreed.plan), only_if_missing=agreed.plan.is_finished)
-    mirror.changed(prune=False)
+        write_results(config, epochs(agreed.prepared), only_if_missing=agreed.prepared.is_finished)
+    remote_sync.changed(prune=False)
     # A run that is told to stop has little time, and must exit before it is killed.
     patience = config.checkpoint.upload_retry_minutes
-    if failure := mirror.finish(
+    if failure := remote_sync.finish(
         patience if result.finished else min(patience, _MINUTES_TO_RETRY_WHEN_STOPPED), stop.repeated
     ):
         message = (
@@ -210,43 +215,45 @@ def resume_command(folder: Path) -> str:
     return f"isotron train {shlex.quote(str(folder / RUN_CONFIG))}"
 
 
-def _announce(agreed: Agreed, config: Config, state: TrainState, named_anew: bool, events: Events) -> None:
-    plan = agreed.plan
+def _announce(
+    agreed: Agreed, config: ResolvedConfig, state: TrainState, named_anew: bool, events: Events
+) -> None:
+    prepared = agreed.prepared
     folder = Path(config.run.dir)
     now = machine(state.device, state.groups.layout)
     if state.groups.is_main:
         say_table(
             [
                 ("run", f"{folder}, seed {config.run.seed}"),
-                *data_rows(plan),
+                *data_rows(prepared),
                 *training_rows(config, state.groups),
             ]
         )
-    events.add("resumed" if plan.checkpoint else "started", hardware=now)
-    for sentence in repeats(plan) + overfitting(plan):
+    events.add("resumed" if prepared.checkpoint else "started", hardware=now)
+    for sentence in repeats(prepared) + overfitting(prepared):
         notice(sentence)
     if named_anew:
         say(f"To resume this run: {resume_command(folder)}")
 
-    def rate(of: Config, step: int) -> str:
-        return f"{settled(of.optimizer.lr) * rate_factor(of.schedule, step):.3g}"
+    def lr(of: PortableConfig, step: int) -> str:
+        return f"{of.optimizer.lr * of.schedule.lr_factor(step):.3g}"
 
-    last = settled(config.train.steps)
-    if plan.parent:
-        left = f", where it was {rate(plan.parent.config, max(1, plan.parent.manifest.step))}"
+    last = config.train.steps
+    if prepared.parent:
+        left = f", where it was {lr(portable(prepared.parent.config), max(1, prepared.parent.manifest.step))}"
         say(
-            f"Branching from {plan.parent.folder}. "
-            f"The rate starts at {rate(config, state.step + 1)}{left}, and ends at {rate(config, last)}."
+            f"Branching from {prepared.parent.folder}. "
+            f"The learning rate starts at {lr(config, state.step + 1)}{left}, and ends at {lr(config, last)}."
         )
-    if not plan.checkpoint:
+    if not prepared.checkpoint:
         return
     say(f"Resuming after step {state.step:,}.")
-    if last != (stored := plan.checkpoint.config.train.steps):
+    if last != (stored := prepared.checkpoint.config.train.steps):
         notice(
             f"The run now ends at step {last:,}, not {stored:,}. The schedule keeps its bounds, "
-            f"so the rate goes on at {rate(config, state.step + 1)} and ends at {rate(config, last)}."
+            f"so the learning rate continues at {lr(config, state.step + 1)} and ends at {lr(config, last)}."
         )
-    if (before := plan.checkpoint.manifest.hardware) != now:
+    if (before := prepared.checkpoint.manifest.hardware) != now:
         notice(f"The run moves from {before} to {now}. That changes its results only by rounding.")
-    if (precision := plan.checkpoint.config.system.precision) != config.system.precision:
+    if (precision := prepared.checkpoint.config.system.precision) != config.system.precision:
         notice(f"The run's matmuls were in {precision}, and are now in {config.system.precision}.")

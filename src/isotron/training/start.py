@@ -1,15 +1,16 @@
-"""What `model.init_from` gives a config: the model's shape and its tokenizer. Nothing here needs torch."""
+"""What a run takes from the model that it starts from, or from the run that it branches from."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 
-from isotron.checkpoint import Store
+from isotron.checkpoint import Checkpoint, Store
 from isotron.checkpoint.remote import is_url
-from isotron.config import Config, settled
-from isotron.config.families import parts_of
-from isotron.config.loading import with_run_dir
+from isotron.config import Config, either
+from isotron.config.families import family_named
+from isotron.config.learning_rates import TUNED_DECAY_KEYS, has_tuned_decay
+from isotron.config.loading import based_on, with_run_dir
 from isotron.config.presets import ON_THE_HUB, PRESETS
 from isotron.config.resume import inherit
 from isotron.config.shape import whole_model, with_stored_model
@@ -24,19 +25,17 @@ def naming_init_from() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if str(error).startswith(("model.", "tokenizer.")):
-            raise
         raise InputError(f"model.init_from: {error}") from None
 
 
 def with_start(config: Config) -> tuple[Config, StoredModel | None]:
-    if not config.model.init_from:
+    if not (given := config.model.init_from):
         return config, None
     with naming_init_from():
-        stored = find_model(config.model.init_from)
+        stored = find_model(given)
     config = with_stored_model(config, stored.model)
     rows, length = config.model.max_position_embeddings, config.data.sequence_length
-    whole = rows == stored.model.max_position_embeddings and not parts_of(stored.model).rotary
+    whole = rows == stored.model.max_position_embeddings and not family_named(stored.model.family).rotary
     if whole and isinstance(length, int) and length != rows:
         notice(
             f"The position table keeps its {rows:,} rows. model.max_position_embeddings={length} crops it."
@@ -44,7 +43,7 @@ def with_start(config: Config) -> tuple[Config, StoredModel | None]:
     # A run goes on to other weights, and its checkpoint does not.
     name = str(stored.folder) if stored.checkpoint else stored.name
     if stored.checkpoint and is_url(stored.name):
-        remote = settled(config.model.init_from).partition("/checkpoints/step_")[0].rstrip("/")
+        remote = given.partition("/checkpoints/step_")[0].rstrip("/")
         name = f"{remote}/checkpoints/{stored.folder.name}"
     return config.updated({"model.init_from": name}), stored
 
@@ -102,3 +101,64 @@ def as_at_the_start(config: Config, stored: Config) -> Config:
     if config.lora.rank and path.is_absolute() and not os.path.lexists(before):
         same = False  # The frozen weights are read again, from where they are now.
     return config.updated({"model.init_from": before if same else canonical_name(given)})
+
+
+def _named(parent: str) -> StoredModel:
+    try:
+        return find_model(parent)
+    except InputError as error:
+        raise InputError(f"checkpoint.branch_from: {error}") from None
+
+
+def with_parent(config: Config, parent: str) -> tuple[Config, Checkpoint | None]:
+    """Another trainer's checkpoint is no parent. It gives the starting weights, and perhaps the step."""
+    stored, settings = _named(parent), config.checkpoint
+    if stored.checkpoint:
+        return config, stored.checkpoint
+    if not stored.foreign:
+        raise InputError(
+            f"checkpoint.branch_from: {stored.name} is a model and not a run. Use model.init_from."
+        )
+    if settings.load_optimizer:
+        raise InputError(
+            f"checkpoint.load_optimizer: {stored.foreign.tool}'s optimizer state in {stored.name} "
+            "cannot be read. With checkpoint.load_optimizer=false, the run starts from its weights."
+        )
+    first_step = stored.foreign.step + 1 if settings.load_schedule else 1
+    values = {
+        "model.init_from": stored.name,
+        "train.first_step": either(config.train.first_step, first_step),
+        "data.sequence_length": either(config.data.sequence_length, stored.context),
+    }
+    return config.updated(values), None
+
+
+def like_the_parent(config: Config, name: str) -> Config:
+    """A config that names no data takes what it leaves out from the parent, except where and how it runs."""
+    if not (checkpoint := _named(name).checkpoint):
+        return config
+    parent, usual = checkpoint.config, Config().flat()
+    own = [key for key in usual if key.startswith(("system.", "profile."))] + _derived_anew(config, parent)
+    own += ["checkpoint.remote", "checkpoint.allow_changes", "log.wandb_name"]
+    own += ["checkpoint.load_optimizer", "checkpoint.load_schedule"]
+    return based_on(parent.updated({key: usual[key] for key in own}), config)
+
+
+def branched(config: Config, parent: Checkpoint) -> Config:
+    """With what the parent has derived, as far as that still holds."""
+    open_values = config.flat()
+    inherited = inherit(config, parent.config, same_hardware=False)
+    config = inherited.updated({key: open_values[key] for key in _derived_anew(config, parent.config)})
+    if config.lora != parent.config.lora:
+        raise InputError(
+            "lora: a branch keeps its parent's adapters. To start new ones, use model.init_from."
+        )
+    return with_stored_model(config, parent.config.model, str(parent.folder))
+
+
+def _derived_anew(config: Config, parent: Config) -> list[str]:
+    """The keys whose derived values a branch does not take from its parent."""
+    decay = ["schedule.decay_steps", *(TUNED_DECAY_KEYS if has_tuned_decay(parent) else ())]
+    if not config.checkpoint.load_schedule:
+        return ["schedule.warmup_steps", "schedule.warmup_start", "train.first_step", *decay]
+    return decay if config.train.has_length else []

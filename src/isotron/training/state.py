@@ -2,34 +2,41 @@
 
 import fnmatch
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from isotron import plugins
 from isotron.checkpoint import Checkpoint
-from isotron.checkpoint.tensors import read_tensors
-from isotron.config import Config, settled
+from isotron.checkpoint.tensors import read_tensors, stored_shapes
+from isotron.config import ResolvedConfig
 from isotron.data import Cursor
 from isotron.errors import notice, some
-from isotron.interop.reading import load_checkpoint, load_weights, table_rows
-from isotron.interop.stored import find_model
+from isotron.interop.reading import embedding_rows, load_checkpoint, load_weights
+from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder, initialise, parameter_roles
-from isotron.model.initialise import rate_multipliers
-from isotron.model.lora import decoder_of
-from isotron.optim import Optimizer
+from isotron.model.build import decoder_of
+from isotron.model.parameters import lr_multipliers
+from isotron.objectives import Objective, objective_of
+from isotron.optim import Optimizer, Trained, build_optimizer
 from isotron.optim.spikes import SpikeDetector
 from isotron.parallel.groups import ProcessGroups
 from isotron.parallel.model import ParallelModel
 from isotron.roles import Role
-from isotron.shards import Shard, whole_box
-from isotron.training.plan import Plan
+from isotron.shards import Shard, whole_region
+from isotron.training.prepare import PreparedRun
 
 
 @dataclass
 class TrainState:
     parallel_model: ParallelModel
+    objective: Objective
     optimizer: Optimizer
     spike_detector: SpikeDetector
+    draws_random_numbers: bool
+    """Whether a step may use torch's generator, for dropout or in a plugin, and so must seed it."""
     cursor: Cursor = field(default_factory=Cursor)
     tokens_seen: int = 0
     detours: list[dict[str, Any]] = field(default_factory=list)
@@ -51,82 +58,109 @@ class TrainState:
     def device(self) -> torch.device:
         return self.groups.device
 
+    @property
+    def dropout_rank(self) -> int:
+        """Ranks that hold the same residual stream share this number, so that they drop the same parts."""
+        groups = self.groups
+        return groups.rank if groups.layout.sequence_parallel else groups.rank - groups.place.tp_rank
 
-def build_state(plan: Plan, config: Config, groups: ProcessGroups) -> TrainState:
-    """Each rank makes or reads only what it holds."""
-    parallel_model, whole = ParallelModel(config, groups), decoder_of(config)  # On the meta device.
+
+def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGroups) -> TrainState:
+    """Build the model and the optimizer, of which each rank makes or reads only what it holds."""
+    objective = objective_of(config.objective.name, config.model)
+    parallel_model, whole = ParallelModel(config, groups), decoder_of(config)  # Both are on the meta device.
     parallel_model.allocate(groups.device)
-    optimizer = Optimizer(
+    trained = Trained(
         parallel_model.parameters,
         parameter_roles(whole),
-        config.optimizer,
-        settled(config.system.precision),
-        rate_multipliers(whole),
-        parallel_model.partners,
         groups.device,
+        config.system.precision,
+        lr_multipliers(whole),
+        parallel_model.collectives,
     )
     for pattern in config.optimizer.no_decay_names:
-        if not fnmatch.filter(parallel_model.spreads, pattern):
+        if not fnmatch.filter(parallel_model.placements, pattern):
             notice(f"optimizer.no_decay_names: {pattern} matches no parameter.")
+    has_plugins = any(plugins.is_plugin(kind, name) for _, kind, name in config.written.named_parts())
     state = TrainState(
-        parallel_model, optimizer, SpikeDetector(config.guard, groups.device), detours=plan.detours
+        parallel_model,
+        objective,
+        build_optimizer(trained, config.optimizer),
+        SpikeDetector(config.guard, groups.device),
+        draws_random_numbers=config.model.drops or has_plugins,
+        detours=prepared.detours,
     )
-    if plan.start and config.lora.rank:
-        load_weights(whole, plan.start, parallel_model.shards, _stops(plan))
-    load_state(state, plan, config, plan.checkpoint)
-    if plan.has_new_data:
+    if prepared.start and config.lora.rank:
+        load_weights(whole, prepared.start, parallel_model.shards, _stops(prepared))
+    load_state(state, prepared, config, prepared.checkpoint)
+    if prepared.has_new_data:
         state.spike_detector.forget()
     return state
 
 
-def load_state(state: TrainState, plan: Plan, config: Config, checkpoint: Checkpoint | None) -> None:
+def load_state(
+    state: TrainState, prepared: PreparedRun, config: ResolvedConfig, checkpoint: Checkpoint | None
+) -> None:
     """All but frozen weights. With no checkpoint, it is the state before the run's first step."""
     whole = decoder_of(config)
     shards = state.parallel_model.changing
-    source = checkpoint or plan.parent
-    goes_on = checkpoint or (plan.parent if config.checkpoint.load_schedule else None)
-    state.cursor = Cursor(**goes_on.manifest.cursor) if goes_on else plan.first_cursor
+    source = checkpoint or prepared.parent
+    goes_on = checkpoint or (prepared.parent if config.checkpoint.load_schedule else None)
+    state.cursor = Cursor(**goes_on.manifest.cursor) if goes_on else prepared.first_cursor
     state.tokens_seen = (
-        goes_on.manifest.tokens_seen if goes_on else state.step * plan.loader.batch_size * plan.loader.length
+        goes_on.manifest.tokens_seen
+        if goes_on
+        else state.step * prepared.loader.batch_size * prepared.loader.length
     )
     state.parallel_model.release()
     state.optimizer.reset()
     state.spike_detector.forget()
     if source:
         load_checkpoint(whole, source, shards)
-    elif config.lora.rank:
-        _start_adapters(whole, state.parallel_model, plan)
-    elif start := plan.start or (find_model(config.model.init_from) if config.model.init_from else None):
-        load_weights(whole, start, shards, _stops(plan))
+    elif config.lora.rank and prepared.start:
+        _start_adapters(whole, state.parallel_model, prepared, prepared.start)
+    elif start := prepared.start or (find_model(config.init_from) if config.init_from else None):
+        load_weights(whole, start, shards, _stops(prepared))
     else:
         initialise(whole, config.run.seed, shards)
     if source and (checkpoint or config.checkpoint.load_optimizer):
-        slots, roles = _optimizer_shards(state), parameter_roles(whole)
-        tables = [key for key in slots if slots[key].shape and roles[_owner(key)] == Role.POSITION]
-        unmatched = read_tensors(source.folder / "optimizer", slots, tables)
-        if fresh := sorted(unmatched & (slots.keys() - state.spike_detector.state.keys())):
-            notice(f"The checkpoint has no optimizer state for {some(fresh)}, which start from zero.")
-        state.optimizer.state["skipped_in_a_row"].clamp_(
-            max=config.guard.max_skipped_steps - 1 if checkpoint else 0
-        )
+        _load_optimizer(state, source.folder / "optimizer", parameter_roles(whole))
+        most = config.guard.max_skipped_steps - 1 if checkpoint else 0
+        state.optimizer.state["skipped_in_a_row"].clamp_(max=most)
 
 
-def _stops(plan: Plan) -> list[int]:
-    return plan.corpus.tokenizer.stop_ids if plan.corpus.tokenizer else []
+def _load_optimizer(state: TrainState, folder: Path, roles: dict[str, Role]) -> None:
+    shapes, missing = stored_shapes(folder), set[str]()
+
+    def read(tensors: dict[str, Tensor]) -> None:
+        positions = [key for key in tensors if roles.get(_owner(key)) == Role.POSITION and tensors[key].ndim]
+        read_tensors(folder, _optimizer_shards(state, tensors), positions)
+        missing.update(tensors.keys() - shapes.keys())
+
+    state.optimizer.load_state(read, shapes)
+    read_tensors(folder, state.spike_detector.state)
+    if missing:
+        notice(f"The checkpoint has no optimizer state for {some(sorted(missing))}, which start from zero.")
 
 
-def _start_adapters(whole: Decoder, parallel_model: ParallelModel, plan: Plan) -> None:
+def _stops(prepared: PreparedRun) -> list[int]:
+    return prepared.corpus.tokenizer.stop_ids if prepared.corpus.tokenizer else []
+
+
+def _start_adapters(
+    whole: Decoder, parallel_model: ParallelModel, prepared: PreparedRun, start: StoredModel
+) -> None:
     adapters = {name: parallel_model.shards[name] for name in parallel_model.parameters}
-    initialise(whole, plan.config.run.seed, adapters)
+    initialise(whole, prepared.config.run.seed, adapters)
     load_weights(
         whole,
-        settled(plan.start),
+        start,
         {name: s for name, s in parallel_model.changing.items() if name not in adapters},
     )
     for name, shard in adapters.items():
-        if (table := name.replace(".tuned_rows", "")) != name:
-            rows = table_rows(settled(plan.start), table, whole.tuned_ids, _stops(plan))
-            shard.fill(rows, whole_box(rows.shape))
+        if (embedding := name.replace(".tuned_rows", "")) != name:
+            rows = embedding_rows(start, embedding, whole.tuned_ids, _stops(prepared))
+            shard.fill(rows, whole_region(rows.shape))
 
 
 def _owner(key: str) -> str:
@@ -134,31 +168,34 @@ def _owner(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def _optimizer_shards(state: TrainState) -> dict[str, Shard]:
+def _optimizer_shards(state: TrainState, tensors: dict[str, Tensor]) -> dict[str, Shard]:
     return {
-        key: replace(state.parallel_model.shards[_owner(key)], tensor=slot)
-        if slot.ndim
-        else Shard.whole(slot)
-        for key, slot in (state.optimizer.state | state.spike_detector.state).items()
+        key: replace(state.parallel_model.shards[_owner(key)], tensor=tensor)
+        if state.optimizer.is_like_its_parameter(key, tensor)
+        else Shard.whole(tensor)
+        for key, tensor in tensors.items()
     }
 
 
 def own_shards(state: TrainState) -> dict[str, dict[str, Shard]]:
     """What this rank saves, by folder. The ranks that hold the same box take turns, by the tensor."""
     parallel_model, groups = state.parallel_model, state.groups
-    turns = {name: index for index, name in enumerate(parallel_model.spreads)}
+    turns = {name: index for index, name in enumerate(parallel_model.placements)}
 
-    def is_ours(name: str, shard: Shard) -> bool:
+    def is_ours(name: str, is_sharded: bool = True) -> bool:
         if not name:
             return groups.is_main
-        copies, box = parallel_model.copies(name), parallel_model.shards[name].box
-        # A parameter's count of steps goes with its first box.
-        counts = bool(shard.shape) or not any(side.start for side in box)
+        copies, region = parallel_model.copies(name), parallel_model.shards[name].region
+        # What is not sharded, such as a parameter's count of steps, goes with its first shard.
+        counts = is_sharded or not any(side.start for side in region)
         return bool(copies) and counts and copies[turns[name] % len(copies)] == groups.rank
 
+    optimizer = _optimizer_shards(state, state.optimizer.saved_state() | state.spike_detector.state)
     return {
-        "model": {name: shard for name, shard in parallel_model.changing.items() if is_ours(name, shard)},
+        "model": {name: shard for name, shard in parallel_model.changing.items() if is_ours(name)},
         "optimizer": {
-            key: shard for key, shard in _optimizer_shards(state).items() if is_ours(_owner(key), shard)
+            key: shard
+            for key, shard in optimizer.items()
+            if is_ours(_owner(key), state.optimizer.is_like_its_parameter(key, shard.tensor))
         },
     }

@@ -5,24 +5,28 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from isotron import hardware
-from isotron.config import Architecture, Config, either, settled
+from isotron import hardware, plugins
+from isotron.config import Config, PortableConfig, ResolvedConfig, either
 from isotron.config.derive import without_data
 from isotron.config.layout import ParallelDims, check_layout, choose_layout
+from isotron.config.resolved import System, resolved, sized
+from isotron.config.schema import SystemConfig
 from isotron.errors import InputError, IsotronError, notice, some
-from isotron.kernels import fp8, native
-from isotron.model.cost import parameter_counts
+from isotron.kernels import build, flex, fp8, native, ops
+from isotron.model.build import decoder_of
 from isotron.model.decoder import Decoder, dtype_of
-from isotron.model.flex import flex_obstacle
-from isotron.model.grouped import has_kernel
+from isotron.model.parameters import parameter_counts, parameter_roles
 from isotron.model.transforms import fp8_candidates
+from isotron.objectives import objective_of
+from isotron.optim import Trained
+from isotron.optim.stock import check_stock_optimizer
 from isotron.parallel.estimate import GIB, Estimator, Setup
-from isotron.parallel.placement import computed_box, spreads
+from isotron.parallel.placement import computed_region, placements
 from isotron.parallel.world import World
-from isotron.training.arithmetic import check_precision, choose_arithmetic
 
 # Compiling takes up to a minute and saves about a fifth of each step.
 _SECONDS_THAT_REPAY_COMPILING = 300
@@ -30,6 +34,64 @@ _FLOPS_A_THREAD = {"fp32": 5e10, "bf16": 1.5e11, "fp16": 5e10, "int16": 1e11}
 _FLOPS_A_GPU = 1e14
 _ONE_PROCESS = ParallelDims()
 _NO_MEMORY = re.compile("out of memory|can.t allocate memory|not enough memory|ALLOC_FAILED|bad_alloc")
+
+
+class Kernels(NamedTuple):
+    """The precision of a run's matmuls, and whether it uses isotron's CPU kernels."""
+
+    precision: str
+    kernels: bool
+
+    def settings(self) -> dict[str, str | bool]:
+        return {"system.precision": self.precision, "system.kernels": self.kernels}
+
+
+def check_precision(system: SystemConfig, device: torch.device) -> None:
+    """FP8 rounds far more coarsely than any other precision, so nothing stands in for it."""
+    if system.precision == "fp8" and not hardware.capabilities(device).fp8_dtypes:
+        raise no_fp8(hardware.describe(device))
+
+
+def no_fp8(device_name: str) -> InputError:
+    return InputError(
+        f"system.precision: this device ({device_name}) has no FP8 matmul. fp8 needs {hardware.FP8_NEEDS}. "
+        "system.precision=auto runs here, and resumes an FP8 run too."
+    )
+
+
+def choose_kernels(system: SystemConfig, device: torch.device) -> Kernels:
+    """What is asked for and cannot be had gives way to the nearest, so that one config runs anywhere."""
+    check_precision(system, device)
+    on_host = hardware.backend(device).is_host
+    obstacle = None if on_host else "they are for CPUs"
+    obstacle = obstacle or ("system.kernels is off" if system.kernels is False else build.obstacle())
+    expected = either(system.kernels, on_host and build.suits_this_cpu())
+    if obstacle and expected:
+        slower = ", which is slower" if on_host else ""
+        notice(f"isotron's CPU kernels are not used{slower}: {obstacle}.")
+    fastest: str = hardware.fastest_precision(device)
+    if fastest == "fp32" and not obstacle and build.integers_are_faster():
+        fastest = "int16"
+    precision = either(system.precision, fastest)
+    if precision == "int16" and obstacle:
+        notice("system.precision: int16 needs isotron's CPU kernels, so the matmuls are in fp32.")
+        precision = "fp32"
+    if on_host and precision not in ("fp32", "int16", fastest):
+        notice(
+            f"system.precision: this CPU has no fast {precision}, so it will be much slower than {fastest}."
+        )
+    return Kernels(precision, not obstacle)
+
+
+def note_unused_kernels(given: SystemConfig, resumed: SystemConfig, device: torch.device) -> None:
+    """A resume keeps what auto gave, since any change would change the bits."""
+    on_host = hardware.backend(device).is_host
+    if given.kernels == "auto" and resumed.kernels is False and on_host and not build.obstacle():
+        fastest = choose_kernels(SystemConfig(), device).precision
+        notice(
+            "The run goes on without isotron's CPU kernels, which it lacked earlier. They work now, and "
+            f"system.kernels=true system.precision={fastest} is faster."
+        )
 
 
 def device_and_layout(config: Config, world: World | None) -> tuple[torch.device, ParallelDims]:
@@ -73,40 +135,40 @@ def machine(device: torch.device, layout: ParallelDims) -> str:
 
 
 def with_system(
-    config: Config, device: torch.device, layout: ParallelDims = _ONE_PROCESS, on_node: int = 1
-) -> Config:
+    config: PortableConfig, device: torch.device, layout: ParallelDims = _ONE_PROCESS, on_node: int = 1
+) -> ResolvedConfig:
     """Every choice here follows from the config and the kind of hardware, never from a timing."""
-    system = config.system
-    arithmetic = choose_arithmetic(config.system, device)
-    precision = arithmetic.precision
+    system = config.written.system
+    kernels = choose_kernels(system, device)
+    precision = kernels.precision
     cores = hardware.default_threads() if on_node == 1 else hardware.own_cores(on_node)
     threads = either(system.threads, cores)
-    estimator = Estimator(config.updated(arithmetic.settings()), device.type, precision)
+    estimator = Estimator(sized(config.written.updated(kernels.settings())), device.type, precision)
     memory = hardware.total_memory(device) / (on_node if hardware.backend(device).is_host else 1)
-    setup = choose_setup(config, estimator, layout, memory)
+    setup = choose_setup(system, estimator, layout, memory)
     _check_memory(estimator, setup, memory, device)
 
     rate = usual_flops(device.type, precision, threads)
-    seconds = settled(config.train.steps) * estimator.device_flops(setup) / rate
+    seconds = config.train.steps * estimator.device_flops(setup) / rate
     # Unless they are fused, FP8's casts cost more than its matmuls save.
-    repays = precision == "fp8" or (not arithmetic.kernels and seconds > _SECONDS_THAT_REPAY_COMPILING)
+    repays = precision == "fp8" or (not kernels.kernels and seconds > _SECONDS_THAT_REPAY_COMPILING)
     compiled = either(system.compile, repays)
     if compiled and (obstacle := hardware.missing_compiler(device)):
         notice(f"The model is not compiled, which is somewhat slower: {obstacle}.")
         compiled = False
     if precision == "fp8" and not compiled:
         notice("system.precision: fp8 without compiling is slower than bf16, since its casts are not fused.")
-    if fallbacks := _fallbacks(config, estimator.model.arch, device, precision, layout):
+    if fallbacks := _fallbacks(config, device, precision, layout):
         notice(
             f"Plain torch operations, which are slower, stand in on this device for {'; '.join(fallbacks)}."
         )
     if precision == "fp8":
         _note_layers_without_fp8(estimator.model, layout.tp)
     pipeline = {"system.pipeline_cuts": setup.cuts, "system.pipeline_schedule": setup.schedule}
-    return config.updated(
+    chosen = config.written.updated(
         {
             "system.device": device.type,
-            **arithmetic.settings(),
+            **kernels.settings(),
             "system.threads": threads,
             "system.micro_batch_size": setup.micro_batch_size,
             "system.compile": compiled,
@@ -115,24 +177,35 @@ def with_system(
             **(pipeline if layout.pp > 1 else {}),
         }
     )
+    return resolved(chosen)
+
+
+def check_plugins(config: PortableConfig, device: torch.device, layout: ParallelDims) -> None:
+    """Try the plugins' parts on small inputs, and refuse a layout that one of them cannot run on."""
+    objective_of(config.objective.name, config.model)
+    if plugins.is_plugin("optimizer", config.optimizer.name):
+        model = decoder_of(config)
+        parameters = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
+        check_stock_optimizer(Trained(parameters, parameter_roles(model), device), config.optimizer, layout)
 
 
 def _fallbacks(
-    config: Config, arch: Architecture, device: torch.device, precision: str, layout: ParallelDims
+    config: PortableConfig, device: torch.device, precision: str, layout: ParallelDims
 ) -> list[str]:
     """List the operations that this run would use and its accelerator lacks."""
     if hardware.backend(device).is_host:
         return []
+    arch = config.model
     has, dtype, found = hardware.capabilities(device), dtype_of(precision), []
-    if config.optimizer.name != "sgd" and not has.fused_adamw:
+    if config.optimizer.name in ("muon", "adamw") and not has.fused_adamw:
         found.append("fused AdamW")
     if dtype != torch.float32 and not config.lora.rank and not has.fp32_matmul_output:
         found.append("the matmul that adds to the head's fp32 gradient")
-    bounded = config.data.has_bounds or 0 < arch.sliding_window < settled(config.data.sequence_length)
-    if bounded and (obstacle := flex_obstacle(arch, device)):
+    bounded = config.data.has_bounds or 0 < arch.sliding_window < config.data.sequence_length
+    if bounded and (obstacle := flex.obstacle(arch.smallest_head, bool(arch.attention_dropout), device)):
         found.append(f"attention within documents or windows ({obstacle})")
     widths = arch.hidden_size, arch.moe_intermediate_size // layout.tp
-    if arch.num_experts and not has_kernel(device, dtype, widths):
+    if arch.num_experts and not ops.has_grouped_kernel(device, dtype, widths):
         found.append(
             "the experts' grouped matmul "
             "(it needs bf16, a Hopper or Blackwell GPU, and widths that are multiples of 8)"
@@ -142,8 +215,8 @@ def _fallbacks(
 
 def _note_layers_without_fp8(model: Decoder, tp: int) -> None:
     layers, layout = fp8_candidates(model), ParallelDims(tp=tp)
-    shared = spreads(model, ())
-    shapes = (tuple(map(len, computed_box(shared[f"{path}.weight"], layout, 0))) for path in layers)
+    shared = placements(model, ())
+    shapes = (tuple(map(len, computed_region(shared[f"{path}.weight"], layout, 0))) for path in layers)
     if unfit := [path for path, shape in zip(layers, shapes, strict=True) if not fp8.accepts(shape)]:
         notice(
             f"system.precision: {len(unfit):,} of {len(layers):,} linear layers stay in bf16 "
@@ -157,9 +230,9 @@ def usual_flops(device_type: str, precision: str, threads: int) -> float:
     return threads * _FLOPS_A_THREAD[precision] if hardware.backend(device_type).is_host else _FLOPS_A_GPU
 
 
-def choose_setup(config: Config, estimator: Estimator, layout: ParallelDims, memory: float) -> Setup:
+def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDims, memory: float) -> Setup:
     """The micro-batch, and a pipeline's cuts and schedule."""
-    system, batch_size = config.system, estimator.batch_size
+    batch_size = estimator.batch_size
     cuts = either(system.pipeline_cuts, estimator.cuts(layout.pp)) if layout.pp > 1 else ()
     if system.zero and not layout.zero:
         notice("system.zero has no effect, since system.dp is 1.")
@@ -202,7 +275,7 @@ def _check_memory(estimator: Estimator, setup: Setup, memory: float, device: tor
 
 
 @contextmanager
-def explaining_memory(config: Config) -> Iterator[None]:
+def explaining_memory(config: ResolvedConfig) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -211,7 +284,7 @@ def explaining_memory(config: Config) -> Iterator[None]:
         system = config.system
         on_host = hardware.backend(system.device).is_host
         remedies = {
-            f"system.micro_batch_size={settled(system.micro_batch_size) // 2}": system.micro_batch_size != 1,
+            f"system.micro_batch_size={system.micro_batch_size // 2}": system.micro_batch_size != 1,
             "system.recompute=block": system.recompute != "block",
             "system.zero=3": system.dp != 1 and system.zero < 3,
             "checkpoint.background=false": on_host and config.checkpoint.background,
@@ -225,21 +298,20 @@ def explaining_memory(config: Config) -> Iterator[None]:
 
 
 @contextmanager
-def configured(config: Config) -> Iterator[None]:
+def configured(system: System) -> Iterator[None]:
     """torch's process-wide settings and random state, put back afterwards for a program that calls us."""
-    system = config.system
     # Not use_deterministic_algorithms, which imports the compiler.
     mode, filling = torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     threads = torch.get_num_threads()
     deterministic = system.deterministic or hardware.backend(system.device).is_host
-    torch.set_num_threads(settled(system.threads))
+    torch.set_num_threads(system.threads)
     torch.set_deterministic_debug_mode("error" if deterministic else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
         with (
             # TF32 keeps 10 bits, as fp16 matmuls do. Whoever asks for fp32 is owed all 23.
             hardware.device_settings(system.device, system.precision != "fp32", deterministic),
-            native.using(system.kernels is True, system.precision == "int16"),
+            native.using(system.kernels, system.precision == "int16"),
         ):
             yield
     finally:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from isotron.checkpoint.manifest import best_first, folder_name
-from isotron.config import Config, either
+from isotron.config import ResolvedConfig
 from isotron.errors import InputError
 from isotron.eval.evaluator import Evaluator
 from isotron.report.logger import MetricsLogger
-from isotron.training.guard import Diverged
-from isotron.training.plan import Plan
-from isotron.training.saving import CheckpointManager
+from isotron.training.checkpointing import CheckpointManager
+from isotron.training.prepare import PreparedRun
+from isotron.training.stability import Diverged
 from isotron.training.state import TrainState
 from isotron.training.stopping import Interrupted, Stop
 
@@ -32,8 +32,8 @@ class Due(NamedTuple):
 @dataclass
 class Trainer:
     state: TrainState
-    plan: Plan
-    config: Config
+    prepared: PreparedRun
+    config: ResolvedConfig
     evaluator: Evaluator
     metrics_logger: MetricsLogger
     checkpoint_manager: CheckpointManager
@@ -46,7 +46,7 @@ class Trainer:
     @property
     def is_unsaved(self) -> bool:
         return self.state.step > (
-            self.plan.cursor.step if self.checkpoint_manager.step < 0 else self.checkpoint_manager.step
+            self.prepared.cursor.step if self.checkpoint_manager.step < 0 else self.checkpoint_manager.step
         )
 
     def report(self, kind: str, figures: dict[str, Any], step: int | None = None) -> None:
@@ -58,18 +58,20 @@ class Trainer:
         self.metrics_logger.reached(step)
         self.stop.has_progressed = True
         self.stop.seconds_to_leave = seconds + 2 * self.checkpoint_manager.seconds
-        blend = self.plan.loader.blend_at(step)
+        blend = self.prepared.loader.blend_at(step)
         if step > 1 and blend.start_step == step:
-            self.report("stage", {"name": blend.name, "sources": [supply.name for supply in blend.supplies]})
+            self.report(
+                "stage", {"name": blend.name, "sources": [dataset.name for dataset in blend.datasets]}
+            )
 
     def owed(self) -> Due | None:
         """What is due before the first step: a new run's opening, or an evaluation that a stop cut short."""
-        if not self.plan.checkpoint:
+        if not self.prepared.checkpoint:
             return self.due(at_start=True)
-        return None if self.plan.checkpoint.manifest.assessed else self.due()
+        return None if self.prepared.checkpoint.manifest.assessed else self.due()
 
     def due(self, at_start: bool = False) -> Due:
-        config, loader, step = self.config, self.plan.loader, self.state.step
+        config, loader, step = self.config, self.prepared.loader, self.state.step
         at_start = at_start or step == 0
         last = step == config.train.steps
 
@@ -79,11 +81,11 @@ class Trainer:
         if at_start:
             everything = config.eval.at_start or config.eval.only
             # A branch saves at once, since the checkpoint that it came from may not last.
-            save = config.checkpoint.initial or bool(self.plan.parent)
+            save = config.checkpoint.initial or bool(self.prepared.parent)
         else:
             everything = last
             save = after(config.checkpoint.every) or after(config.checkpoint.permanent_every) or last
-        tasks_every = either(config.eval.tasks_every, config.eval.every)
+        tasks_every = config.eval.tasks_every
         return Due(
             log=after(config.log.every) or last,
             validation=bool(loader.validation) and (after(config.eval.every) or everything),
@@ -96,7 +98,7 @@ class Trainer:
     def follow_up(self, due: Due) -> None:
         """Evaluate, and then save if that is due or the step is one of the best."""
         try:
-            loss = self._assess(due)
+            loss = self._evaluate(due)
         except (Interrupted, InputError):  # All ranks get these at the same point.
             if self.is_unsaved or due.save:
                 self.save(assessed=False)
@@ -117,18 +119,18 @@ class Trainer:
         if self.state.groups.any(self.stop())[0]:
             raise Interrupted
 
-    def _assess(self, due: Due) -> float | None:
+    def _evaluate(self, due: Due) -> float | None:
         """Returns the validation loss, if that was due."""
         model, groups, step = self.state.model, self.state.groups, self.state.step
         loss = None
         if due.validation:
-            self.report("eval", scores := self.evaluator.held_out(model, groups, self.config))
+            self.report("eval", scores := self._held_out(test=False))
             self.val_loss = loss = scores["val_loss"]
             if loss is not None and not math.isfinite(loss):
                 reason = f"The validation loss is not finite at step {step:,}, which is not saved."
                 raise Diverged(reason, self.state.cursor)
         if due.test:
-            self.report("test", self.evaluator.held_out(model, groups, self.config, test=True))
+            self.report("test", self._held_out(test=True))
         if due.tasks:
             answers = Path(self.config.run.dir, "answers", f"{folder_name(step)}.jsonl")
             for kind, figures in self.evaluator.tasks(model, groups, answers):
@@ -138,11 +140,17 @@ class Trainer:
                 self.report(kind, figures)
         return loss
 
+    def _held_out(self, test: bool) -> dict[str, Any]:
+        state, size = self.state, self.config.system.micro_batch_size
+        return self.evaluator.held_out(state.model, state.objective, state.groups, size, test)
+
     def _is_among_best(self, val_loss: float | None) -> bool:
         if val_loss is None or not (most := self.config.checkpoint.keep_best):
             return False
         self.checkpoint_manager.wait()
         stored = (
-            best_first(self.checkpoint_manager.mirror.manifests()) if self.checkpoint_manager.mirror else []
+            best_first(self.checkpoint_manager.remote_sync.manifests())
+            if self.checkpoint_manager.remote_sync
+            else []
         )
         return self.state.groups.all(sum((one.val_loss or 0) <= val_loss for one in stored) < most)

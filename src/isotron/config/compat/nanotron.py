@@ -14,7 +14,7 @@ from isotron.config.compat.nanotron_data import Data, check_tokenizers, read_sta
 from isotron.config.compat.nanotron_model import Integer, decay_exclusions, model_keys
 from isotron.config.compat.reader import REQUIRED, Keys
 from isotron.config.fields import BelowOne, Count, NonNegative, Positive, Text, Whole
-from isotron.config.rates import MOST_ROUTER_RATE
+from isotron.config.learning_rates import MOST_ROUTER_LR
 from isotron.errors import InputError, notice
 
 Values = dict[str, dict[str, Any]]
@@ -224,7 +224,7 @@ def _optimizer(optimizer: Keys, model: dict[str, Any], steps: int | None) -> Val
         )
     scheduler = optimizer.section("learning_rate_scheduler", required=True)
     keys["lr"] = rate = scheduler("learning_rate", NonNegative, REQUIRED)
-    if model.get("num_experts") and rate > MOST_ROUTER_RATE:
+    if model.get("num_experts") and rate > MOST_ROUTER_LR:
         keys["router_lr"] = rate
     keys["weight_decay"] = optimizer("weight_decay", NonNegative, REQUIRED)
     keys |= decay_exclusions(optimizer, model)

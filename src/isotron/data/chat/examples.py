@@ -10,19 +10,18 @@ from typing import TypeVar
 from isotron.config.schema import TokenizerConfig
 from isotron.data import cache
 from isotron.data.background import overlapped
-from isotron.data.chat.formats import Conversation, ShapeError, conversation
-from isotron.data.chat.rendering import Renderer
-from isotron.data.chat.spans import Span
+from isotron.data.chat.formats import Conversation, RecordError, conversation
+from isotron.data.chat.spans import Renderer, Span
 from isotron.data.chat.template import Chat, template_source
-from isotron.data.encoding import Run
-from isotron.data.origins import Origin
+from isotron.data.encoding import TokenBlock
 from isotron.data.readers.columns import Selection
 from isotron.data.readers.decoding import undecoded
 from isotron.data.readers.documents import records
 from isotron.data.readers.reading import Part, Reading
+from isotron.data.sources.listed import ListedSource
 from isotron.data.store import stored, token_width
 from isotron.data.tokenizer import Tokenizer
-from isotron.data.tokens import Shard, Survey, Tokens
+from isotron.data.tokens import TokenArray, Tokens, TokenSummary
 from isotron.errors import InputError
 from isotron.progress import progress
 
@@ -30,32 +29,32 @@ T = TypeVar("T")
 _EXAMPLES_A_RUN = 512
 
 
-def tokenized_examples(origin: Origin, chat: Chat) -> tuple[Shard, dict[str, int]]:
+def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, dict[str, int]]:
     """Each example is a document, with no separator."""
-    reading, tokenizer = Reading(origin.source), chat.tokenizer
+    reading, tokenizer = Reading(listed.source), chat.tokenizer
 
     def rendered(one: Conversation) -> tuple[str, list[Span]]:
         text, spans = chat.spans(one)
         if undecoded(text):
-            raise ShapeError("its text is not valid UTF-8 (is the encoding another?)")
+            raise RecordError("its text is not valid UTF-8 (is the encoding another?)")
         if not spans:
-            raise ShapeError("the chat template leaves out its answers")
+            raise RecordError("the chat template leaves out its answers")
         if tokenizer.is_characters:
             for character in set(tokenizer.controls.sub("", text)):
                 if not tokenizer.can_spell(character):
-                    raise ShapeError(f"the character {character!r} is not in the tokenizer's alphabet")
+                    raise RecordError(f"the character {character!r} is not in the tokenizer's alphabet")
         for kind, applies in _oddities(one, text, tokenizer).items():
             reading.tally[kind] += applies
         return text, spans
 
-    def runs_after(done: int) -> Iterator[Run]:
-        with progress(f"Tokenizing {origin.name}", sum(file.size for file in origin.files)) as report:
-            every = _each(origin, reading, rendered, report)
+    def runs_after(done: int) -> Iterator[TokenBlock]:
+        with progress(f"Tokenizing {listed.name}", sum(file.size for file in listed.files)) as report:
+            every = _each(listed, reading, rendered, report)
             batches = iter(lambda: list(islice(every, _EXAMPLES_A_RUN)), [])
             yield from overlapped(chat.encode, islice(batches, done, None), 1)
 
-    key = ("examples", origin.identity, chat.fingerprint, _EXAMPLES_A_RUN)
-    return stored(key, origin.name, runs_after, reading.tally, token_width(tokenizer.size), with_mask=True)
+    key = ("examples", listed.identity, chat.fingerprint, _EXAMPLES_A_RUN)
+    return stored(key, listed.name, runs_after, reading.tally, token_width(tokenizer.size), with_mask=True)
 
 
 def _oddities(chat: Conversation, text: str, tokenizer: Tokenizer) -> dict[str, bool]:
@@ -71,18 +70,21 @@ def _oddities(chat: Conversation, text: str, tokenizer: Tokenizer) -> dict[str, 
     }
 
 
-def example_texts(origin: Origin, settings: TokenizerConfig) -> Iterator[str]:
+def example_texts(listed: ListedSource, settings: TokenizerConfig) -> Iterator[str]:
     """For a tokenizer that is yet to be learned, and so has no special tokens to fill in."""
     render = Renderer(template_source(settings), {"bos_token": "", "eos_token": ""})
-    return _each(origin, Reading(origin.source), render, lambda done: None)
+    return _each(listed, Reading(listed.source), render, lambda done: None)
 
 
 def _each(
-    origin: Origin, reading: Reading, convert: Callable[[Conversation], T], report: Callable[[int], None]
+    listed: ListedSource,
+    reading: Reading,
+    convert: Callable[[Conversation], T],
+    report: Callable[[int], None],
 ) -> Iterator[T]:
-    fraction, seen, done = origin.source.fraction, 0, 0
-    for file in origin.files:
-        part, selection = Part(file), Selection(origin.source, file)
+    fraction, seen, done = listed.source.fraction, 0, 0
+    for file in listed.files:
+        part, selection = Part(file), Selection(listed.source, file)
         for unit, number, values in records(part, reading, selection):
             if not selection.shape:
                 raise InputError(
@@ -100,15 +102,15 @@ def _each(
                     yield convert(one)
                 else:
                     reading.tally["unanswered"] += 1
-            except ShapeError as error:
+            except RecordError as error:
                 reading.broken(part.place(unit, number), str(error))
         done += file.size
 
 
-def examples_survey(tokens: Tokens) -> Survey:
+def examples_summary(tokens: Tokens) -> TokenSummary:
     """Two sources with the same ids differ if their answers do."""
-    survey, hashed = tokens.survey(), hashlib.sha256()
+    summary, hashed = tokens.summary(), hashlib.sha256()
     for shard in tokens.shards:
         for part in filter(None, (shard.ends, shard.counted)):
             hashed.update(part().data)
-    return replace(survey, fingerprint=cache.digest(survey.fingerprint, hashed.hexdigest())[:16])
+    return replace(summary, fingerprint=cache.digest(summary.fingerprint, hashed.hexdigest())[:16])

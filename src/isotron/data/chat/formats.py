@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 
 
-class Shape(NamedTuple):
+class DatasetFormat(NamedTuple):
     """The columns of a kind of record."""
 
     needed: tuple[str, ...]
@@ -18,16 +18,16 @@ class Shape(NamedTuple):
 
 _AROUND_A_QUESTION = ("context", "input", "history")
 # The first shape that fits counts.
-SHAPES = {
-    "messages": Shape(("messages",)),
-    "sharegpt": Shape(("conversations",)),
-    "dolly": Shape(("instruction", "response"), _AROUND_A_QUESTION),
-    "alpaca": Shape(("instruction", "output"), _AROUND_A_QUESTION),
-    "completion": Shape(("prompt", "completion"), _AROUND_A_QUESTION),
+DATASET_FORMATS = {
+    "messages": DatasetFormat(("messages",)),
+    "sharegpt": DatasetFormat(("conversations",)),
+    "dolly": DatasetFormat(("instruction", "response"), _AROUND_A_QUESTION),
+    "alpaca": DatasetFormat(("instruction", "output"), _AROUND_A_QUESTION),
+    "completion": DatasetFormat(("prompt", "completion"), _AROUND_A_QUESTION),
 }
 OTHER_CHAT_COLUMN = "conversation"
 """As LMSYS and WildChat call their list of turns, in either spelling of a turn."""
-IN_ANY_SHAPE = ("system", "tools", "chat_template_kwargs")
+IN_ANY_FORMAT = ("system", "tools", "chat_template_kwargs")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -39,7 +39,7 @@ CHAT_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
 
 
-class ShapeError(Exception):
+class RecordError(Exception):
     """Why a record is not what its shape calls for."""
 
 
@@ -74,7 +74,7 @@ def conversation(record: dict[str, Any]) -> Conversation:
     tools = _parsed(record.get("tools"), "tools")
     options = _parsed(record.get("chat_template_kwargs"), "options")
     if not isinstance(tools or [], list) or not isinstance(options or {}, dict):
-        raise ShapeError("tools must be a list, and chat_template_kwargs an object")
+        raise RecordError("tools must be a list, and chat_template_kwargs an object")
     return Conversation(messages, answers, tools or None, options or {})
 
 
@@ -95,29 +95,29 @@ def _is_answer(message: Message) -> bool:
 def _history(pairs: Any) -> list[Message]:
     pairs = _parsed(pairs, "history") or []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise ShapeError("history is not a list of [question, answer] pairs")
+        raise RecordError("history is not a list of [question, answer] pairs")
     return [turn for asked, said in pairs for turn in _turns(asked, "user") + _turns(said, "assistant")]
 
 
 def _turns(value: Any, role: str | None = None) -> list[Message]:
     """With a `role`, a text may stand for one turn."""
     if isinstance(value, str) and CHAT_AS_TEXT.match(value):
-        with suppress(ShapeError):
+        with suppress(RecordError):
             return _turns(_parsed(value, "the turns"))
     if isinstance(value, list):
         return [_turn(item, number) for number, item in enumerate(value, 1)]
     if role is None:
-        raise ShapeError("the chat is not a list of turns")
+        raise RecordError("the chat is not a list of turns")
     return [{"role": role, "content": _text(value, "the prompt" if role == "user" else "the answer")}]
 
 
 def _turn(turn: Any, number: int) -> Message:
     if not isinstance(turn, dict):
-        raise ShapeError(f"turn {number} is not an object with a role and a content")
+        raise RecordError(f"turn {number} is not an object with a role and a content")
     turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
     speaker = str(turn.get("role", turn.get("from"))).strip().lower()
     if speaker not in _ROLES:
-        raise ShapeError(
+        raise RecordError(
             f"the role of turn {number} is {speaker[:40]!r}, not system, user, assistant or tool"
         )
     content = turn.get("content", turn.get("value"))
@@ -127,7 +127,7 @@ def _turn(turn: Any, number: int) -> Message:
     elif speaker in ("tool", "observation") and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
     elif content is None and not calls and not {"content", "value"} >= turn.keys() - {"role", "from"}:
-        raise ShapeError(f"turn {number} has no content")
+        raise RecordError(f"turn {number} has no content")
     message: Message = {"role": _ROLES[speaker], "content": _text(content, f"turn {number}")}
     message |= {key: _text(turn[key], f"{key} of turn {number}") for key in _PASSED_ON if key in turn}
     if calls := _parsed(calls, f"the tool call of turn {number}"):
@@ -140,7 +140,7 @@ def _call(call: Any, number: int) -> dict[str, Any]:
     """Templates expect arguments as an object, which OpenAI's form has as JSON text."""
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ShapeError(f"a tool call of turn {number} has no name")
+        raise RecordError(f"a tool call of turn {number} has no name")
     arguments = _parsed(function.get("arguments"), f"the arguments in turn {number}") or {}
     named = {"id": call["id"]} if call.get("id") else {}
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
@@ -150,7 +150,7 @@ def _text(value: Any, what: str) -> str:
     if isinstance(value, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in value):
         return "".join(part["text"] for part in value)
     if isinstance(value, list | dict | bytes):
-        raise ShapeError(f"{what} is not text")
+        raise RecordError(f"{what} is not text")
     if isinstance(value, bool):
         return json.dumps(value)
     return "" if value is None or value != value else str(value)  # NaN is a table's empty cell.
@@ -163,4 +163,4 @@ def _parsed(value: Any, what: str) -> Any:
     try:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError):
-        raise ShapeError(f"{what} cannot be read as JSON") from None
+        raise RecordError(f"{what} cannot be read as JSON") from None

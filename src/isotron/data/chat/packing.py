@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isotron.config.sources import DataConfig
-from isotron.data.tokens import Rows, Tokens, scrambled
+from isotron.data.tokens import Sequences, Tokens, scrambled
 
 Numbers = NDArray[np.int64]
 
@@ -64,7 +64,7 @@ class Packed:
         self.padding = max(0.0, 1 - self.tokens / max(1, self.rows * length))
         """The share of all rows."""
 
-    def fill(self, rows: Rows, row: int, start: int) -> None:
+    def fill(self, rows: Sequences, row: int, start: int) -> None:
         room, ids, answers = rows.ids.shape[1], self._ids(), self._answers()
         rows.ids[row] = self._filler
         rows.counted[row] = False

@@ -1,26 +1,84 @@
-"""Finds the answers in a rendered chat, for any template.
+"""Renders a chat through its template, and finds the spans of the text that the loss covers."""
 
-Prefixes of a chat are never rendered, since a template may write earlier turns differently from the last.
-The whole chat is rendered once more with marks inside its answers. From a mark, an answer reaches back to
-the text that prompts it, and on to its end-of-turn token. Both are learned by rendering a few short chats.
-"""
-
+import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from os.path import commonprefix
+from typing import Any, NoReturn
 
-from isotron.data.chat.formats import Conversation, Message, ShapeError
-from isotron.data.chat.rendering import Renderer
+from jinja2 import TemplateError, TemplateSyntaxError, pass_context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from isotron.data.chat.formats import Conversation, Message, RecordError
 from isotron.errors import InputError
 
+_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%})")
+_READS_CONTEXT = re.compile(r"""message(\.context\b|\[['"]context['"]])""")
 Span = tuple[int, int]
 # Digits pass unchanged through every filter that templates use.
 _STAMP = "58203917466104"
 _MARK = re.compile(rf"{_STAMP}(\d{{6}})([0-2])")
 _OPENING, _CLOSING, _CALL = range(3)
 _ASKED, _SAID, _ASKED_AGAIN = (f"{_STAMP[::-1]}{number}" for number in range(3))
+
+
+class Renderer:
+    def __init__(self, source: str, tokens: dict[str, str], date: datetime | None = None) -> None:
+        """`tokens` are the variables such as `eos_token`. `date` stands for today."""
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters |= {"tojson": _to_json, "generation": _between_tags}
+        jinja.globals |= {"raise_exception": _refuse, "strftime_now": (date or datetime.now()).strftime}
+        self.has_tags, self._tokens = bool(_TAG.search(source)), tokens
+        self._reads_context = bool(_READS_CONTEXT.search(source))
+        as_filters = _TAG.sub(
+            lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source
+        )
+        try:
+            self._template = jinja.from_string(as_filters)
+        except TemplateSyntaxError as error:
+            raise InputError(
+                f"tokenizer.chat_template: line {error.lineno} is not valid Jinja: {error.message}"
+            ) from None
+
+    def __call__(self, chat: Conversation, prompting: bool = False, tags: tuple[str, str] = ("", "")) -> str:
+        """`prompting` opens the assistant's turn. `tags` go around what the template marks as generated."""
+        messages = chat.messages if self._reads_context else list(map(_with_context, chat.messages))
+        given = {
+            "messages": messages,
+            "tools": chat.tools,
+            "documents": None,
+            "add_generation_prompt": prompting,
+        }
+        try:
+            return self._template.render(self._tokens | chat.options | given | {"isotron_tags": tags})
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+            raise RecordError(f"the chat template fails on it ({str(error).rstrip('.')})") from None
+
+
+def _with_context(message: Message) -> Message:
+    if "context" not in message:
+        return message
+    return {"role": message["role"], "content": f"{message['content']}\n\n{message['context']}"}
+
+
+@pass_context
+def _between_tags(context: Any, text: str) -> str:
+    opening, closing = context["isotron_tags"]
+    return f"{opening}{text}{closing}"
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
 
 
 def _mark(turn: int, kind: int) -> str:
@@ -39,7 +97,7 @@ class Spans:
         try:
             asked, prompt = (render(Conversation([question]), prompting) for prompting in (False, True))
             before, shown, after = render(Conversation([question, answer])).partition(_SAID)
-        except ShapeError as error:
+        except RecordError as error:
             raise InputError(f"tokenizer.chat_template: with one question and one answer, {error}.") from None
         if not (shown and (ending := self._token.search(after))):
             if missing := re.search(r"<[^\s<>]+>", after):
@@ -59,9 +117,9 @@ class Spans:
         """Whether an answer that is not the last also ends with a token."""
         self.stops = [ending[0]]
         """The tokens that end a turn."""
-        with suppress(ShapeError):
+        with suppress(RecordError):
             self._learn_earlier_answers(question, answer)
-        with suppress(ShapeError):
+        with suppress(RecordError):
             self._learn_tool_calls(question)
         self.stops = list(dict.fromkeys(self.stops))
         self._stop = _any_of(self.stops)
@@ -92,11 +150,11 @@ class Spans:
         marked = list(map(_marked, chat.messages, range(len(chat.messages))))
         plain, marks = _unmarked(self._render(replace(chat, messages=marked)))
         if plain != text:
-            raise ShapeError("its answers cannot be found in what the chat template makes of it")
+            raise RecordError("its answers cannot be found in what the chat template makes of it")
         # A mark counts where it first stands: a tool's result may repeat the tool's name.
         places = {(turn, kind): place for turn, kind, place in reversed(marks)}
         if any(chat.messages[turn].get("tool_calls") and (turn, _CALL) not in places for turn in turns):
-            raise ShapeError("the chat template leaves out its tool calls (the template chatml has them)")
+            raise RecordError("the chat template leaves out its tool calls (the template chatml has them)")
         anchors = {
             turn: sorted(places[turn, kind] for kind in range(3) if (turn, kind) in places) for turn in turns
         }

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from isotron.config import Config, either
+from isotron.config import Config, SizedConfig, either
 from isotron.config.schema import TEMPLATES, TokenizerConfig
 from isotron.data import cache
-from isotron.data.chat.formats import ShapeError, conversation
-from isotron.data.chat.rendering import Renderer
-from isotron.data.chat.spans import Span, Spans
-from isotron.data.encoding import Run
+from isotron.data.chat.formats import RecordError, conversation
+from isotron.data.chat.spans import Renderer, Span, Spans
+from isotron.data.encoding import TokenBlock
 from isotron.data.tokenizer import GENERATION, SETTINGS, TEMPLATE, Tokenizer
 from isotron.errors import InputError, notice, some
 
@@ -88,7 +87,7 @@ class Chat:
         )
 
     @classmethod
-    def of(cls, config: Config, tokenizer: Tokenizer) -> "Chat":
+    def of(cls, config: Config | SizedConfig, tokenizer: Tokenizer) -> "Chat":
         day = config.tokenizer.chat_date
         return cls(tokenizer, day if isinstance(day, date) else None)
 
@@ -97,10 +96,10 @@ class Chat:
         try:
             text = self._render(conversation({"messages": list(messages), "tools": tools}), prompting=True)
             return self.tokenizer.encode_marked([text.encode().decode()])[0].ids
-        except (ShapeError, UnicodeError) as error:
+        except (RecordError, UnicodeError) as error:
             raise InputError(f"The chat cannot be used: {error}.") from None
 
-    def encode(self, rendered: list[tuple[str, list[Span]]]) -> Run:
+    def encode(self, rendered: list[tuple[str, list[Span]]]) -> TokenBlock:
         """A token belongs to an answer if any of its characters does. Nothing predicts a chat's first."""
         encodings = self.tokenizer.encode_marked([text for text, _ in rendered])
         masks = []
@@ -111,4 +110,4 @@ class Chat:
                 mask[max(1, ends.searchsorted(low, "right")) : starts.searchsorted(high)] = True
             masks.append(mask)
         ids = np.concatenate([np.array(encoding.ids, np.uint32) for encoding in encodings])
-        return Run(ids, np.cumsum(list(map(len, masks))), np.concatenate(masks))
+        return TokenBlock(ids, np.cumsum(list(map(len, masks))), np.concatenate(masks))

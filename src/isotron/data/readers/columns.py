@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from isotron.config.sources import Source
-from isotron.data.chat.formats import IN_ANY_SHAPE, OTHER_CHAT_COLUMN, SHAPES
+from isotron.data.chat.formats import DATASET_FORMATS, IN_ANY_FORMAT, OTHER_CHAT_COLUMN
 from isotron.data.sources.file import File
 from isotron.errors import InputError, some, suggestion
 
-Rows = Iterator[tuple[int, list[Any]]]
+Records = Iterator[tuple[int, list[Any]]]
 """What a reader yields: a line or row number, and the values of the selected columns."""
 
 USUAL_NAMES = ("text", "content", "clean_content")
@@ -30,9 +30,9 @@ def first_column(wanted: Iterable[str], names: Iterable[str]) -> str | None:
     return next(filter(None, (find_column(name, names) for name in wanted)), None)
 
 
-def evident_shape(columns: dict[str, bool]) -> str | None:
+def evident_format(columns: dict[str, bool]) -> str | None:
     """One column of text is no chat, whatever its name."""
-    for name, shape in SHAPES.items():
+    for name, shape in DATASET_FORMATS.items():
         found = [column for key in shape.needed if (column := find_column(key, columns))]
         if len(found) == len(shape.needed) and (len(found) > 1 or not columns[found[0]]):
             return name
@@ -42,6 +42,9 @@ def evident_shape(columns: dict[str, bool]) -> str | None:
 
 class Selection:
     """A reader calls `choose` with the columns that it finds, and then reads only the answer."""
+
+    takes_whole_records = False
+    """If so, a reader whose records differ in their keys yields each record as one value."""
 
     def __init__(self, source: Source, file: File) -> None:
         self.source, self.file = source, file
@@ -65,15 +68,15 @@ class Selection:
         source = self.source
         if named := source.text_key or source.prompt_key:
             return (named,)
-        return (*USUAL_NAMES, *(shape.needed[0] for shape in SHAPES.values()), OTHER_CHAT_COLUMN)
+        return (*USUAL_NAMES, *(shape.needed[0] for shape in DATASET_FORMATS.values()), OTHER_CHAT_COLUMN)
 
     def choose(self, columns: dict[str, bool], sampled: bool = False) -> list[str]:
         """columns: whether each holds text, by its name. If they are `sampled`, there may be more."""
         self.offered = columns
         filters = [self._named(name, "where") for name in self.source.where]
         if needed := self._example_columns(columns):
-            own = () if self.source.prompt_key else SHAPES[self.shape or ""].optional
-            optional = {key: find_column(key, columns) for key in (*own, *IN_ANY_SHAPE)}
+            own = () if self.source.prompt_key else DATASET_FORMATS[self.shape or ""].optional
+            optional = {key: find_column(key, columns) for key in (*own, *IN_ANY_FORMAT)}
             fields = needed | {key: name or key for key, name in optional.items() if name or sampled}
             first, *rest = fields.values()
             self.names = [first, *filters, *rest]
@@ -111,10 +114,10 @@ class Selection:
         elif source.text_key or first_column((*USUAL_NAMES, TOKENS), columns):
             self.shape = None
         else:
-            self.shape = evident_shape(columns)
+            self.shape = evident_format(columns)
         if not self.shape:
             return {}
-        needed = SHAPES[self.shape].needed
+        needed = DATASET_FORMATS[self.shape].needed
         if len(needed) == 1 and (chat := first_column((*needed, OTHER_CHAT_COLUMN), columns)):
             return {needed[0]: chat}
         return {key: self._named(key, f"the shape {self.shape}") for key in needed}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from isotron.data.readers.columns import Rows, Selection, first_column
+from isotron.data.readers.columns import Records, Selection, first_column
 from isotron.data.readers.decoding import text_lines
 from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
 from isotron.errors import InputError
@@ -40,7 +40,7 @@ class _Layout:
     merit: _Merit
 
 
-def read_csv(part: Part, reading: Reading, selection: Selection) -> Rows:
+def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     source, lines = reading.source, text_lines(part, reading)
     sample = list(islice(lines, _SAMPLED_LINES))

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -12,6 +13,7 @@ from typing import IO, Any
 
 import pyarrow
 
+from isotron.config.sources import Format, Source
 from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
 from isotron.data.sources.file import File
 from isotron.errors import InputError
@@ -35,6 +37,29 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
+}
+SUFFIXES: dict[str, Format] = {
+    ".txt": "text",
+    ".md": "text",
+    ".py": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".bin": "tokens",
+    ".ds": "tokens",
+}
+_BESIDE_TOKENS = (".idx", ".index", ".metadata", ".loss", ".pkl")
+_MAGIC: dict[bytes, Format | None] = {
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow",
+    b"\xff\xff\xff\xff": "arrow",
+    b"%PDF-": None,
+    b"{\\rtf": None,
 }
 
 
@@ -153,3 +178,28 @@ def undecoded(text: str) -> bool:
         except UnicodeEncodeError:
             return True
     return False
+
+
+def detect_format(file: File, source: Source) -> Format | None:
+    """None is a file that holds no data of ours, such as a picture."""
+    if file.suffix in _BESIDE_TOKENS:
+        return None
+    if source.format not in ("auto", "text"):
+        return source.format
+    if source.format == "auto" and file.suffix in SUFFIXES:
+        return SUFFIXES[file.suffix]
+    head = first_bytes(file)
+    for magic, kind in _MAGIC.items():
+        if head.startswith(magic):
+            return kind
+    encoding = source.encoding or marked_encoding(head)
+    if b"\0" in head and not encoding:
+        return None
+    if source.format == "text":
+        return "text"
+    text = head.decode(encoding or "utf-8", "ignore").lstrip("\ufeff \r\n")
+    line, ended, _ = text.partition("\n")
+    try:
+        return "jsonl" if isinstance(json.loads(line), dict) else "text"
+    except (ValueError, RecursionError):
+        return "jsonl" if line.startswith('{"') and not ended else "text"

@@ -3,18 +3,20 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from isotron.config.sources import Source
 from isotron.data.chat.formats import CHAT_AS_TEXT
 from isotron.data.readers.arrow_records import read_arrow, read_parquet
 from isotron.data.readers.columns import Selection
 from isotron.data.readers.csv_records import read_csv
-from isotron.data.readers.decoding import undecoded
-from isotron.data.readers.formats import detect_format
+from isotron.data.readers.decoding import detect_format, undecoded
 from isotron.data.readers.json_records import read_json
 from isotron.data.readers.plain import Fragment, read_plain
 from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
+from isotron.data.readers.transforms import Reader, read_documents, read_transformed
 from isotron.errors import InputError, some
 
 PIECE_CHARACTERS = 2**15
@@ -23,7 +25,7 @@ _CUT_TRIES = 16
 _SAMPLED_RECORDS = 20
 _LABEL = re.compile(r"[!-~]{0,64}")
 _WORD_END = re.compile(r"(?<=\S)\s")
-_READERS = {
+_READERS: dict[str, tuple[Reader, str]] = {
     "jsonl": (read_json, "line"),
     "json": (read_json, "line"),
     "csv": (read_csv, "line"),
@@ -45,12 +47,11 @@ class Piece(NamedTuple):
 
 def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tuple[str, int, list[Any]]]:
     """The selected values of each record that passes the filters, after its place's unit and number."""
-    kind = detect_format(part.file, reading.source)
-    if kind not in _READERS:
+    if not (reader := _reader(part, reading.source)):
         raise InputError(
             f"{part.file} has no records, unlike the source's first file. Make it a source of its own."
         )
-    read, unit = _READERS[kind]
+    read, unit = reader
     rows = read(part, reading, selection)
     sample = list(islice(rows, _SAMPLED_RECORDS))
     if selection.guessed and sample:
@@ -76,10 +77,18 @@ def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tupl
 def first_selection(part: Part, reading: Reading) -> Selection:
     """Which columns a file is read by. Plain text has none."""
     selection = Selection(reading.source, part.file)
-    if (kind := detect_format(part.file, reading.source)) in _READERS:
-        read, _ = _READERS[kind]
-        next(read(part, reading, selection), None)
+    if reader := _reader(part, reading.source):
+        next(reader[0](part, reading, selection), None)
     return selection
+
+
+def _reader(part: Part, source: Source) -> tuple[Reader, str] | None:
+    """Return what reads a file's records, and the unit in which it counts them. Plain text has none."""
+    kind = detect_format(part.file, source)
+    if source.transform and (kind == "text" or kind in _READERS):
+        read, unit = _READERS.get(kind or "", (read_documents, "document"))
+        return partial(read_transformed, read, unit), unit
+    return _READERS.get(kind or "")
 
 
 def pieces(
@@ -99,7 +108,7 @@ def pieces(
 
 
 def _fragments(part: Part, reading: Reading) -> Iterator[Fragment]:
-    if detect_format(part.file, reading.source) == "text":
+    if detect_format(part.file, reading.source) == "text" and not reading.source.transform:
         if reading.source.where:
             raise InputError(f"{part.file} is plain text, which has no columns for `where` to filter by.")
         yield from read_plain(part, reading)

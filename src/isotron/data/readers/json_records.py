@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from isotron.data.readers.columns import Rows, Selection, find_column
+from isotron.data.readers.columns import Records, Selection, find_column
 from isotron.data.readers.decoding import first_bytes, marked_encoding, text_blocks, text_lines
 from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
 from isotron.data.sources.file import File
@@ -24,9 +24,17 @@ def is_by_lines(file: File, encoding: str | None) -> bool:
     return not re.match(r"\ufeff?\s*(\[|\{\s*[\r\n])", text)
 
 
-def read_json(part: Part, reading: Reading, selection: Selection) -> Rows:
+def read_json(part: Part, reading: Reading, selection: Selection) -> Records:
     by_lines = part.start or is_by_lines(part.file, reading.source.encoding)
     records = _as_objects((_lines if by_lines else _values)(part, reading), part, reading)
+    if selection.takes_whole_records:
+        yield from ((line, [record]) for line, record in records)
+    else:
+        yield from selected(records, selection)
+
+
+def selected(records: Iterator[tuple[int, Any]], selection: Selection) -> Records:
+    """Choose the columns from the first records' keys, and yield every record's values of them."""
     sample = list(islice(records, _SAMPLED_RECORDS))
     if not sample:
         return

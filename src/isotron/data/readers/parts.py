@@ -4,8 +4,7 @@ import re
 
 from isotron.config.sources import Source
 from isotron.data.readers.arrow_records import row_groups
-from isotron.data.readers.decoding import is_compressed, marked_encoding
-from isotron.data.readers.formats import detect_format
+from isotron.data.readers.decoding import detect_format, is_compressed, marked_encoding
 from isotron.data.readers.json_records import is_by_lines
 from isotron.data.readers.plain import MARKER
 from isotron.data.readers.reading import RECORD_LIMIT, Part, too_large
@@ -15,7 +14,7 @@ PART_BYTES = 2**23
 _LOOK_BYTES = 2**18
 
 
-class Parts:
+class FileParts:
     """Compressed files, UTF-16, CSV, JSON arrays and Arrow can only be read from their start."""
 
     def __init__(self, file: File, source: Source) -> None:

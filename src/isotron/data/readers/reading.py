@@ -15,6 +15,7 @@ _SENTENCES = {
     "empty": "records with no text, skipped",
     "broken": "broken records, skipped",
     "filtered": "records left out by `where`",
+    "transform": "records left out by the transform",
     "fraction": "documents left out by `fraction`",
     "cp1252": "files that are not UTF-8, read as Windows-1252",
     "cut character": "files that end inside a character, which is dropped",

@@ -14,7 +14,7 @@ from isotron.config.sources import Source
 from isotron.data.readers.decoding import is_compressed
 from isotron.data.sources.file import File
 from isotron.data.sources.listing import Listing
-from isotron.data.tokens import Shard, mapped
+from isotron.data.tokens import TokenArray, mapped
 from isotron.errors import InputError
 
 
@@ -31,7 +31,7 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-def open_shard(file: File, source: Source, listing: Listing) -> Shard:
+def open_shard(file: File, source: Source, listing: Listing) -> TokenArray:
     if file.suffix != file.path.suffix.lower() and is_compressed(file.read(0, 8)):
         raise InputError(f"{file} is compressed, and token files are read in place. Unpack it.")
     if file.suffix == ".ds":
@@ -102,7 +102,7 @@ def _check_size(file: File, expected: int, witness: str) -> None:
         )
 
 
-def _bare(file: File, token_bytes: int | None) -> Shard:
+def _bare(file: File, token_bytes: int | None) -> TokenArray:
     width = token_bytes or 2
     if file.size % width:
         raise InputError(
@@ -118,10 +118,10 @@ def _bare(file: File, token_bytes: int | None) -> Shard:
                 f"{file} seems to hold ids of {likely} bytes, and does not record its width. "
                 f"Give the source token_bytes: {likely}, or 2 if that is right."
             )
-    return Shard(str(file), file.size // width, mapped(file.on_disk(), f"<u{width}", file.size // width))
+    return TokenArray(str(file), file.size // width, mapped(file.on_disk(), f"<u{width}", file.size // width))
 
 
-def _llmc(file: File, flavour: _Flavour, source: Source) -> Shard:
+def _llmc(file: File, flavour: _Flavour, source: Source) -> TokenArray:
     _, version, count = struct.unpack("<3i", file.read(0, 12).ljust(12, b"\0"))
     if version != flavour.version:
         raise InputError(
@@ -129,10 +129,12 @@ def _llmc(file: File, flavour: _Flavour, source: Source) -> Shard:
         )
     _check_width(file, flavour.token_bytes, source)
     _check_size(file, _LLMC_HEADER + count * flavour.token_bytes, "its header")
-    return Shard(str(file), count, mapped(file.on_disk(), f"<u{flavour.token_bytes}", count, _LLMC_HEADER))
+    return TokenArray(
+        str(file), count, mapped(file.on_disk(), f"<u{flavour.token_bytes}", count, _LLMC_HEADER)
+    )
 
 
-def _datatrove(file: File, source: Source, listing: Listing) -> Shard:
+def _datatrove(file: File, source: Source, listing: Listing) -> TokenArray:
     metadata, index, loss = (
         _sibling(file, f"{file}.{kind}", listing) for kind in ("metadata", "index", "loss")
     )
@@ -158,10 +160,10 @@ def _datatrove(file: File, source: Source, listing: Listing) -> Shard:
     if loss:
         _check_size(loss, shard.count, file.path.name)
     counted = mapped(loss.on_disk(), "?", loss.size) if loss else None
-    return Shard(shard.origin, shard.count, shard.ids, ends, counted)
+    return TokenArray(shard.listed, shard.count, shard.ids, ends, counted)
 
 
-def _megatron(file: File, index: File, source: Source) -> Shard:
+def _megatron(file: File, index: File, source: Source) -> TokenArray:
     header = index.read(0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
     magic, version, code, sequences, boundaries = _MEGATRON_HEADER.unpack(header)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
@@ -177,7 +179,9 @@ def _megatron(file: File, index: File, source: Source) -> Shard:
     _check_size(file, count * width, index.path.name)
     if boundaries and not 0 <= documents().min() <= documents().max() <= sequences:
         raise InputError(f"{index} is damaged: it has documents past its {sequences:,} sequences.")
-    return Shard(str(file), count, mapped(file.on_disk(), dtype, count), partial(_ends, lengths, documents))
+    return TokenArray(
+        str(file), count, mapped(file.on_disk(), dtype, count), partial(_ends, lengths, documents)
+    )
 
 
 @lru_cache(64)

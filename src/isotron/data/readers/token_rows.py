@@ -11,16 +11,15 @@ import pyarrow as pa
 
 from isotron.config.sources import Source
 from isotron.data import cache
-from isotron.data.encoding import Run
+from isotron.data.encoding import TokenBlock
 from isotron.data.readers.arrow_records import arrow_batches, arrow_errors
 from isotron.data.readers.columns import Selection
-from isotron.data.readers.decoding import is_compressed
+from isotron.data.readers.decoding import detect_format, is_compressed
 from isotron.data.readers.documents import first_selection, records
-from isotron.data.readers.formats import detect_format
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.file import File
 from isotron.data.store import stored
-from isotron.data.tokens import Shard
+from isotron.data.tokens import TokenArray
 from isotron.errors import InputError
 from isotron.progress import progress
 
@@ -28,7 +27,7 @@ _IGNORED_LABEL = -100
 _ROWS_A_RUN = 256
 
 
-def open_rows(file: File, source: Source) -> tuple[list[Shard], dict[str, int]]:
+def open_rows(file: File, source: Source) -> tuple[list[TokenArray], dict[str, int]]:
     """A row is packed text, not a document, so the shards record no ends."""
     names = first_selection(Part(file), Reading(source)).names
     mappable = detect_format(file, source) == "arrow" and not is_compressed(file.read(0, 8))
@@ -38,11 +37,16 @@ def open_rows(file: File, source: Source) -> tuple[list[Shard], dict[str, int]]:
             if cache.remembered(path, f"plain {names}", partial(_are_plain, file, path, names)):
                 batches = arrow_batches(file, pa.memory_map(str(path)))[1]
                 arrays = [batch[names[0]].flatten().to_numpy() for batch in batches]
-                return [Shard(str(file), len(ids), partial(np.asarray, ids)) for ids in arrays], {}
+                return [TokenArray(str(file), len(ids), partial(np.asarray, ids)) for ids in arrays], {}
     reading = Reading(source)
-    key = ("rows", file.identity(), source.model_copy(update={"fraction": 1.0}).reading())
+    key = (
+        "rows",
+        file.identity(),
+        source.model_copy(update={"fraction": 1.0}).reading(),
+        *source.code_hash(),
+    )
     shard, tally = stored(key, str(file), partial(_runs, file, reading), reading.tally, 4, "labels" in names)
-    return [Shard(shard.origin, shard.count, shard.ids, None, shard.counted)], tally
+    return [TokenArray(shard.listed, shard.count, shard.ids, None, shard.counted)], tally
 
 
 def _are_plain(file: File, path: Path, names: list[str]) -> bool:
@@ -64,12 +68,12 @@ def _all_equal(values: np.ndarray, expected: Any) -> bool:
     return np.shape(expected) in ((), values.shape) and bool((values == expected).all())
 
 
-def _runs(file: File, reading: Reading, done: int) -> Iterator[Run]:
+def _runs(file: File, reading: Reading, done: int) -> Iterator[TokenBlock]:
     rows = _rows(Part(file), reading)
     with progress(f"Copying the tokens of {file}"):
         for batch in islice(iter(lambda: list(islice(rows, _ROWS_A_RUN)), []), done, None):
             ids, counted = (np.concatenate(arrays) for arrays in zip(*batch, strict=True))
-            yield Run(ids, np.empty(0, np.int64), counted)
+            yield TokenBlock(ids, np.empty(0, np.int64), counted)
 
 
 def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray]]:

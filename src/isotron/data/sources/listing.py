@@ -10,11 +10,12 @@ from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 
-from isotron.config.loading import is_run_folder, user_path
+from isotron.config.loading import user_path
+from isotron.config.run_file import is_run_folder
 from isotron.config.sources import Source
-from isotron.data.readers.formats import SUFFIXES, detect_format
+from isotron.data.readers.decoding import SUFFIXES, detect_format
 from isotron.data.sources.file import File
-from isotron.data.sources.splits import by_split, saved_data_sets
+from isotron.data.sources.hub import by_split, saved_data_sets
 from isotron.errors import InputError, notice, some
 
 STDLIB, RANDOM = "python-stdlib", "random"

@@ -1,0 +1,230 @@
+"""The commands that use a trained model: generate, chat, eval and export."""
+
+import json
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from isotron.cli.arguments import (
+    Best,
+    Device,
+    Json,
+    Loops,
+    Model,
+    Precision,
+    Temperature,
+    TokenizerName,
+    TopK,
+    TopP,
+)
+from isotron.errors import InputError, collected_notices, notice
+from isotron.process import tune_process
+from isotron.report.console import say, scores, task_scores
+from isotron.report.metrics import as_json as dump
+
+_HELP = "/reset forgets the chat, and /exit or Ctrl-D ends it. Ctrl-C stops an answer. A \\ continues a line."
+
+
+def generate_command(
+    model: Model,
+    prompt: Annotated[
+        list[str] | None,
+        Option(help="Text to continue; repeat it for a batch. With none, a document starts."),
+    ] = None,
+    prompt_file: Annotated[
+        list[Path] | None, Option(help="A UTF-8 file whose whole text is a prompt.")
+    ] = None,
+    samples: Annotated[int, Option("--samples", "--num-samples", help="Texts for each prompt.")] = 1,
+    tokens: Annotated[int, Option("--tokens", "--max-new-tokens", help="The most to generate.")] = 200,
+    temperature: Temperature = 0.8,
+    top_k: TopK = 40,
+    top_p: TopP = 1.0,
+    seed: Annotated[int, Option(help="The same seed gives the same text.")] = 0,
+    stop: Annotated[list[str] | None, Option(help="End a text before this string. Repeatable.")] = None,
+    stop_token: Annotated[
+        list[str] | None, Option(help="End a text at this token or id. Repeatable.")
+    ] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's stop tokens.")] = False,
+    loops: Loops = None,
+    cache: Annotated[bool, Option(help="Without it, each token is computed from the whole text.")] = True,
+    batch_size: Annotated[int, Option(help="The most texts that are generated together.")] = 32,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    tokenizer: TokenizerName = None,
+    best: Best = False,
+    benchmark_csv: Annotated[
+        Path | None, Option(help="Time the generation, and add a row to this file in nanotron's format.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Continue one prompt, or several."""
+    prompts = [*(prompt or []), *map(_read_prompt, prompt_file or [])] or [""]
+    tune_process()
+    from isotron.infer.generation import Sampling
+    from isotron.infer.loading import load_model
+
+    stop_tokens = [int(token) if token.isascii() and token.isdigit() else token for token in stop_token or []]
+    sampling = Sampling(
+        tokens=tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        samples=samples,
+        stop=stop or (),
+        stop_tokens=stop_tokens,
+        ignore_eos=ignore_eos,
+        loops=loops,
+        cache=cache,
+        batch_size=batch_size,
+    )
+    loaded = load_model(model, best=best, device=device, precision=precision, tokenizer=tokenizer)
+    if benchmark_csv:
+        from isotron.infer.benchmark import time_generation
+
+        time_generation(loaded, prompts, sampling, benchmark_csv)
+        return
+    if as_json or len(prompts) * samples > 1:
+        for index, completion in enumerate(loaded.complete(prompts, **asdict(sampling))):
+            plain = ("---\n" if index else "") + completion.prompt + completion.text
+            say(json.dumps(asdict(completion)) if as_json else plain)
+        return
+    pieces = loaded.pieces(prompts, sampling)
+    say(prompts[0], end="")
+    for _, piece in pieces:
+        say(piece, end="")
+    say()
+
+
+def _read_prompt(path: Path) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"--prompt-file: {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"--prompt-file: {path} is not UTF-8 text, at byte {error.start:,}.") from None
+
+
+def chat_command(
+    model: Model,
+    system: Annotated[str | None, Option(help="The system's turn, before all others.")] = None,
+    template: Annotated[
+        str | None, Option(help="chatml, instruction, plain or a Jinja file. By default the model's.")
+    ] = None,
+    tokens: Annotated[int, Option("--tokens", "--max-new-tokens", help="The longest answer.")] = 512,
+    temperature: Temperature = 0.8,
+    top_k: TopK = 40,
+    top_p: TopP = 1.0,
+    seed: Annotated[int, Option(help="The same seed gives the same chat.")] = 0,
+    loops: Loops = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    best: Best = False,
+) -> None:
+    """Talk to a model. From a pipe, each line is one turn."""
+    tune_process()
+    from isotron.infer.dialogue import Dialogue
+    from isotron.infer.generation import Sampling
+    from isotron.infer.loading import load_model
+
+    sampling = Sampling(tokens, temperature, top_k, top_p, seed, loops=loops)
+    loaded = load_model(model, best=best, device=device, precision=precision)
+    dialogue = Dialogue(loaded, system, template, **asdict(sampling))
+    live = sys.stdin.isatty()
+    if live:
+        with suppress(ImportError):
+            import readline  # noqa: F401 - It gives `input` editing and a history.
+        say(_HELP, stream=sys.stderr)
+    while (text := _next_turn(live)) is not None and text.strip() not in ("/exit", "/quit"):
+        if text.strip() == "/reset":
+            dialogue.reset()
+        elif text.strip():
+            try:
+                with collected_notices() as notes:  # One would otherwise land in the answer's line.
+                    for piece in dialogue.stream(text):
+                        say(piece, end="")
+                say("\n" if live else "")
+                for note in notes:
+                    notice(note)
+            except (KeyboardInterrupt, InputError) as error:
+                if not live:
+                    raise
+                say("\n")
+                notice(str(error) or "The answer is stopped.")
+
+
+def _next_turn(live: bool) -> str | None:
+    lines: list[str] = []
+    first, further = (">>> ", "... ") if live else ("", "")
+    try:
+        while (line := input(further if lines else first)).endswith("\\"):
+            lines.append(line[:-1])
+    except EOFError:
+        return "\n".join(lines) if lines else None
+    except UnicodeDecodeError:
+        raise InputError("The input is not valid text in this terminal's encoding.") from None
+    return "\n".join([*lines, line.removesuffix("\r")])
+
+
+def evaluate_command(
+    model: Model,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[section.key=value]...", help="Such as data.val=PATH or eval.tasks=FILE."),
+    ] = None,
+    loops: Loops = None,
+    best: Best = False,
+    answers: Annotated[
+        str | None,
+        typer.Option(help="A new file for eval.answers. By default answers.jsonl, or the next free name."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure held-out loss, answers to held-out prompts, and tasks."""
+    tune_process()
+    from isotron.tools.evaluate import evaluate
+
+    figures = evaluate(model, overrides or (), best=best, loops=loops, answers=answers)
+    if as_json:
+        say(dump(figures))
+        return
+    step = f"step {figures['step']:,}, " if figures["step"] else ""
+    if "val_loss" in figures:
+        say(f"{step}{figures['val_tokens']:,} tokens: {scores(figures)}")
+    if "test_loss" in figures:
+        tested = scores(figures | {"sources": figures["test_sources"]}, test=True)
+        say(f"{step}{figures['test_tokens']:,} tokens: {tested}")
+    if "answers" in figures:
+        say(task_scores(figures["answers"]))
+    for name, task in figures.get("tasks", {}).items():
+        say(task_scores(task | {"name": name}))
+
+
+def export_command(
+    model: Model,
+    out: Annotated[str, Argument(metavar="OUT", help="A new folder, or for GGUF a new file.")],
+    file_format: Annotated[
+        str | None,
+        Option(
+            "--format",
+            help="hf, gguf, or peft for adapters alone. By default hf, unless OUT ends in .gguf.",
+        ),
+    ] = None,
+    dtype: Annotated[str, Option(help="fp32, bf16 or fp16.")] = "fp32",
+    tokenizer: TokenizerName = None,
+    best: Best = False,
+) -> None:
+    """Write a model for transformers or llama.cpp, and check it."""
+    from isotron.interop.export import export
+
+    result = export(model, out, format=file_format, dtype=dtype, best=best, tokenizer=tokenizer)
+    say(f"Exported {result.path}: {result.architecture}, {dtype}.")
+    if result.rounding:
+        say(f"Rounding to {dtype} moves logits by up to {result.rounding:.2g}.")
+    for reader, difference in result.differences.items():
+        say(f"Loaded again by {reader}: logits differ by at most {difference:.2g}.")

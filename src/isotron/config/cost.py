@@ -1,0 +1,154 @@
+"""The cost model: a model's parameters, FLOPs and activation memory, computed from its config.
+
+It serves `plan`, `model.size`, `train.minutes`, the pipeline's cuts and MFU. A plugin's attention or MLP is
+counted as the built-in one.
+"""
+
+from statistics import mean
+from typing import NamedTuple
+
+from isotron.config.architecture import Architecture
+from isotron.config.schema import LoraConfig
+from isotron.roles import Role
+
+_NO_LORA = LoraConfig()
+
+
+class Matrices(NamedTuple):
+    """Some weight matrices of one role and one shape."""
+
+    role: Role
+    outputs: int
+    inputs: int
+    copies: int = 1
+    top_k: int = 0
+    """How many of them a token is routed to, if they belong to routed experts."""
+
+    @property
+    def per_token(self) -> int:
+        """The weights that one token is multiplied by."""
+        return self.outputs * self.inputs * (self.top_k or self.copies)
+
+
+def layer_matrices(arch: Architecture, layer: int) -> list[Matrices]:
+    width, heads = arch.hidden_size, arch.num_attention_heads
+
+    def mlp(inner: int, gated: bool, count: int = 1, top_k: int = 0) -> list[Matrices]:
+        return [
+            Matrices(Role.HIDDEN, inner, width, (1 + gated) * count, (1 + gated) * top_k),
+            Matrices(Role.OUTPUT, width, inner, count, top_k),
+        ]
+
+    if arch.latent:
+        found = [
+            Matrices(Role.LATENT, arch.q_lora_rank, width),
+            Matrices(Role.HIDDEN, heads * arch.qk_nope_head_dim, arch.q_lora_rank),
+            Matrices(Role.HIDDEN, heads * arch.qk_rope_head_dim, arch.q_lora_rank),
+            Matrices(Role.LATENT, arch.kv_lora_rank + arch.qk_rope_head_dim, width),
+            Matrices(Role.HIDDEN, heads * (arch.qk_nope_head_dim + arch.v_head_dim), arch.kv_lora_rank),
+        ]
+    else:
+        found = [
+            Matrices(Role.HIDDEN, heads * arch.head_dim, width),
+            Matrices(Role.HIDDEN, arch.num_key_value_heads * arch.head_dim, width, 2),
+        ]
+    found.append(Matrices(Role.OUTPUT, width, heads * arch.value_size))
+    if arch.has_experts(layer):
+        found.append(Matrices(Role.ROUTER, arch.num_experts + arch.shared_expert_gate, width))
+        found += mlp(arch.moe_intermediate_size, True, arch.num_experts, arch.num_experts_per_tok)
+        found += mlp(arch.shared_expert_intermediate_size, True, arch.num_shared_experts)
+    else:
+        found += mlp(arch.intermediate_size, arch.gated_mlp)
+    if arch.is_looped(layer):
+        found += [
+            Matrices(Role.ADAPTER, arch.loop_lora_rank, width, 2),
+            Matrices(Role.ROUTER, 1, width, arch.halting),
+        ]
+    return found
+
+
+def matrix_parameters(arch: Architecture) -> int:
+    """Count the parameters that `model.size` aims at: all but the vectors and a looped block's adapters."""
+    every = (one for layer in range(arch.num_hidden_layers) for one in layer_matrices(arch, layer))
+    blocks = sum(one.outputs * one.inputs * one.copies for one in every if one.role != Role.ADAPTER)
+    rows = arch.vocab_size * (2 - arch.tie_word_embeddings) + arch.max_position_embeddings * (not arch.rotary)
+    return blocks + rows * arch.hidden_size
+
+
+def block_weights_per_token(arch: Architecture) -> float:
+    layers = range(arch.num_hidden_layers)
+    return sum(_runs(arch, layer) * one.per_token for layer in layers for one in layer_matrices(arch, layer))
+
+
+def _runs(arch: Architecture, layer: int, loops: float | None = None) -> float:
+    """Return how often a layer runs for each token. A looped one takes the mean of training's loop counts."""
+    return (loops or mean(arch.loop_counts or [arch.max_loop_iters])) if arch.is_looped(layer) else 1
+
+
+def flops_per_token(
+    arch: Architecture, length: int, lora: LoraConfig = _NO_LORA, loops: float | None = None
+) -> int:
+    """Count the forward and backward passes. Causal attention counts once, where many figures count twice."""
+    return round(sum(layer_flops(arch, length, lora, loops)) + head_flops(arch, lora))
+
+
+def head_flops(arch: Architecture, lora: LoraConfig = _NO_LORA) -> int:
+    return _flops_a_weight(lora) * arch.vocab_size * arch.hidden_size
+
+
+def layer_flops(
+    arch: Architecture, length: int, lora: LoraConfig = _NO_LORA, loops: float | None = None
+) -> list[float]:
+    found = []
+    for layer in range(arch.num_hidden_layers):
+        window = min(arch.window(layer) or length, length)
+        keys = window - window**2 / (2 * length)
+        flops = 6 * arch.num_attention_heads * (arch.query_size + arch.value_size) * keys
+        for one in layer_matrices(arch, layer):
+            flops += _flops_a_weight(lora) * one.per_token
+            if one.role in lora.targets and not one.top_k:
+                flops += 6 * lora.rank * (one.outputs + one.inputs) * one.copies
+        found.append(flops * _runs(arch, layer, loops))
+    return found
+
+
+def _flops_a_weight(lora: LoraConfig) -> int:
+    """A frozen matrix takes part in two of training's three matmuls."""
+    return 4 if lora.rank else 6
+
+
+def activation_bytes(
+    arch: Architecture,
+    layer: int,
+    size: int,
+    stream_size: int,
+    scores_length: int,
+    tp: int,
+    sequence_parallel: bool,
+    kernels: bool,
+) -> dict[str, float]:
+    """Return what a layer keeps of one token under each `system.recompute`, and its `working` memory.
+
+    The sizes are the bytes of an element in a matmul and in the residual stream. `scores_length` is the
+    sequence length if attention keeps its scores for the backward pass, and otherwise 0.
+    """
+    width = arch.hidden_size
+    heads = arch.num_attention_heads
+    looped = arch.is_looped(layer)
+    key_heads = arch.num_key_value_heads or heads
+    attention = (heads + key_heads) * (arch.query_size + arch.value_size)
+    inner, rows = arch.intermediate_size, 0
+    if arch.has_experts(layer):
+        inner = arch.num_experts_per_tok * arch.moe_intermediate_size
+        inner += arch.num_shared_experts * arch.shared_expert_intermediate_size
+        rows = arch.num_experts_per_tok * width * size + 8 * arch.num_experts
+    stream = (4 if looped else stream_size) * width / (tp if sequence_parallel else 1)
+    latents = (4 + size) * (arch.q_lora_rank + arch.kv_lora_rank)
+    head_norms = 4 * (heads + key_heads) * arch.query_size * arch.qk_norm
+    probabilities = size * heads * scores_length / 2
+    gated = 3 if kernels else 4  # Our SwiGLU does not keep the activation.
+    shared = size * (attention + (gated if arch.gated_mlp else 2) * inner) + head_norms + probabilities
+    whole = (6 if looped else 2) * stream + 2 * size * width + rows + latents + shared / tp
+    matmuls = stream + size * (2 * width + (attention + 2 * inner) / tp) + rows
+    runs = max(arch.loop_counts or [arch.max_loop_iters]) if looped else 1
+    return {"none": runs * whole, "selective": runs * matmuls, "block": runs * stream, "working": whole}

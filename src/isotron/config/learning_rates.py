@@ -1,0 +1,84 @@
+"""Derives the optimizer's settings and the schedule. docs/defaults.md has the experiments behind them."""
+
+import math
+from typing import Any
+
+from isotron.config.fields import either, is_open
+from isotron.config.resolved import USUAL, schedule_of
+from isotron.config.schema import Config
+
+MOST_ROUTER_LR = 0.001  # A faster router outruns balancing, which answers a step late.
+TUNED_DECAY_KEYS = ("schedule.plateau_steps", "schedule.decay")
+_MUON_LR = 0.02
+_MUP_LR = 0.001
+_LORA_LR = 0.0005
+_SGD_LR = 0.1
+_TUNING_SHARE = 0.05  # Of the rates for random weights, which would undo what trained ones know.
+_DECAY_SHARE = 0.6
+
+
+def is_tuned_case(config: Config) -> bool:
+    """The experiments were all of Muon, from random weights."""
+    return config.optimizer.name == "muon" and not config.model.init_from
+
+
+def with_learning_rates(config: Config, width: int) -> Config:
+    """All of the optimizer that does not follow the run's length."""
+    optimizer, model, tuned = config.optimizer, config.model, is_tuned_case(config)
+    share = _TUNING_SHARE if model.init_from else 1
+    if optimizer.name == "sgd":
+        lr = _SGD_LR * share
+    elif config.lora.rank:
+        lr = _LORA_LR
+    elif model.mup:
+        lr = _MUP_LR * share
+    elif optimizer.name != "muon":  # A plugin gets AdamW's.
+        lr = min(0.004, 0.5 / width) * share
+    else:
+        lr = min(0.012 if tuned else 0.008, 0.003 * math.sqrt(1024 / width)) * share
+    lr = either(optimizer.lr, float(f"{lr:.2g}"))
+    iterations = (3 if width <= 256 else 4) if tuned else USUAL["optimizer.muon_iterations"]
+    values = {"optimizer.lr": lr, "optimizer.muon_iterations": iterations}
+    if config.lora.rank:
+        values["lora.alpha"] = 2.0 * config.lora.rank
+    if model.num_experts or model.halting:
+        values["optimizer.router_lr"] = lr if optimizer.name == "sgd" else min(MOST_ROUTER_LR, lr)
+    if optimizer.name == "muon":
+        values["optimizer.muon_lr"] = _MUON_LR * share
+    return _where_open(config, values)
+
+
+def with_schedule(config: Config, steps: int) -> Config:
+    """The schedule's bounds and Muon's momentum, for a known number of steps."""
+    schedule = config.schedule
+    values = {key: USUAL[key] for key in ("optimizer.muon_momentum", *TUNED_DECAY_KEYS)}
+    warmup = either(schedule.warmup_steps, min(2000, steps // 20))
+    if is_tuned_case(config):
+        # The average reaches further back in a longer run.
+        values["optimizer.muon_momentum"] = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
+        if all(is_open(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
+            values |= _tuned_decay(steps, warmup)
+    plateau = either(schedule.plateau_steps, values["schedule.plateau_steps"])
+    values |= {
+        "schedule.warmup_steps": warmup,
+        "schedule.warmup_start": 1 / (warmup + 1),
+        "schedule.decay_steps": max(0, steps - warmup - plateau),
+    }
+    return _where_open(config, values)
+
+
+def has_tuned_decay(config: Config) -> bool:
+    """Whether a resolved config's schedule is the one that auto gives for Muon from random weights."""
+    schedule = schedule_of(config.schedule)
+    steps = schedule.warmup_steps + schedule.plateau_steps + schedule.decay_steps
+    return _tuned_decay(steps, schedule.warmup_steps).items() <= config.flat().items()
+
+
+def _tuned_decay(steps: int, warmup: int) -> dict[str, Any]:
+    plateau = max(0, steps - warmup - math.ceil(_DECAY_SHARE * steps))
+    return dict(zip(TUNED_DECAY_KEYS, (plateau, "linear"), strict=True))
+
+
+def _where_open(config: Config, values: dict[str, Any]) -> Config:
+    given = config.flat()
+    return config.updated({key: value for key, value in values.items() if is_open(given[key])})

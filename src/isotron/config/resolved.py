@@ -1,0 +1,190 @@
+"""The config once nothing is left to derive. The model, the data loader and the trainer read only this.
+
+A `Config` says what the user asked for, and may hold `auto` and null. It is resolved in the order in which
+facts become known: the sizes, then the run's length, and then the settings for the hardware.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from isotron.config import schema
+from isotron.config.architecture import Architecture
+from isotron.config.fields import Section, either, is_open
+from isotron.config.schema import Config
+from isotron.config.sources import DataConfig
+
+S = TypeVar("S", bound=Section)
+
+USUAL: dict[str, Any] = {
+    "optimizer.muon_momentum": 0.95,
+    "optimizer.muon_iterations": 5,
+    "schedule.plateau_steps": 0,
+    "schedule.decay": "cosine",
+}
+"""What auto gives outside the tuned case, which is what other trainers use."""
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
+    "linear": lambda x: 1 - x,
+    "1-sqrt": lambda x: 1 - math.sqrt(x),
+}
+
+
+class Lora(schema.LoraConfig):
+    alpha: float
+    tokens: tuple[int, ...]
+
+
+class Data(DataConfig):
+    sequence_length: int
+    seed: int
+
+
+class Train(schema.TrainConfig):
+    steps: int
+    batch_size: int
+    first_step: int
+
+
+class OptimizerSettings(schema.OptimizerConfig):
+    lr: float
+    router_lr: float
+    muon_lr: float
+    muon_momentum: float
+    muon_iterations: Literal[3, 4, 5]
+    clip: float
+
+
+class Schedule(schema.ScheduleConfig):
+    warmup_steps: int
+    warmup_start: float
+    plateau_steps: int
+    decay: Literal["cosine", "linear", "1-sqrt", "constant"]
+    decay_steps: int
+
+    def lr_factor(self, step: int) -> float:
+        """Return the share of each peak learning rate that a step uses. Steps count from 1."""
+        done = step - 1
+        if done < self.warmup_steps:
+            return self.warmup_start + (1 - self.warmup_start) * done / self.warmup_steps
+        decayed, floor = done - self.warmup_steps - self.plateau_steps, self.min_lr_ratio
+        if decayed < 0 or self.decay == "constant":
+            return 1.0
+        if decayed >= self.decay_steps:
+            return floor
+        return floor + (1 - floor) * _DECAYS[self.decay](decayed / self.decay_steps)
+
+
+class Eval(schema.EvalConfig):
+    tasks_every: int
+
+
+class Sample(schema.SampleConfig):
+    seed: int
+
+
+class System(schema.SystemConfig):
+    device: Literal["cpu", "cuda", "mps", "xpu", "neuron", "tpu"]
+    precision: Literal["fp32", "bf16", "fp16", "int16", "fp8"]
+    kernels: bool
+    compile: bool
+    micro_batch_size: int
+    threads: int
+    dp: int
+    pipeline_schedule: Literal["1f1b", "afab"]
+    pipeline_cuts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SizedConfig:
+    """A config whose model and batch are known. That is enough to load data and to estimate memory."""
+
+    written: Config
+    """The form that is stored and compared on a resume. It keeps `auto` where a key has no effect."""
+    run: schema.RunConfig
+    model: Architecture
+    init_from: str | None
+    lora: Lora
+    tokenizer: schema.TokenizerConfig
+    data: Data
+    batch_size: int
+    objective: schema.ObjectiveConfig
+    guard: schema.GuardConfig
+    checkpoint: schema.CheckpointConfig
+    eval: Eval
+    sample: Sample
+    log: schema.LogConfig
+    profile: schema.ProfileConfig
+
+
+@dataclass(frozen=True)
+class PortableConfig(SizedConfig):
+    """A config in which everything that is learned is known. It is the same on any hardware."""
+
+    train: Train
+    optimizer: OptimizerSettings
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class ResolvedConfig(PortableConfig):
+    """A config that also says how the run executes on the hardware at hand."""
+
+    system: System
+
+
+def sized(config: Config) -> SizedConfig:
+    assert config.train.batch_size != "auto", "the batch has not been derived"
+    return SizedConfig(
+        written=config,
+        run=config.run,
+        model=Architecture.of(config.model),
+        init_from=config.model.init_from,
+        lora=narrowed(Lora, config.lora, alpha=2.0 * config.lora.rank, tokens=()),
+        tokenizer=config.tokenizer,
+        data=narrowed(Data, config.data, seed=config.run.seed),
+        batch_size=config.train.batch_size,
+        objective=config.objective,
+        guard=config.guard,
+        checkpoint=config.checkpoint,
+        eval=narrowed(Eval, config.eval, tasks_every=config.eval.every),
+        sample=narrowed(Sample, config.sample, seed=config.run.seed),
+        log=config.log,
+        profile=config.profile,
+    )
+
+
+def portable(config: Config) -> PortableConfig:
+    return PortableConfig(
+        **vars(sized(config)),
+        train=narrowed(Train, config.train, first_step=1),
+        optimizer=optimizer_settings(config.optimizer),
+        schedule=schedule_of(config.schedule),
+    )
+
+
+def resolved(config: Config) -> ResolvedConfig:
+    return ResolvedConfig(**vars(portable(config)), system=system_of(config.system))
+
+
+def optimizer_settings(given: schema.OptimizerConfig) -> OptimizerSettings:
+    usual = {key: USUAL[f"optimizer.{key}"] for key in ("muon_momentum", "muon_iterations")}
+    return narrowed(OptimizerSettings, given, router_lr=given.lr, muon_lr=0.0, clip=0.0, **usual)
+
+
+def schedule_of(given: schema.ScheduleConfig) -> Schedule:
+    return narrowed(Schedule, given, **{key: USUAL[f"schedule.{key}"] for key in ("plateau_steps", "decay")})
+
+
+def system_of(given: schema.SystemConfig) -> System:
+    """The pipeline's keys stay `auto` in a run without one, and `kernels` in a run that predates them."""
+    return narrowed(System, given, kernels=False, pipeline_schedule="1f1b", pipeline_cuts=())
+
+
+def narrowed(kind: type[S], section: Section, **if_open: Any) -> S:
+    """Copy a section into its resolved type, whose own fields must all have values by now."""
+    values = {key: either(value, if_open[key]) if key in if_open else value for key, value in section}
+    still_open = [key for key in kind.__annotations__ if is_open(values[key])]
+    assert not still_open, f"{still_open} have not been derived"
+    return kind.model_construct(**values)

@@ -1,0 +1,99 @@
+"""A run's own `config.yaml`: every key with its derived value, and a record of how they were derived."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from isotron.config.resume import settings_hash
+from isotron.config.schema import Config
+from isotron.config.syntax import dump_yaml
+from isotron.errors import InputError
+
+RUN_CONFIG = "config.yaml"
+FORMAT_VERSION = 2
+_RECORD = "isotron_run"
+_FORMAT_1_HEADER = "# isotron run config, format 1."
+_MOST_BYTES = 2**22
+
+
+class RunRecord(BaseModel, frozen=True):
+    """What the file says beside the config's keys."""
+
+    format_version: int = FORMAT_VERSION
+    auto_gave: dict[str, Any] = {}
+    """The `system` values that were derived for the hardware. They are derived again on other hardware."""
+    timed_for: str | None = None
+    """The hash of the settings for which `train.minutes` was turned into a shape and a length."""
+
+
+def run_file_text(config: Config, given: Config) -> str:
+    """Write out a resolved config. `given` is the config that it was derived from."""
+    values = config.model_dump(mode="json")
+    derived = {key: values["system"][key] for key, value in given.system if value == "auto"}
+    record = RunRecord(
+        auto_gave={key: value for key, value in derived.items() if value != "auto"},
+        timed_for=settings_hash(given) if given.train.minutes else None,
+    )
+    document = {_RECORD: record.model_dump(exclude_none=True)} | values
+    return f"# `isotron train` with this file resumes the run.\n{dump_yaml(document)}"
+
+
+def is_run_folder(folder: Path) -> bool:
+    try:
+        with (folder / RUN_CONFIG).open("rb") as file:
+            text = file.read(_MOST_BYTES).decode("utf-8-sig", "replace")
+    except OSError:
+        return False
+    return text.startswith(_FORMAT_1_HEADER) or f"\n{_RECORD}:" in f"\n{text}"
+
+
+def split_record(
+    values: dict[str, Any], text: str, origin: object
+) -> tuple[dict[str, Any], RunRecord | None]:
+    """Take a parsed file apart into the config's values and the record, which only a run's file has."""
+    if _RECORD in values:
+        try:
+            record = RunRecord.model_validate(values[_RECORD])
+        except ValidationError:
+            raise InputError(
+                f"{origin}: its section {_RECORD} is damaged. isotron writes that itself."
+            ) from None
+        if record.format_version > FORMAT_VERSION:
+            raise InputError(
+                f"{origin} has config format {record.format_version}, "
+                f"and this isotron reads up to {FORMAT_VERSION}. Upgrade isotron."
+            )
+        return {name: section for name, section in values.items() if name != _RECORD}, record
+    if text.startswith(_FORMAT_1_HEADER):
+        return as_stored(values), _format_1_record(values, text)
+    return values, None
+
+
+def _format_1_record(values: dict[str, Any], text: str) -> RunRecord:
+    """Migrate format 1, which kept the record in comments."""
+    system = values.get("system") or {}
+    unedited = re.findall(r"(?m)^  (\w+): (.+)  # auto gave \2\s*$", text)
+    timed = re.search(r"(?m)^# Timed for the settings (\w+)", text)
+    return RunRecord(
+        format_version=1,
+        auto_gave={key: system[key] for key, _ in unedited if key in system},
+        timed_for=timed and timed[1],
+    )
+
+
+def as_stored(values: dict[str, Any]) -> dict[str, Any]:
+    """Give a key that came after a stored run's release the value that the run then had."""
+    optimizer = values.get("optimizer")
+    return (
+        values | {"optimizer": {"muon_iterations": 5} | optimizer} if isinstance(optimizer, dict) else values
+    )
+
+
+def reopened(values: dict[str, Any], record: RunRecord | None) -> dict[str, Any]:
+    """Set the `system` values that auto gave back to auto, unless the user has edited them since."""
+    if not record or not isinstance(system := values.get("system"), dict):
+        return values
+    unedited = [key for key, value in record.auto_gave.items() if system.get(key) == value]
+    return values | {"system": system | dict.fromkeys(unedited, "auto")}

@@ -1,0 +1,178 @@
+"""Divides an opened source into what is trained on, what validates, and what is kept for a test."""
+
+from dataclasses import dataclass
+
+from isotron.config import SizedConfig, either
+from isotron.data.chat.packing import Numbers, Packed, example_lengths, permutation
+from isotron.data.chunks import Chunks
+from isotron.data.corpus import OpenSource
+from isotron.data.stream import Stream
+from isotron.data.tokens import Tokens
+from isotron.data.windows import AUTO_MOST_TOKENS, AUTO_SHARE, Epochs, HeldOut, held_out, window_count
+from isotron.errors import InputError, notice
+from isotron.seeds import derive_seed
+
+_RANDOM_HELD_OUT = 8
+_USES = {"data.val": "validation", "data.test": "test"}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    key: str
+    sequences: Epochs | Stream
+    size: int | None
+    """Sequences in an epoch, where that is known."""
+    validation: HeldOut | None = None
+    test: HeldOut | None = None
+
+    @property
+    def examples(self) -> Packed | None:
+        if isinstance(self.sequences, Epochs) and isinstance(self.sequences.tokens, Packed):
+            return self.sequences.tokens
+        return None
+
+
+def training_dataset(opened: OpenSource, key: str, config: SizedConfig) -> Dataset:
+    data = config.data
+    name = opened.listed.name
+    seed = derive_seed(config.data.seed, "data", key)
+    holding = data.val is None and not opened.validation
+    length = data.sequence_length
+    own = whole_held_out(opened.validation, config, name) if opened.validation else None
+    if own and (data.val_fraction != "auto" or data.val_from != "spread"):
+        notice(f"data.val_fraction and data.val_from have no effect on {name}, which has a validation part.")
+    if isinstance(opened.content, Chunks):
+        return _streamed(Stream(name, opened.content, length, seed, data if holding else None), key, config)
+    divide = _examples if opened.listed.kind == "examples" else _text
+    epochs, validation, test = divide(opened, opened.content, config, holding, seed)
+    return Dataset(name, key, epochs, opened.count and epochs.size, validation or own, test)
+
+
+def whole_held_out(opened: OpenSource, config: SizedConfig, name: str | None = None) -> HeldOut:
+    """All of a validation or test source. Its last sequence is padded."""
+    tokens = opened.content
+    name = name or opened.listed.name
+    length = config.data.sequence_length
+    assert isinstance(tokens, Tokens)
+    if opened.listed.kind == "examples":
+        order = permutation(opened.listed.source.kept(len(example_lengths(tokens))), 0)
+        return _held(name, _packed(opened, tokens, order, config, _USES[opened.listed.key]))
+    _check_held(opened.listed.key, name, tokens.count, length + 1, length)
+    windows = _RANDOM_HELD_OUT if opened.count is None else -(-(tokens.count - 1) // length)
+    return HeldOut(name, tokens, [range(windows)])
+
+
+def _check_held(key: str, name: str, count: int, fewest: int, length: int) -> None:
+    if count < fewest:
+        raise InputError(
+            f"{key}: {name} holds {count:,} tokens for {'a test' if key == 'data.test' else 'validation'}, "
+            f"but one sequence needs {length + 1:,}. Add text or lower data.sequence_length."
+        )
+
+
+def _streamed(stream: Stream, key: str, config: SizedConfig) -> Dataset:
+    data, name, held = config.data, stream.name, stream.held_out
+    if data.test_size:
+        notice(f"data.test_size has no effect on {name}, which is a stream.")
+    if not held:
+        return Dataset(name, key, stream, None)
+    if data.val_fraction != "auto" or data.val_from != "spread":
+        notice(
+            f"{name} is a stream, which can hold out only the starts of a few parts, "
+            f"whatever data.val_fraction and data.val_from ask: {held.count:,} tokens."
+        )
+    _check_held("data.val", name, held.count, 2, stream.length)
+    windows = -(-(held.count - 1) // stream.length)
+    return Dataset(name, key, stream, None, HeldOut(name, held, [range(windows)]))
+
+
+def _test_count(opened: OpenSource, config: SizedConfig, available: int, needed: int, unit: str) -> int:
+    size = config.data.test_size
+    if isinstance(size, int):
+        count = size
+    else:
+        count = max(1, round(size * available)) if opened.count else _RANDOM_HELD_OUT
+    if count and available - count < needed:
+        raise InputError(
+            f"data.test_size: {opened.listed.name} has {available:,} {unit}, "
+            f"so a test of {count:,} leaves too few to train on."
+        )
+    return count
+
+
+_Splits = tuple[Epochs, HeldOut | None, HeldOut | None]
+"""For training, validation and a test."""
+
+
+def _text(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool, seed: int) -> _Splits:
+    listed, length = opened.listed, config.data.sequence_length
+    windows = window_count(tokens.count, length)
+    fewest = 2 if holding else 1
+    if windows < fewest:
+        needs = "one sequence for training and one for validation need" if holding else "one sequence needs"
+        raise InputError(
+            f"{listed.key}: {listed.source.path} holds {tokens.count:,} tokens, "
+            f"but {needs} {fewest * length + 1:,}. Add text or lower data.sequence_length."
+        )
+    rest = windows - _test_count(opened, config, windows, fewest, "sequences")
+    test = [range(rest, windows)] if rest < windows else []
+    held = []
+    if holding:
+        held = held_out(rest, length, config.data) if opened.count else [range(rest - _RANDOM_HELD_OUT, rest)]
+    validation, tested = (HeldOut(listed.name, tokens, part) if part else None for part in (held, test))
+    return Epochs(tokens, length, held + test, seed), validation, tested
+
+
+def _examples(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool, seed: int) -> _Splits:
+    """The split follows the seed and the count of examples alone, so two models or templates share it."""
+    listed = opened.listed
+    count = opened.listed.source.kept(len(example_lengths(tokens)))
+    fewest = 2 if holding else 1
+    if count < fewest:
+        raise InputError(
+            f"{listed.key}: {listed.name} has {count} examples with an answer, so there is nothing to "
+            + ("learn." if not count else "validate on. Add more, or set data.val=false.")
+        )
+    if holding and config.data.val_from == "end":
+        notice(
+            f"data.val_from has no effect on {listed.name}, whose held-out examples are drawn by the seed."
+        )
+    order = permutation(count, derive_seed(config.data.seed, "split"))
+    tested = _test_count(opened, config, count, fewest, "examples")
+    share = either(config.data.val_fraction, min(AUTO_SHARE, AUTO_MOST_TOKENS / tokens.count))
+    validated = min(max(1, round(share * count)), count - tested - 1) if holding else 0
+    held = tested + validated
+    training = _packed(opened, tokens, order[held:], config, "training")
+    validation, test = (
+        _held(listed.name, _packed(opened, tokens, part, config, use)) if len(part) else None
+        for part, use in ((order[tested:held], "validation"), (order[:tested], "test"))
+    )
+    return Epochs(training, config.data.sequence_length, [], seed), validation, test
+
+
+def _held(name: str, packed: Packed) -> HeldOut:
+    return HeldOut(name, packed, [range(packed.rows)])
+
+
+def _packed(opened: OpenSource, tokens: Tokens, chosen: Numbers, config: SizedConfig, use: str) -> Packed:
+    listed = opened.listed
+    data = config.data
+    length = config.data.sequence_length
+    if not len(chosen):
+        raise InputError(f"{listed.key}: {listed.name} has no example with an answer.")
+    packed = Packed(tokens, chosen, length, data)
+    why = "are dropped" if data.long_examples == "drop" else "are dropped, since no answer starts within that"
+    if not packed.rows:
+        raise InputError(
+            f"{listed.key}: all {len(chosen):,} {use} examples of {listed.name} are longer than {length:,} "
+            f"tokens and {why}, so nothing is left to {'learn' if use == 'training' else 'score'}. "
+            "Raise data.sequence_length."
+        )
+    counts = {"lose their end": packed.cut, why: packed.dropped}
+    if fates := [f"{count:,} {fate}" for fate, count in counts.items() if count]:
+        notice(
+            f"{listed.name}: {packed.cut + packed.dropped:,} of {len(chosen):,} {use} "
+            f"examples are longer than {length:,} tokens. Of them, {' and '.join(fates)}."
+        )
+    return packed

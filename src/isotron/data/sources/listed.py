@@ -1,0 +1,184 @@
+"""Finds each source's files and what they hold, before anything is tokenized."""
+
+import codecs
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+from typing import Literal
+
+from isotron.config.sources import DataConfig, Source
+from isotron.data.readers.columns import TOKENS, evident_format
+from isotron.data.readers.decoding import detect_format
+from isotron.data.readers.documents import first_selection
+from isotron.data.readers.reading import Part, Reading
+from isotron.data.sources.file import File
+from isotron.data.sources.listing import RANDOM, Listing, list_files
+from isotron.errors import InputError, notice, some
+
+Kind = Literal["text", "stream", "rows", "tokens", "random", "examples"]
+_SPLITS = {"data.val": "validation", "data.test": "test"}
+
+
+@dataclass(frozen=True)
+class ListedSource:
+    key: str
+    """The config key that messages name."""
+    name: str
+    source: Source
+    listing: Listing
+    kind: Kind
+
+    @property
+    def files(self) -> list[File]:
+        return self.listing.files
+
+    @property
+    def is_trained(self) -> bool:
+        return self.key not in _SPLITS
+
+    @property
+    def validation(self) -> "ListedSource | None":
+        """The validation part that lies beside the training files."""
+        if not self.listing.validation:
+            return None
+        listing = replace(self.listing, files=self.listing.validation, validation=[])
+        return replace(
+            self, key="data.val", listing=listing, source=self.source.model_copy(update={"fraction": 1.0})
+        )
+
+    @cached_property
+    def places(self) -> dict[str, File]:
+        """Each file, by the one name that all links to it share."""
+        return {
+            file.location if file.fetch else str(Path(file.location).resolve()): file for file in self.files
+        }
+
+    @cached_property
+    def identity(self) -> list[object]:
+        """Of the content and of how it is read, but not of where it lies."""
+        return [
+            self.source.reading(),
+            *self.source.code_hash(),
+            *((file.identity(), file.suffix) for file in self.files),
+        ]
+
+
+def source_id(source: Source) -> str:
+    """Equal for one source in two stages, whatever its weights."""
+    return f"{Path(source.path).absolute()} {source.reading()}"
+
+
+def list_sources(data: DataConfig) -> tuple[dict[str, ListedSource], list[ListedSource]]:
+    """The training sources by `source_id`, and those for validation and tests."""
+    train: dict[str, ListedSource] = {}
+    for stage in data.timeline():
+        key = "data.train" if stage.train is data.train else "data.stages"
+        for source in stage.train:
+            if source_id(source) not in train:
+                train[source_id(source)] = _find(key, source, [listed.name for listed in train.values()])
+    val: list[ListedSource] = []
+    for key, sources in (("data.val", data.val), ("data.test", data.test)):
+        for source in sources or ():
+            val.append(_find(key, source, [listed.name for listed in val if listed.key == key]))
+    for first, second in combinations(train.values(), 2):
+        if data.val is None and _shared(first, second):
+            notice(
+                f"{first.name} and {second.name} share text, "
+                "so each may train on what the other holds out. Set data.val."
+            )
+    return {key: _without(listed, val) for key, listed in train.items()}, val
+
+
+def _find(key: str, source: Source, taken: list[str]) -> ListedSource:
+    try:
+        if source.encoding:
+            "".encode(codecs.lookup(source.encoding).name)
+    except LookupError:
+        raise InputError(f"{key}: {source.encoding} is not a text encoding that Python knows.") from None
+    try:
+        listing = (
+            Listing([], [], {}) if source.path == RANDOM else list_files(source, _SPLITS.get(key, "train"))
+        )
+        kind = _kind(source, listing) if listing.files else "random"
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+    if source.stream and key not in _SPLITS:
+        if kind == "text":
+            kind = "stream"
+        elif kind != "examples" and any(file.fetch for file in listing.files):
+            raise InputError(
+                f"{key}: {source.path} holds tokens, which are not streamed. "
+                "Without stream, they are downloaded once."
+            )
+    _note_unused_settings(key, source, kind, {detect_format(file, source) for file in listing.files[:100]})
+    return ListedSource(key, _unique_name(source, taken), source, listing, kind)
+
+
+def _unique_name(source: Source, taken: list[str]) -> str:
+    words = [word for word in source.path.split("?")[0].replace("\\", "/").split("/") if word.strip(".")]
+    base = source.name or next((word for word in reversed(words) if "*" not in word), "data")
+    names = (base, *(f"{base} ({number})" for number in range(2, len(taken) + 2)))
+    return next(name for name in names if name not in taken)
+
+
+def _kind(source: Source, listing: Listing) -> Kind:
+    first = next((file for file in listing.files if file.size), listing.files[0])
+    if detect_format(first, source) == "tokens":
+        if source.where:
+            raise InputError(f"{first} holds tokens, which have no columns for `where` to filter by.")
+        if source.transform:
+            raise InputError(f"{first} holds tokens, and no records for a transform to rewrite.")
+        return "tokens"
+    selection = first_selection(Part(first), Reading(source))
+    if TOKENS in selection.offered and not selection.is_tokens and not source.text_key:
+        notice(f"{first} has {TOKENS} too. Its text is used; text_key: {TOKENS} would use the ids.")
+    if selection.shape:
+        return "examples"
+    if (shape := evident_format(selection.offered)) and not source.text_key:
+        notice(
+            f"{first} is read by its column {selection.names[0]}. shape: {shape} would read it as examples."
+        )
+    if source.shape != "auto" or source.prompt_key:
+        raise InputError(f"{first} has no records with columns, so it cannot hold instructions or chats.")
+    return "rows" if selection.is_tokens else "text"
+
+
+def _note_unused_settings(key: str, source: Source, kind: Kind, formats: set[str | None]) -> None:
+    unused = {
+        "stream": kind != "stream",
+        "first": kind in ("stream", "random"),
+        "token_bytes": kind != "tokens",
+        "text_key": formats <= {"text", "tokens"} and not source.transform,
+        "delimiter": not formats & {"text", "csv", "tsv"},
+        "encoding": formats <= {"parquet", "arrow", "tokens"},
+        "skip_broken": formats <= {"tokens"},
+        "weight": key in _SPLITS,
+    }
+    for setting in (name for name in unused if unused[name] and getattr(source, name)):
+        notice(f"{key}: {setting} has no effect on {source.path}.")
+
+
+def _shared(first: ListedSource, second: ListedSource) -> set[File]:
+    """The first's files from which the second may read the same records."""
+    ours, theirs = first.source.where, second.source.where
+    if any(not set(ours[column]) & set(theirs[column]) for column in ours.keys() & theirs.keys()):
+        return set()
+    return {first.places[place] for place in first.places.keys() & second.places.keys()}
+
+
+def _without(listed: ListedSource, val: list[ListedSource]) -> ListedSource:
+    """A validation file that lies in a training folder is not trained on."""
+    shared = {file for other in val for file in _shared(listed, other)}
+    if not shared:
+        return listed
+    key = next(other.key for other in val if _shared(listed, other))
+    if len(shared) == len(listed.files) or any(other.source.where for other in val):
+        notice(
+            f"{key}: {listed.name} is trained on too, so the {_SPLITS[key]} loss says nothing of unseen text."
+        )
+        return listed
+    notice(f"In {key}, and so not trained on: {some(sorted(file.path.name for file in shared))}.")
+    return replace(
+        listed, listing=replace(listed.listing, files=[f for f in listed.files if f not in shared])
+    )

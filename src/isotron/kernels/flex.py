@@ -1,0 +1,75 @@
+"""Attention inside documents and windows on a GPU, through FlexAttention, with a mask built by blocks."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from isotron.hardware import Backend, backend, missing_compiler
+
+_BLOCK = 128
+_SMALLEST_HEAD = 16
+
+
+@cache
+def obstacle(head_size: int, has_dropout: bool, device: torch.device) -> str | None:
+    """Say why FlexAttention cannot serve such attention on this machine, if it cannot."""
+    return unsuited(head_size, has_dropout, backend(device)) or missing_compiler(device)
+
+
+def unsuited(head_size: int, has_dropout: bool, kind: Backend) -> str | None:
+    """Say why it cannot serve such attention on any device of this kind, if it cannot."""
+    if not kind.has_triton:
+        return "FlexAttention needs Triton"
+    if has_dropout:
+        return "FlexAttention has no dropout"
+    if head_size < _SMALLEST_HEAD:
+        return f"FlexAttention needs a head size of {_SMALLEST_HEAD} or more"
+    return None
+
+
+def within_bounds(first_keys: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """first_keys: (batch, length). The result takes q, k and v as (batch, length, heads, size)."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    length = first_keys.shape[1]
+    padded = F.pad(first_keys, (0, -length % _BLOCK), value=length - 1)
+    by_block = padded.unflatten(1, (-1, _BLOCK))
+    blocks = torch.arange(by_block.shape[1], device=first_keys.device)
+    # (batch, query block, key block). First keys never fall, so a block's first and last query bound them.
+    touched = (blocks <= blocks[:, None]) & (blocks >= by_block[:, :, :1] // _BLOCK)
+    whole = (blocks < blocks[:, None]) & (blocks * _BLOCK >= by_block[:, :, -1:])
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= padded[row, query])
+
+    mask = BlockMask.from_kv_blocks(
+        *_listed(touched & ~whole),
+        *_listed(whole),
+        BLOCK_SIZE=_BLOCK,
+        mask_mod=visible,
+        seq_lengths=(length, length),
+    )
+    return partial(_attend, mask)
+
+
+def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """For each query block, how many key blocks are chosen, and their numbers first in a list."""
+    flags = chosen[:, None].int()
+    return flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
+
+
+@cache
+def _kernels() -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention)  # Uncompiled, it would hold every score.
+
+
+def _attend(mask: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    attend = torch.nn.attention.flex_attention.flex_attention if torch.compiler.is_compiling() else _kernels()
+    mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), block_mask=mask, enable_gqa=True)
+    return mixed.transpose(1, 2)

@@ -1,0 +1,210 @@
+"""Picks the kernel for each of the model's operations. The model and the objectives call only these.
+
+The choice follows the tensor's device and dtype, whether the call is being compiled, and whether it needs
+gradients. Every kernel of one operation computes the same function.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from isotron import hardware
+from isotron.kernels import attention as native_attention
+from isotron.kernels import eager, flex, gemv, grouped, matmul, rows
+from isotron.kernels.blocked_attention import blocked_attention
+
+Rotary = tuple[Tensor, Tensor]
+"""The cosines and sines of the rotary angles, each (batch or 1, length, 1, head size / 2)."""
+SoftmaxGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
+_LOWEST_EXACT_LOG = -80  # Below it, a probability in fp32 loses digits and then becomes 0.
+_ADDED_AT_ONCE = 2**18
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if torch.is_grad_enabled() or matmul.in_integers(x, x.shape[:-1].numel(), *weight.shape):
+        return matmul.linear(x, weight, bias)
+    return gemv.sliced(weight, bias)(x)
+
+
+def joins_projections(x: Tensor, outputs: int) -> bool:
+    """Say whether matrices that read `x` are quicker to concatenate than to apply one by one."""
+    return x.is_cpu and not torch.compiler.is_compiling() and outputs * x.shape[-1] <= x.numel()
+
+
+def add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """Add `left @ right` to an fp32 sum, which the first matmul overwrites."""
+    if left.dtype == total.dtype:
+        matmul.multiply(left, right, total, beta=not is_first)
+    elif hardware.capabilities(total.device).fp32_matmul_output:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(not is_first), out=total)
+    elif is_first:
+        total.copy_(left @ right)
+    else:  # A CPU converts the whole term before it adds. In slices, that copy stays in its cache.
+        size = _ADDED_AT_ONCE // total.shape[1] if total.is_cpu else len(total)
+        for part, term in zip(total.split(size), (left @ right).split(size), strict=True):
+            part.add_(term)
+
+
+def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Multiply consecutive groups of rows, each by its own matrix.
+
+    x: (rows, inputs); weights: (groups, outputs, inputs); ends: (groups,) in int32, where each group ends.
+    """
+    if len(x) and has_grouped_kernel(weights.device, weights.dtype, weights.shape[1:]):
+        return grouped.by_grouped_mm(x, weights, ends)
+    return grouped.by_fallback(x, weights, ends)
+
+
+def has_grouped_kernel(device: torch.device, dtype: torch.dtype, widths: Sequence[int]) -> bool:
+    fits = dtype == torch.bfloat16 and widths[0] % 8 == 0 and widths[1] % 8 == 0
+    return fits and hardware.capabilities(device).grouped_matmul
+
+
+def rms_norm(x: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """Normalise the last dimension in fp32, and return the result in `dtype`."""
+    if rows.accepts(x) and dtype != torch.float16:
+        return rows.rms_norm(x, norm_weight.float(), eps, dtype)
+    if x.is_cpu and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled():
+            return eager.RMSNorm.apply(x.float(), norm_weight.float(), eps).to(dtype)
+        if torch.is_inference_mode_enabled():
+            normalised = eager.rms_norm_in_few_calls(x, norm_weight, eps)
+            return normalised if dtype == torch.float32 else normalised.to(dtype)
+    return F.rms_norm(x.float(), norm_weight.shape, norm_weight.float(), eps).to(dtype)
+
+
+def norm_and_rotate(
+    x: Tensor, norm_weight: Tensor | None, eps: float, rotary: Rotary | None, interleaved: bool
+) -> Tensor:
+    """Apply RMSNorm to each head if there is a norm weight, and then the rotary positions if there are any.
+
+    x: (batch, length, heads, head size). The result has its dtype.
+    """
+    dtype = x.dtype
+    if rotary is not None and not interleaved and rows.accepts(x):
+        return rows.place_heads(x, None if norm_weight is None else norm_weight.float(), eps, *rotary)
+    if norm_weight is not None:
+        x = rms_norm(x, norm_weight, eps, torch.float32)
+    if rotary is not None:
+        x = eager.rotate(x, *rotary, interleaved)
+    return x.to(dtype)
+
+
+def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return rows.swiglu(gate, up) if activation is F.silu and rows.accepts(gate) else activation(gate) * up
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys each query may see, in the form that the chosen kernel takes. By default it is causal."""
+
+    first_keys: Tensor | None = None
+    """The earliest key that each token sees, as (batch, length), if a document or a window bounds it."""
+    flex: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """FlexAttention within those bounds, where the device has it."""
+    mask: Tensor | None = None
+    """A dense mask of (batch, 1, length, keys), which is used only with a KV cache."""
+
+
+def bounded(first_keys: Tensor, head_size: int, has_dropout: bool) -> Visibility:
+    """Prepare attention within documents or windows, once for all the layers that share these bounds."""
+    if flex.obstacle(head_size, has_dropout, first_keys.device):
+        return Visibility(first_keys)
+    return Visibility(first_keys, flex.within_bounds(first_keys))
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, visible: Visibility, dropout: float, cached: bool) -> Tensor:
+    """Compute causal attention. q: (batch, length, heads, size); k, v: (batch, keys, KV heads, size)."""
+    if visible.flex is not None:
+        return visible.flex(q, k, v)
+    if not cached and native_attention.accepts(k, dropout):
+        return native_attention.causal_attention(q, k, v, visible.first_keys)
+    if not cached and (q.is_cpu or visible.first_keys is not None):
+        return blocked_attention(q, k, v, visible.first_keys, dropout)
+    return sdpa(q, k, v, dropout, visible.mask)
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
+    """Compute attention with torch's own kernels, which on a GPU are cuDNN's or flash attention."""
+    value_size, size = v.shape[3], q.shape[3]
+    if q.shape[1] == 1:
+        # With one new token, the heads that share a KV head are the rows of one matmul.
+        by_group = q.reshape(len(q), k.shape[2], -1, size)
+        mixed = F.scaled_dot_product_attention(by_group, k.transpose(1, 2), v.transpose(1, 2), mask, dropout)
+        return mixed.reshape(len(q), 1, -1, value_size)
+    if value_size < size:  # The kernels that do not hold every score take one size.
+        v = F.pad(v, (0, size - value_size))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if not hardware.attention_groups_heads(q.device, q.dtype, masked=mask is not None):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    grouped = q.shape[1] != k.shape[1]
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
+    return mixed[..., :value_size].transpose(1, 2)
+
+
+def chunk_tokens(device: torch.device | str, vocab_size: int, tokens: int) -> int:
+    """Return how many of a micro-batch's tokens get their logits at once.
+
+    Each chunk makes three passes over the head and adds to all its gradient, so an accelerator wants 4,096
+    rows or more. It gets them where the micro-batch is large, and so shows that there is memory.
+    """
+    if hardware.backend(device).is_host:
+        return 512 if vocab_size <= 2**15 else 1024
+    generous = min(tokens // 4, 8192, 2**30 // vocab_size)
+    return max(1024, generous, 2**28 // vocab_size) // 1024 * 1024
+
+
+def plain_softmax_gradient(
+    logits: Tensor, targets: Tensor, weights: Tensor, vocab_size: int
+) -> tuple[Tensor, Tensor]:
+    log_probabilities = torch.log_softmax(_masked(logits, vocab_size), -1, dtype=torch.float32)
+    chosen = log_probabilities.gather(1, targets)
+    return chosen, log_probabilities.exp_().mul_(weights).to(logits.dtype)
+
+
+def softmax_gradient(
+    logits: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    vocab_size: int,
+    again: Callable[[], Tensor],
+    plain: SoftmaxGradient = plain_softmax_gradient,
+) -> tuple[Tensor, Tensor]:
+    """Return each target's log-probability, and the softmax times each row's weight.
+
+    logits: (tokens, padded vocabulary); targets, weights: (tokens, 1). The logits may be overwritten, and
+    `again` computes them anew. `plain` may be a compiled `plain_softmax_gradient`.
+    """
+    if logits.is_cpu and logits.shape[1] == vocab_size:
+        if rows.accepts(logits):
+            return rows.log_probabilities(logits, targets, weights), logits
+        if logits.dtype == torch.float32:
+            chosen = torch.softmax(logits, -1, out=logits).gather(1, targets).log_()
+            if chosen.min() < _LOWEST_EXACT_LOG:
+                chosen = torch.log_softmax(again(), -1).gather(1, targets)
+            return chosen, logits.mul_(weights)
+    return plain(logits, targets, weights, vocab_size)
+
+
+def plain_cross_entropy(logits: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
+    return F.cross_entropy(_masked(logits, vocab_size).float(), targets, reduction="sum")
+
+
+def cross_entropy(
+    logits: Tensor, targets: Tensor, vocab_size: int, plain: Callable[..., Tensor] = plain_cross_entropy
+) -> Tensor:
+    """Sum the loss of the tokens whose target is not negative, without gradients."""
+    if rows.accepts(logits):
+        chosen = rows.log_probabilities(logits[:, :vocab_size], targets[:, None])
+        return -chosen[targets[:, None] >= 0].sum()
+    return plain(logits, targets, vocab_size)
+
+
+def _masked(logits: Tensor, vocab_size: int) -> Tensor:
+    """Give the padding no probability. A slice would leave the rows at sizes that cannot be vectorised."""
+    if logits.shape[1] == vocab_size:
+        return logits
+    return logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= vocab_size, -torch.inf)

@@ -1,0 +1,104 @@
+"""Builds the decoder that a config describes: with LoRA's adapters for training, or ready to generate."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from isotron.config import Architecture, SizedConfig
+from isotron.hardware import total_memory
+from isotron.kernels import gemv
+from isotron.model.attention import Attention
+from isotron.model.decoder import Decoder
+from isotron.model.layers import MLP, Linear, Weighted
+from isotron.model.parameters import parameter_roles, weighted_modules
+from isotron.roles import MATRICES, Role
+
+
+def decoder_of(config: SizedConfig, precision: str = "fp32") -> Decoder:
+    """Build the model that a config trains, on the meta device."""
+    model, lora = Decoder(config.model, precision), config.lora
+    if not lora.rank:
+        return model
+    _cast_matrices(model.requires_grad_(False))
+    for module in weighted_modules(model).values():
+        if isinstance(module, Linear) and module.role in lora.targets:
+            outputs, inputs = module.weight.shape
+            module.lora_a = Weighted((lora.rank, inputs), Role.LORA, start=1.0)
+            module.lora_b = Weighted((outputs, lora.rank), Role.LORA)
+            module.lora_scale = lora.alpha / lora.rank
+    model.tuned_ids = lora.tokens
+    for embedding in (model.embed_tokens, model.lm_head):
+        if embedding and model.tuned_ids:
+            embedding.tuned_rows = Weighted((len(model.tuned_ids), model.arch.hidden_size), Role.LORA)
+    return model
+
+
+def _cast_matrices(model: Decoder) -> None:
+    """Keep the large weights in the compute dtype, since they need no fp32 copy unless they are trained."""
+    for name, role in parameter_roles(model).items():
+        if role in MATRICES:
+            weight = model.get_parameter(name)
+            weight.data = torch.empty_like(weight, dtype=model.compute_dtype)
+
+
+def decoder_to_generate(arch: Architecture, precision: str, device: torch.device) -> Decoder:
+    """Build a model for inference, whose weights are still to be loaded.
+
+    A new token's time is that of reading the weights, so each linear layer gets a GEMV, and the layers that
+    share an input become views of one matrix.
+    """
+    _cast_matrices(model := Decoder(arch, precision))
+    model.to_empty(device=device).train(False)
+    has_room = sum(weight.nbytes for weight in model.parameters()) < total_memory(device) / 3
+    use_gemvs(model, gemv.halved if has_room else gemv.sliced)
+    return model
+
+
+def use_gemvs(model: Decoder, make: Callable[..., gemv.Gemv]) -> None:
+    model.head_gemv = make(model.head.data)
+    for module in model.modules():
+        # A plugin's subclass may call these layers in another way.
+        if type(module) is Attention:
+            _join(make, module.q_proj, module.k_proj, module.v_proj)
+            _alone(make, module.o_proj)
+        elif type(module) is MLP:
+            if module.gate_proj:
+                _join(make, module.gate_proj, module.up_proj)
+            else:
+                _alone(make, module.up_proj)
+            _alone(make, module.down_proj)
+
+
+def drop_gemvs(model: Decoder) -> None:
+    """Go back to the plain layers, which run forward hooks and follow every change of a weight."""
+    model.head_gemv = None
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.gemv = module.joint_gemv = None
+
+
+def _alone(make: Callable[..., gemv.Gemv], layer: Linear) -> None:
+    layer.gemv = _as_one_matrix(make, layer)
+
+
+def _join(make: Callable[..., gemv.Gemv], *layers: Linear) -> None:
+    sizes = [len(layer.weight) for layer in layers]
+    layers[0].joint_gemv = partial(_split, _as_one_matrix(make, *layers), sizes)
+
+
+def _split(multiply: gemv.Gemv, sizes: list[int], x: Tensor) -> list[Tensor]:
+    return list(multiply(x).split_with_sizes(sizes, -1))
+
+
+def _as_one_matrix(make: Callable[..., gemv.Gemv], *layers: Linear) -> gemv.Gemv:
+    """The layers' parameters become views of one matrix and one bias, so that there is no second copy."""
+    wholes = []
+    for kind in ("weight", "bias") if layers[0].bias is not None else ("weight",):
+        parameters: list[nn.Parameter] = [getattr(layer, kind) for layer in layers]
+        rows = list(map(len, parameters))
+        wholes.append(layers[0].weight.new_empty(sum(rows), *parameters[0].shape[1:]))
+        for parameter, view in zip(parameters, wholes[-1].split(rows), strict=True):
+            parameter.data = view
+    return make(*wholes)

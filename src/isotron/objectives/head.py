@@ -1,0 +1,165 @@
+"""The chunked head that objectives share: losses straight from hidden states, a chunk of tokens at a time.
+
+The full logits never exist. Each chunk's gradients are taken while its logits are at hand, so nothing is
+computed twice. Under tensor parallelism a rank has a slice of the vocabulary, and returns an even share.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isotron import hardware
+from isotron.data.loader import IGNORED
+from isotron.kernels import ops
+from isotron.kernels.matmul import multiply
+from isotron.kernels.native import activation
+from isotron.model import Decoder
+from isotron.model.context import TensorParallel
+
+
+class Chunk(NamedTuple):
+    logits: Tensor
+    """These are (tokens, this rank's vocabulary and its padding), and may be overwritten."""
+    targets: Tensor
+    """These are ids of the whole vocabulary, as (tokens,). A token without a loss has IGNORED."""
+    weights: Tensor
+    """Each token's loss is multiplied by this, as (tokens, 1)."""
+    vocab_size: int
+    """So many of the logits' columns are not padding."""
+    tp: TensorParallel
+    again: Callable[[], Tensor]
+    """This computes the logits anew."""
+
+
+ChunkLoss = Callable[[Chunk], tuple[Tensor, Tensor]]
+"""It returns the weighted sums of the loss's terms as a vector, and their total's gradient by the logits."""
+
+
+def chunked_loss(
+    model: Decoder, hidden: Tensor, targets: Tensor, scale: Tensor, chunk_loss: ChunkLoss
+) -> tuple[Tensor, Tensor]:
+    """Return the summed loss times `scale`, and its terms. The scale enters before any rounding to 16 bits.
+
+    hidden: (batch, length, width); targets: (batch, length).
+    """
+    hidden, targets = _supervised(hidden.flatten(0, 1), targets.flatten())
+    places, values = model.write_tuned_rows() or (None, None)
+    return _ChunkedLoss.apply(hidden, model.head, values, places, targets, scale, chunk_loss, model.tp)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        tuned_values: Tensor | None,
+        tuned_places: Tensor | None,
+        targets: Tensor,
+        scale: Tensor,
+        chunk_loss: ChunkLoss,
+        tp: TensorParallel,
+    ) -> tuple[Tensor, Tensor]:
+        matrix = _compute_copy(head, hidden.dtype)
+        weights = (targets != IGNORED)[:, None] * scale
+        grad_hidden = torch.empty_like(hidden)
+        grad_head = head.new_empty(matrix.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad_tuned = None if tuned_values is None else torch.zeros_like(tuned_values)
+        chunks = _chunks(hidden, tp.vocabulary or len(head))
+        # One buffer serves every chunk. New ones would leave gaps in the heap that nothing else fills.
+        room = hidden.new_empty(len(hidden[chunks[0]]), len(matrix))
+        terms: Any = None
+        for rows in chunks:
+            again = partial(multiply, hidden[rows], matrix.T)
+            logits = again(room[: len(hidden[rows])])
+            sums, grad_logits = chunk_loss(Chunk(logits, targets[rows], weights[rows], len(head), tp, again))
+            terms = sums if terms is None else terms + sums
+            multiply(grad_logits, matrix, grad_hidden[rows])
+            if grad_head is not None:
+                ops.add_matmul(grad_head, grad_logits.T, hidden[rows], is_first=not rows.start)
+            if grad_tuned is not None and tuned_places is not None:
+                grad_tuned += grad_logits.index_select(1, tuned_places).T @ hidden[rows]
+            del grad_logits  # Or it would live on beside the next chunk's.
+        ctx.grads = grad_hidden, grad_head if grad_head is None else grad_head[: len(head)], grad_tuned
+        ctx.mark_non_differentiable(terms := terms / tp.size)
+        return terms.sum(), terms
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        grads = ctx.grads
+        del ctx.grads  # As their only owner, autograd can add to them in place.
+        if not (grad.is_cpu and grad == 1):
+            grads = [None if each is None else each.mul_(grad) for each in grads]
+        return *grads, *[None] * 5
+
+
+@torch.no_grad()
+def summed_cross_entropy(
+    model: Decoder, hidden: Tensor, targets: Tensor, plain: Callable[..., Tensor] = ops.plain_cross_entropy
+) -> Tensor:
+    """Return the sum of the tokens' cross-entropies, without gradients."""
+    model.write_tuned_rows()
+    hidden, targets = _supervised(hidden.flatten(0, 1), targets.flatten())
+    tp, size = model.tp, len(model.head)
+    matrix, sums = _compute_copy(model.head, hidden.dtype), []
+    for rows in _chunks(hidden, tp.vocabulary or size):
+        logits = multiply(hidden[rows], matrix.T)
+        if tp.size == 1:
+            sums.append(ops.cross_entropy(logits, targets[rows], size, plain))
+            continue
+        logits, (places, owned) = logits[:, :size].float(), own_targets(targets[rows], size, tp)
+        _, chosen = across_ranks(logits.logsumexp(1, keepdim=True), logits.gather(1, places) * owned, tp)
+        sums.append(-(chosen[:, 0] * (targets[rows] != IGNORED)).sum() / tp.size)
+    return torch.stack(sums).sum()
+
+
+def own_targets(targets: Tensor, rows: int, tp: TensorParallel) -> tuple[Tensor, Tensor]:
+    """Return each target's row in this rank's head, or any row if it is elsewhere, and whether it is here."""
+    places = (targets - tp.vocabulary_start)[:, None]
+    return places.clamp(0, rows - 1), (places >= 0) & (places < rows)
+
+
+def across_ranks(log_sum: Tensor, target_logits: Tensor, tp: TensorParallel) -> tuple[Tensor, Tensor]:
+    """Return the whole vocabulary's log-sum-exp and the target's log-probability, from each rank's slice."""
+    log_sums, logits = tp.gather(torch.stack([log_sum, target_logits])).unbind(1)
+    whole = log_sums.logsumexp(0)
+    return whole, logits.sum(0) - whole
+
+
+def held_room(model: Decoder, tokens: int) -> list[Tensor]:
+    """Allocate untouched blocks for the logits and the head's gradient, to hold until just before the loss.
+
+    Otherwise the activations would cut up the holes that the last step's left in a CPU's heap.
+    """
+    if not model.pipeline_links.last or not (head := model.head).is_cpu:
+        return []
+    rows = min(tokens, ops.chunk_tokens(head.device, len(head), tokens))
+    logits = activation((rows, len(head)), model.compute_dtype)
+    return [logits, activation(head.shape, torch.float32)] if head.requires_grad else [logits]
+
+
+def _compute_copy(head: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast the head to the compute dtype. Only this copy is padded, so no parameter has spare rows."""
+    padding = -len(head) % hardware.backend(head.device).row_multiple
+    if not padding:
+        return head.to(dtype)
+    padded = head.new_empty(len(head) + padding, head.shape[1], dtype=dtype)
+    padded[: len(head)], padded[len(head) :] = head, 0
+    return padded
+
+
+def _chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
+    size = ops.chunk_tokens(hidden.device, vocab_size, len(hidden))
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _supervised(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Prompts and padding need no logits. A GPU computes them anyway, since counting them would stall it."""
+    if not hidden.is_cpu or (loss_mask := targets != IGNORED).all():
+        return hidden, targets
+    loss_mask[0] = True  # So that there is a chunk.
+    rows = loss_mask.nonzero()[:, 0]
+    return hidden.index_select(0, rows), targets[rows]

@@ -1,0 +1,88 @@
+"""Applies activation checkpointing and torch.compile before the first step, so a failure costs no step."""
+
+import time
+from functools import partial
+from typing import Any
+
+import torch
+
+from isotron import hardware
+from isotron.config import ResolvedConfig
+from isotron.config.resolved import resolved
+from isotron.errors import IsotronError, log, notice
+from isotron.infer.generation import evaluating
+from isotron.model.transforms import apply_transforms
+from isotron.objectives import DeviceBatch
+from isotron.training.state import TrainState
+from isotron.training.step import forward_backward
+
+_MOST_GRAPHS = 64  # Each kind of block has one for each shape of micro-batch. torch allows 8.
+# Inductor then starts each collective as early, and waits for it as late, as the data flow allows.
+_OVERLAPPING_COLLECTIVES: dict[str, Any] = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
+}
+
+
+def with_transforms(state: TrainState, config: ResolvedConfig) -> ResolvedConfig:
+    """Compile for each shape of micro-batch, and return the config that then holds."""
+    system = config.system
+    if not system.compile:
+        apply_transforms(state.model, system.recompute)
+        return config
+    log.info("Compiling the model")
+    started = time.monotonic()
+    try:
+        with (
+            torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
+            # Or recomputed attention would get a generator of its own, which no step's seed reaches.
+            torch._functorch.config.patch(graphsafe_rng_functionalization=False),
+        ):
+            _compile(state, config)
+        log.info("Compiled in %.0f s", time.monotonic() - started)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        cause = getattr(error, "inner_exception", error)
+        reason = next(iter(str(cause).strip().splitlines()), type(cause).__name__)
+        if not state.groups.alone:  # The other ranks may be in the middle of a collective.
+            raise IsotronError(
+                f"The model could not be compiled: {reason}. Set system.compile=false."
+            ) from error
+        notice(f"The model is not compiled, which is somewhat slower: {reason}")
+        apply_transforms(state.model, system.recompute, whole_graphs=state.groups.layout.ep == 1)
+        state.objective.compile(None, None)
+        state.optimizer.compile(None)
+        config = resolved(config.written.updated({"system.compile": False}))
+    state.optimizer.drop_gradients()
+    return config
+
+
+def _compile(state: TrainState, config: ResolvedConfig) -> None:
+    """On a CPU, compiling validation and Muon's elementwise passes would take longer than it saves."""
+    parallel_model, layout, kind = state.parallel_model, state.groups.layout, hardware.backend(state.device)
+    hardware.capabilities(state.device)  # Compiled code can read them, but cannot find them out.
+    options = dict(_OVERLAPPING_COLLECTIVES) if layout.tp > 1 else {}
+    if config.system.deterministic and not kind.is_host:
+        options["deterministic"] = True  # Or Inductor would time kernels that round differently.
+    chosen: dict[str, Any] = (
+        {"options": options} if kind.compiler == "inductor" else {"backend": kind.compiler}
+    )
+    compiler = partial(torch.compile, dynamic=False, **chosen)
+    size, length = parallel_model.micro_batch_size, config.data.sequence_length
+    validates = not kind.is_host and 0 < config.eval.every < config.train.steps
+    validation_shape = (size, length) if validates else None
+    apply_transforms(state.model, config.system.recompute, compiler, layout.ep == 1, validation_shape)
+    state.objective.compile(compiler, validation_shape)
+
+    def blank(rows: int) -> DeviceBatch:
+        ids = torch.zeros(rows, length, dtype=torch.int64, device=state.device)
+        return DeviceBatch(ids, ids.clone(), ids.clone() if config.data.has_bounds else None)
+
+    # Each shape has a pass of its own: Dynamo refuses a gathered bf16 weight that has an fp32 gradient.
+    for rows in filter(None, [parallel_model.rows] if layout.pp > 1 else [size, parallel_model.rows % size]):
+        forward_backward(state, blank(rows), state.optimizer.loss_scale / (rows * length), 2, config, 0)
+    if not kind.is_host:
+        state.optimizer.compile(compiler)
+    if validates:
+        with evaluating(state.model):
+            state.objective.validation_loss(state.model, blank(size))
+        parallel_model.release()

@@ -1,0 +1,361 @@
+"""What a run will learn from: its data opened, its config resolved, and its checkpoint if it resumes.
+
+Nothing here needs torch or writes to the run folder.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from isotron.checkpoint import Checkpoint, Store
+from isotron.config import Config, PortableConfig, either
+from isotron.config.derive import is_timed, with_length, with_length_for_size, with_sizes
+from isotron.config.loading import read_run_file, with_run_dir
+from isotron.config.resolved import portable, sized
+from isotron.config.resume import (
+    BY_CONTENT,
+    ChangedRunError,
+    changed_settings,
+    inherit,
+    refuse_changes,
+    settings_hash,
+)
+from isotron.config.run_file import RUN_CONFIG, is_run_folder
+from isotron.config.shape import check_shape
+from isotron.config.sources import Source
+from isotron.config.unused import unused_settings
+from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
+from isotron.data.corpus import with_absolute_paths
+from isotron.data.sources.listed import source_id
+from isotron.errors import InputError, collected_notices, notice
+from isotron.interop.stored import StoredModel, find_model
+from isotron.training.start import (
+    as_at_the_start,
+    branched,
+    naming_init_from,
+    start_tokenizer,
+    with_parent,
+    with_start,
+)
+
+ASSUMED_FLOPS = 5e10
+"""A second's arithmetic, until `train.minutes` has been measured: a small laptop's."""
+# Which of the user's other keys have an effect depends on these.
+_PARTS_KEYS = (
+    "family",
+    "attn_type",
+    "num_experts",
+    "num_shared_experts",
+    "router_bias",
+    "halting",
+    "sliding_window",
+)
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    config: PortableConfig
+    corpus: Corpus
+    loader: Loader
+    checkpoint: Checkpoint | None
+    fingerprints: dict[str, Any]
+    start: StoredModel | None
+    """What `model.init_from` names, unless the run resumes and has no frozen weights."""
+    parent: Checkpoint | None = None
+    """What `checkpoint.branch_from` names, unless the run resumes."""
+    has_new_data: bool = False
+    """Whether it goes on with other data than its checkpoint or its parent had."""
+
+    @property
+    def awaits_timing(self) -> bool:
+        """Whether its shape or its length is only a guess, which `training.pacing` replaces."""
+        return is_timed(self.corpus.config)
+
+    def affording(self, flops: float, steps: int | None = None) -> "PreparedRun":
+        """With the shape, batch and length for so much arithmetic. `steps` replaces that length."""
+        config, loader = _resolved(self.corpus, flops, steps)
+        return replace(self, config=config, loader=loader)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model has learned to see at once."""
+        return self.config.model.max_position_embeddings if self.config.init_from else self.loader.length
+
+    @property
+    def is_finished(self) -> bool:
+        manifest = self.checkpoint and self.checkpoint.manifest
+        if self.config.eval.only or self.config.log.benchmark_csv:
+            return False
+        return bool(manifest and manifest.assessed and manifest.step >= self.config.train.steps)
+
+    @property
+    def cursor(self) -> Cursor:
+        source = self.checkpoint or (self.parent if self.config.checkpoint.load_schedule else None)
+        return Cursor(**source.manifest.cursor) if source else self.first_cursor
+
+    @cached_property
+    def first_cursor(self) -> Cursor:
+        return self.loader.seek(Cursor(), self.config.train.first_step - 1)
+
+    @property
+    def detours(self) -> list[dict[str, Any]]:
+        if self.checkpoint:
+            return self.checkpoint.manifest.detours
+        return [{"cursor": asdict(self.cursor)}] * bool(self.cursor.step)
+
+    def cursor_before(self, step: int, rollback: int | None = None) -> Cursor:
+        """The latest stored one, from which a stream has the least to read. It may predate a rollback."""
+        made = sum("number" in detour for detour in self.detours)
+        if rollback and rollback > made:
+            raise InputError(f"--before-rollback: {self.config.run.dir} has had {made} rollbacks.")
+        most = rollback - 1 if rollback else made
+        stored = [found.manifest for found in Store(Path(self.config.run.dir)).whole() if self.checkpoint]
+        cursors = [manifest.cursor for manifest in stored if manifest.rollbacks <= most]
+        taken: list[dict[str, Any]] = []
+        for detour in (detour for detour in self.detours if detour.get("number", 0) <= most):
+            taken = [
+                *(cursor for cursor in taken if cursor["step"] < detour["cursor"]["step"]),
+                detour["cursor"],
+            ]
+        cursors += taken
+        earlier = sorted(
+            (cursor for cursor in cursors if cursor["step"] < step), key=lambda cursor: cursor["step"]
+        )
+        return Cursor(**earlier[-1]) if earlier else Cursor()
+
+
+def preview_run(config: Config) -> PreparedRun:
+    """For commands that only look. Where `train` would refuse to resume, they show a new run."""
+    config = with_run_dir(config)
+    try:
+        checkpoint = Store(Path(config.run.dir)).latest(verify=False)
+        if not checkpoint and config.checkpoint.remove_after_upload and is_run_folder(Path(config.run.dir)):
+            checkpoint = find_model(config.run.dir).checkpoint
+        prepared = prepare_from(config, checkpoint)
+    except ChangedRunError:
+        notice(f"{config.run.dir} holds a run with other settings, so this is for a new run.")
+        prepared = prepare_from(config, None)
+    if prepared.awaits_timing:
+        notice(
+            "train.minutes: the run has not timed this machine yet, "
+            "so its shape, batch and length are a guess."
+        )
+    return prepared
+
+
+def prepare_run(
+    config: Config,
+    hardware: str | None = None,
+    resume: bool = True,
+    check_start: Callable[[StoredModel], None] | None = None,
+) -> PreparedRun:
+    """From the newest checkpoint in the run folder, if there is one."""
+    config = with_run_dir(config)
+    return prepare_from(
+        config, Store(Path(config.run.dir)).latest() if resume else None, hardware, check_start
+    )
+
+
+def prepare_from(
+    config: Config,
+    checkpoint: Checkpoint | None,
+    hardware: str | None = None,
+    check_start: Callable[[StoredModel], None] | None = None,
+) -> PreparedRun:
+    """Tokenizes what is not cached. Refuses to resume a run that was started with other settings.
+
+    `check_start` gets the model that `init_from` names, before any data is read.
+    """
+    if not config.data.timeline():
+        advice = f"To resume this run, give its config: {Path(config.run.dir, RUN_CONFIG)}"
+        raise InputError(
+            f"data.train is not set. {advice if checkpoint else 'Name some text, as in data.train=notes/'}"
+        )
+    given, mark, tokenizer, start = config, settings_hash(config), None, None
+    named = config.checkpoint.branch_from
+    config, parent = with_parent(config, named) if named and not checkpoint else (config, None)
+    if parent and config.train.minutes not in (None, parent.config.train.minutes):
+        raise InputError(
+            "train.minutes: a branch goes on in its parent's steps. Give its end as train.steps."
+        )
+    if source := checkpoint or parent:
+        config = as_at_the_start(config, source.config)
+        config = branched(config, source) if parent else _resumed(config, source, hardware)
+        tokenizer = _own_tokenizer(with_absolute_paths(config), source)
+        with naming_init_from():
+            start = find_model(base) if (base := config.model.init_from) and config.lora.rank else None
+    else:
+        config, start = with_start(config)
+    if start and not source:
+        tokenizer = start_tokenizer(config, start)
+        given = given.updated({f"model.{key}": getattr(config.model, key) for key in _PARTS_KEYS})
+        if check_start:
+            with naming_init_from():
+                check_start(start)
+    corpus = open_corpus(config, tokenizer)
+    corpus = replace(corpus, config=_as_timed_before(corpus.config, mark))
+    return _prepared(given, corpus, checkpoint, parent, start)
+
+
+def _prepared(
+    given: Config,
+    corpus: Corpus,
+    checkpoint: Checkpoint | None,
+    parent: Checkpoint | None,
+    start: StoredModel | None,
+) -> PreparedRun:
+    """Resolve the config against its data, and check the result against the run that it continues."""
+    source = checkpoint or parent
+    with collected_notices() if is_timed(corpus.config) else nullcontext():
+        config, loader = _resolved(corpus, 60 * (corpus.config.train.minutes or 0) * ASSUMED_FLOPS)
+    fingerprints = data_fingerprints(corpus)
+    if start and config.lora.rank:
+        _check_lora(config)
+        if start.checkpoint and not source:
+            notice(
+                f"The adapters will need {start.folder}, which its run may delete if it trains on. "
+                "An export is a base that stays."
+            )
+        fingerprints["model.init_from"] = start.fingerprint()
+    prepared = PreparedRun(config, corpus, loader, checkpoint, fingerprints, start, parent)
+    if config.train.first_step > config.train.steps and not config.eval.only:
+        raise InputError(
+            f"train.steps: the run starts at step {config.train.first_step:,}, so it cannot end before that."
+        )
+    changes = _accepted_changes(prepared, source) if source else {}
+    # A run's own config spells out every derived value, and its first start has had its notes.
+    if not (checkpoint and given.schedule == checkpoint.config.schedule):
+        for sentence in unused_settings(
+            given, corpus.has_examples, None if prepared.awaits_timing else config.train.steps
+        ):
+            notice(sentence)
+    return replace(prepared, has_new_data=any(key.startswith("data.") for key in changes))
+
+
+def _resolved(corpus: Corpus, flops: float, steps: int | None = None) -> tuple[PortableConfig, Loader]:
+    given = with_length_for_size(corpus.config, corpus.count)
+    config = with_sizes(given, corpus.count, corpus.example_length, flops)
+    loader = Loader(corpus, sized(config))
+    if given.train.minutes and not given.train.has_length:
+        steps = steps or max(1, (config.train.tokens or 0) // (loader.batch_size * loader.length))
+        last = either(config.train.first_step, 1) - 1 + steps
+        config = config.updated({"train.steps": last, "train.tokens": None})
+    sequences = sum(dataset.size or 0 for dataset in loader.datasets)
+    return portable(with_length(config, corpus.count, sequences)), loader
+
+
+def _as_timed_before(config: Config, mark: str) -> Config:
+    """The minutes are resolved once, also if the run was killed before its first checkpoint."""
+    if not (is_timed(config) and is_run_folder(folder := Path(config.run.dir))):
+        return config
+    stored, record = read_run_file(folder)
+    if not record or record.timed_for != mark:  # Or a key that is now left out would come back.
+        return config
+    inherited = inherit(config, stored, same_hardware=False)
+    same_files = all(inherited.flat()[key] == stored.flat()[key] for key in BY_CONTENT)
+    return inherited if same_files and not changed_settings(inherited, stored) else config
+
+
+def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Config:
+    """What can be refused before any data is read, is."""
+    config = inherit(config, checkpoint.config, checkpoint.manifest.hardware == hardware)
+    changes = _changes(config, checkpoint)
+    changes.pop("tokenizer.separator", None)  # It has several spellings until the tokenizer is loaded.
+    if config.checkpoint.branch_from not in (None, checkpoint.config.checkpoint.branch_from):
+        changes["checkpoint.branch_from"] = "a branch needs a run.dir, and a checkpoint.remote, of its own"
+    if "train.minutes" in changes:
+        raise ChangedRunError(
+            f"train.minutes {changes['train.minutes']}, "
+            f"but the run in {config.run.dir} has settled on {checkpoint.config.train.steps:,} steps. "
+            "Raise train.steps to train it further, or set run.dir to start a new run."
+        )
+    refuse_changes(config, changes)
+    check_shape(config)
+    rows = (before := sized(checkpoint.config).model).max_position_embeddings
+    if not before.rotary and (config.model.max_position_embeddings or rows) > rows:
+        raise InputError(
+            "model.max_position_embeddings: "
+            f"the run has learned {rows:,} positions, and its table cannot grow."
+        )
+    return config
+
+
+def _changes(config: Config, source: Checkpoint) -> dict[str, str]:
+    """Frozen weights may move, and are compared by their content."""
+    changes = changed_settings(config, source.config)
+    return {key: text for key, text in changes.items() if key != "model.init_from" or not config.lora.rank}
+
+
+def _accepted_changes(prepared: PreparedRun, source: Checkpoint) -> dict[str, str]:
+    config, before, cursor = prepared.config, source.manifest.fingerprints, prepared.cursor
+    differing = [key for key, value in prepared.fingerprints.items() if value != before.get(key)]
+    changes = _changes(config.written, source) | dict.fromkeys(differing, "its tokens or weights differ")
+    if not prepared.parent:
+        refuse_changes(config.written, changes)
+    elif misfits := [key for key in differing if not key.startswith("data.")] + ["model.vocab_size"] * (
+        "model.vocab_size" in changes
+    ):
+        raise InputError(
+            f"{misfits[0]}: a branch must keep its parent's. For new tokens, use model.init_from."
+        )
+    elif cursor.step >= config.train.steps and not config.eval.only:
+        raise InputError(
+            f"train.steps: the branch starts after step {cursor.step:,}, so it must end later than that. "
+            "Or count from 0 again, with checkpoint.load_schedule=false."
+        )
+    for key, change in changes.items():
+        notice(f"{key} changes, {'in this branch' if prepared.parent else 'as allowed'}: {change}.")
+    if cursor.step and changes.keys() & {"data.train", "data.stages"}:
+        for dataset in prepared.loader.blend_at(cursor.step + 1).datasets:
+            if dataset.key not in cursor.sources:
+                notice(
+                    f"{dataset.name} is new to the run, and starts from its beginning. "
+                    "What it shares with the earlier data is seen again, and may now be held out."
+                )
+    return changes
+
+
+def _check_lora(config: PortableConfig) -> None:
+    model, lora = config.model, config.lora
+    if (last := max(lora.tokens, default=0)) >= model.vocab_size:
+        raise InputError(
+            f"lora.tokens: the model has no id {last:,}. Its ids are below {model.vocab_size:,}."
+        )
+    if set(lora.targets) == {"latent"} and model.attn_type != "mla":
+        raise InputError("lora.targets: only latent attention has latent matrices. Add hidden or output.")
+    if model.num_experts:
+        notice("The routed experts and their routers stay frozen, and get no adapters.")
+
+
+def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
+    """What the keys that name files stand for, as JSON."""
+    data = corpus.config.data
+
+    def blend(sources: tuple[Source, ...] | None) -> list[Any]:
+        return [
+            [corpus.train[source_id(source)].summary.fingerprint, source.weight] for source in sources or ()
+        ]
+
+    validation = corpus.val or [opened.validation for opened in corpus.train.values() if opened.validation]
+    return {
+        "tokenizer.name": corpus.tokenizer and corpus.tokenizer.fingerprint,
+        "data.train": blend(data.train),
+        "data.stages": [[stage.start_step, blend(stage.train)] for stage in data.stages],
+        "data.val": False if data.val == () else [opened.summary.fingerprint for opened in validation],
+    }
+
+
+def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
+    """The checkpoint's copy, unless the config names another, or a file that may have changed."""
+    name, folder = config.tokenizer.name, checkpoint.folder / "tokenizer"
+    if name == checkpoint.config.tokenizer.name == "auto":
+        return Tokenizer.load(folder, config.tokenizer.separator)
+    names_a_file = Path(name).is_absolute() and Path(name).exists()
+    if names_a_file or Path(name).name != Path(checkpoint.config.tokenizer.name).name or not folder.is_dir():
+        return None
+    if config.tokenizer.separator != checkpoint.config.tokenizer.separator:
+        return None
+    return Tokenizer.load(folder, config.tokenizer.separator)

@@ -1,0 +1,145 @@
+"""Judges steps once the host has read them, and rolls a run that has diverged back to a good checkpoint."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from isotron import atomic
+from isotron.checkpoint import Checkpoint
+from isotron.checkpoint.manifest import DamagedError, folder_name
+from isotron.checkpoint.sync import RemoteSync
+from isotron.config import ResolvedConfig
+from isotron.data import Cursor
+from isotron.errors import InputError, IsotronError, notice, some
+from isotron.training.meter import StepStatus
+from isotron.training.state import load_state
+
+if TYPE_CHECKING:
+    from isotron.training.trainer import Trainer
+
+
+class Diverged(Exception):
+    """All ranks raise it together. `cursor` lies after the data that is to blame."""
+
+    def __init__(self, reason: str, cursor: Cursor, first_step: int | None = None) -> None:
+        super().__init__(reason)
+        self.cursor, self.first_step = cursor, first_step or cursor.step
+
+
+def check_steps(statuses: list[StepStatus], config: ResolvedConfig, report: Callable[..., None]) -> None:
+    """Report the bad steps. Raises Diverged at the one at which too many in a row have been bad."""
+    limit = config.guard.max_skipped_steps
+    fatal = next((one for one in statuses if one.bad_in_a_row >= limit), None)
+    if fatal:
+        statuses = [one for one in statuses if one.cursor.step <= fatal.cursor.step]
+    _report_diverged([one for one in statuses if one.bad_in_a_row and not one.skipped and one.loss], report)
+    _report_skipped([one for one in statuses if one.skipped], config, report)
+    if fatal:
+        fates = {"spike": "were spikes", None: f"had a loss that diverged, to {fatal.loss:.3g}"}
+        fate = fates.get(fatal.skipped, "had no finite gradient")
+        step = fatal.cursor.step
+        reason = f"The last {limit} steps, up to step {step:,}, {fate} (guard.max_skipped_steps)."
+        raise Diverged(reason, fatal.cursor, first_step=step - limit + 1)
+
+
+def _report_diverged(diverged: list[StepStatus], report: Callable[..., None]) -> None:
+    for one in diverged:
+        report("diverged", {"loss": one.loss}, one.cursor.step)
+    if steps := [one.cursor.step for one in diverged if one.bad_in_a_row == 1]:
+        notice(f"The loss has jumped by more than guard.divergence_loss: step {some(steps)}.")
+
+
+def _report_skipped(skipped: list[StepStatus], config: ResolvedConfig, report: Callable[..., None]) -> None:
+    for one in skipped:
+        details = {"loss": one.loss, "grad_norm": one.grad_norm} if one.skipped == "spike" else {}
+        report("skipped", {"reason": one.skipped, **details}, one.cursor.step)
+    if steps := [one.cursor.step for one in skipped if one.skipped != "spike"]:
+        message = f"Skipped for a gradient that is not finite: step {some(steps)}."
+        if config.system.precision == "fp16":
+            message += " In fp16 a few such steps are how the loss scale is found."
+        notice(message)
+    if steps := [one.cursor.step for one in skipped if one.skipped == "spike"]:
+        notice(f"Skipped as a spike: step {some(steps)}. `isotron peek --step N` shows a step's text.")
+
+
+def roll_back(trainer: "Trainer", failure: Diverged) -> None:
+    """A kill at any point of this only makes the run diverge, and come here, once more."""
+    state, checkpoint_manager, remote_sync = (
+        trainer.state,
+        trainer.checkpoint_manager,
+        trainer.checkpoint_manager.remote_sync,
+    )
+    checkpoint_manager.wait()
+    number = 1 + sum("number" in detour for detour in state.detours)
+    most = trainer.config.guard.max_rollbacks
+    if number > most:
+        tried = f" The run has been rolled back {most} times (guard.max_rollbacks)." if most else ""
+        raise IsotronError(
+            f"{failure}{tried} The checkpoints from before are kept. Lower the learning rates."
+        )
+    with remote_sync.changing() if remote_sync else nullcontext():
+        step = state.groups.all_gather(_last_good(remote_sync, failure.first_step) if remote_sync else None)[
+            0
+        ]
+        good = (
+            None
+            if step is None
+            else Checkpoint.read(checkpoint_manager.store.folder / folder_name(step), verify=False)
+        )
+        if (
+            not good
+            and trainer.config.checkpoint.branch_from
+            and not (trainer.prepared.parent or trainer.prepared.start)
+        ):
+            raise IsotronError(f"{failure} The branch has no good checkpoint to go back to.")
+        load_state(state, trainer.prepared, trainer.config, good)
+        state.groups.all(True)  # Every rank has read the checkpoint before the main rank changes it.
+        state.cursor = replace(state.cursor, sources=failure.cursor.sources)
+        state.detours = [*state.detours, {"number": number, "cursor": asdict(state.cursor)}]
+        trainer.metrics_logger.rewind(state.step)
+        span = {"first_step": failure.first_step, "last_step": failure.cursor.step}
+        trainer.report("rollback", {"number": number, "reason": str(failure), **span})
+        trainer.metrics_logger.sync()
+        if remote_sync:
+            for later in remote_sync.store.whole():
+                if later.manifest.step > state.step:
+                    atomic.remove_folder(later.folder)
+        checkpoint_manager.step = state.step if good else -1
+        checkpoint_manager.prove(state.step)
+        if good:
+            checkpoint_manager.amend(cursor=asdict(state.cursor), detours=state.detours)
+    if not good:
+        checkpoint_manager.save()
+    notice(
+        f"{failure} Rollback {number} of {most} goes back to step {state.step:,}, and skips the data since "
+        f"then. `isotron peek --step {failure.first_step} --before-rollback {number}` shows where it began."
+    )
+
+
+def _last_good(remote_sync: RemoteSync, first_bad: int) -> int | None:
+    """The state just before the first bad step may be its cause, so it is the last choice."""
+    try:
+        remote_sync.look()
+    except InputError as error:
+        here = [found.manifest for found in remote_sync.store.whole()]
+        if not any(not one.doubtful and one.step < first_bad for one in here):
+            raise IsotronError(
+                f"The run has diverged, and its good checkpoints are out of reach: {error}"
+            ) from None
+    sound = [one for one in reversed(remote_sync.manifests()) if not one.doubtful and one.step < first_bad]
+    if sound and sound[0].step == first_bad - 1 > 0:
+        sound = sound[1:] + sound[:1]
+    for manifest in sound:
+        folder = remote_sync.store.folder / folder_name(manifest.step)
+        copies = [partial(Checkpoint.read, folder)] if folder.exists() else []
+        if manifest.step in remote_sync.there:
+            copies.append(partial(remote_sync.fetch, manifest))
+        for read in copies:
+            try:
+                return read().manifest.step
+            except DamagedError as fault:
+                notice(str(fault))
+                remote_sync.store.set_aside(folder)
+    return None
