@@ -1,4 +1,4 @@
-"""From files, URLs and data sets to each step's batch. Nothing here imports torch."""
+"""Turns files, URLs and datasets into each step's batch. Nothing here imports torch."""
 
 from isotron.data.corpus import Corpus, open_corpus
 from isotron.data.loader import Batch, Cursor, Loader

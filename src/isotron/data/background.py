@@ -18,7 +18,7 @@ _closers: dict[threading.Thread, Callable[[], None]] = {}
 
 
 def overlapped(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
-    """`map`, with so many calls at work while the next item is fetched."""
+    """Map `function` over `items` in order, on `workers` threads, while the next item is fetched."""
     with ThreadPoolExecutor(workers) as pool:
         working: deque[Future[R]] = deque()
         for item in items:
@@ -32,9 +32,10 @@ def overlapped(function: Callable[[T], R], items: Iterable[T], workers: int) -> 
 def prefetched(
     items: Iterable[T], depth: int, stop: threading.Event | None = None
 ) -> Generator[T, None, None]:
-    """The same items, and the same error at the same place. Closing the generator ends the thread.
+    """Yield `items` from a background thread that runs up to `depth` items ahead.
 
-    Once `stop` is set the items end, also while one is awaited.
+    An error is raised at its place among the items. Closing the generator ends the thread. Setting `stop`
+    ends the iteration, even while it waits for an item.
     """
     ready: queue.Queue[tuple[bool, Any]] = queue.Queue(depth)
     closed = threading.Event()
@@ -80,7 +81,7 @@ def prefetched(
 
 @atexit.register
 def _wait_for_threads() -> None:
-    """A thread that is still in native code when Python shuts down can abort the process."""
+    """Stop the prefetch threads, since one still in native code at shutdown can abort the process."""
     deadline = time.monotonic() + _SECONDS_TO_WAIT_AT_EXIT
     closers = _closers.copy()
     for close in closers.values():

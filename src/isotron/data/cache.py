@@ -15,7 +15,7 @@ from isotron import atomic
 from isotron.errors import InputError, log
 
 VERSION = 1
-"""Of every entry's layout, and of the rules by which text becomes tokens."""
+"""This versions the layout of every entry, and the rules by which text becomes tokens."""
 
 _WORTH_REMEMBERING_BYTES = 2**26
 _SIGNATURE = "Signature: 8a477f597d28d172789f06886806bc55\n"  # Backup tools skip a folder with this tag.
@@ -33,7 +33,7 @@ def digest(*parts: object) -> str:
 
 
 def entry(kind: str, *key: object) -> Path:
-    """The path of what `key` determines. Its parent folder exists."""
+    """Return the path of the cache entry for `key`, and create its parent folder."""
     folder = cache_root() / f"v{VERSION}" / kind
     if not folder.is_dir():
         try:
@@ -49,7 +49,7 @@ def entry(kind: str, *key: object) -> Path:
 
 @contextmanager
 def building(path: Path) -> Iterator[None]:
-    """Be the only process that works on an entry. A killed process's lock goes with it."""
+    """Hold an entry's lock, so that only this process builds it. A killed process releases its lock."""
     lock = FileLock(f"{path}.lock")
     try:
         lock.acquire(timeout=1)
@@ -63,7 +63,7 @@ def building(path: Path) -> Iterator[None]:
 
 
 def remembered(path: Path, fact: str, compute: Callable[[], Any]) -> Any:
-    """A JSON value that takes a pass over a file, computed again only if the file is small or has changed."""
+    """Return `compute()`, a JSON value about a file. A large file's is cached until the file changes."""
     stat = path.stat()
     if stat.st_size < _WORTH_REMEMBERING_BYTES:
         return compute()

@@ -30,20 +30,24 @@ _LOCKS = 64
 _OPEN_PARTS = 8
 
 Address = tuple[int, int, int]
-"""The number of a file, of a part in it, and of a chunk in that."""
+"""This is a chunk's file index, its part's index in the file, and its own index in the part."""
 _Walk = Iterator[tuple[int, list[Piece], bool, Counter[str]]]
-"""A part's chunks before tokenizing: each one's number, its pieces, whether it is the last, and its tally."""
+"""This yields a part's untokenized chunks, as (index, pieces, whether it is the last, tally)."""
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """About a megabyte of a stream's text, tokenized."""
+
     run: TokenBlock
     last: bool
-    """Of its part."""
+    """This is true for the last chunk of a part."""
     tally: dict[str, int]
 
 
 class Chunks:
+    """A stream's chunks, tokenized on demand. The newest are cached on disk for other processes."""
+
     def __init__(self, files: list[File], source: Source, tokenizer: Tokenizer) -> None:
         self.files, self.source, self.tokenizer = files, source, tokenizer
         self.parts = lru_cache(4 * _OPEN_PARTS)(lambda number: FileParts(files[number], source))
@@ -58,12 +62,12 @@ class Chunks:
         )
         self.folder.mkdir(exist_ok=True)
         self._walks: dict[tuple[int, int], tuple[int, _Walk]] = {}
-        """Each part that is being read: its next chunk's number, and the chunks from there on."""
+        """For each part being read, this holds the next chunk's index and an iterator from there."""
 
     def get(self, addresses: list[Address]) -> list[Chunk]:
-        """First those that no other process is working on, so that processes share the work."""
+        """Load or tokenize these chunks. Unlocked ones come first, so that processes share the work."""
         found: dict[Address, Chunk] = {}
-        for patience in (0, -1):  # No wait for a lock, and then any.
+        for patience in (0, -1):  # The first pass skips locked chunks, and the second waits for them.
             for address in addresses:
                 # A fixed set of locks, since a lock file can never be removed safely.
                 lock = FileLock(self.folder / f"{derive_seed(0, *address) % _LOCKS}.lock")
@@ -116,7 +120,7 @@ class Chunks:
 
     def _prune(self) -> None:
         with suppress(FileNotFoundError):  # Another process is pruning too.
-            # The pattern also finds the halves of chunks that killed processes left.
+            # The pattern also finds partly written chunks that killed processes left.
             by_age = sorted(self.folder.glob("*.npz*"), key=lambda path: path.stat().st_mtime_ns)
             for path in by_age[:-KEPT_CHUNKS]:
                 path.unlink()

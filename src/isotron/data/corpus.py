@@ -35,15 +35,17 @@ _RANDOM_VOCABULARY = 8192
 
 @dataclass(frozen=True)
 class OpenSource:
+    """A source that is ready to read, as tokens or as a stream's chunks."""
+
     listed: ListedSource
     content: Tokens | Chunks
     summary: TokenSummary
     validation: "OpenSource | None" = None
-    """What came with the source as its validation part."""
+    """This is the validation split that came with the source, if any."""
 
     @property
     def count(self) -> int | None:
-        """Tokens, where they have an end that is known."""
+        """Return the number of tokens, or None for a stream or random data."""
         if isinstance(self.content, Tokens) and self.listed.kind != "random":
             return self.content.count
         return None
@@ -51,11 +53,13 @@ class OpenSource:
 
 @dataclass(frozen=True)
 class Corpus:
+    """All of a run's open sources, with its tokenizer."""
+
     config: Config
-    """With the vocabulary, the separator and absolute paths filled in."""
+    """This config has the vocabulary size, the separator and absolute paths resolved."""
     tokenizer: Tokenizer | None
     train: dict[str, OpenSource]
-    """By `source_id`."""
+    """The training sources are keyed by `source_id`."""
     val: list[OpenSource]
     test: list[OpenSource] = field(default_factory=list)
 
@@ -67,7 +71,7 @@ class Corpus:
 
     @property
     def example_length(self) -> int | None:
-        """One that only 2% of the instructions or chats exceed, if any are trained on."""
+        """Return the 98th percentile of the training examples' lengths, or None if there are no examples."""
         tokens = [opened.content for opened in self.train.values() if opened.listed.kind == "examples"]
         lengths = np.concatenate([[], *(example_lengths(one) for one in tokens if isinstance(one, Tokens))])
         return int(np.quantile(lengths, 0.98)) if len(lengths) else None
@@ -79,7 +83,7 @@ class Corpus:
 
 
 def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
-    """A resumed run passes its own tokenizer."""
+    """List and open every source, and choose the tokenizer. A resumed run passes its own tokenizer."""
     config = with_absolute_paths(config)
     if config.tokenizer.name == "auto" and not tokenizer:
         config = config.updated({"tokenizer.name": "bpe"})
@@ -124,7 +128,7 @@ def _for_examples(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokeniz
 
 
 def _for_held_out(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
-    """Chats that are only measured must not change the tokenizer or the model of a run on plain text."""
+    """Return a held-out source's tokenizer. Its chats must not change a plain-text run's vocabulary."""
     if not tokenizer or listed.kind != "examples" or config.data.has_examples:
         return tokenizer
     with collected_notices(logging.WARNING):
@@ -138,7 +142,7 @@ def _for_held_out(listed: ListedSource, config: Config, tokenizer: Tokenizer | N
 
 
 def with_absolute_paths(config: Config) -> Config:
-    """So that a stored config works from any folder."""
+    """Make the data and tokenizer paths absolute, so that a stored config works from any folder."""
 
     def absolute(sources: tuple[Source, ...] | None) -> tuple[Source, ...] | None:
         return sources and tuple(
@@ -214,7 +218,7 @@ def _open(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> 
 
 
 def _ready_shards(listed: ListedSource) -> tuple[list[TokenArray], dict[str, int]]:
-    """Of a source that holds tokens already, with the tally of what is left out."""
+    """Return a pre-tokenized source's shards, and the tally of what is left out."""
     if listed.kind == "tokens":
         return [open_shard(file, listed.source, listed.listing) for file in listed.files], {}
     shards: list[TokenArray] = []
@@ -227,7 +231,7 @@ def _ready_shards(listed: ListedSource) -> tuple[list[TokenArray], dict[str, int
 
 
 def _separator_id(listed: ListedSource, config: Config) -> int | None:
-    """For tokens that come without a tokenizer."""
+    """Return the separator's id for tokens that come without a tokenizer."""
     given = config.tokenizer.separator
     if given == "auto":
         flavour = llmc_flavour(listed.files[0]) if listed.kind == "tokens" else None

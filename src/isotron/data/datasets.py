@@ -1,4 +1,4 @@
-"""Divides an opened source into what is trained on, what validates, and what is kept for a test."""
+"""Splits an open source into training, validation and test data."""
 
 from dataclasses import dataclass
 
@@ -18,11 +18,13 @@ _USES = {"data.val": "validation", "data.test": "test"}
 
 @dataclass(frozen=True)
 class Dataset:
+    """One source's training sequences, with its validation and test splits."""
+
     name: str
     key: str
     sequences: Epochs | Stream
     size: int | None
-    """Sequences in an epoch, where that is known."""
+    """This is the number of sequences in an epoch, or None if that is unknown."""
     validation: HeldOut | None = None
     test: HeldOut | None = None
 
@@ -34,6 +36,7 @@ class Dataset:
 
 
 def training_dataset(opened: OpenSource, key: str, config: SizedConfig) -> Dataset:
+    """Build a training source's dataset, and hold out the splits that the config asks for."""
     data = config.data
     name = opened.listed.name
     seed = derive_seed(config.data.seed, "data", key)
@@ -50,7 +53,7 @@ def training_dataset(opened: OpenSource, key: str, config: SizedConfig) -> Datas
 
 
 def whole_held_out(opened: OpenSource, config: SizedConfig, name: str | None = None) -> HeldOut:
-    """All of a validation or test source. Its last sequence is padded."""
+    """Return all of a validation or test source for evaluation. Its last sequence is padded."""
     tokens = opened.content
     name = name or opened.listed.name
     length = config.data.sequence_length
@@ -102,7 +105,7 @@ def _test_count(opened: OpenSource, config: SizedConfig, available: int, needed:
 
 
 _Splits = tuple[Epochs, HeldOut | None, HeldOut | None]
-"""For training, validation and a test."""
+"""These are the training, validation and test splits."""
 
 
 def _text(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool, seed: int) -> _Splits:
@@ -125,7 +128,7 @@ def _text(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool
 
 
 def _examples(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool, seed: int) -> _Splits:
-    """The split follows the seed and the count of examples alone, so two models or templates share it."""
+    """Split examples by the seed and their count alone, so that all models and templates share a split."""
     listed = opened.listed
     count = opened.listed.source.kept(len(example_lengths(tokens)))
     fewest = 2 if holding else 1

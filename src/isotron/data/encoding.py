@@ -1,4 +1,4 @@
-"""Pieces of text to runs of token ids, with a separator after each document."""
+"""Encodes pieces of text as blocks of token ids, with a separator after each document."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,16 +11,16 @@ from isotron.data.tokenizer import Tokenizer
 
 
 class TokenBlock(NamedTuple):
-    """Consecutive tokens."""
+    """A block of consecutive tokens, with its document ends and an optional loss mask (`counted`)."""
 
     ids: NDArray[np.uint32]
     ends: NDArray[np.int64]
-    """Where documents end, counted from the run's start."""
+    """These are the offsets at which documents end, from the block's start."""
     counted: NDArray[np.bool_] | None = None
 
 
 def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
-    """Lists of about that size, which end with a document unless it is far longer."""
+    """Group pieces into lists of about `characters`. A list ends with a document, unless that is too long."""
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -33,6 +33,7 @@ def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
 
 
 def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> TokenBlock:
+    """Tokenize pieces into one block. Drop their overlapping context, and add the separators."""
     ids, counts = tokenizer.encode_many([piece.text for piece in pieces])
     lengths = np.array(counts, np.int64)
     skips = np.array([piece.skip for piece in pieces], np.int64)

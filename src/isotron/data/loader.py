@@ -1,4 +1,4 @@
-"""The global batch of each step: the stage's blend of sources, as a function of one small cursor."""
+"""Builds each step's global batch from the stage's blend of sources, as a function of one small cursor."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -26,28 +26,29 @@ _MOST_STEP_TOKENS = 2**27
 
 @dataclass(frozen=True)
 class Cursor:
-    """The position after a step. It is the same on every rank."""
+    """The position in the data after a step. It is the same on every rank."""
 
     step: int = 0
     blended: int = 0
-    """Sequences since the stage began."""
+    """This counts the sequences since the stage began."""
     sources: dict[str, ReadPosition] = field(default_factory=dict)
-    """By fingerprint, so that a source carries on wherever it is moved or listed."""
+    """Positions are keyed by fingerprint, so a source resumes even if it is moved or listed elsewhere."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Each array is (rows, length)."""
+    """A batch of input ids and their targets. Each array is (rows, length)."""
 
     ids: NDArray[np.int64]
     targets: NDArray[np.int64]
     positions: NDArray[np.int64] | None
-    """None where each row is one sequence, counted from 0."""
+    """Positions restart at each document. They are None if each row is one sequence, counted from 0."""
     sources: list[str]
-    """Each row's."""
+    """This names each row's source."""
 
     @classmethod
     def of(cls, rows: Sequences, sources: list[str], mask_first_tokens: bool = False) -> "Batch":
+        """Shift sequences into inputs and targets. A target outside the loss mask becomes `IGNORED`."""
         positions = None
         if rows.starts is not None:
             if mask_first_tokens:
@@ -58,7 +59,7 @@ class Batch:
         return cls(rows.ids[:, :-1].copy(), targets, positions, sources)
 
     def part(self, index: int, parts: int, rows: int) -> "Batch":
-        """One of so many even parts, filled up to `rows` with rows that have no target."""
+        """Return shard `index` of `parts` even shards, padded to `rows` with rows that have no target."""
         span = even_part(len(self.ids), parts, index)
         ours = slice(span.start, span.stop)
 
@@ -71,6 +72,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Blend:
+    """One stage's datasets, and the integer weights by which they are mixed."""
+
     name: str | None
     start_step: int
     datasets: list[Dataset]
@@ -78,6 +81,8 @@ class Blend:
 
 
 class Loader:
+    """The data loader, which yields the training batches and those for evaluation."""
+
     def __init__(self, corpus: Corpus, config: SizedConfig) -> None:
         self.config, self.length = config, config.data.sequence_length
         self.batch_size: int = config.batch_size
@@ -107,7 +112,7 @@ class Loader:
         return next(blend for blend in reversed(self.blends) if blend.start_step <= step)
 
     def batches(self, cursor: Cursor, last_step: int) -> Generator[tuple[Batch, Cursor], None, None]:
-        """Each step's batch after the cursor's, with the cursor that follows it."""
+        """Yield the global batch of each step after the cursor, with the cursor that follows it."""
         try:
             while cursor.step < last_step:
                 rows = Sequences.blank(self.batch_size, self.length, self.config.data.has_bounds)
@@ -117,7 +122,10 @@ class Loader:
             self.close()
 
     def seek(self, cursor: Cursor, step: int, streams: bool = True) -> Cursor:
-        """The cursor after a later step. This takes no time, except that streams are read up to there."""
+        """Return the cursor after a later step. This is instant, except that streams are read up to there.
+
+        With `streams=False`, a stream's sequences are only counted, so the cursor cannot resume it.
+        """
         while cursor.step < step:
             until = min([step, *(b.start_step - 1 for b in self.blends if b.start_step - 1 > cursor.step)])
             cursor = self._advance(cursor, until - cursor.step, None, streams)[1]
@@ -125,12 +133,16 @@ class Loader:
 
     @cached_property
     def trained_on(self) -> list[HeldOut]:
-        """For scoring. A stream has no fixed sequences."""
+        """Return the training data to evaluate on. Streams have no fixed sequences, and are left out."""
         sized = [(s.name, s.sequences) for s in self.datasets if isinstance(s.sequences, Epochs) and s.size]
         return [HeldOut(name, epochs.tokens, epochs.windows) for name, epochs in sized]
 
     def starts(self, held: HeldOut) -> list[int]:
-        """Of the sequences that are scored: all of a test, and of training data as many as of validation."""
+        """Return the token offsets of the sequences to score.
+
+        A test set is scored whole. Otherwise `eval.sequences` is the limit, and for training data "all" means
+        as many as the largest validation set has.
+        """
         most = self.config.eval.sequences
         if any(held is other for other in self.test):
             most = "all"
@@ -148,7 +160,7 @@ class Loader:
             yield Batch.of(rows, [held.name] * len(group), self.config.data.mask_first_tokens)
 
     def news(self, cursor: Cursor) -> dict[str, str]:
-        """What the streams have met so far, by a label that stays the same as the counts rise."""
+        """Return notices of what the streams have met so far, keyed by labels that omit the counts."""
         sentences: dict[str, str] = {}
         for dataset in self.datasets:
             state = cursor.sources.get(dataset.key, {})
@@ -165,13 +177,13 @@ class Loader:
                 dataset.sequences.close()
 
     def _as_seen_by(self, rows: Sequences, examples: bool) -> Sequences:
-        """Text that is blended with packed examples keeps its own rule for documents."""
+        """Hide `starts` from plain text unless `mask_documents` is set, even in a blend with examples."""
         return rows if examples or self.config.data.mask_documents else replace(rows, starts=None)
 
     def _advance(
         self, cursor: Cursor, steps: int, rows: Sequences | None, streams: bool = True
     ) -> tuple[list[str], Cursor]:
-        """Take so many steps of one stage. Returns each filled row's source, and the new cursor."""
+        """Advance by `steps` steps within one stage. Return each filled row's source, and the new cursor."""
         blend = self.blend_at(cursor.step + 1)
         before = 0 if blend.start_step == cursor.step + 1 else cursor.blended
         after = before + steps * self.batch_size

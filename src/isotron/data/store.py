@@ -1,7 +1,8 @@
-"""The token cache: one entry for a source, written once, by one process, which may be killed and go on.
+"""The token cache. One process writes a source's entry once, and an interrupted write resumes.
 
-An entry is a folder with `ids` (unsigned, little-endian), `ends` (int64, one a document), perhaps `counted`
-(a byte a token), and `state.json`, which says how much of them is valid and whether that is all.
+An entry is a folder with `ids` (unsigned, little-endian), `ends` (int64, one per document), an optional loss
+mask `counted` (one byte per token), and `state.json`, which says how much of them is valid and whether the
+entry is complete.
 """
 
 import json
@@ -39,7 +40,7 @@ class _State:
 
 
 def token_width(vocab_size: int) -> int:
-    """In bytes."""
+    """Return the number of bytes that one stored token id takes."""
     if vocab_size <= 2**8:
         return 1
     return 2 if vocab_size <= 2**16 else 4
@@ -53,7 +54,10 @@ def stored(
     token_bytes: int,
     with_mask: bool = False,
 ) -> tuple[TokenArray, dict[str, int]]:
-    """`runs_after(n)` yields all the runs but the first n, and fills `tally` as it reads."""
+    """Return the cached tokens for `key` and their tally, after writing whatever the entry still lacks.
+
+    `runs_after(n)` yields all the blocks but the first n, and fills `tally` as it reads.
+    """
     folder = cache.entry("tokens", key)
     state = _read_state(folder, quiet=True)
     if not (state and state.complete):

@@ -1,8 +1,9 @@
-"""A source that is tokenized while it is trained on.
+"""Streams a source, which is tokenized while it is trained on.
 
-A fixed number of lanes each read a seeded sequence of files and of parts in them. A round takes chunks from
-all the lanes, cuts them into sequences and shuffles those. The state is the lanes' positions at the start
-of the round, the tokens left over from the round before, and how many of the round's sequences are taken.
+A fixed number of readers, called lanes, each read a seeded sequence of shares. A share is a file, or some of
+its parts. A round takes chunks from all the lanes, cuts them into sequences and shuffles those. The state is
+the lanes' positions at the start of the round, the tokens left over from the round before, and how many of
+the round's sequences have been taken.
 """
 
 from collections import Counter
@@ -35,30 +36,31 @@ _TELLING_TOKENS = 256
 class _Round:
     start: dict[str, Any]
     after: dict[str, Any]
-    """The next round's start."""
+    """This is the state at the start of the next round."""
     tokens: Tokens
     size: int
-    """In sequences."""
+    """This is the number of sequences in the round."""
 
 
 def _first_start() -> dict[str, Any]:
-    """A round's start is stored in checkpoints, so it is plain JSON."""
+    """Return the state at the start of the first round. Checkpoints store it, so it is plain JSON."""
     return {
         "number": 0,
         "pass": 0,
         "dealt": 0,  # Shares given to lanes in this pass.
         "lanes": [],
-        "ids": [],  # Left over from the round before.
+        "ids": [],  # Tokens left over from the round before.
         "ends": [],
         "tally": {},
-        "tokens": 0,  # Read in the first pass.
+        "tokens": 0,  # Tokens read in the first pass.
     }
 
 
 def stream_fingerprint(chunks: Chunks) -> str:
-    """Before the colon, what a position in the stream depends on. After it, what tells of any edit.
+    """Return a stream's fingerprint, as two hashes joined by a colon.
 
-    So a stream carries on where it was when a broken record is skipped or mended.
+    The first covers what a position in the stream depends on. The second covers the file sizes, which reveal
+    edits. So a stream resumes where it was after a broken record is skipped or fixed.
     """
     first = chunks.get([(0, 0, 0)])[0].run.ids[:_TELLING_TOKENS].tolist() if chunks.parts(0).count else []
     reading = chunks.source.model_copy(update={"skip_broken": False, "revision": None}).reading()
@@ -67,6 +69,8 @@ def stream_fingerprint(chunks: Chunks) -> str:
 
 
 class Stream:
+    """A streamed source's training sequences, repeated without end and shuffled within each round."""
+
     def __init__(self, name: str, chunks: Chunks, length: int, seed: int, holding: DataConfig | None) -> None:
         self.name, self.chunks, self.length, self.seed = name, chunks, length, seed
         # With fewer files than lanes, each file's parts are dealt into several shares.
@@ -77,7 +81,7 @@ class Stream:
         self._rounds: Generator[_Round, None, None] | None = None
 
     def take(self, state: ReadPosition, count: int, rows: Sequences | None, first_row: int) -> ReadPosition:
-        """The state after `count` more sequences, which go into `rows` unless that is None."""
+        """Write the next `count` sequences into `rows`, or skip them if it is None. Return the new state."""
         if count == 0:
             return state
         start = state.get("round") or _first_start()
@@ -120,7 +124,7 @@ class Stream:
                 runs += self._turn(state)
                 if sum(len(run.ids) for run in runs) >= ROUND_TOKENS:
                     break
-            # A chunk may end inside a long document, which must not seem to go on in the next lane's chunk.
+            # A chunk may end inside a long document, which must not run into the next lane's chunk.
             closed = [TokenBlock(run.ids, np.append(run.ends, len(run.ids))) for run in runs[1:]]
             ids, ends = _joined([runs[0], *closed])
             size = window_count(len(ids), self.length)
@@ -134,7 +138,10 @@ class Stream:
             start = state
 
     def _deal(self, state: dict[str, Any]) -> bool:
-        """Give idle lanes the pass's next shares. A lane is [share, part's rank in the share, chunk]."""
+        """Give free lanes the pass's next shares, and return whether any lane has something to read.
+
+        A lane is [share, index of the part in the share, index of the chunk in the part].
+        """
         lanes = [lane for lane in state["lanes"] if self._address(state["pass"], lane)]
         while len(lanes) < LANES and state["dealt"] < len(self.chunks.files) * self._shares_a_file:
             if self._address(state["pass"], lane := [state["dealt"], 0, 0]):
@@ -144,7 +151,7 @@ class Stream:
         return bool(lanes)
 
     def _address(self, current_pass: int, lane: list[int]) -> Address | None:
-        """None once the lane has read all of its share."""
+        """Return the address of a lane's next chunk, or None once it has read all of its share."""
         share, rank, chunk = lane
         files = len(self.chunks.files)
         file = shuffled(share % files, files, derive_seed(self.seed, "files", current_pass))
@@ -177,7 +184,7 @@ class Stream:
             )
 
     def _hold_out(self, config: DataConfig) -> Tokens:
-        """The first documents of the first parts, at most half of each chunk. Training then skips them."""
+        """Hold out the first documents of the first parts, at most half of each chunk, for validation."""
         files = self.chunks.files
         expected = sum(file.size for file in files) * self.chunks.source.fraction / _BYTES_A_TOKEN
         share = config.val_fraction
@@ -195,7 +202,7 @@ class Stream:
         for address in islice(addresses, _MOST_HELD_CHUNKS):
             ids, ends, _mask = self.chunks.get([address])[0].run
             most = min(wanted, len(ids) // 2)
-            # Whole documents within that, or else one that is longer, or else a part of one.
+            # Prefer whole documents within `most`, then one longer document, then a part of one.
             choices = [*ends[ends <= most][-1:], *ends[ends <= len(ids) // 2][:1], most]
             self._held[address] = taken = int(choices[0])
             runs.append(TokenBlock(ids[:taken], np.append(ends[ends < taken], taken)))

@@ -1,4 +1,4 @@
-"""Passes over a source's text, with progress: to learn a tokenizer, and to fill the token cache."""
+"""Reads through a source's text with a progress display, to train a tokenizer or fill the token cache."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -21,12 +21,13 @@ _SAMPLED_FILES = 4
 
 
 def tokenized(listed: ListedSource, tokenizer: Tokenizer) -> tuple[TokenArray, dict[str, int]]:
+    """Return a text source's tokens and its tally. The text is tokenized unless it is already cached."""
     reading = Reading(listed.source)
 
     def runs_after(done: int) -> Iterator[TokenBlock]:
         with progress(f"Tokenizing {listed.name}", _size(listed)) as report:
             batches = islice(_batches(listed, reading, tokenizer.encode, report), done, None)
-            # One batch has every core while the ids of another are copied out, which takes only one.
+            # One batch is tokenized on all cores while another's ids are copied out on a single core.
             yield from overlapped(lambda batch: encode_pieces(batch, tokenizer), batches, 2)
 
     key = (listed.identity, tokenizer.fingerprint, BATCH_CHARACTERS)
@@ -34,7 +35,7 @@ def tokenized(listed: ListedSource, tokenizer: Tokenizer) -> tuple[TokenArray, d
 
 
 def sample_texts(all_listed: list[ListedSource], settings: TokenizerConfig) -> Iterator[str]:
-    """All the text, but of a stream only the start of a few of its files."""
+    """Yield the text to train a tokenizer on: all of it, but only the start of a few files of a stream."""
     for listed in all_listed:
         with progress(f"Reading {listed.name}", _size(listed)) as report:
             if listed.kind == "stream":

@@ -17,7 +17,7 @@ from isotron.errors import InputError
 
 DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 GENERATION = "generation_config.json"
-"""It travels with the tokenizer, so that a tuned model keeps its stop tokens."""
+"""This file is saved with the tokenizer, so that a fine-tuned model keeps its stop tokens."""
 _TOKEN_MAP = "special_tokens_map.json"
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 FILES = (DEFINITION, SETTINGS, _TOKEN_MAP, TEMPLATE, GENERATION)
@@ -27,15 +27,17 @@ _SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 
 
 def byte_symbols() -> list[str]:
-    """The character that stands for each byte in a byte-level vocabulary."""
+    """Return the character that stands for each byte in a byte-level vocabulary."""
     shown = {*range(33, 127), *range(161, 173), *range(174, 256)}
     others = iter(range(256, 512))
     return [chr(byte if byte in shown else next(others)) for byte in range(256)]
 
 
 class Tokenizer:
+    """A Hugging Face tokenizer, with its files and the token that separates documents."""
+
     def __init__(self, files: dict[str, bytes], separator: str | None, origin: str) -> None:
-        """files: Hugging Face's, by name. They are kept as they came, so that an export can copy them."""
+        """`files` maps Hugging Face's file names to their bytes, kept unchanged for an export to copy."""
         self.files = files
         try:
             self.definition = json.loads(files[DEFINITION])
@@ -57,10 +59,10 @@ class Tokenizer:
         separator = self._separator_token(separator, origin)
         self.separator_id = None if separator is None else self.vocabulary[separator]
         self.separator = str(self.separator_id) if separator and separator.isdecimal() else separator
-        """As a config spells it, where a number is an id."""
+        """This is the separator as a config spells it, where a number means an id."""
 
     def _separator_token(self, given: str | None, origin: str) -> str | None:
-        """The entry of the vocabulary that `tokenizer.separator` names: by itself, its text or its id."""
+        """Return the vocabulary entry that `tokenizer.separator` gives as a token, as text or as an id."""
         if given == "auto":
             known = [token for token in _SEPARATORS if token in self.special_tokens]
             for token in (*known, self._special("eos_token") or self._special("sep_token")):
@@ -102,16 +104,16 @@ class Tokenizer:
         return self.encode_many([text])[0].tolist()
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As transformers encodes it: special tokens count, and a start token is added if there is one."""
+        """Encode as transformers does: parse special tokens, and add the start token if there is one."""
         if not any(token in text for token in self.special_tokens):
             return self.start_ids + self.encode(text)
         ids = self._prompt_backend.encode(text, add_special_tokens=False).ids
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
     def without_additions(self) -> "Tokenizer":
-        """For a model that learns from text with no start or end token added, and so must never get one."""
+        """Return a tokenizer that adds no start or end token, for a model that is trained without them."""
         processor = self._backend.post_processor
-        self.files.pop(GENERATION, None)  # It is another model's.
+        self.files.pop(GENERATION, None)  # It belongs to another model.
         if not (processor and processor.num_special_tokens_to_add(False)):
             return self
         settings = self.settings | {"add_bos_token": False, "add_eos_token": False}
@@ -124,43 +126,43 @@ class Tokenizer:
         return self if files == self.files else Tokenizer(files, self.separator, "the tokenizer")
 
     def with_tokens(self, special: list[str]) -> "Tokenizer":
-        """They take the ids after the last."""
+        """Return a tokenizer with these special tokens added at the end of the vocabulary."""
         if not special:
             return self
         backend = tokenizers.Tokenizer.from_buffer(self.files[DEFINITION])
         backend.add_special_tokens(special)
         settings = dict(self.settings)
-        if listed := settings.get("added_tokens_decoder"):  # transformers 4 trusts this list over the other.
+        if listed := settings.get("added_tokens_decoder"):  # transformers 4 prefers it to tokenizer.json.
             added = {str(token.pop("id")): token for token in json.loads(backend.to_str())["added_tokens"]}
             settings["added_tokens_decoder"] = added | listed
         return self.with_files({DEFINITION: backend.to_str(), SETTINGS: json.dumps(settings, indent=2)})
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
-        """As a chat template knows them, such as `eos_token`."""
+        """Return the special tokens by the names that a chat template uses, such as `eos_token`."""
         usual = {"eos_token": self.separator} if self.separator in self.special_tokens else {}
         named = {role: self._special(role) for role in _NAMED_TOKENS}
         return {role: token for role, token in [*usual.items(), *named.items()] if token}
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """Those that its generation settings name, and the separator."""
+        """Return the ids that end generation: those in the generation config, and the separator."""
         stated = json.loads(self.files.get(GENERATION, "{}")).get("eos_token_id")
         ids = [*(stated if isinstance(stated, list) else [stated]), self.separator_id]
         return [token for token in dict.fromkeys(ids) if isinstance(token, int)]
 
     @cached_property
     def controls(self) -> re.Pattern[str]:
-        """Finds the special tokens in a text."""
+        """Return a pattern that finds the special tokens in a text."""
         tokens = [token["content"] for token in self.definition.get("added_tokens", []) if token["special"]]
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def encode_marked(self, texts: list[str]) -> list[tokenizers.Encoding]:
-        """For what a template has made: special tokens count, none is added, and each token has its place."""
+        """Encode rendered chats, with character offsets. Special tokens are parsed, and none is added."""
         return self._prompt_backend.encode_batch(texts, add_special_tokens=False)
 
     def special_id(self, role: str) -> int | None:
-        """By its key in the settings, such as `eos_token`."""
+        """Return the id of the special token that a key such as `eos_token` names, or None."""
         return self.vocabulary.get(self._special(role))
 
     def _special(self, role: str) -> str:
@@ -185,6 +187,7 @@ class Tokenizer:
 
     @cached_property
     def start_ids(self) -> list[int]:
+        """Return the ids that the post-processor puts before a text, such as BOS."""
         if self.is_characters:
             return []
         encoding = self._backend.encode("a")
@@ -192,13 +195,13 @@ class Tokenizer:
 
     @cached_property
     def _prompt_backend(self) -> tokenizers.Tokenizer:
-        """A second one, since another thread may be encoding documents with the first."""
-        # A post-processor would also take the blanks out of the tokens' places.
+        """Build a second backend, since another thread may be encoding documents with the first."""
+        # A post-processor would also trim whitespace from the tokens' offsets.
         definition = json.loads(self._backend.to_str()) | {"post_processor": None}
         return tokenizers.Tokenizer.from_str(json.dumps(definition))
 
     def encode_many(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], list[int]]:
-        """All the texts' ids end to end, and how many each has. It uses all cores."""
+        """Return the ids of all the texts, concatenated, and each text's token count. It uses all cores."""
         if self._is_bytes:
             encoded = [text.encode() for text in texts]
             return np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint32), list(map(len, encoded))
@@ -218,7 +221,7 @@ class Tokenizer:
 
     @cached_property
     def byte_counts(self) -> NDArray[np.int64]:
-        """Of each id's text. A special token counts as one byte, as a line end between documents would."""
+        """Return each token's length in bytes. A special token counts as 1, like a newline between texts."""
         counts = np.zeros(self.size, np.int64)
         byte_level = '"ByteLevel"' in json.dumps(self.definition.get("pre_tokenizer"))
         prefix = self.definition["model"].get("continuing_subword_prefix")
@@ -252,7 +255,7 @@ class Tokenizer:
 
     @cached_property
     def _character_ids(self) -> NDArray[np.int32] | None:
-        """By code point, for a tokenizer that only looks characters up."""
+        """Return each code point's id (-1 if it has none), or None unless this is a character tokenizer."""
         if not self._has_no_merges or self.definition.get("pre_tokenizer"):
             return None
         ids = np.full(0x110000, -1, np.int32)

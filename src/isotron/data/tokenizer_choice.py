@@ -1,4 +1,4 @@
-"""Which tokenizer a run gets, from its settings and from what its sources hold."""
+"""Chooses a run's tokenizer, from its settings and from what its sources hold."""
 
 from isotron.config import Config
 from isotron.config.schema import TokenizerConfig
@@ -12,7 +12,7 @@ from isotron.errors import InputError, notice
 
 
 def stated_vocabulary(all_listed: list[ListedSource]) -> list[str] | int | None:
-    """What token files say of it: nanoGPT's characters, or a size."""
+    """Return the vocabulary that the token files record, if any: nanoGPT's characters, or a size."""
     found = []
     for listed in (listed for listed in all_listed if listed.kind == "tokens"):
         flavour = llmc_flavour(listed.files[0])
@@ -26,7 +26,7 @@ def stated_vocabulary(all_listed: list[ListedSource]) -> list[str] | int | None:
 def choose_tokenizer(
     config: Config, train: list[ListedSource], val: list[ListedSource], stated: list[str] | int | None
 ) -> Tokenizer | None:
-    """None if no tokenizer is named and there is no text to learn one from."""
+    """Load or train the run's tokenizer. Return None if none is named and there is no text to train one."""
     settings = config.tokenizer
     only_bytes = config.model.vocab_size == 256 and settings.separator == "auto"
     has_text = any(listed.kind in ("text", "stream") for listed in train)
@@ -73,7 +73,7 @@ def _learned(config: Config, settings: TokenizerConfig, texts: list[ListedSource
     streamed_bytes = sum(file.size for listed in texts if listed.kind == "stream" for file in listed.files)
     if settings.name == "bpe":
         texts = [listed for listed in texts if listed.is_trained] or texts
-    else:  # An alphabet must spell the validation text too.
+    else:  # The alphabet must cover the validation text too.
         texts = texts + [listed.validation for listed in texts if listed.validation]
     key: list[object] = list(map(_identity, texts))
     if any(listed.kind == "examples" for listed in texts):
@@ -93,7 +93,7 @@ def _learned(config: Config, settings: TokenizerConfig, texts: list[ListedSource
 
 
 def _identity(listed: ListedSource) -> list[object]:
-    """A stream is known by its files' versions, since hashing them would read it all."""
+    """Return a source's cache key. A stream's uses file versions, since a hash would read all of it."""
     if listed.kind == "stream":
         return [
             listed.source.reading(),

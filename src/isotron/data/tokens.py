@@ -23,25 +23,27 @@ _SCANNED_CHUNKS = 2048
 
 @dataclass(frozen=True)
 class TokenArray:
+    """One shard of token ids, such as a file, whose arrays are loaded on demand."""
+
     listed: str
-    """The file that a message about these ids names."""
+    """This is the file or source that messages about these ids name."""
     count: int
     ids: Callable[[], Any]
-    """Returns something that slices into an array."""
+    """This returns the ids, as an object whose slices are arrays."""
     ends: Lazy | None = None
-    """Where each document ends, if that is recorded."""
+    """This returns the offset at which each document ends, if those are recorded."""
     counted: Lazy | None = None
-    """Whether each token enters the loss, if not all do."""
+    """This returns the loss mask. It is None if every token enters the loss."""
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """Sequences of length + 1 tokens. Each array is (rows, length + 1)."""
+    """Sequences of length + 1 tokens, with their loss mask (`counted`). Each array is (rows, length + 1)."""
 
     ids: NDArray[np.int64]
     counted: NDArray[np.bool_]
     starts: NDArray[np.bool_] | None
-    """Whether a document starts at each token. None where nothing asks."""
+    """This is true where a document starts. It is None if document boundaries are not needed."""
 
     @classmethod
     def blank(cls, rows: int, length: int, with_starts: bool) -> "Sequences":
@@ -53,28 +55,33 @@ class Sequences:
 
 @dataclass(frozen=True)
 class TokenSummary:
+    """What a scan of a source's ids found: their fingerprint, the highest id, and any separator."""
+
     fingerprint: str
     highest: int
     whole: bool
-    """Whether every id was seen. Of more than 134 million, evenly spread stretches are."""
+    """This is true if every id was scanned. Above 134 million ids, evenly spaced ranges are sampled."""
     has_separator: bool = True
 
 
 class Tokens:
+    """A source's shards, read as one array of token ids."""
+
     def __init__(self, shards: Sequence[TokenArray], separator: int | None, fraction: float = 1.0) -> None:
         self.shards = [shard for shard in shards if shard.count]
         self.separator = separator
         self.vocab_size: int | None = None
-        """Once set, an id that is not below it is an error when it is read."""
+        """Once this is set, reading an id outside the vocabulary is an error."""
         self._offsets = [0, *accumulate(shard.count for shard in self.shards)]
         self.count = round(self._offsets[-1] * fraction)
 
     @property
     def is_indexed(self) -> bool:
+        """Return whether every shard records where its documents end."""
         return all(shard.ends for shard in self.shards)
 
     def fill(self, rows: Sequences, row: int, start: int) -> None:
-        """Put the tokens from `start` on into a row. What lies past the last token is not counted."""
+        """Fill a row with the tokens from `start` on. Positions past the last token get no loss."""
         room = rows.ids.shape[1]
         for shard, low, high, at in self._spans(start, start + room):
             to = at + high - low
@@ -92,7 +99,7 @@ class Tokens:
         rows.counted[row, self.count - start :] = False
 
     def summary(self) -> TokenSummary:
-        """The fingerprint depends on the ids alone, not on their format or how files divide them."""
+        """Scan the ids. Their fingerprint does not depend on the file format or on how they are sharded."""
         chunks = -(-self.count // _SCAN_CHUNK)
         looks = min(chunks, _SCANNED_CHUNKS)
         hashed, highest = hashlib.sha256(str(self.count).encode()), 0
@@ -108,7 +115,7 @@ class Tokens:
         return TokenSummary(hashed.hexdigest()[:16], highest, looks == chunks, has_separator)
 
     def _spans(self, start: int, end: int) -> Iterator[tuple[TokenArray, int, int, int]]:
-        """Each shard that holds a part of a range, the part's bounds in it, and its place in the range."""
+        """Yield each shard that overlaps a range, the overlap's bounds in it, and its offset in the range."""
         position, end = start, min(end, self.count)
         index = bisect_right(self._offsets, start) - 1
         while position < end:
@@ -131,7 +138,7 @@ class Tokens:
 
 
 def _release_pages(array: Any) -> None:
-    """A mapped file's pages count as this process's memory until it lets go of them."""
+    """Release a memory-mapped array's pages, which otherwise count as this process's memory."""
     while isinstance(array, np.ndarray):
         array = array.base
     if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
@@ -139,7 +146,7 @@ def _release_pages(array: Any) -> None:
 
 
 def mapped(path: Path, dtype: str, count: int, offset: int = 0) -> Lazy:
-    """An array in a file, mapped when it is used. Only so many stay mapped, since each holds a descriptor."""
+    """Return a function that memory-maps an array. Only recent maps stay open: each holds a descriptor."""
     return partial(_map, path, path.stat().st_ctime_ns, dtype, count, offset)
 
 
@@ -159,7 +166,7 @@ class RandomIds:
 
 
 def scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function: every bit of the result depends on every bit of the value."""
+    """Apply SplitMix64's output function, in which every output bit depends on every input bit."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -1,4 +1,4 @@
-"""Where a tokenizer comes from: trained on the text, built from bytes or characters, or fetched."""
+"""Makes tokenizers: trains one on the text, builds one from bytes or characters, or loads one."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +29,7 @@ _LARGEST_VOCABULARY = 32768
 
 
 def fixed_tokenizer(config: TokenizerConfig) -> Tokenizer:
-    """One that does not depend on the data."""
+    """Return a tokenizer that does not depend on the data: `bytes`, or one from a path or the hub."""
     name = config.name
     if name == "bytes":
         backend = _byte_level(models.BPE({symbol: byte for byte, symbol in enumerate(byte_symbols())}, []))
@@ -57,9 +57,11 @@ def learned_tokenizer(
     scale: float = 1,
     as_qwen: bool = False,
 ) -> Tokenizer:
-    """`key` identifies the texts, of which the corpus is `scale` times as large. `most` caps an auto size.
+    """Train a BPE or character tokenizer on `texts`, or load it from the cache.
 
-    `as_qwen` splits text as Qwen does, which transformers 5 imposes on every qwen2 model's tokenizer.
+    `key` identifies the texts, and the corpus is `scale` times as large as they are. `most` caps an automatic
+    vocabulary size. `as_qwen` splits text as Qwen does, which transformers 5 imposes on every qwen2 model's
+    tokenizer.
     """
     cap = most if config.vocab_size == "auto" else None
     path = cache.entry(
@@ -82,13 +84,13 @@ def learned_tokenizer(
 
 
 def character_tokenizer(alphabet: list[str], separator: str | None) -> Tokenizer:
-    """With exactly these characters, in this order."""
+    """Return a tokenizer with exactly these characters, in this order."""
     config = TokenizerConfig(name="chars", separator=None if separator == "auto" else separator)
     return _wrapped(_by_characters(alphabet).to_str(), config)
 
 
 def _own_separator(config: TokenizerConfig) -> str | None:
-    """The special token that one of our tokenizers needs. A single character needs none."""
+    """Return the special token that a built-in tokenizer adds as separator. A single character needs none."""
     separator = config.separator
     if separator == "auto" or (separator or "").isdecimal():
         return END_OF_TEXT
@@ -126,7 +128,10 @@ def _by_characters(alphabet: list[str]) -> tokenizers.Tokenizer:
 
 
 def _sampled(texts: Iterable[str]) -> tuple[list[str], int]:
-    """An even sample in one pass, and the characters of all. A full sample drops every other text."""
+    """Return an evenly spaced sample of the texts, and the number of characters in all of them.
+
+    It takes one pass: whenever the sample is full, every other text in it is dropped.
+    """
     sample: list[str] = []
     stride, held, total = 1, 0, 0
     for index, text in enumerate(texts):
@@ -170,7 +175,7 @@ def _trained(
 def _fed(sample: list[str], report: Callable[[int], None]) -> Iterator[str]:
     done = 0
     for text in sample:
-        # Merging takes time in the square of a word's length, so text with no spaces is broken up.
+        # Merging is quadratic in a word's length, so text with no spaces is broken up.
         if len(text) > 2000 and max(map(len, text.split()), default=0) > 1000:
             yield from (text[start : start + 1000] for start in range(0, len(text), 1000))
         else:

@@ -1,4 +1,4 @@
-"""Cuts tokens into sequences, holds some out, and serves the rest in a new order each epoch."""
+"""Cuts tokens into sequences, holds some out, reshuffles the rest each epoch, and apportions a blend."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -22,17 +22,20 @@ _MOST_STRETCHES = 16
 _FEWEST_IN_A_STRETCH = 4
 
 ReadPosition = dict[str, Any]
-"""A source's position, as JSON. `taken` counts the sequences so far."""
+"""This is a source's read position, as JSON. `taken` counts the sequences read so far."""
 
 
 def shuffled(index: int, size: int, seed: int) -> int:
-    """Where a seeded permutation of range(size) sends `index`."""
+    """Return element `index` of a seeded permutation of range(size)."""
     return _shuffled_block(index // _BLOCK, size, seed)[index % _BLOCK]
 
 
 @lru_cache(256)
 def _shuffled_block(block: int, size: int, seed: int) -> list[int]:
-    """A Feistel network permutes the next power of 4, and is applied again to what falls outside `size`."""
+    """Return one block of the permutation.
+
+    A Feistel network permutes up to the next power of 4, and is applied again to values outside `size`.
+    """
     half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = scrambled(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(seed))
@@ -48,10 +51,10 @@ def _shuffled_block(block: int, size: int, seed: int) -> list[int]:
 
 
 def blend_counts(weights: Sequence[int], samples: int) -> list[int]:
-    """How many of the first `samples` come from each source.
+    """Return how many of the first `samples` sequences come from each source.
 
-    The sources are halved again and again, and each half gets its share, rounded. So a count never falls
-    as `samples` rises, and is within log2(sources) of its exact share.
+    The sources are halved recursively, and each half gets its share, rounded. So a count never falls as
+    `samples` rises, and is within log2(sources) of its exact share.
     """
     if len(weights) == 1:
         return [samples]
@@ -61,12 +64,12 @@ def blend_counts(weights: Sequence[int], samples: int) -> list[int]:
 
 
 def window_count(tokens: int, length: int) -> int:
-    """Windows overlap by one token, so that every token but the first is a target once."""
+    """Count the sequences. They overlap by one token, so every token but the first is a target once."""
     return max(0, (tokens - 1) // length)
 
 
 def held_out(windows: int, length: int, config: DataConfig) -> list[range]:
-    """The windows for validation. They lie in stretches, since neighbours share documents."""
+    """Choose the validation windows. They form contiguous ranges, since neighbours share documents."""
     if config.val_fraction == "auto":
         wanted = min(round(windows * AUTO_SHARE), AUTO_MOST_TOKENS // length)
     else:
@@ -86,6 +89,8 @@ def held_out(windows: int, length: int, config: DataConfig) -> list[range]:
 
 @dataclass(frozen=True)
 class HeldOut:
+    """A fixed set of one source's sequences, for evaluation."""
+
     name: str
     tokens: Tokens | Packed
     windows: list[range]
@@ -95,7 +100,7 @@ class HeldOut:
         return self.tokens if isinstance(self.tokens, Packed) else None
 
     def starts(self, length: int, most: int | str) -> list[int]:
-        """Of the sequences to score: all, or so many, evenly spread."""
+        """Return the token offsets of the sequences to score: all, or up to `most`, evenly spaced."""
         before = [0, *accumulate(map(len, self.windows))]
         count = min(most, before[-1]) if isinstance(most, int) else before[-1]
         starts = []
@@ -107,7 +112,7 @@ class HeldOut:
 
 
 class Epochs:
-    """An endless supply of one source's training sequences."""
+    """One source's training sequences, repeated without end and reshuffled each epoch."""
 
     def __init__(self, tokens: Tokens | Packed, length: int, held: list[range], seed: int) -> None:
         self.tokens, self.length, self.seed = tokens, length, seed
@@ -115,14 +120,14 @@ class Epochs:
         self._gaps_at = [
             stretch.start - before for stretch, before in zip(held, self._held_before, strict=False)
         ]
-        """For each held stretch, how many training windows lie before it."""
+        """For each held-out range, this counts the training windows before it."""
         total = window_count(tokens.count, length)
         bounds = [0, *(end for stretch in held for end in (stretch.start, stretch.stop)), total]
         self.windows = list(map(range, bounds[::2], bounds[1::2]))
         self.size = total - self._held_before[-1]
 
     def take(self, state: ReadPosition, count: int, rows: Sequences | None, first_row: int) -> ReadPosition:
-        """The state after `count` more sequences, which go into `rows` unless that is None."""
+        """Write the next `count` sequences into `rows`, or skip them if it is None. Return the new state."""
         taken, seeds = state.get("taken", 0), {}
         if rows is None:
             return {"taken": taken + count}

@@ -1,4 +1,4 @@
-"""Reads a source of instructions or chats into the token cache, with a mask of their answers."""
+"""Reads a source of instructions or chats into the token cache, with a loss mask for their answers."""
 
 import hashlib
 import math
@@ -30,7 +30,7 @@ _EXAMPLES_A_RUN = 512
 
 
 def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, dict[str, int]]:
-    """Each example is a document, with no separator."""
+    """Return a source's cached tokens and its tally. Each example is a document, with no separator."""
     reading, tokenizer = Reading(listed.source), chat.tokenizer
 
     def rendered(one: Conversation) -> tuple[str, list[Span]]:
@@ -58,7 +58,7 @@ def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, di
 
 
 def _oddities(chat: Conversation, text: str, tokenizer: Tokenizer) -> dict[str, bool]:
-    """What the user should hear of an example that is kept, by its name in the tally."""
+    """Return which warnings apply to an example that is kept, by their keys in the tally."""
     last = chat.messages[chat.answers[-1]]
     return {
         "spelled": any(tokenizer.controls.search(turn["content"]) for turn in chat.messages),
@@ -71,7 +71,7 @@ def _oddities(chat: Conversation, text: str, tokenizer: Tokenizer) -> dict[str, 
 
 
 def example_texts(listed: ListedSource, settings: TokenizerConfig) -> Iterator[str]:
-    """For a tokenizer that is yet to be learned, and so has no special tokens to fill in."""
+    """Yield rendered examples to train a tokenizer on. It does not exist yet, so BOS and EOS are empty."""
     render = Renderer(template_source(settings), {"bos_token": "", "eos_token": ""})
     return _each(listed, Reading(listed.source), render, lambda done: None)
 
@@ -108,7 +108,7 @@ def _each(
 
 
 def examples_summary(tokens: Tokens) -> TokenSummary:
-    """Two sources with the same ids differ if their answers do."""
+    """Summarize tokenized examples. The fingerprint also covers their boundaries and loss mask."""
     summary, hashed = tokens.summary(), hashlib.sha256()
     for shard in tokens.shards:
         for part in filter(None, (shard.ends, shard.counted)):

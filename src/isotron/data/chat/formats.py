@@ -1,4 +1,4 @@
-"""Records of instructions or chats, in the shapes that people publish, as conversations."""
+"""Converts records of instructions or chats, in the common dataset formats, to conversations."""
 
 import json
 import re
@@ -10,14 +10,14 @@ Message = dict[str, Any]
 
 
 class DatasetFormat(NamedTuple):
-    """The columns of a kind of record."""
+    """The required and optional columns of a dataset format."""
 
     needed: tuple[str, ...]
     optional: tuple[str, ...] = ()
 
 
 _AROUND_A_QUESTION = ("context", "input", "history")
-# The first shape that fits counts.
+# The first format that matches is used.
 DATASET_FORMATS = {
     "messages": DatasetFormat(("messages",)),
     "sharegpt": DatasetFormat(("conversations",)),
@@ -26,7 +26,7 @@ DATASET_FORMATS = {
     "completion": DatasetFormat(("prompt", "completion"), _AROUND_A_QUESTION),
 }
 OTHER_CHAT_COLUMN = "conversation"
-"""As LMSYS and WildChat call their list of turns, in either spelling of a turn."""
+"""LMSYS and WildChat give their list of turns this name. A turn may use role/content or from/value."""
 IN_ANY_FORMAT = ("system", "tools", "chat_template_kwargs")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -40,22 +40,24 @@ _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
 
 
 class RecordError(Exception):
-    """Why a record is not what its shape calls for."""
+    """A record does not fit its dataset format or the chat template. The message says why."""
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """One chat, with the answers to train on and the template's other inputs."""
+
     messages: list[Message]
-    """As chat templates take them. A user's message may have a `context` beside its content."""
+    """These are in the form that chat templates take. A user's message may also have a `context`."""
     answers: list[int] = field(default_factory=list)
-    """The numbers of the messages to learn."""
+    """These are the indices of the messages that the loss covers."""
     tools: list[Any] | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    """Further variables for the template."""
+    """These are further variables for the template."""
 
 
 def conversation(record: dict[str, Any]) -> Conversation:
-    """record: the values of a shape's columns, by the names above."""
+    """Convert a record, keyed by the column names in `DATASET_FORMATS`, to a conversation."""
     if "instruction" in record or "prompt" in record:
         prompt = _prompt(record)
         answer = next(record[key] for key in ("response", "output", "completion") if key in record)
@@ -79,7 +81,7 @@ def conversation(record: dict[str, Any]) -> Conversation:
 
 
 def _prompt(record: dict[str, Any]) -> list[Message]:
-    """The turns before an instruction's answer. The last of them gets the record's context."""
+    """Return the turns before an instruction's answer. The last of them gets the record's context."""
     turns = _history(record.get("history")) + _turns(record.get("instruction", record.get("prompt")), "user")
     texts = (_text(record.get(key), f"the {key}") for key in ("context", "input"))
     context = "\n\n".join(filter(str.strip, texts))
@@ -100,7 +102,7 @@ def _history(pairs: Any) -> list[Message]:
 
 
 def _turns(value: Any, role: str | None = None) -> list[Message]:
-    """With a `role`, a text may stand for one turn."""
+    """Parse a list of turns. If `role` is given, a plain text is accepted as one turn."""
     if isinstance(value, str) and CHAT_AS_TEXT.match(value):
         with suppress(RecordError):
             return _turns(_parsed(value, "the turns"))
@@ -137,7 +139,7 @@ def _turn(turn: Any, number: int) -> Message:
 
 
 def _call(call: Any, number: int) -> dict[str, Any]:
-    """Templates expect arguments as an object, which OpenAI's form has as JSON text."""
+    """Normalize a tool call. Templates expect its arguments as an object, and OpenAI gives JSON text."""
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RecordError(f"a tool call of turn {number} has no name")
@@ -157,7 +159,7 @@ def _text(value: Any, what: str) -> str:
 
 
 def _parsed(value: Any, what: str) -> Any:
-    """A table holds lists and objects as JSON text."""
+    """Parse a string as JSON, since tabular files hold lists and objects as JSON text."""
     if not isinstance(value, str):
         return value
     try:

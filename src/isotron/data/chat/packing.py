@@ -1,4 +1,4 @@
-"""Lays examples out in rows: whole and side by side, one to a row, or end to end."""
+"""Lays examples out in rows: packed whole, one to a row, or concatenated across rows."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -14,7 +14,7 @@ Numbers = NDArray[np.int64]
 
 
 def permutation(count: int, seed: int) -> Numbers:
-    """The same under every version of numpy."""
+    """Return a seeded permutation of range(count) that is the same under every version of numpy."""
     return np.argsort(scrambled(np.arange(count, dtype=np.uint64) + np.uint64(seed)), kind="stable")
 
 
@@ -27,7 +27,7 @@ class Packed:
     """Some of a source's examples, read like one array of tokens with a row at each multiple of `length`."""
 
     def __init__(self, tokens: Tokens, chosen: Numbers, length: int, config: DataConfig) -> None:
-        """`chosen` are the examples' numbers, already shuffled."""
+        """`chosen` holds the examples' indices, already shuffled."""
         (shard,) = tokens.shards
         assert shard.counted
         self._ids, self._answers = shard.ids, shard.counted
@@ -58,17 +58,17 @@ class Packed:
         self._starts = starts[order]
         self._sizes = sizes[order]
         end = int((places + sizes).max(initial=0))
-        inputs = end - 1 if self._joined else end  # Joined, the very last token is only a target.
+        inputs = end - 1 if self._joined else end  # If joined, the last token is only a target.
         self.rows = -(-inputs // length) if self.kept else 0
         self.count = self.rows * length + 1
         self.padding = max(0.0, 1 - self.tokens / max(1, self.rows * length))
-        """The share of all rows."""
+        """This is the fraction of all rows' positions that is padding."""
 
     def fill(self, rows: Sequences, row: int, start: int) -> None:
         room, ids, answers = rows.ids.shape[1], self._ids(), self._answers()
         rows.ids[row] = self._filler
         rows.counted[row] = False
-        # Joined, a row's last target may be the next example's first token.
+        # If examples are joined, a row's last target may be the next example's first token.
         reach = start + room if self._joined else start + room - 1
         first, last = self._places.searchsorted([start + 1, reach])
         inside = slice(max(0, first - 1), last)
@@ -89,7 +89,7 @@ class Packed:
             rows.starts[row, end] = True
 
     def last_turns(self) -> Iterator[tuple[list[int], list[int]]]:
-        """Each example's ids before its last answer, and that answer's. None is cut or dropped."""
+        """Yield each example's ids before its last answer, and that answer's ids. None is cut or dropped."""
         for start, end in self._examples.tolist():
             ids = self._ids()[start:end].tolist()
             answers = self._answers()[start:end]
@@ -100,9 +100,9 @@ class Packed:
 
 
 def _best_fit(sizes: Numbers, length: int) -> Numbers:
-    """Each example's place. From the longest down, each goes into the fullest row that has room for it."""
+    """Return each example's offset. From the longest down, each goes into the fullest row that fits it."""
     places, rows = np.empty_like(sizes), 0
-    gaps: list[int] = []  # The sizes of room that some row has left, in order.
+    gaps: list[int] = []  # The distinct amounts of free space in the rows, sorted.
     rows_by_gap: dict[int, list[int]] = defaultdict(list)
     order = np.argsort(-sizes, kind="stable")
     for index, size in zip(order.tolist(), sizes[order].tolist(), strict=True):

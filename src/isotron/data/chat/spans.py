@@ -26,8 +26,10 @@ _ASKED, _SAID, _ASKED_AGAIN = (f"{_STAMP[::-1]}{number}" for number in range(3))
 
 
 class Renderer:
+    """A Jinja chat template, compiled in a sandbox, which renders a conversation as text."""
+
     def __init__(self, source: str, tokens: dict[str, str], date: datetime | None = None) -> None:
-        """`tokens` are the variables such as `eos_token`. `date` stands for today."""
+        """`tokens` holds template variables such as `eos_token`. `date` replaces today's date."""
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -46,7 +48,7 @@ class Renderer:
             ) from None
 
     def __call__(self, chat: Conversation, prompting: bool = False, tags: tuple[str, str] = ("", "")) -> str:
-        """`prompting` opens the assistant's turn. `tags` go around what the template marks as generated."""
+        """Render a chat. `prompting` adds the generation prompt. `tags` go around `generation` blocks."""
         messages = chat.messages if self._reads_context else list(map(_with_context, chat.messages))
         given = {
             "messages": messages,
@@ -73,7 +75,7 @@ def _between_tags(context: Any, text: str) -> str:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replace Jinja's own `tojson` filter, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
@@ -90,8 +92,10 @@ def _turn(role: str, content: str) -> Message:
 
 
 class Spans:
+    """A finder of the assistant's answers in rendered chats, which probes the template with test chats."""
+
     def __init__(self, render: Renderer, tokens: Collection[str]) -> None:
-        """`tokens` are those that the tokenizer never splits."""
+        """`tokens` are the special tokens, which the tokenizer never splits."""
         self._render, self._token = render, _any_of(tokens)
         question, answer = _turn("user", _ASKED), _turn("assistant", _SAID)
         try:
@@ -112,11 +116,11 @@ class Spans:
         opened = self._in_whole_tokens(prompt, len(commonprefix([prompt, before]))).partition(_ASKED)[2]
         heading = opened[len(commonprefix([opened, asked.partition(_ASKED)[2]])) :] or opened
         self._headings = [heading]
-        """The texts that the template writes before an answer."""
+        """These are the texts that the template writes before an answer."""
         self._closes_each = True
-        """Whether an answer that is not the last also ends with a token."""
+        """This is true if answers before the last also end with a special token."""
         self.stops = [ending[0]]
-        """The tokens that end a turn."""
+        """These are the tokens that end a turn."""
         with suppress(RecordError):
             self._learn_earlier_answers(question, answer)
         with suppress(RecordError):
@@ -125,7 +129,7 @@ class Spans:
         self._stop = _any_of(self.stops)
 
     def _learn_earlier_answers(self, question: Message, answer: Message) -> None:
-        """An answer that more turns follow may have a shorter heading, and another end."""
+        """Probe an answer that is not the last, which may have a shorter heading and another end token."""
         turns = [question, answer, _turn("user", _ASKED_AGAIN), _turn("assistant", "a")]
         before, _, after = self._render(Conversation(turns)).partition(_ASKED)[2].partition(_SAID)
         heading = self._headings[0]
@@ -136,7 +140,7 @@ class Spans:
         self._closes_each = bool(endings)
 
     def _learn_tool_calls(self, question: Message) -> None:
-        """A turn that calls a tool may end with a token of its own."""
+        """Probe a turn that calls a tool, which may end with a token of its own."""
         call = {"id": "123456789", "type": "function", "function": {"name": _SAID, "arguments": {"a": 1}}}
         text = self._render(Conversation([question, _turn("assistant", "") | {"tool_calls": [call]}]))
         following = self._token.findall(text.partition(_SAID)[2])
@@ -144,14 +148,14 @@ class Spans:
             self.stops += following[-1:]
 
     def __call__(self, chat: Conversation) -> tuple[str, list[Span]]:
-        """The chat's text, and the characters of each of its answers."""
+        """Return the rendered chat, and the character span of each answer that is trained on."""
         turns = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
         text = self._render(chat)
         marked = list(map(_marked, chat.messages, range(len(chat.messages))))
         plain, marks = _unmarked(self._render(replace(chat, messages=marked)))
         if plain != text:
             raise RecordError("its answers cannot be found in what the chat template makes of it")
-        # A mark counts where it first stands: a tool's result may repeat the tool's name.
+        # Only a mark's first occurrence counts: a tool's result may repeat the tool's name.
         places = {(turn, kind): place for turn, kind, place in reversed(marks)}
         if any(chat.messages[turn].get("tool_calls") and (turn, _CALL) not in places for turn in turns):
             raise RecordError("the chat template leaves out its tool calls (the template chatml has them)")
@@ -175,12 +179,12 @@ class Spans:
         return text, spans
 
     def _in_whole_tokens(self, text: str, length: int) -> str:
-        """A start of the text that does not end inside a special token."""
+        """Return `text[:length]`, shortened if it would end inside a special token."""
         cut = (token.start() for token in self._token.finditer(text) if token.start() < length < token.end())
         return text[: next(cut, length)]
 
     def _tagged(self, chat: Conversation, text: str) -> list[Span]:
-        """What the template's generation tags enclose."""
+        """Return the spans that the template's `generation` tags enclose."""
         if not self._render.has_tags:
             return []
         plain, marks = _unmarked(self._render(chat, tags=(_mark(0, _OPENING), _mark(0, _CLOSING))))
@@ -198,7 +202,7 @@ class Spans:
 
 
 def _marked(message: Message, turn: int) -> Message:
-    """The marks go inside any blanks at the ends, which templates trim."""
+    """Mark an answer's start, end and tool call. Marks go inside outer whitespace, which templates trim."""
     if message["role"] != "assistant":
         return message
     marked = dict(message)
@@ -213,7 +217,7 @@ def _marked(message: Message, turn: int) -> Message:
 
 
 def _unmarked(text: str) -> tuple[str, list[tuple[int, int, int]]]:
-    """The text without its marks, and each mark's turn, kind and place in that."""
+    """Return the text without its marks, and each mark's turn, kind and offset in that text."""
     marks = enumerate(_MARK.finditer(text))
     return _MARK.sub("", text), [(int(m[1]), int(m[2]), m.start() - n * len(m[0])) for n, m in marks]
 

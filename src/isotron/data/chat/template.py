@@ -1,4 +1,4 @@
-"""A tokenizer with a chat template: which template it gets, and the ids and answers of a chat."""
+"""Chooses a tokenizer's chat template, and encodes chats as ids with a loss mask."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _MARKER = re.compile(r"<\|\w+\|>")
 
 
 def template_source(settings: TokenizerConfig, own: str | None = None) -> str:
-    """The Jinja text that `tokenizer.chat_template` stands for. `own` is the tokenizer's."""
+    """Return the Jinja text that `tokenizer.chat_template` selects. `own` is the tokenizer's template."""
     name = settings.chat_template
     if name == "auto":
         return own or built_in_template("chatml")
@@ -33,7 +33,10 @@ def built_in_template(name: str) -> str:
 
 
 def for_chats(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
-    """The tokenizer with the template, its tokens and its stop tokens. Doing it again changes nothing."""
+    """Give the tokenizer its chat template, special tokens and stop tokens, and resolve the config to match.
+
+    Applying this twice changes nothing.
+    """
     settings, own = config.tokenizer, tokenizer.chat_template
     source = template_source(settings, own)
     built_in = settings.chat_template in ("auto", *TEMPLATES) and source != own
@@ -65,16 +68,18 @@ def for_chats(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
 
 
 def _with_stops(tokenizer: Tokenizer, markers: Sequence[str]) -> Tokenizer:
-    """Its generation settings stop at the template's end of a turn, and suppress none of its tokens."""
+    """Make the generation config stop at the template's end of turn, and suppress no template token."""
     generation = json.loads(tokenizer.files.get(GENERATION, "{}"))
     generation["eos_token_id"] = list(dict.fromkeys(Chat(tokenizer).stop_ids + tokenizer.stop_ids))
-    if suppressed := generation.get("suppress_tokens"):  # An export suppresses its spare rows.
+    if suppressed := generation.get("suppress_tokens"):  # An export suppresses unused embedding rows.
         used = {*generation["eos_token_id"], *(tokenizer.vocabulary[token] for token in markers)}
         generation["suppress_tokens"] = [token for token in suppressed if token not in used] or None
     return tokenizer.with_files({GENERATION: json.dumps(generation)})
 
 
 class Chat:
+    """A tokenizer with its chat template, which encodes prompts and training examples."""
+
     def __init__(self, tokenizer: Tokenizer, day: date | None = None) -> None:
         assert tokenizer.chat_template
         self.tokenizer = tokenizer
@@ -92,7 +97,7 @@ class Chat:
         return cls(tokenizer, day if isinstance(day, date) else None)
 
     def prompt_ids(self, messages: Sequence[dict], tools: list | None = None) -> list[int]:
-        """Of a chat that ends where the assistant is to speak."""
+        """Return the ids of a chat, followed by the generation prompt."""
         try:
             text = self._render(conversation({"messages": list(messages), "tools": tools}), prompting=True)
             return self.tokenizer.encode_marked([text.encode().decode()])[0].ids
@@ -100,7 +105,7 @@ class Chat:
             raise InputError(f"The chat cannot be used: {error}.") from None
 
     def encode(self, rendered: list[tuple[str, list[Span]]]) -> TokenBlock:
-        """A token belongs to an answer if any of its characters does. Nothing predicts a chat's first."""
+        """Encode rendered chats. The loss covers every token that overlaps an answer, but no chat's first."""
         encodings = self.tokenizer.encode_marked([text for text, _ in rendered])
         masks = []
         for encoding, (_, spans) in zip(encodings, rendered, strict=True):

@@ -19,6 +19,7 @@ _BUFFER_BYTES = 2**22
 
 @contextmanager
 def arrow_errors(file: File) -> Iterator[None]:
+    """Turn errors from reading an Arrow or Parquet file into an InputError that names the file."""
     try:
         yield
     except (pa.ArrowException, OSError, EOFError, UnicodeDecodeError) as error:
@@ -58,7 +59,7 @@ def read_arrow(part: Part, reading: Reading, selection: Selection) -> Records:
 
 
 def arrow_batches(file: File, handle: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    """Of either of Arrow's two layouts."""
+    """Return the schema and record batches of an Arrow file, in the IPC file or stream format."""
     if file.read(0, 6) == b"ARROW1":
         reader = pa.ipc.open_file(handle)
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
@@ -67,7 +68,7 @@ def arrow_batches(file: File, handle: Any) -> tuple[pa.Schema, Iterator[pa.Recor
 
 
 def _columns(schema: pa.Schema) -> dict[str, bool]:
-    """Whether each holds text."""
+    """Return whether each column holds text, by its name."""
     kinds = {f.name: f.type.value_type if pa.types.is_dictionary(f.type) else f.type for f in schema}
     return {name: kind in (pa.string(), pa.large_string(), pa.string_view()) for name, kind in kinds.items()}
 
@@ -81,7 +82,7 @@ def _values(batches: Iterator[pa.RecordBatch], names: list[str], selection: Sele
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others."""
+    """Drop null fields recursively, since Arrow gives every object the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -9,7 +9,7 @@ from isotron.data.sources.file import File
 from isotron.errors import InputError, some, suggestion
 
 Records = Iterator[tuple[int, list[Any]]]
-"""What a reader yields: a line or row number, and the values of the selected columns."""
+"""A reader yields these: a line or row number, and the values of the selected columns."""
 
 USUAL_NAMES = ("text", "content", "clean_content")
 TOKENS = "input_ids"
@@ -26,12 +26,12 @@ def find_column(wanted: str, names: Iterable[str]) -> str | None:
 
 
 def first_column(wanted: Iterable[str], names: Iterable[str]) -> str | None:
-    """The first of the wanted columns that is there."""
+    """Return the first of the wanted columns that is among `names`, or None."""
     return next(filter(None, (find_column(name, names) for name in wanted)), None)
 
 
 def evident_format(columns: dict[str, bool]) -> str | None:
-    """One column of text is no chat, whatever its name."""
+    """Return the dataset format that the columns match. One text column is no chat, whatever its name."""
     for name, shape in DATASET_FORMATS.items():
         found = [column for key in shape.needed if (column := find_column(key, columns))]
         if len(found) == len(shape.needed) and (len(found) > 1 or not columns[found[0]]):
@@ -41,20 +41,20 @@ def evident_format(columns: dict[str, bool]) -> str | None:
 
 
 class Selection:
-    """A reader calls `choose` with the columns that it finds, and then reads only the answer."""
+    """The columns to read from a file. A reader passes those it finds to `choose`, and reads the result."""
 
     takes_whole_records = False
-    """If so, a reader whose records differ in their keys yields each record as one value."""
+    """If this is true, a reader whose records differ in their keys yields each record as one value."""
 
     def __init__(self, source: Source, file: File) -> None:
         self.source, self.file = source, file
         self.names: list[str] = []
-        """The text or the tokens, then the filters' columns, then any masks of the tokens."""
+        """The order is the main column, the filters' columns, then token masks or an example's others."""
         self.offered: dict[str, bool] = {}
         self.guessed = False
-        """Whether the text column was taken only because it is the one that holds text."""
+        """This is true if the text column was chosen only because no other column holds text."""
         self.shape: str | None = None
-        """Of records that are instructions or chats."""
+        """This is the dataset format, if the records are instructions or chats."""
         self._fields: dict[str, int] = {}
         self._allowed = [{*values, *map(_number, values)} for values in source.where.values()]
 
@@ -64,14 +64,17 @@ class Selection:
 
     @property
     def telling_names(self) -> tuple[str, ...]:
-        """Those by which a table's header is known."""
+        """Return the column names by which a table's header row is recognized."""
         source = self.source
         if named := source.text_key or source.prompt_key:
             return (named,)
         return (*USUAL_NAMES, *(shape.needed[0] for shape in DATASET_FORMATS.values()), OTHER_CHAT_COLUMN)
 
     def choose(self, columns: dict[str, bool], sampled: bool = False) -> list[str]:
-        """columns: whether each holds text, by its name. If they are `sampled`, there may be more."""
+        """Return the names of the columns to read.
+
+        `columns` says whether each holds text. If they are `sampled`, later records may have more.
+        """
         self.offered = columns
         filters = [self._named(name, "where") for name in self.source.where]
         if needed := self._example_columns(columns):
@@ -88,11 +91,11 @@ class Selection:
         return self.names
 
     def record(self, values: list[Any]) -> dict[str, Any]:
-        """An example's values, by its shape's names for them."""
+        """Return an example's values, keyed by its dataset format's column names."""
         return {key: values[index] for key, index in self._fields.items()}
 
     def passes(self, values: list[Any]) -> bool:
-        """Filter values are text in the config, so 3 and true also match a number and a boolean."""
+        """Return whether a record passes `where`. The texts 3 and true also match a number and a boolean."""
         for value, allowed in zip(values[1:], self._allowed, strict=False):
             text = str(value)
             spellings = {text, text.lower(), text.title()} if text.lower() in ("true", "false") else {text}
@@ -101,7 +104,7 @@ class Selection:
         return True
 
     def _example_columns(self, columns: dict[str, bool]) -> dict[str, str]:
-        """A text column comes first, unless the source names a shape."""
+        """Detect the dataset format and return its columns. A text column wins, unless a format is named."""
         source = self.source
         if source.prompt_key and source.answer_key:
             self.shape = "completion"

@@ -20,13 +20,13 @@ _SENTENCE = re.compile(r"(\S+\s+){5}|.*\s.*[.!?]$", re.DOTALL)
 
 
 class _Merit(NamedTuple):
-    """How well a dialect reads a table. The earlier fields count for more."""
+    """A score for how well a dialect parses a table. Fields are compared in order."""
 
     has_known_column: bool
     is_table: bool
-    """Any text reads as one even column, so several columns count for more, even with some broken rows."""
+    """Any text parses as one regular column, so several columns win, even with some broken rows."""
     even_share: float
-    """Of the rows, those that are as wide as the header."""
+    """This is the fraction of rows that are as wide as the header."""
     width: int
     table_rows: int
 
@@ -36,7 +36,7 @@ class _Layout:
     dialect: dict[str, Any]
     rows: list[list[str]]
     header: int
-    """Its index among the rows that are not blank."""
+    """This is the header's index among the rows that are not blank."""
     merit: _Merit
 
 
@@ -77,7 +77,7 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
 
 
 def _rows(lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each row that is not blank, with the line on which it starts."""
+    """Yield each row that is not blank, or its parse error, with the line on which it starts."""
     reader = csv.reader(lines, strict=True, **dialect)
     while True:
         line = reader.line_num + 1
@@ -93,7 +93,11 @@ def _rows(lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, 
 
 
 def _names_a_column(row: list[str], wanted: tuple[str, ...], later: list[list[str]] | None) -> bool:
-    """Below the first row, `text` may be only a cell's value: beside numbers or prose, or one of many."""
+    """Return whether a row is a header that names a wanted column.
+
+    Below the first row, a name such as `text` is taken for a cell's value if it stands beside numbers or
+    prose, or if it recurs in the `later` rows.
+    """
     name = first_column(wanted, row)
     if name is None or later is None:
         return name is not None
@@ -103,7 +107,7 @@ def _names_a_column(row: list[str], wanted: tuple[str, ...], later: list[list[st
 
 
 def _layout(sample: list[str], dialect: dict[str, Any], wanted: tuple[str, ...]) -> _Layout:
-    """How the sample reads in one dialect. The right one finds a known name and rows of one width."""
+    """Parse and score the sample in one dialect. The right one finds a known name and rows of one width."""
     rows = [[] if isinstance(row, csv.Error) else row for _, row in _rows(sample, dialect)]
     if len(sample) == _SAMPLED_LINES and len(rows) > 1:
         rows.pop()  # The sample may end inside it.

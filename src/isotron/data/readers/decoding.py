@@ -1,4 +1,4 @@
-"""From a file's bytes to text: compression, encoding and line ends."""
+"""Detects a file's format, and decodes its bytes to text: compression, encoding and line ends."""
 
 import bz2
 import codecs
@@ -19,7 +19,7 @@ from isotron.data.sources.file import File
 from isotron.errors import InputError
 
 UNDECODED = re.compile("[\ud800-\udfff]")
-"""Bytes that were not valid text stand in decoded text as these, until a reader finds their record."""
+"""Invalid bytes become these surrogates in decoded text, so that a reader can name their record."""
 
 _BLOCK_BYTES = 2**20
 _HEAD_BYTES = 2**13
@@ -90,7 +90,7 @@ def first_bytes(file: File) -> bytes:
 
 
 def marked_encoding(head: bytes) -> str | None:
-    """By a byte-order mark, or by the zeros that UTF-16 puts in every other byte of Western text."""
+    """Detect an encoding by its byte-order mark, or by the alternating zero bytes of Western UTF-16."""
     for mark, name in _MARKS.items():
         if head.startswith(mark):
             return name
@@ -102,7 +102,7 @@ def marked_encoding(head: bytes) -> str | None:
 
 
 def text_blocks(part: Part, reading: Reading) -> Iterator[str]:
-    """The text in blocks, with `\\n` for every line end."""
+    """Yield the decoded text in blocks, with `\\n` for every line end."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     for index, block in enumerate(_decoded(part, reading)):
         yield newlines.decode(block if index else block.removeprefix("\ufeff"))
@@ -144,7 +144,7 @@ def _decoded(part: Part, reading: Reading) -> Iterator[str]:
 
 
 def _is_western(text: str) -> bool:
-    """Invalid as UTF-8 nearly wherever it leaves ASCII, and with accents here and there, not whole words."""
+    """Guess whether text is Windows-1252: non-ASCII bytes are mostly invalid UTF-8, and rarely in runs."""
     if not UNDECODED.search(text):
         return False
     invalid = len(UNDECODED.findall(text))
@@ -154,7 +154,7 @@ def _is_western(text: str) -> bool:
 
 
 def text_lines(part: Part, reading: Reading) -> Iterator[str]:
-    """Lines with their ends. Only `\\n` ends one: U+2028 may stand inside a JSON string."""
+    """Yield lines with their ends. Only `\\n` ends a line, since U+2028 may occur inside a JSON string."""
     pending: list[str] = []
     count = 0
     for block in text_blocks(part, reading):
@@ -171,7 +171,7 @@ def text_lines(part: Part, reading: Reading) -> Iterator[str]:
 
 
 def undecoded(text: str) -> bool:
-    """Whether it has bytes that were not valid text. Encoding finds them faster than a search."""
+    """Return whether the text holds undecodable bytes. Encoding it finds them faster than a search."""
     if not text.isascii():
         try:
             text.encode()
@@ -181,7 +181,7 @@ def undecoded(text: str) -> bool:
 
 
 def detect_format(file: File, source: Source) -> Format | None:
-    """None is a file that holds no data of ours, such as a picture."""
+    """Return a file's format, or None if it holds no training data, as with a picture."""
     if file.suffix in _BESIDE_TOKENS:
         return None
     if source.format not in ("auto", "text"):

@@ -1,4 +1,4 @@
-"""A source's documents, the same whatever the format, in pieces of a size that suits a tokenizer."""
+"""Reads a source's records and documents in any format, and cuts documents into pieces for the tokenizer."""
 
 import math
 import re
@@ -38,15 +38,17 @@ Encode = Callable[[str], list[int]]
 
 
 class Piece(NamedTuple):
+    """A document, or a section of a long one, that is tokenized in one call."""
+
     text: str
     skip: int
-    """How many of the text's first tokens are only context, which the piece before has given."""
+    """This many leading tokens repeat the previous piece as context, and are dropped after encoding."""
     last: bool
-    """Whether its document ends here."""
+    """This is true if the document ends with this piece."""
 
 
 def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tuple[str, int, list[Any]]]:
-    """The selected values of each record that passes the filters, after its place's unit and number."""
+    """Yield (unit such as "line", number, selected values) for each record that passes the filters."""
     if not (reader := _reader(part, reading.source)):
         raise InputError(
             f"{part.file} has no records, unlike the source's first file. Make it a source of its own."
@@ -75,7 +77,7 @@ def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tupl
 
 
 def first_selection(part: Part, reading: Reading) -> Selection:
-    """Which columns a file is read by. Plain text has none."""
+    """Return the columns that are selected from a file's first records. Plain text has none."""
     selection = Selection(reading.source, part.file)
     if reader := _reader(part, reading.source):
         next(reader[0](part, reading, selection), None)
@@ -94,7 +96,10 @@ def _reader(part: Part, source: Source) -> tuple[Reader, str] | None:
 def pieces(
     parts: Iterable[Part], reading: Reading, encode: Encode | None, phase: float = 0.5
 ) -> Iterator[Piece]:
-    """With `encode`, long documents are cut where no token changes. `phase` shifts what `fraction` keeps."""
+    """Yield the documents of `parts`, with long ones cut into pieces.
+
+    With `encode`, a cut is placed where it changes no token. `phase` shifts which pieces `fraction` keeps.
+    """
     every = _cut((fragment for part in parts for fragment in _fragments(part, reading)), encode)
     fraction = reading.source.fraction
     if fraction == 1:
@@ -134,7 +139,7 @@ def _fragments(part: Part, reading: Reading) -> Iterator[Fragment]:
 
 
 def _cut(fragments: Iterable[Fragment], encode: Encode | None) -> Iterator[Piece]:
-    """The cuts depend on a document's text alone, not on the fragments in which it came."""
+    """Cut documents into pieces, at places that depend on the text alone and not on its fragments."""
     text, skip, begun = "", 0, False
     for fragment, last in fragments:
         text, start = text + fragment, 0
@@ -151,7 +156,7 @@ def _cut(fragments: Iterable[Fragment], encode: Encode | None) -> Iterator[Piece
 
 
 def _cut_point(text: str, earliest: int, encode: Encode | None) -> tuple[int, int]:
-    """A place that no token spans, and the number of tokens in the context before it."""
+    """Return an offset that no token spans, and the number of tokens in the context before it."""
     word_ends = _WORD_END.finditer(text, earliest, earliest + PIECE_CHARACTERS // 2)
     places = [match.start() for match in islice(word_ends, _CUT_TRIES)]
     for place in [*places, *range(earliest, earliest + _CUT_TRIES)]:

@@ -18,7 +18,7 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 def is_by_lines(file: File, encoding: str | None) -> bool:
-    """Whatever its name says: `.json` files often hold lines, and `.jsonl` files sometimes an array."""
+    """Return whether a file is JSON Lines, by content: `.json` often holds lines, and `.jsonl` may not."""
     head = first_bytes(file)
     text = head.decode(encoding or marked_encoding(head) or "utf-8", "ignore")
     return not re.match(r"\ufeff?\s*(\[|\{\s*[\r\n])", text)
@@ -73,12 +73,12 @@ def _lines(part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
 
 
 def _values(part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
-    """The items of an array, or objects that follow one another over several lines."""
+    """Yield the items of an array, or consecutive multi-line objects, each with its line number."""
     blocks = text_blocks(part, reading)
     buffer, at, line, in_array = "", 0, 1, False
 
     def extend() -> bool:
-        """At least double what is at hand, so that a long record is not parsed over and over."""
+        """Read enough to at least double the buffer, so that a long record is not parsed repeatedly."""
         nonlocal buffer, at
         more = list(islice(blocks, 1 + (len(buffer) - at) // 2**20))
         buffer, at = "".join([buffer[at:], *more]), 0

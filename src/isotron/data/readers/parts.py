@@ -15,7 +15,7 @@ _LOOK_BYTES = 2**18
 
 
 class FileParts:
-    """Compressed files, UTF-16, CSV, JSON arrays and Arrow can only be read from their start."""
+    """A file's parts, by index. Compressed files, UTF-16, CSV, JSON arrays and Arrow have only one."""
 
     def __init__(self, file: File, source: Source) -> None:
         self.file = file
@@ -51,7 +51,7 @@ class FileParts:
         return self.file.size
 
     def _text_boundary(self, ahead: bytes) -> int:
-        """After a document if one ends near, or else after a line, or else before a character."""
+        """Return an offset to cut at: after a document, or else after a line, or else before a character."""
         ends = [f"\n{MARKER}\n", *([self.source.delimiter] if self.source.delimiter else [])]
         encoded = [end.encode(self.source.encoding or "utf-8") for end in ends]
         documents = b"|".join(rb"\r?\n".join(map(re.escape, end.split(b"\n"))) for end in encoded)

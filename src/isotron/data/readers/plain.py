@@ -7,7 +7,7 @@ from isotron.data.readers.decoding import UNDECODED, text_blocks, undecoded
 from isotron.data.readers.reading import Part, Reading
 
 Fragment = tuple[str, bool]
-"""Some of a document's text, and whether the document ends with it."""
+"""This is some of a document's text, and whether the document ends with it."""
 
 MARKER = "<|endoftext|>"
 # The literal comes first, which lets the search skip ahead. The look-behind then asks for a line's start.
@@ -17,7 +17,7 @@ _NOT_TEXT = re.compile(rf"\x00|{UNDECODED.pattern}")
 
 
 def read_plain(part: Part, reading: Reading) -> Iterator[Fragment]:
-    """Blank lines beside a boundary belong to it. A file without boundaries is kept as it is."""
+    """Yield document fragments, without the blank lines at boundaries. An undivided file is kept as it is."""
     held, fresh = "", True
     for fragment, last, split in _divided(part, reading):
         text = held + fragment
@@ -36,10 +36,10 @@ def read_plain(part: Part, reading: Reading) -> Iterator[Fragment]:
 
 
 def _divided(part: Part, reading: Reading) -> Iterator[tuple[str, bool, bool]]:
-    """Fragments, each with whether the file has had a boundary so far."""
+    """Yield (text, whether it ends a document, whether the file has had a boundary so far)."""
     delimiter = (reading.source.delimiter or "").replace("\r\n", "\n")
     boundary = re.compile(f"{_MARKER_LINE}|{re.escape(delimiter)}" if delimiter else _MARKER_LINE)
-    unsure = 128 + len(delimiter)  # A boundary that starts this near a block's end may go on in the next.
+    unsure = 128 + len(delimiter)  # A boundary this near a block's end may continue in the next.
     buffer, start, split = "", 0, False
     blocks = _checked(part, reading)
     while True:

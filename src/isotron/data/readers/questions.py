@@ -21,6 +21,8 @@ _PASSAGES = ("context", "passage", "article")
 
 @dataclass(frozen=True)
 class Question:
+    """A multiple-choice question, in which `gold` is the index of the right choice."""
+
     query: str
     choices: list[str]
     gold: int
@@ -46,7 +48,11 @@ class _Columns(Selection):
 
 
 def read_questions(path: str) -> list[Question]:
-    """If one way of naming the answer fits all of the file, that one counts."""
+    """Read the questions at `path`.
+
+    An answer may be an index, a letter, a label or a choice's text. A form that fits every record is
+    preferred.
+    """
     source, found = Source(path=path), []
     for file in list_files(source, "validation").files:
         part = Part(file)
@@ -73,7 +79,7 @@ def read_questions(path: str) -> list[Question]:
 def _question(
     query: Any, choices: Any, gold: Any, passage: Any = None
 ) -> tuple[str, list[str], dict[str, int]]:
-    """The last is the right choice's number, for each way in which the answer can be read."""
+    """Return the query, the choices, and the right choice's index under each possible reading of `gold`."""
     if isinstance(passage, str) and passage.strip() and isinstance(query, str):
         query = f"{passage}\n{query}"
     if isinstance(choices, str):

@@ -9,7 +9,7 @@ from isotron.data.sources.file import File
 from isotron.errors import InputError
 
 RECORD_LIMIT = 2**26
-"""Characters in one record. A plain text file has no limit."""
+"""This is the most characters that one record may have. A plain text file has no limit."""
 
 _SENTENCES = {
     "empty": "records with no text, skipped",
@@ -33,7 +33,7 @@ _SENTENCES = {
 
 @dataclass(frozen=True)
 class Part:
-    """What can be read by itself: a file, one of its row groups, or a range of its bytes."""
+    """A unit that can be read by itself: a file, one of its row groups, or a range of its bytes."""
 
     file: File
     row_group: int | None = None
@@ -47,7 +47,7 @@ class Part:
 
 @dataclass
 class Reading:
-    """One pass over a source's files."""
+    """One pass over a source's files. Its tally counts what was skipped or is worth a notice."""
 
     source: Source
     tally: Counter[str] = field(default_factory=Counter)
@@ -55,7 +55,7 @@ class Reading:
 
     @property
     def position(self) -> int:
-        """In the file that is being read, if one is."""
+        """Return the byte offset in the file that is being read, or 0 if none is open."""
         return self.handle.tell() if self.handle and not self.handle.closed else 0
 
     def open(self, part: Part) -> IO[bytes]:
@@ -63,6 +63,7 @@ class Reading:
         return self.handle
 
     def broken(self, place: str, why: str) -> None:
+        """Raise an error for a broken record, or only count it if the source has `skip_broken`."""
         if not self.source.skip_broken:
             raise InputError(f"{place}: {why}. Mend it, or give the source skip_broken: true.")
         self.tally["broken"] += 1
@@ -76,7 +77,10 @@ def too_large(place: str) -> InputError:
 
 
 def tally_sentences(name: str, tally: dict[str, int]) -> dict[str, str]:
-    """By a label that stays the same as the count rises. A tally's key may have a detail after a colon."""
+    """Return a message for each nonzero count, keyed by a label that does not depend on the count.
+
+    A tally's key may have a detail after a colon.
+    """
     sentences = {}
     for key, count in tally.items():
         kind, _, detail = key.partition(":")

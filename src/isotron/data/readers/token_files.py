@@ -32,6 +32,7 @@ _MEGATRON_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 def open_shard(file: File, source: Source, listing: Listing) -> TokenArray:
+    """Detect a token file's format, and open it as a memory-mapped shard."""
     if file.suffix != file.path.suffix.lower() and is_compressed(file.read(0, 8)):
         raise InputError(f"{file} is compressed, and token files are read in place. Unpack it.")
     if file.suffix == ".ds":
@@ -44,6 +45,7 @@ def open_shard(file: File, source: Source, listing: Listing) -> TokenArray:
 
 
 def llmc_flavour(file: File) -> _Flavour | None:
+    """Return the llm.c format that the file's magic number names, or None for any other file."""
     magic = int.from_bytes(file.read(0, 4), "little")
     if magic == _LLMC_CHOICES:
         raise InputError(f"{file} holds llm.c's multiple-choice questions, not training tokens.")
@@ -51,12 +53,13 @@ def llmc_flavour(file: File) -> _Flavour | None:
 
 
 def nanogpt_alphabet(file: File, listing: Listing) -> list[str] | int | None:
-    """From the `meta.pkl` beside a token file: its characters in order, or only its vocabulary's size."""
+    """Read the `meta.pkl` beside a token file, if any: its characters in order, or its vocabulary size."""
     meta = _sibling(file, file.location.removesuffix(file.path.name) + "meta.pkl", listing)
     return read_alphabet(meta.read(0, meta.size), meta) if meta else None
 
 
 def read_alphabet(content: bytes, meta: object) -> list[str] | int:
+    """Parse a `meta.pkl` without running code from it. `meta` names the file in errors."""
     try:
         values = _PlainData(io.BytesIO(content)).load()
         if "itos" not in values:
@@ -110,7 +113,7 @@ def _bare(file: File, token_bytes: int | None) -> TokenArray:
             f"{file.size:,} bytes are not a whole number of {width}-byte ids."
         )
     if token_bytes is None and file.size >= 256:
-        # Read in 2-byte pieces, wider ids have pieces that are next to zero in all but the first place.
+        # If wider ids are read as uint16, all but the first word of each id are zero or nearly so.
         pieces = np.frombuffer(file.read(0, min(2**16, file.size // 8 * 8)), "<u2").reshape(-1, 4)
         if pieces[:, 1::2].max() <= 4 < pieces[:, 0].max() and np.mean(pieces[:, 1::2] == 0) > 0.2:
             likely = 4 if pieces[:, 2].any() else 8
@@ -169,7 +172,7 @@ def _megatron(file: File, index: File, source: Source) -> TokenArray:
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
         raise InputError(f"{index} is not a Megatron index of version 1 with whole-number ids.")
     size = _MEGATRON_HEADER.size + 12 * sequences + 8 * boundaries
-    if index.size != size + sequences:  # A multimodal index has a further byte a sequence.
+    if index.size != size + sequences:  # A multimodal index has one more byte per sequence.
         _check_size(index, size, "its header")
     dtype, path = _MEGATRON_TYPES[code], index.on_disk()
     _check_width(file, width := np.dtype(dtype).itemsize, source)

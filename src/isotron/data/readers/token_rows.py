@@ -1,4 +1,4 @@
-"""Rows of `input_ids`, joined end to end: in place from Arrow files, and through the cache from the rest."""
+"""Reads rows of `input_ids` as one array: in place from Arrow files, and otherwise through the cache."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -28,7 +28,7 @@ _ROWS_A_RUN = 256
 
 
 def open_rows(file: File, source: Source) -> tuple[list[TokenArray], dict[str, int]]:
-    """A row is packed text, not a document, so the shards record no ends."""
+    """Return a file's shards and tally. A row is packed text, not a document, so no ends are recorded."""
     names = first_selection(Part(file), Reading(source)).names
     mappable = detect_format(file, source) == "arrow" and not is_compressed(file.read(0, 8))
     if names and mappable and not source.where:
@@ -50,7 +50,7 @@ def open_rows(file: File, source: Source) -> tuple[list[TokenArray], dict[str, i
 
 
 def _are_plain(file: File, path: Path, names: list[str]) -> bool:
-    """Whether the rows are whole numbers with no padding, null or masked label."""
+    """Return whether the rows hold only integers, with no padding, null or masked label."""
     for batch in arrow_batches(file, pa.memory_map(str(path)))[1]:
         for name in names:
             if not hasattr(batch[name].type, "value_type") or batch[name].null_count:

@@ -1,1 +1,1 @@
-"""Lists and reads the bytes of local files, URLs and the hub's data sets."""
+"""Lists and reads the bytes of local files, URLs and the hub's datasets."""

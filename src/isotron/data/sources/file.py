@@ -14,7 +14,7 @@ from isotron.errors import InputError
 from isotron.progress import progress
 
 Fetch = Callable[[int, int], bytes]
-"""Takes a start and an end offset, and returns exactly those bytes."""
+"""This takes a start and an end offset, and returns exactly those bytes."""
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _COPY_BYTES = 2**24
@@ -22,13 +22,15 @@ _COPY_BYTES = 2**24
 
 @dataclass(frozen=True)
 class File:
+    """A local or remote data file that can be read at any offset."""
+
     location: str
-    """A path or a URL, as messages show it."""
+    """This is the path or URL, as messages show it."""
     size: int
     version: str = ""
-    """Changes when the file does: a time or a server's tag."""
+    """This changes when the file does. It is a timestamp or a server's tag, such as an ETag."""
     fetch: Fetch | None = field(default=None, compare=False)
-    """None for a file on this machine."""
+    """This reads a remote file's bytes. It is None for a local file."""
 
     @classmethod
     def local(cls, path: Path) -> "File":
@@ -46,12 +48,12 @@ class File:
 
     @property
     def suffix(self) -> str:
-        """In lower case, and under any compression suffix."""
+        """Return the suffix in lower case, ignoring a compression suffix such as `.gz`."""
         name = PurePosixPath(self.path.name.lower())
         return PurePosixPath(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
 
     def open(self, start: int = 0, end: int | None = None) -> IO[bytes]:
-        """The file, or a stretch of it as if it were the whole. A remote read is one request."""
+        """Open the file, or a byte range of it as a file of its own. Each remote read is one request."""
         if self.fetch or start or end is not None:
             return _Stretch(self.read, start, self.size if end is None else end)  # type: ignore[return-value]
         try:
@@ -70,7 +72,7 @@ class File:
             return handle.read(end - start)
 
     def identity(self) -> str:
-        """The content's hash. A remote file is known by its server's word, which saves a download."""
+        """Hash the content. For a remote file, hash its location, size and version, to save a download."""
         if self.fetch:
             return cache.digest(self.location, self.size, self.version or self.read(0, 2**16).hex())
 
@@ -81,7 +83,7 @@ class File:
         return cache.remembered(Path(self.location), "sha256", content_hash)
 
     def on_disk(self) -> Path:
-        """The file's own path, or that of a copy in the cache."""
+        """Return a local path to the file. A remote file is first downloaded into the cache."""
         if not self.fetch:
             return Path(self.location)
         path = cache.entry("downloads", self.identity())

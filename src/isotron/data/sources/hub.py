@@ -1,4 +1,7 @@
-"""The files of a Hugging Face data set's subset and split. No code of the data set's is run."""
+"""Lists the files of Hugging Face datasets, on the hub or saved to disk, and finds splits by file name.
+
+No code from a dataset is run.
+"""
 
 import json
 import re
@@ -23,6 +26,7 @@ _DATA_FILE = re.compile(r"\.(parquet|arrow|jsonl?|ndjson|csv|tsv|txt|bin|ds|idx)
 
 
 def named_split(path: str) -> str | None:
+    """Return the split that a word in the path names, such as `validation` for `dev`, or None."""
     for split, words in _WORDS.items():
         if re.search(rf"(?<![a-z])({words})(?![a-z])", path.lower()):
             return split
@@ -30,7 +34,10 @@ def named_split(path: str) -> str | None:
 
 
 def by_split(files: list[File], unnamed_is_train: bool) -> dict[str, list[File]]:
-    """By the words in their paths below the folder that they share. Empty unless those divide them."""
+    """Group files by the split that their paths name, below their common folder.
+
+    The result is empty unless there is a train split and at least one other.
+    """
     depth = 0
     while (
         all(len(file.path.parts) > depth + 1 for file in files)
@@ -47,9 +54,9 @@ def by_split(files: list[File], unnamed_is_train: bool) -> dict[str, list[File]]
 
 
 def saved_data_sets(found: list[File]) -> tuple[list[File], dict[str, list[File]]]:
-    """The files, with each folder from `datasets`' save_to_disk reduced to the shards that its state lists.
+    """Return the files, with each `save_to_disk` folder reduced to the shards that its state.json lists.
 
-    If they are all of one DatasetDict, also its splits.
+    The second value holds the splits if all the files belong to one DatasetDict, and is otherwise empty.
     """
     by_path = {file.path: file for file in found}
     saved: dict[PurePosixPath, list[File]] = {}
@@ -74,12 +81,13 @@ def saved_data_sets(found: list[File]) -> tuple[list[File], dict[str, list[File]
 
 
 def list_data_set(name: str, source: Source, usual_split: str) -> list[File]:
+    """List the files of a hub dataset's subset, in the source's split or else in `usual_split`."""
     ask = partial(hub.HfApi().dataset_info, name, revision=source.revision, files_metadata=True, timeout=60)
     at = f" at revision {source.revision}" if source.revision else ""
     info = retried(ask, f"There is no file or folder {name}, and the hub data set {name}{at}", listing=True)
     siblings = {sibling.rfilename: sibling for sibling in info.siblings or []}
     subsets = (info.card_data.get("configs") if info.card_data else None) or []
-    folder = None if subsets else source.subset  # Without a card's list, a subset is a folder.
+    folder = None if subsets else source.subset  # If the card lists none, a subset is a folder.
     splits = _splits(_subset(name, subsets, source.subset), sorted(siblings), folder)
     split = source.split or usual_split
     if not splits.get(split):
@@ -88,7 +96,7 @@ def list_data_set(name: str, source: Source, usual_split: str) -> list[File]:
         raise InputError(f"The hub data set {name} has no split {split}. {have}")
     files = []
     for path in splits[split]:
-        # By commit, so that a push during the run changes nothing.
+        # The URL pins the commit, so that a push during the run changes nothing.
         url = hub.hf_hub_url(name, path, repo_type="dataset", revision=info.sha)
         location, sibling = f"hf://datasets/{name}/{path}", siblings[path]
         files.append(File(location, sibling.size or 0, sibling.blob_id or "", partial(_fetch, url, location)))
@@ -96,7 +104,7 @@ def list_data_set(name: str, source: Source, usual_split: str) -> list[File]:
 
 
 def _subset(name: str, subsets: list[dict[str, Any]], wanted: str | None) -> dict[str, Any]:
-    """One of the `configs` in the data set's card."""
+    """Return the wanted or default entry of `configs` in the dataset card."""
     by_name = {str(subset.get("config_name")): subset for subset in subsets}
     if not by_name:
         return {}

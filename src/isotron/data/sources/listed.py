@@ -22,8 +22,10 @@ _SPLITS = {"data.val": "validation", "data.test": "test"}
 
 @dataclass(frozen=True)
 class ListedSource:
+    """A source whose files have been listed, and whose kind of content is known."""
+
     key: str
-    """The config key that messages name."""
+    """This is the config key that messages name, such as `data.train`."""
     name: str
     source: Source
     listing: Listing
@@ -39,7 +41,7 @@ class ListedSource:
 
     @property
     def validation(self) -> "ListedSource | None":
-        """The validation part that lies beside the training files."""
+        """Return the validation split that lies beside the training files, if there is one."""
         if not self.listing.validation:
             return None
         listing = replace(self.listing, files=self.listing.validation, validation=[])
@@ -49,14 +51,14 @@ class ListedSource:
 
     @cached_property
     def places(self) -> dict[str, File]:
-        """Each file, by the one name that all links to it share."""
+        """Return the files by their resolved locations, so that links to one file compare equal."""
         return {
             file.location if file.fetch else str(Path(file.location).resolve()): file for file in self.files
         }
 
     @cached_property
     def identity(self) -> list[object]:
-        """Of the content and of how it is read, but not of where it lies."""
+        """Return a cache key that covers the content and how it is read, but not a local file's path."""
         return [
             self.source.reading(),
             *self.source.code_hash(),
@@ -65,12 +67,12 @@ class ListedSource:
 
 
 def source_id(source: Source) -> str:
-    """Equal for one source in two stages, whatever its weights."""
+    """Return a key that is equal for one source in two stages, whatever its weights."""
     return f"{Path(source.path).absolute()} {source.reading()}"
 
 
 def list_sources(data: DataConfig) -> tuple[dict[str, ListedSource], list[ListedSource]]:
-    """The training sources by `source_id`, and those for validation and tests."""
+    """Return the training sources by `source_id`, and a list of the validation and test sources."""
     train: dict[str, ListedSource] = {}
     for stage in data.timeline():
         key = "data.train" if stage.train is data.train else "data.stages"
@@ -160,7 +162,7 @@ def _note_unused_settings(key: str, source: Source, kind: Kind, formats: set[str
 
 
 def _shared(first: ListedSource, second: ListedSource) -> set[File]:
-    """The first's files from which the second may read the same records."""
+    """Return the first source's files from which the second may read the same records."""
     ours, theirs = first.source.where, second.source.where
     if any(not set(ours[column]) & set(theirs[column]) for column in ours.keys() & theirs.keys()):
         return set()
@@ -168,7 +170,7 @@ def _shared(first: ListedSource, second: ListedSource) -> set[File]:
 
 
 def _without(listed: ListedSource, val: list[ListedSource]) -> ListedSource:
-    """A validation file that lies in a training folder is not trained on."""
+    """Remove validation and test files from a training source, or warn if they cannot be removed."""
     shared = {file for other in val for file in _shared(listed, other)}
     if not shared:
         return listed

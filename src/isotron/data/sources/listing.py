@@ -1,4 +1,4 @@
-"""From a source's path to its files, in a fixed order and without the strays."""
+"""Lists the data files at a source's path, in a fixed order and without unrelated files."""
 
 import glob
 import os
@@ -33,15 +33,17 @@ _RUN_FILES = re.compile(
 
 @dataclass(frozen=True)
 class Listing:
+    """The files found at a source's path."""
+
     files: list[File]
     validation: list[File]
-    """The validation files that come with a folder that is divided into splits."""
+    """These are the validation files of a folder that is divided into splits."""
     beside: dict[str, File]
-    """Every file found, by location. Token files have indexes and metadata among them."""
+    """This holds every file found, by location, including the indexes and metadata of token files."""
 
 
 def is_local(path: str) -> bool:
-    """Whether a source's path means files on this machine."""
+    """Return whether a source's path refers to files on this machine."""
     if path in (STDLIB, RANDOM) or "://" in path:
         return False
     local = user_path(path)
@@ -50,7 +52,7 @@ def is_local(path: str) -> bool:
 
 
 def list_files(source: Source, split: str) -> Listing:
-    """`split` is taken unless the source names one."""
+    """List the files of the split that the source names, or else of `split`."""
     path = source.path
     if not is_local(path) and (name := _HUB_NAME.fullmatch(path)):
         from isotron.data.sources.hub import list_data_set
@@ -119,7 +121,7 @@ def _walk(folder: Path, unwanted: re.Pattern[str], seen: frozenset[Path] = froze
 
 
 def _is_generated(path: Path) -> bool:
-    """A cache, a virtual environment or what a run wrote, any of which may lie among a user's texts."""
+    """Return whether a path is a cache, a virtual environment or a run's output, and so is not data."""
     if _RUN_FILES.fullmatch(path.name) and is_run_folder(path.parent):
         return True
     return path.is_dir() and any(os.access(path / mark, os.F_OK) for mark in ("CACHEDIR.TAG", "pyvenv.cfg"))
@@ -153,7 +155,7 @@ def _choose(found: list[File], source: Source, split: str, divide: bool = True) 
 
 
 def _data_among(found: list[File], source: Source, beside: dict[str, File]) -> list[File]:
-    """The token files if they are laid out as a tool lays them out, and otherwise the texts."""
+    """Return the token files if they follow a known tool's layout or there is no text, or else the texts."""
     formats = {file: detect_format(file, source) for file in found if not _JUNK.fullmatch(file.path.name)}
     tokens = [file for file in formats if formats[file] == "tokens"]
     texts = [file for file in formats if formats[file] not in ("tokens", None)]

@@ -19,7 +19,7 @@ from isotron.errors import InputError, IsotronError, notice, without_secrets
 T = TypeVar("T")
 
 PAUSES = (0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 60)
-"""Seconds before each further try of a read."""
+"""These are the seconds to wait before each retry of a read."""
 _LISTING_TRIES = 5  # A wrong address should be an error within seconds.
 _PASSING_STATUSES = (408, 425, 429)
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "sha", "Last-Modified", "LastModified", "mtime", "created")
@@ -27,7 +27,7 @@ _spool_lock = threading.Lock()
 
 
 def retried(action: Callable[[], T], location: str, listing: bool = False) -> T:
-    """A fault that may pass is tried again. One that stays is an InputError only before work has begun."""
+    """Call `action`, and retry transient faults. A lasting fault is an InputError only during listing."""
     pauses = PAUSES[:_LISTING_TRIES] if listing else PAUSES
     tries = 0
     while True:
@@ -47,7 +47,7 @@ def retried(action: Callable[[], T], location: str, listing: bool = False) -> T:
 
 
 def _diagnosis(error: Exception) -> tuple[str, bool]:
-    """Why a request failed, and whether another try would fail too."""
+    """Return why a request failed, and whether a retry would fail too."""
     # fsspec reports every failed HTTP request as a missing file, with the real fault as its cause.
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     response = getattr(cause, "response", None)
@@ -58,13 +58,14 @@ def _diagnosis(error: Exception) -> tuple[str, bool]:
 
 
 def exactly(data: bytes, start: int, end: int) -> bytes:
+    """Return `data`, or raise a retryable error if its length is not that of the requested range."""
     if len(data) != end - start:
         raise ConnectionError(f"{len(data):,} bytes came where {end - start:,} were asked for")
     return data
 
 
 def list_url(url: str) -> list[File]:
-    """The file at a URL, those under it, or those that it matches."""
+    """List the file at a URL, the files under it, or those that match it as a glob."""
     web = url.startswith(("http://", "https://"))
     try:
         options = {"client_kwargs": _web_client_options()} if web else {}
@@ -113,7 +114,7 @@ class _Reader:
         self.system, self.name, self.location = system, name, location
         self.size, self.version = size, version
         self.ranges: bool | None = None if web else True
-        """Whether the server sends parts of a file. None until it has been asked."""
+        """This says whether the server supports range requests. It is None until the first read."""
 
     def __call__(self, start: int, end: int) -> bytes:
         return retried(lambda: exactly(self._read(start, end), start, end), self.location)
@@ -148,7 +149,7 @@ def _say_no_ranges(host: str) -> None:
 
 @lru_cache(8)
 def _spooled(system: Any, name: str, version: str) -> IO[bytes]:
-    """A nameless copy, which leaves the disk when it leaves this cache or the process ends."""
+    """Download to an unnamed temporary file, which is deleted on cache eviction or when the process ends."""
     copy = tempfile.TemporaryFile(dir=cache.entry("downloads").parent)  # noqa: SIM115
     with system.open(name, block_size=0) as handle:
         shutil.copyfileobj(handle, copy, 2**20)
