@@ -1,4 +1,4 @@
-"""Writes that a crash leaves either whole or absent."""
+"""Atomic writes of files and folders: a crash leaves the result either complete or absent."""
 
 import os
 import shutil
@@ -15,6 +15,7 @@ def _beside(path: Path) -> Path:
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder.
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -59,5 +60,5 @@ def new_folder(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Rename first, so that a half-removed folder never stands under its own name."""
+    """Delete a folder. It is renamed first, so that a half-deleted folder never has its own name."""
     shutil.rmtree(path.rename(_beside(path)), ignore_errors=True)

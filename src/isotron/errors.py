@@ -1,4 +1,4 @@
-"""The failures that isotron explains itself, and the notices that keep anything from being silent."""
+"""isotron's exceptions, its notices to the user, and the helpers that word their messages."""
 
 import difflib
 import logging
@@ -24,7 +24,7 @@ class InputError(IsotronError):
 
 
 def with_exit_code(code: int, message: str) -> IsotronError:
-    """The failure that another process has reported."""
+    """Rebuild the error that another process reported, from its exit code and its message."""
     return InputError(message) if code == InputError.exit_code else IsotronError(message)
 
 
@@ -35,7 +35,7 @@ def notice(message: str) -> None:
 
 @contextmanager
 def collected_notices(level: int = 0) -> Iterator[list[str]]:
-    """Yield a list that takes the messages instead of the log. Those below `level` are dropped."""
+    """Yield a list that collects log messages in place of the log. Those below `level` are dropped."""
     notes: list[str] = []
 
     def keep(record: logging.LogRecord) -> bool:
@@ -52,7 +52,7 @@ def collected_notices(level: int = 0) -> Iterator[list[str]]:
 
 @contextmanager
 def needing_extra(extra: str, what: str) -> Iterator[None]:
-    """Around the import of an optional package."""
+    """Turn a failed import of an optional package into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -62,33 +62,33 @@ def needing_extra(extra: str, what: str) -> Iterator[None]:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest valid spelling, or nothing if none is near."""
+    """Return a sentence that suggests the nearest known spelling, or "" if none is near."""
     near = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {near[0]}?" if near else ""
 
 
 def counted(count: int, noun: str) -> str:
-    """As in `1 step` or `2,000 steps`."""
+    """Return a count with its noun, as in `1 step` or `2,000 steps`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def some(names: Iterable[object], most: int = 3) -> str:
-    """The first few of a list, for a message."""
+    """Join the first few names for a message, and say how many more there are."""
     words = [str(name) for name in names]
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
 
 
 def without_secrets(text: str) -> str:
-    """Without the password or the signature of any URL in it."""
+    """Remove the credentials and the query string, which may hold a signature, from each URL in the text."""
     return re.sub(r"(?<=://)[^/@\s]*@|\?[^/\s]*=\S*", "", text)
 
 
 def reason_of(error: BaseException) -> str:
-    """Another library's failure, as a clause for one of our messages."""
+    """Describe another library's exception in one line, for use inside one of our messages."""
     return without_secrets(f"{type(error).__name__}: {error}".splitlines()[0].rstrip("."))
 
 
 def printable(text: str) -> str:
-    """Text that a terminal shows and does not obey: control characters become escapes."""
+    """Replace control characters with escapes, so that a terminal shows them and does not act on them."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -1,4 +1,4 @@
-"""The one door to the hardware: what a device is, what it can do, and how much memory it has.
+"""All that depends on the hardware: choosing a device, its capabilities, its memory and the CPU threads.
 
 No other module tests a device's name. They may ask whether a tensor is in host memory (`is_cpu`), where
 reading a value costs nothing.
@@ -29,30 +29,30 @@ _ASSUMED_GIB = 16
 
 @dataclass(frozen=True)
 class Backend:
-    """What holds for every device of one kind, and is known without having one."""
+    """The properties of a device type, such as cuda, that are known without having such a device."""
 
     install: str = ""
-    """What a machine needs before torch finds such a device."""
+    """What to install so that torch finds such a device, as advice for an error message."""
     is_host: bool = False
     is_discrete: bool = True
     """Whether it has memory of its own, and each process of a run takes one such device."""
     compiler: str | None = "inductor"
     """The back end of torch.compile."""
     collectives: str | None = None
-    """The process group's back end, where torch may not know it."""
+    """The process group's back end, for a device type that torch has no default for."""
     has_triton: bool = False
     """Whether Inductor writes Triton kernels for it, which FlexAttention needs."""
     pins_memory: bool = False
     static_shapes: bool = False
     """Whether each new shape of an operation costs a compilation."""
     row_multiple: int = 64
-    """Matmuls are several times slower on a side that is not a multiple of this."""
+    """A matmul is several times slower if one of its dimensions is not a multiple of this."""
     runtime_bytes: float = 1.5 * _GIB
-    """The memory of the device's context and the collectives' buffers, or of Python and torch."""
+    """The fixed memory overhead: the device's context and collective buffers, or else Python and torch."""
     micro_batch_tokens: int = 65_536
-    """A larger micro-batch gains nothing: it leaves a CPU's cache, and a GPU is full by then."""
+    """The most tokens worth putting in a micro-batch: more overflow a CPU's cache, and a GPU is saturated."""
     scoring_tokens: int = 32_768
-    """The size of the KV cache for one batch of an evaluation task."""
+    """The most tokens in the KV cache for one batch of an evaluation task."""
 
 
 BACKENDS = {
@@ -98,13 +98,13 @@ _UNKNOWN = Backend()
 
 
 class Card(NamedTuple):
-    """A GPU that `plan` can be asked about, and whose peak rate gives the MFU."""
+    """The specification of a GPU model, which `isotron plan` and the MFU are computed from."""
 
     flops: float
-    """The peak rate of dense 16-bit matmuls."""
+    """The peak FLOPs per second of dense 16-bit matmuls."""
     memory_gib: float
     link: float
-    """Bytes a second that it can send to a card of the same node."""
+    """The bandwidth to another GPU of the same node, in bytes per second."""
     has_fp8: bool = True
     precision: Precision = "bf16"
     device_type: str = "cuda"
@@ -129,21 +129,21 @@ FP8_NEEDS = "an NVIDIA GPU of compute capability 8.9 or more (L40S, H100), or an
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The optional operations of the device at hand. Plain torch stands in for each but FP8."""
+    """The optional kernels that a device has. Each one but FP8 has a fallback in plain torch."""
 
     fused_adamw: bool
-    """A fused AdamW kernel that also unscales the gradients and skips a bad step."""
+    """Whether it has a fused AdamW kernel that also unscales the gradients and skips a non-finite step."""
     fp32_matmul_output: bool = False
-    """A matmul of 16-bit operands that adds to an fp32 result."""
+    """Whether a matmul of 16-bit operands can accumulate into an fp32 result."""
     grouped_matmul: bool = False
-    """`grouped_mm` in bf16, as one kernel that does not wait for the host."""
+    """Whether `grouped_mm` in bf16 runs as one kernel, with no host synchronisation."""
     zeroes_empty_groups: bool = False
-    """Whether that kernel is known to give a group without rows a gradient of zero."""
+    """Whether `grouped_mm` is known to give a zero gradient to a group that has no rows."""
     fp8_dtypes: tuple[torch.dtype, torch.dtype] | None = None
     """The device's e4m3 and e5m2 formats, if it has FP8 matmuls."""
 
 
-# A plain dictionary, which torch.compile can read. A process uses one device of a kind.
+# This is a plain dictionary so that torch.compile can read it. A process uses one device of each type.
 _capabilities = {"cpu": Capabilities(fused_adamw=True), "meta": Capabilities(fused_adamw=True)}
 
 
@@ -199,12 +199,12 @@ def collectives(device: torch.device) -> str:
 
 
 def connects_eagerly(device: torch.device) -> bool:
-    """Whether a process group should be bound to the device, so that its subgroups are split off cheaply."""
+    """Say whether to bind a process group to the device, so that its subgroups are split off cheaply."""
     return collectives(device) == "nccl"
 
 
 def describe(device: torch.device) -> str:
-    """Return a name that differs between machines whose arithmetic or tuning may differ."""
+    """Return a hardware name that differs between machines whose numerics or tuning may differ."""
     if device.type == "cpu":
         return f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores"
     if device.type == "mps":
@@ -214,7 +214,7 @@ def describe(device: torch.device) -> str:
 
 
 def fastest_precision(device: torch.device) -> Precision:
-    """16-bit matmuls are emulated, and far slower than fp32, where the hardware lacks them."""
+    """Return the device's fastest precision. Emulated 16-bit matmuls are far slower than fp32."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
@@ -224,7 +224,10 @@ def fastest_precision(device: torch.device) -> Precision:
 
 
 def capabilities(device: torch.device) -> Capabilities:
-    """The first call for a device may try operations on it, so it must come before any compiled code."""
+    """Return the device's optional kernels.
+
+    The first call for a device may run trial operations on it, so it must come before any compiled code.
+    """
     if device.type not in _capabilities:
         _capabilities[device.type] = _find_capabilities(device)
     return _capabilities[device.type]
@@ -250,12 +253,12 @@ def _find_capabilities(device: torch.device) -> Capabilities:
 def _works(trial: Callable[[torch.device], bool], device: torch.device) -> bool:
     try:
         return trial(device)
-    except RuntimeError:  # NotImplementedError is one.
+    except RuntimeError:  # This includes NotImplementedError.
         return False
 
 
 def _try_fused_adamw(device: torch.device) -> bool:
-    """Some kernels take the arguments for unscaling and skipping, and ignore them."""
+    """Test that fused AdamW skips a step when told to. Some kernels ignore `grad_scale` and `found_inf`."""
     weight, grad, mean, square = (torch.ones(4, device=device) for _ in range(4))
     one = torch.ones((), device=device)
     settings: dict[str, Any] = {"lr": 1.0, "beta1": 0.5, "beta2": 0.5, "weight_decay": 1.0, "eps": 1e-8}
@@ -271,7 +274,7 @@ def _try_fp32_output(device: torch.device) -> bool:
 
 
 def attention_groups_heads(device: torch.device, dtype: torch.dtype, masked: bool) -> bool:
-    """Whether torch's attention takes fewer KV heads than query heads without holding every score."""
+    """Say whether torch's attention takes fewer KV heads than query heads without holding every score."""
     return device.type != "cuda" or (dtype == torch.bfloat16 and not masked)
 
 
@@ -284,7 +287,7 @@ def changing_attention_shapes(device: torch.device) -> AbstractContextManager[No
 
 @contextmanager
 def device_settings(device_type: str, allow_tf32: bool, deterministic: bool) -> Iterator[None]:
-    """Set the device's own switches, and put them and the random state back afterwards."""
+    """Set the device's TF32 and cuBLAS options for the block, then restore TF32 and the random state."""
     matmul, is_cuda = torch.backends.cuda.matmul, device_type == "cuda"
     if is_cuda and deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -301,22 +304,26 @@ def device_settings(device_type: str, allow_tf32: bool, deterministic: bool) -> 
 
 
 def default_threads() -> int:
+    """Return torch's thread count, capped at the container's CPU quota."""
     return _within_quota(torch.get_num_threads())
 
 
 def own_cores(processes: int) -> int:
-    """One's share, among so many on this machine. torch's own count is of no use: torchrun sets it to 1."""
+    """Return one process's share of the physical cores, when `processes` of them run on this machine.
+
+    torch's own thread count is of no use here, since torchrun sets it to 1.
+    """
     try:
         siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         cores = len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
     except (OSError, AttributeError):
         cores = os.cpu_count() or 1
-    bound = "SLURM_CPUS_PER_TASK" in os.environ and "RANK" not in os.environ  # srun gave each its own.
+    bound = "SLURM_CPUS_PER_TASK" in os.environ and "RANK" not in os.environ  # srun has split the cores.
     return max(1, _within_quota(cores) // (1 if bound else processes))
 
 
 def _within_quota(threads: int) -> int:
-    """A container's CPU quota, which torch does not see."""
+    """Cap a thread count at the container's CPU quota, which torch does not see."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return max(1, min(threads, int(quota) // int(period)))
@@ -340,7 +347,7 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:
-    """Return the 16-bit peak rate of a known card. The MFU of an FP8 run is taken against it too."""
+    """Return a known GPU's peak 16-bit FLOPs per second. An FP8 run's MFU is measured against it too."""
     if not backend(device).is_discrete or precision == "fp32":
         return None
     name = describe(device)
@@ -348,6 +355,7 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
 
 
 def total_memory(device: torch.device) -> int:
+    """Return the device's memory in bytes. For the CPU, this is the machine's RAM."""
     if backend(device).is_discrete:
         return _device_memory(device)
     if device.type == "mps":
@@ -359,7 +367,7 @@ def total_memory(device: torch.device) -> int:
 
 @cache
 def _device_memory(device: torch.device) -> int:
-    with suppress(AttributeError):  # This way takes no context on a GPU, which may be busy.
+    with suppress(AttributeError):  # This creates no context on the GPU, which may be busy.
         return torch.get_device_module(device).get_device_properties(device).total_memory
     with suppress(RuntimeError):
         return torch.accelerator.get_memory_info(device)[1]
@@ -371,7 +379,7 @@ def _device_memory(device: torch.device) -> int:
 
 
 def free_host_memory() -> float:
-    """Bytes that are left when this process is at its peak so far, within a container's or a job's limit."""
+    """Return the bytes of RAM left at this process's peak so far, within a container's or a job's limit."""
     free = total_memory(HOST) - (peak_memory_gib(HOST) or 0) * _GIB
     with suppress(OSError, ValueError, StopIteration):
         lines = Path("/proc/meminfo").read_text().splitlines()
@@ -387,7 +395,7 @@ def free_host_memory() -> float:
 
 
 def peak_memories_gib(device: torch.device) -> tuple[float, float]:
-    """Return the peaks in tensors and reserved. Only a discrete device's allocator tells them apart."""
+    """Return the peak allocated and peak reserved memory. They differ only on a discrete device."""
     reserved = peak_memory_gib(device) or 0.0
     if reserved and backend(device).is_discrete:
         return torch.accelerator.max_memory_allocated(device) / _GIB, reserved
@@ -395,6 +403,7 @@ def peak_memories_gib(device: torch.device) -> tuple[float, float]:
 
 
 def peak_memory_gib(device: torch.device) -> float | None:
+    """Return the memory that the process has reserved on the device, at its peak where that is tracked."""
     if backend(device).is_discrete:
         with suppress(RuntimeError):  # Not every back end keeps these statistics.
             return torch.accelerator.max_memory_reserved(device) / _GIB

@@ -32,7 +32,7 @@ BUILT_IN = {
     "transform": (),
     "callback": (),
 }
-"""The names of isotron's own parts, by kind. With them, a config is checked before torch is imported."""
+"""The names of isotron's own parts, by kind. They let a config be checked before torch is imported."""
 ENTRY_POINT_GROUP = "isotron.plugins"
 
 
@@ -48,7 +48,7 @@ class _Entry:
 
 _registry: dict[str, dict[str, _Entry]] = {kind: {} for kind in BUILT_IN}
 _loaded: dict[str, str] = {}
-"""The name of each module that `load_plugin` has imported, by what loads it in another process."""
+"""Each loaded plugin's module name, by the path or import name with which another process loads it."""
 
 
 def register(kind: str, name: str) -> Callable[[T], T]:
@@ -108,7 +108,7 @@ def is_plugin(kind: str, name: str) -> bool:
 
 
 def code_hash(kind: str, name: str) -> str:
-    """Return a hash of the file that registered a part, so that what is cached from it follows its edits."""
+    """Return a hash of the file that registered a part, so that editing the file invalidates caches."""
     check(kind, name)
     return _registry[kind][name].code_hash
 
@@ -139,7 +139,7 @@ def _run_file(path: Path) -> str:
     if (file := getattr(sys.modules.get(name), "__file__", None)) and Path(file).resolve() == path:
         return name
     found = None if name in sys.modules or not name.isidentifier() else importlib.util.find_spec(name)
-    if not (found and found.origin and Path(found.origin).resolve() == path):  # The name is not free.
+    if not (found and found.origin and Path(found.origin).resolve() == path):  # The name is taken.
         name = f"isotron_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(name, loader)
@@ -155,7 +155,7 @@ def _run_file(path: Path) -> str:
 
 @cache
 def _load_entry_points() -> None:
-    """Import installed plugins. That waits until a name is unknown, so they slow no other command."""
+    """Import the installed plugins. This waits until a name is unknown, so they slow no other command."""
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=ENTRY_POINT_GROUP):
@@ -184,7 +184,7 @@ def for_other_processes(used: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def explained(error: Exception) -> Exception:
-    """Return a failure that came from a plugin's code as one that shows its lines, and any other as it is."""
+    """If a plugin's code raised the error, return an IsotronError with its traceback, or else the error."""
     files = {entry.file for entries in _registry.values() for entry in entries.values() if entry.code_hash}
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, IsotronError) or not any(frame.filename in files for frame in frames):

@@ -1,4 +1,4 @@
-"""Settings of the whole process. Only our own processes make them, never an import."""
+"""Process-wide settings: allocators, OpenMP, garbage collection and signals. No import changes them."""
 
 import ctypes
 import gc
@@ -19,7 +19,7 @@ _STEPS_BETWEEN_COLLECTIONS = 1000
 
 
 def tune_process(frugal: bool = False) -> None:
-    """Call it before torch is imported. `frugal` puts memory before speed."""
+    """Tune OpenMP and the allocators. Call it before torch is imported. `frugal` puts memory before speed."""
     # An idle OpenMP thread spins 300,000 times before it sleeps, which makes a run several times slower
     # as soon as another program wants a core. This many still bridges the gaps between operators.
     if "OMP_WAIT_POLICY" not in os.environ:
@@ -27,10 +27,11 @@ def tune_process(frugal: bool = False) -> None:
     if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         # A GPU's allocator then grows its segments, and leaves no gaps between blocks of odd sizes.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    # glibc hands each large tensor back to the kernel, and the page faults that follow take half a step.
+    # By default glibc unmaps each large tensor, and the page faults that follow take half a step's time.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        # But it reuses the holes that sharded weights leave so badly that ZeRO would save nothing.
+        # `frugal` keeps mmap on: the heap reuses the holes of sharded weights so badly that ZeRO would
+        # save nothing.
         libc.mallopt(_M_MMAP_MAX, 2**16 if frugal else 0)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**19)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
@@ -38,7 +39,10 @@ def tune_process(frugal: bool = False) -> None:
 
 @contextmanager
 def importing_torch() -> Iterator[None]:
-    """Python would search torch's objects for garbage, now and at the exit, for a second in all."""
+    """Pause garbage collection while torch is imported, and exempt its objects from later collections.
+
+    Scanning them, during the import and at exit, would take a second in all.
+    """
     if "torch" in sys.modules:
         yield
         return
@@ -52,9 +56,9 @@ def importing_torch() -> Iterator[None]:
 
 @contextmanager
 def collecting_in_step() -> Iterator[Callable[[int], None]]:
-    """Put off Python's full garbage collections to fixed steps. Yields what to call with each step's number.
+    """Run Python's full garbage collections only at fixed steps. Yield a function to call with each step.
 
-    One takes tenths of a second, and ranks that each chose their own moment would all wait for each.
+    A collection takes tenths of a second. If each rank chose its own moment, all would wait for each one.
     """
 
     def after(step: int) -> None:
@@ -71,7 +75,7 @@ def collecting_in_step() -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Only the main thread can, so in another nothing changes."""
+    """Install a signal handler for the block. Only the main thread can, so in others this does nothing."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
@@ -83,7 +87,7 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
 
 @contextmanager
 def leaving_on_request() -> Iterator[None]:
-    """Until training begins there is nothing to save, and a scheduler's signal ends the process at once."""
+    """Exit at once on a scheduler's stop signal, since there is nothing to save before training begins."""
 
     def leave(number: int, frame: object) -> None:
         with suppress(OSError):

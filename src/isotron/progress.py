@@ -1,4 +1,4 @@
-"""Progress of slow preparation: a bar on a terminal, and a line now and then elsewhere."""
+"""Progress reports for slow work: a bar on a terminal, and an occasional log line elsewhere."""
 
 import logging
 import sys
@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes how much of `total` is done."""
+    """Show progress during the block. Yield a function to call with how much of `total` is done."""
     log.info("%s", label)
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()

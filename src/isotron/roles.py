@@ -1,33 +1,36 @@
-"""What a parameter is for. Initialisation, optimizer groups and weight decay read this, never a name."""
+"""The roles of parameters. Initialisation, optimizer groups and weight decay go by role, never by name."""
 
 from enum import StrEnum
 
 
 class Role(StrEnum):
+    """What a parameter does in the model."""
+
     EMBEDDING = "embedding"
     POSITION = "position"
     HIDDEN = "hidden"
     """A matrix that reads the residual stream: q, k, v, gate and up."""
     LATENT = "latent"
-    """A matrix that makes a latent, which all heads read."""
+    """A down-projection of latent attention (MLA), whose output all heads read."""
     OUTPUT = "output"
     """A matrix that writes to the residual stream."""
     HEAD = "head"
     ROUTER = "router"
-    """What weighs experts or loops against each other: a router, a shared expert's gate, the halting head."""
+    """A weight that chooses among experts or loops: a router, a shared expert's gate or the halting head."""
     ADAPTER = "adapter"
-    """The low-rank weights that tell a looped block's loops apart."""
+    """The low-rank weights that make each iteration of a looped block differ."""
     LORA = "lora"
-    """What is trained on top of frozen weights."""
+    """The LoRA weights that are trained on top of a frozen model."""
     INJECTION = "injection"
-    """How much of its state and its input each loop carries on."""
+    """The weights that set how much of its state and of its input a looped block carries into each loop."""
     GAIN = "gain"
+    """A norm weight, or a plugin's vector that is not a bias."""
     BIAS = "bias"
     OTHER = "other"
     """A plugin's tensor of two or more dimensions that is not a linear layer's weight in a block."""
 
 
 BLOCK_MATRICES = (Role.HIDDEN, Role.LATENT, Role.OUTPUT)
-"""The blocks' weights that are used only in matmuls of the compute dtype. Muon updates these."""
+"""The roles of block weights that are used only in matmuls of the compute dtype. Muon updates these."""
 MATRICES = (Role.HIDDEN, Role.OUTPUT, Role.EMBEDDING, Role.HEAD)
-"""The large weights. Unless they are trained, they need no copy in fp32."""
+"""The roles of the large weights, which need no fp32 copy unless they are trained."""

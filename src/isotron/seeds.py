@@ -5,6 +5,6 @@ import json
 
 
 def derive_seed(seed: int, *labels: str | int) -> int:
-    """A 63-bit seed that is the same on every machine, process and Python version."""
+    """Return a 63-bit seed for these labels that is the same on every machine, process and Python version."""
     digest = hashlib.sha256(json.dumps([seed, *labels]).encode()).digest()
     return int.from_bytes(digest[:8], "little") >> 1

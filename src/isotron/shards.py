@@ -1,4 +1,4 @@
-"""A box of a tensor, and the part of a tensor that one rank holds."""
+"""Rectangular regions of a tensor, and the shard of a tensor that one rank holds."""
 
 from dataclasses import dataclass
 from math import prod
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Region = tuple[range, ...]
-"""A range along each dimension."""
+"""A rectangular part of a tensor, as one range of indices for each dimension."""
 
 
 def whole_region(shape: Any) -> Region:
@@ -16,6 +16,7 @@ def whole_region(shape: Any) -> Region:
 
 
 def even_part(size: int, ways: int, index: int) -> range:
+    """Return part number `index` of `range(size)`, when that is split into `ways` nearly equal parts."""
     return range(size * index // ways, size * (index + 1) // ways)
 
 
@@ -24,16 +25,18 @@ def volume(region: Region) -> int:
 
 
 def within(region: Region, outer: Region) -> tuple[slice, ...]:
-    """What selects `box` from a tensor that holds `outer`."""
+    """Return the slices that select `region` from a tensor that holds the region `outer`."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(region, outer, strict=True))
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A part of a full tensor: its values, and the region of the full tensor that they cover."""
+
     tensor: "Tensor"
     region: Region
     shape: tuple[int, ...]
-    """Of the whole."""
+    """The shape of the full tensor."""
 
     @classmethod
     def whole(cls, tensor: "Tensor") -> "Shard":
@@ -46,7 +49,7 @@ class Shard:
         )
 
     def fill(self, source: Any, region: Region) -> int:
-        """Take what is ours from `source`, which holds `box`. Returns how many elements that was."""
+        """Copy in what overlaps from `source`, which holds `region`. Return the number of elements copied."""
         common = self.overlap(region)
         if count := volume(common):
             self.tensor[within(common, self.region)].copy_(source[within(common, region)])

@@ -1,4 +1,4 @@
-"""The arguments that several commands share."""
+"""The arguments and options that several commands share, and the reading of a config from them."""
 
 import os
 from collections.abc import Callable
@@ -72,7 +72,7 @@ def with_plugin_option(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_config(arguments: list[str] | None) -> "Config":
-    """Options that the command does not know arrive here: the loader's, and nanoGPT's flags."""
+    """Load the config that the arguments give. They include the loader's flags and nanoGPT's --key=value."""
     from isotron.config import load_config
 
     words: list[str] = []
@@ -86,7 +86,7 @@ def read_config(arguments: list[str] | None) -> "Config":
             f"{url} is a URL, and a config must be a file on this machine. "
             f"`train` and `peek` take a run on a remote as checkpoint.remote={url}"
         )
-    # Under a launcher, each rank reads the config, and only the first says what it notices.
+    # Under a launcher, each rank reads the config, and only rank 0 prints the notices.
     is_first = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
     with nullcontext() if is_first else collected_notices():
         return load_config(source, overrides, **options)

@@ -33,9 +33,9 @@ def plan_command(
     mfu: Annotated[float, Option(help="The share of the GPU's peak rate that times assume.")] = 0.4,
     as_json: Json = False,
 ) -> None:
-    """Say what a run would take, without data, weights or a GPU.
+    """Estimate a run's size, memory and time, without data, weights or a GPU.
 
-    For a named GPU, rank the layouts that fit.
+    For a named GPU, rank the parallel layouts that fit.
     """
     with collected_notices() as notes:
         config = read_config(arguments)
@@ -192,7 +192,10 @@ def peek_command(
 
 
 def _prepared(config: "Config") -> "PreparedRun":
-    """As for `train`, a remote alone names a run. Its checkpoint has the tokenizer and any rollbacks."""
+    """Prepare the run for `peek`.
+
+    As for `train`, a remote alone may name a run. Its checkpoint has the tokenizer and any rollbacks.
+    """
     from isotron.config.loading import with_run_dir
     from isotron.interop.stored import fetched
     from isotron.training.prepare import prepare_from, preview_run
@@ -207,7 +210,7 @@ def _prepared(config: "Config") -> "PreparedRun":
 def _marked(
     ids: list[int], targets: list[int], positions: list[int], tokenizer: "Tokenizer | None"
 ) -> Iterator[tuple[str, bool]]:
-    """Stretches of text, and whether each has loss. A token has it if it is the target of the one before."""
+    """Yield spans of text, and whether each has loss. A token has loss if it is the previous one's target."""
 
     def stretch(index: int) -> tuple[int, bool]:
         return index - positions[index], targets[max(0, index - 1)] >= 0

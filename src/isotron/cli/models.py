@@ -145,7 +145,7 @@ def chat_command(
             dialogue.reset()
         elif text.strip():
             try:
-                with collected_notices() as notes:  # One would otherwise land in the answer's line.
+                with collected_notices() as notes:  # A notice would otherwise interrupt the answer.
                     for piece in dialogue.stream(text):
                         say(piece, end="")
                 say("\n" if live else "")

@@ -1,4 +1,4 @@
-"""`isotron train`."""
+"""The `isotron train` command, and the advice that it prints when a run stops or finishes."""
 
 import os
 import shlex
@@ -80,7 +80,7 @@ def _plugins() -> str:
 
 
 def _program() -> str:
-    """As the user would type it again: under `make demo`, it is not on their PATH."""
+    """Return the command that starts isotron in the user's shell. Under `make demo`, it is not on PATH."""
     called = Path(sys.argv[0])
     if called.stem != "isotron":
         return f"{shlex.quote(sys.executable)} -m isotron"

@@ -1,4 +1,4 @@
-"""A model's answers to held-out prompts, beside their references and scored by ROUGE."""
+"""Generates a model's answers to held-out prompts, and scores them against the references with ROUGE."""
 
 import re
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _ANY_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\
 
 
 def held_out_prompts(loader: Loader, count: int | str) -> list[tuple[str, Pair]]:
-    """Each with its source's name and its reference. The sources take turns."""
+    """Return (source name, (prompt ids, reference ids)) for held-out prompts, taking the sources in turn."""
     if not count:
         return []
     _rouge()
@@ -38,7 +38,7 @@ def held_out_prompts(loader: Loader, count: int | str) -> list[tuple[str, Pair]]
 def answer(
     eval_model: EvalModel, prompts: list[tuple[str, Pair]], config: SizedConfig
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The mean scores, and a record for each prompt. A thought before an answer is not scored."""
+    """Answer the prompts, and return the mean scores and a record of each. A <think> block is not scored."""
     settings, tokenizer, stops = config.eval, eval_model.tokenizer, eval_model.tokenizer.stop_ids
     seed = derive_seed(config.run.seed, "answers")
     sampling = Sampling(
@@ -70,11 +70,14 @@ def answer(
 
 @cache
 def _rouge() -> Callable[[str, str], dict[str, float]]:
-    """The library keeps only a to z and digits, so text that is mostly of another script is split here."""
+    """Return a function that scores an answer against its reference.
+
+    rouge_score keeps only a to z and digits, so text that is mostly in another script is split here.
+    """
     with needing_extra("eval", "eval.answers: ROUGE"):
         from rouge_score.rouge_scorer import RougeScorer
         from rouge_score.tokenizers import DefaultTokenizer
-    usual = RougeScorer(METRICS, tokenizer=DefaultTokenizer())  # Without one, it sets the root logger up.
+    usual = RougeScorer(METRICS, tokenizer=DefaultTokenizer())  # The default sets up the root logger.
     general = RougeScorer(
         METRICS, tokenizer=SimpleNamespace(tokenize=lambda text: _ANY_WORD.findall(text.lower()))
     )

@@ -1,4 +1,4 @@
-"""Everything that is measured on a model beside its training loss. None of it changes the model."""
+"""Evaluates a model on held-out loss, answers and tasks, and draws samples. None of it changes the model."""
 
 import math
 from collections import Counter
@@ -33,10 +33,12 @@ _LARGEST_LOG = 709
 
 
 class Evaluator:
+    """The evaluations that a config asks for: held-out loss, answers, tasks and samples."""
+
     def __init__(
         self, config: SizedConfig, corpus: Corpus, loader: Loader, context: int, sampling: bool = False
     ) -> None:
-        """It refuses what could not be measured later. `context` is the most tokens that the model sees."""
+        """Prepare the evaluations, and refuse any that would fail later. `context` is the context length."""
         self.config, self.loader, self.tokenizer, self.context = config, loader, corpus.tokenizer, context
         if config.eval.tasks and not self.tokenizer:
             raise InputError(
@@ -58,7 +60,7 @@ class Evaluator:
     def held_out(
         self, model: Decoder, objective: Objective, groups: ProcessGroups, rows: int, test: bool = False
     ) -> dict[str, Any]:
-        """Score the validation data or the test, in micro-batches of so many rows."""
+        """Compute the loss on the validation or the test set, in micro-batches of `rows` sequences."""
         score = partial(validate, model, objective, self.loader)
         figures = score(self.tokenizer, rows, groups, "test" if test else "val")
         if self.config.eval.train and not test and self.loader.trained_on:
@@ -66,7 +68,7 @@ class Evaluator:
         return figures
 
     def tasks(self, model: Decoder, groups: ProcessGroups, answers: Path) -> Iterator[Line]:
-        """The main rank saves the answers."""
+        """Yield the scores of the answers and of each task. The main rank saves the answers to `answers`."""
         assert self.tokenizer
         eval_model = EvalModel(model, self.tokenizer, self.context, groups)
         if self._prompts:
@@ -83,8 +85,10 @@ class Evaluator:
 
 
 class Sampler:
+    """The generator of sample texts during training. It is false if no samples are to be drawn."""
+
     def __init__(self, config: SizedConfig, corpus: Corpus, loader: Loader) -> None:
-        """In a run on instructions or chats, each prompt is a user's turn."""
+        """Encode the prompts. In a run on instructions or chats, each one becomes a user's turn."""
         self.config, self.tokenizer, self.length = config, corpus.tokenizer, loader.length
         self._prompts: dict[str, list[int]] = {}
         self._stops: list[int] = []
@@ -154,7 +158,10 @@ def validate(
     groups: ProcessGroups,
     prefix: str = "val",
 ) -> dict[str, Any]:
-    """`prefix` is val, test or train. All tokens count the same, and bits per byte needs a tokenizer."""
+    """Compute the loss, perplexity and bits per byte of a split, in total and for each source.
+
+    `prefix` is val, test or train. All tokens weigh the same, and bits per byte needs a tokenizer.
+    """
     device, total, by_source = groups.device, _Sums(), {}
     replicas = groups.layout.dp
     with evaluating(model):

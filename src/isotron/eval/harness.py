@@ -1,4 +1,4 @@
-"""isotron's models as a back end of lm-evaluation-harness."""
+"""Makes isotron's models a back end of lm-evaluation-harness, and runs the harness's tasks."""
 
 import io
 import logging
@@ -26,18 +26,20 @@ from isotron.infer.loading import load_model
 from isotron.infer.text import Completion, generate_texts, prompt_ids
 from isotron.parallel.groups import ProcessGroups
 
-_SEED = 1234  # The harness's own, so that it picks the same solved items.
+_SEED = 1234  # This is the harness's default seed, so that it picks the same few-shot examples.
 _USUAL_TOKENS = 256
 
 
 class IsotronLM(LM):
+    """An isotron model behind the `LM` interface of lm-evaluation-harness."""
+
     def __init__(self, eval_model: EvalModel) -> None:
         super().__init__()
         self.eval_model = eval_model
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **options: Any) -> "IsotronLM":
-        """For `lm_eval.simple_evaluate`. The options are `isotron.load_model`'s."""
+        """Load a model for `lm_eval.simple_evaluate`. The options are those of `isotron.load_model`."""
         loaded = load_model(path, **options)
         groups = ProcessGroups(ParallelDims(), loaded.decoder.device)
         return cls(EvalModel(loaded.decoder, loaded.own_tokenizer(), loaded.stored.context, groups))
@@ -52,7 +54,7 @@ class IsotronLM(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """With no generation prompt, the last message is left open, for the model to continue."""
+        """Render a chat. With no generation prompt, the last message is left for the model to continue."""
         tokenizer = self.eval_model.tokenizer
         last = chat_history[-1]["content"].strip()
         if not tokenizer.chat_template:
@@ -103,7 +105,7 @@ def _sampling(options: dict[str, Any]) -> Sampling:
 
 
 def open_harness_tasks(names: list[str], limit: int | None, shots: int | None, split: Splitter) -> Task:
-    """A task's data is fetched now."""
+    """Load and check tasks of the harness, which downloads their data. Return a function that runs them."""
     files = {name: user_path(name) for name in names if name.endswith((".yaml", ".yml"))}
     if missing := [name for name, path in files.items() if not path.is_file()]:
         raise InputError(f"{missing[0]} does not exist.")
@@ -132,7 +134,7 @@ def open_harness_tasks(names: list[str], limit: int | None, shots: int | None, s
 
 
 def _rehearse(name: str, task: Any, limit: int | None, split: Splitter) -> None:
-    """Refuses a task whose requests cannot be made or tokenized."""
+    """Build a task's requests ahead of time, and refuse the task if they cannot be built or tokenized."""
     try:
         with _quiet():
             task.build_all_requests(limit=limit)
@@ -140,7 +142,7 @@ def _rehearse(name: str, task: Any, limit: int | None, split: Splitter) -> None:
             split(request.args[0], request.args[1] if request.request_type == "loglikelihood" else "")
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    except Exception as error:  # As above.
+    except Exception as error:  # A task's own code may fail in any way.
         reason = reason_of(error)
         raise InputError(f"lm-evaluation-harness cannot make the requests of {name} ({reason}).") from None
 
@@ -156,7 +158,7 @@ def _scores(loaded: Any, limit: int | None, eval_model: EvalModel) -> dict[str, 
 
 
 def _figures(results: dict[str, Any]) -> dict[str, Any]:
-    """The harness names a score `metric,filter`, and has text where there is no number."""
+    """Extract a task's scores. The harness names them `metric,filter`, and has text for a missing number."""
     figures = {}
     for key, value in results.items():
         if "," in key or key == "sample_len":
@@ -167,7 +169,7 @@ def _figures(results: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The harness prints bars and draws from the global generators, which it must leave as they were."""
+    """Silence the harness's output, and seed and then restore the global random generators that it uses."""
     logger = logging.getLogger("lm_eval")
     states = (random.getstate(), np.random.get_state())
     level = logger.level

@@ -1,4 +1,4 @@
-"""How likely a model finds each of many continuations. A context that several share is computed once."""
+"""Computes the log-likelihoods of many continuations. A context that several share is computed once."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -21,15 +21,15 @@ from isotron.parallel.groups import ProcessGroups
 from isotron.progress import progress
 
 Pair = tuple[list[int], list[int]]
-"""A context's ids, and a continuation's."""
+"""The token ids of a context and of its continuation."""
 Splitter = Callable[[str, str], Pair]
 _SCORED_AT_ONCE = 512
 _Group = tuple[tuple[int, ...], list[tuple[int, list[int]]]]
-"""A context, and its continuations with their numbers."""
+"""A context, and its continuations, each with its index among all the pairs."""
 
 
 def split(tokenizer: Tokenizer, most: int, context: str, continuation: str) -> Pair:
-    """As lm-evaluation-harness splits it: blanks at the joint belong to the continuation."""
+    """Tokenize a pair as lm-evaluation-harness does: the context's trailing spaces join the continuation."""
     if context.strip():
         ids = prompt_ids(tokenizer, context.rstrip())
         following = prompt_ids(tokenizer, context + continuation)[len(ids) :]
@@ -43,7 +43,7 @@ def split(tokenizer: Tokenizer, most: int, context: str, continuation: str) -> P
 
 @dataclass(frozen=True)
 class EvalModel:
-    """A model under test. All ranks of its process groups must make the same calls."""
+    """A model under evaluation. All ranks of its process groups must make the same calls."""
 
     model: Decoder
     tokenizer: Tokenizer
@@ -54,7 +54,7 @@ class EvalModel:
         return split(self.tokenizer, self.context, context, continuation)
 
     def likelihoods(self, pairs: Sequence[Pair], label: str = "Scoring") -> list[tuple[float, bool]]:
-        """Each continuation's log-probability, and whether greedy decoding would give it."""
+        """Return each continuation's log-probability, and whether greedy decoding would give it."""
         by_context, groups = defaultdict(list), self.groups
         for number, (context, continuation) in enumerate(pairs):
             by_context[tuple(context[len(continuation) - self.context - 1 :])].append((number, continuation))
@@ -76,14 +76,17 @@ class EvalModel:
                 numbers = [number for _, members in batches[index] for number, _ in members]
                 found[numbers] = self._scored(batches[index])
                 report(index)
-        # All of a replica's ranks have its scores, which count once.
+        # All ranks of a replica hold the same scores, so only one of them adds to the all-reduce.
         if groups.place.pp_rank or groups.place.tp_rank:
             found.zero_()
         groups.all_reduce(found)
         return [(total, not misses) for total, misses in found[:-1].tolist()]
 
     def _scored(self, batch: list[_Group]) -> Tensor:
-        """Padding lies at position 0, where each token is a document of its own."""
+        """Score a batch: fill the KV cache with each context once, and then run all the continuations.
+
+        Padding lies at position 0, where each token is a document of its own.
+        """
 
         def table(rows: list[list[int]], filler: int, on_left: bool = False) -> Tensor:
             width = max(1, *map(len, rows))
@@ -136,7 +139,7 @@ def _longest(group: _Group) -> int:
 
 
 def _batches(groups: list[_Group], most: int) -> Iterator[list[_Group]]:
-    """The cache of a batch holds at most so many tokens, unless one context alone needs more."""
+    """Yield batches whose KV cache holds at most `most` tokens, unless one context alone needs more."""
     batch, rows, heads, tails = list[_Group](), 0, 0, 0
     for group in groups:
         grown = rows + len(group[1]), max(heads, len(group[0])), max(tails, _longest(group))

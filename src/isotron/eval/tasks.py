@@ -20,14 +20,14 @@ from isotron.eval.likelihood import EvalModel, Pair, Splitter, Task
 
 
 def load_for_harness(path: str | os.PathLike[str], **options: Any) -> Any:
-    """A model for `lm_eval.simple_evaluate`. The options are `load_model`'s."""
+    """Load a model for `lm_eval.simple_evaluate`. The options are those of `load_model`."""
     with needing_extra("eval", "A model for lm-evaluation-harness"):
         from isotron.eval.harness import IsotronLM
     return IsotronLM.load(path, **options)
 
 
 def open_tasks(settings: EvalConfig, split: Splitter) -> list[Task]:
-    """Everything that can be wrong with a task is found here, before any model runs."""
+    """Load and check the tasks of `eval.tasks`, so that any fault is found before a model runs."""
     limit = settings.task_items if isinstance(settings.task_items, int) else None
     shots: dict[str, int | None] = {}
     for entry in settings.tasks:
@@ -46,7 +46,7 @@ def _is_file(name: str) -> bool:
 
 
 def _file_tasks(files: dict[str, int], limit: int | None, split: Splitter) -> Iterator[Task]:
-    """`files` has each one's count of solved questions. A task is named by its file's stem, if that tells."""
+    """Yield a task for each file, named by its stem if that is unique. `files` has their few-shot counts."""
     stems = [PurePath(path).name.partition(".")[0] for path in files]
     for (path, shots), stem in zip(files.items(), stems, strict=True):
         questions = read_questions(path)
@@ -57,7 +57,7 @@ def _file_tasks(files: dict[str, int], limit: int | None, split: Splitter) -> It
 
 
 def _harness_tasks(shots: dict[str, int | None], limit: int | None, split: Splitter) -> Iterator[Task]:
-    """One for all the names that have the same count of solved items."""
+    """Yield one task for each group of harness tasks that have the same few-shot count."""
     if not shots:
         return
     what = f"{next(iter(shots))} is not a multiple-choice file, and a task of lm-evaluation-harness"
@@ -84,7 +84,7 @@ def _pairs(
 def _multiple_choice(
     name: str, asked: list[Question], pairs: list[Pair], eval_model: EvalModel
 ) -> dict[str, dict[str, Any]]:
-    """`acc` picks the likeliest choice, and `acc_norm` the likeliest for its length in characters."""
+    """Score a task. `acc` picks the likeliest choice, and `acc_norm` the likeliest per character."""
     found = iter(eval_model.likelihoods(pairs, f"Scoring {name}"))
     hits: dict[str, list[bool]] = {"acc": [], "acc_norm": []}
     for question in asked:
@@ -96,7 +96,7 @@ def _multiple_choice(
 
 
 def with_errors(values: dict[str, list[Any]]) -> dict[str, float | None]:
-    """Each metric's mean, and the standard error of that."""
+    """Return each metric's mean, and its standard error as `<metric>_stderr`."""
     figures: dict[str, float | None] = {}
     for metric, each in values.items():
         error = stdev(map(float, each)) / math.sqrt(len(each)) if len(each) > 1 else None

@@ -1,1 +1,1 @@
-"""Using a trained model: loading it, generating from it and scoring it."""
+"""Inference with a trained model: loading, generation, chat and a generation benchmark."""

@@ -12,7 +12,7 @@ from isotron.report.benchmark import append_row, check_csv, forward_flops
 
 
 def time_generation(model: TrainedModel, prompts: list[str], sampling: Sampling, path: Path) -> None:
-    """Every text has the full length. The time includes the prompts."""
+    """Time generation and append a row to the CSV. No text stops early, and the time includes the prefill."""
     check_csv(path)
     options = asdict(sampling) | {"ignore_eos": True, "stop": (), "stop_tokens": ()}
     model.complete(prompts, **options | {"tokens": 2})

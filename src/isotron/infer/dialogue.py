@@ -14,6 +14,8 @@ from isotron.infer.text import Completion, generate_texts
 
 
 class Dialogue:
+    """A chat with a model, which keeps the turns so far."""
+
     def __init__(
         self,
         model: TrainedModel,
@@ -21,7 +23,7 @@ class Dialogue:
         template: str | None = None,
         **sampling: Any,
     ) -> None:
-        """`template` takes the values of `tokenizer.chat_template`. The keywords are `Sampling`'s fields."""
+        """Start a chat. `template` is as `tokenizer.chat_template`, and keywords are `Sampling`'s fields."""
         self._model = model
         self._sampling = replace(Sampling(tokens=512), **sampling)
         tokenizer = model.own_tokenizer()
@@ -36,9 +38,9 @@ class Dialogue:
             )
         self._chat = Chat(tokenizer)
         self._lead = [{"role": "system", "content": system}] if system else []
-        self._chat.prompt_ids([*self._lead, {"role": "user", "content": "a"}])  # Some refuse a system's turn.
+        self._chat.prompt_ids([*self._lead, {"role": "user", "content": "a"}])  # Some refuse a system turn.
         self.messages: list[dict] = []
-        """The turns so far, without the system's."""
+        """The turns so far, without the system prompt."""
 
     def reset(self) -> None:
         self.messages = []
@@ -47,7 +49,7 @@ class Dialogue:
         return "".join(self.stream(text))
 
     def stream(self, text: str) -> Iterator[str]:
-        """The answer in pieces. If it is stopped, what has come so far stays in the chat."""
+        """Yield the answer in pieces. If it is interrupted, the part so far stays in the chat."""
         model = self._model
         turns = [*self.messages, {"role": "user", "content": text}]
         sampling = replace(self._sampling, samples=1)

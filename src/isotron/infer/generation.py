@@ -1,4 +1,4 @@
-"""Token ids from a model, for a batch of prompts at once, with a cache of keys and values."""
+"""Generates token ids for a batch of prompts, with a KV cache, and holds the sampling settings."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,26 +16,28 @@ from isotron.model.context import KVCache
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings of generation."""
+
     tokens: int = 200
-    """The most to generate."""
+    """The most tokens to generate for each text."""
     temperature: float = 0.8
-    """0 is greedy."""
+    """A temperature of 0 means greedy decoding."""
     top_k: int = 40
-    """0 is off."""
+    """Sample from the k likeliest tokens. 0 turns this off."""
     top_p: float = 1.0
     seed: int = 0
     samples: int = 1
-    """Texts for each prompt."""
+    """The number of texts for each prompt."""
     stop: str | Sequence[str] = ()
-    """A text ends before the first of these."""
+    """A text ends before the first of these strings."""
     stop_tokens: Sequence[int | str] = ()
-    """Tokens or ids that end a text, beside the model's own."""
+    """Tokens or ids that end a text, in addition to the model's own stop tokens."""
     ignore_eos: bool = False
-    """Go on past the model's own stop tokens."""
+    """Continue past the model's own stop tokens."""
     loops: int | None = None
-    """For a recurrent model. By default its `max_loop_iters`."""
+    """How often a recurrent model runs its looped block. The default is its `max_loop_iters`."""
     cache: bool = True
-    """Without it, each token is computed from the whole text again."""
+    """Use a KV cache. Without it, each token is computed from the whole text again."""
     batch_size: int = 32
     """The most texts that are generated together."""
 
@@ -60,6 +62,7 @@ class Sampling:
 
 @contextmanager
 def evaluating(model: Decoder) -> Iterator[None]:
+    """Put the model in eval mode, with gradients off, for the block."""
     if training := model.training:
         model.train(False)
     try:
@@ -71,21 +74,21 @@ def evaluating(model: Decoder) -> Iterator[None]:
 
 
 class Row:
-    """One text in the making. It has a generator of its own, so the rest of the batch changes nothing."""
+    """One sequence of the batch. It has its own random generator, so the other rows do not affect it."""
 
     def __init__(self, prompt: list[int], seed: int) -> None:
         self.ids = list(prompt)
         self.generator = torch.Generator().manual_seed(seed)
         self.start = 0
-        """Of the ids that the model sees."""
+        """The index of the first id that is inside the model's context window."""
         self.done = False
-        """Set by whoever reads the tokens."""
+        """The caller of `generate_ids` sets this to end the sequence."""
 
 
 def generate_ids(
     model: Decoder, rows: list[Row], sampling: Sampling, context: int, usable: int
 ) -> Iterator[tuple[Row, int]]:
-    """Each row's tokens in turn. The model sees at most `context`, and only ids below `usable` are drawn."""
+    """Yield each new token with its row. The model sees `context` tokens, and samples ids below `usable`."""
     cache = None
     for row in rows:
         row.start = max(0, len(row.ids) - context)
@@ -131,7 +134,7 @@ def _next_logits(
     loops: int | None,
 ) -> Tensor:
     device = model.device
-    # A model in training may gather its weights here, which must then still be able to get gradients.
+    # A model in training may all-gather its weights here. They need gradients later, so no inference mode.
     with evaluating(model), torch.inference_mode(model.head_gemv is not None), torch.no_grad():
         places = None if positions is None else torch.tensor(positions, device=device)
         with hardware.changing_attention_shapes(device):
@@ -144,7 +147,10 @@ def _next_logits(
 
 
 def draw(logits: Tensor, sampling: Sampling, generators: list[torch.Generator]) -> list[int]:
-    """logits: (rows, vocabulary), on the CPU, so that a seed means the same on every device."""
+    """Sample a token for each row of logits: (rows, vocabulary).
+
+    The logits are on the CPU, so that a seed gives the same draws on every device.
+    """
     if not logits.sum().isfinite():
         raise IsotronError(
             "The model's outputs are not finite, so it has diverged. Lower the learning rates."

@@ -1,4 +1,4 @@
-"""A trained model with its tokenizer, ready to generate."""
+"""Loads a trained model with its tokenizer, and generates text and logits from it."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -23,9 +23,11 @@ from isotron.model.decoder import DTYPES
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """A loaded model with its tokenizer, ready to generate."""
+
     decoder: Decoder
     tokenizer: Tokenizer | None
-    """None if it was trained on token files alone."""
+    """This is None if the model was trained on token files alone."""
     stored: StoredModel
     stop_ids: list[int]
 
@@ -34,7 +36,7 @@ class TrainedModel:
 
     @property
     def module(self) -> Decoder:
-        """The `torch.nn.Module`. From now on generation runs its hooks and follows its edits, more slowly."""
+        """Return the `torch.nn.Module`. From then on generation is slower, but sees its hooks and edits."""
         drop_gemvs(self.decoder)
         return self.decoder
 
@@ -63,22 +65,23 @@ class TrainedModel:
             return self.decoder.logits(hidden).view(*ids.shape, -1)
 
     def own_tokenizer(self) -> Tokenizer:
+        """Return the tokenizer, or raise an error if the model has none."""
         if self.tokenizer is None:
             raise InputError(f"{self.stored.name} has no tokenizer. Name its tokens' one with --tokenizer.")
         return self.tokenizer
 
     def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[tuple[Completion, str]]:
-        """Each piece of text as it comes, with the completion that it has been added to."""
+        """Yield each piece of text as it is generated, with the completion that it was added to."""
         return self._filling(_blank(prompts, sampling), sampling)
 
     def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
-        """One text, in pieces. The keywords are `Sampling`'s fields."""
+        """Yield the continuation of one prompt in pieces. The keywords are `Sampling`'s fields."""
         if sampling.get("samples", 1) != 1:
             raise InputError("A stream is one text. For several samples, use complete or pieces.")
         return (piece for _, piece in self.pieces([prompt], Sampling(**sampling)) if piece)
 
     def complete(self, prompts: Sequence[str], **sampling: Any) -> list[Completion]:
-        """The first prompt's samples, then the second's, and so on."""
+        """Generate all completions, and return the first prompt's samples, then the second's, and so on."""
         settings = Sampling(**sampling)
         completions = _blank(prompts, settings)
         for _ in self._filling(completions, settings):
@@ -122,9 +125,10 @@ def load_model(
     precision: str = "auto",
     tokenizer: str | None = None,
 ) -> TrainedModel:
-    """A run's newest checkpoint or its best, a Hugging Face folder, or a hub id.
+    """Load a run's newest or best checkpoint, a Hugging Face folder or a hub model, for inference.
 
-    The precision auto is fp32 on a CPU, and the fastest elsewhere. `tokenizer` serves a model that has none.
+    The precision auto is fp32 on a CPU, and the fastest one elsewhere. `tokenizer` names a tokenizer for a
+    model that has none.
     """
     place = hardware.pick_device(device)
     if precision == "auto":
@@ -142,7 +146,7 @@ def load_model(
 def generate(
     model: TrainedModel | str | os.PathLike[str], prompt: str | Sequence[str] = "", **sampling: Any
 ) -> Any:
-    """The text that follows the prompt; for a list of prompts or several samples, a list of texts.
+    """Return the text that follows the prompt, or a list of texts for a list of prompts or several samples.
 
     The keywords are `Sampling`'s fields.
     """

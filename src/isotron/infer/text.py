@@ -1,4 +1,4 @@
-"""Text from a model as it comes: whole characters only, and nothing of a stop string."""
+"""Streams generated text. A piece never holds half a character, or any part of a stop string."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,17 +16,19 @@ _REPLACEMENT = "\ufffd"
 
 @dataclass
 class Completion:
+    """One generated text, with its prompt. It is filled in as generation proceeds."""
+
     prompt: str
     sample: int
-    """Counted from 0 for each prompt."""
+    """The index of this sample among those of its prompt, from 0."""
     text: str = ""
     ids: list[int] = field(default_factory=list)
-    """Without a stop token."""
+    """The generated token ids, without the stop token."""
     finish_reason: Literal["stop", "length"] | None = None
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """An empty prompt is the start of a document, or else of a line."""
+    """Encode a prompt. An empty one becomes the document separator, or else a newline."""
     try:
         ids = tokenizer.encode_prompt(prompt.encode().decode())
     except UnicodeError:
@@ -40,11 +42,11 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 
 class Writer:
-    """Turns one text's tokens into pieces that will never have to be taken back."""
+    """An incremental decoder, which turns one text's tokens into pieces that later tokens cannot change."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: Sequence[str]) -> None:
         self._decode, self._stops = tokenizer.decode, stops
-        # A token's text may depend on the one before it, so a few that are already out are decoded with it.
+        # A token's text may depend on the one before it, so a few earlier tokens are decoded with it.
         self._lead, self._pending, self._held = prompt[-4:], list[int](), ""
         for count in range(5, 9):  # They must not begin inside a character.
             if self._decode(self._lead).startswith(_REPLACEMENT):
@@ -52,6 +54,7 @@ class Writer:
         self.stopped = False
 
     def add(self, token: int) -> str:
+        """Take the next token, and return the text that is now final, which may be empty."""
         self._pending.append(token)
         text = self._unsaid()
         if text.endswith(_REPLACEMENT) and not any(stop in text for stop in self._stops):
@@ -60,7 +63,7 @@ class Writer:
         return self._release(text, last=False)
 
     def finish(self) -> str:
-        """The first bytes of a character whose rest never came are dropped."""
+        """Return the text that was held back. An incomplete last character is dropped."""
         return "" if self.stopped else self._release(self._unsaid().rstrip(_REPLACEMENT), last=True)
 
     def _unsaid(self) -> str:
@@ -85,9 +88,10 @@ def generate_texts(
     eos_ids: Collection[int] = (),
     encoded: dict[str, list[int]] | None = None,
 ) -> Iterator[tuple[Completion, str]]:
-    """Fills the completions in. Yields each piece, and one more for a text when it has its finish reason.
+    """Fill in the completions, and yield each new piece of text with its completion.
 
-    `encoded` has the prompts' ids, if they are known already.
+    A completion's last piece, which may be empty, comes with its `finish_reason` set. `encoded` maps the
+    prompts to their ids, if those are known already.
     """
     stop_ids = {_token_id(tokenizer, token) for token in sampling.stop_tokens}
     stop_ids |= set(() if sampling.ignore_eos else eos_ids)

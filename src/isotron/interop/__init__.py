@@ -1,1 +1,1 @@
-"""Weights in and out: runs, Hugging Face folders and GGUF files. Finding a model needs no torch."""
+"""Import and export of weights: runs, Hugging Face folders, PEFT and GGUF. Finding a model needs no torch."""

@@ -45,7 +45,7 @@ def model_card(
     dtype: str,
     tokenizer: Tokenizer | None,
 ) -> str:
-    """`obstacle` is why the model has no stock architecture, if it has none."""
+    """Return an export's README.md. `obstacle` is why transformers cannot load the model, if it cannot."""
     facts = {
         "Model": "; ".join(describe_model(model)),
         "Context": f"{stored.context:,} tokens",
@@ -109,7 +109,7 @@ def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
 
 
 def _named(location: str) -> str:
-    """A card is published, so it has no folder of the user's, and no password or signature of a URL."""
+    """Format a path or URL for a card, which is published: without the user's folders or a URL's secrets."""
     path = PurePath(location)
     if path.parent.name == "checkpoints":
         return _literal(f"{path.parent.parent.name}, {path.name}")
@@ -118,7 +118,7 @@ def _named(location: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """As code, so that Markdown shows it and does not obey it."""
+    """Format text as inline code, so that Markdown does not interpret it."""
     text = re.sub(r"[\t\n]", " ", printable(text)).replace("|", "\\|")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

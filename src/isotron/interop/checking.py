@@ -1,4 +1,4 @@
-"""An export's check of itself: the same tokens through the model and through what was written."""
+"""Checks an export by comparing the weights and logits of the written model with those of the original."""
 
 import zlib
 from collections.abc import Iterator
@@ -17,12 +17,14 @@ from isotron.model import Decoder
 
 _TOKENS = 96
 _TOLERANCE = 1e-3
-"""As a share of the largest logit. Another order of fp32 sums stays a hundred times below it."""
+"""The allowed difference, relative to the largest logit. Reordered fp32 sums stay 100 times below it."""
 _FLIPPED_SHARE = 0.04
 _TEXTS = ("Hello, world! It's 2048.\n\n    def f(x):\n\treturn x  # café 語", "the end of the story")
 
 
 class Probe:
+    """A fixed sequence of random tokens, on which two models' logits are compared."""
+
     def __init__(self, arch: Architecture, context: int) -> None:
         generator = torch.Generator().manual_seed(0)
         self.ids = torch.randint(arch.vocab_size, (1, min(context, _TOKENS)), generator=generator)
@@ -33,7 +35,10 @@ class Probe:
         return model.logits(model(self.ids).hidden)[0]
 
     def compare(self, found: Tensor, expected: Tensor, what: str) -> float:
-        """Returns the largest difference. A near tie between experts may change a few positions."""
+        """Return the largest difference between the logits, or fail if it is above the tolerance.
+
+        A few positions may exceed it, where a near tie changes the choice of expert or of when to halt.
+        """
         gaps = (found - expected).abs().amax(1)
         apart = ~(gaps <= _TOLERANCE * expected.abs().max())
         allowed = _FLIPPED_SHARE * len(gaps) if self.may_flip else 0
@@ -47,7 +52,7 @@ def checksums(model: Decoder) -> dict[str, int]:
 
 
 def check_weights_are(model: Decoder, expected: dict[str, int]) -> None:
-    """A few tokens reach only a few of the experts and embeddings, so every weight is compared too."""
+    """Fail unless every weight has its checksum. The probe reaches only a few experts and embedding rows."""
     if changed := [name for name, checksum in checksums(model).items() if checksum != expected[name]]:
         raise _failure(f"{some(changed)} came back changed")
 
@@ -59,7 +64,10 @@ def _failure(reason: str) -> IsotronError:
 def check_in_transformers(
     folder: Path, probe: Probe, expected: Tensor, tokenizer: Tokenizer | None
 ) -> dict[str, float]:
-    """The largest difference under transformers' version, or nothing if it is not there to ask."""
+    """Load the export with transformers, and return the largest logit difference, keyed by its version.
+
+    The result is empty if transformers is not installed or fails to load the export.
+    """
     if not find_spec("transformers"):
         return {}
     try:
@@ -85,6 +93,7 @@ def check_in_transformers(
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
+    """Yield the transformers module, with its warnings and progress bars turned off for the block."""
     import transformers
 
     logging: Any = transformers.utils.logging

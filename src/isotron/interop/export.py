@@ -1,4 +1,7 @@
-"""Exports a model. The result appears under its name only after it has been loaded and compared."""
+"""Exports a model as a Hugging Face folder, a GGUF file or a PEFT adapter.
+
+The result appears under its final name only after it has been read back and compared with the model.
+"""
 
 import os
 from collections.abc import Callable
@@ -32,13 +35,15 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Exported:
+    """The result of an export: where it is, its architecture, and how closely it matches the model."""
+
     path: Path
     architecture: str
     """Hugging Face's `model_type` or llama.cpp's name. It is `isotron` if only isotron loads the model."""
     rounding: float
-    """The most that storing in 16 bits moves a logit of the check."""
+    """The largest change in a logit of the check that comes from rounding the weights to 16 bits."""
     differences: dict[str, float] = field(default_factory=dict)
-    """The largest difference in a logit after loading the result, by what loaded it."""
+    """The largest difference in a logit after loading the export again, by the library that loaded it."""
 
 
 def export(
@@ -50,9 +55,10 @@ def export(
     best: bool = False,
     tokenizer: str | None = None,
 ) -> Exported:
-    """Write a model for other programs, and check it.
+    """Write a model for other programs, and check the result.
 
-    `format` is hf, gguf or peft, and by default follows `out`'s name. `tokenizer` serves a model without one.
+    `format` is hf, gguf or peft. By default it is gguf if `out` ends in .gguf, and hf otherwise. `tokenizer`
+    names a tokenizer for a model that has none.
     """
     path = user_path(out)
     format = format or ("gguf" if path.suffix.lower() == ".gguf" else "hf")
@@ -184,7 +190,7 @@ def _prepared(
     dtype: str,
     is_rounded: Callable[[str, Tensor], bool] = lambda name, tensor: True,
 ) -> tuple[Decoder, Tensor, float]:
-    """The model as it will be stored, its logits, and how far rounding has moved them."""
+    """Return the model as it will be stored, its logits, and the most that rounding has changed one."""
     model = load_decoder(stored, _CPU)
     exact = probe.logits(model)
     if arch != model.arch:
@@ -201,7 +207,7 @@ def _prepared(
 
 @torch.no_grad()
 def converted(model: Decoder, arch: Architecture) -> Decoder:
-    """The result takes over the model's tensors.
+    """Return an equivalent model with the architecture `arch`. It takes over and edits the model's tensors.
 
     `arch` may add weights, which become zeros, pair rotary features the other way, and lack muP's scale.
     """

@@ -1,4 +1,4 @@
-"""Weights from other trainers' checkpoints: nanotron's folders, and nanoGPT's `ckpt.pt`."""
+"""Reads weights from other trainers' checkpoints: nanotron's folders, and nanoGPT's `ckpt.pt`."""
 
 import pickle
 import re
@@ -28,20 +28,23 @@ _NEWEST_VERSION = (1, 5)
 
 @dataclass(frozen=True)
 class Foreign:
+    """A checkpoint of nanotron or nanoGPT, whose tensors are read on demand."""
+
     tool: str
     folder: Path
     model: ModelConfig
     step: int
     files: list[Path]
     tensors: dict[str, tuple[tuple[int, ...], Callable[[], "Tensor"]]]
-    """Each one's shape and its reader, by the tool's name for it."""
+    """Each tensor's shape and a function that reads it, by the other trainer's name for it."""
     joins: dict[str, list[str]]
-    """Our parameters that are each one's rows, in order."""
+    """For each stored tensor, the names of our parameters that are concatenated along its rows, in order."""
     tokenizer: str | list[str] | None = None
-    """A name, or the characters."""
+    """The tokenizer's name, or the alphabet of a character-level model."""
 
 
 def find_foreign(path: Path) -> Foreign | None:
+    """Return the nanotron or nanoGPT checkpoint at this path, or None if there is none."""
     try:
         if path.suffix == ".pt" and path.is_file():
             return _nanogpt(path)
@@ -73,7 +76,7 @@ def _nanotron(folder: Path) -> Foreign:
         )
     run = folder / "config.yaml"
     described = run.read_text("utf-8", "replace") if run.is_file() else ""
-    # Only its Llama has muP's scale in attention.
+    # In nanotron, only Llama has muP's scale in attention.
     if keys["family"] == "llama" and re.search(r"(?m)^\s*use_mup:\s*true", described):
         keys["mup"] = True
     named = re.search(r"(?m)^\s*tokenizer_name_or_path:\s*(?!null)(\S+)", described)
@@ -82,7 +85,7 @@ def _nanotron(folder: Path) -> Foreign:
     for file in files:
         kind = "bias" if file.name.startswith("model_bias") else "weight"
         pieces[".".join([*file.parent.relative_to(folder / "model").parts, kind])].append(file)
-    if keys["tie_word_embeddings"] and HEAD in pieces:  # It is written once, under either name.
+    if keys["tie_word_embeddings"] and HEAD in pieces:  # A tied weight is saved under either name.
         pieces.setdefault(EMBEDDING, pieces.pop(HEAD))
     for ours, (theirs, _) in parameter_names(keys).items():
         joins[theirs].append(ours)
@@ -93,7 +96,10 @@ def _nanotron(folder: Path) -> Foreign:
 
 
 def _in_pieces(paths: list[Path]) -> tuple[tuple[int, ...], Callable[[], "Tensor"]]:
-    """Each file says which of its slices go where in the whole, whatever the layout that wrote it."""
+    """Return the full shape of a sharded nanotron tensor, and a function that reads and assembles it.
+
+    Each file says where its slices go in the full tensor, whatever parallel layout wrote it.
+    """
     import torch
     from safetensors import SafetensorError, safe_open
 
@@ -170,7 +176,7 @@ def _nanogpt(path: Path) -> Foreign:
 
 
 def _nanogpt_tokenizer(checkpoint: Path, dataset: str | None, vocab_size: int) -> str | list[str] | None:
-    """The characters in its data set's `meta.pkl`, or else GPT-2's tokenizer if that fits."""
+    """Return the alphabet in the dataset's `meta.pkl`, or else "gpt2" if that tokenizer fits the model."""
     from isotron.data.readers.token_files import read_alphabet
 
     bases = Path(), checkpoint.absolute().parent.parent
@@ -182,7 +188,7 @@ def _nanogpt_tokenizer(checkpoint: Path, dataset: str | None, vocab_size: int) -
 
 
 def check_foreign(foreign: Foreign, shapes: dict[str, tuple[int, ...]]) -> None:
-    """`shapes` are those of our parameters."""
+    """Refuse a checkpoint whose tensors do not match `shapes`, which are those of our parameters."""
     if odd := sorted(foreign.joins.keys() ^ foreign.tensors.keys()):
         has = "lacks" if odd[0] in foreign.joins else "has no place for"
         raise InputError(f"The {foreign.tool} checkpoint in {foreign.folder} {has} {some(odd)}.")

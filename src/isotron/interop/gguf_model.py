@@ -1,4 +1,4 @@
-"""A model's settings and tensors as llama.cpp reads them from a GGUF file."""
+"""Writes a model's settings and tensors to a GGUF file for llama.cpp, and reads the tensors back."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -38,7 +38,10 @@ _FILE_TYPES = {torch.float32: "ALL_F32", torch.float16: "MOSTLY_F16", torch.bflo
 
 
 def gguf_form(arch: Architecture) -> tuple[str, Architecture]:
-    """llama.cpp's architecture, and the model as that computes it. It refuses what llama.cpp would ignore."""
+    """Return llama.cpp's name for the architecture, and the architecture as llama.cpp computes it.
+
+    A model with a setting that llama.cpp would ignore is refused.
+    """
     if arch.sliding_window >= arch.max_position_embeddings:
         arch = replace(arch, sliding_window=0, full_attention_layers=())
     form = stock_form(arch)
@@ -72,12 +75,12 @@ def gguf_form(arch: Architecture) -> tuple[str, Architecture]:
 
 
 def is_rounded(name: str, tensor: Tensor) -> bool:
-    """llama.cpp wants vectors and routers in fp32."""
+    """Say whether a tensor is stored in the export's dtype. llama.cpp needs vectors and routers in fp32."""
     return tensor.ndim > 1 and not name.endswith(("router.weight", "shared_expert_gate.weight"))
 
 
 def _tensors(model: Decoder) -> dict[str, tuple[str, Tensor]]:
-    """By GGUF's name, each with ours."""
+    """Map each GGUF tensor name to our name for the parameter and its values."""
     found = {}
     for name, parameter in model.named_parameters():
         path, _, kind = name.rpartition(".")
@@ -91,10 +94,10 @@ def _tensors(model: Decoder) -> dict[str, tuple[str, Tensor]]:
 def write(
     path: Path, name: str, model: Decoder, vocabulary: dict[str, Any], dtype: torch.dtype, title: str
 ) -> None:
-    """`vocabulary` has a value for each of the writer's `add_` methods that it names."""
+    """Write the GGUF file. Each key of `vocabulary` names one of the GGUF writer's `add_` methods."""
     arch, writer = model.arch, gguf.GGUFWriter(path, name)
     tensors = _tensors(model)
-    if name == "qwen2moe":  # It cannot tie its head.
+    if name == "qwen2moe":  # llama.cpp's qwen2moe cannot tie its head to the embedding.
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
     if arch.rope_scaling.rope_type == "llama3":
         plain = frequencies(arch, torch.device("cpu"))

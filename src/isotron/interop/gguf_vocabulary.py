@@ -1,4 +1,4 @@
-"""A tokenizer as llama.cpp has it. llama.cpp splits text with code of its own, so only known kinds fit."""
+"""Converts a tokenizer to GGUF metadata. llama.cpp has its own pre-tokenizers, so only known kinds fit."""
 
 import re
 from typing import Any
@@ -10,7 +10,7 @@ from isotron.data.vocabulary import QWEN_PATTERN
 from isotron.errors import InputError, notice
 
 _LLAMA3_PATTERN = QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-# How text is cut before merging, and llama.cpp's name for that.
+# The steps of each supported pre-tokenizer, and llama.cpp's name for it.
 _SPLITTERS = {
     ("ByteLevel with its pattern",): "gpt-2",
     ("Digits", "ByteLevel with its pattern"): "smollm",
@@ -20,7 +20,7 @@ _SPLITTERS = {
 
 
 def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, Any]:
-    """Values for the GGUF writer's `add_` methods. The model has `size` ids, perhaps more than tokens."""
+    """Return the values for the GGUF writer's `add_` methods, with the vocabulary padded to `size` ids."""
     tokens = [f"[PAD{index}]" for index in range(size)]
     kinds = [TokenType.UNUSED] * size
     for token, index in tokenizer.vocabulary.items():
@@ -87,7 +87,7 @@ def _step(step: dict[str, Any]) -> str:
 
 
 def _characters(tokens: list[str], kinds: list[TokenType]) -> dict[str, Any]:
-    """RWKV's tokenizer looks up the longest token, which it wants spelled with escapes."""
+    """Describe a character tokenizer as RWKV's, which matches the longest token and wants them escaped."""
     for index in (index for index, kind in enumerate(kinds) if kind == TokenType.NORMAL):
         tokens[index] = "".join(f"\\x{byte:02x}" for byte in tokens[index].encode())
     return {"tokenizer_model": "rwkv"}
@@ -96,7 +96,10 @@ def _characters(tokens: list[str], kinds: list[TokenType]) -> dict[str, Any]:
 def _sentencepiece(
     tokenizer: Tokenizer, tokens: list[str], kinds: list[TokenType], merges: list[list[str]]
 ) -> dict[str, Any]:
-    """As in Llama 2 and Mistral. llama.cpp merges the pair that makes the token with the highest score."""
+    """Describe a SentencePiece tokenizer, such as Llama 2's or Mistral's.
+
+    llama.cpp merges the pair that makes the token with the highest score, so scores are negated merge ranks.
+    """
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     for index, token in enumerate(tokens):
         if re.fullmatch("<0x[0-9A-F]{2}>", token):

@@ -1,4 +1,4 @@
-"""Where a decoder's tensors lie in a Hugging Face model's files. One map serves reading and writing."""
+"""Maps a decoder's tensors to those of a Hugging Face model's files, for both reading and writing."""
 
 import re
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 
 @dataclass(frozen=True)
 class Link:
-    """One stored tensor, as views of ours that are joined along their rows."""
+    """One tensor of a Hugging Face file, as views of our tensors that are concatenated along their rows."""
 
     pieces: list[Tensor]
     places: list[tuple[str, int | None]]
-    """Our name for each piece, and its number if it is one expert of a stack."""
+    """Our parameter's name for each piece, and the expert's index if the piece is one expert's matrix."""
     transposed: bool
 
     @property
@@ -40,10 +40,10 @@ class Link:
         return whole.T if self.transposed else whole
 
     def fill(self, stored: Tensor, shards: dict[str, Shard]) -> None:
-        """Only what falls in the shards is touched, and so read from the disk."""
+        """Copy the stored tensor into the shards. Only the parts that fall in them are read from disk."""
         sizes = [piece.shape[self.rows_at] for piece in self.pieces]
         stored = stored.T if self.transposed else stored
-        # One piece is not split, since a stored table may have more rows than ours.
+        # A single piece is not split, since a stored embedding may have more rows than ours.
         parts = stored.split(sizes, self.rows_at) if len(sizes) > 1 else [stored]
         for (name, expert), part in zip(self.places, parts, strict=True):
             if name in shards and expert is None:
@@ -58,7 +58,10 @@ def form_of(model_type: str) -> HuggingFace:
 
 
 def links(model: Decoder, model_type: str, stacked: bool = False) -> dict[str, Link]:
-    """By stored name. Each expert has tensors of its own, unless they are `stacked` as transformers 5 can."""
+    """Map each stored tensor's name to its link.
+
+    Each expert has tensors of its own, unless they are `stacked` into one, as transformers 5 can store them.
+    """
     form, found = form_of(model_type), dict[str, Link]()
 
     def add(name: str, piece: Tensor, expert: int | None = None) -> None:
@@ -70,7 +73,7 @@ def links(model: Decoder, model_type: str, stacked: bool = False) -> dict[str, L
     for ours, tensor in model.state_dict().items():
         name = ".".join(form.weight_names.get(word, word) for word in ours.split("."))
         name = name.replace("shared_expert.0", "shared_expert")
-        if ours.endswith("router.load"):  # It belongs to a run, and not to the model.
+        if ours.endswith("router.load"):  # This buffer is training state, and not part of the model.
             continue
         if ".experts." not in ours:
             add(name, tensor)

@@ -29,7 +29,7 @@ _UNSEEN = (
 
 
 def check_base(stored: StoredModel, base: StoredModel, lora: Lora) -> None:
-    """PEFT loads the base with transformers, under the base's own config."""
+    """Refuse adapters that PEFT could not apply: it loads the base in transformers, with its own config."""
     advice = "Export it merged, with --format hf."
     if base.settings.get("model_type") in (None, "isotron"):
         raise InputError(f"The adapters belong to {base.name}, which transformers does not load. {advice}")
@@ -44,6 +44,7 @@ def check_base(stored: StoredModel, base: StoredModel, lora: Lora) -> None:
 
 
 def write_adapters(folder: Path, checkpoint: Checkpoint, base: StoredModel, dtype: torch.dtype) -> None:
+    """Write `adapter_config.json` and the adapters' weights, and check that those read back the same."""
     adapters, config = Adapters.read(checkpoint), sized(checkpoint.config)
     lora = config.lora
     model_type = base.settings["model_type"]
@@ -91,7 +92,7 @@ def write_adapters(folder: Path, checkpoint: Checkpoint, base: StoredModel, dtyp
 
 
 def peft_logits(folder: Path, probe: Probe) -> tuple[str, Tensor] | None:
-    """PEFT's version, and its logits. None if it is not there to ask."""
+    """Load the adapters with PEFT, and return its version and logits, or None if it is missing or fails."""
     if not find_spec("peft"):
         return None
     try:

@@ -1,4 +1,7 @@
-"""Fills a decoder from a checkpoint or from Hugging Face's safetensors, strictly and a tensor at a time."""
+"""Loads a decoder's weights from a checkpoint, from LoRA adapters or from Hugging Face's safetensors.
+
+Loading is strict about names and shapes, and reads one tensor at a time.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +33,7 @@ class _Entry:
     shape: tuple[int, ...]
 
     def read(self) -> Tensor:
-        """The file is mapped anew, so that the pages of one tensor leave memory before the next is read."""
+        """Read the tensor. The file is mapped anew each time, so that earlier tensors leave memory."""
         with safe_open(self.path, "pt") as file:
             return file.get_tensor(self.key)
 
@@ -38,9 +41,10 @@ class _Entry:
 def load_weights(
     model: Decoder, stored: StoredModel, shards: dict[str, Shard] | None = None, stops: Collection[int] = ()
 ) -> None:
-    """Fills the model, or else the shards of it. A LoRA run's adapters are merged into its frozen weights.
+    """Load weights into the model, or into `shards` if given. A LoRA run's adapters are merged in.
 
-    The model may have fewer learned positions than the stored one, and more ids, of which `stops` end a turn.
+    The model may have fewer learned positions than the stored one, and a larger vocabulary. `stops` are the
+    token ids that end a turn, which `embedding_rows` initialises differently if they are new.
     """
     size = stored.arch.vocab_size
     plain = Decoder(replace(model.arch, vocab_size=size))
@@ -67,10 +71,10 @@ def load_weights(
 
 
 def embedding_rows(stored: StoredModel, name: str, ids: Sequence[int], stops: Collection[int]) -> Tensor:
-    """Of the embedding or the head.
+    """Return the rows for these token ids of the stored embedding or head, whichever `name` is.
 
-    A new id starts as the mean of all rows, which disturbs the model least.
-    One that ends a turn starts as the end of a text.
+    A new id starts as the mean of all rows, which disturbs the model least. A new id in `stops`, which ends a
+    turn, starts as the row of the end-of-text token.
     """
     model = Decoder(stored.arch)
     load_weights(model, stored, {name: Shard.whole(embedding := torch.empty(model.head.shape))})
@@ -112,6 +116,7 @@ def _check_finite(stored: StoredModel, shards: dict[str, Shard]) -> None:
 
 
 def load_checkpoint(model: Decoder, checkpoint: Checkpoint, shards: dict[str, Shard]) -> None:
+    """Fill the shards from an isotron checkpoint, and refuse one whose tensors are not the model's."""
     embeddings = [name for name, role in parameter_roles(model).items() if role == Role.POSITION]
     elsewhere = model.state_dict().keys() - shards.keys()
     if unmatched := read_tensors(checkpoint.folder / "model", shards, embeddings) - elsewhere:
@@ -128,7 +133,7 @@ def load_decoder(stored: StoredModel, device: torch.device, precision: str = "fp
 
 
 def check_weights(stored: StoredModel) -> None:
-    """That the files hold the tensors that the config calls for, by their headers. It downloads them."""
+    """Check by their headers that the files hold the tensors that the config needs. This downloads them."""
     if stored.foreign:
         tensors = Decoder(stored.arch).state_dict()
         check_foreign(stored.foreign, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
@@ -143,6 +148,7 @@ def _is_stacked(entries: dict[str, _Entry]) -> bool:
 
 
 def _matched(stored: StoredModel) -> dict[str, _Entry]:
+    """Return the files' tensors by name, after checking their names and shapes against the config."""
     model_type = stored.settings["model_type"]
     model = Decoder(stored.arch)
     entries = _entries(stored.weight_files(), form_of(model_type).prefix)
@@ -168,7 +174,7 @@ def _matched(stored: StoredModel) -> dict[str, _Entry]:
 
 
 def _entries(paths: list[Path], start: str) -> dict[str, _Entry]:
-    """A model that was saved without its head has names without `start`."""
+    """Index the files' tensors. Names get the prefix `start`, which a model saved without its head lacks."""
     entries: dict[str, _Entry] = {}
     for path in paths:
         try:
@@ -189,6 +195,7 @@ def _entries(paths: list[Path], start: str) -> dict[str, _Entry]:
 
 
 def frozen_base(checkpoint: Checkpoint) -> StoredModel:
+    """Find the model that a LoRA run started from, and refuse it if its weights have changed since."""
     name = checkpoint.config.model.init_from
     assert name, "a LoRA run starts from a model"
     try:
@@ -204,12 +211,14 @@ def frozen_base(checkpoint: Checkpoint) -> StoredModel:
 
 @dataclass(frozen=True)
 class Adapters:
+    """The tensors of a LoRA run's checkpoint, which can be merged into the base model's weights."""
+
     pairs: dict[str, tuple[Tensor, Tensor]]
-    """A and B, by the name of the weight that B @ A is added to."""
+    """LoRA's A and B matrices, by the name of the weight that B @ A is added to."""
     scale: float
     ids: tuple[int, ...]
     rows: dict[str, Tensor]
-    """Those ids' rows, by the name of their table."""
+    """The trained rows of the tokens in `ids`, by the name of their embedding or head."""
     buffers: dict[str, Tensor]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Finds the model that a user names: a run, a checkpoint, a Hugging Face folder or a hub id."""
+"""Finds the model that a user names: a run, a checkpoint, a remote, a Hugging Face folder or a hub id."""
 
 import json
 import os
@@ -34,16 +34,18 @@ _ALWAYS_STATED = ("hidden_size", "num_hidden_layers", "vocab_size", "max_positio
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A model on disk or on the hub, with its config and tokenizer. Its weights are not loaded."""
+
     name: str
     """An absolute path or a hub id."""
     folder: Path
     model: ModelConfig
-    """Resolved."""
+    """The resolved model config."""
     context: int
-    """The most tokens that it has learned to see at once."""
+    """The context length, in tokens, that the model was trained for."""
     checkpoint: Checkpoint | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    """Its `config.json`, if it is not a checkpoint."""
+    """The contents of `config.json`, for a Hugging Face model."""
     on_hub: bool = False
     foreign: Foreign | None = None
 
@@ -53,12 +55,13 @@ class StoredModel:
         return Architecture.of(self.model)
 
     def file(self, name: str) -> Path | None:
-        """From the hub, it is downloaded now, at the commit that the config came from."""
+        """Return the path of a file, or None. A hub model's is downloaded now, at the config's commit."""
         if self.on_hub:
             return _download(self.name, name, self.folder.name)
         return self.folder / name if (self.folder / name).is_file() else None
 
     def weight_files(self) -> list[Path]:
+        """Return the weight files of a Hugging Face or foreign model. A hub model's are downloaded now."""
         if self.foreign:
             return self.foreign.files
         if quantised := self.settings.get("quantization_config"):
@@ -86,7 +89,7 @@ class StoredModel:
         return bool(self.checkpoint and self.checkpoint.config.lora.rank)
 
     def fingerprint(self) -> str:
-        """Of the files that hold its weights."""
+        """Return a hash of the files that hold the weights."""
         files = sorted(self.folder.glob("model/*.safetensors")) if self.checkpoint else self.weight_files()
         return digest(*(File.local(path).identity() for path in files))
 
@@ -95,7 +98,7 @@ class StoredModel:
         return self.folder / "tokenizer" if self.checkpoint else self.folder
 
     def tokenizer(self, name: str | None = None, separator: str | None = "auto") -> Tokenizer | None:
-        """Its own. `name` serves a model that has none."""
+        """Load the model's tokenizer, if there is one. `name` supplies one for a model that has none."""
         if not (self.tokenizer_folder.is_dir() if self.checkpoint else self.file(DEFINITION)):
             tokenizer = self._other_tokenizer(name, separator)
         elif name:
@@ -114,7 +117,7 @@ class StoredModel:
         return tokenizer
 
     def _other_tokenizer(self, name: str | None, separator: str | None) -> Tokenizer | None:
-        """The one that is named, or else the one that another trainer's checkpoint tells of."""
+        """Load the named tokenizer, or else the one that another trainer's checkpoint refers to."""
         if name in LEARNED:
             raise InputError(
                 f"A new {name} tokenizer would not match the model's ids. Name the one that made them."
@@ -137,12 +140,13 @@ class StoredModel:
         return Tokenizer.load(self.tokenizer_folder, next(map(str, self.stop_ids(None)), None))
 
     def generation_settings(self) -> dict[str, Any]:
+        """Return `generation_config.json`, with the `eos_token_id` of `config.json` as a default."""
         path = self.tokenizer_folder / GENERATION if self.checkpoint else self.file(GENERATION)
         stated = {key: self.settings[key] for key in ["eos_token_id"] if self.settings.get(key) is not None}
         return stated | (_json(path) if path and path.is_file() else {})
 
     def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
-        """The ids that end a text. A run's separator comes first."""
+        """Return the token ids that end a text. For a run, its document separator comes first."""
         stated = self.generation_settings().get("eos_token_id")
         ids = stated if isinstance(stated, list) else [stated]
         size = self.arch.vocab_size
@@ -159,13 +163,16 @@ class StoredModel:
 
 
 def canonical_name(name: str) -> str:
-    """The same from any folder."""
+    """Return a model's name as an absolute path or a full hub id, which holds in any working directory."""
     path = user_path(name)
     return str(path.absolute()) if os.path.lexists(path) else SHORT_NAMES.get(name, name)
 
 
 def find_model(name: str | os.PathLike[str], best: bool = False) -> StoredModel:
-    """A run means its newest checkpoint, or its best. Of a hub model, only the config is fetched yet."""
+    """Find a model by its path, URL or hub id.
+
+    A run means its newest checkpoint, or its best. For a hub model, only the config is downloaded so far.
+    """
     given = os.fspath(name)
     path, name = user_path(given), canonical_name(given)
     if remote := fetched(given, best) if is_url(given) else _from_its_remote(path, best):
@@ -201,14 +208,14 @@ def _of_a_run(name: str, checkpoint: Checkpoint) -> StoredModel:
 
 
 def _of_another_trainer(foreign: Foreign) -> StoredModel:
-    """It is named by its checkpoint, since its run may go on to other weights."""
+    """Wrap another trainer's checkpoint, under its own path, since its run may continue to other weights."""
     name = str(foreign.files[0] if foreign.tool == "nanoGPT" else foreign.folder)
     context = Architecture.of(foreign.model).max_position_embeddings
     return StoredModel(name, foreign.folder, foreign.model, context, foreign=foreign)
 
 
 def _from_its_remote(folder: Path, best: bool) -> Checkpoint | None:
-    """Where a run's folder lacks the checkpoint that is asked for."""
+    """Download the wanted checkpoint from the run's remote if its folder lacks it, or else return None."""
     if not is_run_folder(folder) or (Store(folder).folders() and not best):
         return None
     settings = read_run_file(folder)[0].checkpoint
@@ -282,7 +289,7 @@ def _download(repository: str, file: str, commit: str | None = None) -> Path | N
 
 
 def fetched(url: str, best: bool = False) -> Checkpoint:
-    """`url` is a `checkpoint.remote`, or one checkpoint there."""
+    """Download a checkpoint into the cache. `url` is a `checkpoint.remote`, or one checkpoint under it."""
     named = re.fullmatch(r"(.*)/checkpoints/step_(\d+)/?", url)
     remote = Remote(named[1] if named else url)
     there = insisting(lambda: catalogue(remote), remote.name)

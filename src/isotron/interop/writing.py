@@ -16,7 +16,7 @@ from isotron.model import Decoder
 
 SHARD_BYTES = 4 * 10**9
 _MOST_SUPPRESSED = 4096
-# What one version of transformers writes and another trips on, or what would run the source's code.
+# Tokenizer settings that one version of transformers writes and another fails on, or that run remote code.
 _UNPORTABLE = ("auto_map", "backend", "is_local", "local_files_only", "tokenizer_file", "name_or_path")
 
 
@@ -28,7 +28,7 @@ def write_folder(
     tokenizer: Tokenizer | None,
     dtype: torch.dtype,
 ) -> None:
-    """`settings` is the architecture's part of `config.json`."""
+    """Write the model as a Hugging Face folder. `settings` is the architecture's part of `config.json`."""
     stops = stored.stop_ids(tokenizer)
     dtype_name = str(dtype).removeprefix("torch.")
     first = tokenizer.special_id("bos_token") if tokenizer else None
@@ -50,7 +50,7 @@ def write_folder(
     _write_weights(folder, links(model, settings["model_type"]), dtype)
     if tokenizer:
         write_tokenizer(folder, tokenizer)
-        # isotron never draws an id that has no token.
+        # isotron never samples an id that has no token, so transformers must not either.
         if stored.checkpoint and 0 < model.arch.vocab_size - tokenizer.size <= _MOST_SUPPRESSED:
             kept["suppress_tokens"] = list(range(tokenizer.size, model.arch.vocab_size))
     _write_json(folder / GENERATION, {key: value for key, value in (kept | ids).items() if value is not None})
@@ -62,7 +62,10 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
 
 
 def _portable_settings(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The general class takes `tokenizer.json` as it is, where a model's own class may rebuild it."""
+    """Return tokenizer settings that every version of transformers reads alike.
+
+    They name the generic class, which takes `tokenizer.json` as it is. A model's own class may rebuild it.
+    """
     settings = {key: value for key, value in tokenizer.settings.items() if key not in _UNPORTABLE}
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
@@ -79,7 +82,7 @@ def _portable_settings(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _write_weights(folder: Path, tensors: dict[str, Link], dtype: torch.dtype) -> None:
-    """Only one shard is held in the stored dtype at a time."""
+    """Write the weights as safetensors shards. Only one shard is held in the stored dtype at a time."""
     shards, filled, total = [list[str]()], 0, 0
     for name, link in tensors.items():
         size = sum(piece.numel() for piece in link.pieces) * dtype.itemsize
@@ -91,7 +94,7 @@ def _write_weights(folder: Path, tensors: dict[str, Link], dtype: torch.dtype) -
     sharded = len(shards) > 1
     for number, names in enumerate(shards, 1):
         path = folder / (f"model-{number:05d}-of-{len(shards):05d}.safetensors" if sharded else WEIGHTS)
-        # safetensors refuses tensors that share a storage, as the experts of one stack do.
+        # safetensors refuses tensors that share a storage, as the experts of one ExpertLinear do.
         shard = {name: tensors[name].joined() for name in names}
         shard = {
             name: tensor.to(dtype, copy=tensor.untyped_storage().nbytes() > tensor.nbytes).contiguous()

@@ -1,1 +1,4 @@
-"""CPU kernels of our own, built from C++ on first use. Without them, torch's operators stand in."""
+"""The model's kernels, among which `ops` chooses by device.
+
+Those for the CPU are built from C++ on first use. Without them, torch's operators stand in.
+"""

@@ -1,4 +1,4 @@
-"""Causal attention whose memory grows with the length, and not with its square. `attention.cc` says how."""
+"""The CPU kernel for causal attention, whose memory is linear in the length. See `attention.cc`."""
 
 from typing import Any
 
@@ -10,13 +10,14 @@ from isotron.kernels.native import as_rows, call, register
 
 
 def accepts(k: Tensor, dropout: float) -> bool:
-    """A thread takes a whole key head, so with few of them most threads would have nothing to do."""
+    """Say whether the kernel applies. A thread takes a whole KV head, so too few leave threads unused."""
     return native.accepts(k) and not dropout and 2 * k.shape[0] * k.shape[2] >= native.in_use.threads
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None) -> Tensor:
-    """q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's size may be its own.
+    """Compute causal attention with the C++ kernel.
 
+    q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's head size may differ.
     first_keys: (batch, length), the earliest key that each query may see; None is the row's start.
     """
     return _Attention.apply(q, k, v, first_keys)
@@ -27,7 +28,7 @@ def _by_token(*tensors: Tensor) -> list[Tensor]:
 
 
 def _bounds(first_keys: Tensor | None, q: Tensor) -> Tensor | int:
-    """0 goes as a null pointer."""
+    """Return `first_keys` in the form that the kernel takes. Without them it is 0, a null pointer."""
     return 0 if first_keys is None else first_keys.long().expand(q.shape[:2]).contiguous()
 
 

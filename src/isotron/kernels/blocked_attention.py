@@ -20,13 +20,14 @@ KEEP_UP_TO = 1024
 
 
 def blocked_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None, dropout: float) -> Tensor:
-    """q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's size may be its own.
+    """Compute causal attention, one block of queries at a time.
 
+    q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's head size may differ.
     first_keys: (batch, length), the earliest key that each query may see; None is the row's start.
     """
     batch, length, heads, size = q.shape
     kv_heads = k.shape[2]
-    # The heads that share a key head become rows of one matrix: (batch x kv_heads, length, group, size).
+    # The heads that share a KV head become rows of one matrix: (batch x kv_heads, length, group, size).
     q = q.view(batch, length, kv_heads, heads // kv_heads, size).transpose(1, 2).flatten(0, 1).contiguous()
     k, v = (x.transpose(1, 2).flatten(0, 1).contiguous() for x in (k, v))
     seed = torch.randint(2**62, (), device="cpu") if dropout else None
@@ -43,7 +44,7 @@ def _future(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _write_matmul(out: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, add: bool = False) -> None:
-    """Into a slice, torch would multiply the matrices one by one."""
+    """Write or add a scaled batched matmul to `out`. Into a slice, `baddbmm_` would loop over the batch."""
     if out.is_contiguous() and out.dtype == left.dtype:
         out.baddbmm_(left, right, beta=add, alpha=scale)
     elif add:
@@ -62,7 +63,7 @@ class _Blocks:
         self.future = _future(q.dtype, q.device)
 
     def walk(self, kept: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Each block's queries, the keys that it sees, and room for its probabilities."""
+        """Yield each block's queries, the keys that it sees, and a buffer for its probabilities."""
         matrices, length, group, _ = self.q.shape
         earliest = [0] * length
         if self.first_keys is not None and self.first_keys.is_cpu:  # Elsewhere, reading them would stall.
@@ -92,7 +93,7 @@ class _Blocks:
 
 
 def _allocate(q: Tensor, v: Tensor, keep: int) -> tuple[Tensor, Tensor]:
-    """The result, and room for the probabilities that are kept."""
+    """Allocate the output, and a buffer for the probabilities that are kept for the backward pass."""
     return q.new_empty(*q.shape[:3], v.shape[2]), q.new_empty(keep)
 
 

@@ -1,4 +1,4 @@
-"""Compiles the kernels for this CPU, once. It takes seconds, since they include none of torch's headers."""
+"""Compiles and caches the C++ kernels for this CPU. It takes seconds, as they include no torch headers."""
 
 import ctypes
 import hashlib
@@ -38,13 +38,13 @@ def suits_this_cpu() -> bool:
 
 
 def integers_are_faster() -> bool:
-    """AVX-512 multiplies fp32 as fast as 16-bit integers, unless it has VNNI."""
+    """Say whether int16 matmuls beat fp32 here. With AVX-512 but no VNNI, fp32 is just as fast."""
     return "avx512f" not in cpu_flags() or "avx512_vnni" in cpu_flags()
 
 
 @cache
 def obstacle() -> str | None:
-    """Why there are no kernels here, if there are none. It builds them to find out."""
+    """Return why the CPU kernels are unavailable, or None if they work. It builds them to find out."""
     if not suits_this_cpu():
         return "they need Linux and an x86 CPU with AVX2"
     try:
@@ -60,7 +60,7 @@ def library() -> ctypes.CDLL:
 
 
 def load(target: tuple[str, ...]) -> ctypes.CDLL:
-    """From the cache, or else built. `target` has the compiler's flags for an instruction set."""
+    """Load the kernels from the cache, or build them. `target` has the instruction set's compiler flags."""
     sources = sorted([*_SOURCES.glob("*.cc"), *_SOURCES.glob("*.h")])
     facts = [*_FLAGS, *target, *sorted(cpu_flags()), *platform.libc_ver()]
     digest = hashlib.sha256(b"\0".join([*map(str.encode, facts), *map(Path.read_bytes, sources)]))
@@ -71,13 +71,13 @@ def load(target: tuple[str, ...]) -> ctypes.CDLL:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # Another rank may have built it meanwhile.
             return ctypes.CDLL(str(path)) if _is_whole(path) else _build(path, target)
-    except (OSError, RuntimeError):  # No home folder, or one that is read-only or runs no programs.
+    except (OSError, RuntimeError):  # No home folder, or one that is read-only or mounted noexec.
         with tempfile.TemporaryDirectory() as folder:
             return _build(Path(folder) / "kernels.so", target)
 
 
 def _is_whole(path: Path) -> bool:
-    """It ends in its own checksum, since loading a library that was cut short kills the process."""
+    """Check the checksum at the end of a cached library, since loading a truncated one kills the process."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -86,7 +86,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def _cache_folder() -> Path:
-    """Beside the other code that is built for torch."""
+    """Return the folder for built kernels, which lies beside torch's other compiled extensions."""
     if named := os.environ.get("TORCH_EXTENSIONS_DIR"):
         return Path(named).absolute() / "isotron"
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_extensions" / "isotron"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class RMSNorm(torch.autograd.Function):
-    """torch has no fused RMSNorm on the CPU, and autograd's version makes twice these passes over memory."""
+    """RMSNorm for the CPU, where torch has no fused one and autograd makes twice the passes over memory."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
@@ -28,7 +28,7 @@ class RMSNorm(torch.autograd.Function):
 
 
 def rms_norm_in_few_calls(x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
-    """Normalise one new token on a CPU, where each call costs more than its arithmetic."""
+    """Normalise one new token on a CPU, where each operator's overhead costs more than its FLOPs."""
     root, floor, zero = _norm_constants(x.shape[-1], eps)
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).hypot_(floor)
     return torch.addcdiv(zero, x, length, value=root).mul_(norm_weight)
@@ -40,12 +40,16 @@ def _norm_constants(size: int, eps: float) -> tuple[float, Tensor, Tensor]:
 
 
 def half_split(x: Tensor, dim: int = -1) -> Tensor:
-    """Neighbouring features move to the same place in the two halves."""
+    """Reorder interleaved rotary features into two halves: the even features first, and then the odd ones."""
     return x.movedim(dim, -1).unflatten(-1, (-1, 2)).mT.flatten(-2).movedim(-1, dim)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """x: (batch, length, heads, size). Returns fp32, in halves: scores are the same in any shared order."""
+    """Apply rotary positions to x: (batch, length, heads, size), and return fp32 in half-split order.
+
+    Interleaved features are not put back, since attention scores are the same in any order that q and k
+    share.
+    """
     if interleaved:
         x = half_split(x)
     if not torch.is_grad_enabled():
@@ -66,7 +70,7 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class _Rotation(torch.autograd.Function):
-    """A rotation's gradient is the opposite rotation, which needs no copy of the input or its halves."""
+    """A rotation whose backward pass is the opposite rotation, so that it saves no copy of the input."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def obstacle(head_size: int, has_dropout: bool, device: torch.device) -> str | N
 
 
 def unsuited(head_size: int, has_dropout: bool, kind: Backend) -> str | None:
-    """Say why it cannot serve such attention on any device of this kind, if it cannot."""
+    """Say why FlexAttention cannot serve such attention on any device of this type, if it cannot."""
     if not kind.has_triton:
         return "FlexAttention needs Triton"
     if has_dropout:
@@ -32,14 +32,17 @@ def unsuited(head_size: int, has_dropout: bool, kind: Backend) -> str | None:
 
 
 def within_bounds(first_keys: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """first_keys: (batch, length). The result takes q, k and v as (batch, length, heads, size)."""
+    """Build the block mask for first_keys: (batch, length), and return a function that attends with it.
+
+    The function takes q, k and v as (batch, length, heads, size).
+    """
     from torch.nn.attention.flex_attention import BlockMask
 
     length = first_keys.shape[1]
     padded = F.pad(first_keys, (0, -length % _BLOCK), value=length - 1)
     by_block = padded.unflatten(1, (-1, _BLOCK))
     blocks = torch.arange(by_block.shape[1], device=first_keys.device)
-    # (batch, query block, key block). First keys never fall, so a block's first and last query bound them.
+    # (batch, query block, key block). first_keys never decreases, so a block's two ends bound it.
     touched = (blocks <= blocks[:, None]) & (blocks >= by_block[:, :, :1] // _BLOCK)
     whole = (blocks < blocks[:, None]) & (blocks * _BLOCK >= by_block[:, :, -1:])
 
@@ -57,7 +60,7 @@ def within_bounds(first_keys: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tens
 
 
 def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """For each query block, how many key blocks are chosen, and their numbers first in a list."""
+    """Return each query block's count of chosen key blocks, and the key block indices with those first."""
     flags = chosen[:, None].int()
     return flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 Formats = tuple[torch.dtype, torch.dtype]
 """A device's e4m3 and e5m2 dtypes."""
 SHORTEST_SIDE = 128  # Below it, the casts cost more than the matmul saves.
-MULTIPLE = 16  # The kernel takes no other inner size or width.
+MULTIPLE = 16  # The kernel needs the inner and the output dimension to be multiples of this.
 
 
 def accepts(shape: Sequence[int]) -> bool:
@@ -23,7 +23,7 @@ def accepts(shape: Sequence[int]) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, formats: Formats) -> Tensor:
     rows = x.flatten(0, -2)
     count = len(rows)
-    if padding := -count % MULTIPLE:  # The tokens are the inner size of the weight's gradient.
+    if padding := -count % MULTIPLE:  # The tokens are the inner dimension of the weight's gradient.
         rows = F.pad(rows, (0, 0, 0, padding))
     y = _Linear.apply(rows, weight, formats)
     y = (y[:count] if padding else y).view(*x.shape[:-1], -1)
@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, formats: Formats) -> 
 
 
 def _quantise(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return the values, with the largest at the end of the format's range, and the factor back."""
+    """Scale `x` so that its largest value fills the format's range. Return it cast, and the inverse scale."""
     largest = torch.finfo(dtype).max
     # In fp64, the compiled division rounds as the eager one does.
     scale = (largest / x.abs().amax().double().clamp(min=1e-12)).float()
@@ -39,7 +39,7 @@ def _quantise(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _matmul(left: Tensor, right: Tensor, scales: Sequence[Tensor], dtype: torch.dtype, fast: bool) -> Tensor:
-    """The kernel takes a row-major left and a column-major right. `fast` accumulates with fewer bits."""
+    """Multiply in FP8, with a row-major left and a column-major right. `fast` accumulates with fewer bits."""
     return torch._scaled_mm(
         left.contiguous(), right.T.contiguous().T, scales[0], scales[1], out_dtype=dtype, use_fast_accum=fast
     )

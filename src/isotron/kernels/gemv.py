@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 Gemv = Callable[[Tensor], Tensor]
-"""It multiplies a tensor of (..., inputs) by its matrix, without gradients."""
+"""A function that multiplies a tensor of (..., inputs) by a fixed weight matrix, without gradients."""
 
 _FEW_ROWS, _LARGE = 32, 2**16
 
 
 def sliced(weight: Tensor, bias: Tensor | None = None) -> Gemv:
-    """A CPU's BLAS would copy the matrix, or read it with one thread. As a batch of slices, one for each
-    thread, it is read once and at the full rate of the memory."""
+    """Return a GEMV that, on a CPU, multiplies by the matrix as a batch of slices, one for each thread.
+
+    The matrix is then read once, at full memory bandwidth. BLAS would copy it, or read it with one thread.
+    """
     if not _is_large_on_a_cpu(weight):
         return partial(F.linear, weight=weight, bias=bias)
     (outputs, inputs), threads = weight.shape, torch.get_num_threads()
@@ -35,7 +37,7 @@ def sliced(weight: Tensor, bias: Tensor | None = None) -> Gemv:
 
 
 def halved(weight: Tensor, bias: Tensor | None = None) -> Gemv:
-    """Weights that were published in 16 bits are read from a 16-bit copy, and still multiplied in fp32.
+    """Return a GEMV that reads an fp16 copy of weights that fit in 16 bits, and still multiplies in fp32.
 
     The copy is made at the first call, and does not follow later changes.
     """
@@ -57,5 +59,5 @@ def _is_large_on_a_cpu(weight: Tensor) -> bool:
 
 
 def _fits_fp16(weight: Tensor) -> bool:
-    """bf16 does, but for the last bits of its tiniest numbers, which fp32 sums lose anyway."""
+    """Say whether fp16 holds the weights. bf16 weights lose only tiny bits, which fp32 sums lose anyway."""
     return all((part - part.half()).abs().max() <= 2**-22 * part.abs().max() for part in weight.split(1024))

@@ -13,10 +13,11 @@ from isotron.kernels import mkl
 from isotron.kernels.matmul import in_integers, integer_matmuls
 from isotron.kernels.native import register
 
-_SMALL_MATMUL = 2**23  # Multiplications for each thread. A larger matmul is faster shared out.
+_SMALL_MATMUL = 2**23  # Multiplications per thread. A larger matmul is faster split among the threads.
 
 
 def by_grouped_mm(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Multiply with torch's `grouped_mm`, and make sure that an empty group gets a zero gradient."""
     if weights.requires_grad and not hardware.capabilities(weights.device).zeroes_empty_groups:
         weights = _ZeroEmptyGroups.apply(weights, ends)
     return F.grouped_mm(rows, weights.mT, offs=ends)
@@ -34,7 +35,7 @@ def _sizes(ends: Tensor) -> Tensor:
 
 
 class _ZeroEmptyGroups(torch.autograd.Function):
-    """It passes the weights on, and clears the gradient of each group that has no rows."""
+    """An identity on the weights, whose backward pass zeroes the gradient of each group without rows."""
 
     @staticmethod
     def forward(ctx: Any, weights: Tensor, ends: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ def _tiled_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 def _groups(ends: Tensor) -> tuple[mkl.Numbers, mkl.Numbers, mkl.Numbers]:
-    """The groups that have rows, their first rows, and their sizes."""
+    """Return the indices of the groups that have rows, their first rows, and their sizes."""
     bounds = np.array([0, *ends.tolist()], np.int64)
     groups = np.flatnonzero(np.diff(bounds))
     return groups, bounds[groups], np.diff(bounds)[groups]
@@ -123,6 +124,7 @@ def _outer_room(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """Return `left.T @ right` over each group's rows, which is the gradient of the weights."""
     result = _outer_room(left, right, ends)
     groups, starts, sizes = _groups(ends)
     count, height, width = result.shape
@@ -164,7 +166,10 @@ class _GroupedLinear(torch.autograd.Function):
 
 
 def _operators(rows: Tensor) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    """The CPU's loops read the groups' sizes, so they are hidden from the compiler."""
+    """Return the grouped matmul and the grouped outer product for the rows' device.
+
+    The CPU's loops read the groups' sizes, so they are custom operators that the compiler does not trace.
+    """
     if rows.is_cpu:
         return torch.ops.isotron.grouped_matmul, torch.ops.isotron.grouped_outer
     return _tiled_matmul, _tiled_outer

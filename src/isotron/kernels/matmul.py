@@ -1,4 +1,4 @@
-"""Matmuls, which the precision int16 takes in 16-bit integers. `matmul.cc` says how."""
+"""Matmuls, which run in 16-bit integers on a CPU when the precision is int16. See `matmul.cc`."""
 
 import ctypes
 from collections.abc import Iterable
@@ -14,13 +14,14 @@ _SHORTEST_SIDE = 48  # Below it, the conversion costs more than the integers sav
 
 
 def in_integers(like: Tensor, *sides: int) -> bool:
+    """Say whether a matmul with these dimensions, on tensors such as `like`, runs in int16."""
     return in_use.integers and like.is_cpu and like.dtype == torch.float32 and min(sides) >= _SHORTEST_SIDE
 
 
 def integer_matmuls(
     triples: Iterable[tuple[Tensor, Tensor, Tensor]], alpha: float = 1.0, beta: float = 0.0
 ) -> None:
-    """For each (left, right, out) of matrices or stacks, out = beta * out + alpha * left @ right."""
+    """Set out = beta * out + alpha * left @ right in int16, for each triple of (batched) matrices."""
     kept, described = [], list[int]()
     for left, right, out in triples:
         *stack, rows, terms = left.shape
@@ -28,7 +29,7 @@ def integer_matmuls(
         assert left.dtype == right.dtype == out.dtype == torch.float32 and out.stride(-1) == 1
         assert terms and out.numel()
         kept.append(triple := (_with_a_unit_step(left), _with_a_unit_step(right), out))
-        # Taking a stack apart as tensors would cost more than a small matmul.
+        # Splitting a batch into tensors would cost more than a small matmul.
         layouts = [(fields(x[0]), 4 * x.stride(0)) if stack else (fields(x), 0) for x in triple]
         for index in range(*stack or [1]):
             for (address, *rest), step in layouts:
@@ -44,7 +45,7 @@ def _with_a_unit_step(x: Tensor) -> Tensor:
 def multiply(
     left: Tensor, right: Tensor, out: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
 ) -> Tensor:
-    """beta * out + alpha * left @ right, in `out`, for matrices or stacks of them. It has no gradient."""
+    """Write beta * out + alpha * left @ right to `out`, for matrices or batches, without gradients."""
     if out is None:
         out = left.new_empty(*left.shape[:-1], right.shape[-1])
     if not in_integers(left, *left.shape[-2:], right.shape[-1]):
@@ -67,7 +68,7 @@ def _room(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
-    is_forward = right.stride(1) != 1  # Only there is the weight transposed.
+    is_forward = right.stride(1) != 1  # The weight is transposed only in the forward pass.
     out = activation((left.shape[0], right.shape[1]), left.dtype) if is_forward else _room(left, right)
     integer_matmuls([(left, right, out)])
     return out

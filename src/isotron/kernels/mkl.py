@@ -1,7 +1,7 @@
-"""Many small fp32 matmuls of unequal sizes in one call, through the MKL that torch carries on x86 Linux.
+"""Many small fp32 matmuls of unequal sizes in one call, through the MKL that torch bundles on x86 Linux.
 
-Each thread takes whole matmuls, where torch would share each one out and wait for its parts. torch calls
-this routine itself for `bmm`, but only with equal sizes.
+Each thread takes whole matmuls, where torch would split each one among the threads and wait for them all.
+torch calls this routine itself for `bmm`, but only with equal sizes.
 """
 
 import ctypes
@@ -39,10 +39,10 @@ def multiply(
     right: tuple[Tensor, Numbers],
     result: tuple[Tensor, Numbers],
 ) -> None:
-    """`sizes` are the results' rows, their columns, and the terms of each sum.
+    """Run `count` matmuls in one call. `sizes` are their M, N and K: rows, columns and inner dimension.
 
-    A tensor gives its matrices' layout, and comes with the offset of each, in elements. They must lie inside
-    it, and the result must be contiguous.
+    Each operand is a tensor, which gives its matrices' layout, and the offset of each matrix, in elements.
+    The matrices must lie inside the tensor, and the result must be contiguous.
     """
 
     def each(value: Any, dtype: type = np.int32) -> NDArray:

@@ -1,4 +1,4 @@
-"""Whether the CPU kernels are in use, how a tensor reaches them, and how one becomes a torch operator."""
+"""The bridge to the C++ CPU kernels: turning them on, passing tensors, and registering torch operators."""
 
 import ctypes
 import math
@@ -13,22 +13,22 @@ from torch import Tensor
 from isotron.kernels import build
 
 in_use = SimpleNamespace(kernels=False, integers=False, threads=1)
-"""Settings of the process, like torch's own for TF32."""
+"""These settings apply to the whole process, like torch's own switch for TF32."""
 
 _DTYPES = (torch.float32, torch.bfloat16)
 MATRIX_FIELDS = 6
 Matrix = ctypes.c_int64 * MATRIX_FIELDS
-"""As in `vectors.h`."""
+"""The C struct of `vectors.h` that describes a matrix: its address, shape, strides and dtype."""
 _MISSING = Matrix()
 _SPARE = 256
 
 
 @contextmanager
 def using(kernels: bool, integers: bool = False) -> Iterator[None]:
-    """With `integers`, large fp32 matmuls are taken in 16-bit integers."""
+    """Turn the CPU kernels on or off for the block. With `integers`, large fp32 matmuls run in int16."""
     before = dict(vars(in_use))
     in_use.kernels, in_use.integers = kernels, kernels and integers
-    in_use.threads = torch.get_num_threads()  # A compiled block cannot ask for them.
+    in_use.threads = torch.get_num_threads()  # Compiled code cannot call this itself.
     try:
         yield
     finally:
@@ -40,26 +40,31 @@ def accepts(x: Tensor) -> bool:
 
 
 def activation(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Room with a little to spare, for what is kept while much else is allocated.
+    """Allocate a slightly oversized tensor, for an activation that is kept while much else is allocated.
 
-    glibc cannot put an aligned block into a hole of just its size, so no tensor like it could take its place.
+    glibc cannot put an aligned block into a hole of exactly its size, so without the spare elements no tensor
+    of the same shape could reuse the memory.
     """
     return torch.empty(math.prod(shape) + _SPARE, dtype=dtype, device="cpu").resize_(shape)
 
 
 def as_rows(x: Tensor, width: int) -> Tensor:
-    """Two dimensions, with adjacent columns. A slice of a wider matrix needs no copy."""
+    """Reshape to a matrix of `width` columns with unit stride. A slice of a wider matrix needs no copy."""
     x = x.reshape(-1, width)
     return x if x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def fields(x: Tensor) -> tuple[int, ...]:
+    """Return the values of the `Matrix` struct that describes a tensor."""
     assert x.is_cpu and x.ndim == 2 and x.dtype in _DTYPES, "the kernels take CPU matrices in fp32 or bf16"
     return x.data_ptr(), *x.shape, *x.stride(), x.dtype == torch.bfloat16
 
 
 def call(name: str, *arguments: Tensor | ctypes.Array | int | float | None) -> None:
-    """A float tensor goes as a matrix, and one of int64 as a plain array. None is a missing matrix."""
+    """Call a C++ kernel by name.
+
+    A float tensor is passed as a `Matrix`, an int64 tensor as a plain array, and None as a null matrix.
+    """
     getattr(build.library(), name)(torch.get_num_threads(), *map(_converted, arguments))
 
 
@@ -77,7 +82,7 @@ def _converted(argument: Tensor | ctypes.Array | int | float | None) -> object:
 
 
 def register(name: str, function: Any, shapes: Any) -> None:
-    """`shapes` takes the same arguments, and returns empty results."""
+    """Register a custom torch operator. `shapes` takes the same arguments and returns empty results."""
     # torch.library.custom_op would import the compiler, a second's work, also in runs that never compile.
     torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
     torch.library.impl(name, "default", function)

@@ -104,7 +104,7 @@ class Visibility:
     first_keys: Tensor | None = None
     """The earliest key that each token sees, as (batch, length), if a document or a window bounds it."""
     flex: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    """FlexAttention within those bounds, where the device has it."""
+    """FlexAttention with the block mask for `first_keys`, if the device supports it."""
     mask: Tensor | None = None
     """A dense mask of (batch, 1, length, keys), which is used only with a KV cache."""
 
@@ -135,7 +135,7 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -
         by_group = q.reshape(len(q), k.shape[2], -1, size)
         mixed = F.scaled_dot_product_attention(by_group, k.transpose(1, 2), v.transpose(1, 2), mask, dropout)
         return mixed.reshape(len(q), 1, -1, value_size)
-    if value_size < size:  # The kernels that do not hold every score take one size.
+    if value_size < size:  # The memory-efficient kernels need one head size for q, k and v.
         v = F.pad(v, (0, size - value_size))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if not hardware.attention_groups_heads(q.device, q.dtype, masked=mask is not None):
@@ -148,8 +148,8 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -
 def chunk_tokens(device: torch.device | str, vocab_size: int, tokens: int) -> int:
     """Return how many of a micro-batch's tokens get their logits at once.
 
-    Each chunk makes three passes over the head and adds to all its gradient, so an accelerator wants 4,096
-    rows or more. It gets them where the micro-batch is large, and so shows that there is memory.
+    Each chunk makes three passes over the head and adds to its whole gradient, so an accelerator wants 4,096
+    rows or more. It gets them if the micro-batch is large, which shows that there is memory to spare.
     """
     if hardware.backend(device).is_host:
         return 512 if vocab_size <= 2**15 else 1024
@@ -160,6 +160,7 @@ def chunk_tokens(device: torch.device | str, vocab_size: int, tokens: int) -> in
 def plain_softmax_gradient(
     logits: Tensor, targets: Tensor, weights: Tensor, vocab_size: int
 ) -> tuple[Tensor, Tensor]:
+    """Compute `softmax_gradient` with plain torch operators, which can be compiled."""
     log_probabilities = torch.log_softmax(_masked(logits, vocab_size), -1, dtype=torch.float32)
     chosen = log_probabilities.gather(1, targets)
     return chosen, log_probabilities.exp_().mul_(weights).to(logits.dtype)
@@ -204,7 +205,7 @@ def cross_entropy(
 
 
 def _masked(logits: Tensor, vocab_size: int) -> Tensor:
-    """Give the padding no probability. A slice would leave the rows at sizes that cannot be vectorised."""
+    """Set the logits of the vocabulary's padding to -inf. Slicing would leave rows that do not vectorise."""
     if logits.shape[1] == vocab_size:
         return logits
     return logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= vocab_size, -torch.inf)

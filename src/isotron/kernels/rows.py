@@ -1,4 +1,4 @@
-"""RMSNorm, rotary positions, SwiGLU and the loss's softmax, each in one pass. `rows.cc` says how."""
+"""One-pass CPU kernels for RMSNorm, rotary positions, SwiGLU and the loss's softmax. See `rows.cc`."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _ROWS_IN_A_SUM = 32
 
 
 def accepts(x: Tensor) -> bool:
-    """The compiler fuses these with their neighbours, so it gets torch's operators."""
+    """Say whether these kernels apply. Compiled code gets torch's operators, which the compiler can fuse."""
     return not torch.compiler.is_compiling() and native.accepts(x)
 
 
@@ -21,9 +21,9 @@ def rms_norm(x: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> 
 
 
 def place_heads(x: Tensor, norm_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
-    """x: (batch, length, heads, size); cos, sin: (batch or 1, length, 1, size / 2).
+    """Apply RMSNorm to each head if there is a norm weight, and then rotary positions in half-split order.
 
-    Each head is normalised if there is a norm weight, and then turned in halves.
+    x: (batch, length, heads, size); cos, sin: (batch or 1, length, 1, size / 2).
     """
     batch, length, heads, size = x.shape
     assert cos.shape == sin.shape and cos.shape[1:] == (length, 1, size / 2) and len(cos) in (1, batch)
@@ -87,8 +87,9 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def log_probabilities(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-    """logits: (tokens, vocabulary). The targets, the weights and the result are (tokens, 1).
+    """Return each target's log-probability.
 
+    logits: (tokens, vocabulary). The targets, the weights and the result are (tokens, 1).
     With weights, each row of logits is overwritten with its softmax times its weight.
     """
     assert logits.stride(1) == 1 and targets.shape == (len(logits), 1) and targets.dtype == torch.int64

@@ -1,1 +1,1 @@
-"""What a run shows and records. Reporters only observe."""
+"""A run's output: the console, log files, trackers and the HTML report. None of it affects training."""

@@ -1,4 +1,4 @@
-"""nanotron's benchmark CSV: a row for each measurement of training or generation."""
+"""Writes nanotron's benchmark CSV, which has a row for each measurement of training or generation."""
 
 import csv
 import os
@@ -14,7 +14,7 @@ from isotron.report.console import say, say_table
 
 
 def forward_flops(arch: Architecture, length: int) -> int:
-    """For one token, by nanotron's formula, which counts causal attention twice."""
+    """Return one token's forward FLOPs by nanotron's formula, which counts causal attention twice."""
     width, heads, size = arch.hidden_size, arch.num_attention_heads, arch.query_size
     inner = arch.num_experts_per_tok * arch.moe_intermediate_size or arch.intermediate_size
     key_heads = arch.num_key_value_heads or heads
@@ -24,7 +24,7 @@ def forward_flops(arch: Architecture, length: int) -> int:
 
 
 def check_csv(path: Path) -> list[str] | None:
-    """The file's own columns, if it has some."""
+    """Return the CSV file's header, or None if it has none yet. A file of another kind is refused."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             header = next(csv.reader(file), None)
@@ -38,7 +38,7 @@ def check_csv(path: Path) -> list[str] | None:
 
 
 def append_row(path: Path, row: dict[str, Any]) -> None:
-    """A file that exists keeps its columns, so both of nanotron's layouts can be added to."""
+    """Append a row and print it. An existing file keeps its columns, so both of nanotron's layouts work."""
     row = {"job_id": os.environ.get("SLURM_JOB_ID", "N/A")} | row
     cells = {name: _cell(value) for name, value in row.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,7 @@ def append_row(path: Path, row: dict[str, Any]) -> None:
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would take text that starts so for a formula."""
+    """Format a cell. Text that a spreadsheet would take for a formula gets a leading quote."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return f"{value:.2f}" if isinstance(value, float) else str(value)

@@ -1,4 +1,7 @@
-"""A run in the terminal: a live progress line there, and plain lines when the output is piped."""
+"""Terminal output: safe printing, log levels, formatted scores and a run's progress.
+
+Progress is one live line on a terminal, and plain lines when the output is piped.
+"""
 
 import logging
 import os
@@ -20,12 +23,12 @@ from isotron.errors import log, printable
 
 
 def say(text: str = "", end: str = "\n", stream: TextIO | None = None) -> None:
-    """Printing never ends a run: not for a character that the locale lacks, nor for a reader that left."""
+    """Print text with control characters escaped. An unencodable character or a closed pipe is no error."""
     _write(printable(text), end, stream or sys.stdout)
 
 
 def say_styled(text: Text, color: bool | None = None) -> None:
-    """The text must be printable already. By default, only a terminal gets the styles."""
+    """Print styled text, which must have been through `printable`. By default only a terminal gets styles."""
     console = Console(force_terminal=color, color_system="standard" if color else "auto")
     with console.capture() as styled:
         console.print(text, soft_wrap=True, end="")
@@ -42,13 +45,15 @@ def _write(text: str, end: str, stream: TextIO) -> None:
 
 
 class Notices(logging.Handler):
+    """A log handler that prints to stderr, with `note: ` before each warning."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(("note: " if record.levelno >= logging.WARNING else "") + record.getMessage(), stream=sys.stderr)
 
 
 @contextmanager
 def at_level(level: str, rank: int) -> Iterator[None]:
-    """Only rank 0 has a standard output, and only up to the level info."""
+    """Apply `log.level` for the block. Only rank 0 keeps its stdout, and only at auto, debug or info."""
     before = log.level
 
     def numbered(record: logging.LogRecord) -> bool:
@@ -78,6 +83,7 @@ def say_table(rows: list[tuple[str, str]], stream: TextIO | None = None) -> None
 
 
 def scores(figures: dict[str, Any], test: bool = False) -> str:
+    """Format the validation or test loss, with a line for each source if there are several."""
     prefix, label = ("test", "test") if test else ("val", "validation")
 
     def one(part: dict[str, Any]) -> str:
@@ -92,7 +98,7 @@ def scores(figures: dict[str, Any], test: bool = False) -> str:
 
 
 def task_scores(figures: dict[str, Any]) -> str:
-    """Of answers, or of a task."""
+    """Format the scores of an evaluation task, or of the generated answers, as one line."""
     parts = []
     for key, value in figures.items():
         if isinstance(value, float) and "_stderr" not in key and key not in ("stopped", "items"):
@@ -112,6 +118,8 @@ def _routing(line: dict[str, Any]) -> str:
 
 
 class RunConsole:
+    """The display of a training run's progress and evaluation results."""
+
     def __init__(self, steps: int) -> None:
         self._steps, self._step, self._status = steps, 0, ""
         console = Console()

@@ -1,4 +1,4 @@
-"""What a run's folder or its remote says of its run, for a report."""
+"""Reads a run's config, metrics and events from its folder or its remote, for a report."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,8 @@ Line = dict[str, Any]
 
 @dataclass(frozen=True)
 class History:
+    """One run's config, with the lines of its `metrics.jsonl` and `events.jsonl`."""
+
     name: str
     config: Config
     lines: list[Line]
@@ -32,7 +34,7 @@ class History:
 
     @property
     def status(self) -> str:
-        """A run that is killed has no time to say so."""
+        """Return the run's status. A killed run records no event, so it looks like one still running."""
         last = next((event["kind"] for event in reversed(self.events) if event["kind"] != "note"), None)
         if last in ("finished", "stopped", "failed"):
             return last
@@ -40,7 +42,7 @@ class History:
 
 
 def read_histories(places: list[str]) -> list[History]:
-    """Of folders or remotes. Each is named by as few of its last parts as tell it from the others."""
+    """Read runs from folders or remotes. Each is named by the fewest last path parts that tell them apart."""
     runs = {_whole_path(place): place for place in places}
     depth = next(n for n in range(1, 4096) if len({path.parts[-n:] for path in runs}) == len(runs))
     return [
@@ -62,7 +64,7 @@ def _of_a_folder(name: str, place: str) -> History:
 
 
 def _of_a_remote(name: str, url: str) -> History:
-    """As the run was at its last upload."""
+    """Read a run from its remote, as it was at its last upload."""
     remote = Remote(url)
     if not (newest := newest_config(remote)):
         raise InputError(f"{remote.name} holds no run. Give the URL that was its checkpoint.remote.")

@@ -1,4 +1,4 @@
-"""Where a run's lines go: the metrics file, the terminal, the trackers and plugins' callbacks."""
+"""Sends a run's metrics to the metrics file, the terminal, the trackers and plugins' callbacks."""
 
 from contextlib import ExitStack
 from copy import deepcopy
@@ -23,7 +23,7 @@ class _Outlets(NamedTuple):
 
 
 def _stands(resumed: Manifest | None, line: dict[str, Any]) -> bool:
-    """Whether an earlier start's line tells of something that will not happen again."""
+    """Say whether a line from before a restart is kept, because the resumed run will not write it again."""
     if not resumed or line["step"] > resumed.step:
         return False
     if line["kind"] == "rollback":
@@ -32,8 +32,10 @@ def _stands(resumed: Manifest | None, line: dict[str, Any]) -> bool:
 
 
 class MetricsLogger:
+    """The logger that passes each line of metrics to all of the run's outputs."""
+
     def __init__(self, config: ResolvedConfig, resumed: Manifest | None, run_id: str, is_main: bool) -> None:
-        """Only the main rank's logger writes anything."""
+        """Open the outputs. Only the main rank's logger writes anything."""
         self._stack = ExitStack()
         self._outlets: _Outlets | None = None
         self._config = config.written
@@ -60,15 +62,17 @@ class MetricsLogger:
             callback(deepcopy(line), self._config)
 
     def reached(self, step: int) -> None:
+        """Move the progress bar to this step."""
         if self._outlets:
             self._outlets.console.reached(step)
 
     def sync(self) -> None:
-        """Before a checkpoint, so that the file is never behind it."""
+        """Flush the metrics file to disk. Call it before a checkpoint, so that the file is never behind."""
         if self._outlets:
             self._outlets.metrics.sync()
 
     def rewind(self, step: int) -> None:
+        """Discard what was logged after this step, when the run rolls back to it."""
         if self._outlets:
             self._outlets.metrics.keep(lambda line: line["step"] <= step)
             self._outlets.trackers.rewind(step)

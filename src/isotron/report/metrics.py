@@ -18,7 +18,7 @@ EVENTS = "events.jsonl"
 
 
 def as_json(value: Any, readable: bool = False) -> str:
-    """Strict JSON, with null for a number that is not finite. Unless `readable`, it is ASCII."""
+    """Return strict JSON, with null for a number that is not finite. Unless `readable`, it is ASCII."""
 
     def finite(item: Any) -> Any:
         if isinstance(item, dict):
@@ -29,7 +29,7 @@ def as_json(value: Any, readable: bool = False) -> str:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """Of a file of JSON lines that a kill may have cut, or that is being written."""
+    """Read a JSON Lines log. A broken line, as from a kill or a write in progress, is skipped."""
     return parse_lines(path.read_bytes()) if path.exists() else []
 
 
@@ -46,13 +46,15 @@ def _parsed(text: bytes) -> dict[str, Any] | None:
 
 
 class MetricsFile:
+    """The writer of `metrics.jsonl`. Of the lines already there, it keeps those that `stands` accepts."""
+
     def __init__(self, run_dir: Path, stands: Callable[[dict[str, Any]], bool]) -> None:
         self._path = run_dir / METRICS
         self._file: BinaryIO | None = None
         self.keep(stands)
 
     def keep(self, stands: Callable[[dict[str, Any]], bool]) -> None:
-        """The other lines tell of steps that will run again. They move to a file of their own."""
+        """Keep the lines that `stands` accepts. The rest, whose steps will run again, move to `DISCARDED`."""
         self.close()
         kept, discarded = list[bytes](), list[bytes]()
         for text in self._path.read_bytes().splitlines() if self._path.exists() else []:
@@ -78,7 +80,7 @@ class MetricsFile:
 
     def close(self) -> None:
         if self._file:
-            with suppress(OSError):  # The write has reported it.
+            with suppress(OSError):  # `write` has already reported the failure.
                 self._file.close()
 
     @contextmanager
@@ -92,7 +94,10 @@ class MetricsFile:
 
 
 class Events:
-    """What comes before the folder is open is kept until then."""
+    """The writer of `events.jsonl`, which also records notices and a failure while it is entered.
+
+    Events that come before `open` are buffered until the run's folder is known.
+    """
 
     def __init__(self) -> None:
         self._waiting: list[dict[str, Any]] = []

@@ -1,4 +1,4 @@
-"""`isotron report`: one HTML page that holds all it needs. Jinja escapes every text that goes into it."""
+"""Writes the self-contained HTML page of `isotron report`. Jinja escapes every text that goes into it."""
 
 import json
 from itertools import groupby
@@ -19,6 +19,7 @@ _MOST_EVENTS, _MOST_SAMPLED_STEPS = 500, 200
 
 
 def write_report(places: list[str], out: Path) -> None:
+    """Write the report for these run folders or remotes. It overwrites only an earlier report."""
     runs, out = read_histories(places), user_path(out)
     if out.is_dir() or (out.exists() and not out.read_bytes().startswith(_SIGNATURE.encode())):
         raise InputError(f"--out: {out} exists and is not a report, so it is not written over.")
@@ -72,7 +73,7 @@ def _facts(run: History) -> dict[str, Any]:
 
 
 def _events(run: History) -> list[Line]:
-    """In the order of their time. A note that every start repeats stands once."""
+    """Return the run's events in time order. A note that every restart repeats appears once."""
     found, said = [], set()
     for event in run.events:
         text = event.get("text") or event.get("reason") or event.get("hardware") or ""

@@ -1,4 +1,4 @@
-"""A report's plots, as Plotly's figures."""
+"""Builds a report's plots as Plotly figures."""
 
 import html
 import math
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from isotron.errors import printable
 from isotron.report.history import History, Line
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
+# This is Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a8a00", "#7f7f7f")
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _MOST_POINTS, _MOST_COLUMNS = 1500, 300
@@ -18,6 +18,8 @@ Series = dict[str, list[tuple[int, float | None]]]
 
 
 class Plot(NamedTuple):
+    """One figure of the report: its title and caption, and Plotly's traces and layout."""
+
     title: str
     remark: str
     traces: list[dict[str, Any]]
@@ -29,7 +31,7 @@ def colour(index: int) -> str:
 
 
 def _label(text: str) -> str:
-    """Plotly reads tags in a name, and fills in what follows a percent sign."""
+    """Escape a name for Plotly, which would interpret HTML tags and `%{...}` templates in it."""
     return html.escape(printable(text), quote=False).replace("%{", "%\u200b{")
 
 
@@ -66,7 +68,7 @@ def _scores(run: History) -> Series:
 
 
 class _Chart(NamedTuple):
-    """A plot of figures against the step."""
+    """The definition of a plot of metrics against the step."""
 
     title: str
     series: Callable[[History], Series]
@@ -104,6 +106,7 @@ _CHARTS = [
 
 
 def plots(runs: list[History]) -> Iterator[Plot]:
+    """Yield each chart that has data, with all runs together, and then each run's heat maps."""
     several = len(runs) > 1
     for chart in _CHARTS:
         traces: list[dict[str, Any]] = []
@@ -125,7 +128,7 @@ def plots(runs: list[History]) -> Iterator[Plot]:
 
 
 def _traces(run: History, index: int, series: Series, several: bool) -> Iterator[dict[str, Any]]:
-    """Among `several` runs, the colour tells the run and the dash the series."""
+    """Yield one run's lines in a chart. With `several` runs, colour marks the run and dashes the series."""
     present = {label: points for label, points in series.items() if any(y is not None for _, y in points)}
     for number, (label, points) in enumerate(present.items()):
         name = f"{run.name}, {label}" if several and label else label or run.name
@@ -144,7 +147,7 @@ def _traces(run: History, index: int, series: Series, several: bool) -> Iterator
 
 
 def _thinned(points: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Each stretch's mean, and its extremes, so that no spike is hidden."""
+    """Downsample points to the mean of each bucket, and also return its extremes, so no spike is hidden."""
     size = -(-len(points) // _MOST_POINTS)
     means, extremes = [], []
     for start in range(0, len(points), size):

@@ -1,4 +1,4 @@
-"""`results.json`, as NeuronX Distributed writes it."""
+"""Writes `results.json` in the format of NeuronX Distributed."""
 
 import json
 import math
@@ -18,7 +18,7 @@ _WINDOW_STEPS = 10
 
 
 def write_results(config: ResolvedConfig, epochs: float = 0, only_if_missing: bool = False) -> None:
-    """From the metrics file, so that it covers every start of the run. It merges with what is there."""
+    """Merge the run's results into the file. They come from `metrics.jsonl`, so they span all restarts."""
     path = Path(config.run.dir) / user_path(config.log.results or "")
     lines = [line for line in read_lines(Path(config.run.dir, METRICS)) if line["kind"] == "train"]
     if not (config.log.results and lines) or (only_if_missing and path.exists()):
@@ -54,7 +54,7 @@ def _parameters(config: ResolvedConfig) -> dict[str, Any]:
 
 
 def _metrics(lines: list[dict[str, Any]], config: ResolvedConfig, epochs: float) -> list[dict[str, Any]]:
-    """Throughput is a moving average over the readings of about ten steps."""
+    """Return the final loss, the time and the throughput, which is a moving average over about ten steps."""
     window = math.ceil(_WINDOW_STEPS / config.log.every)
     batch = config.train.batch_size
     ends = [max(0, lines[0]["step"] - config.log.every), *(line["step"] for line in lines)]

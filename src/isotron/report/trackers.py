@@ -1,4 +1,4 @@
-"""Weights & Biases and TensorBoard. Whatever goes wrong in one, training goes on."""
+"""Logs to Weights & Biases and TensorBoard. If either one fails, training continues without it."""
 
 import re
 import textwrap
@@ -26,7 +26,7 @@ def check_trackers(config: LogConfig) -> None:
 
 
 def scalars(line: dict[str, Any]) -> dict[str, float]:
-    """A line's numbers, under names such as `train/loss` or `eval/sources/notes/val_loss`."""
+    """Return a line's numbers, under names such as `train/loss` or `eval/sources/notes/val_loss`."""
 
     def walk(name: str, value: Any) -> Iterator[tuple[str, float]]:
         if isinstance(value, dict):
@@ -70,7 +70,7 @@ class _Wandb:
             ),
         )
         self._run.config.update(_shareable(config.model_dump(mode="json")), allow_val_change=True)
-        # Its own count of steps can only rise, and would drop those that run again after a kill.
+        # wandb's own step can only increase, so it would drop the steps that run again after a kill.
         self._run.define_metric("*", step_metric="step")
         lines = read_lines(Path(config.run.dir, METRICS))
         self._samples = [_sample_row(line) for line in lines if line["kind"] == "sample"]
@@ -115,13 +115,13 @@ class _TensorBoard:
         if line["kind"] == "sample":
             value = event.summary.value.add(tag=f"samples/{printable(line['prompt'][:40])}".rstrip("/"))
             value.metadata.plugin_data.plugin_name, value.tensor.dtype = "text", "DT_STRING"
-            # It is shown as Markdown, in which only code stays text.
+            # TensorBoard renders text as Markdown, which leaves only a code block as it is.
             code = textwrap.indent(printable(line["prompt"] + line["text"]), "    ", lambda _: True)
             value.tensor.string_val.append(code.encode())
         self._writer.add_event(event)
 
     def rewind(self, step: int) -> None:
-        """TensorBoard then hides what it has of later steps."""
+        """Log a session start, which makes TensorBoard hide what it has of the steps after this one."""
         start = self._events.SessionLog(status=self._events.SessionLog.START)
         self._writer.add_event(self._events.Event(wall_time=time.time(), step=step + 1, session_log=start))
 
@@ -130,8 +130,10 @@ class _TensorBoard:
 
 
 class Trackers:
+    """The trackers that the config enables. One that fails is dropped, with a notice."""
+
     def __init__(self, config: Config, run_id: str, resumed: int | None) -> None:
-        """`resumed` is the step after which the run goes on."""
+        """Open the trackers. `resumed` is the step after which the run resumes, or None for a new run."""
         self._open: dict[str, Any] = {}
         for name, wanted, kind in (
             ("Weights & Biases", config.log.wandb, _Wandb),
