@@ -1,4 +1,4 @@
-"""Checkpoints: their manifest, their tensors, and the folder that holds them. Only `tensors` needs torch."""
+"""Checkpoints: the manifest, the tensors, the local store and the remote copy. Only `tensors` needs torch."""
 
 from isotron.checkpoint.manifest import Checkpoint, Manifest
 from isotron.checkpoint.store import Store, find_checkpoint

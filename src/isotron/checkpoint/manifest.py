@@ -1,4 +1,4 @@
-"""A checkpoint's manifest: everything about the run that is not a tensor, and the checksums of its files."""
+"""A checkpoint's manifest, the integrity checks of its files, and the rules for which checkpoints to keep."""
 
 import hashlib
 import json
@@ -22,33 +22,35 @@ _SEAL = "manifest_sha256"
 
 
 class DamagedError(InputError):
-    """A checkpoint that is not whole."""
+    """A checkpoint is incomplete or corrupt."""
 
 
 class Manifest(BaseModel, frozen=True):
+    """Everything in a checkpoint that is not a tensor, with the sizes and checksums of its files."""
+
     format_version: int = FORMAT_VERSION
     step: int
     tokens_seen: int
     config: dict[str, Any]
-    """Resolved."""
+    """This is the resolved config."""
     hardware: str
     cursor: dict[str, Any]
     fingerprints: dict[str, Any]
-    """Of the data and the tokenizer, by config key."""
+    """These are the fingerprints of the data and the tokenizer, by config key."""
     val_loss: float | None
-    """If this step was validated."""
+    """This is None if the step was not validated."""
     only_as_best: bool
-    """Saved only for its validation loss, so that it is not one of the last N."""
+    """If true, it was saved only for its validation loss, and does not count towards `keep_last`."""
     run_id: str | None = None
     permanent: bool = False
     doubtful: bool = False
-    """Its last step was skipped or had diverged, so it never takes the place of an earlier checkpoint."""
+    """If true, its last step was skipped or diverged, so it never displaces an earlier checkpoint."""
     assessed: bool = True
-    """False if a stop came during this step's evaluation, which a resume then makes up."""
+    """This is false if the run stopped during this step's evaluation, which a resume then runs."""
     detours: list[dict[str, Any]] = []
-    """The cursor of a branch's start and after each rollback. A rollback's has a `number` too."""
+    """These hold the data cursor at a branch's start and after each rollback. A rollback has a `number`."""
     files: dict[str, int] = {}
-    """Sizes in bytes."""
+    """This maps each file's name to its size in bytes."""
     sha256: dict[str, str] = {}
 
     @property
@@ -56,12 +58,13 @@ class Manifest(BaseModel, frozen=True):
         return sum("number" in detour for detour in self.detours)
 
     def sealed(self) -> str:
-        """As JSON, with a checksum of its own."""
+        """Return the manifest as JSON, with a checksum of its own content."""
         values = self.model_dump(mode="json")
         return json.dumps(values | {_SEAL: _seal(values)}, indent=1)
 
     @classmethod
     def parse(cls, text: bytes, place: object) -> "Manifest":
+        """Parse a manifest and verify its checksum. `place` names the checkpoint in error messages."""
         try:
             values = json.loads(text)
             seal, version = values.pop(_SEAL, None), values["format_version"]
@@ -91,6 +94,8 @@ def checksum(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A local checkpoint folder, with its manifest."""
+
     folder: Path
     manifest: Manifest
 
@@ -100,7 +105,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, folder: Path, verify: bool = True) -> "Checkpoint":
-        """Without `verify`, only the files' sizes are checked."""
+        """Open a checkpoint, or raise DamagedError. Without `verify`, only the files' sizes are checked."""
         try:
             manifest = Manifest.parse((folder / MANIFEST).read_bytes(), folder)
             check_files(folder, manifest, verify, folder)
@@ -112,6 +117,7 @@ class Checkpoint:
 
 
 def check_files(folder: Path, manifest: Manifest, verify: bool, place: object) -> None:
+    """Raise DamagedError if a file has the wrong size or, with `verify`, the wrong checksum."""
     for name, size in manifest.files.items():
         if (found := (folder / name).stat().st_size) != size:
             raise DamagedError(f"{place} is damaged: {name} has {found:,} bytes of {size:,}.")
@@ -132,7 +138,7 @@ def best_first(manifests: list[Manifest]) -> list[Manifest]:
 
 
 def current(manifests: list[Manifest]) -> list[Manifest]:
-    """By step, and without those that a rollback has gone back past."""
+    """Return the manifests in step order, without those that a rollback has undone."""
     detours = max(manifests, key=lambda manifest: manifest.rollbacks).detours if manifests else []
 
     def is_undone(manifest: Manifest) -> bool:
@@ -145,9 +151,9 @@ def current(manifests: list[Manifest]) -> list[Manifest]:
 def retained(
     manifests: list[Manifest], keep_last: int | str, keep_best: int, proven: float = math.inf
 ) -> set[int]:
-    """The steps to keep: the last and the best so many, the permanent ones, and two to go on from.
+    """Return the steps to keep: the last and the best ones, the permanent ones, and two to resume from.
 
-    Those two are the newest, and the newest good one up to the step that is `proven`.
+    Those two are the newest, and the newest that is not `doubtful` and no later than step `proven`.
     """
     manifests = current(manifests)
     regular = [manifest for manifest in manifests if not (manifest.only_as_best or manifest.doubtful)]

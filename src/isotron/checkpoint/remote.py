@@ -1,4 +1,4 @@
-"""A run's checkpoints behind an fsspec URL. One is complete there once its manifest is, which goes last."""
+"""A run's checkpoints behind an fsspec URL. The manifest is uploaded last, and marks one as complete."""
 
 import re
 import threading
@@ -15,7 +15,7 @@ from isotron.checkpoint.manifest import MANIFEST, Checkpoint, DamagedError, Mani
 from isotron.errors import InputError, without_secrets
 
 RECORDS = ("config.yaml", "metrics.jsonl", "events.jsonl")
-"""Files of the run folder. Each checkpoint has a copy of them as they were at its upload."""
+"""These files of the run folder are uploaded with each checkpoint, as they are at that moment."""
 
 
 def is_url(name: str) -> bool:
@@ -23,8 +23,9 @@ def is_url(name: str) -> bool:
 
 
 class Remote:
+    """A remote store of checkpoints. Its methods raise whatever the file system's library raises."""
+
     def __init__(self, url: str, concurrency: int = 4) -> None:
-        """Every method raises whatever the file system's library raises."""
         self.name = without_secrets(url).rstrip("/")
         self._concurrency = concurrency
         try:
@@ -35,13 +36,14 @@ class Remote:
         self.root = root.rstrip("/")
 
     def place(self, step: int) -> str:
+        """Return the URL of a step's checkpoint, without secrets, for use in messages."""
         return f"{self.name}/checkpoints/{folder_name(step)}"
 
     def _path(self, step: int, name: str = "") -> str:
         return f"{self.root}/checkpoints/{folder_name(step)}/{name}".rstrip("/")
 
     def steps(self) -> list[int]:
-        """Those with a folder, complete or not."""
+        """Return the steps that have a folder on the remote, complete or not."""
         self._system.invalidate_cache()
         try:
             names = self._system.ls(f"{self.root}/checkpoints", detail=False)
@@ -50,7 +52,7 @@ class Remote:
         return sorted(int(found[1]) for name in names if (found := re.search(r"/step_(\d{9,})/?$", name)))
 
     def manifest(self, step: int) -> Manifest | None:
-        """None if the upload has not ended."""
+        """Return a step's manifest, or None if its upload has not finished."""
         text = self.read(step, MANIFEST)
         return None if text is None else Manifest.parse(text, self.place(step))
 
@@ -61,6 +63,7 @@ class Remote:
             return None
 
     def check_not_foreign(self) -> None:
+        """Refuse a remote that holds nanotron's checkpoints."""
         if self._system.exists(f"{self.root}/latest.txt"):
             raise InputError(
                 f"{self.name} holds nanotron's checkpoints, which are read only from a local folder, "
@@ -79,11 +82,14 @@ class Remote:
 
     @property
     def _has_folders(self) -> bool:
-        """An object store has none, and asked for one, may make a bucket."""
+        """Return whether folders exist here. On an object store, `makedirs` might create a bucket."""
         return not self._system.async_impl
 
     def upload(self, checkpoint: Checkpoint, records: Path, there: Manifest | None) -> None:
-        """`there` is this step's manifest on the remote. If it has the same files, they are not sent."""
+        """Upload a checkpoint, with the `RECORDS` files from the folder `records`.
+
+        `there` is this step's manifest on the remote. If its checksums match, the files are not resent.
+        """
         manifest, system, step = checkpoint.manifest, self._system, checkpoint.manifest.step
         files = {} if there and there.sha256 and there.sha256 == manifest.sha256 else manifest.files
         if files:
@@ -103,7 +109,7 @@ class Remote:
         texts = {name: (records / name).read_bytes() for name in RECORDS if (records / name).is_file()}
         for name, text in (texts | {MANIFEST: manifest.sealed().encode()}).items():
             path = self._path(step, name)
-            if self._has_folders:  # Only an object store replaces a file all at once.
+            if self._has_folders:  # Only an object store writes a file atomically.
                 system.pipe_file(path + atomic.PARTIAL, text)
                 system.mv(path + atomic.PARTIAL, path)
             else:
@@ -128,7 +134,7 @@ class Remote:
         return Checkpoint(folder, manifest)
 
     def remove(self, step: int) -> None:
-        """The manifest goes first, so that what a failure leaves is never taken for a checkpoint."""
+        """Delete a checkpoint, manifest first, so that a partial delete never looks like a checkpoint."""
         with suppress(FileNotFoundError):
             self._system.rm_file(self._path(step, MANIFEST))
         self._system.invalidate_cache()
@@ -136,7 +142,10 @@ class Remote:
             self._system.rm(self._path(step), recursive=True)
 
     def _each(self, action: Callable[[str], Any], names: Iterable[str]) -> None:
-        """On daemon threads. Python waits for a pool's at exit, so a stalled transfer would keep it alive."""
+        """Run `action` on each name concurrently, and raise the first failure.
+
+        It uses daemon threads: Python joins a pool's threads at exit, so a stalled transfer would hang it.
+        """
         waiting = deque(names)
         failures: list[Exception] = []
 

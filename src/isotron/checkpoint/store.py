@@ -1,4 +1,4 @@
-"""A run's checkpoints: publishing one by a rename, finding the newest whole one, and retention."""
+"""A run's local checkpoints: saving one atomically, finding the newest intact one, and retention."""
 
 import math
 import re
@@ -24,15 +24,17 @@ from isotron.errors import InputError, IsotronError, notice
 
 
 class Store:
+    """The `checkpoints` folder of a run."""
+
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
 
     def folders(self) -> list[Path]:
-        """From the oldest to the newest."""
+        """Return the checkpoint folders, from the oldest to the newest."""
         return sorted(path for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d{9,}", path.name))
 
     def whole(self) -> list[Checkpoint]:
-        """As far as the sizes of their files show."""
+        """Return the checkpoints whose files have the right sizes. Checksums are not verified."""
         found = []
         for folder in self.folders():
             with suppress(DamagedError):
@@ -40,10 +42,11 @@ class Store:
         return found
 
     def latest(self, verify: bool = True) -> Checkpoint | None:
+        """Return the newest intact checkpoint, or None if none was saved. Raise if all are damaged."""
         return self.chosen(*self.newest(verify))
 
     def newest(self, verify: bool = True) -> tuple[Checkpoint | None, list[str]]:
-        """The newest whole one, and what is wrong with those after it."""
+        """Return the newest intact checkpoint, and a message for each damaged one after it."""
         faults: list[str] = []
         for folder in reversed(self.folders()):
             try:
@@ -54,7 +57,7 @@ class Store:
 
     @staticmethod
     def chosen(checkpoint: Checkpoint | None, faults: list[str]) -> Checkpoint | None:
-        """Say which damaged ones were passed over. If no whole one is left, that is an error."""
+        """Return `checkpoint`, and report the damaged ones that were skipped. Raise if all are damaged."""
         if faults and not checkpoint:
             raise InputError(
                 "\n".join([*faults, "No checkpoint is whole. Restore one, or set another run.dir."])
@@ -64,19 +67,20 @@ class Store:
         return checkpoint
 
     def best(self) -> list[Checkpoint]:
-        """The validated ones, from the lowest loss up."""
+        """Return the checkpoints that have a validation loss, from the lowest loss up."""
         whole = {found.manifest.step: found for found in self.whole()}
         return [whole[manifest.step] for manifest in best_first([found.manifest for found in whole.values()])]
 
     def set_aside(self, folder: Path) -> None:
-        """A damaged one is never deleted."""
+        """Rename a checkpoint folder out of the way, if it exists. A damaged one is never deleted."""
         if folder.exists():
             folder.rename(f"{folder}.damaged-{time.time_ns()}")
 
     def save(self, manifest: Manifest, write: Callable[[Path], object], scratch: Path | None = None) -> Path:
-        """`write` fills a folder, which appears under its name only when it is complete and on the disk.
+        """Save a checkpoint, whose folder gets its name only once it is complete and flushed to disk.
 
-        `write` may return some files' checksums. `scratch` is the folder, if other processes write there too.
+        `write` fills a temporary folder, and may return the checksums of some files. `scratch` names that
+        folder, if other processes write there too.
         """
         folder = self.folder / folder_name(manifest.step)
         try:
@@ -97,6 +101,7 @@ class Store:
         return folder
 
     def failure(self, step: int, error: Exception) -> IsotronError:
+        """Build the error that reports a failed save."""
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         advice = " Free some space, or keep fewer checkpoints." if re.search("space|quota", reason) else ""
         return IsotronError(
@@ -105,13 +110,14 @@ class Store:
         )
 
     def amend(self, step: int, changes: dict[str, Any]) -> None:
+        """Change fields in the manifest of a checkpoint that is already saved."""
         found = Checkpoint.read(self.folder / folder_name(step), verify=False)
         atomic.write_text(found.folder / MANIFEST, found.manifest.model_copy(update=changes).sealed())
 
     def prune(
         self, keep_last: int | str, keep_best: int, spare: int | None = None, proven: float = math.inf
     ) -> None:
-        """`spare` is a step that is in use."""
+        """Delete the checkpoints that `retained` does not keep, except for step `spare`, which is in use."""
         whole = self.whole()
         kept = retained([found.manifest for found in whole], keep_last, keep_best, proven) | {spare}
         for found in whole:
@@ -120,7 +126,7 @@ class Store:
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
-    """From a checkpoint's folder, or a run's."""
+    """Return the checkpoint at `path`, or the newest or best one if `path` is a run folder."""
     if (path / MANIFEST).exists() or re.fullmatch(r"step_\d+", path.name):
         if not path.is_dir():
             raise InputError(f"{path} does not exist.")

@@ -1,4 +1,4 @@
-"""Keeps a run's checkpoints here and on its remote: it uploads on a thread, prunes both, and restores."""
+"""Syncs a run's checkpoints with its remote: uploads on a thread, prunes both places, and restores."""
 
 import json
 import math
@@ -20,20 +20,20 @@ from isotron.errors import InputError, IsotronError, log, notice, reason_of
 
 T = TypeVar("T")
 PAUSES = (0.25, 0.5, 1, 2, 4, 8, 15, 30)
-"""Seconds before each further try. An upload goes on trying at the last."""
+"""These are the seconds to wait before each retry. An upload keeps retrying at the last interval."""
 _TRIES_AT_THE_START = 4
 _UPLOADED = ".uploaded"
-"""In a run folder whose checkpoints are removed: the newest one that the remote has."""
+"""With `remove_after_upload`, this file in the run folder records the remote's newest checkpoint."""
 
 
 def insisting(action: Callable[[], T], name: str, pauses: tuple[float, ...] | None = None) -> T:
-    """Try an action on the remote `name` a few times, where a run cannot go on without it."""
+    """Run an action that the run needs on the remote `name`, with a few retries before an InputError."""
     for pause in (*(pauses or PAUSES[:_TRIES_AT_THE_START]), None):
         try:
             return action()
         except IsotronError:
             raise
-        except Exception as error:  # Each file system has failures of its own.
+        except Exception as error:  # Each fsspec file system raises its own exception types.
             if pause is None or isinstance(error, PermissionError | FileNotFoundError):
                 raise InputError(f"{name} cannot be used ({reason_of(error)}).") from error
             time.sleep(pause)
@@ -41,7 +41,7 @@ def insisting(action: Callable[[], T], name: str, pauses: tuple[float, ...] | No
 
 
 def catalogue(remote: Remote, known: dict[int, Manifest] | None = None) -> dict[int, Manifest]:
-    """The complete checkpoints, by step. Those that are `known` are not read again."""
+    """Return the manifests of the remote's complete checkpoints, by step. `known` ones are not reread."""
     found = {}
     for step in remote.steps():
         try:
@@ -54,7 +54,7 @@ def catalogue(remote: Remote, known: dict[int, Manifest] | None = None) -> dict[
 
 
 def newest_config(remote: Remote) -> tuple[int, str] | None:
-    """The last step that the remote has, and the text of the run's config at its upload."""
+    """Return the remote's newest step, and the text of the `config.yaml` that was uploaded with it."""
     for step in sorted(insisting(lambda: catalogue(remote, {}), remote.name), reverse=True):
         if text := insisting(partial(remote.read, step, RUN_CONFIG), remote.name):
             return step, text.decode(errors="replace")
@@ -62,28 +62,29 @@ def newest_config(remote: Remote) -> tuple[int, str] | None:
 
 
 class RemoteSync:
+    """The retention, upload and restore of a run's checkpoints. Only the main rank has one."""
+
     def __init__(self, run_dir: Path, config: CheckpointConfig) -> None:
-        """Only a run's main rank has one."""
         self.run_dir, self.store, self.config = run_dir, Store(run_dir), config
         self.remote = Remote(config.remote, config.upload_concurrency) if config.remote else None
         self.there: dict[int, Manifest] = {}
-        """The remote's checkpoints, when it was last seen."""
+        """These are the remote's manifests by step, as they were last seen."""
         self.proven: float = math.inf
-        """A bad update shows only in the next step's loss. The states up to this step have had a good one."""
+        """States up to this step are known good. A bad update shows only in the next step's loss."""
         if self.remote and self.remote.is_at(run_dir):
             raise InputError("checkpoint.remote is run.dir itself. It must be another place.")
         self._damaged: set[int] = set()
         self._lock = threading.RLock()
         self._wake = threading.Event()
         self._in_sync = threading.Event()
-        """Set while the remote has all that it should."""
+        """This is set while the remote has every checkpoint that it should have."""
         self._sending: int | None = None
         self._thread: threading.Thread | None = None
         self._closed = False
         self._failure, self._failing_since = "", 0.0
 
     def restore(self) -> Checkpoint | None:
-        """The newest whole checkpoint of either place, brought here."""
+        """Return the newest intact checkpoint, local or remote, and download it if it is remote."""
         local, faults = self.store.newest()
         if self.remote:
             try:
@@ -108,7 +109,7 @@ class RemoteSync:
         try:
             self.look()
         except InputError as error:
-            if not local:  # Starting anew would write over what may be there.
+            if not local:  # Starting from scratch could overwrite checkpoints on the remote.
                 raise
             notice(f"{error} The run goes on from its own folder, and uploads when it can.")
         if not (local or self.there):
@@ -129,20 +130,20 @@ class RemoteSync:
         return local
 
     def look(self) -> None:
-        """Bring `there` up to date."""
+        """Refresh `there`, the list of the remote's checkpoints."""
         if remote := self.remote:
             found = insisting(lambda: catalogue(remote), remote.name)
             self.there = {step: manifest for step, manifest in found.items() if step not in self._damaged}
 
     def _take_record(self, name: str, text: bytes) -> None:
-        """Events are only ever added, so this machine's own may be the longer list."""
+        """Write a downloaded log to the run folder, unless it is a prefix of the local `events.jsonl`."""
         path = self.run_dir / name
         if not (name == "events.jsonl" and path.exists() and path.read_bytes().startswith(text)):
             with atomic.new_file(path) as scratch:
                 scratch.write_bytes(text)
 
     def _foreign(self, local: list[Manifest]) -> str | None:
-        """The complaint, if the remote holds another run."""
+        """Return an error message if the remote holds another run, and otherwise None."""
         ours = {manifest.run_id for manifest in local}
         if last := self._uploaded():
             ours.add(last["run_id"])
@@ -153,6 +154,7 @@ class RemoteSync:
         return f"{self.remote.name} holds another run than {self.run_dir}. Give each run a place of its own."
 
     def fetch(self, manifest: Manifest) -> Checkpoint:
+        """Download a checkpoint into the run folder. If it is damaged, forget it and raise DamagedError."""
         remote = self.remote
         folder = self.store.folder / folder_name(manifest.step)
         assert remote
@@ -166,20 +168,20 @@ class RemoteSync:
             raise
 
     def manifests(self) -> list[Manifest]:
-        """Of both places, by step."""
+        """Return the manifests of the local and the remote checkpoints, in step order."""
         with self._lock:
             every = self.there | {found.manifest.step: found.manifest for found in self.store.whole()}
         return current(list(every.values()))
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Nothing is removed from the run folder meanwhile."""
+        """Block the removal of local checkpoints while the caller changes them, and then call `changed`."""
         with self._lock:
             yield
             self.changed()
 
     def changed(self, prune: bool = True) -> None:
-        """Apply retention here, and have the remote brought up to date."""
+        """Prune the local checkpoints, and wake the upload thread to update the remote."""
         with self._lock:
             if prune:
                 self._prune()
@@ -196,7 +198,7 @@ class RemoteSync:
         return retained(list(manifests.values()), self.config.keep_last, self.config.keep_best, self.proven)
 
     def finish(self, minutes: float, give_up: threading.Event) -> str | None:
-        """Wait for the uploads, unless they fail for so long. Returns what became of one that is not done."""
+        """Wait for the uploads, unless they fail for `minutes`. Return why one is unfinished, or None."""
         if self._thread and not self._in_sync.wait(1):
             log.info("Waiting for the upload")
         asked, patience = time.monotonic(), 60 * minutes
@@ -237,7 +239,7 @@ class RemoteSync:
                 return
 
     def _one_upload(self, remote: Remote) -> bool:
-        """The newest checkpoint that the remote lacks, and then retention. Returns whether there was one."""
+        """Upload the newest checkpoint that the remote lacks, and prune. Return whether there was one."""
         found = catalogue(remote, self.there)
         self.there = there = {step: manifest for step, manifest in found.items() if step not in self._damaged}
         with self._lock:

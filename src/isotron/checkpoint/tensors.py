@@ -1,7 +1,7 @@
-"""Named tensors in safetensors shards, laid out as PyTorch's Distributed Checkpoint lays them out.
+"""Reads and writes named tensors as safetensors shards, in the layout of PyTorch's Distributed Checkpoint.
 
-Each rank writes its own files, which say at which offsets its pieces lie in the whole tensors. A reader
-takes from every file what falls in its own boxes, so any layout reads what any other wrote.
+Each rank writes its own files, which record the offsets of its shards in the full tensors. A reader takes
+from every file what overlaps its own shards, so any parallel layout can read what any other wrote.
 """
 
 import json
@@ -27,15 +27,16 @@ def _as_shards(tensors: Mapping[str, Tensor | Shard]) -> dict[str, Shard]:
 
 
 def save_safetensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
-    """It fails with an OSError, and whoever can read the folder can read the file."""
+    """Write a safetensors file with the folder's read and write permissions. A failure raises OSError."""
     try:
         save_file(tensors, path, metadata | {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # The library's temporary file is its owner's alone.
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it readable by its owner only.
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int = 0) -> list[Path]:
+    """Write one rank's shards into a folder, flush them to disk, and return the files' paths."""
     folder.mkdir(exist_ok=True)
     files, paths = _by_file(_as_shards(tensors)), []
     for number, shards in enumerate(files, 1):
@@ -45,12 +46,12 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int
         metadata = {_SHARDING: json.dumps(offsets), "DCP_VERSION": "1.0"}
         paths.append(folder / f"shard-{rank + 1:05d}-model-{number:05d}-of-{len(files):05d}.safetensors")
         save_safetensors({name: shard.tensor.cpu() for name, shard in shards.items()}, paths[-1], **metadata)
-        atomic.sync(paths[-1])  # On a network's file system, only the node that wrote it can.
+        atomic.sync(paths[-1])  # On a network file system, only the node that wrote a file can fsync it.
     return paths
 
 
 def _by_file(shards: dict[str, Shard]) -> list[dict[str, Shard]]:
-    """A file's tensors are all in host memory at once, so those on a device are dealt into several files."""
+    """Group the shards into files, limiting the device bytes that one file copies to host memory at once."""
     files, staged = list[dict[str, Shard]](), 0
     for name, shard in shards.items():
         size = 0 if shard.tensor.is_cpu else shard.tensor.nbytes
@@ -66,9 +67,9 @@ def _by_file(shards: dict[str, Shard]) -> list[dict[str, Shard]]:
 def read_tensors(
     folder: Path, into: Mapping[str, Tensor | Shard], croppable: Collection[str] = ()
 ) -> set[str]:
-    """Fill the tensors in place, a piece at a time. Returns the names that only one side has.
+    """Fill the tensors in place, one stored shard at a time. Return the names that only one side has.
 
-    A `croppable` tensor may be stored with more rows than it has here.
+    A `croppable` tensor may be stored with more rows than it has in `into`.
     """
     shards, filled, stored = _as_shards(into), Counter[str](), set[str]()
     for path in sorted(folder.glob("*.safetensors")):
@@ -81,7 +82,7 @@ def read_tensors(
                 if len(region) != len(shard.shape) or any(beyond[1:] if name in croppable else beyond):
                     raise _other_shape(folder, name, shard)
                 if volume(shard.overlap(region)):
-                    with safe_open(path, "pt") as file:  # Anew, so that the pages read so far leave memory.
+                    with safe_open(path, "pt") as file:  # Reopen, to release the pages mapped so far.
                         filled[name] += shard.fill(file.get_tensor(name), region)
         except SafetensorError as error:
             raise InputError(
@@ -94,6 +95,7 @@ def read_tensors(
 
 
 def stored_shapes(folder: Path) -> dict[str, list[int]]:
+    """Return the full shape of each tensor in a folder of shards."""
     shapes: dict[str, list[int]] = {}
     for path in folder.glob("*.safetensors"):
         for name, region in _regions(path).items():
@@ -103,6 +105,7 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
 
 
 def read_whole(folder: Path) -> dict[str, Tensor]:
+    """Load every tensor in a folder of shards, unsharded."""
     read_tensors(
         folder, tensors := {name: torch.empty(shape) for name, shape in stored_shapes(folder).items()}
     )

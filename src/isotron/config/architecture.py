@@ -1,4 +1,4 @@
-"""What a decoder is built from: the `model` section with nothing left open."""
+"""The resolved `model` section, from which a decoder is built."""
 
 from dataclasses import dataclass, fields
 
@@ -13,7 +13,7 @@ FAMILY_FIELDS = ("rotary", "qk_norm", "attention_output_bias", "looped")
 
 @dataclass(frozen=True)
 class Architecture:
-    """A field with a default belongs to a part that a model may lack."""
+    """A model's resolved settings. A field with a default belongs to a part that a model may lack."""
 
     family: str
     rotary: bool
@@ -79,6 +79,7 @@ class Architecture:
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Architecture":
+        """Build the architecture from a `model` section that has been resolved."""
         family, unused, defaults = family_named(model.family), unused_keys(model), with_defaults(model)
         values = {key: getattr(family, key) for key in FAMILY_FIELDS}
         keys = (field.name for field in fields(cls) if field.name not in (*unused, *FAMILY_FIELDS))
@@ -90,7 +91,7 @@ class Architecture:
 
     @property
     def plugin_parts(self) -> dict[str, str]:
-        """The names of the parts that come from plugins, by their keys."""
+        """Return the names of the parts that come from plugins, by config key."""
         named = {key: getattr(self, key) for key in PART_KINDS}
         return {key: name for key, name in named.items() if plugins.is_plugin(PART_KINDS[key], name)}
 
@@ -100,7 +101,7 @@ class Architecture:
 
     @property
     def gated_mlp(self) -> bool:
-        """Whether the dense MLP has a gate. Estimates take a plugin's MLP for one that has."""
+        """Return whether the dense MLP is gated. Estimates assume that a plugin's MLP is."""
         return self.mlp_type != "plain"
 
     @property
@@ -109,6 +110,7 @@ class Architecture:
 
     @property
     def drops(self) -> bool:
+        """Return whether any dropout is on."""
         return bool(self.dropout or self.attention_dropout or self.embedding_dropout)
 
     @property
@@ -117,7 +119,7 @@ class Architecture:
 
     @property
     def query_size(self) -> int:
-        """Of one head."""
+        """Return the size of one query head."""
         return self.qk_nope_head_dim + self.qk_rope_head_dim if self.latent else self.head_dim
 
     @property
@@ -133,7 +135,7 @@ class Architecture:
         return self.rotary and not skipped and layer not in self.layers_without_rope
 
     def window(self, layer: int) -> int:
-        """0 for none."""
+        """Return the size of a layer's sliding window, or 0 for full attention."""
         return 0 if layer in self.full_attention_layers else self.sliding_window
 
     def is_looped(self, layer: int) -> bool:

@@ -15,18 +15,18 @@ _NO_LORA = LoraConfig()
 
 
 class Matrices(NamedTuple):
-    """Some weight matrices of one role and one shape."""
+    """A group of weight matrices that have the same role and shape."""
 
     role: Role
     outputs: int
     inputs: int
     copies: int = 1
     top_k: int = 0
-    """How many of them a token is routed to, if they belong to routed experts."""
+    """This is how many of the matrices a token is routed to, or 0 if they are not routed experts."""
 
     @property
     def per_token(self) -> int:
-        """The weights that one token is multiplied by."""
+        """Return the number of weights that one token is multiplied by."""
         return self.outputs * self.inputs * (self.top_k or self.copies)
 
 
@@ -76,19 +76,23 @@ def matrix_parameters(arch: Architecture) -> int:
 
 
 def block_weights_per_token(arch: Architecture) -> float:
+    """Count the block weights that one token is multiplied by, with a looped block once per loop."""
     layers = range(arch.num_hidden_layers)
     return sum(_runs(arch, layer) * one.per_token for layer in layers for one in layer_matrices(arch, layer))
 
 
 def _runs(arch: Architecture, layer: int, loops: float | None = None) -> float:
-    """Return how often a layer runs for each token. A looped one takes the mean of training's loop counts."""
+    """Return how often a layer runs per token. A looped one defaults to training's mean loop count."""
     return (loops or mean(arch.loop_counts or [arch.max_loop_iters])) if arch.is_looped(layer) else 1
 
 
 def flops_per_token(
     arch: Architecture, length: int, lora: LoraConfig = _NO_LORA, loops: float | None = None
 ) -> int:
-    """Count the forward and backward passes. Causal attention counts once, where many figures count twice."""
+    """Count the FLOPs per token of the forward and backward passes.
+
+    Attention counts only its causal half, whereas many published figures count the full square.
+    """
     return round(sum(layer_flops(arch, length, lora, loops)) + head_flops(arch, lora))
 
 
@@ -99,6 +103,7 @@ def head_flops(arch: Architecture, lora: LoraConfig = _NO_LORA) -> int:
 def layer_flops(
     arch: Architecture, length: int, lora: LoraConfig = _NO_LORA, loops: float | None = None
 ) -> list[float]:
+    """Return each layer's FLOPs per token, for the forward and backward passes."""
     found = []
     for layer in range(arch.num_hidden_layers):
         window = min(arch.window(layer) or length, length)
@@ -113,7 +118,7 @@ def layer_flops(
 
 
 def _flops_a_weight(lora: LoraConfig) -> int:
-    """A frozen matrix takes part in two of training's three matmuls."""
+    """Return the FLOPs per weight and token. A frozen matrix needs only two of training's three matmuls."""
     return 4 if lora.rank else 6
 
 
@@ -127,10 +132,10 @@ def activation_bytes(
     sequence_parallel: bool,
     kernels: bool,
 ) -> dict[str, float]:
-    """Return what a layer keeps of one token under each `system.recompute`, and its `working` memory.
+    """Return a layer's saved bytes per token for each `system.recompute` mode, and its `working` bytes.
 
-    The sizes are the bytes of an element in a matmul and in the residual stream. `scores_length` is the
-    sequence length if attention keeps its scores for the backward pass, and otherwise 0.
+    `size` and `stream_size` are the bytes of an element in a matmul and in the residual stream.
+    `scores_length` is the sequence length if attention saves its scores for the backward pass, or else 0.
     """
     width = arch.hidden_size
     heads = arch.num_attention_heads

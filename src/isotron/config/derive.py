@@ -1,7 +1,7 @@
-"""Derives what a config leaves open about what is learned.
+"""Derives the unset settings that affect what is learned: model shape, batch size and run length.
 
-It reads the config and the size of the data, never the hardware, so one config is one run everywhere.
-Only `train.minutes` needs more, and gets it as one number: the arithmetic that the time allows.
+It reads the config and the size of the data, never the hardware, so a config gives the same run everywhere.
+Only `train.minutes` depends on the hardware, through one number: the FLOPs that fit into that time.
 """
 
 import math
@@ -15,7 +15,7 @@ from isotron.config.shape import with_shape
 from isotron.errors import InputError
 
 MOST_EPOCHS = 4
-"""Up to so many, repeated text is worth nearly as much as new text."""
+"""For up to this many epochs, repeated text is worth nearly as much as new text."""
 _REPEAT_UP_TO_TOKENS = 8_000_000
 _FEWEST_STEPS = 50
 _FEWEST_STEPS_OF_A_RAISED_BATCH = 500
@@ -26,10 +26,10 @@ _EPOCHS_OF_EXAMPLES = 2
 def with_sizes(
     config: Config, corpus_tokens: int | None, example_length: int | None = None, flops: float | None = None
 ) -> Config:
-    """Settle the model's shape, the sequence length, the batch and the rates, as far as they can be known.
+    """Resolve the model shape, sequence length, batch size and learning rates, as far as they are known.
 
-    `example_length` is one that few of the instructions or chats exceed, if there are any.
-    `flops` is the arithmetic that fits into `train.minutes`.
+    `example_length` is a length that few of the instructions or chats exceed, if the data has any.
+    `flops` is the number of FLOPs that fit into `train.minutes`.
     """
     model, budget = config.model, _token_budget(config, corpus_tokens)
     shaped = partial(_shaped, config, example_length)
@@ -60,7 +60,7 @@ def _width_and_length(shaped: Config) -> tuple[int, int]:
 
 
 def _shaped(config: Config, example_length: int | None, width: int, layers: int) -> Config:
-    """The whole model, and the sequence length that goes with it."""
+    """Fill in the model for this width and depth, and the sequence length that goes with it."""
     given, config = config.model, with_shape(config, width, layers)
     model = config.model
     usual = min(2048, max(128, 2 ** int(math.log2(model.hidden_size or width))))
@@ -81,7 +81,7 @@ def _shaped(config: Config, example_length: int | None, width: int, layers: int)
 
 
 def _tokens_for(budget: int | None, shaped: Config) -> int | None:
-    """Those of a run with this shape, if its length is given."""
+    """Return the number of tokens that a run with this shape trains on, if its length is given."""
     if budget and shaped.train.steps:
         return shaped.train.steps * _batch(shaped, budget) * _width_and_length(shaped)[1]
     return budget
@@ -94,11 +94,11 @@ def _batch(config: Config, budget: int) -> int:
 
 
 def _step_tokens(config: Config, width: int, budget: int) -> int:
-    """The best batch grows about as the square root of the run's length."""
+    """Return the batch size in tokens. The best one grows about as the square root of the run's length."""
     tokens = 2048 * math.sqrt(budget / 2e6)
     if not is_tuned_case(config):
         return 1 << round(math.log2(max(2048, tokens)))
-    # Muon's arithmetic for a weight grows with the width, and the model's with the batch.
+    # Per weight, Muon's FLOPs grow with the width and the model's with the batch, so big batches hide Muon.
     hides_muon = 1 << round(math.log2(32 * width))
     while hides_muon and (config.train.steps or budget / hides_muon) < _FEWEST_STEPS_OF_A_RAISED_BATCH:
         hides_muon //= 2
@@ -106,7 +106,7 @@ def _step_tokens(config: Config, width: int, budget: int) -> int:
 
 
 def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int | None) -> Config:
-    """Turn the run's length into steps, and fix the schedule's bounds."""
+    """Convert the run's length into steps, and resolve the learning rate schedule."""
     train = config.train
     steps, batch, length = train.steps, train.batch_size, config.data.sequence_length
     if steps is None and batch != "auto" and length != "auto":
@@ -124,6 +124,7 @@ def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int 
 
 
 def with_vocabulary(config: Config, tokenizer_size: int) -> Config:
+    """Set `model.vocab_size` from the tokenizer, or check that the given one is large enough."""
     rows = either(config.model.vocab_size, tokenizer_size)
     if rows < tokenizer_size:
         raise InputError(
@@ -134,13 +135,16 @@ def with_vocabulary(config: Config, tokenizer_size: int) -> Config:
 
 
 def is_timed(config: Config) -> bool:
-    """Whether `train.minutes` has a shape or a length left to decide."""
+    """Return whether `train.minutes` still has to decide the model shape or the run's length."""
     has_shape = config.model.hidden_size or config.model.size
     return bool(config.train.minutes) and not (has_shape and config.train.has_length)
 
 
 def with_length_for_size(config: Config, corpus_tokens: int | None) -> Config:
-    """The tokens that `model.size` needs, as far as the corpus has them. None is a corpus without end."""
+    """Set `train.tokens` to what `model.size` needs, up to `MOST_EPOCHS` passes over the corpus.
+
+    `corpus_tokens` is None for an endless corpus.
+    """
     if not (parameters := config.model.open_size) or config.train.has_length or config.train.minutes:
         return config
     most = MOST_EPOCHS * corpus_tokens if corpus_tokens else math.inf
@@ -148,14 +152,14 @@ def with_length_for_size(config: Config, corpus_tokens: int | None) -> Config:
 
 
 def without_data(config: Config, flops: float | None = None) -> Config:
-    """Everything that can be derived before the data is read."""
+    """Derive everything that can be known before the data is read."""
     if config.tokenizer.name == "auto" and not config.model.init_from:
         config = config.updated({"tokenizer.name": "bpe"})
     return with_length(with_sizes(config, None, None, flops), None, None)
 
 
 def _token_budget(config: Config, corpus_tokens: int | None) -> int | None:
-    """Roughly how many tokens the run trains on, unless that follows from its time."""
+    """Estimate how many tokens the run trains on, or return None if that depends on time or unread data."""
     train, length = config.train, config.data.sequence_length
     if train.tokens:
         return train.tokens

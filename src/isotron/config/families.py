@@ -1,6 +1,7 @@
-"""A family is one record: the decoder's parts, defaults for the `model` keys, and its Hugging Face form.
+"""The model families, and which `model` keys each of them uses.
 
-The same record serves import and export.
+A family is one record: the decoder's parts, defaults for the `model` keys, and its Hugging Face
+architectures. The same record serves import and export.
 """
 
 from collections.abc import Mapping
@@ -32,35 +33,36 @@ class HuggingFace:
     model_type: str
     class_name: str
     keys: Mapping[str, Any] = field(default_factory=dict)
-    """The further `model` keys that it reads, each with what it assumes if `config.json` leaves it out."""
+    """These are the `model` keys that differ from Llama's, with the default if `config.json` omits one."""
     key_names: Mapping[str, str] = field(default_factory=dict)
-    """Its name for a `model` key, where that differs."""
+    """This maps a `model` key to its name in `config.json`, where that differs."""
     weight_names: Mapping[str, str] = field(default_factory=dict)
-    """What it has in place of a word of our parameter names. Tensors with one name are concatenated."""
+    """This renames parts of our parameter names. Tensors that get the same name are concatenated."""
     prefix: str = "model."
     transposed: bool = False
-    """Whether it stores the blocks' matrices as (inputs, outputs), as GPT-2's Conv1D does."""
+    """If true, the blocks' matrices are stored as (inputs, outputs), as in GPT-2's Conv1D."""
     dropout_names: Mapping[str, str] = field(
         default_factory=lambda: {"attention_dropout": "attention_dropout"}
     )
-    """Its names for the dropout keys, which an export writes and an import ignores."""
+    """This maps the dropout keys to their names, which an export writes and an import ignores."""
     rope_theta: float = 1e4
     skips_rope: bool = False
-    """Whether it can list layers that have no rotary positions."""
+    """If true, `config.json` can list layers that have no rotary positions."""
     window: Literal["all", "listed", "ambiguous"] | None = None
-    """The layers in which a sliding window applies. `ambiguous` depends on transformers' version."""
+    """This says which layers a sliding window applies to. `ambiguous` depends on transformers' version."""
     default_window: int | None = 4096
     window_switch: bool = True
-    """Whether the window applies only with `use_sliding_window`."""
+    """If true, the sliding window applies only with `use_sliding_window`."""
     shared_expert: bool = False
-    """Whether each MoE layer always has one shared expert."""
+    """If true, each MoE layer always has one shared expert."""
     heads_divide_width: bool = False
-    """Whether transformers insists on that, whatever `head_dim` is."""
+    """If true, transformers requires the head count to divide the width, whatever `head_dim` is."""
     gguf: str | None = None
-    """llama.cpp's name for it, if isotron writes it as GGUF."""
+    """This is llama.cpp's name for the architecture, if isotron can export it as GGUF."""
 
     @property
     def all_keys(self) -> dict[str, Any]:
+        """Return the `model` keys that this architecture reads besides the shape, with their defaults."""
         return {key: value for key, value in (_KEYS | dict(self.keys)).items() if value is not ...}
 
 
@@ -71,10 +73,10 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     hugging_face: tuple[HuggingFace, ...] = ()
     rotary: bool = True
-    """Whether positions are rotary. If not, they are a learned embedding."""
+    """If true, positions are rotary. If not, they are a learned embedding."""
     qk_norm: bool = False
     attention_output_bias: bool = True
-    """Whether `attention_bias` reaches the output projection too."""
+    """If true, `attention_bias` applies to the output projection too."""
     looped: bool = False
 
     def __post_init__(self) -> None:
@@ -137,7 +139,7 @@ def _experts(count: int, top_k: int, width: int) -> dict[str, Any]:
     return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": width} | _EXPERTS
 
 
-# Of two architectures that compute a model equally well, an export takes the earlier.
+# If two architectures fit a model equally well, an export takes the earlier one.
 _FAMILIES = {
     "llama": Family(
         {"rms_norm_eps": 1e-5},
@@ -243,7 +245,7 @@ _FAMILIES = {
             HuggingFace(
                 "gpt2",
                 "GPT2LMHeadModel",
-                # An ellipsis marks a key of Llama's that it does not have.
+                # An ellipsis marks a Llama key that GPT-2 does not have.
                 _sizes(50_257, 1024, None, None)
                 | _GELU
                 | {"tie_word_embeddings": True, "num_key_value_heads": ..., "head_dim": ...},
@@ -308,7 +310,7 @@ def family_named(name: str | None) -> Family:
 
 
 def hugging_face_forms(*more_families: str) -> dict[str, tuple[str, HuggingFace]]:
-    """Return the architectures of the built-in families and of these, by `model_type`, with their family."""
+    """Map `model_type` to (family, architecture), for the built-in families and `more_families`."""
     names = dict.fromkeys([*_FAMILIES, *more_families])
     return {form.model_type: (name, form) for name in names for form in family_named(name).hugging_face}
 

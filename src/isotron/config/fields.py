@@ -15,12 +15,14 @@ _AMOUNT = r"(\d+(?:\.\d+)?)\s*([dhms])"
 
 
 class Section(BaseModel):
+    """The base of config sections: frozen, with unknown keys refused and docstrings as descriptions."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
-        return str(value)  # Python would take it for 0 or 1.
+        return str(value)  # Otherwise it would be accepted as 0 or 1.
     if not isinstance(value, str):
         return value
     try:
@@ -34,12 +36,12 @@ def _number(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
-    """Let one item stand for a list of one."""
+    """Wrap a single item in a list, and leave a list or a tuple as it is."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 def _seconds(value: Any) -> Any:
-    """From `90m`, `1h30m`, `23:50:00` or Slurm's `2-00:00:00`. A bare number is seconds."""
+    """Parse `90m`, `1h30m`, `23:50:00` or Slurm's `2-00:00:00` into seconds. A bare number is seconds."""
     if isinstance(value, str) and (clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)):
         return sum(
             int(part or 0) * size for part, size in zip(clock.groups(), _SECONDS.values(), strict=True)
@@ -72,10 +74,10 @@ def part_name(kind: str) -> Any:
 
 
 def is_open(value: object) -> bool:
-    """Whether a value is still to be derived."""
+    """Return whether a value is unset (null or `auto`), and so is still to be derived."""
     return value is None or (isinstance(value, str) and value == "auto")
 
 
 def either(value: T | Auto | None, derived: T) -> T:
-    """The user's value if they gave one, or else the derived one."""
+    """Return the user's value if it is set, or else the derived one."""
     return derived if is_open(value) else value  # type: ignore[return-value]

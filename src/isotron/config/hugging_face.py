@@ -1,4 +1,4 @@
-"""Hugging Face's `config.json`, in the spellings of transformers 4 and 5, to `model` keys and back."""
+"""Converts Hugging Face's `config.json`, of transformers 4 or 5, to `model` keys and back."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from isotron.errors import notice
 
 CONFIG = "config.json"
 OWN_TYPE = "isotron"
-"""The `model_type` of a model that no stock architecture computes. Its `model` holds our own keys."""
+"""This is the `model_type` of an export that transformers has no class for. Its `model` holds our keys."""
 EXPORT_FORMAT = 1
 _SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads")
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
@@ -27,7 +27,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Raises OSError or ValueError."""
+    """Read a file that holds a JSON object, or raise OSError or ValueError."""
     try:
         stored = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -38,7 +38,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def from_hugging_face(stored: dict[str, Any]) -> dict[str, Any]:
-    """The `model` keys, still unchecked. Raises ValueError, with the reason as a clause."""
+    """Return the unvalidated `model` keys, or raise ValueError with a clause that gives the reason."""
     try:
         return _read(stored)
     except (AttributeError, TypeError, KeyError, IndexError, ArithmeticError) as error:
@@ -81,7 +81,7 @@ def _read(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_rope(stored: dict[str, Any], positions: int, theta: float) -> dict[str, Any]:
-    """transformers 4 has rope_theta and rope_scaling, and transformers 5 has both in rope_parameters."""
+    """Read RoPE from transformers 4's rope_theta and rope_scaling, or from version 5's rope_parameters."""
     rope: dict[str, Any] = {}
     beside = {key: stored.get(key) for key in ("rope_theta", _ORIGINAL)}
     for spelling in (beside, stored.get("rope_scaling") or {}, stored.get("rope_parameters") or {}):
@@ -125,7 +125,7 @@ def _read_window(
         raise ValueError(f"it has layers of the type {unknown.pop()}, which isotron does not implement")
     if form.window == "ambiguous" and switched_on:
         raise ValueError(f"it sets use_sliding_window, whose meaning for {kind} depends on the version")
-    # transformers' SmolLM3 masks by its layer types, whatever the switch says.
+    # transformers' SmolLM3 masks by its layer types, whatever use_sliding_window says.
     applies = switched_on or not form.window_switch or (form.skips_rope and types)
     if not (form.window and size and applies):
         return {}
@@ -144,7 +144,7 @@ def _read_window(
 
 
 def to_hugging_face(arch: Architecture, family: str, form: HuggingFace) -> dict[str, Any]:
-    """Return as much of the model as that architecture can express, for both versions of transformers."""
+    """Return the `config.json`, for transformers 4 and 5, with as much of `arch` as `form` can express."""
     layers = range(arch.num_hidden_layers)
     stored: dict[str, Any] = {"architectures": [form.class_name], "model_type": form.model_type}
     for key in (*_SHAPE, *form.all_keys):

@@ -1,4 +1,4 @@
-"""How a run's processes share the work, and whether a model can be shared that way."""
+"""The parallel layout: the size of each axis, how it is chosen, and whether a model fits it."""
 
 import math
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class ParallelDims:
     ep: int = 1
     zero: int = 0
     shard_size: int = 1
-    """How many replicas share one copy of the weights and the optimizer's state."""
+    """This is the number of replicas that one copy of the weights and optimizer state is sharded over."""
     sequence_parallel: bool = False
 
     @property
@@ -41,6 +41,7 @@ class ParallelDims:
 
     @property
     def expert_shard_size(self) -> int:
+        """Return the number of replicas that one expert's weights and optimizer state are sharded over."""
         return self.shard_size // math.gcd(self.shard_size, self.ep)
 
     def place(self, rank: int) -> Place:
@@ -50,16 +51,19 @@ class ParallelDims:
         return range(stage * self.dp * self.tp, (stage + 1) * self.dp * self.tp)
 
     def rows(self, batch_size: int) -> int:
-        """Of each replica, with padding."""
+        """Return the number of sequences that each replica gets from a global batch, including padding."""
         return -(-batch_size // self.dp)
 
     @property
     def recomputes_selectively(self) -> bool:
-        """Sharded experts gather their weights inside a block, which torch cannot replay in part."""
+        """Return whether selective activation checkpointing is possible.
+
+        Sharded experts all-gather their weights inside a block, which torch cannot replay in part.
+        """
         return not 1 < self.ep < self.dp
 
     def overrides(self, given: SystemConfig | None = None) -> str:
-        """What turns the given keys, or the defaults, into this layout."""
+        """Return the command-line overrides that turn `given`, or the defaults, into this layout."""
         before = dict(given or SystemConfig())
         wanted = asdict(self) | {"shard_size": "all" if self.shard_size == self.dp else self.shard_size}
         keys = [key for key in wanted if wanted[key] != before[key] and (self.zero or key != "shard_size")]
@@ -67,7 +71,11 @@ class ParallelDims:
 
 
 def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> ParallelDims:
-    """`launched` is the count of processes, if they exist. `on_node` is those of one node, or its GPUs."""
+    """Resolve the `system` keys into a parallel layout, or raise if they do not fit the processes.
+
+    `launched` is the number of processes, if they are already running. `on_node` is the number of processes
+    on one node, or else of its GPUs.
+    """
     copy = system.tp * system.pp
     free = (launched or on_node) // copy
     dp = either(system.dp, max(1, free // system.ep) * system.ep)
@@ -102,7 +110,7 @@ def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> P
 
 
 def obstacle(layout: ParallelDims, config: Config) -> str | None:
-    """Why the model cannot be laid out so, as far as its shape is known."""
+    """Return why the model does not fit this layout, or None, as far as its shape is known."""
     model, tp, layers = config.model, layout.tp, config.model.num_hidden_layers
     for key in ("attn_type", "mlp_type") if tp > 1 else ():
         if plugins.is_plugin(PART_KINDS[key], name := with_defaults(model)[key]):
@@ -130,6 +138,7 @@ def obstacle(layout: ParallelDims, config: Config) -> str | None:
 
 
 def check_layout(layout: ParallelDims, config: Config) -> None:
+    """Refuse a layout or pipeline cuts that do not fit the model, and suggest settings that do."""
     if reason := obstacle(layout, config):
 
         def distance(other: ParallelDims) -> tuple[bool, int]:
@@ -151,7 +160,7 @@ def check_layout(layout: ParallelDims, config: Config) -> None:
 
 
 def workable_layouts(size: int, config: Config) -> Iterator[ParallelDims]:
-    """Each way to divide the processes, without sharding."""
+    """Yield each layout of `size` processes that fits the model, without ZeRO."""
     divisors = [n for n in range(1, size + 1) if size % n == 0]
     for tp, pp, ep in product(divisors, repeat=3):
         if size % (tp * pp * ep) == 0:

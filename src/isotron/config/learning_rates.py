@@ -7,23 +7,23 @@ from isotron.config.fields import either, is_open
 from isotron.config.resolved import USUAL, schedule_of
 from isotron.config.schema import Config
 
-MOST_ROUTER_LR = 0.001  # A faster router outruns balancing, which answers a step late.
+MOST_ROUTER_LR = 0.001  # A faster router outruns load balancing, which reacts a step late.
 TUNED_DECAY_KEYS = ("schedule.plateau_steps", "schedule.decay")
 _MUON_LR = 0.02
 _MUP_LR = 0.001
 _LORA_LR = 0.0005
 _SGD_LR = 0.1
-_TUNING_SHARE = 0.05  # Of the rates for random weights, which would undo what trained ones know.
+_TUNING_SHARE = 0.05  # This scales learning rates for fine-tuning, where full ones would undo pretraining.
 _DECAY_SHARE = 0.6
 
 
 def is_tuned_case(config: Config) -> bool:
-    """The experiments were all of Muon, from random weights."""
+    """Return whether Muon trains from random weights, the only case that the defaults were tuned on."""
     return config.optimizer.name == "muon" and not config.model.init_from
 
 
 def with_learning_rates(config: Config, width: int) -> Config:
-    """All of the optimizer that does not follow the run's length."""
+    """Resolve the learning rates and the other optimizer settings that do not depend on the run's length."""
     optimizer, model, tuned = config.optimizer, config.model, is_tuned_case(config)
     share = _TUNING_SHARE if model.init_from else 1
     if optimizer.name == "sgd":
@@ -32,7 +32,7 @@ def with_learning_rates(config: Config, width: int) -> Config:
         lr = _LORA_LR
     elif model.mup:
         lr = _MUP_LR * share
-    elif optimizer.name != "muon":  # A plugin gets AdamW's.
+    elif optimizer.name != "muon":  # A plugin's optimizer gets AdamW's learning rate.
         lr = min(0.004, 0.5 / width) * share
     else:
         lr = min(0.012 if tuned else 0.008, 0.003 * math.sqrt(1024 / width)) * share
@@ -49,12 +49,12 @@ def with_learning_rates(config: Config, width: int) -> Config:
 
 
 def with_schedule(config: Config, steps: int) -> Config:
-    """The schedule's bounds and Muon's momentum, for a known number of steps."""
+    """Resolve the learning rate schedule and Muon's momentum, for a known number of steps."""
     schedule = config.schedule
     values = {key: USUAL[key] for key in ("optimizer.muon_momentum", *TUNED_DECAY_KEYS)}
     warmup = either(schedule.warmup_steps, min(2000, steps // 20))
     if is_tuned_case(config):
-        # The average reaches further back in a longer run.
+        # Momentum averages over more steps in a longer run.
         values["optimizer.muon_momentum"] = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
         if all(is_open(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
             values |= _tuned_decay(steps, warmup)
@@ -68,7 +68,7 @@ def with_schedule(config: Config, steps: int) -> Config:
 
 
 def has_tuned_decay(config: Config) -> bool:
-    """Whether a resolved config's schedule is the one that auto gives for Muon from random weights."""
+    """Return whether a resolved schedule is the one that `auto` gives for Muon from random weights."""
     schedule = schedule_of(config.schedule)
     steps = schedule.warmup_steps + schedule.plateau_steps + schedule.decay_steps
     return _tuned_decay(steps, schedule.warmup_steps).items() <= config.flat().items()

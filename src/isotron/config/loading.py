@@ -1,4 +1,4 @@
-"""From a file or recipe, and overrides, to a checked config."""
+"""Loads a validated config from a file or a recipe, and from overrides."""
 
 import codecs
 import json
@@ -50,7 +50,7 @@ def load_config(
     """Read a bundled recipe or a file, and apply `section.key=value` overrides to it.
 
     The file is isotron's YAML, nanotron's, or nanoGPT's Python, whose `--key=value` flags may be among the
-    overrides. The options pass over a YAML file's unknown sections, and its nulls.
+    overrides. The two options skip a YAML file's unknown sections and its null values.
     """
     path, overrides = None if source is None else _locate(os.fspath(source)), as_arguments(overrides)
     theirs = [
@@ -86,7 +86,7 @@ def _from_yaml(path: Path, overrides: list[str], skip_sections: bool, skip_nulls
         notice(f"These sections are skipped: {', '.join(unknown)}.")
         values = {name: section for name, section in values.items() if name not in unknown}
     if path.name == RUN_CONFIG and record:
-        # A run's own config means the folder that it lies in, also after that has moved.
+        # A run's own config refers to the folder that holds it, even if that folder has moved.
         values = apply_overrides(values, [f"run.dir={json.dumps(str(path.parent), ensure_ascii=False)}"])
         if not any(override.startswith("run.dir=") for override in overrides):
             values = reopened(values, record)
@@ -115,7 +115,7 @@ def recipes() -> dict[str, Path]:
 
 
 def from_run_config(text: str, origin: str, given: Config) -> Config:
-    """Return the config of a run that lies elsewhere, with the keys that `given` sets."""
+    """Parse the `config.yaml` text of a run stored elsewhere, and apply the keys that `given` sets."""
     return based_on(validate(reopened(*_values(text, Path(origin)))), given)
 
 
@@ -147,6 +147,7 @@ def _named_parts(config: Config) -> list[tuple[str, str, str]]:
 
 
 def based_on(base: Config, given: Config) -> Config:
+    """Return `base` with the keys that `given` sets explicitly, except for null `model` keys."""
     values = {f"{name}.{key}": getattr(part, key) for name, part in given for key in part.model_fields_set}
     values = {
         key: value for key, value in values.items() if value is not None or not key.startswith("model.")
@@ -155,13 +156,13 @@ def based_on(base: Config, given: Config) -> Config:
 
 
 def _replacing(given: dict[str, Any]) -> dict[str, Any]:
-    """A length in any unit replaces the one that was there, and a size replaces the shape."""
+    """Add nulls, so that a length in any unit replaces the old length, and `model.size` the old shape."""
     replaced = _LENGTHS if any(given.get(key) is not None for key in _LENGTHS) else ()
     return dict.fromkeys(replaced + (_SHAPE if given.get("model.size") else ())) | given
 
 
 def with_template_text(config: Config) -> Config:
-    """A template file's text takes the place of its path, since the file may move."""
+    """Replace the path of a chat template file by its text, since the file may move."""
     given = config.tokenizer.chat_template
     if given in ("auto", *TEMPLATES) or "{{" in given or "{%" in given:
         return config
@@ -181,7 +182,7 @@ def with_template_text(config: Config) -> Config:
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With `~` expanded. A name such as `~notes`, which is nobody's home, stays as it is."""
+    """Return the path with `~` expanded. A name such as `~notes`, which is no user's home, is unchanged."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

@@ -1,4 +1,7 @@
-"""The keys of the `model` section. A null is filled from `init_from`, the preset, the family or the width."""
+"""The keys of the `model` section.
+
+A null is filled in from `init_from`, the preset, the family's defaults or the width.
+"""
 
 import re
 from decimal import Decimal
@@ -21,7 +24,7 @@ from isotron.config.fields import (
 )
 
 PART_KINDS = {"hidden_act": "activation", "attn_type": "attention", "mlp_type": "mlp", "norm_type": "norm"}
-"""The keys that name one of the decoder's parts, each with the kind of that part."""
+"""These keys name one of the decoder's parts. Each maps to that part's kind in the plugin registry."""
 Layers = Annotated[tuple[Whole, ...], BeforeValidator(as_list)]
 
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
@@ -36,6 +39,8 @@ ROPE_KEYS = {
 
 
 class RopeScaling(Section):
+    """The RoPE scaling settings, with the keys of Hugging Face's `rope_scaling`."""
+
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     factor: Annotated[Positive, Field(ge=1)] = 1.0
     original_max_position_embeddings: Count | None = None
@@ -67,11 +72,12 @@ class RopeScaling(Section):
 
     @model_serializer
     def own_keys(self) -> dict[str, Any]:
+        """Return the keys that apply to this `rope_type`, without the unset ones."""
         values = {key: getattr(self, key) for key in ("rope_type", *ROPE_KEYS[self.rope_type])}
         return {key: value for key, value in values.items() if value is not None}
 
     def extending(self, length: int | None) -> Self:
-        """With the length before scaling filled in, if it is needed and open."""
+        """Fill in `length` as the context length before scaling, if that is needed and unset."""
         if _ORIGINAL not in ROPE_KEYS[self.rope_type] or self.original_max_position_embeddings:
             return self
         return self.model_copy(update={_ORIGINAL: length})
@@ -89,36 +95,36 @@ class ModelConfig(Section):
     preset: Text | None = None
     """A named shape, or the path of a Hugging Face `config.json`. The keys below override it."""
     init_from: Text | None = None
-    """A run, a checkpoint, a Hugging Face folder or a hub id. It gives shape, weights and tokenizer."""
+    """A run, a checkpoint, a Hugging Face folder or a hub id to take shape, weights and tokenizer from."""
     size: (
         Annotated[
             Count, Field(ge=10_000, le=10**12), BeforeValidator(_parameters, json_schema_input_type=int | str)
         ]
         | None
     ) = None
-    """About how many parameters, such as `20M`. It derives the width, depth and length that are open."""
+    """A target parameter count, such as `20M`. Width, depth and run length follow it, where unset."""
     family: Annotated[str, part_name("family")] | None = None
-    """By default the preset's, or qwen3."""
+    """The model family. By default the preset's, or qwen3."""
     hidden_size: Count | None = None
-    """The width. With no preset, the shape follows `size`, or the time or the length of the run."""
+    """The model's width. Without a preset, it follows `size`, or the run's time or length."""
     num_hidden_layers: Count | None = None
     """The number of blocks. A looped block counts once."""
     num_attention_heads: Count | None = None
-    """By default, as many as give heads of 64, or of 32 in a narrow model."""
+    """The number of query heads. By default, enough for a head size of 64, or 32 in a narrow model."""
     num_key_value_heads: Count | None = None
-    """Fewer than `num_attention_heads` gives grouped-query attention."""
+    """The number of KV heads. Fewer than `num_attention_heads` gives grouped-query attention."""
     head_dim: Count | None = None
-    """By default, width / heads."""
+    """The size of one attention head. By default width / heads."""
     intermediate_size: Count | None = None
     """A dense MLP's width. By default 3 x width; 4 x for gpt2 and starcoder2; 4/3 x for recurrent."""
     vocab_size: Count | None = None
-    """By default the preset's, or else the tokenizer's."""
+    """The vocabulary size. By default the preset's, or else the tokenizer's."""
     max_position_embeddings: Count | None = None
     """The longest sequence. By default the preset's, or else `data.sequence_length`."""
     tie_word_embeddings: bool | None = None
-    """Whether the head is the embedding matrix. By default, yes, but for `mup` and most derived widths."""
+    """Tie the LM head to the embedding. On by default, except with `mup` and for most derived widths."""
     hidden_act: Annotated[str, part_name("activation")] | None = None
-    """gelu_new is the tanh form."""
+    """The MLP's activation function. gelu_new is the tanh approximation."""
     mlp_type: Annotated[str, part_name("mlp")] | None = None
     """The dense MLP. By default it is gated, and plain in gpt2 and starcoder2."""
     norm_type: Annotated[str, part_name("norm")] | None = None
@@ -132,28 +138,28 @@ class ModelConfig(Section):
     mlp_bias: bool | None = None
     """Overrides `bias` for dense MLPs."""
     dropout: BelowOne = 0.0
-    """On attention probabilities and both residual branches; in gpt2 also on the embeddings."""
+    """Dropout on attention probabilities and both residual branches; in gpt2 also on the embeddings."""
     attention_dropout: BelowOne | None = None
     """Overrides `dropout` for attention probabilities."""
     embedding_dropout: BelowOne | None = None
-    """Overrides it for the embeddings."""
+    """Overrides `dropout` for the embeddings."""
     z_loss: NonNegative = 0.0
-    """Adds this times the square of each token's log-sum-exp of logits to the loss."""
+    """The weight of the z-loss, which is the squared log-sum-exp of each token's logits."""
 
     rope_theta: Annotated[Positive, Field(gt=1)] | None = None
     """The base of the rotary angles."""
     rope_scaling: RopeScaling | None = None
-    """As Hugging Face has it, such as `{rope_type: yarn, factor: 4}`. The type default is none."""
+    """RoPE scaling as in Hugging Face, such as `{rope_type: yarn, factor: 4}`. The type `default` is off."""
     rope_interleaved: bool | None = None
-    """Rotate neighbouring features, as recurrent does, and not the two halves of a head."""
+    """Rotate adjacent pairs of features, not the two halves of a head. On by default for recurrent."""
     no_rope_layer_interval: Whole | None = None
     """Every n-th layer has no rotary positions. 4 for smollm3; 0 is off."""
     layers_without_rope: Layers | None = None
-    """Further such layers, counted from 0."""
+    """Further layers without rotary positions, counted from 0."""
     sliding_window: Whole | None = None
-    """A token sees this many tokens, itself included. 0 is off."""
+    """Each token attends to this many tokens, itself included. 0 is off."""
     full_attention_layers: Layers | None = None
-    """The layers that have no window, counted from 0."""
+    """The layers that have no sliding window, counted from 0."""
 
     attn_type: Annotated[str, part_name("attention")] | None = None
     """Grouped-query or multi-head latent attention. mla for recurrent, otherwise gqa."""
@@ -171,55 +177,55 @@ class ModelConfig(Section):
     num_experts: Whole | None = None
     """Routed experts in a block; 0 is a dense MLP. By default 8 for qwen3_moe, 64 for recurrent, else 0."""
     num_experts_per_tok: Count | None = None
-    """How many each token picks. By default 2, or 4 for recurrent."""
+    """The number of experts that each token is routed to (top-k). By default 2, or 4 for recurrent."""
     moe_intermediate_size: Count | None = None
-    """A routed expert's width. By default the picked ones add up to 3 x width, or 1 x for recurrent."""
+    """A routed expert's width. By default 3 x width / top-k, or width / top-k for recurrent."""
     norm_topk_prob: bool | None = None
-    """Whether the picked experts' probabilities are scaled to sum to 1. By default, yes."""
+    """Renormalize the top-k experts' probabilities to sum to 1. On by default."""
     mlp_only_layers: Layers | None = None
     """The layers that keep a dense MLP, counted from 0."""
     num_shared_experts: Whole | None = None
     """Experts that every token uses. By default 2 for recurrent, else 0."""
     shared_expert_intermediate_size: Count | None = None
-    """A shared expert's width. By default that of the picked experts together."""
+    """A shared expert's width. By default top-k x a routed expert's width."""
     shared_expert_gate: bool | None = None
     """Multiply the shared experts by a learned sigmoid. By default only qwen2 does."""
     router_bias: bool | None = None
-    """Balance by a bias on the choice of experts. By default only recurrent does."""
+    """Balance the experts' load by a bias on the top-k choice. By default only recurrent does."""
     router_bias_step: NonNegative | None = None
-    """How far that bias moves after each step. By default 0.001."""
+    """How far the router's bias moves after each step. By default 0.001."""
     router_aux_loss_coef: NonNegative | None = None
-    """Balance by an auxiliary loss of this weight. By default 0.1, or 0 with `router_bias`."""
+    """The weight of the auxiliary load-balancing loss. By default 0.1, or 0 with `router_bias`."""
 
     prelude_layers: Whole | None = None
     """recurrent: dense blocks before the loop. By default 2."""
     coda_layers: Whole | None = None
     """recurrent: dense blocks after the loop. By default 2."""
     max_loop_iters: Count | None = None
-    """recurrent: the loops that run when no count is given. By default the most in `loop_counts`, or 16."""
+    """recurrent: the loop count when none is given. By default the largest of `loop_counts`, or 16."""
     loop_counts: Annotated[tuple[Count, ...], BeforeValidator(as_list)] | None = None
     """recurrent: each training step draws its number of loops from this list."""
     loop_lora_rank: Count | None = None
     """recurrent: the rank of the adapter that tells the loops apart. By default 16."""
     halting: bool | None = None
-    """recurrent: each token learns how much to take from each loop. On by default."""
+    """recurrent: adaptive computation time, which weights each token's loops. On by default."""
     act_threshold: Share | None = None
     """halting: a token halts when its probabilities add up to this. By default 0.99."""
     halting_bias: Annotated[float, Field(allow_inf_nan=False), AsNumber] | None = None
-    """halting: its initial bias. By default -ln(`max_loop_iters` - 1), so that all loops start in use."""
+    """halting: the head's initial bias. By default -ln(`max_loop_iters` - 1), so all loops start in use."""
     ponder_cost: NonNegative | None = None
-    """halting: adds this times each token's loops and remainder to the loss. By default 0."""
+    """halting: the loss weight of each token's loop count plus remainder. By default 0."""
 
     init: Literal["normal", "truncated_normal"] = "normal"
-    """The truncated normal is cut at three standard deviations."""
+    """The distribution of initial weights. The truncated normal is cut at three standard deviations."""
     initializer_range: Positive | None = None
     """The standard deviation of initial matrices. 0.02 unless the preset says otherwise."""
     init_output: Literal["scaled", "zero", "plain"] | None = None
-    """Output projections start divided by sqrt(2 x layers), at zero, or (recurrent, `mup`) like the rest."""
+    """Output projections start divided by sqrt(2 x layers), at zero, or unscaled (recurrent, `mup`)."""
     mup: bool | None = None
-    """Experimental: spectral muP sets the initial scales, each matrix's rate and attention's scale."""
+    """Experimental: spectral muP sets the initial scales, per-matrix learning rates and attention scale."""
 
     @property
     def open_size(self) -> int | None:
-        """`size`, while it has something to decide."""
+        """Return `size` if the width or the depth is still unset, and otherwise None."""
         return None if self.hidden_size and self.num_hidden_layers else self.size

@@ -75,11 +75,11 @@ ON_THE_HUB = {
     "meta-llama/Llama-2-70b-hf": "llama2-70b",
     **{f"openai-community/{name}": name for name in PRESETS if name.startswith("gpt2")},
 }
-"""Models whose shape is a preset's."""
+"""This maps a hub id to the preset that has the same model shape."""
 
 
 def preset_values(preset: str) -> dict[str, Any]:
-    """The `model` keys that a preset sets."""
+    """Return the `model` keys that a preset name or the path of a `config.json` sets."""
     if preset in PRESETS:
         return PRESETS[preset]
     path = Path(preset)

@@ -1,4 +1,4 @@
-"""The config once nothing is left to derive. The model, the data loader and the trainer read only this.
+"""The resolved config types, which are what the model, the data loader and the trainer read.
 
 A `Config` says what the user asked for, and may hold `auto` and null. It is resolved in the order in which
 facts become known: the sizes, then the run's length, and then the settings for the hardware.
@@ -23,7 +23,7 @@ USUAL: dict[str, Any] = {
     "schedule.plateau_steps": 0,
     "schedule.decay": "cosine",
 }
-"""What auto gives outside the tuned case, which is what other trainers use."""
+"""`auto` gives these values, which other trainers use, unless Muon trains from random weights."""
 _DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
     "linear": lambda x: 1 - x,
@@ -32,22 +32,30 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 class Lora(schema.LoraConfig):
+    """The resolved `lora` section."""
+
     alpha: float
     tokens: tuple[int, ...]
 
 
 class Data(DataConfig):
+    """The resolved `data` section."""
+
     sequence_length: int
     seed: int
 
 
 class Train(schema.TrainConfig):
+    """The resolved `train` section."""
+
     steps: int
     batch_size: int
     first_step: int
 
 
 class OptimizerSettings(schema.OptimizerConfig):
+    """The resolved `optimizer` section."""
+
     lr: float
     router_lr: float
     muon_lr: float
@@ -57,6 +65,8 @@ class OptimizerSettings(schema.OptimizerConfig):
 
 
 class Schedule(schema.ScheduleConfig):
+    """The resolved `schedule` section."""
+
     warmup_steps: int
     warmup_start: float
     plateau_steps: int
@@ -64,7 +74,7 @@ class Schedule(schema.ScheduleConfig):
     decay_steps: int
 
     def lr_factor(self, step: int) -> float:
-        """Return the share of each peak learning rate that a step uses. Steps count from 1."""
+        """Return the fraction of the peak learning rate that a step uses. Steps count from 1."""
         done = step - 1
         if done < self.warmup_steps:
             return self.warmup_start + (1 - self.warmup_start) * done / self.warmup_steps
@@ -77,14 +87,20 @@ class Schedule(schema.ScheduleConfig):
 
 
 class Eval(schema.EvalConfig):
+    """The resolved `eval` section."""
+
     tasks_every: int
 
 
 class Sample(schema.SampleConfig):
+    """The resolved `sample` section."""
+
     seed: int
 
 
 class System(schema.SystemConfig):
+    """The resolved `system` section."""
+
     device: Literal["cpu", "cuda", "mps", "xpu", "neuron", "tpu"]
     precision: Literal["fp32", "bf16", "fp16", "int16", "fp8"]
     kernels: bool
@@ -101,7 +117,7 @@ class SizedConfig:
     """A config whose model and batch are known. That is enough to load data and to estimate memory."""
 
     written: Config
-    """The form that is stored and compared on a resume. It keeps `auto` where a key has no effect."""
+    """This form is stored, and compared on a resume. It keeps `auto` where a key has no effect."""
     run: schema.RunConfig
     model: Architecture
     init_from: str | None
@@ -120,7 +136,7 @@ class SizedConfig:
 
 @dataclass(frozen=True)
 class PortableConfig(SizedConfig):
-    """A config in which everything that is learned is known. It is the same on any hardware."""
+    """A config in which every setting that affects learning is resolved. It is the same on any hardware."""
 
     train: Train
     optimizer: OptimizerSettings
@@ -178,12 +194,15 @@ def schedule_of(given: schema.ScheduleConfig) -> Schedule:
 
 
 def system_of(given: schema.SystemConfig) -> System:
-    """The pipeline's keys stay `auto` in a run without one, and `kernels` in a run that predates them."""
+    """Resolve the `system` section.
+
+    The pipeline's keys stay `auto` without a pipeline, and so does `kernels` in a stored run that lacks it.
+    """
     return narrowed(System, given, kernels=False, pipeline_schedule="1f1b", pipeline_cuts=())
 
 
 def narrowed(kind: type[S], section: Section, **if_open: Any) -> S:
-    """Copy a section into its resolved type, whose own fields must all have values by now."""
+    """Copy a section into its resolved type. `if_open` gives the values for keys that are still unset."""
     values = {key: either(value, if_open[key]) if key in if_open else value for key, value in section}
     still_open = [key for key in kind.__annotations__ if is_open(values[key])]
     assert not still_open, f"{still_open} have not been derived"

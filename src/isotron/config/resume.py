@@ -12,13 +12,13 @@ from isotron.config.shape import has_grown
 from isotron.errors import InputError
 
 _LEARNING = ("model", "lora", "tokenizer", "data", "train", "objective", "optimizer", "schedule", "guard")
-# These are compared by what the files hold, so that data may move between machines.
+# These are compared by fingerprint, not by path, so that data may move between machines.
 BY_CONTENT = ("data.train", "data.val", "data.test", "data.stages", "tokenizer.name")
 _LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
 
 
 class ChangedRunError(InputError):
-    """The run folder holds a run that learns something else."""
+    """The run folder holds a run whose settings differ in a way that affects learning."""
 
 
 def _says_what_is_learned(key: str) -> bool:
@@ -26,13 +26,13 @@ def _says_what_is_learned(key: str) -> bool:
 
 
 def names_only_places(config: Config) -> bool:
-    """Whether all that it sets of what is learned is where the data and the starting weights lie."""
+    """Return whether data, tokenizer and `init_from` are the only learning settings that the config sets."""
     given = (f"{name}.{key}" for name, section in config for key in section.model_fields_set)
     return set(filter(_says_what_is_learned, given)) <= {*BY_CONTENT, "model.init_from"}
 
 
 def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
-    """Fill what the config leaves open with what the first start derived."""
+    """Fill the config's unset keys with the values that the run's first start derived."""
     values, before = config.flat(), stored.flat()
 
     def inherits(key: str) -> bool:
@@ -53,8 +53,8 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
 
 
 def settings_hash(given: Config) -> str:
-    """Hash what a config says of what is learned. By it, a timed run knows the command that started it."""
-    # Keys that came after config format 1 count only when they are set, so that its hashes still hold.
+    """Hash the settings that affect learning, so that a `train.minutes` run recognises its own command."""
+    # Keys that config format 1 lacks count only when they are set, so that its hashes still match.
     later = {"model.mlp_type": None, "model.norm_type": None, "objective.name": "lm"}
     asked = {key: value for key, value in given.flat().items() if _says_what_is_learned(key)}
     asked = {key: value for key, value in asked.items() if (key, value) not in later.items()}
@@ -62,11 +62,12 @@ def settings_hash(given: Config) -> str:
 
 
 def is_allowed(config: Config, key: str) -> bool:
+    """Return whether `checkpoint.allow_changes` lists this key or its section."""
     return bool({key, key.partition(".")[0]} & set(config.checkpoint.allow_changes))
 
 
 def changed_settings(config: Config, stored: Config) -> dict[str, str]:
-    """Each changed key that says what is learned, with the change in words. A longer run is no change."""
+    """Describe the change to each key that affects learning. Making the run longer is not a change."""
     now, before = config.flat(), stored.flat()
     changes = {}
     for key in filter(_says_what_is_learned, now):

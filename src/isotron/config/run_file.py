@@ -19,17 +19,17 @@ _MOST_BYTES = 2**22
 
 
 class RunRecord(BaseModel, frozen=True):
-    """What the file says beside the config's keys."""
+    """The metadata that a run's `config.yaml` holds beside the config's keys."""
 
     format_version: int = FORMAT_VERSION
     auto_gave: dict[str, Any] = {}
-    """The `system` values that were derived for the hardware. They are derived again on other hardware."""
+    """These `system` values were derived for the hardware. They are derived again on other hardware."""
     timed_for: str | None = None
-    """The hash of the settings for which `train.minutes` was turned into a shape and a length."""
+    """This hashes the settings for which `train.minutes` was turned into a model shape and a length."""
 
 
 def run_file_text(config: Config, given: Config) -> str:
-    """Write out a resolved config. `given` is the config that it was derived from."""
+    """Return the YAML text of a resolved config. `given` is the config that it was derived from."""
     values = config.model_dump(mode="json")
     derived = {key: values["system"][key] for key, value in given.system if value == "auto"}
     record = RunRecord(
@@ -52,7 +52,7 @@ def is_run_folder(folder: Path) -> bool:
 def split_record(
     values: dict[str, Any], text: str, origin: object
 ) -> tuple[dict[str, Any], RunRecord | None]:
-    """Take a parsed file apart into the config's values and the record, which only a run's file has."""
+    """Split a parsed file into the config's values and the `RunRecord`, which only a run's file has."""
     if _RECORD in values:
         try:
             record = RunRecord.model_validate(values[_RECORD])
@@ -72,7 +72,7 @@ def split_record(
 
 
 def _format_1_record(values: dict[str, Any], text: str) -> RunRecord:
-    """Migrate format 1, which kept the record in comments."""
+    """Read the record from a file of format 1, which keeps it in comments."""
     system = values.get("system") or {}
     unedited = re.findall(r"(?m)^  (\w+): (.+)  # auto gave \2\s*$", text)
     timed = re.search(r"(?m)^# Timed for the settings (\w+)", text)
@@ -84,7 +84,7 @@ def _format_1_record(values: dict[str, Any], text: str) -> RunRecord:
 
 
 def as_stored(values: dict[str, Any]) -> dict[str, Any]:
-    """Give a key that came after a stored run's release the value that the run then had."""
+    """Fill in keys that an older stored config lacks, with the values that its run used."""
     optimizer = values.get("optimizer")
     return (
         values | {"optimizer": {"muon_iterations": 5} | optimizer} if isinstance(optimizer, dict) else values
@@ -92,7 +92,7 @@ def as_stored(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def reopened(values: dict[str, Any], record: RunRecord | None) -> dict[str, Any]:
-    """Set the `system` values that auto gave back to auto, unless the user has edited them since."""
+    """Reset the `system` values that were derived to `auto`, unless the user has edited them since."""
     if not record or not isinstance(system := values.get("system"), dict):
         return values
     unedited = [key for key, value in record.auto_gave.items() if system.get(key) == value]

@@ -38,7 +38,7 @@ class TokenizerConfig(Section):
     name: Text = "auto"
     """`bpe` (trained on the data), `bytes`, `chars`, a hub id or a path. auto is `init_from`'s, or bpe."""
     vocab_size: Annotated[Count, Field(ge=257)] | Auto = "auto"
-    """For `bpe`. auto follows the amount of text."""
+    """The vocabulary size for `bpe`. auto follows the amount of text."""
     revision: Text | None = None
     """A hub tokenizer's branch, tag or commit."""
     separator: Text | None = "auto"
@@ -48,7 +48,7 @@ class TokenizerConfig(Section):
     add_tokens: Auto | Texts = "auto"
     """The template's special tokens, added where missing. auto is each `<|name|>` of a new template."""
     chat_date: Auto | date = "auto"
-    """What a template that writes the date takes for today. auto is the day of the run's first start."""
+    """The date that a chat template gets as today. auto is the day of the run's first start."""
 
 
 TEMPLATES = ("chatml", "instruction", "plain")
@@ -59,13 +59,13 @@ class LoraConfig(Section):
     rank: Whole = 0
     """Freezes the weights of `model.init_from`, and trains adapters of this rank. 0 is off."""
     alpha: Positive | Auto = "auto"
-    """An adapter's result is multiplied by alpha / rank. auto is twice the rank."""
+    """An adapter's output is multiplied by alpha / rank. auto is twice the rank."""
     targets: Annotated[
         tuple[Literal["hidden", "output", "latent"], ...], Field(min_length=1), BeforeValidator(as_list)
     ] = ("hidden", "output", "latent")
     """The roles that get adapters: hidden is q, k, v, gate and up; output is o and down."""
     tokens: Auto | Annotated[tuple[Whole, ...], BeforeValidator(as_list)] = "auto"
-    """Ids whose embedding rows are trained too. auto is those of `tokenizer.add_tokens`."""
+    """Token ids whose embedding rows are trained too. auto is those of `tokenizer.add_tokens`."""
 
 
 class TrainConfig(Section):
@@ -76,11 +76,11 @@ class TrainConfig(Section):
     epochs: Annotated[Positive, Field(le=1e6)] | None = None
     """The length in passes over the training data, rounded up to whole steps."""
     minutes: Annotated[Positive, Field(le=1e6)] | None = None
-    """The run's time here. Its first start times some steps, and derives the shape and length if open."""
+    """A time budget. The first start times a few steps, and derives the model shape and length if unset."""
     batch_size: Count | Auto = "auto"
-    """Sequences in one step, over all micro-batches. auto grows with the run's length and the width."""
+    """The global batch size, in sequences. auto grows with the run's length and the model's width."""
     first_step: Count | Auto = "auto"
-    """Where the schedule and the data start. auto is 1, or follows another trainer's checkpoint."""
+    """The step at which the schedule and the data start. auto is 1, or follows an imported checkpoint."""
 
     @property
     def has_length(self) -> bool:
@@ -106,61 +106,61 @@ class OptimizerConfig(Section):
     name: Annotated[str, part_name("optimizer")] = "muon"
     """muon trains the hidden matrices and leaves the rest to AdamW."""
     lr: NonNegative | Auto = "auto"
-    """AdamW's or SGD's peak rate. auto follows the width, and is lower with `model.init_from`."""
+    """The peak learning rate of AdamW or SGD. auto follows the width, and is lower with `model.init_from`."""
     router_lr: NonNegative | Auto = "auto"
-    """The same for routers and the halting head. auto is `lr`, and under AdamW at most 0.001."""
+    """The peak learning rate of routers and the halting head. auto is `lr`, at most 0.001 under AdamW."""
     weight_decay: NonNegative = 0.1
-    """AdamW's or SGD's, decoupled from the gradient."""
+    """The weight decay of AdamW or SGD, decoupled from the gradient."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's."""
+    """AdamW's betas."""
     eps: Positive = 1e-8
-    """AdamW's."""
+    """AdamW's epsilon."""
     momentum: BelowOne = 0.0
-    """SGD's."""
+    """SGD's momentum."""
     muon_lr: NonNegative | Auto = "auto"
-    """Muon's peak rate. auto is 0.02, or 0.001 with `model.init_from`."""
+    """Muon's peak learning rate. auto is 0.02, or 0.001 with `model.init_from`."""
     muon_weight_decay: NonNegative = 0.1
     """Muon's weight decay."""
     muon_momentum: BelowOne | Auto = "auto"
     """Muon's Nesterov momentum. auto is 0.95, and down to 0.75 in a short run from random weights."""
     muon_iterations: Annotated[Literal[3, 4, 5], AsNumber] | Auto = "auto"
-    """Of Newton-Schulz. 5 is torch's. auto is 3, or 4 above width 256, or 5 with `model.init_from`."""
+    """Newton-Schulz iterations. auto is 3, or 4 above width 256, or torch's 5 with `model.init_from`."""
     no_decay: Roles = (Role.GAIN, Role.BIAS, Role.INJECTION)
-    """The roles that are exempt from weight decay."""
+    """The parameter roles that are exempt from weight decay. gain means the norm weights."""
     no_decay_names: Texts = ()
-    """Parameters that are exempt too, by their names in a checkpoint. `*` stands for any text."""
+    """Further parameters without weight decay, by their names in a checkpoint. `*` matches any text."""
     clip: NonNegative | None = 1.0
     """The limit on the global gradient norm. 0 or null is off."""
 
 
 class ScheduleConfig(Section):
     warmup_steps: Whole | Auto = "auto"
-    """auto is 5% of the run, up to 2,000 steps."""
+    """Steps of linear warm-up. auto is 5% of the run, up to 2,000 steps."""
     warmup_start: Ratio | Auto = "auto"
-    """The first step's share of the peak. auto is 1 / (warmup_steps + 1)."""
+    """The first step's learning rate, as a fraction of the peak. auto is 1 / (warmup_steps + 1)."""
     plateau_steps: Whole | Auto = "auto"
-    """Steps at the peak, between warm-up and decay. auto is 0, or what leaves 60% to `decay`'s line."""
+    """Steps at the peak before the decay. auto is 0, or up to 40% of the run if `decay: auto` is linear."""
     decay: Literal["auto", "cosine", "linear", "1-sqrt", "constant"] = "auto"
-    """auto is cosine. For Muon from random weights it is linear after a plateau, if both lengths are auto."""
+    """auto is cosine. For Muon from random weights it is linear, if the plateau and decay steps are auto."""
     decay_steps: Whole | Auto = "auto"
-    """auto is the rest of the run."""
+    """Steps of decay. auto is the rest of the run."""
     min_lr_ratio: Ratio = 0.1
-    """The floor, as a share of each peak rate."""
+    """The learning rate after the decay, as a fraction of the peak."""
 
 
 class GuardConfig(Section):
     max_skipped_steps: Count = 25
-    """So many steps in a row that are skipped or have diverged roll the run back, or end it."""
+    """After this many skipped or diverged steps in a row, the run rolls back or ends."""
     max_rollbacks: Whole = 3
     """How often a run may go back to its last good checkpoint and skip the data since then."""
     divergence_loss: NonNegative = 3.0
-    """A step has diverged if its loss is so much above the running mean. 0 is off."""
+    """A step has diverged if its loss is this far above the running mean. 0 is off."""
     skip_spikes: bool = False
-    """Skip a step whose loss or gradient norm is a spike. One whose gradient is not finite always is."""
+    """Skip a step whose loss or gradient norm spikes. A non-finite gradient always skips the step."""
     spike_sigmas: Positive = 6.0
-    """A spike is so many running standard deviations above the running mean."""
+    """A spike is this many running standard deviations above the running mean."""
     window: Annotated[Count, Field(ge=2)] = 100
-    """The running means cover about so many steps."""
+    """The running means cover about this many steps."""
 
 
 class SystemConfig(Section):
@@ -175,33 +175,33 @@ class SystemConfig(Section):
     micro_batch_size: Count | Auto = "auto"
     """Sequences in one forward pass. Gradients accumulate up to `train.batch_size`."""
     recompute: Literal["none", "selective", "block"] = "none"
-    """Trade time for memory: keep only the results of matmuls and attention, or only each block's input."""
+    """Activation checkpointing. selective saves matmul and attention outputs; block saves block inputs."""
     threads: Annotated[Count, Field(le=4096)] | Auto = "auto"
-    """CPU threads for arithmetic, in each process. auto divides the cores."""
+    """CPU compute threads in each process. auto divides the cores among the processes."""
     deterministic: bool = False
-    """Makes a GPU repeat itself bit for bit, at some cost in speed. A CPU always does."""
+    """Makes GPU runs reproducible bit for bit, at some cost in speed. CPU runs always are."""
     dp: Annotated[Count, Field(le=2**20)] | Auto = "auto"
-    """Data parallelism. auto is what `tp` and `pp` leave of a launcher's processes, or else of the GPUs."""
+    """The data-parallel size. auto is a launcher's process count, or else the GPUs', over `tp` x `pp`."""
     zero: Annotated[Literal[0, 1, 2, 3], AsNumber] = 0
-    """The replicas share the optimizer's state (1), the gradients too (2), and the weights in use too (3)."""
+    """The ZeRO stage: shard the optimizer state (1), also the gradients (2), and also the weights (3)."""
     shard_size: Count | Literal["all", "node"] = "all"
-    """How many replicas share in that way. `node` shards inside each node, and replicates across them."""
+    """How many replicas ZeRO shards over. `node` shards inside each node, and replicates across nodes."""
     tp: Annotated[Count, Field(le=1024)] = 1
-    """Tensor parallelism: how many processes share each matrix."""
+    """Tensor parallelism: how many processes each matrix is sharded over."""
     sequence_parallel: bool = False
-    """Those processes also share the residual stream, by position."""
+    """The tensor-parallel ranks also shard the residual stream along the sequence."""
     pp: Annotated[Count, Field(le=1024)] = 1
     """Pipeline parallelism: the number of stages."""
     pipeline_schedule: Literal["auto", "1f1b", "afab"] = "auto"
-    """afab runs all forward passes first. auto is 1f1b, which keeps less, given enough micro-batches."""
+    """afab runs all forward passes first. auto is 1f1b, which saves memory, given enough micro-batches."""
     pipeline_cuts: Auto | Annotated[tuple[Whole, ...], BeforeValidator(as_list)] = "auto"
-    """The first layer of each stage after the first, counted from 0. auto balances their arithmetic."""
+    """The first layer of each stage after the first, counted from 0. auto balances the stages' FLOPs."""
     ep: Annotated[Count, Field(le=4096)] = 1
-    """Expert parallelism: how many replicas share the experts. It divides `dp`."""
+    """Expert parallelism: how many replicas the experts are sharded over. It must divide `dp`."""
     timeout_minutes: Annotated[Positive, Field(le=1e6)] = 30.0
-    """Of several processes, one that makes no progress for so long prints its stack and ends the run."""
+    """In a distributed run, a process that stalls this long prints its stack and ends the run."""
     time_limit: Seconds | None = None
-    """Save and exit 75 before so long has passed: `90m`, `2h`, `23:50:00`, or a number of seconds."""
+    """Save and exit 75 before this much time has passed: `90m`, `2h`, `23:50:00`, or a number of seconds."""
     stop_file: Text = "STOP"
     """While this file exists, the run saves and exits 75. A relative path starts at the run folder."""
     sanity_checks: bool = False
@@ -212,7 +212,7 @@ class CheckpointConfig(Section):
     every: Whole = 500
     """Steps between saves. With 0, only the last step, the best ones and a stopped run are saved."""
     every_minutes: NonNegative = 0.0
-    """Also save when the last save is so old. 0 is off."""
+    """Also save when the last save is this many minutes old. 0 is off."""
     initial: bool = False
     """Save the state before the first step, and keep it."""
     permanent_every: Whole = 0
@@ -220,13 +220,13 @@ class CheckpointConfig(Section):
     keep_last: Count | Literal["all"] = 2
     """How many of the newest checkpoints are kept."""
     keep_best: Whole = 1
-    """The steps with the lowest validation loss are saved and kept too."""
+    """How many of the steps with the lowest validation loss are also saved and kept."""
     background: bool = True
-    """Write a copy of the state while training goes on. The copy takes a checkpoint's size in host memory."""
+    """Write a copy of the state while training continues. It takes a checkpoint's size in host memory."""
     remote: Text | None = None
     """An fsspec URL that gets a copy of each checkpoint, and from which the run resumes."""
     upload_concurrency: Annotated[Count, Field(le=256)] = 4
-    """Files that are sent or fetched at once."""
+    """How many files are uploaded or downloaded at once."""
     upload_retry_minutes: NonNegative = 10.0
     """How long a finished run waits for an upload that keeps failing."""
     remove_after_upload: bool = False
@@ -234,9 +234,9 @@ class CheckpointConfig(Section):
     branch_from: Text | None = None
     """Another run, one of its checkpoints or its remote, to start from. It may be nanotron's or nanoGPT's."""
     load_optimizer: bool = True
-    """Whether a branch takes over the optimizer's state."""
+    """Whether a run with `branch_from` loads the optimizer state."""
     load_schedule: bool = True
-    """Whether a branch takes over the step count, and with it the schedule's and the data's position."""
+    """Whether a run with `branch_from` takes the step count, and so the schedule and data position."""
     allow_changes: Texts = ()
     """Keys or sections that may differ from the checkpoint's although they change what is learned."""
 
@@ -245,52 +245,52 @@ class EvalConfig(Section):
     every: Whole = 250
     """Steps between validations. With 0, only the last step is validated."""
     sequences: Count | Literal["all"] = "all"
-    """How many to score from each validation source, evenly spread and the same each time."""
+    """How many sequences to score from each validation source, evenly spaced and the same each time."""
     at_start: bool = False
-    """Also measure everything before the first step, as step 0."""
+    """Also run every evaluation before the first step, as step 0."""
     only: bool = False
-    """Measure everything once, on the run as it stands, and train nothing."""
+    """Run every evaluation once on the current weights, and do not train."""
     train: bool = False
-    """With each validation, score as many sequences of the training data, as `train_loss`."""
+    """At each validation, also score the same number of training sequences, as `train_loss`."""
     answers: Whole | Literal["all"] = 0
-    """How many held-out prompts to answer and score by ROUGE. They are the test's, or else validation's."""
+    """How many held-out prompts to answer and score by ROUGE, from the test set or else validation."""
     answer_tokens: Count = 128
-    """The longest answer."""
+    """The most tokens in one answer."""
     temperature: NonNegative = 0.0
-    """For answers. 0 is greedy."""
+    """The sampling temperature for answers. 0 is greedy."""
     top_k: Whole = 0
-    """For answers. 0 is off."""
+    """Top-k sampling for answers. 0 is off."""
     top_p: Share = 1.0
-    """For answers."""
+    """Top-p sampling for answers. 1 is off."""
     tasks: Texts = ()
     """Multiple-choice files, and lm-evaluation-harness tasks or their YAML files. `NAME@5` sets `fewshot`."""
     task_items: Count | Literal["all"] = "all"
     """How many of each task's first items to score."""
     fewshot: Whole | Auto = "auto"
-    """Solved items before each item. auto is a harness task's own number, and 0 for a file."""
+    """Few-shot examples before each item. auto is a harness task's own number, and 0 for a file."""
     tasks_every: Whole | Auto = "auto"
-    """Steps between answers and tasks. auto is `every`. With 0, they run only at the last step."""
+    """Steps between evaluations of `answers` and `tasks`. auto is `every`. 0 is the last step only."""
 
 
 class SampleConfig(Section):
     every: Whole = 100
     """Steps between samples. 0 is off."""
     tokens: Count = 64
-    """The length of each sample."""
+    """The length of each sample, in tokens."""
     prompts: Texts = ()
-    """With none, the model starts a document of its own."""
+    """The prompts to continue. With none, the model starts a new document."""
     temperature: NonNegative = 0.8
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy."""
     top_k: Whole = 40
-    """0 is off."""
+    """Top-k sampling. 0 is off."""
     top_p: Share = 1.0
-    """1 is off."""
+    """Top-p sampling. 1 is off."""
     count: Count = 1
     """Samples for each prompt."""
     stop: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
-    """A sample ends before any of these."""
+    """A sample ends before any of these strings."""
     seed: Whole | None = None
-    """By default `run.seed`."""
+    """The sampling seed. By default `run.seed`."""
 
 
 Level = Literal["debug", "info", "warning", "error", "critical"]
@@ -300,36 +300,36 @@ class LogConfig(Section):
     every: Count = 10
     """Steps between lines in the terminal and in `metrics.jsonl`."""
     level: Level | Auto = "auto"
-    """What rank 0 prints. warning leaves only notes and errors. auto is info, or a program's own level."""
+    """Rank 0's log level. warning leaves only notes and errors. auto is info, or a calling program's."""
     other_ranks: Level = "error"
-    """The same for the other ranks, whose lines start with their number."""
+    """The log level of the other ranks, whose lines start with their rank."""
     grad_norms: bool = False
-    """Add each layer's gradient norm to the lines."""
+    """Also log each layer's gradient norm."""
     callbacks: Texts = ()
     """The names of registered callbacks, which get each line of `metrics.jsonl` as it is written."""
     wandb: Text | None = None
     """A Weights & Biases project, which gets metrics, config and samples."""
     wandb_entity: Text | None = None
-    """Its team. By default, your own."""
+    """The Weights & Biases team. By default, your own."""
     wandb_name: Text | None = None
-    """The run's name there. By default, its folder's."""
+    """The run's name in Weights & Biases. By default, the run folder's name."""
     tensorboard: Annotated[bool | Text, Field(union_mode="left_to_right")] = False
-    """true writes TensorBoard's files to `tensorboard` in the run folder. Or a folder of your own."""
+    """true writes TensorBoard's files to `tensorboard` in the run folder. A path names another folder."""
     results: Text | None = "results.json"
     """A finished run's summary, in NeuronX's format. A relative path starts at the run folder."""
     benchmark_csv: Text | None = None
     """Only time a few steps, and add a row to this file in nanotron's format. Nothing is saved."""
     benchmark_steps: Count = 3
-    """How many it times, after two that warm up."""
+    """How many steps the benchmark times, after two warm-up steps."""
 
 
 class ProfileConfig(Section):
     start: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
-    """The first step of a window that PyTorch's profiler traces on rank 0, or of several."""
+    """The first step of each window that PyTorch's profiler traces on rank 0."""
     steps: Count = 3
-    """The length of a window."""
+    """The number of steps in a window."""
     dir: Text = "profile"
-    """For the traces. A relative path starts at the run folder."""
+    """The folder for the traces. A relative path starts at the run folder."""
     shapes: bool = False
     """Record the shapes of tensors."""
     memory: bool = False
@@ -339,7 +339,7 @@ class ProfileConfig(Section):
 
 
 class Config(Section):
-    """An isotron run."""
+    """The settings of an isotron run."""
 
     run: RunConfig = RunConfig()
     model: ModelConfig = ModelConfig()
@@ -364,7 +364,7 @@ class Config(Section):
         return {} if value is None else value
 
     def flat(self) -> dict[str, Any]:
-        """Every value by its `section.key`."""
+        """Return every value, keyed by `section.key`."""
         return {f"{name}.{key}": value for name, section in self for key, value in section}
 
     def named_parts(self) -> list[tuple[str, str, str]]:
@@ -381,7 +381,7 @@ class Config(Section):
         ]
 
     def updated(self, values: dict[str, Any]) -> "Config":
-        """A copy with these `section.key` values, which must already have their keys' types."""
+        """Return a copy with these `section.key` values, which must already have their keys' types."""
         sections = dict(self)
         for dotted, value in values.items():
             name, key = dotted.split(".")

@@ -12,7 +12,7 @@ from isotron.config.schema import Config
 from isotron.config.validation import validate
 from isotron.errors import InputError
 
-# Trained weights still mean something when these change.
+# These keys may differ from the stored model's, since its weights still fit.
 _FREE_WITH_WEIGHTS = (
     *("preset", "init_from", "max_position_embeddings", "z_loss"),
     *DROPOUTS,
@@ -24,7 +24,7 @@ _FREE_WITH_WEIGHTS = (
 
 
 def with_preset(config: Config) -> Config:
-    """Fill the open `model` keys from the preset, and check what is known of the shape."""
+    """Fill the unset `model` keys from the preset, and check what is known of the shape."""
     if config.lora.rank and not config.model.init_from:
         raise InputError("lora.rank: adapters need trained weights to adapt. Name them with model.init_from.")
     if (
@@ -54,7 +54,7 @@ def with_stored_model(config: Config, stored: ModelConfig, name: str | None = No
             and {value, theirs} == {"llama", "qwen2"}
             and not (stored.attention_bias or stored.num_experts)
         ):
-            continue  # They differ only in those.
+            continue  # The two families differ only in attention biases and experts.
         if key == "vocab_size" and has_grown(theirs, config):
             continue
         if value not in (None, theirs) and key not in _FREE_WITH_WEIGHTS and key not in unused:
@@ -74,13 +74,13 @@ def with_stored_model(config: Config, stored: ModelConfig, name: str | None = No
 
 
 def has_grown(size: int | None, config: Config) -> bool:
-    """Whether the config's vocabulary is one of this size, with the tokens that a chat template has added."""
+    """Return whether the config's vocabulary is `size` plus tokens that a chat template has added."""
     added = len(either(config.tokenizer.add_tokens, ()))
     return size is not None and size < (config.model.vocab_size or 0) <= size + added
 
 
 def whole_model(values: dict[str, Any]) -> ModelConfig:
-    """From keys that give at least the width and the depth."""
+    """Build a complete `model` section from keys that give at least the width and the depth."""
     return with_shape(validate({"model": values}), 0, 0).model
 
 
@@ -96,14 +96,14 @@ def _based_on(config: Config, base: ModelConfig) -> Config:
 
 
 def _filled(config: Config, values: dict[str, Any]) -> Config:
-    """Keys of parts that the result lacks stay open."""
+    """Fill the unset `model` keys from `values`. Keys of parts that the model lacks stay unset."""
     new = {key: values[key] for key, value in config.model if value is None and key in values}
     unused = unused_keys(config.model.model_copy(update=new))
     return config.updated({f"model.{key}": value for key, value in new.items() if key not in unused})
 
 
 def with_shape(config: Config, width: int, layers: int) -> Config:
-    """Fill every open `model` key but the two that follow the tokenizer and the sequence length."""
+    """Fill every unset `model` key, except `vocab_size` and `max_position_embeddings`."""
     model, family, values = config.model, family_named(config.model.family), with_defaults(config.model)
     width, heads = _width_and_heads(model, width)
     size, experts, mup = max(2, width // heads), values["num_experts"], values["mup"]
@@ -142,9 +142,9 @@ def with_shape(config: Config, width: int, layers: int) -> Config:
     }
     chosen = {key: value for key, value in values.items() if value is not None}
     known = derived | chosen | {"num_experts_per_tok": top_k}
-    # These stay null unless the user sets them, as they are in the runs that predate them.
+    # These stay null unless the user sets them, so that they match stored runs that lack them.
     del known["mlp_type"], known["norm_type"]
-    # First without the head's size, so that heads which do not divide the width are named as the fault.
+    # Check without head_dim, so that a head count that does not divide the width gets its own error.
     check_shape(_filled(config, known | {"head_dim": None}))
     return _filled(config, known)
 

@@ -1,4 +1,4 @@
-"""Chooses a width and a depth: for a number of parameters, for an amount of arithmetic, or for some data."""
+"""Chooses a model's width and depth from a parameter count, a FLOP budget or a number of tokens."""
 
 import math
 from collections.abc import Callable
@@ -21,11 +21,11 @@ _LARGEST_MISS = 1.5
 _WIDTH_FOR_ANY_LAYOUT = 512  # It has eight heads.
 
 Shaping = Callable[[int, int], Config]
-"""The config with this width and depth, where it has left them open."""
+"""This is a function from a width and a depth to the config that has them, where they were unset."""
 
 
 class _Option(NamedTuple):
-    """A shape that the given keys allow, with what it costs."""
+    """A candidate model shape, with its parameter count and its FLOPs per token."""
 
     config: Config
     arch: Architecture
@@ -39,13 +39,13 @@ class _Option(NamedTuple):
 
 
 def token_flops(config: Config) -> int:
-    """Return the FLOPs of training on one token, for a config that has its shape."""
+    """Return the training FLOPs per token, for a config whose model shape is resolved."""
     assert config.data.sequence_length != "auto"
     return cost.flops_per_token(Architecture.of(config.model), config.data.sequence_length, config.lora)
 
 
 def most_vocabulary(config: Config) -> int:
-    """The largest that leaves most of `model.size` to the blocks, with a head of its own."""
+    """Return the largest vocabulary that leaves most of `model.size` to the blocks, with an untied head."""
     if not (size := config.model.open_size):
         return _LARGEST_VOCABULARY
     width = 128 * (size / 1.3e6) ** 0.38
@@ -53,23 +53,27 @@ def most_vocabulary(config: Config) -> int:
 
 
 def expected_vocabulary(config: Config) -> int | None:
-    """As far as the config tells. A learned one is taken at its largest."""
+    """Estimate the vocabulary size from the config alone. A BPE that is yet to be trained gets its limit."""
     name, learned = config.tokenizer.name, either(config.tokenizer.vocab_size, most_vocabulary(config))
     return config.model.vocab_size or {"bytes": 257, "chars": 100, "bpe": learned, "auto": learned}.get(name)
 
 
 def should_tie(config: Config) -> bool | None:
-    """A head of its own learns faster and costs no arithmetic, but a large one takes much memory."""
+    """Decide whether to tie the head to the embedding, or return None if the vocabulary size is unknown.
+
+    An untied head learns faster and costs no extra FLOPs, but a large one takes much memory.
+    """
     rows = expected_vocabulary(config)
     return rows > most_vocabulary(config) if rows else None
 
 
 def for_width(width: int, shaped: Shaping) -> Config:
+    """Return the config with the depth of the standard shape whose width is nearest to `width`."""
     return shaped(*min(_SHAPES, key=lambda shape: abs(shape[0] - width)))
 
 
 def for_tokens(tokens: int, shaped: Shaping) -> Config:
-    """The largest of a few shapes that so many tokens train well."""
+    """Return the config with the largest standard shape that this many tokens train well."""
     fed = [
         (width, layers) for width, layers in _SHAPES if 13 * width**2 * layers * TOKENS_PER_WEIGHT <= tokens
     ]
@@ -77,7 +81,7 @@ def for_tokens(tokens: int, shaped: Shaping) -> Config:
 
 
 def for_size(config: Config, size: int, shaped: Shaping) -> Config:
-    """Return the shape nearest to `size`. Of two that are about as near, it is the one of usual depth."""
+    """Return the config whose parameter count is nearest to `size`, preferring a usual depth."""
 
     def distance(option: _Option) -> float:
         depth = option.arch.num_hidden_layers / _usual_depth(option.arch.hidden_size)
@@ -97,14 +101,17 @@ def for_size(config: Config, size: int, shaped: Shaping) -> Config:
 def for_flops(
     config: Config, shaped: Shaping, flops: float, tokens: Callable[[Config], int | None]
 ) -> Config:
-    """The largest shape that this arithmetic trains on its `tokens`, or else on as many as it needs."""
+    """Return the config with the largest shape that can be trained within `flops`.
+
+    `tokens` gives a candidate's token count. If it gives None, the count is `TOKENS_PER_WEIGHT` per weight.
+    """
 
     def is_too_large(option: _Option) -> bool:
         needed = tokens(option.config) or TOKENS_PER_WEIGHT * cost.block_weights_per_token(option.arch)
         return option.token_flops * needed > flops
 
     options = sorted(_options(config, shaped, is_too_large), key=lambda option: option.token_flops)
-    # The choice follows the machine anyway, so it may as well be one that the layout can divide.
+    # The choice depends on the machine anyway, so prefer a shape that fits the parallel layout.
     layout = ParallelDims(tp=config.system.tp, pp=config.system.pp, ep=config.system.ep)
     options = [option for option in options if not obstacle(layout, option.config)] or options
     return ([option for option in options if not is_too_large(option)] or options[:1])[-1].config
@@ -115,7 +122,7 @@ def _usual_depth(width: int) -> float:
 
 
 def _options(config: Config, shaped: Shaping, is_too_large: Callable[[_Option], bool]) -> list[_Option]:
-    """What the given keys allow, as far as the first width that is too large."""
+    """List the shapes that the user's keys allow, up to the first width that is too large."""
     model, options, failures = config.model, list[_Option](), list[InputError]()
     for width in [model.hidden_size] if model.hidden_size else _WIDTHS:
         usual, before = _usual_depth(width), len(options)
@@ -123,7 +130,7 @@ def _options(config: Config, shaped: Shaping, is_too_large: Callable[[_Option], 
         for layers in [model.num_hidden_layers] if model.num_hidden_layers else range(least, most + 1):
             try:
                 option = shaped(width, layers)
-            except InputError as error:  # As when a key names a layer that this depth lacks.
+            except InputError as error:  # For example, a key names a layer that this depth lacks.
                 failures.append(error)
                 continue
             options.append(_Option.of(option))

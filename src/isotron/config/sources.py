@@ -17,32 +17,34 @@ def _unescaped(text: str) -> str:
 
 
 class Source(Section):
+    """One source of text or tokens, and how to read it."""
+
     path: Text
-    """A file, a folder, a glob, a URL, a hub data set's name, `python-stdlib` or `random`."""
+    """A file, a folder, a glob, a URL, a hub dataset's name, `python-stdlib` or `random`."""
     name: Text | None = None
-    """What reports call the source. By default, its path's last part."""
+    """The source's name in reports. By default, the last part of its path."""
     weight: Positive | None = None
-    """Its share of the sequences, relative to the other weights. By default, its size."""
+    """The source's share of the sequences, relative to the other weights. By default, its size."""
     format: Format | Auto = "auto"
-    """Needed only where the file's name and first bytes do not tell."""
+    """The file format. Needed only if the file's name and first bytes do not show it."""
     text_key: Text | None = None
     """The text column. By default `text`, `content`, `clean_content`, or the only text column."""
     shape: Literal["auto", "messages", "sharegpt", "dolly", "alpaca", "completion"] = "auto"
-    """Of instructions or chats. Needed only if the records have a text column too, or chats as JSON text."""
+    """The dataset format of instructions or chats. Needed only with a text column too, or JSON-text chats."""
     prompt_key: Text | None = None
-    """The column of questions, in records of no known shape."""
+    """The column of prompts, for records in no known dataset format."""
     answer_key: Text | None = None
-    """The column of their answers."""
+    """The column of answers that goes with `prompt_key`."""
     where: dict[str, Texts] = Field(default={})
     """Keep only the records whose column holds this value, or one of these values."""
     transform: Text | None = None
     """The name of a registered function that rewrites or drops each record, before any column is chosen."""
     fraction: Share = 1.0
-    """Keep this share: of text, documents evenly spread; of tokens, the first ones."""
+    """Keep this fraction: evenly spaced documents of text, or the first tokens of token files."""
     first: Count | Annotated[Share, Field(lt=1)] | None = None
-    """Keep only the start: so many documents or examples, or tokens of token files. Below 1, that share."""
+    """Keep only the first N documents or examples, or tokens of token files. Below 1, it is a fraction."""
     delimiter: Annotated[Text, AfterValidator(_unescaped)] | None = None
-    """Between two documents in a plain file, or two cells in a CSV file. `\\n` and `\\t` need no quotes."""
+    """Separates documents in a plain file, or cells in a CSV file. `\\n` and `\\t` need no quotes."""
     encoding: Text | None = None
     """A Python codec name. By default UTF-8, or else UTF-16 or Windows-1252 where that is evident."""
     skip_broken: bool = False
@@ -50,13 +52,13 @@ class Source(Section):
     stream: bool = False
     """Read and tokenize while training, instead of beforehand."""
     subset: Text | None = None
-    """Of a hub data set. By default, its default one."""
+    """A hub dataset's subset (config name). By default, its default one."""
     split: Text | None = None
-    """Of a hub data set or a folder with splits. By default `train`, or `validation` under `data.val`."""
+    """The split of a hub dataset or a folder. By default `train`, or `validation` under `data.val`."""
     revision: Text | None = None
-    """A hub data set's branch, tag or commit."""
+    """A hub dataset's branch, tag or commit."""
     token_bytes: Annotated[Literal[1, 2, 4, 8], AsNumber] | None = None
-    """The width of an id, in a token file that does not record it. By default 2."""
+    """Bytes per token id, for a token file that does not record it. By default 2."""
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
@@ -69,16 +71,16 @@ class Source(Section):
         return self
 
     def kept(self, count: int) -> int:
-        """What `first` leaves of so many."""
+        """Return how many of `count` items the `first` key keeps."""
         first = Fraction(str(self.first or count))
         return min(count, int(first if first >= 1 else count * first))
 
     def code_hash(self) -> list[str]:
-        """Return the part of a cache key that follows edits of the transform. It is empty without one."""
+        """Return the transform's code hash for a cache key, as a list that is empty without a transform."""
         return [plugins.code_hash("transform", self.transform)] if self.transform else []
 
     def reading(self) -> str:
-        """The settings that decide what is read from the source's files."""
+        """Return, as JSON, the settings that decide what is read from the source's files."""
         return self.model_dump_json(exclude={"path", "name", "weight"}, exclude_defaults=True)
 
 
@@ -114,8 +116,10 @@ ValidationSources = Annotated[
 
 
 class Stage(Section):
+    """A blend of sources that takes over training at a given step."""
+
     name: Text | None = None
-    """What reports call the stage."""
+    """The stage's name in reports."""
     start_step: Count
     """The first step that trains on this stage."""
     train: Sources
@@ -126,40 +130,40 @@ class DataConfig(Section):
     train: Sources | None = None
     """A source, or a list of sources to blend."""
     val: ValidationSources | None = None
-    """Sources too. null holds out a part of each training source, and false turns validation off."""
+    """Validation sources. null holds out a part of each training source; false turns validation off."""
     val_fraction: Annotated[Share, Field(lt=1)] | Auto = "auto"
-    """The share held out. auto is 5%, up to a million tokens a source."""
+    """The fraction held out for validation. auto is 5%, up to a million tokens per source."""
     val_from: Literal["spread", "end"] = "spread"
     """Hold out up to 16 stretches across the source, or one at its end."""
     test: Sources | None = None
-    """Sources that are scored at the end of the run, and never choose a checkpoint."""
+    """Test sources, scored at the end of the run. They never choose the best checkpoint."""
     test_size: Whole | Annotated[Share, Field(lt=1)] = 0
-    """Holds a test out of each training source: so many examples or sequences, or below 1 that share."""
+    """Examples or sequences held out of each training source as a test set. Below 1, it is a fraction."""
     sequence_length: Count | Auto = "auto"
     """Tokens in one training sequence."""
     mask_documents: bool = False
     """Positions restart at each document, and attention stays inside it."""
     mask_first_tokens: bool = False
-    """With `mask_documents`, a document's first token has no loss, since nothing of it comes before."""
+    """With `mask_documents`, a document's first token has no loss, since it has no context."""
     seed: Whole | None = None
     """Fixes the data's order and its split. By default `run.seed`."""
     stages: tuple[Stage, ...] = ()
     """Blends that take over at later steps."""
     loss_on: Literal["answers", "all"] = "answers"
-    """In instructions and chats: the answers with their end-of-turn tokens, or every token."""
+    """The loss mask of instructions and chats: the answers and their end-of-turn tokens, or all tokens."""
     packing: Literal["auto", "whole", "concatenate", "none"] = "auto"
-    """auto is whole: examples share rows, unseen by each other. concatenate cuts rows anywhere."""
+    """auto is whole, which packs uncut examples that cannot see each other. concatenate cuts anywhere."""
     long_examples: Literal["cut", "drop"] = "cut"
-    """cut keeps the start of an example that is longer than a row, and drops it if that has no answer."""
+    """cut truncates an example that is longer than a sequence, and drops it if no answer is left."""
 
     @property
     def has_examples(self) -> bool:
-        """Whether the run trains on instructions or chats. Opening such data gives `packing` a value."""
+        """Return whether the run trains on instructions or chats. Opening such data resolves `packing`."""
         return self.packing != "auto"
 
     @property
     def has_bounds(self) -> bool:
-        """Whether attention stays inside parts of a row."""
+        """Return whether attention is masked at the document or example boundaries inside a sequence."""
         return self.mask_documents or self.packing == "whole"
 
     @model_validator(mode="after")
@@ -178,6 +182,6 @@ class DataConfig(Section):
         return self
 
     def timeline(self) -> tuple[Stage, ...]:
-        """Every stage in order, `train` being the first."""
+        """Return every stage in order, with `train` as the first."""
         first = (Stage.model_construct(name=None, start_step=1, train=self.train),) if self.train else ()
         return first + self.stages

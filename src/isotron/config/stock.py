@@ -1,4 +1,4 @@
-"""Which of transformers' architectures computes what a model computes, if any does."""
+"""Finds the architecture of transformers that computes the same function as a model, if there is one."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from isotron.config.model import DROPOUTS
 from isotron.config.shape import whole_model
 from isotron.errors import InputError
 
-# Only training reads these, or an export folds them into the weights, or they are compared by layer.
+# These matter only in training, or are folded into the weights on export, or are compared in `_function`.
 _NOT_COMPARED = (
     *("family", *DROPOUTS, "z_loss", "init", "init_output", "initializer_range"),
     *("router_aux_loss_coef", "router_bias_step", "mup", "rope_interleaved", "bias", "attention_bias"),
@@ -22,15 +22,20 @@ _SHARED = ("num_shared_experts", "shared_expert_intermediate_size", "shared_expe
 
 @dataclass(frozen=True)
 class StockForm:
+    """A model expressed as one of transformers' architectures."""
+
     form: HuggingFace
     stored: dict[str, Any]
-    """Its `config.json`."""
+    """This is the content of `config.json`."""
     arch: Architecture
-    """It may have biases or a shared expert that the model lacks. At zero, they change nothing."""
+    """This may have biases or a shared expert that the model lacks. At zero, they change nothing."""
 
 
 def stock_form(arch: Architecture) -> StockForm | str:
-    """Or else the reason that there is none. A config fits if it reads back as the same model."""
+    """Return the transformers architecture that fits the model, or else the reason why none does.
+
+    An architecture fits if the `config.json` written for it reads back as the same model.
+    """
     if arch.looped:
         return "it has recurrent depth"
     if arch.latent:
@@ -66,7 +71,7 @@ def stock_form(arch: Architecture) -> StockForm | str:
 
 
 def _differences(ours: Architecture, theirs: Architecture) -> tuple[list[str], int]:
-    """The keys that `theirs` does not honour, and how many kinds of weights it adds."""
+    """Return the keys of `ours` that `theirs` does not honour, and how many kinds of weights it adds."""
     needed, optional = _function(ours)
     given, offered = _function(theirs)
     keys = [key for key in needed if ours.num_shared_experts or key not in _SHARED]
@@ -77,7 +82,7 @@ def _differences(ours: Architecture, theirs: Architecture) -> tuple[list[str], i
 
 
 def _function(arch: Architecture) -> tuple[dict[str, Any], dict[str, bool]]:
-    """What decides the logits, and which biases there are, by the key that sets each."""
+    """Return the settings that decide the logits, and which biases exist, each by its config key."""
     layers = range(arch.num_hidden_layers)
     values = {key: value for key, value in asdict(arch).items() if key not in _NOT_COMPARED}
     values |= {

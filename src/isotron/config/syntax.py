@@ -1,4 +1,7 @@
-"""YAML in and out. Scalars stay text until a key's type converts them, so `no` is never a boolean."""
+"""Parses and writes YAML and overrides.
+
+Scalars stay text until a key's type converts them, so `no` is never a boolean.
+"""
 
 import json
 import os
@@ -11,14 +14,17 @@ import yaml
 from isotron.errors import InputError
 
 Overrides = Iterable[str] | Mapping[str, Any]
-"""`section.key=value` texts, or values by `section.key`."""
+"""Overrides are `section.key=value` strings, or a mapping from `section.key` to a value."""
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MOST_VALUES = 1_000_000  # Aliases can make a short file expand without bound.
 
 
 def parse_yaml(text: str, origin: str, repeats: list[str] | None = None) -> Any:
-    """Nested dicts, lists, strings and None. A repeated key is an error, or else is listed in `repeats`."""
+    """Parse YAML into nested dicts, lists, strings and None.
+
+    A repeated key is an error, unless a `repeats` list is given to collect it.
+    """
     seen = 0
 
     def convert(node: yaml.Node, path: str) -> Any:
@@ -62,12 +68,12 @@ def parse_yaml(text: str, origin: str, repeats: list[str] | None = None) -> Any:
 
 
 def as_arguments(overrides: Overrides) -> list[str]:
-    """As the command line has them."""
+    """Return the overrides as `section.key=value` strings, as on the command line."""
     if not isinstance(overrides, Mapping):
         return [overrides] if isinstance(overrides, str) else list(overrides)
 
     def plain(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else os.fspath(value)  # numpy's, or a path.
+        return value.tolist() if hasattr(value, "tolist") else os.fspath(value)  # A numpy value or a path.
 
     return [
         f"{key}={json.dumps(value, ensure_ascii=False, default=plain)}" for key, value in overrides.items()
@@ -81,7 +87,7 @@ def parse_override(argument: str) -> tuple[str, Any]:
         raise InputError(
             f"{argument} is not an override. Write section.key=value, after the config if there is one."
         )
-    if value.startswith(("[", "{", '"', "'")) and not value.startswith(("{{", "{%")):  # Those start Jinja.
+    if value.startswith(("[", "{", '"', "'")) and not value.startswith(("{{", "{%")):  # These start Jinja.
         return key, parse_yaml(value, key)
     return key, None if value in _NULLS else value
 

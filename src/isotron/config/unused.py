@@ -12,10 +12,10 @@ _EXAMPLE_KEYS = (
 
 
 def unused_settings(config: Config, examples: bool | None = None, steps: int | None = None) -> list[str]:
-    """A sentence for each setting that the rest of the config leaves without effect.
+    """Return a sentence for each setting that the rest of the config leaves without effect.
 
-    `examples` is whether a source holds instructions or chats, and `steps` the run's length, once
-    those are known.
+    `examples` is whether a source holds instructions or chats, and `steps` is the run's length.
+    Each is None until it is known.
     """
     sentences = _unused_keys(config, examples)
     depth, counts = config.model.max_loop_iters, config.model.loop_counts
@@ -119,6 +119,7 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
 
 
 def past_the_end(config: Config, steps: int) -> list[str]:
+    """Return a sentence for each schedule, profiler or stage setting that does not fit the run's length."""
     schedule, sentences = config.schedule, []
     warmup, plateau = schedule.warmup_steps, either(schedule.plateau_steps, 0)
     if isinstance(warmup, int):

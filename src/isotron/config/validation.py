@@ -1,4 +1,4 @@
-"""Checks raw values against the schema, and words each failure with its key and the nearest spelling."""
+"""Validates raw values against the schema. Each error names its key and suggests the nearest spelling."""
 
 import re
 from collections import defaultdict
@@ -50,6 +50,7 @@ def validate(values: dict[str, Any]) -> Config:
 
 
 def unknown_key(key: str) -> str:
+    """Return the error message for an unknown key, with a suggestion."""
     section, _, last = key.rpartition(".")
     if "[" in section or section == "model.rope_scaling":
         item = Stage if re.fullmatch(r"data\.stages\[\d+]", section) else Source
@@ -75,7 +76,7 @@ def unknown_key(key: str) -> str:
 
 
 def _key(error: ErrorDetails) -> str:
-    """The dotted key, without the labels that pydantic gives to the members of a union."""
+    """Return an error's dotted key, without the labels that pydantic gives to the members of a union."""
     key = ""
     for index, part in enumerate(error["loc"]):
         users = error["type"] == "extra_forbidden" and index == len(error["loc"]) - 1
@@ -87,6 +88,7 @@ def _key(error: ErrorDetails) -> str:
 
 
 def explain(key: str, errors: list[ErrorDetails]) -> str:
+    """Turn pydantic's errors for one key into a message for the user."""
     kind, found = errors[0]["type"], errors[0]["input"]
     if kind == "extra_forbidden":
         return unknown_key(key)

@@ -1,1 +1,1 @@
-"""Other trainers' configs, translated into ours. Only loading and the readers of their weights come here."""
+"""Translates other trainers' configs into ours. Only config loading and weight import use this package."""

@@ -1,4 +1,4 @@
-"""The values that a Python file of plain assignments gives its names, found without running it."""
+"""Evaluates a Python file of plain assignments without running it."""
 
 import ast
 import operator
@@ -34,7 +34,7 @@ _LARGEST = 2**63
 
 
 def assignments(text: str, origin: str, known: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """What it assigns, and the names that it reads. `known` names have a value before it starts."""
+    """Return the values that the text assigns, and the names that it reads. `known` predefines names."""
     try:
         statements = ast.parse(text).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -83,7 +83,7 @@ def assignments(text: str, origin: str, known: dict[str, Any]) -> tuple[dict[str
 
 
 def _combined(sign: ast.operator, left: Any, right: Any) -> Any:
-    """Nothing may grow without bound."""
+    """Apply a binary operator, and refuse a result that could grow without bound."""
     numbers = all(isinstance(side, int | float) for side in (left, right))
     if not (numbers or isinstance(sign, ast.Add)) or (isinstance(sign, ast.Pow) and abs(right) > 64):
         raise ValueError("only arithmetic on numbers, and joining texts, is read")

@@ -1,4 +1,4 @@
-"""nanotron's `lighteval` section: the tasks that have a counterpart here, and its settings for generation."""
+"""Translates nanotron's `lighteval` section: the tasks that isotron has too, and the generation settings."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ from isotron.config.compat.reader import Keys
 from isotron.config.fields import Count, NonNegative, Share, Text, Whole
 from isotron.errors import notice, some
 
-# lighteval's names, and lm-evaluation-harness's.
+# This maps lighteval's task names to lm-evaluation-harness's.
 _TASKS = {
     **{name: name for name in ("hellaswag", "winogrande", "piqa", "openbookqa", "commonsense_qa", "boolq")},
     **{name: name for name in ("sciq", "mmlu", "gsm8k", "triviaqa", "wikitext", "logiqa", "race", "drop")},
@@ -48,7 +48,7 @@ def read_lighteval(lighteval: Keys, checkpoint_interval: int) -> dict[str, dict[
 
 
 def _tasks(tasks: Keys) -> dict[str, int]:
-    """From `suite|task|solved items|truncation`, with commas between, or a file of such lines."""
+    """Return each task's few-shot count, from a list or a file of `suite|task|few-shot|truncation` specs."""
     text, found, lost = tasks("tasks", Text, ""), {}, []
     if text.endswith(".txt") and Path(text).is_file():
         text = Path(text).read_text("utf-8-sig", "replace")

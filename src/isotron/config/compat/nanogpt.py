@@ -1,4 +1,4 @@
-"""nanoGPT's config files and flags, of the PyTorch original or its JAX port, as the values of one of ours."""
+"""Translates nanoGPT's config files and flags, of the PyTorch original or its JAX port, into our values."""
 
 import os
 from difflib import get_close_matches
@@ -56,13 +56,13 @@ _SHAPE = {
     "bias": "bias",
 }
 _PRECISIONS = {"auto": "auto", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-_MISSPELT = 0.8  # How alike a name and a key are.
+_MISSPELT = 0.8  # A name this similar to a key counts as a misspelling of it.
 _PADDED_VOCABULARY = 50_304
 CHECKPOINT = "ckpt.pt"
 
 
 class Settings:
-    """Files and flags, from left to right."""
+    """nanoGPT's settings, collected from files and flags in order, with the later ones winning."""
 
     def __init__(self) -> None:
         self.given: dict[str, Any] = {}
@@ -99,7 +99,10 @@ class Settings:
 
 
 def from_nanogpt(its: Settings, overrides: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """`overrides` are ours, which follow. The tokenizer depends on the data that they name."""
+    """Translate nanoGPT's settings into our config values.
+
+    `overrides` are isotron's, which are applied later. The data that they name decides the tokenizer.
+    """
     of_the_port = bool(_OF_THE_PORT & its.given.keys())
     values = _run(its, of_the_port) | _data(its, overrides)
     if its["init_from"] == "scratch":
@@ -112,7 +115,7 @@ def from_nanogpt(its: Settings, overrides: dict[str, Any]) -> dict[str, dict[str
     if its["init_from"] in _GPT2:
         values["model"]["init_from"] = its["init_from"]
         values["tokenizer"] = {}
-        if its["eval_only"]:  # It neither resumes nor disturbs a run that is there.
+        if its["eval_only"]:  # A folder of its own keeps it from resuming or changing a run in out_dir.
             values["run"]["dir"] = str(Path(its["out_dir"], its["init_from"]))
         return values
     if "block_size" not in its.given:
@@ -134,7 +137,7 @@ def _new_model(its: Settings, of_the_port: bool, has_gpt2_tokens: bool) -> dict[
 
 
 def _run(its: Settings, of_the_port: bool) -> dict[str, dict[str, Any]]:
-    """All sections but those of the model and the data."""
+    """Translate the settings of every section except `model`, `data` and `tokenizer`."""
     micro = its["batch_size"]
     if "backend" in its.given:
         notice("backend has no effect: isotron takes NCCL on GPUs, and gloo on CPUs.")
@@ -197,7 +200,7 @@ def _data(its: Settings, overrides: dict[str, Any]) -> dict[str, dict[str, Any]]
     data = {"train": path, "sequence_length": its["block_size"]}
     has_alphabet = isinstance(path, str) and os.path.isfile(Path(path, "meta.pkl"))  # noqa: PTH113
     if isinstance(path, str) and path.endswith(".txt") and "data.val" not in overrides:
-        data |= {"val_fraction": 0.1, "val_from": "end"}  # As its scripts divide one text.
+        data |= {"val_fraction": 0.1, "val_from": "end"}  # nanoGPT's scripts split a text this way.
     if has_alphabet or "tokenizer.name" in overrides:
         return {
             "data": data,
@@ -207,7 +210,7 @@ def _data(its: Settings, overrides: dict[str, Any]) -> dict[str, dict[str, Any]]
 
 
 def _resuming(folder: Path) -> dict[str, Any]:
-    """nanoGPT takes only the shape from its checkpoint, and all else from the new settings."""
+    """Return the `checkpoint` keys for a resume. As in nanoGPT, every setting but the shape may change."""
     changing = ["model.dropout", "model.max_position_embeddings", "data", "train", "optimizer", "schedule"]
     free = {"allow_changes": changing}
     if any(folder.glob("checkpoints/step_*")):

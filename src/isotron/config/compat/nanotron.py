@@ -1,4 +1,4 @@
-"""A nanotron config, of 2024 or 2025, as the values of one of ours."""
+"""Translates a nanotron config, of 2024 or 2025, into isotron's config values."""
 
 import math
 import os
@@ -70,7 +70,7 @@ def from_nanotron(values: dict[str, Any], skip_unknown_sections: bool = False) -
     root.check_unknown()
     if idle := list(dict.fromkeys(re.sub(r"\[\d+]", "[]", key) for key in root.idle)):
         notice(f"These keys of nanotron's have no effect here: {', '.join(idle)}.")
-    return without_nulls(ours) | {"optimizer": ours["optimizer"]}  # There, a null turns clipping off.
+    return without_nulls(ours) | {"optimizer": ours["optimizer"]}  # A null `clip` turns clipping off.
 
 
 def _merge(values: Values, more: Values) -> None:
@@ -185,7 +185,7 @@ def _tokens(tokens: Keys, model: dict[str, Any], dp: int, sources: int) -> Value
     length, steps, micro, passes = (tokens(name, Count, REQUIRED) for name in names)
     every = tokens("val_check_interval", Integer, -1)
     batch = micro * passes * dp
-    # Our counts are for each source.
+    # isotron counts validation and test sequences per source.
     validated, tested = (
         -(-batch * tokens(f"limit_{use}_batches", Whole, 0) // sources) for use in ("val", "test")
     )
@@ -255,7 +255,7 @@ def _schedule(scheduler: Keys, rate: float, steps: int | None) -> dict[str, Any]
     if floor == rate or warmup == length == 0:
         return keys | {"decay": "constant"}
     plateau = start - warmup
-    if plateau == length == 0:  # The warm-up's last rate is the peak.
+    if plateau == length == 0:  # The warm-up must still end at the peak learning rate.
         plateau = 1
     return keys | {
         "decay": style,
@@ -302,7 +302,10 @@ def _is_same(first: str, second: str) -> bool:
 
 
 def _parent(origin: str, folder: str, remote: str) -> str | None:
-    """What `resume_checkpoint_path` names, unless that is this run, which resumes anyway, or nothing."""
+    """Return the `branch_from` for `resume_checkpoint_path`.
+
+    It is None if the path holds no checkpoint, or names this run, which resumes anyway.
+    """
     run, _, last = origin.rstrip("/").rpartition("/")
     run, step = (run or ".", f"/checkpoints/step_{int(last):09d}") if last.isdecimal() else (origin, "")
     if any(os.path.exists(Path(origin, name)) for name in ("latest.txt", "model_config.json")):  # noqa: PTH110

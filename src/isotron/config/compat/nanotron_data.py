@@ -1,4 +1,4 @@
-"""nanotron's `data_stages` as our sources and stages."""
+"""Translates nanotron's `data_stages` into our sources and stages."""
 
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -15,7 +15,7 @@ _Sources = list[dict[str, Any]]
 
 @dataclass
 class Data:
-    """What the stages say."""
+    """The `data` keys that the stages give, and the facts about the data that other sections need."""
 
     keys: dict[str, Any] = field(default_factory=dict)
     tokenizer: str | None = None
@@ -26,7 +26,7 @@ class Data:
 
 
 def read_stages(root: Keys, length: int | None, equal_weights: bool) -> Data:
-    """`equal_weights` is what a blend without weights means. Otherwise they follow the sizes."""
+    """Read `data_stages`. A blend without weights is uniform with `equal_weights`, or else follows sizes."""
     data, stages, seeds = Data(), [], []
     for index, values in enumerate(root("data_stages", list, [])):
         stage = root.part(values, f"data_stages[{index}]")
@@ -134,7 +134,7 @@ def _folders(dataset: Keys, data: Data, equal_weights: bool) -> _Sources:
 
 
 def check_tokenizers(first: str | None, second: str | None, key: str) -> None:
-    """One tokenizer has many names, so this cannot be an error."""
+    """Warn if two tokenizer names differ. It is not an error, since one tokenizer can have many names."""
     if first and second and PurePath(first).name.lower() != PurePath(second).name.lower():
         notice(f"{key}: the tokenizers {first} and {second} are both named. They must give the same ids.")
 

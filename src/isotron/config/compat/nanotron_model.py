@@ -1,4 +1,4 @@
-"""nanotron's `model_config` as our `model` keys, and its names for our parameters."""
+"""Translates nanotron's `model_config` into our `model` keys, and maps our parameter names to nanotron's."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -14,7 +14,7 @@ Integer = Annotated[int, AsNumber]
 _UNSUPPORTED = {"is_mamba_config": "Mamba", "is_llamoe_config": "LlaMoE", "moe_num_experts": "LlaMoE"}
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 _KERNELS = ("_attn_implementation", "use_cache", "pretraining_tp", "initializer_range")
-# Our part of a block: nanotron's name for it, its role, and the key that gives it a bias.
+# Each module of our block maps to nanotron's name for it, its role, and the key that gives it a bias.
 _BLOCK = {
     "input_layernorm": ("input_layernorm", Role.GAIN, "bias"),
     **{f"self_attn.{side}_proj": ("attn.qkv_proj", Role.HIDDEN, "attention_bias") for side in "qkv"},
@@ -44,7 +44,7 @@ HEAD = "model.lm_head.pp_block.weight"
 
 
 def model_keys(config: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Our `model` keys, and our `data` keys."""
+    """Translate `model_config` into our `model` keys and our `data` keys."""
     for marker, name in _UNSUPPORTED.items():
         if marker in config:
             config.refuse(
@@ -184,7 +184,7 @@ def _starcoder2(config: Keys) -> dict[str, Any]:
 
 
 def parameter_names(model: dict[str, Any]) -> dict[str, tuple[str, Role]]:
-    """nanotron's name and the role of each of our parameters. Several of ours may be rows of one of its."""
+    """Map each of our parameters to nanotron's name and its role. nanotron fuses some into one matrix."""
     names = {"embed_tokens.weight": (EMBEDDING, Role.EMBEDDING)}
     if not model["tie_word_embeddings"]:
         names["lm_head.weight"] = HEAD, Role.HEAD
@@ -205,7 +205,7 @@ def parameter_names(model: dict[str, Any]) -> dict[str, tuple[str, Role]]:
 
 
 def decay_exclusions(optimizer: Keys, model: dict[str, Any]) -> dict[str, Any]:
-    """By role where the patterns take all of one, and otherwise by name."""
+    """Translate the weight decay exclusions: by role if the patterns match a whole role, or else by name."""
     key = "weight_decay_exclude_named_params"
     names = parameter_names(model)
     exempt = set()

@@ -1,4 +1,4 @@
-"""Reads another tool's keys one by one, so that each is given a meaning, listed as idle, or refused."""
+"""Reads another tool's keys one by one, so that each is translated, listed as unused, or refused."""
 
 from typing import Any, NoReturn
 
@@ -11,6 +11,8 @@ REQUIRED: Any = ...
 
 
 class Keys:
+    """One section of another tool's config, which tracks the keys that have been read."""
+
     def __init__(self, values: Any, path: str = "", idle: list[str] | None = None) -> None:
         if not isinstance(values, dict):
             raise InputError(
@@ -19,13 +21,13 @@ class Keys:
         self.values, self.path, self._known = values, path, set[str]()
         self._parts: list[Keys] = []
         self.idle = [] if idle is None else idle
-        """The keys of the whole file that have no effect."""
+        """This lists the unused keys of the whole file."""
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
     def __call__(self, key: str, kind: Any, default: Any = None) -> Any:
-        """The key's value, converted to its type. A null is the default."""
+        """Return the key's value, converted to `kind`. A missing or null value gives the default."""
         self._known.add(key)
         if key not in self:
             if default is REQUIRED:
@@ -39,7 +41,7 @@ class Keys:
             raise InputError(explain(self.path + key, failure.errors())) from None
 
     def choice(self, key: str, choices: tuple[str, ...], default: Any = None) -> Any:
-        """In any letter case."""
+        """Return the one of `choices` that the key's value matches, ignoring case."""
         found = self(key, str, default)
         if match := next((choice for choice in choices if choice.lower() == str(found).lower()), None):
             return match
@@ -48,19 +50,21 @@ class Keys:
         return None
 
     def section(self, key: str, required: bool = False) -> "Keys":
-        """An absent one is empty."""
+        """Return a nested section, which is empty if it is absent and not required."""
         return self.part(self(key, Any, REQUIRED if required else {}), key)
 
     def part(self, values: Any, name: str) -> "Keys":
+        """Wrap nested values as a section, whose keys `check_unknown` then checks too."""
         self._parts.append(part := Keys(values, f"{self.path}{name}.", self.idle))
         return part
 
     def ignore(self, *keys: str) -> None:
+        """Mark keys as known, and list those that are set as unused."""
         self._known.update(keys)
         self.idle += [self.path + key for key in keys if key in self]
 
     def accept(self, *keys: str) -> None:
-        """Keys that ask for nothing."""
+        """Mark keys as known, without listing them as unused."""
         self._known.update(keys)
 
     def refuse(self, key: str, why: str) -> NoReturn:
