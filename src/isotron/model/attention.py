@@ -16,7 +16,7 @@ class _BaseAttention(nn.Module):
         super().__init__()
         self.dropout, self.interleaved = arch.attention_dropout, arch.rope_interleaved
         self.extra_scale = arch.query_size**-0.5 if arch.mup else None
-        """muP divides scores by the head size, and every kernel divides only by its root."""
+        """muP divides the scores by the head size, but every kernel divides only by its square root."""
 
     def rotate(self, x: Tensor, context: Context, norm: nn.Module | None = None) -> Tensor:
         """Normalise queries or keys if there is a norm, and then apply this layer's rotary positions."""
@@ -43,7 +43,7 @@ class Attention(_BaseAttention):
         self.head_dim = size
         self.q_proj = Linear(width, queries, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
         self.k_proj = Linear(width, keys, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
-        # Without either, the keys' bias shifts all scores alike.
+        # Without RoPE or QK norm, the keys' bias shifts all of a query's scores alike.
         self.k_proj.inert_bias = type(self) is Attention and not (arch.has_rope(layer) or arch.qk_norm)
         self.v_proj = Linear(width, keys, Role.HIDDEN, bias, fan_out=queries + 2 * keys)
         self.o_proj = Linear(queries, width, Role.OUTPUT, bias and arch.attention_output_bias)

@@ -18,7 +18,7 @@ from isotron.model.layers import normalise
 from isotron.model.moe import MoE
 
 Extras = dict[str, Tensor]
-"""What a layer reports beside its result. It is returned, so activation checkpointing counts it once."""
+"""These are a layer's statistics. They are returned, so activation checkpointing counts them once."""
 _REBUILD = "_isotron_rebuild"
 
 
@@ -50,7 +50,7 @@ class Block(nn.Module):
 
 
 def _call(part: nn.Module, autocast: bool, x: Tensor, *arguments: Any) -> Any:
-    """Stock modules do not cast their weights as ours do, so a plugin's part runs under autocast."""
+    """Call a block's attention or MLP. A plugin's runs under autocast, as torch's modules do not cast."""
     if not autocast:
         return part(x, *arguments)
     with nullcontext() if x.dtype == torch.float32 else torch.autocast(x.device.type, x.dtype):
@@ -66,7 +66,7 @@ def build_norm(arch: Architecture) -> nn.Module:
 
 
 def build_part(kind: str, name: str, *arguments: Any) -> nn.Module:
-    """Build a registered part on the meta device. A plugin's remembers how to build its initial values."""
+    """Build a registered part on the meta device. A plugin's keeps its factory, for `initial_tensors`."""
     factory = partial(plugins.get(kind, name), *arguments)
     if not plugins.is_plugin(kind, name):
         return factory()

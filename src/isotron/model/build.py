@@ -46,7 +46,7 @@ def _cast_matrices(model: Decoder) -> None:
 def decoder_to_generate(arch: Architecture, precision: str, device: torch.device) -> Decoder:
     """Build a model for inference, whose weights are still to be loaded.
 
-    A new token's time is that of reading the weights, so each linear layer gets a GEMV, and the layers that
+    Decoding is bound by reading the weights, so each linear layer gets a GEMV, and the layers that
     share an input become views of one matrix.
     """
     _cast_matrices(model := Decoder(arch, precision))
@@ -57,6 +57,7 @@ def decoder_to_generate(arch: Architecture, precision: str, device: torch.device
 
 
 def use_gemvs(model: Decoder, make: Callable[..., gemv.Gemv]) -> None:
+    """Give the head and the built-in attention and MLP layers the GEMVs that `make` builds."""
     model.head_gemv = make(model.head.data)
     for module in model.modules():
         # A plugin's subclass may call these layers in another way.
@@ -93,7 +94,7 @@ def _split(multiply: gemv.Gemv, sizes: list[int], x: Tensor) -> list[Tensor]:
 
 
 def _as_one_matrix(make: Callable[..., gemv.Gemv], *layers: Linear) -> gemv.Gemv:
-    """The layers' parameters become views of one matrix and one bias, so that there is no second copy."""
+    """Return one GEMV for the layers. Their parameters become views of its matrix and bias, not copies."""
     wholes = []
     for kind in ("weight", "bias") if layers[0].bias is not None else ("weight",):
         parameters: list[nn.Parameter] = [getattr(layer, kind) for layer in layers]

@@ -1,4 +1,7 @@
-"""What a block gets beside the residual stream: rotary angles, attention's bounds, a KV cache and peers."""
+"""What a block gets beside the residual stream: rotary angles, attention masks and the KV cache.
+
+The single-process defaults of the tensor-parallel and pipeline interfaces are here too.
+"""
 
 import math
 from collections import defaultdict
@@ -13,30 +16,30 @@ from isotron.kernels import ops
 
 
 class TensorParallel:
-    """Among processes that each hold a part of every matrix.
+    """The model's interface to tensor parallelism. This base class is for one rank, and does nothing.
 
-    The loss is the sum of their shares, so a gradient is the sum over all who hold that weight.
+    The loss is the sum of the ranks' shares, so a gradient is the sum over all ranks that hold that weight.
     """
 
     size = 1
     vocabulary = vocabulary_start = 0
-    """The size of all parts together, if there are several, and our first id."""
+    """These are the whole vocabulary's size, if it is sharded, and this rank's first token id."""
     by_sequence = False
-    """Whether each also holds only a part of each sequence, between the blocks' branches."""
+    """This is true under sequence parallelism: outside attention and MLPs, a rank holds a sequence slice."""
 
     def without_sequence(self) -> "TensorParallel":
         return self
 
     def enter(self, x: Tensor) -> Tensor:
-        """x: (batch, length, width), on its way into a branch."""
+        """All-gather x, (batch, length, width), along a sharded sequence before attention or an MLP."""
         return x
 
     def leave(self, x: Tensor) -> Tensor:
-        """A branch's result, of which each has a term."""
+        """Sum the ranks' partial outputs: an all-reduce, or a reduce-scatter under sequence parallelism."""
         return x
 
     def own(self, x: Tensor) -> Tensor:
-        """x: (batch, length). The positions that are ours between the branches."""
+        """Return this rank's positions of x, (batch, length), if the sequence is sharded."""
         return x
 
     def whole_length(self, length: int) -> int:
@@ -48,22 +51,24 @@ class TensorParallel:
         return logits
 
     def gather(self, x: Tensor) -> Tensor:
-        """Everyone's x, along a new first dimension. It has no gradient."""
+        """All-gather x along a new first dimension. The result has no gradient."""
         return x[None]
 
 
 class PipelineLinks:
-    """Among the stages of a pipeline, when nothing is trained."""
+    """The links between pipeline stages in passes without gradients. This base class is for one stage."""
 
     first = last = True
 
     def receive(self, room: Tensor) -> Tensor:
+        """Fill `room` with the previous stage's output, and return it."""
         return room
 
     def send(self, x: Tensor) -> None:
-        """To the next stage."""
+        """Send x to the next stage."""
 
     def from_last(self, x: Tensor) -> Tensor:
+        """Broadcast the last stage's x to all stages."""
         return x
 
 
@@ -95,6 +100,8 @@ class LayerCache:
 
 
 class KVCache:
+    """The KV cache of a whole model, with room for `capacity` positions."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         self.loops: int | None = None
@@ -109,6 +116,8 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Context:
+    """What one layer needs to know about the current forward pass."""
+
     dtype: torch.dtype
     """Matmuls run in this dtype."""
     tp: TensorParallel
@@ -154,7 +163,7 @@ def layer_contexts(
 
 
 def rotary_angles(positions: Tensor, arch: Architecture) -> tuple[Tensor, Tensor]:
-    """positions: (batch or 1, length). Returns cos and sin, each (batch or 1, length, 1, pairs)."""
+    """Return cos and sin, each (batch or 1, length, 1, pairs), for positions of (batch or 1, length)."""
     plain, scaling = frequencies(arch, positions.device), arch.rope_scaling
     angles = positions[..., None, None].float() * scaled(plain, arch)
     if scaling.rope_type != "yarn":
@@ -164,13 +173,13 @@ def rotary_angles(positions: Tensor, arch: Architecture) -> tuple[Tensor, Tensor
 
 
 def frequencies(arch: Architecture, device: torch.device) -> Tensor:
-    """Radians a position, for each pair."""
+    """Return each rotary pair's unscaled frequency, in radians per position."""
     size = arch.qk_rope_head_dim if arch.latent else arch.head_dim
     return 1.0 / arch.rope_theta ** (torch.arange(0, size, 2, device=device, dtype=torch.float32) / size)
 
 
 def scaled(plain: Tensor, arch: Architecture) -> Tensor:
-    """Linear scaling slows every pair. The others spare those that turn often in the original length."""
+    """Apply RoPE scaling to the frequencies. Linear scaling lowers all, and the others spare high ones."""
     scaling, pairs = arch.rope_scaling, len(plain)
     if scaling.rope_type in ("default", "linear"):
         return plain / scaling.factor

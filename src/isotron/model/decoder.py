@@ -34,6 +34,8 @@ def stream_dtype_of(compute_dtype: torch.dtype) -> torch.dtype:
 
 
 class DecoderOutput(NamedTuple):
+    """The result of the decoder's forward pass."""
+
     hidden: Tensor
     """The head reads this, as (batch, length, width). An earlier pipeline stage gives its residual stream."""
     extras: dict[str, Extras]
@@ -48,7 +50,7 @@ class TunedRows(NamedTuple):
 
 
 class Decoder(nn.Module):
-    """It is built on the meta device. Call `to_empty`, and then initialise it or load its weights."""
+    """A decoder-only transformer on the meta device. Call `to_empty`, and then initialise or load it."""
 
     def __init__(self, arch: Architecture, precision: str = "fp32") -> None:
         super().__init__()
@@ -63,7 +65,7 @@ class Decoder(nn.Module):
         self.tuned_ids: tuple[int, ...] = ()
         """These tokens' rows are trained although the embedding is frozen."""
         self.loops = arch.max_loop_iters
-        """A looped block runs so often, where a call names no count."""
+        """A looped block runs this many times, unless a call gives its own count."""
         vocabulary = arch.vocab_size, arch.hidden_size
         positions = arch.max_position_embeddings, arch.hidden_size
         self.embed_tokens = Embedding(vocabulary, Role.EMBEDDING)
@@ -126,6 +128,7 @@ class Decoder(nn.Module):
         return DecoderOutput(x, extras)
 
     def embed(self, ids: Tensor, positions: Tensor | None, tp: TensorParallel, start: int = 0) -> Tensor:
+        """Return the token and position embeddings. Without `positions`, they count from `start`."""
         if tp.size == 1:
             x = self._looked_up(ids, ids)
         else:
@@ -139,7 +142,7 @@ class Decoder(nn.Module):
         return F.dropout(x, self.arch.embedding_dropout, self.training).to(self.stream_dtype)
 
     def _looked_up(self, rows: Tensor, ids: Tensor) -> Tensor:
-        # Where the head's gradient is there to add it to, the lookup's needs no second matrix of zeros.
+        # With a tied head, a sparse gradient is added to the head's, which saves a second dense matrix.
         sparse = (
             self.arch.tie_word_embeddings
             and self.pipeline_links.last
@@ -180,7 +183,7 @@ class Decoder(nn.Module):
             self._place_tuned_ids(device)
         if any(type(weight) is not nn.Parameter for weight in self.parameters()):  # FSDP has sharded them.
             super().to_empty(device=device, recurse=recurse)
-        else:  # torch's own imports sympy to copy a meta tensor's strides, which takes half a second.
+        else:  # torch's to_empty imports sympy to copy a meta tensor's strides, which takes half a second.
             self._apply(lambda meta: torch.empty(meta.shape, dtype=meta.dtype, device=device), recurse)
         for path, part in plugin_modules(self):
             if unsaved := dict(part.named_buffers()).keys() - part.state_dict().keys():

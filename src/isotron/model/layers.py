@@ -41,6 +41,8 @@ class Weighted(nn.Module):
 
 
 class Embedding(Weighted):
+    """An embedding whose gradient accumulates in fp32, whatever its weight's dtype."""
+
     def forward(self, ids: Tensor, sparse: bool = False) -> Tensor:
         if self.weight.dtype != torch.float32 and self.weight.requires_grad:
             return _Lookup.apply(self.weight, ids, sparse)
@@ -48,7 +50,7 @@ class Embedding(Weighted):
 
 
 class _Lookup(torch.autograd.Function):
-    """Rows of an embedding that FSDP has gathered in 16 bits. A repeated token's gradients add up in fp32."""
+    """Looks up rows of an embedding that FSDP has all-gathered in 16 bits, and sums gradients in fp32."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, sparse: bool) -> Tensor:
@@ -70,7 +72,7 @@ class Linear(Weighted):
     """A linear layer that multiplies in its input's dtype, while the weight and its gradient stay fp32."""
 
     inert_bias = False
-    """Its bias changes no result. The gradient is then an exact 0, not rounding noise for Adam to magnify."""
+    """This marks a bias with no effect. Its gradient is then exactly 0, not noise for Adam to magnify."""
 
     def __init__(self, inputs: int, outputs: int, role: Role, bias: bool, fan_out: int = 0) -> None:
         super().__init__((outputs, inputs), role, bias, fan_out=fan_out)
@@ -153,6 +155,8 @@ def normalise(norm: nn.Module, x: Tensor, dtype: torch.dtype = torch.float32) ->
 
 
 class MLP(nn.Module):
+    """A feed-forward block, either gated as in SwiGLU or plain."""
+
     def __init__(self, arch: Architecture, inner: int, gated: bool, bias: bool) -> None:
         super().__init__()
         width, fan_out = arch.hidden_size, 2 * inner if gated else inner

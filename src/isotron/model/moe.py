@@ -15,12 +15,12 @@ from isotron.roles import Role
 
 
 class Router(Weighted):
-    """Its buffers change only between steps, so no micro-batch sees another's picks."""
+    """A top-k router. Its buffers change only between steps, so no micro-batch affects another's routing."""
 
     choice_bias: Tensor | None
-    """Added to the logits for the choice of experts, and never for their gates."""
+    """This is added to the logits when experts are chosen, but never for their gates."""
     load: Tensor
-    """Each expert's picks in the step before, as a multiple of the mean."""
+    """This is each expert's token count in the previous step, as a multiple of the mean."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__((arch.num_experts, arch.hidden_size), Role.ROUTER)
@@ -30,8 +30,10 @@ class Router(Weighted):
         self.register_buffer("choice_bias", torch.empty_like(self.load) if arch.router_bias else None)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """x: (tokens, width). The experts and their gates, each (tokens, picks), and each token's
-        balance term: the load of all experts, weighted by its probabilities."""
+        """Return the chosen experts and their gates, each (tokens, top_k), and each token's balance term.
+
+        x: (tokens, width). The balance term is the experts' load, weighted by the token's probabilities.
+        """
         logits = F.linear(x.float(), self.weight.float())
         scores = logits.detach() if self.choice_bias is None else logits.detach() + self.choice_bias
         chosen = scores.topk(self.top_k, sorted=False).indices
@@ -41,7 +43,7 @@ class Router(Weighted):
         return chosen, gates, 1 + probabilities @ (self.load.float() - 1)
 
     def rebalance(self, counts: Tensor, applies: Tensor) -> None:
-        """counts: (experts,), a whole step's picks. Nothing changes unless `applies` is true."""
+        """Update the load and the bias from a step's tokens per expert, but only if `applies` is true."""
         total, scaled = counts.sum(), counts * len(counts)
         applies = applies & (total > 0)
         self.load.copy_(torch.where(applies, scaled / total, self.load))
@@ -50,13 +52,15 @@ class Router(Weighted):
 
 
 class ExpertLinear(Weighted):
-    """One matrix for each expert, in one tensor, so that an idle expert has a gradient too."""
+    """One matrix for each expert, in one tensor, so that an expert without tokens has a gradient too."""
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         return ops.grouped_linear(rows, self.weight.to(rows.dtype), ends)
 
 
 class Experts(nn.Module):
+    """The routed experts' gated MLPs, computed as grouped matmuls."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         count, width, inner = arch.num_experts, arch.hidden_size, arch.moe_intermediate_size
@@ -72,6 +76,8 @@ class Experts(nn.Module):
 
 
 class MoE(nn.Module):
+    """A mixture-of-experts layer, with routed experts and optional shared ones."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.router = Router(arch)
@@ -81,7 +87,7 @@ class MoE(nn.Module):
             for _ in range(arch.num_shared_experts)
         )
         self.dispatch: Callable[..., Tensor] | None = None
-        """Calls the experts, if other processes hold some."""
+        """Under expert parallelism, this runs the experts across the ranks that hold them."""
         has_gate = arch.shared_expert_gate
         self.shared_expert_gate = Linear(arch.hidden_size, 1, Role.ROUTER, False) if has_gate else None
 
@@ -113,10 +119,10 @@ def _unpermute(rows: Tensor, places: Tensor) -> Tensor:
 
 
 class _Permute(torch.autograd.Function):
-    """A row for each pick. `sources` has each row's token, and `places` each token's rows.
+    """Copies each token to one row for each of its experts, sorted by expert.
 
-    It and `_Unpermute` are each other's gradients. Both only gather, where autograd would scatter, which is
-    slower and on a GPU adds in any order.
+    `sources` has each row's token, and `places` each token's rows. This and `_Unpermute` are each other's
+    gradients. Both only gather, where autograd would scatter, which is slower and on a GPU adds in any order.
     """
 
     @staticmethod

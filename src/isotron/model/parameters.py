@@ -93,7 +93,7 @@ def describe_model(model: Decoder) -> list[str]:
 
 
 def initialise(model: Decoder, seed: int, shards: dict[str, Shard] | None = None) -> None:
-    """Fills the model, or else the shards of it. Only one matrix is whole at a time."""
+    """Initialise the model, or only the given shards of it. Only one matrix is whole at a time."""
     modules = weighted_modules(model)
     shards = dict(whole_shards(model) if shards is None else shards)
     for path, part in plugin_modules(model):
@@ -117,14 +117,14 @@ def initialise(model: Decoder, seed: int, shards: dict[str, Shard] | None = None
 
 
 def _adapter(module: Weighted, name: str, seed: int) -> Tensor:
-    """As PEFT starts them. The second of a pair is zero, so the model starts as the frozen one."""
+    """Initialise a LoRA matrix as PEFT does. B is zero, so the model starts as the frozen one."""
     values, bound = torch.zeros(module.weight.shape), module.weight.shape[1] ** -0.5
     generator = torch.Generator().manual_seed(derive_seed(seed, "init", name))
     return values.uniform_(-bound, bound, generator=generator) if module.start else values
 
 
 def lr_multipliers(model: Decoder) -> dict[str, float]:
-    """Under muP, each matrix's rate is multiplied by its fan-out over its fan-in."""
+    """Return muP's learning rate multiplier for each matrix, which is its fan-out over its fan-in."""
     modules = weighted_modules(model) if model.arch.mup else {}
     return {f"{path}.weight": _fan_ratio(module) for path, module in modules.items() if _is_matrix(module)}
 
@@ -138,7 +138,7 @@ def _fan_ratio(module: Weighted) -> float:
 
 
 def _draw(module: Weighted, arch: Architecture, seed: int) -> Tensor:
-    """Drawn on the CPU, since each kind of device has random numbers of its own."""
+    """Draw a weight's initial values on the CPU, since each kind of device has its own random numbers."""
     shape, role = module.weight.shape[-2:], module.role
     if role in (Role.GAIN, Role.INJECTION) or (role == Role.OUTPUT and arch.init_output == "zero"):
         return torch.full(shape, module.start)

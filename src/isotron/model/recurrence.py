@@ -18,13 +18,13 @@ from isotron.seeds import derive_seed
 
 
 def loops_at(arch: Architecture, seed: int, step: int) -> int | None:
-    """The count that a training step draws, if the config lists some."""
+    """Return the number of loops that a training step draws from `loop_counts`, or None without them."""
     counts = arch.loop_counts
     return counts[derive_seed(seed, "loops", step) % len(counts)] if counts else None
 
 
 def loop_signals(count: int, width: int, device: torch.device) -> Tensor:
-    """(count, width): the sines and then the cosines of each loop's index, in the first eighth."""
+    """Return sinusoidal embeddings of the loop indices, as (count, width). They fill the first eighth."""
     size = width // 8
     exponents = torch.arange(0, size, 2, device=device, dtype=torch.float32) / size
     angles = torch.arange(count, device=device)[:, None] * 10_000**-exponents
@@ -32,7 +32,7 @@ def loop_signals(count: int, width: int, device: torch.device) -> Tensor:
 
 
 class Injection(nn.Module):
-    """h = A * h + B * e, where A is a decay in discrete time and so stays below 1 whatever is learned."""
+    """Computes h = A * h + B * e. A is a decay in discrete time, and so stays below 1 whatever is learned."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Injection(nn.Module):
 
 
 class LoopStep(nn.Module):
-    """One loop. It is the unit that is compiled and recomputed, so the loop's index comes as tensors."""
+    """One loop iteration. It is compiled and checkpointed as a unit, so its index comes in as tensors."""
 
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
@@ -82,6 +82,7 @@ class Halting:
         self.running = torch.ones_like(like, dtype=torch.bool)
 
     def share(self, probability: Tensor, last: bool) -> Tensor:
+        """Return each token's share of this loop, given its halting probability."""
         goes_on = self.running & (self.given + probability < self.threshold) & (not last)
         rest = (1 - self.given) * (self.running & ~goes_on)
         part = probability * goes_on
@@ -91,6 +92,8 @@ class Halting:
 
 
 class Loop(nn.Module):
+    """A layer that applies one block repeatedly, with optional halting for each token."""
+
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
         self.threshold = arch.act_threshold
@@ -103,7 +106,7 @@ class Loop(nn.Module):
     def forward(
         self, x: Tensor, context: Context, caches: Sequence[LayerCache | None]
     ) -> tuple[Tensor, Extras]:
-        """It runs once for each cache. A halted token is still computed, as later tokens attend to it."""
+        """Run one loop for each cache. A halted token is still computed, as later tokens attend to it."""
         # The state is a long sum of small terms, so it is fp32 whatever the stream is.
         count, stream_dtype, x = len(caches), x.dtype, x.float()
         signals = loop_signals(count, x.shape[-1], x.device)

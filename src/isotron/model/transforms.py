@@ -35,9 +35,10 @@ def apply_transforms(
     whole_graphs: bool = True,
     validation_shape: tuple[int, ...] | None = None,
 ) -> None:
-    """Replace any earlier transforms. Blocks of one kind share a compiled graph, and so do all loops.
+    """Apply activation checkpointing and compilation to each block, in place of any earlier transforms.
 
-    Without gradients, only micro-batches of `validation_shape` (rows, length) run compiled.
+    Blocks of one kind share a compiled graph, and so do all loops. Without gradients, only micro-batches of
+    `validation_shape` (rows, length) run compiled.
     """
 
     def compiled(function: Forward, fullgraph: bool = True) -> Forward:
@@ -62,7 +63,10 @@ def apply_transforms(
 def _by_mode(
     trained: Forward, validated: dict[tuple[int, ...], Forward], plain: Forward, x: Tensor, *arguments: Any
 ) -> Any:
-    """Sampling and a last, short batch have shapes of their own, which would each cost a compilation."""
+    """Choose the training, validation or eager forward.
+
+    Sampling and a last, short batch run eagerly, since each of their shapes would cost a compilation.
+    """
     if torch.is_grad_enabled():
         return trained(x, *arguments)
     has_cache = arguments[-1] is not None
@@ -70,7 +74,7 @@ def _by_mode(
 
 
 def _by_row_count(compiled: Forward, plain: Forward, rows: Tensor, *arguments: Any) -> Any:
-    """One graph serves every count from 2 on."""
+    """Run the compiled experts when training on 2 or more rows. One dynamic graph serves all such counts."""
     if compiled is plain or len(rows) < 2 or not torch.is_grad_enabled():
         return plain(rows, *arguments)
     torch._dynamo.maybe_mark_dynamic(rows, 0)
@@ -85,7 +89,10 @@ def _recomputed(forward: Forward, selective: bool, *arguments: Any) -> Any:
 
 
 def _keep_matmuls_and_attention() -> Any:
-    """The CPU's attention is recomputed, since what it keeps may be as large as all its scores."""
+    """Return the selective checkpointing contexts that keep the outputs of matmuls and attention.
+
+    The CPU's attention is recomputed, since what it keeps may be as large as all its scores.
+    """
     aten, ours = torch.ops.aten, torch.ops.isotron
     kept = [
         *(aten.mm, aten.addmm, aten._grouped_mm, aten._scaled_mm, ours.matmul, ours.grouped_matmul),

@@ -41,7 +41,7 @@ class DeviceBatch(NamedTuple):
 
 
 class StepStats:
-    """What a step's micro-batches sum beside their gradients. Every rank has the same entries."""
+    """The metrics and expert counts that a step's micro-batches sum. Every rank has the same entries."""
 
     def __init__(self, arch: Architecture, metrics: tuple[str, ...], device: torch.device | str) -> None:
         auxiliary = {
@@ -112,7 +112,7 @@ class Objective:
     def compile(self, compiler: Callable[..., Any] | None, validation_shape: tuple[int, ...] | None) -> None:
         """Compile the passes over the logits, or undo that. Validation is compiled for one shape alone."""
         self._cross_entropy = {}
-        if compiler and validation_shape:  # Only when it is compiled does it hold no logits in fp32.
+        if compiler and validation_shape:  # Compiling it avoids an fp32 copy of the logits.
             self._cross_entropy[validation_shape] = compiler(ops.plain_cross_entropy, fullgraph=True)
 
 
@@ -140,7 +140,7 @@ def _auxiliary_loss(
 
 
 class _WithLoss(torch.autograd.Function):
-    """It passes the residual stream on. Its backward pass also starts that of this stage's own loss."""
+    """Passes the residual stream on, and in the backward pass also backpropagates this stage's own loss."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:

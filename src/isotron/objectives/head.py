@@ -21,6 +21,8 @@ from isotron.model.context import TensorParallel
 
 
 class Chunk(NamedTuple):
+    """The logits and targets of one chunk of tokens, as a `ChunkLoss` gets them."""
+
     logits: Tensor
     """These are (tokens, this rank's vocabulary and its padding), and may be overwritten."""
     targets: Tensor
@@ -35,7 +37,7 @@ class Chunk(NamedTuple):
 
 
 ChunkLoss = Callable[[Chunk], tuple[Tensor, Tensor]]
-"""It returns the weighted sums of the loss's terms as a vector, and their total's gradient by the logits."""
+"""This returns a vector of the loss terms' weighted sums, and their total's gradient for the logits."""
 
 
 def chunked_loss(
@@ -82,7 +84,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 ops.add_matmul(grad_head, grad_logits.T, hidden[rows], is_first=not rows.start)
             if grad_tuned is not None and tuned_places is not None:
                 grad_tuned += grad_logits.index_select(1, tuned_places).T @ hidden[rows]
-            del grad_logits  # Or it would live on beside the next chunk's.
+            del grad_logits  # Otherwise it would stay allocated beside the next chunk's.
         ctx.grads = grad_hidden, grad_head if grad_head is None else grad_head[: len(head)], grad_tuned
         ctx.mark_non_differentiable(terms := terms / tp.size)
         return terms.sum(), terms
@@ -132,7 +134,7 @@ def across_ranks(log_sum: Tensor, target_logits: Tensor, tp: TensorParallel) -> 
 def held_room(model: Decoder, tokens: int) -> list[Tensor]:
     """Allocate untouched blocks for the logits and the head's gradient, to hold until just before the loss.
 
-    Otherwise the activations would cut up the holes that the last step's left in a CPU's heap.
+    Otherwise the activations would fragment the space that these two tensors last freed in a CPU's heap.
     """
     if not model.pipeline_links.last or not (head := model.head).is_cpu:
         return []
@@ -157,7 +159,7 @@ def _chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
 
 
 def _supervised(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Prompts and padding need no logits. A GPU computes them anyway, since counting them would stall it."""
+    """Drop the tokens without a loss, on a CPU. A GPU keeps them, since counting them would stall it."""
     if not hidden.is_cpu or (loss_mask := targets != IGNORED).all():
         return hidden, targets
     loss_mask[0] = True  # So that there is a chunk.

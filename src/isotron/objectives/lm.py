@@ -36,7 +36,7 @@ class NextToken(Objective):
         return loss
 
     def _chunk_loss(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        """The gradient is the softmax, less 1 at the target."""
+        """Return a chunk's loss terms, and their gradient: the softmax, less 1 at the target."""
         logits, weights, tp, z_weight = chunk.logits, chunk.weights, chunk.tp, self.arch.z_loss
         targets, owned = own_targets(chunk.targets, chunk.vocab_size, tp)
         target_logits = logits.gather(1, targets)
@@ -117,6 +117,7 @@ class TokenLoss(Objective):
 
 
 def objective_of(name: str, arch: Architecture) -> Objective:
+    """Build the registered objective. A plain loss function is wrapped in `TokenLoss`."""
     part = plugins.get("objective", name)
     is_class = isinstance(part, type) and issubclass(part, Objective)
     return part(arch) if is_class else TokenLoss(arch, name, part)

@@ -36,7 +36,7 @@ def muon_dtype(precision: str) -> torch.dtype:
 
 @plugins.register("optimizer", "muon")
 class Muon(AdamW):
-    """It updates the blocks' matrices, and leaves the other parameters to AdamW."""
+    """Muon for the blocks' matrices, with AdamW for the other parameters."""
 
     _compiled: tuple[Callable[..., Tensor], Callable[..., None]] | None = None
 
@@ -130,7 +130,7 @@ def _times_transpose(x: Tensor, out: Tensor | None = None, alpha: float = 1.0, b
 
 
 def orthogonalise_all(matrices: list[Tensor], iterations: int = 5) -> None:
-    """Work in place, with the factor by which a tall matrix's step is larger."""
+    """Orthogonalise the matrices in place, and scale each tall one by sqrt(rows / columns)."""
     for batch in _batches(matrices):
         chosen = [matrices[index] for index in batch]
         rows, columns = chosen[0].shape
@@ -139,7 +139,7 @@ def orthogonalise_all(matrices: list[Tensor], iterations: int = 5) -> None:
 
 
 def orthogonalise_whole(updates: dict[str, Tensor], iterations: int = 5) -> None:
-    """This is for a process that holds every matrix whole. Stacked experts are taken apart."""
+    """Orthogonalise updates that are not sharded, in place. Each expert's matrix is treated on its own."""
     matrices = [matrix for x in updates.values() for matrix in (x.unbind() if x.ndim == 3 else [x])]
     orthogonalise_all(matrices, iterations)
 

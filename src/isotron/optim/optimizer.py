@@ -108,7 +108,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr_factor: float, judge: Judge | None = None) -> Tensor:
-        """Update at this share of the peak learning rates, and return the unclipped gradient norm."""
+        """Update at `lr_factor` times the peak learning rates, and return the unclipped gradient norm."""
         grads = {name: local_grad(parameter) for name, parameter in self.parameters.items()}
         self.drop_gradients()  # Each is now freed as soon as it is used.
         collectives = self.trained.collectives
@@ -133,7 +133,7 @@ class Optimizer:
             self._update(group, Update(names, weights, own, lr, group.weight_decay, divisor, applies))
 
     def _rescale(self, finite: Tensor) -> None:
-        """Halve the loss scale at each overflow, and double it after a quiet stretch."""
+        """Halve the loss scale at each overflow, and double it after enough steps without one."""
         quiet = self.state["steps_at_scale"].add_(1).mul_(finite)
         doubles = quiet >= _STEPS_BEFORE_DOUBLING
         self.loss_scale.mul_(torch.where(finite, 1.0 + doubles, 0.5))
@@ -157,7 +157,7 @@ class Optimizer:
         return {"lr": self.settings.lr * lr_factor, "muon_lr": None}
 
     def compile(self, compiler: Callable[..., Any] | None) -> None:
-        """Compile whatever gains by it, or undo that. The parameters must have gradients."""
+        """Compile the parts that benefit, or undo that. The parameters must have gradients."""
 
     def drop_gradients(self) -> None:
         for parameter in self.parameters.values():
@@ -168,7 +168,7 @@ class Optimizer:
             tensor.fill_(_FIRST_LOSS_SCALE * (key == "loss_scale"))
 
     def saved_state(self) -> dict[str, Tensor]:
-        """Return the tensors for a checkpoint. A parameter's have its name and one more word as their key."""
+        """Return the tensors for a checkpoint. A parameter's state has keys of the form `parameter.word`."""
         return self.state
 
     def is_like_its_parameter(self, key: str, tensor: Tensor) -> bool:
@@ -182,6 +182,8 @@ class Optimizer:
 
 @plugins.register("optimizer", "adamw")
 class AdamW(Optimizer):
+    """AdamW, with torch's fused kernel where the device has it."""
+
     def _new_state(self, group: Group, weight: Tensor) -> dict[str, Tensor]:
         zeros = torch.zeros_like
         return {"exp_avg": zeros(weight), "exp_avg_sq": zeros(weight), "step": weight.new_zeros(())}
@@ -210,7 +212,7 @@ class AdamW(Optimizer):
         )
 
     def _unfused(self, update: Update) -> None:
-        """torch's own unfused AdamW cannot skip a step without the host knowing of it."""
+        """Apply AdamW in plain operations. torch's unfused one cannot skip a step without a host sync."""
         (beta1, beta2), applies = self.settings.betas, update.applies.float()
         shares, lr = (applies * (1 - beta1), applies * (1 - beta2)), applies * update.lr
         kept = 1 - lr * update.weight_decay
@@ -226,6 +228,8 @@ class AdamW(Optimizer):
 
 @plugins.register("optimizer", "sgd")
 class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum and decoupled weight decay."""
+
     def _new_state(self, group: Group, weight: Tensor) -> dict[str, Tensor]:
         return {"momentum": torch.zeros_like(weight)} if self.settings.momentum else {}
 

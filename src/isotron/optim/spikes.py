@@ -1,4 +1,4 @@
-"""Tells a spike or a diverged loss from a usual step. It is tensor arithmetic, so no step waits for a GPU."""
+"""Detects spikes and a diverged loss. It uses only tensor operations, so no step waits for a GPU."""
 
 import torch
 from torch import Tensor
@@ -18,17 +18,19 @@ _LEAST_DEVIATION = 0.02  # Of the loss, and of the gradient norm's logarithm.
 
 
 class SpikeDetector:
+    """Compares each step's loss and log gradient norm with their moving means and variances."""
+
     def __init__(self, config: GuardConfig, device: torch.device) -> None:
         self.config, self._all = config, torch.zeros(len(KEYS), device=device)
         self.state = dict(zip(KEYS, self._all, strict=True))
-        """For the checkpoint."""
+        """A checkpoint stores these views of the statistics."""
 
     def forget(self) -> None:
-        """For when the data changes."""
+        """Reset the statistics, for example when the data changes."""
         self._all.zero_()
 
     def __call__(self, loss: Tensor, norm: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether this step is a spike to skip, and whether its loss has diverged."""
+        """Update the statistics. Return whether to skip this step as a spike, and whether it diverged."""
         config, (steps, calm, *_) = self.config, self._all
         means, variances = self._all[2::2], self._all[3::2]
         values = torch.stack([loss, norm.clamp(min=1e-12).log()])

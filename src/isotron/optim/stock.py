@@ -26,6 +26,8 @@ _TRIAL_SIDE, _TRIAL_STEPS = 6, 3
 
 
 class StockOptimizer(Optimizer):
+    """Adapts a plugin's `torch.optim` optimizers to isotron's `Optimizer` interface."""
+
     def __init__(self, trained: Trained, settings: OptimizerSettings) -> None:
         super().__init__(trained, settings)
         # The optimizer sees plain parameters, which share their memory with this rank's shards.
@@ -172,7 +174,7 @@ def _differs(value: Any, before: Any) -> bool:
 
 
 def check_stock_optimizer(trained: Trained, settings: OptimizerSettings, layout: ParallelDims) -> None:
-    """Refuse a layout in which the optimizer would not take one process's steps, or state that is unsaveable.
+    """Refuse state that cannot be saved, or a layout that would change the optimizer's updates.
 
     Only `trained`'s names and dimensions count. Small tensors are updated whole and in shards, and compared.
     """

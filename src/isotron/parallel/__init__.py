@@ -1,1 +1,1 @@
-"""One run on many processes: who they are, what each holds, and a short file for each way to share work."""
+"""Distributed training: launching ranks, process groups, sharding, and one module for each parallel axis."""

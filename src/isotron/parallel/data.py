@@ -1,6 +1,6 @@
 """Data parallelism and ZeRO, through FSDP2. Without ZeRO, a shard is the whole weight.
 
-Weights are gathered in the compute dtype, and gradients are summed in fp32.
+Weights are all-gathered in the compute dtype, and gradients are summed in fp32.
 """
 
 import warnings
@@ -18,7 +18,7 @@ from isotron.parallel.groups import ProcessGroups
 
 
 def shard(model: Decoder, groups: ProcessGroups, whole: set[str]) -> None:
-    """Each layer is gathered as one. The embedding and the head, which may be tied, are gathered together.
+    """Apply FSDP with each layer as one unit, and the embedding and head, which may be tied, as another.
 
     FSDP leaves the parameters that are named in `whole` alone.
     """
@@ -61,7 +61,10 @@ def shard(model: Decoder, groups: ProcessGroups, whole: set[str]) -> None:
 
 
 def _sum_repeated_uses_in_fp32(model: Decoder) -> None:
-    """The head's chunks, a tied embedding and a block's loops each add several terms to one gradient."""
+    """Accumulate gradients in fp32 for weights that are used repeatedly in one pass.
+
+    The head's chunks, a tied embedding and a block's loops each add several terms to one gradient.
+    """
     from torch.distributed.fsdp import FSDPModule
 
     def widen(parts: list[nn.Module], *_: Any) -> None:
@@ -81,7 +84,7 @@ def _sum_repeated_uses_in_fp32(model: Decoder) -> None:
 
 
 def _mesh(groups: ProcessGroups, replicas: int, shard_size: int, inner: int) -> Any:
-    """FSDP's mesh: groups of `shard_size` replicas share the weights, and the groups copy each other."""
+    """Return FSDP's mesh, which shards within groups of `shard_size` ranks and replicates across them."""
     wanted = ("shard",) if replicas == shard_size else ("copy", "shard")
     return groups.mesh(
         *wanted, stage=groups.layout.pp, copy=replicas // shard_size, shard=shard_size, inner=inner
@@ -89,7 +92,7 @@ def _mesh(groups: ProcessGroups, replicas: int, shard_size: int, inner: int) -> 
 
 
 def before_micro_batch(model: Any, zero: int, last: bool) -> None:
-    """Whatever a ZeRO level has memory for is kept until the step's last micro-batch."""
+    """Defer FSDP's reductions and resharding to the step's last micro-batch, as the ZeRO level allows."""
     model.set_requires_gradient_sync(last or zero >= 2)
     model.set_requires_all_reduce(last)
     model.set_reshard_after_backward(last or zero == 3)

@@ -1,4 +1,4 @@
-"""What a layout costs one device: memory by kind, traffic, and time. It is arithmetic on shapes."""
+"""Estimates one device's memory, communication and FLOPs under a layout, from tensor shapes alone."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -28,6 +28,8 @@ USABLE_MEMORY = 0.85
 
 @dataclass(frozen=True)
 class Setup:
+    """A parallel layout, with its micro-batch size, activation checkpointing and pipeline settings."""
+
     layout: ParallelDims
     micro_batch_size: int
     recompute: str = "none"
@@ -36,7 +38,7 @@ class Setup:
 
 
 class _Kind(NamedTuple):
-    """Of weights that cost the same."""
+    """A class of weights that cost the same memory and communication per element."""
 
     is_cut: bool
     is_experts: bool
@@ -44,10 +46,12 @@ class _Kind(NamedTuple):
     is_gathered: bool
     is_muons: bool
     slots: int
-    """Of the optimizer."""
+    """The optimizer keeps this many state tensors for each such weight."""
 
 
 class Estimator:
+    """Estimates what one model and batch cost under any `Setup`."""
+
     def __init__(self, config: SizedConfig, device_type: str, precision: str) -> None:
         self.model, self.device_type = decoder_of(config), device_type
         self.length: int = config.data.sequence_length
@@ -69,7 +73,7 @@ class Estimator:
         optimizer, roles = config.written.optimizer, parameter_roles(self.model)
         slots = int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2  # A plugin's counts as AdamW.
         self._weights: dict[str, Counter[_Kind]] = {}
-        """By a layer's number, or the name of a part outside the layers."""
+        """These are weight counts, by a layer's number or the name of a module outside the layers."""
         for name, placement in placements(self.model, ()).items():
             if not placement.trained:
                 continue
@@ -93,12 +97,13 @@ class Estimator:
         return sum(4 * (1 + kind.slots) * count for kind, count in kinds.items() if not kind.is_frozen)
 
     def passes(self, setup: Setup) -> int:
+        """Return the number of micro-batches in a step."""
         return -(-setup.layout.rows(self.batch_size) // setup.micro_batch_size)
 
     def largest_micro_batch(self, setup: Setup, memory: float) -> int:
-        """The largest that fits and is worth having, evened out over the passes. 1 if none fits."""
+        """Return the largest useful micro-batch size that fits, evened out over the step. 1 if none fits."""
         rows, stages = setup.layout.rows(self.batch_size), setup.layout.pp
-        # A pipeline idles less the more micro-batches it has.
+        # More micro-batches make a smaller pipeline bubble.
         most = min(rows // (4 * stages if stages > 1 else 1), self.backend.micro_batch_tokens // self.length)
         sizes = sorted({-(-rows // passes) for passes in range(1, rows + 1)}, reverse=True)
         for size in (size for size in sizes if size <= most and (stages == 1 or rows % size == 0)):
@@ -107,14 +112,14 @@ class Estimator:
         return 1
 
     def memory(self, setup: Setup) -> dict[str, float]:
-        """Bytes by kind, at the peak of the fullest device."""
+        """Return the peak bytes of the fullest device, by kind."""
         return max(
             (self._stage_memory(setup, stage) for stage in range(setup.layout.pp)),
             key=lambda m: sum(m.values()),
         )
 
     def _counts(self, setup: Setup, stage: int) -> tuple[range, list[Counter[str]]]:
-        """A stage's layers, and one rank's counts of weights: outside the layers, and then in each."""
+        """Return a stage's layers, and one rank's weight counts: outside the layers, and then in each."""
         layout = setup.layout
         layers = stage_layers(setup.cuts, self.model.arch.num_hidden_layers)[stage]
         outer = {"embed_tokens", "embed_positions"} if stage == 0 else set()
@@ -184,7 +189,7 @@ class Estimator:
         ]
         kept = at_once * sum(one[setup.recompute] for one in each)
         working = max((one["working"] for one in each), default=0)
-        # torch's stages keep room for each micro-batch's stream from one side, and gradient from the other.
+        # torch's stages keep receive buffers for each micro-batch's activations and gradients.
         neighbours = (stage > 0) + (stage < layout.pp - 1)
         stream = self.stream_size * arch.hidden_size / (layout.tp if layout.sequence_parallel else 1)
         return (
@@ -192,7 +197,7 @@ class Estimator:
         )
 
     def _loss_memory(self, setup: Setup, at_once: int) -> float:
-        """One chunk's logits, and the head's gradients that are not yet in its parameter."""
+        """Count the bytes of one chunk's logits, and of head gradients that are not yet accumulated."""
         vocabulary, on_cpu = self.model.arch.vocab_size / setup.layout.tp, self.backend.is_host
         tokens = setup.micro_batch_size * self.length
         chunk = min(tokens, chunk_tokens(self.device_type, int(vocabulary), tokens))
@@ -204,7 +209,7 @@ class Estimator:
         return logits + heads * 4 * vocabulary * self.model.arch.hidden_size
 
     def traffic(self, setup: Setup) -> dict[str, float]:
-        """Bytes that the busiest device sends in one step, by the axis that causes them."""
+        """Return the bytes that the busiest device sends in one step, by the axis that causes them."""
         stages = [self._stage_traffic(setup, stage) for stage in range(setup.layout.pp)]
         return {axis: max(stage[axis] for stage in stages) for axis in stages[0]}
 
@@ -249,7 +254,7 @@ class Estimator:
         }
 
     def device_flops(self, setup: Setup) -> float:
-        """In one step, of the busiest device, with its waits in a pipeline counted as work."""
+        """Return the busiest device's FLOPs in one step, with the pipeline bubble counted as work."""
         layout = setup.layout
         again = {"none": 1, "selective": 1.05, "block": 4 / 3}[setup.recompute]
         stages = [

@@ -30,7 +30,7 @@ class _AllToAll(torch.autograd.Function):
 
 @torch.compiler.disable  # The sizes depend on the data.
 def dispatch(group: dist.ProcessGroup, experts: Experts, rows: Tensor, gates: Tensor, ends: Tensor) -> Tensor:
-    """As `experts(rows, gates, ends)` would be with all the experts. A rank may send or get no row at all."""
+    """Compute `experts(rows, gates, ends)` across the group. A rank may send or receive no rows at all."""
     going = ends.diff(prepend=ends.new_zeros(1)).view(group.size(), -1).long()
     coming = torch.empty_like(going)  # (rank, one of our experts)
     dist.all_to_all_single(coming, going, group=group)

@@ -25,15 +25,17 @@ _SECONDS_FOR_THE_OTHERS = 3  # The first rank to exit has the others killed, whi
 
 
 class ProcessGroups:
+    """This rank's place in the layout, and collectives over all ranks. On one process they are no-ops."""
+
     def __init__(self, layout: ParallelDims, device: torch.device, rank: int = 0) -> None:
-        """With several ranks, the default process group must exist."""
+        """With several ranks, the default process group must exist already."""
         self.layout, self.device, self.rank = layout, device, rank
         self.place = layout.place(rank)
         self.is_main = rank == 0
         self.alone = layout.size == 1
         self.pulse: Callable[[], None] = lambda: None
-        """All ranks call it together between the batches of an evaluation, which it may end by raising."""
-        # Decisions go over the host's network, so that agreeing on one never waits for a GPU.
+        """All ranks call this between evaluation batches. It may raise to end the evaluation."""
+        # Control decisions use a Gloo group, so that agreeing on one never waits for a GPU.
         needs_own = not self.alone and hardware.backend(device).is_discrete
         self._host = dist.new_group(backend="gloo") if needs_own else None
 
@@ -50,6 +52,7 @@ class ProcessGroups:
         return tensor
 
     def all(self, holds: bool) -> bool:
+        """Return whether `holds` is true on every rank. It also serves as a barrier."""
         return not self.any(not holds)[0]
 
     def any(self, *flags: bool) -> list[bool]:
@@ -71,9 +74,9 @@ class ProcessGroups:
 def joined(
     world: World, layout: ParallelDims, device: torch.device, timeout_minutes: float
 ) -> Iterator[ProcessGroups]:
-    """A program that has its own default group keeps it."""
+    """Create the default process group and destroy it afterwards, unless the calling program has its own."""
     if ours := world.size > 1 and not dist.is_initialized():
-        # The watchdog comes first, since it says where each rank stands.
+        # The watchdog must fire before this timeout, since it prints each rank's stack.
         timeout = timedelta(minutes=timeout_minutes, seconds=20)
         # A mesh's groups take no timeout of their own.
         dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
@@ -93,7 +96,7 @@ def joined(
 
 @contextmanager
 def watched(rank: int, minutes: float, folder: Path) -> Iterator[Callable[[], None]]:
-    """Yield a function to call at each sign of progress."""
+    """Run a watchdog that dumps the stacks and exits after a stall. Yield the function that resets it."""
     last, ended = time.monotonic(), threading.Event()
 
     def beat() -> None:

@@ -62,7 +62,7 @@ def launch(command: list[str], count: int, request: Any) -> Any:
 
 
 def _raise_first_failure(folder: Path, codes: list[int | None]) -> NoReturn:
-    """The others fail only because that rank has gone."""
+    """Raise the error of the rank that failed first. The others fail only because that rank has gone."""
     for rank, code in enumerate(codes):
         if code in (-signal.SIGINT, 128 + signal.SIGINT):
             raise KeyboardInterrupt
@@ -75,7 +75,7 @@ def _raise_first_failure(folder: Path, codes: list[int | None]) -> NoReturn:
 
 
 def serve(work: Callable[[Any], Any]) -> NoReturn:
-    """The whole life of one launched rank."""
+    """Run `work` on the launcher's request in this rank, write the answer or the failure, and exit."""
     folder = Path(os.environ[STORE_FILE]).parent
     rank = os.environ["RANK"]
     code = 0
@@ -99,6 +99,6 @@ def serve(work: Callable[[Any], Any]) -> NoReturn:
 
 
 def _end_with_the_launcher() -> None:
-    """Nothing is ever written to this pipe. It closes when the launcher ends, however it ends."""
+    """Exit when stdin closes. The launcher never writes to that pipe, which closes however it ends."""
     os.read(0, 1)
     os._exit(1)

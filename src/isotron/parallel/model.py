@@ -1,4 +1,4 @@
-"""Applies each parallel axis to a model, and runs this rank's forward and backward passes."""
+"""Applies each parallel axis to a model, runs this rank's passes, and checks that the ranks stay in sync."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -29,20 +29,22 @@ from isotron.shards import Shard
 
 
 class ParallelModel:
+    """This rank's part of the model, with every parallel axis applied."""
+
     def __init__(self, config: ResolvedConfig, groups: ProcessGroups) -> None:
-        """The model is still on the meta device."""
+        """Build the model on the meta device, where it stays until `allocate` is called."""
         self.groups, layout, system = groups, groups.layout, config.system
         self.model = decoder_of(config, system.precision)
         self._cuts = system.pipeline_cuts if layout.pp > 1 else ()
         self.placements = placements(self.model, self._cuts)
         self.micro_batch_size: int = system.micro_batch_size
         self.rows = layout.rows(config.train.batch_size)
-        """Of this rank in one step, with padding."""
+        """This rank computes so many sequences in one step, padding included."""
         self._has_noted_unused = False
         self.collectives: Collectives | None = None
         self._pipeline: Callable[[], Pipeline] | None = None
         self._replicated: list[tuple[dist.ProcessGroup, list[str]]] = []
-        """Groups whose ranks each have a term of these weights' gradients, which FSDP does not add up."""
+        """These weights' gradients must be all-reduced over their group, since FSDP does not do it."""
         if not groups.alone:
             self._cut()
             self._connect(config)
@@ -57,7 +59,7 @@ class ParallelModel:
         )
         # FSDP shows other objects under these names while it has them gathered.
         self.parameters: dict[str, Tensor] = {}
-        """Those that are trained."""
+        """These are the trainable parameters."""
         self.shards: dict[str, Shard] = {}
 
     def allocate(self, device: torch.device) -> None:
@@ -73,15 +75,15 @@ class ParallelModel:
 
     @property
     def changing(self) -> dict[str, Shard]:
-        """All that a checkpoint holds."""
+        """Return the shards that are not frozen, which are what a checkpoint holds."""
         return {name: shard for name, shard in self.shards.items() if not self.placements[name].frozen}
 
     def copies(self, name: str) -> list[int]:
-        """The ranks that hold what we hold of a tensor. Empty, if that is nothing."""
+        """Return the ranks that hold the same shard of a tensor as this one, or none if it is empty."""
         return holders(self.placements[name], self.groups.layout).get(self.shards[name].region, [])
 
     def _cut(self) -> None:
-        """Shrink each weight to this rank's box, and drop what belongs to other stages."""
+        """Shrink each weight to the region that this rank computes with, and drop other stages' modules."""
         model, groups = self.model, self.groups
         for path, module in weighted_modules(model).items():
             for name, whole in list(module.named_parameters(recurse=False)):
@@ -102,7 +104,7 @@ class ParallelModel:
                 setattr(model, name, None)
 
     def _connect(self, config: ResolvedConfig) -> None:
-        """Join the cut model to the other ranks' parts. All ranks make their groups in this order."""
+        """Set up each axis's communication. All ranks must create their groups in this order."""
         layout = self.groups.layout
         trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
         if layout.tp > 1:
@@ -197,7 +199,7 @@ class ParallelModel:
             getattr(module, "reshard", lambda: None)()
 
     def layer_norms(self, scale: Tensor) -> dict[str, Tensor]:
-        """Of the gradients, by `layers.N` or the name of a part outside the layers."""
+        """Return the gradient norms, by `layers.N` or the name of a module outside the layers."""
         parts = {
             name: ".".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
             for name, placement in self.placements.items()
@@ -210,7 +212,7 @@ class ParallelModel:
         return dict(zip(names, self.groups.all_reduce(squares).sqrt() / scale, strict=True))
 
     def _norm(self, grads: dict[str, Tensor]) -> Tensor:
-        """Each element counts once, on the first rank that holds it."""
+        """Return the global gradient norm. Each element counts once, on the first rank that holds it."""
         ours = [grad for name, grad in grads.items() if self.copies(name)[:1] == [self.groups.rank]]
         square = total_norm(ours).square() if ours else torch.zeros((), device=self.groups.device)
         return self.groups.all_reduce(square).sqrt()
@@ -219,7 +221,10 @@ class ParallelModel:
 def check_ranks(
     parallel_model: ParallelModel, state: dict[str, Tensor], batch: Tensor, ours: Tensor, step: int
 ) -> None:
-    """`state` is the optimizer's. `batch` is the global batch's ids, and `ours` those of this rank."""
+    """Check that the ranks' copies of each tensor agree, and that they split one batch between them.
+
+    `state` is the optimizer's. `batch` is the global batch's ids, and `ours` those of this rank.
+    """
     groups = parallel_model.groups
     tensors = {name: shard.tensor for name, shard in parallel_model.changing.items()}
     sums = {
@@ -249,6 +254,6 @@ def check_ranks(
 
 
 def _checksum(tensor: Tensor) -> tuple[int, int]:
-    """Of the bits. The second sum depends on their order."""
+    """Return two sums of the tensor's raw 32-bit words. The second depends on their order."""
     words = tensor.detach().reshape(-1).view(torch.int32).long()
     return int(words.sum()), int(words.cumsum(0).sum())

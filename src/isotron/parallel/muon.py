@@ -20,14 +20,18 @@ from isotron.shards import Region, whole_region, within
 ROUND_ELEMENTS, ROUND_COPIES = 2**24, 2**27
 
 Matrix = tuple[str, int | None]
-"""A parameter's name, and the expert's number in a stack."""
+"""A matrix is identified by its parameter's name and, in an `ExpertLinear`, its expert's number."""
 Finish = Callable[[], None]
-"""It waits for a collective, and puts what has arrived in its place."""
+"""This waits for a collective, and copies what has arrived into place."""
 
 
 @dataclass
 class _Round:
-    """By the other rank. `ours` are pieces that we hold, and `owned` boxes of matrices that we work on."""
+    """One round's transfers, by peer rank.
+
+    `ours_*` are the shards that this rank holds. `owned_*` are regions of the matrices that it
+    orthogonalises.
+    """
 
     shapes: dict[Matrix, tuple[int, ...]] = field(default_factory=dict)
     ours_out: dict[int, list[Matrix]] = field(default_factory=lambda: defaultdict(list))
@@ -35,10 +39,12 @@ class _Round:
     owned_in: dict[int, list[tuple[Matrix, Region]]] = field(default_factory=lambda: defaultdict(list))
     owned_back: dict[int, list[tuple[Matrix, Region]]] = field(default_factory=lambda: defaultdict(list))
     is_sharded: bool = False
-    """Whether some matrix lies in pieces. If none does, each owner has its own already."""
+    """This is true if some matrix is sharded. If none is, each owner holds its matrices already."""
 
 
 class SharedMuon:
+    """Divides Muon's orthogonalisation among the ranks of a pipeline stage."""
+
     def __init__(self, groups: ProcessGroups, placements: dict[str, Placement]) -> None:
         layout = groups.layout
         self.groups, self.placements, self.ranks = groups, placements, layout.ranks_of(groups.place.pp_rank)
@@ -46,7 +52,7 @@ class SharedMuon:
         self._plans: dict[tuple[str, ...], list[_Round]] = {}
 
     def __call__(self, updates: dict[str, Tensor], iterations: int = 5) -> None:
-        """Replace our part of each update with our part of its orthogonalised whole."""
+        """Replace this rank's shard of each update with the same shard of the orthogonalised matrix."""
         if (names := tuple(updates)) not in self._plans:
             self._plans[names] = self._plan(names)
         rounds, like = self._plans[names], updates[names[0]]
@@ -85,7 +91,7 @@ class SharedMuon:
         leaving.pop()()
 
     def _plan(self, names: tuple[str, ...]) -> list[_Round]:
-        """Every rank chooses alike: each matrix goes to the least busy of those that hold some of it."""
+        """Assign each matrix to the least busy rank that holds a shard of it. All ranks assign alike."""
         rounds, me, layout = defaultdict[int, _Round](_Round), self.groups.rank, self.groups.layout
         work, filled = dict.fromkeys(self.ranks, 0), Counter[int]()
         total = sum(torch.Size(self.placements[name].shape).numel() for name in names)

@@ -1,4 +1,4 @@
-"""Pipeline parallelism: torch's schedules for training, and a plain relay for validation and samples."""
+"""Pipeline parallelism: torch's schedules for training, and plain send and receive for evaluation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,8 @@ from isotron.model.context import PipelineLinks
 
 
 class StageLinks(PipelineLinks):
+    """Point-to-point links between the pipeline stages of a process group, for passes without gradients."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.stage = group, group.rank()
         self.first, self.last = self.stage == 0, self.stage == group.size() - 1
@@ -29,6 +31,8 @@ class StageLinks(PipelineLinks):
 
 
 class Pipeline:
+    """Runs this rank's stage under torch's 1F1B or GPipe schedule."""
+
     def __init__(
         self, model: Decoder, pipeline_links: StageLinks, schedule: str, passes: int, shape: tuple[int, int]
     ) -> None:
@@ -38,7 +42,7 @@ class Pipeline:
         pipeline = self
 
         class Stage(PipelineStage):
-            """It runs the objective around the model, which stays the stage's module for FSDP's sake."""
+            """This stage runs the objective around the model. The model stays its module, as FSDP needs."""
 
             def forward_maybe_with_nosync(self, inputs: Tensor, **rest: Tensor | None) -> Tensor:
                 return pipeline._forward(inputs, rest)

@@ -1,4 +1,4 @@
-"""Which box of each tensor each rank holds. It is arithmetic, so every rank knows it for all the others."""
+"""Works out which shard of each tensor each rank holds. Any rank can do so for all, without communication."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,32 +11,32 @@ from isotron.model.moe import ExpertLinear
 from isotron.roles import BLOCK_MATRICES, Role
 from isotron.shards import Region, even_part, volume, whole_region
 
-# The dimension that tensor parallelism cuts. Other roles are whole in each part.
+# The dimension that tensor parallelism shards. Other roles are replicated on its ranks.
 _CUT: dict[Role | None, int] = {Role.HIDDEN: -2, Role.OUTPUT: -1, Role.EMBEDDING: -2, Role.HEAD: -2}
 _GATHERED = (*BLOCK_MATRICES, Role.EMBEDDING, Role.HEAD)
-# Of two adapters, the one is cut that shares the dimension with their weight.
+# Of LoRA's two matrices, only the one that has the base weight's sharded dimension is sharded.
 _ADAPTED_SIDE = {"lora_a": -1, "lora_b": -2}
 
 
 @dataclass(frozen=True)
 class Placement:
-    """How one tensor is shared."""
+    """How one tensor is sharded and replicated over the ranks."""
 
     shape: tuple[int, ...]
     stages: tuple[int, ...]
-    """Two, for an embedding that is also the head."""
+    """These pipeline stages hold the tensor. An embedding that is tied to the head has two."""
     cut: int | None = None
     trained: bool = True
-    """False for a buffer."""
+    """This is false for a buffer."""
     frozen: bool = False
     is_gathered: bool = True
-    """Whether FSDP shards it, and gathers it in the compute dtype. If not, each replica holds it whole."""
+    """If true, FSDP shards it and all-gathers it in the compute dtype. If not, each replica holds it all."""
     is_experts: bool = False
-    """Whether it holds one matrix for each routed expert."""
+    """This is true if the tensor holds one matrix for each routed expert."""
 
 
 def balanced_cuts(layer_flops: list[float], head_flops: float, stages: int) -> tuple[int, ...]:
-    """The first layer of each later stage, such that the costliest stage is as cheap as it can be."""
+    """Return the first layer of each later stage, chosen to minimise the costliest stage's FLOPs."""
     costs = [0, *layer_flops, head_flops]  # The embedding comes first.
     before = [0, *accumulate(costs)]
     # For each count of leading pieces, the best (highest cost, sum of squares, starts) so far.
@@ -58,12 +58,12 @@ def stage_layers(cuts: tuple[int, ...], layers: int) -> list[range]:
 
 
 def placements(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Placement]:
-    """For each tensor of the whole model."""
+    """Return the placement of each tensor of the unsharded model, by name."""
     last, found, roles = len(cuts), {}, parameter_roles(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
         path, _, kind = name.rpartition(".")
         adapts = roles.get(name) == Role.LORA
-        # An adapter lies where its weight does, and a bias is cut along with its weight's outputs.
+        # An adapter lies where its weight does, and a bias is sharded with its weight's outputs.
         owner = f"{path.rpartition('.')[0] if adapts else path}.weight"
         role = roles.get(owner) if kind in ("weight", "bias") else None
         if path.startswith("layers."):
@@ -88,7 +88,7 @@ def placements(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Placement]:
 
 
 def computed_region(placement: Placement, layout: ParallelDims, rank: int) -> Region:
-    """What the rank computes with."""
+    """Return the region that a rank computes with, after tensor and expert parallelism."""
     region, place = list(whole_region(placement.shape)), layout.place(rank)
     if placement.is_experts:
         region[0] = even_part(placement.shape[0], layout.ep, place.dp_rank % layout.ep)
@@ -98,7 +98,7 @@ def computed_region(placement: Placement, layout: ParallelDims, rank: int) -> Re
 
 
 def held_region(placement: Placement, layout: ParallelDims, rank: int) -> Region:
-    """What it keeps between steps: its rows of that, as FSDP deals them out. The last ranks may get none."""
+    """Return the FSDP shard of `computed_region` that a rank stores. The last ranks' may be empty."""
     if not placement.is_gathered:
         return computed_region(placement, layout, rank)
     rows, *rest = computed_region(placement, layout, rank)
@@ -114,7 +114,7 @@ def held_region(placement: Placement, layout: ParallelDims, rank: int) -> Region
 
 @lru_cache(1024)
 def holders(placement: Placement, layout: ParallelDims) -> dict[Region, list[int]]:
-    """The boxes that make up the tensor, each with the ranks that hold a copy."""
+    """Return the regions of a tensor's shards, each with the ranks that hold a copy."""
     found = defaultdict(list)
     for rank in (rank for stage in placement.stages for rank in layout.ranks_of(stage)):
         if volume(region := held_region(placement, layout, rank)):

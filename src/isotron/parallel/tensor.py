@@ -1,7 +1,7 @@
 """Tensor parallelism: each rank computes its heads, its part of each MLP, and its part of the vocabulary.
 
-Each collective's gradient is its exact adjoint. So every rank ends with a term of the gradient of whatever
-it shares with others, and one rule serves all parts of the model: add the terms up.
+Each collective's gradient is its exact adjoint. So every rank ends with a partial gradient of whatever
+is replicated, and one rule serves all parts of the model: all-reduce those gradients.
 """
 
 from typing import Any
@@ -52,6 +52,8 @@ class _Collective(torch.autograd.Function):
 
 
 class TensorParallelRank(TensorParallel):
+    """One rank of a tensor-parallel group, with sequence parallelism if `by_sequence` is set."""
+
     def __init__(self, group: str, ways: int, part: int, vocabulary: int, by_sequence: bool) -> None:
         self.group, self.size, self.part = group, ways, part
         self.vocabulary = vocabulary

@@ -1,4 +1,4 @@
-"""The processes that a launcher started, and the little that they tell each other before they compute."""
+"""Finds the processes that a launcher started, and lets them coordinate through a store, without a group."""
 
 import json
 import math
@@ -19,14 +19,16 @@ import torch.distributed as dist
 from isotron.errors import InputError, IsotronError, with_exit_code
 
 STORE_FILE = "ISOTRON_STORE"
-"""Set by our own launcher, whose processes meet in a file and need no port."""
+"""isotron's launcher sets this variable to a FileStore's path, so that its ranks need no port."""
 _SILENT_SECONDS = 60
-_START = timedelta(minutes=30)  # For all processes to appear.
+_START = timedelta(minutes=30)  # All processes must appear within this time.
 _meetings = count()
 
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank and the number of ranks, overall and on its node."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -37,12 +39,12 @@ class World:
         return self.rank == 0
 
     def new_store(self) -> dist.Store:
-        """All ranks ask in the same order, and get one that no earlier meeting has used."""
+        """Return a store with a fresh key prefix. All ranks must call this in the same order."""
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return dist.PrefixStore(f"isotron/{restarts}/{next(_meetings)}", _store(self))
 
     def share(self, value: Any) -> Any:
-        """The main rank's value, which must be JSON."""
+        """Broadcast the main rank's value, which must be serialisable as JSON."""
         if self.size == 1:
             return value
         store = self.new_store()
@@ -53,7 +55,7 @@ class World:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Wait for every rank to end the block. One rank's failure becomes that of all."""
+        """Wait for every rank to end the block. If it fails on one rank, raise that error on all."""
         if self.size == 1:
             yield
             return
@@ -87,7 +89,7 @@ class World:
 
 
 def _wait(store: dist.Store, key: str, seconds: float) -> bool:
-    """By asking again and again, since the store's own wait is deaf to Ctrl-C."""
+    """Poll for a key and return whether it came in time. The store's own wait would ignore Ctrl-C."""
     started = time.monotonic()
     while not store.check([key]):
         if (waited := time.monotonic() - started) > seconds:
@@ -97,7 +99,7 @@ def _wait(store: dist.Store, key: str, seconds: float) -> bool:
 
 
 def _outcome(store: dist.Store, rank: int) -> list[Any] | None:
-    """A rank may take any time, while it shows that it lives."""
+    """Return a rank's error and exit code, or None. It may take any time while it sends heartbeats."""
     signs = 0
     while not _wait(store, str(rank), _SILENT_SECONDS):
         before, signs = signs, store.add(f"alive {rank}", 0)
@@ -107,7 +109,7 @@ def _outcome(store: dist.Store, rank: int) -> list[Any] | None:
 
 
 def find_world() -> World | None:
-    """From the variables of torchrun or srun. None if neither started this process."""
+    """Read the world from torchrun's or srun's variables. Return None if neither started this process."""
     env = os.environ
     try:
         if "RANK" in env and "WORLD_SIZE" in env:
@@ -122,7 +124,7 @@ def find_world() -> World | None:
 
 
 def first_host(hosts: str) -> str:
-    """Of a Slurm list such as `gpu[03-05,9],login`."""
+    """Return the first host of a Slurm node list such as `gpu[03-05,9],login`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).split(",")[0]
 
 

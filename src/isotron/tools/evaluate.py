@@ -42,7 +42,7 @@ def evaluate(
     loops: int | None = None,
     answers: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Returns `step`, and the figures of each thing that is measured. `answers` is a new file for those.
+    """Evaluate a stored model, and return `step` and the metrics. `answers` is a new file for its answers.
 
     Validation gives `val_loss`, `val_perplexity`, `val_bits_per_byte` and `val_tokens`, also for each of
     `sources`. A test gives these with `test_` in front. The others are `answers`, and `tasks` by name.
@@ -103,7 +103,7 @@ def _free_answers_file() -> Path:
 
 
 def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) -> Config:
-    """Data or tasks that are named take the place of all the run's data."""
+    """Return the evaluation's config. Data or tasks in the overrides replace all of the run's data."""
     config = with_template_text(
         validate_config(apply_overrides(_own_config(stored) | {"system": {}}, overrides))
     )
@@ -150,7 +150,10 @@ def _holds_out_as_the_run(stored: StoredModel, corpus: Corpus, given: dict[str, 
 
 
 def _system(config: Config, stored: StoredModel) -> System:
-    """On the run's own hardware, the run's settings give the run's figures. A stranger's model gets fp32."""
+    """Resolve the system settings. On the run's own hardware they are the run's, to reproduce its metrics.
+
+    On a CPU, a model that is not an isotron checkpoint defaults to fp32.
+    """
     device = hardware.pick_device(config.system.device)
     checkpoint = stored.checkpoint
     usual = SystemConfig(

@@ -1,4 +1,4 @@
-"""What a run would take, from its config alone: no data, no weights and no GPU."""
+"""Estimates a run's memory and time and ranks layouts, from its config alone: no data, weights or GPU."""
 
 import math
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class _Cluster:
     mfu: float
 
     def step_seconds(self, estimator: Estimator, setup: Setup) -> float:
-        """Only the replicas' traffic is taken to overlap with arithmetic, and with half of it."""
+        """Estimate a step's time. Only data-parallel traffic overlaps with compute, and with half of it."""
         layout, traffic = setup.layout, estimator.traffic(setup)
         compute = estimator.device_flops(setup) / (self.card.flops * self.mfu)
         # How many consecutive ranks each axis spans.
@@ -53,8 +53,11 @@ class _Cluster:
 def forecast(
     config: Config, device: str | None = None, count: int | None = None, per_node: int = 8, mfu: float = 0.4
 ) -> dict[str, Any]:
-    """`device` names a GPU, such as H100, and `count` how many there are.
-    Without them it is for this machine."""
+    """Estimate a run's size, memory and time, and list the fastest layouts that fit.
+
+    `device` names a GPU, such as H100, and `count` says how many there are. Without `device`, the estimate is
+    for this machine, and has no times or ranked layouts.
+    """
     if not 0 < mfu <= 1 or per_node < 1 or not 1 <= either(count, 1) <= 2**16:
         raise InputError(
             "--mfu must be above 0 and at most 1, --per-node 1 or more, and --count 1 to 65,536."
@@ -125,7 +128,7 @@ def _card_name(device: str) -> str:
 
 
 def _with_guesses(config: Config, flops_a_second: float) -> Config:
-    """With a stated guess for what only the data or a timing would tell."""
+    """Fill in a guess, with a notice, for each value that only the data or a timing would give."""
     for sentence in unused_settings(config):
         notice(sentence)
     config = with_shape_of_start(config)
@@ -173,7 +176,7 @@ def _figures(estimator: Estimator, setup: Setup, cluster: _Cluster | None, confi
 
 
 def _ranked(config: Config, estimator: Estimator, size: int, cluster: _Cluster) -> list[dict[str, Any]]:
-    """The fastest that fit, with the best sharding and checkpointing for each way to divide the GPUs."""
+    """Return the fastest layouts that fit, each with its best sharding and activation checkpointing."""
     memory, found = cluster.card.memory_gib * GIB, []
     for layout in workable_layouts(size, config):
         setups = (

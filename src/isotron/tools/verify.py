@@ -1,4 +1,4 @@
-"""Checks here that a config is the same run on its layout, device and precision, and after a kill."""
+"""Checks on this machine that a config's layout, device and precision, and a kill, keep its run the same."""
 
 import json
 import math
@@ -47,6 +47,8 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class Check:
+    """One measured difference between two runs, and the most that it may be."""
+
     name: str
     found: float
     limit: float
@@ -59,6 +61,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Verification:
+    """The checks of one `verify` call, with the hardware and the precision that they ran on."""
+
     device: str
     hardware: str
     precision: str
@@ -66,7 +70,10 @@ class Verification:
 
 
 def verify(config: Config, shrink: bool = True) -> Verification:
-    """It works in a temporary folder, and leaves `run.dir` alone."""
+    """Compare short runs of a config with an fp32 run on one process, and with a killed and resumed run.
+
+    It works in a temporary folder, and leaves `run.dir` alone.
+    """
     if find_world():
         raise InputError("verify starts and kills its own processes, so run it without torchrun or srun.")
     device, layout = device_and_layout(config, None)
@@ -75,7 +82,7 @@ def verify(config: Config, shrink: bool = True) -> Verification:
     with tempfile.TemporaryDirectory(prefix="isotron-verify-") as name:
         folder = Path(name)
         own = _trial_config(config.updated({"run.dir": name}), layout, shrink, folder)
-        # Only in fp32 is rounding small enough to leave a fault in a layout in plain sight.
+        # Only in fp32 is rounding small enough not to hide a bug in a layout.
         exact = own.updated({"system.precision": "fp32"})
         alone = exact.updated({f"system.{key}": value for key, value in _ONE_PROCESS.items()})
         if layout.size == 1:
@@ -141,7 +148,7 @@ def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Pa
 
 
 def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
-    """The keys that change. The family, the kinds of layers and all that the layout divides stay."""
+    """Return overrides that shrink the run. They keep its family, its kinds of layers and its layout."""
     model, tp = config.written.model, layout.tp
     heads = config.model.num_attention_heads
     group = min(2, heads // (model.num_key_value_heads or heads))
@@ -189,7 +196,7 @@ def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
 
 
 def _train(config: Config, folder: Path, kill_after: int | None = None) -> bool:
-    """As a user would, in a process of its own. Returns whether it was killed, once that step was saved."""
+    """Run `isotron train` in a subprocess, and return whether it was killed after saving `kill_after`."""
     path = folder.with_suffix(".yaml")
     path.write_text(to_yaml(config.updated({"run.dir": str(folder)})), "utf-8")
     command = [sys.executable, "-P", "-m", "isotron", "train", str(path), "log.level=error"]
@@ -211,7 +218,7 @@ def _train(config: Config, folder: Path, kill_after: int | None = None) -> bool:
 
 
 def _train_with_a_kill(config: Config, folder: Path) -> int:
-    """Returns the step that the run resumed from."""
+    """Train, kill the run and resume it. Return the step that it resumed from."""
     killed = _train(config, folder, _KILL_AFTER)
     saved = _last_saved(folder)
     if not killed or saved == STEPS:
@@ -225,7 +232,7 @@ def _last_saved(folder: Path) -> int:
 
 
 def compare_runs(found: Path, expected: Path) -> list[Check]:
-    """The largest relative differences, over all steps and all weights."""
+    """Return checks of two runs' largest relative differences, over all steps and all weights."""
     pairs, checks = list(zip(_metrics(found), _metrics(expected), strict=True)), []
     for name, key, limit in (
         ("loss", "loss", 1e-4),
@@ -252,7 +259,7 @@ def compare_runs(found: Path, expected: Path) -> list[Check]:
 def _near(found: Path, expected: Path, label: str, loss_limit: float, norm_limit: float) -> list[Check]:
     """Compare runs that round differently, and so drift apart: all losses, but only the first gradient norm.
 
-    After a skipped step, which is usual at the start in fp16, their weights differ by right.
+    After a skipped step, which is usual at the start in fp16, their weights are expected to differ.
     """
     steps = ([line for line in _metrics(run) if line["kind"] == "train"] for run in (found, expected))
     pairs, gaps = list(zip(*steps, strict=True)), []

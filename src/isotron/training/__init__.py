@@ -1,1 +1,1 @@
-"""The run: its plan, its state and its loop. This is the only place where the other parts are joined."""
+"""A training run's start-up, state and loop, which join the data, the model and the optimizer."""

@@ -1,4 +1,4 @@
-"""Benchmark mode: a few steps are timed for a row of nanotron's CSV, and nothing is saved."""
+"""Benchmark mode, which times a few steps for a row of nanotron's CSV and saves no checkpoint."""
 
 import time
 from contextlib import closing
@@ -18,6 +18,7 @@ _WARM_UP_STEPS = 2
 
 
 def run_benchmark(state: TrainState, prepared: PreparedRun, config: ResolvedConfig, world: World) -> None:
+    """Time `log.benchmark_steps` steps after a warm-up, and append the result to `log.benchmark_csv`."""
     steps, ends = config.log.benchmark_steps, []
     with closing(step_inputs(prepared.loader, state, state.step + _WARM_UP_STEPS + steps)) as coming:
         for step_input in coming:

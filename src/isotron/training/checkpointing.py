@@ -1,4 +1,4 @@
-"""Saves a run. Training waits only while the tensors are copied, and a thread of each rank writes them."""
+"""Saves checkpoints. Training waits only while tensors are copied, and a thread on each rank writes them."""
 
 import json
 import threading
@@ -27,11 +27,14 @@ from isotron.training.system import machine
 _SLOW_DISK = 1e8  # Bytes a second.
 _MOST_RANKS_A_NODE, _USABLE_SHARE = 8, 0.7
 _ShardsByFolder = dict[str, dict[str, Shard]]
-"""This rank's shards, by the checkpoint's subfolder and then by name."""
+"""These are this rank's shards, by the checkpoint's subfolder and then by name."""
 
 
 class CheckpointManager:
-    """All ranks make the same calls. Their threads meet in files, and so need no process group."""
+    """Saves a run's checkpoints, in the background where memory allows.
+
+    All ranks must make the same calls. Their threads synchronise through files, and so need no process group.
+    """
 
     def __init__(
         self,
@@ -50,10 +53,10 @@ class CheckpointManager:
         )
         self.store, self.groups = Store(Path(config.run.dir)), state.groups
         self.step = prepared.checkpoint.manifest.step if prepared.checkpoint else -1
-        """The last one that was saved, or -1."""
+        """This is the last step that was saved, or -1."""
         self.saved_at = time.monotonic()
         self.seconds = _size(own_shards(state)) / _SLOW_DISK
-        """How long a save takes: a guess, and then the last one's time."""
+        """A save takes this long. It is an estimate at first, and then the last save's duration."""
         self.prove(state.step - 1 - int(state.optimizer.state["skipped_in_a_row"]))
         self.fault: str | None = None
         self._room: bool | None = None
@@ -62,7 +65,7 @@ class CheckpointManager:
         self._copies = dict[tuple[str, str], torch.Tensor]()
 
     def save(self, val_loss: float | None = None, only_as_best: bool = False, assessed: bool = True) -> None:
-        """A step that is saved already only gets its manifest brought up to date."""
+        """Save the current step. If it is saved already, only update its manifest."""
         state = self.state
         self.wait()
         if state.step == self.step:
@@ -108,18 +111,18 @@ class CheckpointManager:
         )
 
     def prove(self, step: int) -> None:
-        """The state of this step has been followed by a good one."""
+        """Record that a good step has followed this one, so its checkpoint is a safe rollback target."""
         if self.remote_sync:
             self.remote_sync.proven = step
 
     def amend(self, **changes: Any) -> None:
-        """The manifest of the last save, whose tensors stay."""
+        """Update the last checkpoint's manifest, and leave its tensors as they are."""
         if self.remote_sync:
             with self.remote_sync.changing():
                 self.store.amend(self.step, changes)
 
     def wait(self) -> None:
-        """For the save in progress. One rank's failure is that of all."""
+        """Wait for the save in progress. If it failed on any rank, raise on all of them."""
         if not (thread := self._thread):
             return
         # The main rank's thread waits for the others' files, so their failures must be known first.
@@ -136,14 +139,17 @@ class CheckpointManager:
             raise IsotronError(fault)
 
     def close(self, seconds: float = 0) -> None:
-        """After a failure, when other ranks may be gone. The main rank waits only so long for their files."""
+        """End the writer thread without a collective, since other ranks may be gone after a failure.
+
+        The main rank waits at most `seconds` for the other ranks' files.
+        """
         if self._thread:
             self._thread.join(seconds)
             self._cancelled.set()
             self._thread.join()
 
     def _has_room(self, parts: _ShardsByFolder) -> bool:
-        """For every rank's copy, beside what a step needs. It is asked once."""
+        """Return whether host memory can hold every rank's copy beside a step's needs. It is checked once."""
         if self._room is None:
             needed = _size(parts)
             total = needed * min(self.groups.layout.size, _MOST_RANKS_A_NODE)
@@ -156,7 +162,7 @@ class CheckpointManager:
         return self._room
 
     def _copied(self, parts: _ShardsByFolder) -> _ShardsByFolder:
-        """Into host memory that every save uses again."""
+        """Copy the shards into host buffers that every save reuses."""
         copied: _ShardsByFolder = {part: {} for part in parts}
         pins = hardware.backend(self.groups.device).pins_memory
         for part, shards in parts.items():
@@ -195,7 +201,7 @@ class CheckpointManager:
         self.seconds = time.monotonic() - self.saved_at
 
     def _others(self, scratch: Path) -> dict[str, str]:
-        """Their files' checksums, once all are written."""
+        """Wait until the other ranks have written their files, and return those files' checksums."""
         while len(marks := list(scratch.glob("*.done"))) < self.groups.layout.size - 1:
             if self._cancelled.wait(0.01):
                 raise OSError("another rank did not finish")

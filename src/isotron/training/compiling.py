@@ -25,7 +25,7 @@ _OVERLAPPING_COLLECTIVES: dict[str, Any] = {
 
 
 def with_transforms(state: TrainState, config: ResolvedConfig) -> ResolvedConfig:
-    """Compile for each shape of micro-batch, and return the config that then holds."""
+    """Apply the transforms, and return the config, with `system.compile` off if compiling failed."""
     system = config.system
     if not system.compile:
         apply_transforms(state.model, system.recompute)
@@ -35,7 +35,7 @@ def with_transforms(state: TrainState, config: ResolvedConfig) -> ResolvedConfig
     try:
         with (
             torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
-            # Or recomputed attention would get a generator of its own, which no step's seed reaches.
+            # Otherwise recomputed attention would get its own RNG, which the step's seed does not set.
             torch._functorch.config.patch(graphsafe_rng_functionalization=False),
         ):
             _compile(state, config)
@@ -57,12 +57,15 @@ def with_transforms(state: TrainState, config: ResolvedConfig) -> ResolvedConfig
 
 
 def _compile(state: TrainState, config: ResolvedConfig) -> None:
-    """On a CPU, compiling validation and Muon's elementwise passes would take longer than it saves."""
+    """Compile for each micro-batch shape, by running blank batches.
+
+    On a CPU, validation and Muon's elementwise passes stay eager, as compiling costs more than it saves.
+    """
     parallel_model, layout, kind = state.parallel_model, state.groups.layout, hardware.backend(state.device)
-    hardware.capabilities(state.device)  # Compiled code can read them, but cannot find them out.
+    hardware.capabilities(state.device)  # Cache them now, since compiled code cannot probe the device.
     options = dict(_OVERLAPPING_COLLECTIVES) if layout.tp > 1 else {}
     if config.system.deterministic and not kind.is_host:
-        options["deterministic"] = True  # Or Inductor would time kernels that round differently.
+        options["deterministic"] = True  # Otherwise autotuning picks among kernels that round differently.
     chosen: dict[str, Any] = (
         {"options": options} if kind.compiler == "inductor" else {"backend": kind.compiler}
     )

@@ -45,6 +45,7 @@ def run_steps(trainer: Trainer) -> bool:
 
 
 def _train(trainer: Trainer, data_faults: list[Exception]) -> None:
+    """Run steps until the last one, a stop request or a data error, and save the step that is reached."""
     state, config = trainer.state, trainer.config
     meter = Meter(state, config)
     told: dict[str, str] = {}
@@ -78,18 +79,18 @@ def _train(trainer: Trainer, data_faults: list[Exception]) -> None:
 
 
 def _wait_and_check(trainer: Trainer, meter: Meter, logs: bool = False) -> None:
-    """Wait for the steps so far, and judge them. Raises Diverged if too many were bad."""
+    """Wait for the queued steps and check them. Raise Diverged if too many in a row were bad."""
     statuses = meter.pause()
     if logs:
         trainer.report("train", meter.figures())
     if good := [status.cursor.step for status in statuses if not status.bad_in_a_row]:
-        # A good step vouches for the weights before it. The run's last has no later one to wait for.
+        # A good step shows that the weights before it were sound. The final step has no later one.
         trainer.checkpoint_manager.prove(good[-1] - 1 if good[-1] < trainer.config.train.steps else good[-1])
     check_steps(statuses, trainer.config, trainer.report)
 
 
 def _tell_stream_news(trainer: Trainer, told: dict[str, str]) -> None:
-    """Each thing once, and at the last step again if its count has risen."""
+    """Report each notice from the data streams once, and again at the last step if its count has risen."""
     is_last = trainer.state.step == trainer.config.train.steps
     for label, sentence in trainer.prepared.loader.news(trainer.state.cursor).items():
         if label not in told or (is_last and told[label] != sentence):

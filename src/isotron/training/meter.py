@@ -36,18 +36,18 @@ class StepStatus(NamedTuple):
 
 @dataclass
 class _Sums:
-    """Over the steps since the last `train` line."""
+    """Totals over the steps since the last `train` line of the metrics."""
 
     steps: int = 0
     seconds: float = 0.0
     loops: int = 0
     supervised: int = 0
     waited: float = 0.0
-    """Seconds, for data."""
+    """These are the seconds spent waiting for data."""
 
 
 class Meter:
-    """The clock runs only during steps, so validation, samples and saves do not count against throughput."""
+    """Measures throughput. Its clock runs only during steps, so evaluation and saves do not count."""
 
     def __init__(self, state: TrainState, config: ResolvedConfig) -> None:
         self._state = state
@@ -58,9 +58,10 @@ class Meter:
         self._starved_seconds = 0.0
         self._since = time.perf_counter()
         self.step_seconds = 0.0
-        """The mean since the clock last started."""
+        """This is the mean step time since the clock last started."""
 
     def waiting_for(self, step_inputs: Iterator[StepInput]) -> Iterator[StepInput]:
+        """Yield the inputs, and record how long each one was waited for."""
         while True:
             started = time.perf_counter()
             if (step_input := next(step_inputs, None)) is None:
@@ -73,7 +74,7 @@ class Meter:
         self.step_seconds = (time.perf_counter() - self._since) / len(self._pending)
 
     def pause(self) -> list[StepStatus]:
-        """Wait for the steps so far, and stop the clock."""
+        """Wait for the queued steps, stop the clock, and return each step's status."""
         pending, self._pending = self._pending, []
         if not pending:
             return []
@@ -90,7 +91,7 @@ class Meter:
         self._since = time.perf_counter()
 
     def figures(self) -> dict[str, Any]:
-        """The last step's, with times averaged since the last call."""
+        """Return the last step's metrics, with timings averaged since the previous call."""
         state, config = self._state, self._config
         sums, self._sums = self._sums, _Sums()
         length = config.data.sequence_length
@@ -154,6 +155,8 @@ def _expert_load(counts: dict[str, torch.Tensor]) -> dict[str, Any]:
 
 
 class Profiler:
+    """Runs torch's profiler on the main rank, from each step in `profile.start`, and writes Chrome traces."""
+
     def __init__(self, config: ResolvedConfig, state: TrainState) -> None:
         self._settings, self._is_main = config.profile, state.groups.is_main
         self._folder = Path(config.run.dir) / user_path(config.profile.dir)

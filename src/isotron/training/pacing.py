@@ -1,4 +1,4 @@
-"""Turns `train.minutes` into a shape and a number of steps, by timing real steps on the run's own layout."""
+"""Turns `train.minutes` into a model size and a step count, by timing real steps on the run's own layout."""
 
 import gc
 import time
@@ -21,26 +21,29 @@ from isotron.training.step import step_inputs, train_step
 from isotron.training.system import with_system
 
 _MOST_TRIALS = 5
-_TRIAL_SHARE, _SHORTEST_TRIAL, _LONGEST_TRIAL = 0.02, 0.3, 15.0  # Of the run's time; seconds.
+_TRIAL_SHARE, _SHORTEST_TRIAL, _LONGEST_TRIAL = 0.02, 0.3, 15.0  # A share of the run; seconds; seconds.
 _MOST_TRIAL_STEPS = 1024
-_SCORING_COST = 1 / 3  # Of training on the same tokens.
+_SCORING_COST = 1 / 3  # Validation's cost, relative to training on the same tokens.
 
 
 @dataclass(frozen=True)
 class _Pace:
-    """In seconds."""
+    """The timings of one trial, in seconds."""
 
     step: float
-    """With its share of the validations and samples that recur."""
+    """This is one step's time, with its share of the periodic validation and sampling."""
     ending: float
-    """The last validation."""
+    """This is the time of the final validation."""
 
     def steps_in(self, seconds: float) -> int:
         return max(1, int((seconds - self.ending) / self.step))
 
 
 def paced(agreed: Agreed, minutes: float, groups: ProcessGroups, on_node: int, started: float) -> Agreed:
-    """All ranks call it, and decide by the main rank's clock. The steps that it makes are thrown away."""
+    """Return the run sized to take `minutes`. The trial steps are discarded.
+
+    All ranks must call it, and they decide by the main rank's clock.
+    """
     prepared = agreed.prepared
     log.info("Timing some steps, to fit the run into %g minutes", minutes)
 
@@ -52,7 +55,7 @@ def paced(agreed: Agreed, minutes: float, groups: ProcessGroups, on_node: int, s
         ours = with_system(trial.config, groups.device, groups.layout, on_node)
         return resolved(groups.all_gather(ours.written)[0])
 
-    # The rate grows with the model and the batch, so each trial's rate chooses the next.
+    # FLOP/s grow with the model and the batch, so each trial's measurement sizes the next trial.
     tried: dict[tuple[object, ...], tuple[float, _Pace]] = {}
     with collected_notices():
         flops = _flops(prepared, prepared.config.train.steps)
@@ -98,7 +101,7 @@ def _flops(prepared: PreparedRun, steps: int) -> float:
 
 
 def _timed(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGroups, minutes: float) -> _Pace:
-    gc.collect()  # The last trial's model.
+    gc.collect()  # Free the last trial's model.
     state, loader = build_state(prepared, config, groups), prepared.loader
     step = _step_seconds(state, prepared, with_transforms(state, config), minutes)
     ending = (
@@ -122,7 +125,7 @@ def _step_seconds(state: TrainState, prepared: PreparedRun, config: ResolvedConf
             statuses[-1].tolist()  # It waits for the device.
             return time.perf_counter() - began
 
-        seconds_for(1)  # It makes the buffers.
+        seconds_for(1)  # A warm-up step allocates the buffers.
         steps, seconds = 1, seconds_for(1)
         while steps < _MOST_TRIAL_STEPS and state.groups.all(seconds < span * 0.7):
             steps, seconds = 2 * steps, seconds + seconds_for(steps)

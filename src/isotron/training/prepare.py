@@ -1,4 +1,4 @@
-"""What a run will learn from: its data opened, its config resolved, and its checkpoint if it resumes.
+"""Prepares a run: opens its data, resolves its config, and finds its checkpoint if it resumes.
 
 Nothing here needs torch or writes to the run folder.
 """
@@ -42,7 +42,7 @@ from isotron.training.start import (
 )
 
 ASSUMED_FLOPS = 5e10
-"""A second's arithmetic, until `train.minutes` has been measured: a small laptop's."""
+"""These FLOP/s, a small laptop's, are assumed until the steps have been timed for `train.minutes`."""
 # Which of the user's other keys have an effect depends on these.
 _PARTS_KEYS = (
     "family",
@@ -57,31 +57,33 @@ _PARTS_KEYS = (
 
 @dataclass(frozen=True)
 class PreparedRun:
+    """A run's resolved config, its open data, and the checkpoint or model that it starts from."""
+
     config: PortableConfig
     corpus: Corpus
     loader: Loader
     checkpoint: Checkpoint | None
     fingerprints: dict[str, Any]
     start: StoredModel | None
-    """What `model.init_from` names, unless the run resumes and has no frozen weights."""
+    """This is the model that `model.init_from` names. A resumed run has it only for frozen weights."""
     parent: Checkpoint | None = None
-    """What `checkpoint.branch_from` names, unless the run resumes."""
+    """This is the checkpoint that `checkpoint.branch_from` names, unless the run resumes."""
     has_new_data: bool = False
-    """Whether it goes on with other data than its checkpoint or its parent had."""
+    """This is true if the run continues with other data than its checkpoint or its parent had."""
 
     @property
     def awaits_timing(self) -> bool:
-        """Whether its shape or its length is only a guess, which `training.pacing` replaces."""
+        """Return whether the model size or step count is still a guess, which `training.pacing` replaces."""
         return is_timed(self.corpus.config)
 
     def affording(self, flops: float, steps: int | None = None) -> "PreparedRun":
-        """With the shape, batch and length for so much arithmetic. `steps` replaces that length."""
+        """Return the run with its model, batch and step count sized for `flops`. `steps` sets that count."""
         config, loader = _resolved(self.corpus, flops, steps)
         return replace(self, config=config, loader=loader)
 
     @property
     def context(self) -> int:
-        """The most tokens that the model has learned to see at once."""
+        """Return the longest context, in tokens, that the model has been trained on."""
         return self.config.model.max_position_embeddings if self.config.init_from else self.loader.length
 
     @property
@@ -102,12 +104,16 @@ class PreparedRun:
 
     @property
     def detours(self) -> list[dict[str, Any]]:
+        """Return the data cursors at which the run has branched or rolled back, as a manifest lists them."""
         if self.checkpoint:
             return self.checkpoint.manifest.detours
         return [{"cursor": asdict(self.cursor)}] * bool(self.cursor.step)
 
     def cursor_before(self, step: int, rollback: int | None = None) -> Cursor:
-        """The latest stored one, from which a stream has the least to read. It may predate a rollback."""
+        """Return the latest stored cursor before `step`, from which a stream has the least to read.
+
+        With `rollback`, return one from before the rollback of that number.
+        """
         made = sum("number" in detour for detour in self.detours)
         if rollback and rollback > made:
             raise InputError(f"--before-rollback: {self.config.run.dir} has had {made} rollbacks.")
@@ -128,7 +134,7 @@ class PreparedRun:
 
 
 def preview_run(config: Config) -> PreparedRun:
-    """For commands that only look. Where `train` would refuse to resume, they show a new run."""
+    """Prepare a run for a read-only command. Where `train` would refuse to resume, prepare a new run."""
     config = with_run_dir(config)
     try:
         checkpoint = Store(Path(config.run.dir)).latest(verify=False)
@@ -152,7 +158,7 @@ def prepare_run(
     resume: bool = True,
     check_start: Callable[[StoredModel], None] | None = None,
 ) -> PreparedRun:
-    """From the newest checkpoint in the run folder, if there is one."""
+    """Prepare a run from the newest checkpoint in its folder, if there is one."""
     config = with_run_dir(config)
     return prepare_from(
         config, Store(Path(config.run.dir)).latest() if resume else None, hardware, check_start
@@ -165,9 +171,10 @@ def prepare_from(
     hardware: str | None = None,
     check_start: Callable[[StoredModel], None] | None = None,
 ) -> PreparedRun:
-    """Tokenizes what is not cached. Refuses to resume a run that was started with other settings.
+    """Prepare a run from this checkpoint, or a new run, and tokenize the data that is not cached.
 
-    `check_start` gets the model that `init_from` names, before any data is read.
+    It refuses to resume a run that was started with other settings. `check_start` gets the model that
+    `init_from` names, before any data is read.
     """
     if not config.data.timeline():
         advice = f"To resume this run, give its config: {Path(config.run.dir, RUN_CONFIG)}"
@@ -226,7 +233,7 @@ def _prepared(
             f"train.steps: the run starts at step {config.train.first_step:,}, so it cannot end before that."
         )
     changes = _accepted_changes(prepared, source) if source else {}
-    # A run's own config spells out every derived value, and its first start has had its notes.
+    # A run's own config spells out every derived value, and its first start has given these notices.
     if not (checkpoint and given.schedule == checkpoint.config.schedule):
         for sentence in unused_settings(
             given, corpus.has_examples, None if prepared.awaits_timing else config.train.steps
@@ -248,11 +255,11 @@ def _resolved(corpus: Corpus, flops: float, steps: int | None = None) -> tuple[P
 
 
 def _as_timed_before(config: Config, mark: str) -> Config:
-    """The minutes are resolved once, also if the run was killed before its first checkpoint."""
+    """Reuse what an earlier start resolved `train.minutes` to, even if it was killed before it saved."""
     if not (is_timed(config) and is_run_folder(folder := Path(config.run.dir))):
         return config
     stored, record = read_run_file(folder)
-    if not record or record.timed_for != mark:  # Or a key that is now left out would come back.
+    if not record or record.timed_for != mark:  # Otherwise a key that is now unset would be inherited.
         return config
     inherited = inherit(config, stored, same_hardware=False)
     same_files = all(inherited.flat()[key] == stored.flat()[key] for key in BY_CONTENT)
@@ -260,7 +267,7 @@ def _as_timed_before(config: Config, mark: str) -> Config:
 
 
 def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Config:
-    """What can be refused before any data is read, is."""
+    """Fill the config from the checkpoint, and refuse the changes that show before any data is read."""
     config = inherit(config, checkpoint.config, checkpoint.manifest.hardware == hardware)
     changes = _changes(config, checkpoint)
     changes.pop("tokenizer.separator", None)  # It has several spellings until the tokenizer is loaded.
@@ -284,7 +291,7 @@ def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Co
 
 
 def _changes(config: Config, source: Checkpoint) -> dict[str, str]:
-    """Frozen weights may move, and are compared by their content."""
+    """Return the changed settings. LoRA's frozen weights may move, since their fingerprint is compared."""
     changes = changed_settings(config, source.config)
     return {key: text for key, text in changes.items() if key != "model.init_from" or not config.lora.rank}
 
@@ -331,7 +338,7 @@ def _check_lora(config: PortableConfig) -> None:
 
 
 def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
-    """What the keys that name files stand for, as JSON."""
+    """Return the fingerprints of the tokenizer and the datasets as JSON, by config key."""
     data = corpus.config.data
 
     def blend(sources: tuple[Source, ...] | None) -> list[Any]:
@@ -349,7 +356,7 @@ def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
 
 
 def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
-    """The checkpoint's copy, unless the config names another, or a file that may have changed."""
+    """Load the checkpoint's tokenizer, unless the config names another, or a file that may have changed."""
     name, folder = config.tokenizer.name, checkpoint.folder / "tokenizer"
     if name == checkpoint.config.tokenizer.name == "auto":
         return Tokenizer.load(folder, config.tokenizer.separator)

@@ -1,4 +1,4 @@
-"""One process of a run that `train` has launched."""
+"""The entry point of each process that `train` launches for a multi-rank run."""
 
 import logging
 import signal

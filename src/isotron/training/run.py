@@ -1,4 +1,4 @@
-"""A whole run: start its processes, agree on a plan, train, and say how it ended."""
+"""A whole run: launch its ranks, agree on the config and the data, train, and report how it ended."""
 
 import os
 import shlex
@@ -45,20 +45,22 @@ _MINUTES_TO_RETRY_WHEN_STOPPED = 0.5
 
 @dataclass(frozen=True)
 class Result:
+    """How a run ended, as `train` returns it."""
+
     run_dir: Path
     step: int
     finished: bool
-    """False if the run was stopped, which the same config then resumes."""
+    """This is false if the run was stopped. The same config then resumes it."""
     val_loss: float | None
     stopped_by: str | None = None
-    """A signal, the stop file or the time limit, in words."""
+    """This says in words what stopped the run: a signal, the stop file or the time limit."""
 
 
 def train(config: Config | str | os.PathLike[str], started: float | None = None) -> Result:
-    """Train, or resume what is in `run.dir` or `checkpoint.remote`.
+    """Train, or resume the run in `run.dir` or `checkpoint.remote`.
 
-    If the layout needs processes and no launcher made them, it does. `system.time_limit` counts
-    from `started`.
+    If the layout needs several processes and no launcher has started them, this starts them.
+    `system.time_limit` counts from `started`.
     """
     config = config if isinstance(config, Config) else load_config(config)
     world = find_world()
@@ -102,7 +104,7 @@ def _train(
     prepared, config = agreed.prepared, agreed.config
     if prepared.checkpoint and prepared.is_finished:
         manifest = prepared.checkpoint.manifest
-        if world.is_main and not (folder / RUN_CONFIG).exists():  # It has come from its remote.
+        if world.is_main and not (folder / RUN_CONFIG).exists():  # It was restored from its remote.
             describe_run(
                 prepared.checkpoint.config.updated({"run.dir": str(folder)}), given, prepared.corpus.tokenizer
             )
@@ -171,7 +173,7 @@ def _train(
 def _only_evaluate(
     state: TrainState, prepared: PreparedRun, config: ResolvedConfig, evaluator: Evaluator
 ) -> float | None:
-    """The figures are printed, and the run's records stay as they are."""
+    """Print the metrics and return the validation loss. The run's logs and checkpoints do not change."""
     model, groups, loader = state.model, state.groups, prepared.loader
     held_out = partial(evaluator.held_out, model, state.objective, groups, config.system.micro_batch_size)
     lines = [("eval", held_out())] if loader.validation else []
@@ -190,7 +192,10 @@ def _only_evaluate(
 
 
 def _ended(agreed: Agreed, config: ResolvedConfig, result: Result, stop: Stop) -> Result:
-    """The main rank's last duties, which a finished run makes up if a kill has cut them short."""
+    """Write the results and finish the uploads, on the main rank.
+
+    Starting a finished run again does this too, in case a kill has cut it short.
+    """
     if not (remote_sync := agreed.remote_sync):
         return result
     if result.finished:

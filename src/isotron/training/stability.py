@@ -1,4 +1,4 @@
-"""Judges steps once the host has read them, and rolls a run that has diverged back to a good checkpoint."""
+"""Checks finished steps for spikes and divergence, and rolls a diverged run back to a good checkpoint."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Diverged(Exception):
-    """All ranks raise it together. `cursor` lies after the data that is to blame."""
+    """The run has diverged. All ranks raise this together, and `cursor` lies after the data to blame."""
 
     def __init__(self, reason: str, cursor: Cursor, first_step: int | None = None) -> None:
         super().__init__(reason)
@@ -29,7 +29,7 @@ class Diverged(Exception):
 
 
 def check_steps(statuses: list[StepStatus], config: ResolvedConfig, report: Callable[..., None]) -> None:
-    """Report the bad steps. Raises Diverged at the one at which too many in a row have been bad."""
+    """Report skipped and diverged steps. Raise Diverged once too many in a row have been bad."""
     limit = config.guard.max_skipped_steps
     fatal = next((one for one in statuses if one.bad_in_a_row >= limit), None)
     if fatal:
@@ -65,7 +65,10 @@ def _report_skipped(skipped: list[StepStatus], config: ResolvedConfig, report: C
 
 
 def roll_back(trainer: "Trainer", failure: Diverged) -> None:
-    """A kill at any point of this only makes the run diverge, and come here, once more."""
+    """Load the last good checkpoint, and skip the data up to the divergence.
+
+    A kill at any point is safe: the resumed run at worst diverges and rolls back again.
+    """
     state, checkpoint_manager, remote_sync = (
         trainer.state,
         trainer.checkpoint_manager,
@@ -119,7 +122,10 @@ def roll_back(trainer: "Trainer", failure: Diverged) -> None:
 
 
 def _last_good(remote_sync: RemoteSync, first_bad: int) -> int | None:
-    """The state just before the first bad step may be its cause, so it is the last choice."""
+    """Return the step of the newest good checkpoint that can be read, or None.
+
+    The state just before the first bad step may have caused it, so that one is the last choice.
+    """
     try:
         remote_sync.look()
     except InputError as error:

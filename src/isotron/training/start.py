@@ -22,6 +22,7 @@ from isotron.interop.stored import StoredModel, canonical_name, find_model
 
 @contextmanager
 def naming_init_from() -> Iterator[None]:
+    """Prefix any InputError with the key `model.init_from`."""
     try:
         yield
     except InputError as error:
@@ -29,6 +30,7 @@ def naming_init_from() -> Iterator[None]:
 
 
 def with_start(config: Config) -> tuple[Config, StoredModel | None]:
+    """Find the model that `model.init_from` names. Return the config with its architecture, and the model."""
     if not (given := config.model.init_from):
         return config, None
     with naming_init_from():
@@ -40,7 +42,7 @@ def with_start(config: Config) -> tuple[Config, StoredModel | None]:
         notice(
             f"The position table keeps its {rows:,} rows. model.max_position_embeddings={length} crops it."
         )
-    # A run goes on to other weights, and its checkpoint does not.
+    # Name the checkpoint and not its run, whose weights change if it trains further.
     name = str(stored.folder) if stored.checkpoint else stored.name
     if stored.checkpoint and is_url(stored.name):
         remote = given.partition("/checkpoints/step_")[0].rstrip("/")
@@ -49,7 +51,7 @@ def with_start(config: Config) -> tuple[Config, StoredModel | None]:
 
 
 def with_shape_of_start(config: Config) -> Config:
-    """For commands that only plan. A model that has a preset needs no network."""
+    """Fill in the starting model's architecture, for planning. A model that has a preset needs no network."""
     if not (config.model.init_from or config.model.family or config.model.hidden_size):
         parent = config.checkpoint.branch_from
         if own := Store(Path(with_run_dir(config).run.dir)).whole():
@@ -62,6 +64,7 @@ def with_shape_of_start(config: Config) -> Config:
 
 
 def start_tokenizer(config: Config, stored: StoredModel) -> Tokenizer | None:
+    """Return the tokenizer to use with a stored model, or None if the data must decide it."""
     settings = config.tokenizer
     if (
         stored.foreign and settings.name != "auto"
@@ -85,8 +88,10 @@ def start_tokenizer(config: Config, stored: StoredModel) -> Tokenizer | None:
 
 
 def as_at_the_start(config: Config, stored: Config) -> Config:
-    """Without LoRA, a resume reads nothing from `init_from`, which may since have moved with its
-    project, or gone."""
+    """Keep the stored spelling of `model.init_from` if the config names the same model.
+
+    Without LoRA, a resume reads nothing from it, so it may since have moved with its project or been deleted.
+    """
     given, before = config.model.init_from, stored.model.init_from
     if not (given and before):
         return config
@@ -111,7 +116,10 @@ def _named(parent: str) -> StoredModel:
 
 
 def with_parent(config: Config, parent: str) -> tuple[Config, Checkpoint | None]:
-    """Another trainer's checkpoint is no parent. It gives the starting weights, and perhaps the step."""
+    """Find the checkpoint that a branch starts from, and return the config and that checkpoint.
+
+    Another trainer's checkpoint is not returned. It only sets the starting weights, and perhaps the step.
+    """
     stored, settings = _named(parent), config.checkpoint
     if stored.checkpoint:
         return config, stored.checkpoint
@@ -134,7 +142,7 @@ def with_parent(config: Config, parent: str) -> tuple[Config, Checkpoint | None]
 
 
 def like_the_parent(config: Config, name: str) -> Config:
-    """A config that names no data takes what it leaves out from the parent, except where and how it runs."""
+    """Fill a config that names no data from its parent's, except for where and how the run executes."""
     if not (checkpoint := _named(name).checkpoint):
         return config
     parent, usual = checkpoint.config, Config().flat()
@@ -145,7 +153,7 @@ def like_the_parent(config: Config, name: str) -> Config:
 
 
 def branched(config: Config, parent: Checkpoint) -> Config:
-    """With what the parent has derived, as far as that still holds."""
+    """Return a branch's config, with those of its parent's derived values that still apply."""
     open_values = config.flat()
     inherited = inherit(config, parent.config, same_hardware=False)
     config = inherited.updated({key: open_values[key] for key in _derived_anew(config, parent.config)})
@@ -157,7 +165,7 @@ def branched(config: Config, parent: Checkpoint) -> Config:
 
 
 def _derived_anew(config: Config, parent: Config) -> list[str]:
-    """The keys whose derived values a branch does not take from its parent."""
+    """Return the keys whose derived values a branch does not take from its parent."""
     decay = ["schedule.decay_steps", *(TUNED_DECAY_KEYS if has_tuned_decay(parent) else ())]
     if not config.checkpoint.load_schedule:
         return ["schedule.warmup_steps", "schedule.warmup_start", "train.first_step", *decay]

@@ -39,17 +39,19 @@ from isotron.training.start import like_the_parent
 from isotron.training.system import check_plugins, machine, note_unused_kernels, with_system
 
 _OUR_NAMES = (RUN_CONFIG, METRICS, "tokenizer", "checkpoints")
-_SECONDS_TO_DIE = 1  # For a run that has just been killed.
+_SECONDS_TO_DIE = 1  # A run that has just been killed may hold the lock for so long.
 _SECONDS_TO_SHOW = 60  # A network's file system may remember for so long that a folder was missing.
 
 
 @dataclass(frozen=True)
 class Agreed:
+    """The prepared run and its resolved config, once all ranks have agreed on them."""
+
     prepared: PreparedRun
     config: ResolvedConfig
-    """For a run that is finished, it is the stored one."""
+    """For a finished run, this is the stored config."""
     evaluator: Evaluator | None
-    """A run that is finished needs none."""
+    """This is None for a finished run."""
     run_id: str
     remote_sync: RemoteSync | None = None
     """Only the main rank has one."""
@@ -62,17 +64,17 @@ class _Broadcast:
     config: dict[str, Any]
     fingerprints: dict[str, Any]
     mark: str | None
-    """A file in the run folder, by which they see that they share it."""
+    """This names a marker file in the run folder, by which the ranks check that they share the folder."""
     checkpoint: str | None
-    """The name of the one to resume from."""
+    """This names the checkpoint to resume from."""
     parent_step: int | None
     run_id: str
 
 
 def with_stored_config(config: Config) -> Config:
-    """A remote or a parent alone names a run. Its config is then the base for what else is given.
+    """Apply the config on top of a stored run's, if it names only a remote or a parent and no data.
 
-    So does a remote with the data's new place, which must not bring the default retention with it.
+    The same holds for a remote with the data's new paths, which must not reset the retention to its default.
     """
     url, parent = config.checkpoint.remote, config.checkpoint.branch_from
     if not config.data.timeline():
@@ -101,7 +103,10 @@ def _with_branch_config(config: Config, parent: str) -> Config:
 
 
 def _with_own_config(config: Config) -> Config | None:
-    """A run with a checkpoint in its folder needs neither its parent nor a remote that works."""
+    """Apply the config on top of the run folder's own, if that folder has a checkpoint.
+
+    Such a run needs neither its parent nor a working remote.
+    """
     own = user_path(config.run.dir) / RUN_CONFIG
     if is_run_folder(own.parent) and Store(own.parent).folders():
         return from_run_config(own.read_text("utf-8"), str(own), config)
@@ -111,7 +116,10 @@ def _with_own_config(config: Config) -> Config | None:
 def agree(
     given: Config, world: World, device: torch.device, layout: ParallelDims, stack: ExitStack
 ) -> Agreed:
-    """The main rank prepares the data first. No process group exists yet, so no wait can time out."""
+    """Prepare the run on the main rank first, and then on the others, which check that they match it.
+
+    No process group exists yet, so no collective can time out while the data is prepared.
+    """
     hardware = world.share(machine(device, layout))
     message = None
     with ExitStack() as marks:
@@ -163,7 +171,7 @@ def _as_main_rank(
         check_csv(user_path(given.log.benchmark_csv))
     remote_sync = RemoteSync(folder, given.checkpoint)
     stack.callback(remote_sync.close)
-    # A new folder is made only once the input has proved good, or there may be a run to download.
+    # A new folder is made only once the input has proved good, or if there may be a run to download.
     existed = folder.exists()
     claims_first = existed or bool(remote_sync.remote)
     if claims_first:
@@ -201,6 +209,7 @@ def _evaluator(prepared: PreparedRun) -> Evaluator | None:
 
 
 def check_folder(folder: Path) -> None:
+    """Refuse a run folder that cannot be written, or in which other files would be overwritten."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.access(path, os.F_OK))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(
@@ -217,7 +226,7 @@ def check_folder(folder: Path) -> None:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """The operating system holds the lock, so a killed run's never blocks its restart."""
+    """Lock the run folder. The operating system holds the lock, so a killed run never blocks its restart."""
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -234,8 +243,8 @@ def claimed(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def marked(folder: Path) -> Iterator[str]:
-    """A file that other nodes can look for."""
-    for left in folder.glob(".shared-*"):  # By a run that was killed.
+    """Create a marker file that other nodes can look for, and yield its name."""
+    for left in folder.glob(".shared-*"):  # A killed run may have left some.
         left.unlink()
     mark = folder / f".shared-{uuid.uuid4().hex}"
     mark.touch()
@@ -246,6 +255,7 @@ def marked(folder: Path) -> Iterator[str]:
 
 
 def check_shared(folder: Path, mark: str) -> None:
+    """Wait for the main rank's marker file, and raise if this node never sees it."""
     deadline = time.monotonic() + _SECONDS_TO_SHOW
     while not (folder / mark).exists():
         if time.monotonic() > deadline:
@@ -257,6 +267,7 @@ def check_shared(folder: Path, mark: str) -> None:
 
 
 def describe_run(config: Config, given: Config, tokenizer: Tokenizer | None) -> None:
+    """Write the run's config and tokenizer to its folder."""
     folder = Path(config.run.dir)
     atomic.write_text(folder / RUN_CONFIG, run_file_text(config, given))
     if tokenizer:
@@ -264,7 +275,7 @@ def describe_run(config: Config, given: Config, tokenizer: Tokenizer | None) -> 
 
 
 def run_id(folder: Path, checkpoint: Checkpoint | None) -> str:
-    """It stays the same over all starts, also those before the first checkpoint."""
+    """Return the run's id, which is the same at every start, even before the first checkpoint."""
     path = folder / ".id"
     known = path.read_text("ascii", "ignore").strip() if path.exists() else None
     identity = (checkpoint and checkpoint.manifest.run_id) or known or uuid.uuid4().hex[:12]

@@ -1,4 +1,4 @@
-"""Everything that a step changes, how it starts, and which of it each rank saves."""
+"""The training state: all that a step changes, how it is built and loaded, and what each rank saves."""
 
 import fnmatch
 from dataclasses import dataclass, field, replace
@@ -31,16 +31,18 @@ from isotron.training.prepare import PreparedRun
 
 @dataclass
 class TrainState:
+    """The model, the optimizer and the data position of a run, as this rank holds them."""
+
     parallel_model: ParallelModel
     objective: Objective
     optimizer: Optimizer
     spike_detector: SpikeDetector
     draws_random_numbers: bool
-    """Whether a step may use torch's generator, for dropout or in a plugin, and so must seed it."""
+    """This is true if a step may use torch's RNG, for dropout or in a plugin, and so must seed it."""
     cursor: Cursor = field(default_factory=Cursor)
     tokens_seen: int = 0
     detours: list[dict[str, Any]] = field(default_factory=list)
-    """As a manifest has them."""
+    """These are the data cursors at a branch's start and after each rollback, as in `Manifest.detours`."""
 
     @property
     def step(self) -> int:
@@ -60,7 +62,7 @@ class TrainState:
 
     @property
     def dropout_rank(self) -> int:
-        """Ranks that hold the same residual stream share this number, so that they drop the same parts."""
+        """Return the rank that seeds dropout. Ranks with the same residual stream share it, and the masks."""
         groups = self.groups
         return groups.rank if groups.layout.sequence_parallel else groups.rank - groups.place.tp_rank
 
@@ -101,7 +103,7 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
 def load_state(
     state: TrainState, prepared: PreparedRun, config: ResolvedConfig, checkpoint: Checkpoint | None
 ) -> None:
-    """All but frozen weights. With no checkpoint, it is the state before the run's first step."""
+    """Load everything but frozen weights. Without a checkpoint, set the state before the run's first step."""
     whole = decoder_of(config)
     shards = state.parallel_model.changing
     source = checkpoint or prepared.parent
@@ -164,7 +166,7 @@ def _start_adapters(
 
 
 def _owner(key: str) -> str:
-    """The parameter that a slot of the optimizer belongs to, or nothing."""
+    """Return the name of the parameter that an optimizer state key belongs to, or "" if there is none."""
     return key.rpartition(".")[0]
 
 
@@ -178,7 +180,7 @@ def _optimizer_shards(state: TrainState, tensors: dict[str, Tensor]) -> dict[str
 
 
 def own_shards(state: TrainState) -> dict[str, dict[str, Shard]]:
-    """What this rank saves, by folder. The ranks that hold the same box take turns, by the tensor."""
+    """Return the shards that this rank saves, by folder. Ranks with the same shard take turns, by tensor."""
     parallel_model, groups = state.parallel_model, state.groups
     turns = {name: index for index, name in enumerate(parallel_model.placements)}
 
@@ -186,7 +188,7 @@ def own_shards(state: TrainState) -> dict[str, dict[str, Shard]]:
         if not name:
             return groups.is_main
         copies, region = parallel_model.copies(name), parallel_model.shards[name].region
-        # What is not sharded, such as a parameter's count of steps, goes with its first shard.
+        # Unsharded state, such as a parameter's step count, is saved with the parameter's first shard.
         counts = is_sharded or not any(side.start for side in region)
         return bool(copies) and counts and copies[turns[name] % len(copies)] == groups.rank
 

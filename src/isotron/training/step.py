@@ -64,6 +64,7 @@ def step_inputs(
 
 
 def train_step(state: TrainState, step_input: StepInput, config: ResolvedConfig) -> StepOutput:
+    """Run the forward and backward passes and the optimizer update, and advance `state` by one step."""
     step, model, optimizer = step_input.cursor.step, state.model, state.optimizer
 
     # Every micro-batch divides by the whole step's count, so how the batch is split changes nothing.

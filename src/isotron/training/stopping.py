@@ -1,4 +1,4 @@
-"""What asks a run to save and stop: a signal, a file, or the clock."""
+"""Requests for a run to save and stop, from a signal, the stop file or the time limit."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ _SECONDS_OF_ONE_PRESS = 1.0
 
 
 class Interrupted(Exception):
-    """All ranks raise it at the same point of an evaluation."""
+    """A stop request has cut an evaluation short. All ranks raise this at the same point."""
 
 
 def stop_file(config: Config) -> Path:
@@ -26,6 +26,8 @@ def stop_file(config: Config) -> Path:
 
 
 class Stop:
+    """Tracks whether the run has been asked to stop, and why."""
+
     def __init__(self, config: Config, started: float) -> None:
         """`started` is when the command began, by the wall clock."""
         self.requested, self.reason = threading.Event(), ""
@@ -33,18 +35,18 @@ class Stop:
         self._limit = config.system.time_limit
         self._started = started
         self.repeated = threading.Event()
-        """Set by a second signal, after which the run does not wait for its uploads."""
+        """A second signal sets this, after which the run does not wait for its uploads."""
         self.seconds_to_leave = 0.0
-        """What one more step and a save are expected to take."""
+        """One more step and a save are expected to take this long."""
         self.has_progressed = False
-        """The time limit waits for one step, or a run that starts slowly would be requeued without end."""
+        """The time limit applies only after one step, or a slow-starting run would be requeued forever."""
 
     def request(self, reason: str) -> None:
         self.reason = self.reason or reason
         self.requested.set()
 
     def __call__(self) -> bool:
-        """Look at the file and the clock. Returns whether a stop has been requested, in any way."""
+        """Check the stop file and the time limit, and return whether anything has requested a stop."""
         if os.path.lexists(self._file):
             self.request(f"the file {self._file}")
         elif self._limit and self.has_progressed:
@@ -55,6 +57,7 @@ class Stop:
 
     @contextmanager
     def on_signals(self, speaks: bool) -> Iterator[None]:
+        """Turn stop signals into a request to stop. With `speaks`, tell the user so."""
         first = None
 
         def handle(number: int, frame: object) -> None:

@@ -22,6 +22,7 @@ Row = tuple[str, str]
 
 
 def data_rows(prepared: PreparedRun) -> list[Row]:
+    """Return the summary's rows for the tokenizer and the datasets."""
     config, loader, tokenizer = prepared.config, prepared.loader, prepared.corpus.tokenizer
     rows = [("tokenizer", f"none; ids below {config.model.vocab_size:,}")]
     if tokenizer:
@@ -94,6 +95,7 @@ def _chat(prepared: PreparedRun, tokenizer: Tokenizer) -> str:
 
 
 def repeats(prepared: PreparedRun) -> list[str]:
+    """Return a warning for each dataset that the run repeats or never reaches."""
     sentences = []
     for dataset, taken in _taken(prepared):
         # One epoch is rounded up to whole steps.
@@ -107,7 +109,7 @@ def repeats(prepared: PreparedRun) -> list[str]:
 
 
 def overfitting(prepared: PreparedRun) -> list[str]:
-    """For a new run whose shape or length comes from `model.size` or `train.minutes`."""
+    """Return a warning if a new run that is sized by `model.size` or `train.minutes` may overfit."""
     config, tokens = prepared.config, prepared.corpus.count
     if prepared.checkpoint or not tokens or not (config.train.minutes or config.written.model.size):
         return []
@@ -129,6 +131,7 @@ def overfitting(prepared: PreparedRun) -> list[str]:
 
 
 def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
+    """Return the summary's rows for the model, the optimizer, the schedule and the system."""
     from isotron.hardware import describe
     from isotron.model.build import decoder_of
     from isotron.model.parameters import describe_model
@@ -208,7 +211,7 @@ def _export(arch: Architecture) -> str:
 
 
 def _taken(prepared: PreparedRun) -> list[tuple[Dataset, int]]:
-    """Each source's sequences by the end of the run."""
+    """Return each dataset with the number of its sequences that the whole run trains on."""
     end = prepared.loader.seek(prepared.cursor, prepared.config.train.steps, streams=False)
     return [
         (dataset, end.sources.get(dataset.key, {}).get("taken", 0)) for dataset in prepared.loader.datasets
@@ -216,6 +219,6 @@ def _taken(prepared: PreparedRun) -> list[tuple[Dataset, int]]:
 
 
 def epochs(prepared: PreparedRun) -> float:
-    """Over all sources whose size is known."""
+    """Return the run's number of epochs, over all datasets whose size is known."""
     sized = [(dataset.size, taken) for dataset, taken in _taken(prepared) if dataset.size]
     return sum(taken for _, taken in sized) / max(1, sum(size for size, _ in sized))

@@ -1,4 +1,4 @@
-"""How a run executes: the `system` section resolved for the hardware at hand, and torch set up to match."""
+"""Resolves the `system` section for the hardware at hand, checks that the run fits, and sets torch up."""
 
 import os
 import re
@@ -47,7 +47,7 @@ class Kernels(NamedTuple):
 
 
 def check_precision(system: SystemConfig, device: torch.device) -> None:
-    """FP8 rounds far more coarsely than any other precision, so nothing stands in for it."""
+    """Refuse fp8 on a device without it. It rounds far more coarsely, so no other precision replaces it."""
     if system.precision == "fp8" and not hardware.capabilities(device).fp8_dtypes:
         raise no_fp8(hardware.describe(device))
 
@@ -60,7 +60,7 @@ def no_fp8(device_name: str) -> InputError:
 
 
 def choose_kernels(system: SystemConfig, device: torch.device) -> Kernels:
-    """What is asked for and cannot be had gives way to the nearest, so that one config runs anywhere."""
+    """Choose the precision and the kernels. What is unavailable falls back, so one config runs anywhere."""
     check_precision(system, device)
     on_host = hardware.backend(device).is_host
     obstacle = None if on_host else "they are for CPUs"
@@ -84,7 +84,10 @@ def choose_kernels(system: SystemConfig, device: torch.device) -> Kernels:
 
 
 def note_unused_kernels(given: SystemConfig, resumed: SystemConfig, device: torch.device) -> None:
-    """A resume keeps what auto gave, since any change would change the bits."""
+    """Tell the user if a resumed run could now use the CPU kernels.
+
+    A resume keeps what auto chose at first, since a change would break bitwise reproducibility.
+    """
     on_host = hardware.backend(device).is_host
     if given.kernels == "auto" and resumed.kernels is False and on_host and not build.obstacle():
         fastest = choose_kernels(SystemConfig(), device).precision
@@ -95,7 +98,7 @@ def note_unused_kernels(given: SystemConfig, resumed: SystemConfig, device: torc
 
 
 def device_and_layout(config: Config, world: World | None) -> tuple[torch.device, ParallelDims]:
-    """This process's device. It refuses a layout that cannot work, as far as the config alone shows."""
+    """Return this process's device and the layout. Refuse a layout that the config shows cannot work."""
     system = config.system
     device = hardware.pick_device(config.system.device)
     gpus = hardware.device_count(device)
@@ -130,14 +133,14 @@ def device_and_layout(config: Config, world: World | None) -> tuple[torch.device
 
 
 def machine(device: torch.device, layout: ParallelDims) -> str:
-    """What was derived for one machine is reused only on the same."""
+    """Describe the hardware and the layout. A resume reuses derived system settings only if this matches."""
     return hardware.describe(device) + (f"; {layout.overrides()}" if layout.size > 1 else "")
 
 
 def with_system(
     config: PortableConfig, device: torch.device, layout: ParallelDims = _ONE_PROCESS, on_node: int = 1
 ) -> ResolvedConfig:
-    """Every choice here follows from the config and the kind of hardware, never from a timing."""
+    """Resolve the `system` section. Each choice follows from the config and the hardware, never a timing."""
     system = config.written.system
     kernels = choose_kernels(system, device)
     precision = kernels.precision
@@ -226,12 +229,12 @@ def _note_layers_without_fp8(model: Decoder, tp: int) -> None:
 
 
 def usual_flops(device_type: str, precision: str, threads: int) -> float:
-    """A rough figure for one process's arithmetic in a second."""
+    """Return a rough estimate of one process's FLOP/s."""
     return threads * _FLOPS_A_THREAD[precision] if hardware.backend(device_type).is_host else _FLOPS_A_GPU
 
 
 def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDims, memory: float) -> Setup:
-    """The micro-batch, and a pipeline's cuts and schedule."""
+    """Choose the micro-batch size, the activation checkpointing, and a pipeline's cuts and schedule."""
     batch_size = estimator.batch_size
     cuts = either(system.pipeline_cuts, estimator.cuts(layout.pp)) if layout.pp > 1 else ()
     if system.zero and not layout.zero:
@@ -276,6 +279,7 @@ def _check_memory(estimator: Estimator, setup: Setup, memory: float, device: tor
 
 @contextmanager
 def explaining_memory(config: ResolvedConfig) -> Iterator[None]:
+    """Turn an out-of-memory error into one that lists the settings that need less."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -299,7 +303,7 @@ def explaining_memory(config: ResolvedConfig) -> Iterator[None]:
 
 @contextmanager
 def configured(system: System) -> Iterator[None]:
-    """torch's process-wide settings and random state, put back afterwards for a program that calls us."""
+    """Apply the run's process-wide torch settings, and restore them afterwards for a calling program."""
     # Not use_deterministic_algorithms, which imports the compiler.
     mode, filling = torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     threads = torch.get_num_threads()
@@ -309,7 +313,7 @@ def configured(system: System) -> Iterator[None]:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
         with (
-            # TF32 keeps 10 bits, as fp16 matmuls do. Whoever asks for fp32 is owed all 23.
+            # TF32 keeps 10 bits, as fp16 matmuls do. With precision=fp32, all 23 are kept.
             hardware.device_settings(system.device, system.precision != "fp32", deterministic),
             native.using(system.kernels, system.precision == "int16"),
         ):

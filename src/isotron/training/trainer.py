@@ -19,7 +19,7 @@ from isotron.training.stopping import Interrupted, Stop
 
 
 class Due(NamedTuple):
-    """What follows a step."""
+    """The actions that are due after a step."""
 
     log: bool = False
     validation: bool = False
@@ -31,6 +31,8 @@ class Due(NamedTuple):
 
 @dataclass
 class Trainer:
+    """The parts of a running job, and the logging, evaluation and saving that happen between its steps."""
+
     state: TrainState
     prepared: PreparedRun
     config: ResolvedConfig
@@ -39,9 +41,9 @@ class Trainer:
     checkpoint_manager: CheckpointManager
     stop: Stop
     beat: Callable[[], None]
-    """Tells the watchdog of progress."""
+    """Calling this tells the watchdog that the run is making progress."""
     val_loss: float | None = None
-    """The latest."""
+    """This is the latest validation loss."""
 
     @property
     def is_unsaved(self) -> bool:
@@ -53,7 +55,7 @@ class Trainer:
         self.metrics_logger.write({"kind": kind, "step": step or self.state.step, **figures})
 
     def stepped(self, seconds: float) -> None:
-        """Tell the progress line and the time limit of a step, and report a stage that began with it."""
+        """Update the progress line and the time limit after a step, and log a data stage that it began."""
         step = self.state.step
         self.metrics_logger.reached(step)
         self.stop.has_progressed = True
@@ -65,7 +67,7 @@ class Trainer:
             )
 
     def owed(self) -> Due | None:
-        """What is due before the first step: a new run's opening, or an evaluation that a stop cut short."""
+        """Return what is due before the first step: a new run's initial actions, or a cut-off evaluation."""
         if not self.prepared.checkpoint:
             return self.due(at_start=True)
         return None if self.prepared.checkpoint.manifest.assessed else self.due()
@@ -114,13 +116,13 @@ class Trainer:
         self.beat()
 
     def pulse(self) -> None:
-        """All ranks call it between the batches of an evaluation."""
+        """Feed the watchdog and raise Interrupted on a stop. All ranks call it between evaluation batches."""
         self.beat()
         if self.state.groups.any(self.stop())[0]:
             raise Interrupted
 
     def _evaluate(self, due: Due) -> float | None:
-        """Returns the validation loss, if that was due."""
+        """Run the evaluations that are due, and return the validation loss if it was measured."""
         model, groups, step = self.state.model, self.state.groups, self.state.step
         loss = None
         if due.validation:
