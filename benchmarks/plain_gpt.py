@@ -1,4 +1,4 @@
-"""nanoGPT's CPU recipe in a plain fp32 PyTorch loop. It takes a data set's folder and a file to save to."""
+"""nanoGPT's CPU recipe in a plain fp32 PyTorch loop. It takes a dataset's folder and a file to save to."""
 
 import json
 import math

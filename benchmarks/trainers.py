@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.shapes import SHAPES, Shape
 from isotron import hardware
-from isotron.process import collecting_in_step, tune_process
+from isotron.process import scheduled_gc, tune_process
 
 DEVICE = hardware.pick_device("auto")
 
@@ -40,7 +40,7 @@ def isotron_steps(overrides: list[str]) -> Iterator:
     config = with_system(prepared.config, DEVICE)
 
     def steps():
-        with configured(config.system), collecting_in_step():
+        with configured(config.system), scheduled_gc():
             state = build_state(prepared, config, ProcessGroups(ParallelDims(), DEVICE))
             final = with_transforms(state, config)
             for step_input in step_inputs(prepared.loader, state, config.train.steps):

@@ -5,7 +5,7 @@ Nothing here holds a tensor: that takes fake tensors or the simulated device. Ca
 
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -57,8 +57,19 @@ def pose(devices: int = 1, properties: Properties = H100) -> None:
     _pose_as_cuda(devices, properties)
     _pose_as_allocator(properties.total_memory)
     _pose_as_generator()
+    _without_real_launches()
     # Autograd would run the backward pass on a thread for the device, outside this thread's dispatch modes.
     torch.autograd.set_multithreading_enabled(False)
+
+
+def _without_real_launches() -> None:
+    """CUDA graphs and our own Triton kernels go past torch's dispatcher, so no stand-in can run them."""
+    from isotron import hardware
+
+    find = hardware._find_capabilities
+    hardware._find_capabilities = lambda device: replace(
+        find(device), cuda_graphs=False, hopper_kernels=False
+    )
 
 
 def _pose_as_cuda(devices: int, properties: Properties) -> None:

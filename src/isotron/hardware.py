@@ -4,10 +4,12 @@ No other module tests a device's name. They may ask whether a tensor is in host 
 reading a value costs nothing.
 """
 
+import gc
 import os
 import platform
 import shutil
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -141,6 +143,10 @@ class Capabilities:
     """Whether `grouped_mm` is known to give a zero gradient to a group that has no rows."""
     fp8_dtypes: tuple[torch.dtype, torch.dtype] | None = None
     """The device's e4m3 and e5m2 formats, if it has FP8 matmuls."""
+    cuda_graphs: bool = False
+    """Whether a whole step can be recorded as a CUDA graph."""
+    hopper_kernels: bool = False
+    """Whether isotron's Triton kernels run here. They are tuned for an H100 or H200."""
 
 
 # This is a plain dictionary so that torch.compile can read it. A process uses one device of each type.
@@ -247,6 +253,8 @@ def _find_capabilities(device: torch.device) -> Capabilities:
         grouped_matmul=generation[0] in (9, 10),
         zeroes_empty_groups=generation[0] == 9,  # pytorch#172439 reports stale values on a B200.
         fp8_dtypes=standard_fp8 if generation >= (8, 9) else None,
+        cuda_graphs=True,
+        hopper_kernels=generation[0] == 9 and not missing_compiler(device),
     )
 
 
@@ -271,6 +279,37 @@ def _try_fp32_output(device: torch.device) -> bool:
     total, operand = torch.ones(16, 16, device=device), torch.ones(16, 16, device=device).bfloat16()
     torch.addmm(total, operand, operand, out_dtype=torch.float32, out=total)
     return bool((total == 17).all())
+
+
+def record_graph(function: Callable[[], Any]) -> Callable[[], Any]:
+    """Record a function's kernels without running them, and return what runs them and gives its result.
+
+    Every replay writes to the same tensors. If the function would wait for the GPU, it raises RuntimeError.
+    """
+    graph, stream, mode = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    gc.collect()  # An older graph that was freed during the recording would end it.
+    torch.cuda.empty_cache()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        graph.capture_begin(capture_error_mode="thread_local")  # The data's thread pins memory meanwhile.
+        try:
+            torch.cuda.set_sync_debug_mode("error")  # A real wait would leave the recording unable to end.
+            result = function()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    ends: list[torch.cuda.Event] = []
+
+    def replay() -> Any:
+        graph.replay()
+        ends.append(torch.cuda.current_stream().record_event())
+        if len(ends) > 1:  # The host stays one replay ahead, and no more, so that a stop comes in time.
+            ends.pop(0).synchronize()
+        return result
+
+    return replay
 
 
 def attention_groups_heads(device: torch.device, dtype: torch.dtype, masked: bool) -> bool:

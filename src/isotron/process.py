@@ -55,7 +55,7 @@ def importing_torch() -> Iterator[None]:
 
 
 @contextmanager
-def collecting_in_step() -> Iterator[Callable[[int], None]]:
+def scheduled_gc() -> Iterator[Callable[[int], None]]:
     """Run Python's full garbage collections only at fixed steps. Yield a function to call with each step.
 
     A collection takes tenths of a second. If each rank chose its own moment, all would wait for each one.
@@ -86,12 +86,12 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
 
 
 @contextmanager
-def leaving_on_request() -> Iterator[None]:
+def exiting_on_signal() -> Iterator[None]:
     """Exit at once on a scheduler's stop signal, since there is nothing to save before training begins."""
 
     def leave(number: int, frame: object) -> None:
         with suppress(OSError):
-            os.write(2, b"Stopped with nothing to save. The same command goes on.\n")
+            os.write(2, b"Stopped with nothing to save. The same command resumes.\n")
         os._exit(STOPPED_EARLY)
 
     with handling(set(STOP_SIGNALS) - {signal.SIGINT}, leave):

@@ -23,7 +23,7 @@ class Role(StrEnum):
     """The LoRA weights that are trained on top of a frozen model."""
     INJECTION = "injection"
     """The weights that set how much of its state and of its input a looped block carries into each loop."""
-    GAIN = "gain"
+    NORM_WEIGHT = "gain"
     """A norm weight, or a plugin's vector that is not a bias."""
     BIAS = "bias"
     OTHER = "other"

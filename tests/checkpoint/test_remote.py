@@ -168,7 +168,7 @@ def test_without_the_store_a_run_goes_on_only_from_a_checkpoint_of_its_own(savin
     store.down = True
     assert cli("train", *saving, "run.dir=new").code == 2
     assert train(*saving, "checkpoint.upload_retry_minutes=0").step == 6
-    assert "The run goes on from its own folder" in caplog.text
+    assert "The run resumes from its own folder" in caplog.text
 
 
 def test_a_rollback_fetches_the_checkpoint_that_only_the_remote_has(saving, store, poison):

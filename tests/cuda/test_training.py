@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 
+from isotron.training import cuda_graph
 from tests.cuda.device import (
     CAPABILITY,
     MODELS,
@@ -82,6 +83,39 @@ def test_an_fp8_run_learns_as_much_as_a_bf16_run(small):
         train(*run, f"system.precision={name}", f"run.dir={name}").val_loss for name in ("fp8", "bf16")
     )
     assert 0 < abs(fp8 - bf16) < 0.03 * (metrics("bf16")[0]["loss"] - bf16)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="a CPU has no graphs")
+@pytest.mark.parametrize(
+    ("model", "extra"),
+    [
+        ("qwen3", "system.micro_batch_size=3 log.grad_norms=true log.every=4 eval.every=3 sample.every=5"),
+        ("qwen3", "system.precision=fp16 system.recompute=block optimizer.name=adamw"),
+        ("documents", ""),
+        ("experts", "model.router_bias=true"),
+        ("recurrent", ""),
+    ],
+)
+def test_replayed_steps_give_the_bits_of_eager_ones(small, model, extra, monkeypatch):
+    run = [*small, *MODELS[model], "system.precision=bf16", "system.deterministic=true", *extra.split()]
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    train(*run)
+    monkeypatch.setattr(cuda_graph, "_MOST_MEMORY", 0)
+    train(*run, "run.dir=eager")
+    assert len(replays) == (5 if "grad_norms" in extra else 8)
+    assert history("run") == history("eager")
+    assert_same_bits("run", "eager")
+
+
+@pytest.mark.skipif(not ON_GPU, reason="a CPU has no graphs")
+def test_a_step_that_cannot_be_recorded_runs_eagerly_with_a_note(small, at_step, caplog):
+    run = [*small, "system.deterministic=true"]
+    train(*run, "run.dir=replayed")
+    at_step([1], lambda state: state.model.norm.weight.register_hook(lambda g: g.sum().item() and g), True)
+    train(*run)
+    assert caplog.text.count("not replayed as a CUDA graph") == 1
+    assert_same_bits("run", "replayed")
 
 
 @pytest.fixture

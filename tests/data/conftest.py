@@ -1,4 +1,4 @@
-"""A file server on loopback, which also answers as a hub of data sets."""
+"""A file server on loopback, which also answers as a hub of datasets."""
 
 import json
 import re

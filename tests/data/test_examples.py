@@ -55,7 +55,7 @@ def examples(source, *overrides):
     (opened,), found, start = planned.corpus.train.values(), [], 0
     (shard,) = opened.content.shards
     for end in shard.ends().tolist():
-        ids, flags = shard.ids()[start:end].tolist(), bytes(shard.counted()[start:end])
+        ids, flags = shard.ids()[start:end].tolist(), bytes(shard.loss_mask()[start:end])
         spans = [planned.corpus.tokenizer.decode(ids[slice(*m.span())]) for m in re.finditer(b"\1+", flags)]
         found.append((ids, spans))
         start = end

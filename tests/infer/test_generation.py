@@ -13,7 +13,7 @@ from isotron import InputError
 from isotron.config.schema import TokenizerConfig
 from isotron.data.vocabulary import fixed_tokenizer
 from isotron.infer.generation import Row, Sampling, draw, generate_ids
-from isotron.infer.text import Writer
+from isotron.infer.text import IncrementalDecoder
 from isotron.model.build import decoder_to_generate
 from isotron.model.context import KVCache
 from tests.support import TINY, cli, decoder, lively, logits, settings, train
@@ -99,7 +99,7 @@ def test_tokens_are_drawn_with_the_right_odds(options, expected):
 
 
 def written(data, stops=()):
-    writer, pieces = Writer(BYTES, list("語語".encode()), stops), []
+    writer, pieces = IncrementalDecoder(BYTES, list("語語".encode()), stops), []
     for byte in data:
         pieces += [] if writer.stopped else [writer.add(byte)]
     return list(filter(None, [*pieces, writer.finish()]))
@@ -113,7 +113,7 @@ def test_a_character_that_spans_tokens_comes_whole_or_not_at_all():
 def test_a_prompts_last_bytes_do_not_spoil_a_tokenizer_that_falls_back_on_bytes(prompt, text):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"<0x{i:02X}>": i for i in range(256)}, []))
     backend.decoder = tokenizers.decoders.ByteFallback()
-    writer = Writer(backend, list(prompt.encode()), ())
+    writer = IncrementalDecoder(backend, list(prompt.encode()), ())
     assert "".join(map(writer.add, text.encode())) == text
 
 

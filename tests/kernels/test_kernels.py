@@ -141,7 +141,7 @@ def test_heads_are_normalised_and_then_turned(size, angle_rows, normed, dtype):
         return torch.cat([turned.real, turned.imag], -1)
 
     assert_agree(
-        lambda x, gain=None: rows.place_heads(x, gain, 0.1, angles.cos(), angles.sin()),
+        lambda x, gain=None: rows.norm_and_rotate(x, gain, 0.1, angles.cos(), angles.sin()),
         exact,
         (torch.randn(3, 50, 5, size, dtype=dtype)[:, :, 1:4], torch.randn(size))[: 1 + normed],
         LIMITS[dtype],

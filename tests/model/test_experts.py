@@ -47,7 +47,7 @@ def test_sorted_dispatch_is_the_formula_applied_to_each_token(keys):
     torch.testing.assert_close(
         *(torch.autograd.grad(y, [x, *moe.parameters()], grad) for y in (found, expected))
     )
-    assert extras["picks"].sum() == 26 * moe.router.top_k
+    assert extras["tokens_per_expert"].sum() == 26 * moe.router.top_k
 
 
 @pytest.mark.parametrize("small", [0, 2**23])

@@ -5,7 +5,7 @@ from isotron.config.resolved import optimizer_settings
 from isotron.config.schema import OptimizerConfig
 from isotron.model import Decoder, parameter_roles
 from isotron.model.parameters import lr_multipliers
-from isotron.optim import Trained, build_optimizer
+from isotron.optim import OptimizerParams, build_optimizer
 from tests.support import architecture, decoder, settings, training_loss
 
 
@@ -34,7 +34,7 @@ def sizes(width, mup, rule):
         name=rule, lr=0.3 if rule == "sgd" else 0.003, muon_lr=0.02, clip=0, weight_decay=0
     )
     parameters, roles = dict(model.named_parameters()), parameter_roles(model)
-    trained = Trained(parameters, roles, model.device, lr_multipliers=lr_multipliers(model))
+    trained = OptimizerParams(parameters, roles, model.device, lr_multipliers=lr_multipliers(model))
     optimizer = build_optimizer(trained, optimizer_settings(config))
     batch, outputs = torch.randint(97, (2, 4, 16), generator=torch.Generator().manual_seed(0)), []
     for block in model.layers.values():

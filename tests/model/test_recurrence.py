@@ -132,11 +132,11 @@ def test_logits_depend_on_neither_later_tokens_nor_other_rows(attention):
 
 
 @pytest.mark.parametrize("chunks", [[1] * 12, [5, 1, 6]])
-def test_the_cache_gives_the_full_pass_and_has_a_slot_for_each_loop(attention, chunks):
+def test_the_cache_gives_the_full_pass_and_has_a_layer_for_each_loop(attention, chunks):
     model, cache = decoder(*settings(f"{attention} initializer_range=0.02")), KVCache(12)
     pieces = [logits(model, part, cache=cache, loops=5) for part in IDS.split(chunks, 1)]
     torch.testing.assert_close(torch.cat(pieces, 1), logits(model, IDS, loops=5), rtol=0, atol=1e-6)
-    kept = [sum(room[0, :, 0].numel() for room in slot.rooms) for slot in cache.slots.values()]
+    kept = [sum(kept[0, 0].numel() for kept in layer.buffers) for layer in cache.layers.values()]
     assert kept == [8 + 8 if model.arch.latent else 2 * 16] * (1 + 5 + 1)
     with pytest.raises(ValueError, match="5 loops"):
         logits(model, IDS, cache=cache, loops=4)

@@ -8,7 +8,7 @@ import torch
 from isotron import hardware
 from isotron.config.resolved import optimizer_settings, schedule_of
 from isotron.config.schema import OptimizerConfig, ScheduleConfig
-from isotron.optim import Trained, build_optimizer
+from isotron.optim import OptimizerParams, build_optimizer
 from isotron.optim.muon import orthogonalise
 from isotron.roles import Role
 from tests.support import relative_error
@@ -18,7 +18,7 @@ ROLES = {
     "tall": Role.HIDDEN,
     "twin": Role.HIDDEN,
     "wide": Role.OUTPUT,
-    "gain": Role.GAIN,
+    "gain": Role.NORM_WEIGHT,
 }
 SHAPES = {"table": (30, 16), "tall": (48, 16), "twin": (48, 16), "wide": (16, 48), "gain": (16,)}
 
@@ -27,7 +27,7 @@ def build(precision="fp32", **settings):
     torch.manual_seed(0)
     weights = {name: torch.nn.Parameter(0.1 * torch.randn(shape)) for name, shape in SHAPES.items()}
     given = optimizer_settings(OptimizerConfig(**{"lr": 0.01, "muon_lr": 0.02} | settings))
-    return weights, build_optimizer(Trained(weights, ROLES, hardware.HOST, precision), given)
+    return weights, build_optimizer(OptimizerParams(weights, ROLES, hardware.HOST, precision), given)
 
 
 def give_gradients(weights, seed, scale=1.0):

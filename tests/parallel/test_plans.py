@@ -12,6 +12,7 @@ from isotron.config import load_config
 from isotron.config.cost import layer_flops
 from isotron.config.derive import without_data
 from isotron.config.layout import choose_layout
+from isotron.config.resolved import resolved, sized
 from isotron.model import Decoder
 from isotron.parallel.estimate import Estimator
 from isotron.parallel.groups import ProcessGroups
@@ -37,10 +38,14 @@ def test_full_size_models_build_and_shard(preset, count, keys):
     config = without_data(
         load_config(None, [f"model.preset={preset}", *SIZES, *(f"system.{k}" for k in keys.split())])
     )
-    layout, estimator = choose_layout(config.system, count, 8), Estimator(config, "cuda", "bf16")
-    setup = choose_setup(config, estimator, layout, 80 * 2**30)
+    layout, estimator = choose_layout(config.system, count, 8), Estimator(sized(config), "cuda", "bf16")
+    setup = choose_setup(config.system, estimator, layout, 80 * 2**30)
     system = {
+        "device": "cpu",
         "precision": "bf16",
+        "compile": False,
+        "threads": 1,
+        "dp": layout.dp,
         "micro_batch_size": 1,
         "pipeline_cuts": setup.cuts,
         "pipeline_schedule": "1f1b",
@@ -49,7 +54,7 @@ def test_full_size_models_build_and_shard(preset, count, keys):
     for rank in (0, count - 1):
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
         try:
-            parallel_model = ParallelModel(config, ProcessGroups(layout, torch.device("cpu"), rank))
+            parallel_model = ParallelModel(resolved(config), ProcessGroups(layout, torch.device("cpu"), rank))
             parallel_model.allocate(torch.device("meta"))
         finally:
             dist.destroy_process_group()

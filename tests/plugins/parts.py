@@ -66,7 +66,7 @@ isotron.register("optimizer", "torch_adamw")(lambda groups: torch.optim.AdamW(gr
 isotron.register("optimizer", "factored")(torch.optim.Adafactor)
 isotron.register("norm", "stock")(lambda size, arch: nn.LayerNorm(size))
 isotron.register("norm", "bare")(lambda size, arch: nn.RMSNorm(size, elementwise_affine=False))
-isotron.register("activation", "mish")(F.mish)
+isotron.register("activation", "soft")(F.softplus)
 
 
 @isotron.register("objective", "smoothed")

@@ -103,7 +103,7 @@ def test_each_layout_gives_one_processs_run_or_is_refused(tiny, stop_at):
     tiny = [*tiny, "train.batch_size=5", "sample.every=10", "sample.tokens=2", "system.micro_batch_size=1"]
     models = {
         "awkward": [*tiny, *AWKWARD],
-        "splittable": [*tiny, *AWKWARD[1:], "model.hidden_act=mish", "model.tie_word_embeddings=false"],
+        "splittable": [*tiny, *AWKWARD[1:], "model.hidden_act=soft", "model.tie_word_embeddings=false"],
         "factored": [*tiny, "optimizer.name=factored", "model.norm_type=bare"],
         "normalised": [*tiny, "optimizer.name=normalised"],
     }

@@ -12,6 +12,7 @@ from benchmarks.shapes import SHAPES, flops_per_token
 from isotron.config import load_config
 from isotron.config.derive import without_data
 from isotron.config.layout import ParallelDims
+from isotron.config.resolved import sized
 from isotron.parallel.estimate import USABLE_MEMORY, Estimator, Setup
 from rehearsal import guard
 from rehearsal.checks import faults
@@ -113,7 +114,7 @@ def test_a_recomputed_loop_with_experts_compiles_on_several_gpus_with_a_short_mi
 
 def estimated_and_traced_bytes(settings):
     config = without_data(load_config(None, [*settings, "train.steps=1"]))
-    needs = Estimator(config, "cuda", "bf16").memory(
+    needs = Estimator(sized(config), "cuda", "bf16").memory(
         Setup(ParallelDims(), config.train.batch_size, "none", (), "1f1b")
     )
     return sum(needs.values()) - needs["runtime"], trace_isotron(

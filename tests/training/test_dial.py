@@ -9,6 +9,7 @@ import pytest
 
 from isotron import InputError, load_config
 from isotron.config.cost import flops_per_token
+from isotron.config.resolved import sized
 from isotron.training import pacing, run
 from tests.parallel.ranks import train_all
 from tests.support import assert_same_bits, cli, documents, metrics, train, weights, write_stories
@@ -47,7 +48,11 @@ def machine(monkeypatch):
 
 def step_flops(config):
     length = config.data.sequence_length
-    return config.train.batch_size * length * flops_per_token(config.model, length)
+    return (
+        config.train.batch_size
+        * length
+        * flops_per_token(sized(getattr(config, "written", config)).model, length)
+    )
 
 
 def stored(folder="run"):

@@ -116,7 +116,7 @@ def test_auto_values_are_reused_and_the_way_a_run_executes_may_change(tiny, stop
     stop_at(3, 6)
     train(*tiny, "system.threads=1", "system.micro_batch_size=2")
     train(*tiny)
-    assert yaml.safe_load(Path("run/config.yaml").read_text())["isotron_run"]["auto_gave"]["threads"] == 1
+    assert "threads=1" in yaml.safe_load(Path("run/config.yaml").read_text())["isotron_run"]["auto_gave"]
     assert train(*tiny, "system.micro_batch_size=4", "system.recompute=block", "log.every=2").finished
 
 
@@ -152,7 +152,7 @@ def test_a_longer_run_keeps_the_schedules_bounds_and_a_finished_one_does_nothing
     assert Path("run/metrics.jsonl").read_text() == lines
     train(*tiny, "optimizer.lr=0.01", "train.steps=13")
     assert [line["lr"] for line in metrics("run")[10:]] == pytest.approx([0.001] * 3)
-    assert "the rate goes on at 0.001" in caplog.text
+    assert "the learning rate continues at 0.001" in caplog.text
 
 
 def test_a_learned_position_table_can_be_cropped_and_not_grown(tiny):

@@ -4,6 +4,7 @@ import torch
 from isotron import hardware
 from isotron.config import load_config
 from isotron.config.derive import without_data
+from isotron.config.resolved import portable
 from isotron.training.system import with_system
 
 
@@ -13,7 +14,7 @@ def derived(monkeypatch, device, gib, *overrides):
     monkeypatch.setattr(hardware, "missing_compiler", lambda _: None)
     monkeypatch.setattr(hardware, "capabilities", lambda _: hardware.Capabilities(True, True, True))
     settings = ["model.preset=gpt2", "data.sequence_length=1024", "train.batch_size=512", *overrides]
-    return with_system(without_data(load_config(None, settings)), torch.device(device)).system
+    return with_system(portable(without_data(load_config(None, settings))), torch.device(device)).system
 
 
 def test_the_micro_batch_grows_with_a_gpus_memory_and_with_recomputation(monkeypatch):

@@ -149,7 +149,7 @@ def current(manifests: list[Manifest]) -> list[Manifest]:
 
 
 def retained(
-    manifests: list[Manifest], keep_last: int | str, keep_best: int, proven: float = math.inf
+    manifests: list[Manifest], keep_last: int | str, keep_best: int, last_good_step: float = math.inf
 ) -> set[int]:
     """Return the steps to keep: the last and the best ones, the permanent ones, and two to resume from.
 
@@ -160,5 +160,5 @@ def retained(
     last = regular[-keep_last:] if isinstance(keep_last, int) else manifests
     best = best_first(manifests)[:keep_best]
     permanent = [manifest for manifest in manifests if manifest.permanent]
-    sound = [manifest for manifest in manifests if not manifest.doubtful and manifest.step <= proven]
+    sound = [manifest for manifest in manifests if not manifest.doubtful and manifest.step <= last_good_step]
     return {manifest.step for manifest in (*last, *best, *permanent, *manifests[-1:], *sound[-1:])}

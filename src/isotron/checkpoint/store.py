@@ -115,11 +115,11 @@ class Store:
         atomic.write_text(found.folder / MANIFEST, found.manifest.model_copy(update=changes).sealed())
 
     def prune(
-        self, keep_last: int | str, keep_best: int, spare: int | None = None, proven: float = math.inf
+        self, keep_last: int | str, keep_best: int, spare: int | None = None, last_good_step: float = math.inf
     ) -> None:
         """Delete the checkpoints that `retained` does not keep, except for step `spare`, which is in use."""
         whole = self.whole()
-        kept = retained([found.manifest for found in whole], keep_last, keep_best, proven) | {spare}
+        kept = retained([found.manifest for found in whole], keep_last, keep_best, last_good_step) | {spare}
         for found in whole:
             if found.manifest.step not in kept:
                 atomic.remove_folder(found.folder)

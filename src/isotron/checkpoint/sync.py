@@ -26,7 +26,7 @@ _UPLOADED = ".uploaded"
 """With `remove_after_upload`, this file in the run folder records the remote's newest checkpoint."""
 
 
-def insisting(action: Callable[[], T], name: str, pauses: tuple[float, ...] | None = None) -> T:
+def with_retries(action: Callable[[], T], name: str, pauses: tuple[float, ...] | None = None) -> T:
     """Run an action that the run needs on the remote `name`, with a few retries before an InputError."""
     for pause in (*(pauses or PAUSES[:_TRIES_AT_THE_START]), None):
         try:
@@ -55,8 +55,8 @@ def catalogue(remote: Remote, known: dict[int, Manifest] | None = None) -> dict[
 
 def newest_config(remote: Remote) -> tuple[int, str] | None:
     """Return the remote's newest step, and the text of the `config.yaml` that was uploaded with it."""
-    for step in sorted(insisting(lambda: catalogue(remote, {}), remote.name), reverse=True):
-        if text := insisting(partial(remote.read, step, RUN_CONFIG), remote.name):
+    for step in sorted(with_retries(lambda: catalogue(remote, {}), remote.name), reverse=True):
+        if text := with_retries(partial(remote.read, step, RUN_CONFIG), remote.name):
             return step, text.decode(errors="replace")
     return None
 
@@ -69,7 +69,7 @@ class RemoteSync:
         self.remote = Remote(config.remote, config.upload_concurrency) if config.remote else None
         self.there: dict[int, Manifest] = {}
         """These are the remote's manifests by step, as they were last seen."""
-        self.proven: float = math.inf
+        self.last_good_step: float = math.inf
         """States up to this step are known good. A bad update shows only in the next step's loss."""
         if self.remote and self.remote.is_at(run_dir):
             raise InputError("checkpoint.remote is run.dir itself. It must be another place.")
@@ -111,10 +111,10 @@ class RemoteSync:
         except InputError as error:
             if not local:  # Starting from scratch could overwrite checkpoints on the remote.
                 raise
-            notice(f"{error} The run goes on from its own folder, and uploads when it can.")
+            notice(f"{error} The run resumes from its own folder, and uploads when it can.")
         if not (local or self.there):
-            insisting(remote.check_not_foreign, remote.name)
-            insisting(remote.check_writable, remote.name)
+            with_retries(remote.check_not_foreign, remote.name)
+            with_retries(remote.check_writable, remote.name)
         if problem := self._foreign([found.manifest for found in self.store.whole()]):
             raise InputError(problem)
         for manifest in sorted(self.there.values(), key=_recency, reverse=True):
@@ -122,7 +122,7 @@ class RemoteSync:
                 break
             try:
                 for name in RECORDS[1:]:
-                    if text := insisting(partial(remote.read, manifest.step, name), remote.name):
+                    if text := with_retries(partial(remote.read, manifest.step, name), remote.name):
                         self._take_record(name, text)
                 return self.fetch(manifest)
             except DamagedError as fault:
@@ -132,7 +132,7 @@ class RemoteSync:
     def look(self) -> None:
         """Refresh `there`, the list of the remote's checkpoints."""
         if remote := self.remote:
-            found = insisting(lambda: catalogue(remote), remote.name)
+            found = with_retries(lambda: catalogue(remote), remote.name)
             self.there = {step: manifest for step, manifest in found.items() if step not in self._damaged}
 
     def _take_record(self, name: str, text: bytes) -> None:
@@ -161,7 +161,7 @@ class RemoteSync:
         log.info("Downloading %s", remote.place(manifest.step))
         self.store.set_aside(folder)
         try:
-            return insisting(lambda: remote.download(manifest, folder), remote.name, PAUSES)
+            return with_retries(lambda: remote.download(manifest, folder), remote.name, PAUSES)
         except DamagedError:
             self._damaged.add(manifest.step)
             self.there = {step: other for step, other in self.there.items() if step != manifest.step}
@@ -192,10 +192,12 @@ class RemoteSync:
                 self._thread.start()
 
     def _prune(self) -> None:
-        self.store.prune(self.config.keep_last, self.config.keep_best, self._sending, self.proven)
+        self.store.prune(self.config.keep_last, self.config.keep_best, self._sending, self.last_good_step)
 
     def _retained(self, manifests: dict[int, Manifest]) -> set[int]:
-        return retained(list(manifests.values()), self.config.keep_last, self.config.keep_best, self.proven)
+        return retained(
+            list(manifests.values()), self.config.keep_last, self.config.keep_best, self.last_good_step
+        )
 
     def finish(self, minutes: float, give_up: threading.Event) -> str | None:
         """Wait for the uploads, unless they fail for `minutes`. Return why one is unfinished, or None."""

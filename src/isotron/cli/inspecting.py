@@ -28,7 +28,7 @@ def plan_command(
     device: Annotated[
         str | None, Option(help="A GPU, such as H100. By default, this machine's device.")
     ] = None,
-    count: Annotated[int | None, Option("--count", "--devices", help="How many there are.")] = None,
+    count: Annotated[int | None, Option("--count", "--devices", help="The number of GPUs.")] = None,
     per_node: Annotated[int, Option(help="GPUs in one node.")] = 8,
     mfu: Annotated[float, Option(help="The share of the GPU's peak rate that times assume.")] = 0.4,
     as_json: Json = False,
@@ -263,7 +263,7 @@ def config_command(
     config = without_data(config)
     if is_timed(config):
         notice("train.minutes is resolved when the run starts. `isotron plan` gives an estimate.")
-    elif config.model.open_size:
+    elif config.model.size_to_derive:
         notice("model.size is resolved once the vocabulary is known. `isotron plan` gives an estimate.")
     say(to_yaml(config), end="")
 

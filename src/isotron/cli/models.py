@@ -49,9 +49,13 @@ def generate_command(
     stop_token: Annotated[
         list[str] | None, Option(help="End a text at this token or id. Repeatable.")
     ] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's stop tokens.")] = False,
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Continue past the model's stop tokens.")
+    ] = False,
     loops: Loops = None,
-    cache: Annotated[bool, Option(help="Without it, each token is computed from the whole text.")] = True,
+    cache: Annotated[
+        bool, Option(help="Use a KV cache. Without it, each token needs the whole text.")
+    ] = True,
     batch_size: Annotated[int, Option(help="The most texts that are generated together.")] = 32,
     device: Device = "auto",
     precision: Precision = "auto",
@@ -112,7 +116,7 @@ def _read_prompt(path: Path) -> str:
 
 def chat_command(
     model: Model,
-    system: Annotated[str | None, Option(help="The system's turn, before all others.")] = None,
+    system: Annotated[str | None, Option(help="The system prompt.")] = None,
     template: Annotated[
         str | None, Option(help="chatml, instruction, plain or a Jinja file. By default the model's.")
     ] = None,

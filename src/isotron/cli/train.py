@@ -14,7 +14,7 @@ import typer
 from isotron import plugins
 from isotron.cli.arguments import ConfigAndOverrides, read_config
 from isotron.errors import InputError
-from isotron.process import STOPPED_EARLY, importing_torch, leaving_on_request, tune_process
+from isotron.process import STOPPED_EARLY, exiting_on_signal, importing_torch, tune_process
 from isotron.report.console import say
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def train_command(arguments: ConfigAndOverrides = None) -> None:
     """Train a model, or resume the run in run.dir or checkpoint.remote."""
     started = time.time()
-    with leaving_on_request():
+    with exiting_on_signal():
         config = read_config(arguments)
         stored = config.checkpoint.remote or config.checkpoint.branch_from
         if not config.data.timeline() and config.run.dir == "auto" and not stored:

@@ -140,8 +140,8 @@ def activation_bytes(
     width = arch.hidden_size
     heads = arch.num_attention_heads
     looped = arch.is_looped(layer)
-    key_heads = arch.num_key_value_heads or heads
-    attention = (heads + key_heads) * (arch.query_size + arch.value_size)
+    kv_heads = arch.num_key_value_heads or heads
+    attention = (heads + kv_heads) * (arch.query_size + arch.value_size)
     inner, rows = arch.intermediate_size, 0
     if arch.has_experts(layer):
         inner = arch.num_experts_per_tok * arch.moe_intermediate_size
@@ -149,7 +149,7 @@ def activation_bytes(
         rows = arch.num_experts_per_tok * width * size + 8 * arch.num_experts
     stream = (4 if looped else stream_size) * width / (tp if sequence_parallel else 1)
     latents = (4 + size) * (arch.q_lora_rank + arch.kv_lora_rank)
-    head_norms = 4 * (heads + key_heads) * arch.query_size * arch.qk_norm
+    head_norms = 4 * (heads + kv_heads) * arch.query_size * arch.qk_norm
     probabilities = size * heads * scores_length / 2
     gated = 3 if kernels else 4  # Our SwiGLU does not keep the activation.
     shared = size * (attention + (gated if arch.gated_mlp else 2) * inner) + head_norms + probabilities

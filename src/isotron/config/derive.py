@@ -33,10 +33,10 @@ def with_sizes(
     """
     model, budget = config.model, _token_budget(config, corpus_tokens)
     shaped = partial(_shaped, config, example_length)
-    if model.open_size:
+    if model.size_to_derive:
         if not model.vocab_size:
             return config
-        config = size.for_size(config, model.open_size, shaped)
+        config = size.for_size(config, model.size_to_derive, shaped)
     elif model.hidden_size:
         config = size.for_width(model.hidden_size, shaped)
     elif config.train.minutes and flops:
@@ -145,7 +145,7 @@ def with_length_for_size(config: Config, corpus_tokens: int | None) -> Config:
 
     `corpus_tokens` is None for an endless corpus.
     """
-    if not (parameters := config.model.open_size) or config.train.has_length or config.train.minutes:
+    if not (parameters := config.model.size_to_derive) or config.train.has_length or config.train.minutes:
         return config
     most = MOST_EPOCHS * corpus_tokens if corpus_tokens else math.inf
     return config.updated({"train.tokens": min(size.TOKENS_PER_WEIGHT * parameters, most)})

@@ -73,11 +73,11 @@ def part_name(kind: str) -> Any:
     return Field(min_length=1, json_schema_extra={"examples": list(BUILT_IN[kind])})
 
 
-def is_open(value: object) -> bool:
+def is_unset(value: object) -> bool:
     """Return whether a value is unset (null or `auto`), and so is still to be derived."""
     return value is None or (isinstance(value, str) and value == "auto")
 
 
 def either(value: T | Auto | None, derived: T) -> T:
     """Return the user's value if it is set, or else the derived one."""
-    return derived if is_open(value) else value  # type: ignore[return-value]
+    return derived if is_unset(value) else value  # type: ignore[return-value]

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from isotron.config.fields import either, is_open
+from isotron.config.fields import either, is_unset
 from isotron.config.resolved import USUAL, schedule_of
 from isotron.config.schema import Config
 
@@ -45,7 +45,7 @@ def with_learning_rates(config: Config, width: int) -> Config:
         values["optimizer.router_lr"] = lr if optimizer.name == "sgd" else min(MOST_ROUTER_LR, lr)
     if optimizer.name == "muon":
         values["optimizer.muon_lr"] = _MUON_LR * share
-    return _where_open(config, values)
+    return _where_unset(config, values)
 
 
 def with_schedule(config: Config, steps: int) -> Config:
@@ -56,7 +56,7 @@ def with_schedule(config: Config, steps: int) -> Config:
     if is_tuned_case(config):
         # Momentum averages over more steps in a longer run.
         values["optimizer.muon_momentum"] = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
-        if all(is_open(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
+        if all(is_unset(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
             values |= _tuned_decay(steps, warmup)
     plateau = either(schedule.plateau_steps, values["schedule.plateau_steps"])
     values |= {
@@ -64,7 +64,7 @@ def with_schedule(config: Config, steps: int) -> Config:
         "schedule.warmup_start": 1 / (warmup + 1),
         "schedule.decay_steps": max(0, steps - warmup - plateau),
     }
-    return _where_open(config, values)
+    return _where_unset(config, values)
 
 
 def has_tuned_decay(config: Config) -> bool:
@@ -79,6 +79,6 @@ def _tuned_decay(steps: int, warmup: int) -> dict[str, Any]:
     return dict(zip(TUNED_DECAY_KEYS, (plateau, "linear"), strict=True))
 
 
-def _where_open(config: Config, values: dict[str, Any]) -> Config:
+def _where_unset(config: Config, values: dict[str, Any]) -> Config:
     given = config.flat()
-    return config.updated({key: value for key, value in values.items() if is_open(given[key])})
+    return config.updated({key: value for key, value in values.items() if is_unset(given[key])})

@@ -15,7 +15,7 @@ from isotron.config.compat.nanotron import from_nanotron, is_nanotron, without_n
 from isotron.config.families import family_named
 from isotron.config.fields import as_list
 from isotron.config.model import PART_KINDS
-from isotron.config.run_file import RUN_CONFIG, RunRecord, reopened, split_record
+from isotron.config.run_file import RUN_CONFIG, RunRecord, reset_to_auto, split_record
 from isotron.config.schema import LENGTH_KEYS, TEMPLATES, Config
 from isotron.config.shape import with_preset
 from isotron.config.syntax import Overrides, as_arguments, dump_yaml, parse_override, parse_yaml
@@ -89,7 +89,7 @@ def _from_yaml(path: Path, overrides: list[str], skip_sections: bool, skip_nulls
         # A run's own config refers to the folder that holds it, even if that folder has moved.
         values = apply_overrides(values, [f"run.dir={json.dumps(str(path.parent), ensure_ascii=False)}"])
         if not any(override.startswith("run.dir=") for override in overrides):
-            values = reopened(values, record)
+            values = reset_to_auto(values, record)
     return values
 
 
@@ -116,7 +116,7 @@ def recipes() -> dict[str, Path]:
 
 def from_run_config(text: str, origin: str, given: Config) -> Config:
     """Parse the `config.yaml` text of a run stored elsewhere, and apply the keys that `given` sets."""
-    return based_on(validate(reopened(*_values(text, Path(origin)))), given)
+    return based_on(validate(reset_to_auto(*_values(text, Path(origin)))), given)
 
 
 def read_run_file(folder: Path) -> tuple[Config, RunRecord | None]:

@@ -226,6 +226,6 @@ class ModelConfig(Section):
     """Experimental: spectral muP sets the initial scales, per-matrix learning rates and attention scale."""
 
     @property
-    def open_size(self) -> int | None:
+    def size_to_derive(self) -> int | None:
         """Return `size` if the width or the depth is still unset, and otherwise None."""
         return None if self.hidden_size and self.num_hidden_layers else self.size

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from isotron.config import schema
 from isotron.config.architecture import Architecture
-from isotron.config.fields import Section, either, is_open
+from isotron.config.fields import Section, either, is_unset
 from isotron.config.schema import Config
 from isotron.config.sources import DataConfig
 
@@ -201,9 +201,9 @@ def system_of(given: schema.SystemConfig) -> System:
     return narrowed(System, given, kernels=False, pipeline_schedule="1f1b", pipeline_cuts=())
 
 
-def narrowed(kind: type[S], section: Section, **if_open: Any) -> S:
+def narrowed(kind: type[S], section: Section, **if_unset: Any) -> S:
     """Copy a section into its resolved type. `if_open` gives the values for keys that are still unset."""
-    values = {key: either(value, if_open[key]) if key in if_open else value for key, value in section}
-    still_open = [key for key in kind.__annotations__ if is_open(values[key])]
-    assert not still_open, f"{still_open} have not been derived"
+    values = {key: either(value, if_unset[key]) if key in if_unset else value for key, value in section}
+    still_unset = [key for key in kind.__annotations__ if is_unset(values[key])]
+    assert not still_unset, f"{still_unset} have not been derived"
     return kind.model_construct(**values)

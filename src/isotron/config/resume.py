@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from pydantic_core import to_json
 
-from isotron.config.fields import is_open
+from isotron.config.fields import is_unset
 from isotron.config.schema import LENGTH_KEYS, Config
 from isotron.config.shape import has_grown
 from isotron.errors import InputError
@@ -25,7 +25,7 @@ def _says_what_is_learned(key: str) -> bool:
     return key == "run.seed" or (key.partition(".")[0] in _LEARNING and key != "model.preset")
 
 
-def names_only_places(config: Config) -> bool:
+def sets_only_paths(config: Config) -> bool:
     """Return whether data, tokenizer and `init_from` are the only learning settings that the config sets."""
     given = (f"{name}.{key}" for name, section in config for key in section.model_fields_set)
     return set(filter(_says_what_is_learned, given)) <= {*BY_CONTENT, "model.init_from"}
@@ -41,7 +41,7 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
         if key in ("system.dp", "system.pipeline_schedule"):
             return False
         if key.startswith("model.") or key == "train.minutes":
-            return is_open(values[key])
+            return is_unset(values[key])
         return values[key] == "auto" and (_says_what_is_learned(key) or same_hardware)
 
     if (scaling := config.model.rope_scaling) and stored.model.rope_scaling:
@@ -90,7 +90,7 @@ def refuse_changes(config: Config, changes: dict[str, str]) -> None:
         lines = "".join(f"\n  {key}: {changes[key]}" for key in refused)
         raise ChangedRunError(
             f"{config.run.dir} holds a run that was started with other settings:{lines}\n"
-            f"Set run.dir to start a new run, or go on with {_allowing(config, refused)}"
+            f"Set run.dir to start a new run, or resume with {_allowing(config, refused)}"
         )
 
 

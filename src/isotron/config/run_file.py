@@ -1,5 +1,6 @@
 """A run's own `config.yaml`: every key with its derived value, and a record of how they were derived."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from isotron.config.resume import settings_hash
 from isotron.config.schema import Config
-from isotron.config.syntax import dump_yaml
+from isotron.config.syntax import dump_yaml, parse_override
 from isotron.errors import InputError
 
 RUN_CONFIG = "config.yaml"
@@ -22,7 +23,7 @@ class RunRecord(BaseModel, frozen=True):
     """The metadata that a run's `config.yaml` holds beside the config's keys."""
 
     format_version: int = FORMAT_VERSION
-    auto_gave: dict[str, Any] = {}
+    auto_gave: list[str] = []
     """These `system` values were derived for the hardware. They are derived again on other hardware."""
     timed_for: str | None = None
     """This hashes the settings for which `train.minutes` was turned into a model shape and a length."""
@@ -33,7 +34,11 @@ def run_file_text(config: Config, given: Config) -> str:
     values = config.model_dump(mode="json")
     derived = {key: values["system"][key] for key, value in given.system if value == "auto"}
     record = RunRecord(
-        auto_gave={key: value for key, value in derived.items() if value != "auto"},
+        auto_gave=[
+            f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+            for key, value in derived.items()
+            if value != "auto"
+        ],
         timed_for=settings_hash(given) if given.train.minutes else None,
     )
     document = {_RECORD: record.model_dump(exclude_none=True)} | values
@@ -67,18 +72,17 @@ def split_record(
             )
         return {name: section for name, section in values.items() if name != _RECORD}, record
     if text.startswith(_FORMAT_1_HEADER):
-        return as_stored(values), _format_1_record(values, text)
+        return as_stored(values), _format_1_record(text)
     return values, None
 
 
-def _format_1_record(values: dict[str, Any], text: str) -> RunRecord:
+def _format_1_record(text: str) -> RunRecord:
     """Read the record from a file of format 1, which keeps it in comments."""
-    system = values.get("system") or {}
-    unedited = re.findall(r"(?m)^  (\w+): (.+)  # auto gave \2\s*$", text)
+    derived = re.findall(r"(?m)^  (\w+): .+  # auto gave (.*\S)", text)
     timed = re.search(r"(?m)^# Timed for the settings (\w+)", text)
     return RunRecord(
         format_version=1,
-        auto_gave={key: system[key] for key, _ in unedited if key in system},
+        auto_gave=[f"{key}={value}" for key, value in derived],
         timed_for=timed and timed[1],
     )
 
@@ -91,9 +95,9 @@ def as_stored(values: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def reopened(values: dict[str, Any], record: RunRecord | None) -> dict[str, Any]:
+def reset_to_auto(values: dict[str, Any], record: RunRecord | None) -> dict[str, Any]:
     """Reset the `system` values that were derived to `auto`, unless the user has edited them since."""
     if not record or not isinstance(system := values.get("system"), dict):
         return values
-    unedited = [key for key, value in record.auto_gave.items() if system.get(key) == value]
+    unedited = [key for key, value in map(parse_override, record.auto_gave) if system.get(key) == value]
     return values | {"system": system | dict.fromkeys(unedited, "auto")}

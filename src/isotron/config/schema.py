@@ -125,7 +125,7 @@ class OptimizerConfig(Section):
     """Muon's Nesterov momentum. auto is 0.95, and down to 0.75 in a short run from random weights."""
     muon_iterations: Annotated[Literal[3, 4, 5], AsNumber] | Auto = "auto"
     """Newton-Schulz iterations. auto is 3, or 4 above width 256, or torch's 5 with `model.init_from`."""
-    no_decay: Roles = (Role.GAIN, Role.BIAS, Role.INJECTION)
+    no_decay: Roles = (Role.NORM_WEIGHT, Role.BIAS, Role.INJECTION)
     """The parameter roles that are exempt from weight decay. gain means the norm weights."""
     no_decay_names: Texts = ()
     """Further parameters without weight decay, by their names in a checkpoint. `*` matches any text."""

@@ -65,7 +65,7 @@ def with_stored_model(config: Config, stored: ModelConfig, name: str | None = No
     rows, longest = stored.max_position_embeddings or 0, config.model.max_position_embeddings or 0
     if longest > rows and not family_named(stored.family).rotary:
         raise InputError(
-            f"model.max_position_embeddings: {name} has learned {rows:,} positions, and its table cannot "
+            f"model.max_position_embeddings: {name} has learned {rows:,} positions, and its embedding cannot "
             f"grow to {longest:,}."
         )
     config = _based_on(config, stored)

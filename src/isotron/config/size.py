@@ -44,9 +44,9 @@ def token_flops(config: Config) -> int:
     return cost.flops_per_token(Architecture.of(config.model), config.data.sequence_length, config.lora)
 
 
-def most_vocabulary(config: Config) -> int:
+def max_vocab_size(config: Config) -> int:
     """Return the largest vocabulary that leaves most of `model.size` to the blocks, with an untied head."""
-    if not (size := config.model.open_size):
+    if not (size := config.model.size_to_derive):
         return _LARGEST_VOCABULARY
     width = 128 * (size / 1.3e6) ** 0.38
     return min(_LARGEST_VOCABULARY, max(512, 1 << int(math.log2(size / (4 * width)))))
@@ -54,7 +54,7 @@ def most_vocabulary(config: Config) -> int:
 
 def expected_vocabulary(config: Config) -> int | None:
     """Estimate the vocabulary size from the config alone. A BPE that is yet to be trained gets its limit."""
-    name, learned = config.tokenizer.name, either(config.tokenizer.vocab_size, most_vocabulary(config))
+    name, learned = config.tokenizer.name, either(config.tokenizer.vocab_size, max_vocab_size(config))
     return config.model.vocab_size or {"bytes": 257, "chars": 100, "bpe": learned, "auto": learned}.get(name)
 
 
@@ -64,7 +64,7 @@ def should_tie(config: Config) -> bool | None:
     An untied head learns faster and costs no extra FLOPs, but a large one takes much memory.
     """
     rows = expected_vocabulary(config)
-    return rows > most_vocabulary(config) if rows else None
+    return rows > max_vocab_size(config) if rows else None
 
 
 def for_width(width: int, shaped: Shaping) -> Config:

@@ -40,11 +40,11 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
     has_tasks = config.eval.answers or config.eval.tasks
     trains_bpe = config.tokenizer.name in ("bpe", None if config.model.init_from else "auto")
     init_keys = ["model.init", "model.initializer_range", "model.init_output", "model.halting_bias"]
-    shape_is_open = config.model.init_from and not config.model.family
-    unused = {} if shape_is_open else unused_keys(config.model)
+    shape_is_unset = config.model.init_from and not config.model.family
+    unused = {} if shape_is_unset else unused_keys(config.model)
     has_shape = config.model.hidden_size or config.model.size or config.model.init_from
     rules = [
-        (not config.model.open_size, "the width and the depth are given", ["model.size"]),
+        (not config.model.size_to_derive, "the width and the depth are given", ["model.size"]),
         (
             bool(has_shape and config.train.has_length),
             "the shape and the length are given",
@@ -71,7 +71,7 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
             ["tokenizer.revision"],
         ),
         (not data.mask_documents, "data.mask_documents is off", ["data.mask_first_tokens"]),
-        (schedule.decay == "constant", "the rate does not decay", decay_keys),
+        (schedule.decay == "constant", "the learning rate does not decay", decay_keys),
         (schedule.warmup_steps == 0, "there is no warm-up", ["schedule.warmup_start"]),
         (data.val is not None, "data.val is set", ["data.val_fraction", "data.val_from"]),
         (data.val == (), "validation is off", ["eval.sequences", "eval.train", "checkpoint.keep_best"]),
@@ -125,18 +125,19 @@ def past_the_end(config: Config, steps: int) -> list[str]:
     if isinstance(warmup, int):
         if warmup > steps:
             sentences.append(
-                f"schedule.warmup_steps is past the last step ({steps:,}), so no rate is reached in full."
+                f"schedule.warmup_steps is past the last step ({steps:,}), so the peak is never reached."
             )
         elif plateau and warmup + plateau >= steps:
             sentences.append(
-                f"schedule.plateau_steps lasts to the last step ({steps:,}), so the rate never decays."
+                f"schedule.plateau_steps lasts to the last step ({steps:,}), "
+                "so the learning rate never decays."
             )
         elif (
             schedule.decay != "constant"
             and (end := warmup + plateau + either(schedule.decay_steps, steps)) < steps
         ):
             sentences.append(
-                f"schedule.decay_steps ends at step {end:,}. After it the rate stays at its floor."
+                f"schedule.decay_steps ends at step {end:,}. The learning rate then stays at its floor."
             )
     sentences += [
         f"profile.start: step {step:,} has no effect, since the run ends at {steps:,}."

@@ -44,7 +44,7 @@ def training_dataset(opened: OpenSource, key: str, config: SizedConfig) -> Datas
     length = data.sequence_length
     own = whole_held_out(opened.validation, config, name) if opened.validation else None
     if own and (data.val_fraction != "auto" or data.val_from != "spread"):
-        notice(f"data.val_fraction and data.val_from have no effect on {name}, which has a validation part.")
+        notice(f"data.val_fraction and data.val_from have no effect on {name}, which has a validation split.")
     if isinstance(opened.content, Chunks):
         return _streamed(Stream(name, opened.content, length, seed, data if holding else None), key, config)
     divide = _examples if opened.listed.kind == "examples" else _text

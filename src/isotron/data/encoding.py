@@ -16,7 +16,7 @@ class TokenBlock(NamedTuple):
     ids: NDArray[np.uint32]
     ends: NDArray[np.int64]
     """These are the offsets at which documents end, from the block's start."""
-    counted: NDArray[np.bool_] | None = None
+    loss_mask: NDArray[np.bool_] | None = None
 
 
 def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:

@@ -52,10 +52,10 @@ class Batch:
         positions = None
         if rows.starts is not None:
             if mask_first_tokens:
-                rows.counted[rows.starts] = False
+                rows.loss_mask[rows.starts] = False
             columns = np.arange(rows.ids.shape[1] - 1)
             positions = columns - np.maximum.accumulate(rows.starts[:, :-1] * columns, axis=1)
-        targets = np.where(rows.counted[:, 1:], rows.ids[:, 1:], IGNORED)
+        targets = np.where(rows.loss_mask[:, 1:], rows.ids[:, 1:], IGNORED)
         return cls(rows.ids[:, :-1].copy(), targets, positions, sources)
 
     def part(self, index: int, parts: int, rows: int) -> "Batch":

@@ -65,12 +65,12 @@ def stored(
             state = _read_state(folder, quiet=False) or _State(token_bytes, with_mask)
             if not state.complete:
                 if state.tokens:
-                    log.info("Going on with %s after %s tokens", listed, f"{state.tokens:,}")
+                    log.info("Resuming %s after %s tokens", listed, f"{state.tokens:,}")
                 _write(folder, state, runs_after(state.runs), tally)
     ids = mapped(folder / "ids", f"<u{state.token_bytes}", state.tokens)
-    counted = mapped(folder / "counted", "?", state.tokens) if state.with_mask else None
+    loss_mask = mapped(folder / "counted", "?", state.tokens) if state.with_mask else None
     ends = mapped(folder / "ends", "<i8", state.documents)
-    return TokenArray(listed, state.tokens, ids, ends, counted), state.tally
+    return TokenArray(listed, state.tokens, ids, ends, loss_mask), state.tally
 
 
 def _read_state(folder: Path, quiet: bool) -> _State | None:
@@ -83,7 +83,7 @@ def _read_state(folder: Path, quiet: bool) -> _State | None:
     except (OSError, ValueError, TypeError):
         pass
     if not quiet:
-        notice(f"The cache entry {folder} is damaged, and is made again.")
+        notice(f"The cache entry {folder} is damaged, and will be rebuilt.")
         (folder / "state.json").unlink()
     return None
 
@@ -107,8 +107,8 @@ def _write(folder: Path, state: _State, runs: Iterator[TokenBlock], tally: dict[
             files["ids"].write(run.ids.astype(f"<u{state.token_bytes}").data)
             files["ends"].write((run.ends + state.tokens).astype("<i8").data)
             if state.with_mask:
-                counted = np.ones(len(run.ids), bool) if run.counted is None else run.counted
-                files["counted"].write(counted.data)
+                loss_mask = np.ones(len(run.ids), bool) if run.loss_mask is None else run.loss_mask
+                files["counted"].write(loss_mask.data)
             state.runs += 1
             state.tokens += len(run.ids)
             state.documents += len(run.ends)

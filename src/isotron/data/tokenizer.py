@@ -157,7 +157,7 @@ class Tokenizer:
         tokens = [token["content"] for token in self.definition.get("added_tokens", []) if token["special"]]
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
-    def encode_marked(self, texts: list[str]) -> list[tokenizers.Encoding]:
+    def encode_rendered(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """Encode rendered chats, with character offsets. Special tokens are parsed, and none is added."""
         return self._prompt_backend.encode_batch(texts, add_special_tokens=False)
 

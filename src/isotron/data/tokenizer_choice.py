@@ -2,7 +2,7 @@
 
 from isotron.config import Config
 from isotron.config.schema import TokenizerConfig
-from isotron.config.size import most_vocabulary
+from isotron.config.size import max_vocab_size
 from isotron.data.readers.token_files import llmc_flavour, nanogpt_alphabet
 from isotron.data.sources.listed import ListedSource
 from isotron.data.texts import STREAM_SAMPLE_CHARACTERS, sample_texts
@@ -44,7 +44,7 @@ def choose_tokenizer(
         if asked and any(listed.kind != "random" for listed in train):
             notice(
                 "tokenizer.name and tokenizer.vocab_size have no effect, "
-                "since there is no text to learn from."
+                "since there is no text to train a tokenizer on."
             )
         return None
     _check_can_learn(config, texts, train + val)
@@ -82,7 +82,7 @@ def _learned(config: Config, settings: TokenizerConfig, texts: list[ListedSource
         settings,
         lambda: sample_texts(texts, settings),
         key,
-        most=config.model.vocab_size or (config.model.open_size and most_vocabulary(config)),
+        most=config.model.vocab_size or (config.model.size_to_derive and max_vocab_size(config)),
         scale=max(1, streamed_bytes / STREAM_SAMPLE_CHARACTERS),
         as_qwen=config.model.family == "qwen2",
     )

@@ -25,14 +25,14 @@ _SCANNED_CHUNKS = 2048
 class TokenArray:
     """One shard of token ids, such as a file, whose arrays are loaded on demand."""
 
-    listed: str
+    name: str
     """This is the file or source that messages about these ids name."""
     count: int
     ids: Callable[[], Any]
     """This returns the ids, as an object whose slices are arrays."""
     ends: Lazy | None = None
     """This returns the offset at which each document ends, if those are recorded."""
-    counted: Lazy | None = None
+    loss_mask: Lazy | None = None
     """This returns the loss mask. It is None if every token enters the loss."""
 
 
@@ -41,7 +41,7 @@ class Sequences:
     """Sequences of length + 1 tokens, with their loss mask (`counted`). Each array is (rows, length + 1)."""
 
     ids: NDArray[np.int64]
-    counted: NDArray[np.bool_]
+    loss_mask: NDArray[np.bool_]
     starts: NDArray[np.bool_] | None
     """This is true where a document starts. It is None if document boundaries are not needed."""
 
@@ -86,8 +86,8 @@ class Tokens:
         for shard, low, high, at in self._spans(start, start + room):
             to = at + high - low
             rows.ids[row, at:to] = self._checked(shard, low, high)
-            if shard.counted:
-                rows.counted[row, at:to] = shard.counted()[low:high]
+            if shard.loss_mask:
+                rows.loss_mask[row, at:to] = shard.loss_mask()[low:high]
             if rows.starts is not None and shard.ends:
                 ends = shard.ends()
                 first, last = ends.searchsorted(np.array([low, high], ends.dtype), "right")
@@ -96,7 +96,7 @@ class Tokens:
             elif rows.starts is not None:
                 following = rows.starts[row, at + 1 : to + 1]
                 following |= rows.ids[row, at : at + len(following)] == self.separator
-        rows.counted[row, self.count - start :] = False
+        rows.loss_mask[row, self.count - start :] = False
 
     def summary(self) -> TokenSummary:
         """Scan the ids. Their fingerprint does not depend on the file format or on how they are sharded."""
@@ -131,7 +131,7 @@ class Tokens:
             at = int(np.flatnonzero((ids.astype(np.int64) >= limit) | (ids < 0))[0])
             size = f" of {self.vocab_size:,}" if self.vocab_size else ""
             raise InputError(
-                f"{shard.listed}: token {low + at:,} has the id {ids[at]:,}, which is outside the "
+                f"{shard.name}: token {low + at:,} has the id {ids[at]:,}, which is outside the "
                 f"vocabulary{size}. Check model.vocab_size, the tokenizer, and the source's token_bytes."
             )
         return ids

@@ -67,7 +67,9 @@ class TrainedModel:
     def own_tokenizer(self) -> Tokenizer:
         """Return the tokenizer, or raise an error if the model has none."""
         if self.tokenizer is None:
-            raise InputError(f"{self.stored.name} has no tokenizer. Name its tokens' one with --tokenizer.")
+            raise InputError(
+                f"{self.stored.name} has no tokenizer. Name the one that made its tokens with --tokenizer."
+            )
         return self.tokenizer
 
     def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[tuple[Completion, str]]:
@@ -96,10 +98,7 @@ class TrainedModel:
         if (count := max((len(prompt_ids(tokenizer, text)) for text in prompts), default=0)) > context:
             notice(f"A prompt has {count:,} tokens, and the model sees only the last {context:,}.")
         elif count + sampling.tokens - 1 > context:
-            notice(
-                f"The model sees {context:,} tokens at once. "
-                "A text that outgrows that goes on from its newer half."
-            )
+            notice(f"The model sees {context:,} tokens at once. A longer text continues from its newer half.")
         if sampling.samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1):
             notice("The choice is greedy, so a prompt's samples are all the same.")
         return generate_texts(self.decoder, tokenizer, completions, sampling, context, self.stop_ids)

@@ -41,7 +41,7 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
     return line_ends[:1] or [0]
 
 
-class Writer:
+class IncrementalDecoder:
     """An incremental decoder, which turns one text's tokens into pieces that later tokens cannot change."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: Sequence[str]) -> None:
@@ -104,7 +104,7 @@ def generate_texts(
         for completion in some:
             ids = prompts[completion.prompt]
             row = Row(ids, derive_seed(sampling.seed, completion.sample))
-            rows[row] = completion, Writer(tokenizer, ids, sampling.stop)
+            rows[row] = completion, IncrementalDecoder(tokenizer, ids, sampling.stop)
         for row, token in generate_ids(model, list(rows), sampling, context, tokenizer.size):
             completion, writer = rows[row]
             piece = ""

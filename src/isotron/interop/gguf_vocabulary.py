@@ -77,7 +77,7 @@ def _step(step: dict[str, Any]) -> str:
         case {"type": "Digits", "individual_digits": True}:
             return "Digits"
         case {
-            "type": "TensorParallel",
+            "type": "Split",
             "pattern": {"Regex": pattern},
             "behavior": "Isolated",
             "invert": False,

@@ -11,7 +11,7 @@ from typing import Any
 from isotron.checkpoint import Checkpoint, Store, find_checkpoint
 from isotron.checkpoint.manifest import DamagedError, best_first, folder_name
 from isotron.checkpoint.remote import Remote, is_url
-from isotron.checkpoint.sync import PAUSES, RemoteSync, catalogue, insisting
+from isotron.checkpoint.sync import PAUSES, RemoteSync, catalogue, with_retries
 from isotron.config import Architecture, Config
 from isotron.config.hugging_face import CONFIG, OWN_TYPE, from_hugging_face, read_json
 from isotron.config.loading import check_parts, read_run_file, user_path
@@ -292,9 +292,9 @@ def fetched(url: str, best: bool = False) -> Checkpoint:
     """Download a checkpoint into the cache. `url` is a `checkpoint.remote`, or one checkpoint under it."""
     named = re.fullmatch(r"(.*)/checkpoints/step_(\d+)/?", url)
     remote = Remote(named[1] if named else url)
-    there = insisting(lambda: catalogue(remote), remote.name)
+    there = with_retries(lambda: catalogue(remote), remote.name)
     if not there:
-        insisting(remote.check_not_foreign, remote.name)
+        with_retries(remote.check_not_foreign, remote.name)
     choices = (
         best_first(list(there.values())) if best else [there[step] for step in sorted(there, reverse=True)]
     )
@@ -305,7 +305,7 @@ def fetched(url: str, best: bool = False) -> Checkpoint:
                 if (folder := entry / folder_name(manifest.step)).exists():
                     return Checkpoint.read(folder)
                 log.info("Downloading %s", remote.place(manifest.step))
-                return insisting(partial(remote.download, manifest, folder), remote.name, PAUSES)
+                return with_retries(partial(remote.download, manifest, folder), remote.name, PAUSES)
             except DamagedError as fault:
                 notice(str(fault))
     raise InputError(f"{remote.place(int(named[2])) if named else remote.name} holds no whole checkpoint.")

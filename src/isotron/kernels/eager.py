@@ -53,14 +53,14 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     if interleaved:
         x = half_split(x)
     if not torch.is_grad_enabled():
-        return _turn(x.float(), cos, sin)
+        return _rotate(x.float(), cos, sin)
     if not torch.compiler.is_compiling():
         return _Rotation.apply(x.float(), cos, sin)
     a, b = x.float().chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     turned = x * torch.cat([cos, cos], dim=-1)
     a, b = x.chunk(2, dim=-1)
     turned_a, turned_b = turned.chunk(2, dim=-1)
@@ -75,9 +75,9 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin)
+        return _rotate(x, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, -sin), None, None
+        return _rotate(grad, cos, -sin), None, None

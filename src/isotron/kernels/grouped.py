@@ -128,8 +128,8 @@ def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     result = _outer_room(left, right, ends)
     groups, starts, sizes = _groups(ends)
     count, height, width = result.shape
-    for idle in np.setdiff1d(range(count), groups):
-        result[idle].zero_()
+    for empty in np.setdiff1d(range(count), groups):
+        result[empty].zero_()
     if in_integers(left, len(left) // count, height, width):
         pieces = zip(left.split(sizes.tolist()), right.split(sizes.tolist()), groups, strict=True)
         integer_matmuls((one.T, other, result[group]) for one, other, group in pieces)

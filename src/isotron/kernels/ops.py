@@ -6,6 +6,7 @@ gradients. Every kernel of one operation computes the same function.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +16,32 @@ from isotron import hardware
 from isotron.kernels import attention as native_attention
 from isotron.kernels import eager, flex, gemv, grouped, matmul, rows
 from isotron.kernels.blocked_attention import blocked_attention
+from isotron.kernels.native import register
 
 Rotary = tuple[Tensor, Tensor]
 """The cosines and sines of the rotary angles, each (batch or 1, length, 1, head size / 2)."""
 SoftmaxGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 _LOWEST_EXACT_LOG = -80  # Below it, a probability in fp32 loses digits and then becomes 0.
 _ADDED_AT_ONCE = 2**18
+
+
+def _hopper() -> Any:
+    from isotron.kernels import hopper  # Only a machine that runs these kernels is sure to have Triton.
+
+    return hopper
+
+
+def _on_hopper(x: Tensor) -> bool:
+    """Say whether `x` is a 16-bit tensor on a GPU that runs isotron's Triton kernels."""
+    return not x.is_cpu and x.dtype != torch.float32 and hardware.capabilities(x.device).hopper_kernels
+
+
+def has_symmetric_matmul(x: Tensor) -> bool:
+    return _on_hopper(x)
+
+
+def symmetric_matmul(x: Tensor, coefficients: Tensor, adds_x: bool = False) -> Tensor:
+    return _hopper().symmetric_matmul(x, coefficients, adds_x)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -85,12 +106,47 @@ def norm_and_rotate(
     """
     dtype = x.dtype
     if rotary is not None and not interleaved and rows.accepts(x):
-        return rows.place_heads(x, None if norm_weight is None else norm_weight.float(), eps, *rotary)
+        return rows.norm_and_rotate(x, None if norm_weight is None else norm_weight.float(), eps, *rotary)
+    if rotary is not None and norm_weight is not None and torch.is_grad_enabled() and _on_hopper(x):
+        size = x.shape[3]
+        if not interleaved and size >= 16 and size & (size - 1) == 0:
+            return _HopperNormAndRotate.apply(x, norm_weight.float(), *rotary, eps)
     if norm_weight is not None:
         x = rms_norm(x, norm_weight, eps, torch.float32)
     if rotary is not None:
         x = eager.rotate(x, *rotary, interleaved)
     return x.to(dtype)
+
+
+def _hopper_forward(x: Tensor, norm_weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
+    return _hopper().norm_and_rotate(x, norm_weight, cos, sin, eps)
+
+
+def _hopper_backward(
+    grad: Tensor, x: Tensor, norm_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    return _hopper().norm_and_rotate_backward(grad, x, norm_weight, cos, sin, eps)
+
+
+register("isotron::norm_and_rotate", _hopper_forward, lambda x, *_: x.new_empty(x.shape))
+register(
+    "isotron::norm_and_rotate_backward",
+    _hopper_backward,
+    lambda _, x, weight, *__: (x.new_empty(x.shape), weight.new_empty(weight.shape)),
+)
+
+
+class _HopperNormAndRotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm_weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, norm_weight, cos, sin)
+        ctx.eps = eps
+        return torch.ops.isotron.norm_and_rotate(x, norm_weight, cos, sin, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, grad_weight = torch.ops.isotron.norm_and_rotate_backward(grad, *ctx.saved_tensors, ctx.eps)
+        return grad_x, grad_weight, None, None, None
 
 
 def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
@@ -179,6 +235,8 @@ def softmax_gradient(
     logits: (tokens, padded vocabulary); targets, weights: (tokens, 1). The logits may be overwritten, and
     `again` computes them anew. `plain` may be a compiled `plain_softmax_gradient`.
     """
+    if _on_hopper(logits):
+        return _hopper().softmax_in_place(logits, targets, weights, vocab_size), logits
     if logits.is_cpu and logits.shape[1] == vocab_size:
         if rows.accepts(logits):
             return rows.log_probabilities(logits, targets, weights), logits

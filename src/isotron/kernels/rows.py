@@ -17,10 +17,10 @@ def accepts(x: Tensor) -> bool:
 
 
 def rms_norm(x: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    return _NormAndTurn.apply(x, norm_weight, None, None, eps, x.shape[-1], dtype)
+    return _NormAndRotate.apply(x, norm_weight, None, None, eps, x.shape[-1], dtype)
 
 
-def place_heads(x: Tensor, norm_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+def norm_and_rotate(x: Tensor, norm_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RMSNorm to each head if there is a norm weight, and then rotary positions in half-split order.
 
     x: (batch, length, heads, size); cos, sin: (batch or 1, length, 1, size / 2).
@@ -28,10 +28,10 @@ def place_heads(x: Tensor, norm_weight: Tensor | None, eps: float, cos: Tensor, 
     batch, length, heads, size = x.shape
     assert cos.shape == sin.shape and cos.shape[1:] == (length, 1, size / 2) and len(cos) in (1, batch)
     angles = (as_rows(part.float(), size // 2) for part in (cos, sin))
-    return _NormAndTurn.apply(x, norm_weight, *angles, eps, heads * size, x.dtype)
+    return _NormAndRotate.apply(x, norm_weight, *angles, eps, heads * size, x.dtype)
 
 
-class _NormAndTurn(torch.autograd.Function):
+class _NormAndRotate(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

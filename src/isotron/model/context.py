@@ -24,7 +24,7 @@ class TensorParallel:
     size = 1
     vocabulary = vocabulary_start = 0
     """These are the whole vocabulary's size, if it is sharded, and this rank's first token id."""
-    by_sequence = False
+    sequence_parallel = False
     """This is true under sequence parallelism: outside attention and MLPs, a rank holds a sequence slice."""
 
     def without_sequence(self) -> "TensorParallel":
@@ -44,7 +44,7 @@ class TensorParallel:
 
     def whole_length(self, length: int) -> int:
         """Return the length of the sequences of which this rank holds so many positions."""
-        return length * self.size if self.by_sequence else length
+        return length * self.size if self.sequence_parallel else length
 
     def whole_vocabulary(self, logits: Tensor) -> Tensor:
         """All-gather the ranks' slices of the logits, along the last dimension. It has no gradient then."""

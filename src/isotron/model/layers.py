@@ -116,7 +116,7 @@ def projections(x: Tensor, *layers: Any, may_join: bool = True) -> Sequence[Tens
     """Apply linear layers that read the same input, in one matmul where that is quicker."""
     if (joint := getattr(layers[0], "joint_gemv", None)) and is_new_token(x):
         return joint(x)
-    plain = all(type(layer) is Linear and not (layer.lora_a or layer.fp8_formats) for layer in layers)
+    plain = all(type(one) is Linear and one.lora_a is None and one.fp8_formats is None for one in layers)
     if not (may_join and plain and ops.joins_projections(x, sum(len(layer.weight) for layer in layers))):
         return [layer(x) for layer in layers]
     biases = [bias for layer in layers if (bias := layer.bias_as(x.dtype)) is not None]
@@ -129,7 +129,7 @@ class Norm(Weighted):
     """A norm over the last dimension, which computes in fp32 and returns the dtype that it is asked for."""
 
     def __init__(self, size: int, arch: Architecture, bias: bool = False) -> None:
-        super().__init__((size,), Role.GAIN, bias, start=1.0)
+        super().__init__((size,), Role.NORM_WEIGHT, bias, start=1.0)
         self.eps = arch.rms_norm_eps
 
 
@@ -168,7 +168,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.gate_proj is None:
             return self.down_proj(self.activation(self.up_proj(x)))
-        gate, up = projections(x, self.gate_proj, self.up_proj, may_join=not x.is_cpu)
+        gate, up = projections(x, self.gate_proj, self.up_proj, may_join=False)
         return self.down_proj(ops.gated(self.activation, gate, up))
 
 

@@ -41,7 +41,7 @@ def parameter_roles(model: nn.Module) -> dict[str, Role]:
             elif isinstance(module, nn.Linear) and kind == "weight" and in_a_branch:
                 role = Role.HIDDEN
             else:
-                role = Role.BIAS if kind == "bias" else Role.GAIN if parameter.ndim < 2 else Role.OTHER
+                role = Role.BIAS if kind == "bias" else Role.NORM_WEIGHT if parameter.ndim < 2 else Role.OTHER
             roles[f"{path}.{kind}"] = role
     return roles
 
@@ -140,7 +140,7 @@ def _fan_ratio(module: Weighted) -> float:
 def _draw(module: Weighted, arch: Architecture, seed: int) -> Tensor:
     """Draw a weight's initial values on the CPU, since each kind of device has its own random numbers."""
     shape, role = module.weight.shape[-2:], module.role
-    if role in (Role.GAIN, Role.INJECTION) or (role == Role.OUTPUT and arch.init_output == "zero"):
+    if role in (Role.NORM_WEIGHT, Role.INJECTION) or (role == Role.OUTPUT and arch.init_output == "zero"):
         return torch.full(shape, module.start)
     std = arch.initializer_range
     if arch.mup:  # Yang, Simon and Bernstein, "A Spectral Condition for Feature Learning".

@@ -83,11 +83,11 @@ class Halting:
 
     def share(self, probability: Tensor, last: bool) -> Tensor:
         """Return each token's share of this loop, given its halting probability."""
-        goes_on = self.running & (self.given + probability < self.threshold) & (not last)
-        rest = (1 - self.given) * (self.running & ~goes_on)
-        part = probability * goes_on
+        continues = self.running & (self.given + probability < self.threshold) & (not last)
+        rest = (1 - self.given) * (self.running & ~continues)
+        part = probability * continues
         self.given, self.remainder = self.given + part, self.remainder + rest
-        self.loops, self.running = self.loops + self.running, goes_on
+        self.loops, self.running = self.loops + self.running, continues
         return part + rest
 
 

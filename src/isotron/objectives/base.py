@@ -13,7 +13,7 @@ from isotron.data.loader import IGNORED
 from isotron.kernels import ops
 from isotron.model import Decoder
 from isotron.model.block import Extras
-from isotron.objectives.head import held_room, summed_cross_entropy
+from isotron.objectives.head import reserve_buffers, summed_cross_entropy
 
 
 class DeviceBatch(NamedTuple):
@@ -91,7 +91,7 @@ class Objective:
 
         That is the loss with its auxiliary terms. On an earlier pipeline stage, it is the residual stream.
         """
-        room = held_room(model, batch.targets.numel())
+        room = reserve_buffers(model, batch.targets.numel())
         hidden, extras = model(batch.inputs, batch.positions, loops=loops)
         del room
         auxiliary = _auxiliary_loss(model, extras, batch.targets != IGNORED, scale, stats)

@@ -131,7 +131,7 @@ def across_ranks(log_sum: Tensor, target_logits: Tensor, tp: TensorParallel) -> 
     return whole, logits.sum(0) - whole
 
 
-def held_room(model: Decoder, tokens: int) -> list[Tensor]:
+def reserve_buffers(model: Decoder, tokens: int) -> list[Tensor]:
     """Allocate untouched blocks for the logits and the head's gradient, to hold until just before the loss.
 
     Otherwise the activations would fragment the space that these two tensors last freed in a CPU's heap.

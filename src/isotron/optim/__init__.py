@@ -3,12 +3,12 @@
 from isotron import plugins
 from isotron.config.resolved import OptimizerSettings
 from isotron.optim.muon import Muon
-from isotron.optim.optimizer import Optimizer, Trained
+from isotron.optim.optimizer import Optimizer, OptimizerParams
 from isotron.optim.stock import StockOptimizer
 
-__all__ = ["Muon", "Optimizer", "Trained", "build_optimizer"]
+__all__ = ["Muon", "Optimizer", "OptimizerParams", "build_optimizer"]
 
 
-def build_optimizer(trained: Trained, settings: OptimizerSettings) -> Optimizer:
+def build_optimizer(trained: OptimizerParams, settings: OptimizerSettings) -> Optimizer:
     is_stock = plugins.is_plugin("optimizer", settings.name)
     return (StockOptimizer if is_stock else plugins.get("optimizer", settings.name))(trained, settings)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from isotron import plugins
+from isotron.kernels import ops
 from isotron.kernels.matmul import multiply
 from isotron.optim.optimizer import AdamW, Group, Update, descend, local, local_grad
 from isotron.roles import BLOCK_MATRICES
@@ -94,6 +95,11 @@ def orthogonalise(matrices: Tensor, iterations: int = 5, scale: float = 1.0) -> 
 
     matrices: (count, rows, columns). They are overwritten.
     """
+    iterate = _fused_newton_schulz if ops.has_symmetric_matmul(matrices) else _plain_newton_schulz
+    return iterate(matrices, iterations, scale)
+
+
+def _plain_newton_schulz(matrices: Tensor, iterations: int, scale: float) -> Tensor:
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = matrices.div_(_norms(matrices).clamp(min=1e-7))
     for index, (a, b, c) in enumerate(_POLYNOMIALS[iterations]):
@@ -110,6 +116,24 @@ def orthogonalise(matrices: Tensor, iterations: int = 5, scale: float = 1.0) -> 
             bound = _norms(square).clamp(min=1e-12) ** 0.25
             polynomial = square.mul_(c / bound**5).addcmul_(gram, b / bound**3)
             polynomial.diagonal(dim1=1, dim2=2).add_(a / bound[:, 0])
+        x = multiply(x, polynomial) if tall else multiply(polynomial, x)
+    return x
+
+
+def _fused_newton_schulz(x: Tensor, iterations: int, scale: float) -> Tensor:
+    """Run the same iterations with every scaling inside a matmul, so that nothing else passes over memory."""
+    tall = x.shape[-2] > x.shape[-1]
+    inverse = _norms(x).flatten().clamp(min=1e-7).reciprocal()
+    ones = inverse.new_ones(len(x), 3)
+    for index, (a, b, c) in enumerate(_POLYNOMIALS[iterations]):
+        gram = ops.symmetric_matmul(x.mT if tall else x, ones if index else ones * inverse[:, None].square())
+        factor = (ones[:, 0] if index else inverse) * (scale if index == iterations - 1 else 1)
+        if index or iterations == 5:
+            coefficients = [a * factor, b * factor, c * factor]
+        else:
+            bound = _norms(ops.symmetric_matmul(gram, ones)).flatten().clamp(min=1e-12) ** 0.25
+            coefficients = [a * factor / bound, b * factor / bound**3, c * factor / bound**5]
+        polynomial = ops.symmetric_matmul(gram, torch.stack(coefficients, 1), adds_x=True)
         x = multiply(x, polynomial) if tall else multiply(polynomial, x)
     return x
 

@@ -21,7 +21,7 @@ from isotron.roles import Role
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 2000
 
-Judge = Callable[[Tensor], tuple[Tensor, Tensor]]
+SpikeCheck = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From the gradient norm, it says whether to skip the step, and whether to count a step as bad."""
 
 
@@ -51,7 +51,7 @@ class Collectives(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trained:
+class OptimizerParams:
     """The parameters that an optimizer updates, and what it must know about them."""
 
     parameters: dict[str, Tensor]
@@ -77,7 +77,8 @@ class Update(NamedTuple):
     names: list[str]
     weights: list[Tensor]
     grads: list[Tensor]
-    lr: float
+    lr: Any
+    """This is a float, or a tensor if the step is part of a CUDA graph."""
     weight_decay: float
     divisor: Tensor
     """The gradients are still to be divided by this, which unscales and clips them."""
@@ -88,7 +89,7 @@ class Update(NamedTuple):
 class Optimizer:
     """The base of all optimizers. A subclass adds its tensors to `state`, and implements `_update`."""
 
-    def __init__(self, trained: Trained, settings: OptimizerSettings) -> None:
+    def __init__(self, trained: OptimizerParams, settings: OptimizerSettings) -> None:
         self.trained, self.parameters, self.settings = trained, trained.parameters, settings
         self.groups: dict[Group, list[str]] = defaultdict(list)
         self.state: dict[str, Tensor] = {}
@@ -107,13 +108,13 @@ class Optimizer:
         """The loss is multiplied by this before the backward pass. A step changes it in place."""
 
     @torch.no_grad()
-    def step(self, lr_factor: float, judge: Judge | None = None) -> Tensor:
+    def step(self, lr_factor: float | Tensor, check_spike: SpikeCheck | None = None) -> Tensor:
         """Update at `lr_factor` times the peak learning rates, and return the unclipped gradient norm."""
         grads = {name: local_grad(parameter) for name, parameter in self.parameters.items()}
         self.drop_gradients()  # Each is now freed as soon as it is used.
         collectives = self.trained.collectives
         norm = (collectives.norm(grads) if collectives else total_norm([*grads.values()])) / self.loss_scale
-        skips, is_bad = judge(norm) if judge else norm.new_zeros(2, dtype=torch.bool)
+        skips, is_bad = check_spike(norm) if check_spike else norm.new_zeros(2, dtype=torch.bool)
         applies = norm.isfinite() & ~skips
         divisor = self.loss_scale.clone()
         if self.settings.clip:
@@ -125,7 +126,7 @@ class Optimizer:
         return norm
 
     def _update_all(
-        self, grads: dict[str, Tensor], lr_factor: float, divisor: Tensor, applies: Tensor
+        self, grads: dict[str, Tensor], lr_factor: float | Tensor, divisor: Tensor, applies: Tensor
     ) -> None:
         for group, names in self.groups.items():
             weights = [local(self.parameters[name]) for name in names]

@@ -16,7 +16,7 @@ from isotron import hardware, plugins
 from isotron.config.layout import ParallelDims
 from isotron.config.resolved import OptimizerSettings
 from isotron.errors import InputError, some
-from isotron.optim.optimizer import Group, Optimizer, Trained, local
+from isotron.optim.optimizer import Group, Optimizer, OptimizerParams, local
 
 _STRUCTURE = "structure"
 _SHARED = ("group_", "optimizer_")  # These start the keys of what several parameters have in common.
@@ -28,7 +28,7 @@ _TRIAL_SIDE, _TRIAL_STEPS = 6, 3
 class StockOptimizer(Optimizer):
     """Adapts a plugin's `torch.optim` optimizers to isotron's `Optimizer` interface."""
 
-    def __init__(self, trained: Trained, settings: OptimizerSettings) -> None:
+    def __init__(self, trained: OptimizerParams, settings: OptimizerSettings) -> None:
         super().__init__(trained, settings)
         # The optimizer sees plain parameters, which share their memory with this rank's shards.
         shards = {name: local(parameter).detach() for name, parameter in self.parameters.items()}
@@ -72,7 +72,7 @@ class StockOptimizer(Optimizer):
         self._at_start = {name: [_settings(x) for x in self._holders(name)] for name in self._weights}
 
     def _update_all(
-        self, grads: dict[str, Tensor], lr_factor: float, divisor: Tensor, applies: Tensor
+        self, grads: dict[str, Tensor], lr_factor: float | Tensor, divisor: Tensor, applies: Tensor
     ) -> None:
         if not applies:  # The host waits for this, since a stock optimizer cannot skip a step by itself.
             return
@@ -173,7 +173,9 @@ def _differs(value: Any, before: Any) -> bool:
     return isinstance(value, Tensor) or isinstance(before, Tensor) or value != before
 
 
-def check_stock_optimizer(trained: Trained, settings: OptimizerSettings, layout: ParallelDims) -> None:
+def check_stock_optimizer(
+    trained: OptimizerParams, settings: OptimizerSettings, layout: ParallelDims
+) -> None:
     """Refuse state that cannot be saved, or a layout that would change the optimizer's updates.
 
     Only `trained`'s names and dimensions count. Small tensors are updated whole and in shards, and compared.
@@ -203,7 +205,7 @@ def _corner(x: Tensor) -> Tensor:
 
 
 def _trial(
-    trained: Trained, settings: OptimizerSettings, names: list[str], shard: Callable[[Tensor], Tensor]
+    trained: OptimizerParams, settings: OptimizerSettings, names: list[str], shard: Callable[[Tensor], Tensor]
 ) -> dict[str, Tensor]:
     """Return how far a few steps on random gradients move small stand-ins for these parameters."""
 

@@ -40,7 +40,7 @@ class Setup:
 class _Kind(NamedTuple):
     """A class of weights that cost the same memory and communication per element."""
 
-    is_cut: bool
+    is_tp_sharded: bool
     is_experts: bool
     is_frozen: bool
     is_gathered: bool
@@ -78,7 +78,7 @@ class Estimator:
             if not placement.trained:
                 continue
             kind = _Kind(
-                placement.cut is not None,
+                placement.tp_dim is not None,
                 placement.is_experts,
                 placement.frozen,
                 placement.is_gathered,
@@ -133,7 +133,7 @@ class Estimator:
             (self._weights.get(unit, Counter()) for unit in units), Counter[_Kind]()
         ).items():
             experts = layout.ep if kind.is_experts else 1
-            computed = count // (experts * (layout.tp if kind.is_cut else 1))
+            computed = count // (experts * (layout.tp if kind.is_tp_sharded else 1))
             shards = layout.expert_shard_size if kind.is_experts else layout.shard_size
             held = computed // shards if kind.is_gathered else computed
             shared = computed if layout.dp > experts and kind.is_gathered else 0

@@ -70,7 +70,7 @@ class ParallelModel:
         for name, tensor in (every | buffers).items():
             placement = self.placements[name]
             region = held_region(placement, self.groups.layout, self.groups.rank)
-            assert local(tensor).shape == tuple(map(len, region)), f"FSDP has dealt {name} out in another way"
+            assert local(tensor).shape == tuple(map(len, region)), f"FSDP has sharded {name} differently"
             self.shards[name] = Shard(local(tensor).detach(), region, placement.shape)
 
     @property
@@ -88,8 +88,8 @@ class ParallelModel:
         for path, module in weighted_modules(model).items():
             for name, whole in list(module.named_parameters(recurse=False)):
                 region = computed_region(self.placements[f"{path}.{name}"], groups.layout, groups.rank)
-                cut = whole.new_empty(tuple(map(len, region)))
-                setattr(module, name, nn.Parameter(cut, whole.requires_grad))
+                local_part = whole.new_empty(tuple(map(len, region)))
+                setattr(module, name, nn.Parameter(local_part, whole.requires_grad))
             if module.role == Role.OUTPUT:
                 module.bias_share = 1 / groups.layout.tp
         ours = {
@@ -108,31 +108,31 @@ class ParallelModel:
         layout = self.groups.layout
         trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
         if layout.tp > 1:
-            self._connect_parts(trained)
+            self._connect_tp(trained)
         if layout.ep > 1:
-            self._connect_experts()
+            self._connect_ep()
         if layout.pp > 1:
-            self._connect_stages(config, trained)
+            self._connect_pp(config, trained)
         if layout.dp > 1:
-            self._connect_replicas(trained)
+            self._connect_dp(trained)
         self.collectives = Collectives(self._norm, SharedMuon(self.groups, self.placements))
 
-    def _connect_parts(self, trained: list[str]) -> None:
+    def _connect_tp(self, trained: list[str]) -> None:
         model, groups, layout = self.model, self.groups, self.groups.layout
         group = groups.mesh("part", rest=layout.size // layout.tp, part=layout.tp).get_group()
         model.tp = TensorParallelRank(
             group.group_name, layout.tp, groups.place.tp_rank, model.arch.vocab_size, layout.sequence_parallel
         )
-        self._replicated.append((group, [name for name in trained if self.placements[name].cut is None]))
+        self._replicated.append((group, [name for name in trained if self.placements[name].tp_dim is None]))
 
-    def _connect_replicas(self, trained: list[str]) -> None:
+    def _connect_dp(self, trained: list[str]) -> None:
         layout = self.groups.layout
         whole = {name for name, placement in self.placements.items() if not placement.is_gathered}
         data.shard(self.model, self.groups, whole)
         group = self.groups.mesh("replica", stage=layout.pp, replica=layout.dp, part=layout.tp).get_group()
         self._replicated.append((group, [name for name in trained if name in whole]))
 
-    def _connect_experts(self) -> None:
+    def _connect_ep(self) -> None:
         from isotron.parallel.expert import dispatch
 
         layout = self.groups.layout
@@ -142,7 +142,7 @@ class ParallelModel:
             if isinstance(module, MoE):
                 module.dispatch = partial(dispatch, group)
 
-    def _connect_stages(self, config: ResolvedConfig, trained: list[str]) -> None:
+    def _connect_pp(self, config: ResolvedConfig, trained: list[str]) -> None:
         model, layout = self.model, self.groups.layout
         group = self.groups.mesh("stage", stage=layout.pp, rest=layout.size // layout.pp).get_group()
         model.pipeline_links = pipeline_links = StageLinks(group)

@@ -51,7 +51,7 @@ class Pipeline:
         tp, device = model.tp, model.device
         self.first = pipeline_links.first
         self._forward: Callable[[Tensor, dict[str, Any]], Tensor]
-        size = rows, length // (tp.size if tp.by_sequence else 1), model.arch.hidden_size
+        size = rows, length // (tp.size if tp.sequence_parallel else 1), model.arch.hidden_size
         # Given these, the stage need not run the model once to learn its shapes.
         stream = torch.empty(size, dtype=model.stream_dtype, device="meta", requires_grad=True)
         takes = torch.empty(shape, dtype=torch.int64, device="meta") if pipeline_links.first else stream

@@ -12,7 +12,7 @@ from isotron.roles import BLOCK_MATRICES, Role
 from isotron.shards import Region, even_part, volume, whole_region
 
 # The dimension that tensor parallelism shards. Other roles are replicated on its ranks.
-_CUT: dict[Role | None, int] = {Role.HIDDEN: -2, Role.OUTPUT: -1, Role.EMBEDDING: -2, Role.HEAD: -2}
+_TP_DIM: dict[Role | None, int] = {Role.HIDDEN: -2, Role.OUTPUT: -1, Role.EMBEDDING: -2, Role.HEAD: -2}
 _GATHERED = (*BLOCK_MATRICES, Role.EMBEDDING, Role.HEAD)
 # Of LoRA's two matrices, only the one that has the base weight's sharded dimension is sharded.
 _ADAPTED_SIDE = {"lora_a": -1, "lora_b": -2}
@@ -25,7 +25,7 @@ class Placement:
     shape: tuple[int, ...]
     stages: tuple[int, ...]
     """These pipeline stages hold the tensor. An embedding that is tied to the head has two."""
-    cut: int | None = None
+    tp_dim: int | None = None
     trained: bool = True
     """This is false for a buffer."""
     frozen: bool = False
@@ -72,13 +72,13 @@ def placements(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Placement]:
             stages = {0, last if model.lm_head is None else 0}
         else:
             stages = {0 if role == Role.POSITION else last}
-        cut = _CUT.get(role) if kind == "weight" else -1 if role == Role.HIDDEN else None
-        if adapts and cut != _ADAPTED_SIDE.get(path.rpartition(".")[2]):
-            cut = None
+        tp_dim = _TP_DIM.get(role) if kind == "weight" else -1 if role == Role.HIDDEN else None
+        if adapts and tp_dim != _ADAPTED_SIDE.get(path.rpartition(".")[2]):
+            tp_dim = None
         found[name] = Placement(
             shape=tuple(tensor.shape),
             stages=tuple(sorted(stages)),
-            cut=cut,
+            tp_dim=tp_dim,
             trained=name in roles,
             frozen=name in roles and not tensor.requires_grad,
             is_gathered=kind == "weight" and role in _GATHERED and not path.endswith(".tuned_rows"),
@@ -92,8 +92,8 @@ def computed_region(placement: Placement, layout: ParallelDims, rank: int) -> Re
     region, place = list(whole_region(placement.shape)), layout.place(rank)
     if placement.is_experts:
         region[0] = even_part(placement.shape[0], layout.ep, place.dp_rank % layout.ep)
-    if placement.cut is not None:
-        region[placement.cut] = even_part(placement.shape[placement.cut], layout.tp, place.tp_rank)
+    if placement.tp_dim is not None:
+        region[placement.tp_dim] = even_part(placement.shape[placement.tp_dim], layout.tp, place.tp_rank)
     return tuple(region)
 
 

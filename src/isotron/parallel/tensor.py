@@ -16,21 +16,21 @@ from isotron.shards import even_part
 _ops = torch.ops._c10d_functional  # These can be compiled.
 
 
-def _all_reduce(x: Tensor, group: str, ways: int) -> Tensor:
+def _all_reduce(x: Tensor, group: str, tp_size: int) -> Tensor:
     return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), "sum", group))
 
 
-def _stacked(x: Tensor, group: str, ways: int) -> Tensor:
-    return _ops.wait_tensor(_ops.all_gather_into_tensor(x[None].contiguous(), ways, group))
+def _stacked(x: Tensor, group: str, tp_size: int) -> Tensor:
+    return _ops.wait_tensor(_ops.all_gather_into_tensor(x[None].contiguous(), tp_size, group))
 
 
-def _join_sequence(x: Tensor, group: str, ways: int) -> Tensor:
-    return _stacked(x, group, ways).transpose(0, 1).reshape(x.shape[0], -1, x.shape[2])
+def _join_sequence(x: Tensor, group: str, tp_size: int) -> Tensor:
+    return _stacked(x, group, tp_size).transpose(0, 1).reshape(x.shape[0], -1, x.shape[2])
 
 
-def _sum_and_cut_sequence(x: Tensor, group: str, ways: int) -> Tensor:
-    by_rank = x.unflatten(1, (ways, -1)).transpose(0, 1).flatten(0, 1).contiguous()
-    return _ops.wait_tensor(_ops.reduce_scatter_tensor(by_rank, "sum", ways, group))
+def _sum_and_cut_sequence(x: Tensor, group: str, tp_size: int) -> Tensor:
+    by_rank = x.unflatten(1, (tp_size, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+    return _ops.wait_tensor(_ops.reduce_scatter_tensor(by_rank, "sum", tp_size, group))
 
 
 _ADJOINTS = {
@@ -42,40 +42,42 @@ _ADJOINTS = {
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kind: str, group: str, ways: int) -> Tensor:
-        ctx.kind, ctx.group, ctx.ways = kind, group, ways
-        return _ADJOINTS[kind][0](x, group, ways)
+    def forward(ctx: Any, x: Tensor, kind: str, group: str, tp_size: int) -> Tensor:
+        ctx.kind, ctx.group, ctx.tp_size = kind, group, tp_size
+        return _ADJOINTS[kind][0](x, group, tp_size)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _ADJOINTS[ctx.kind][1](grad, ctx.group, ctx.ways), None, None, None
+        return _ADJOINTS[ctx.kind][1](grad, ctx.group, ctx.tp_size), None, None, None
 
 
 class TensorParallelRank(TensorParallel):
     """One rank of a tensor-parallel group, with sequence parallelism if `by_sequence` is set."""
 
-    def __init__(self, group: str, ways: int, part: int, vocabulary: int, by_sequence: bool) -> None:
-        self.group, self.size, self.part = group, ways, part
+    def __init__(
+        self, group: str, tp_size: int, tp_rank: int, vocabulary: int, sequence_parallel: bool
+    ) -> None:
+        self.group, self.size, self.tp_rank = group, tp_size, tp_rank
         self.vocabulary = vocabulary
-        self.vocabulary_start = even_part(vocabulary, ways, part).start
-        self.by_sequence = by_sequence
+        self.vocabulary_start = even_part(vocabulary, tp_size, tp_rank).start
+        self.sequence_parallel = sequence_parallel
 
     def without_sequence(self) -> TensorParallel:
-        return TensorParallelRank(self.group, self.size, self.part, self.vocabulary, False)
+        return TensorParallelRank(self.group, self.size, self.tp_rank, self.vocabulary, False)
 
     def enter(self, x: Tensor) -> Tensor:
-        return _Collective.apply(x, "join", self.group, self.size) if self.by_sequence else x
+        return _Collective.apply(x, "join", self.group, self.size) if self.sequence_parallel else x
 
     def leave(self, x: Tensor) -> Tensor:
-        return _Collective.apply(x, "cut" if self.by_sequence else "sum", self.group, self.size)
+        return _Collective.apply(x, "cut" if self.sequence_parallel else "sum", self.group, self.size)
 
     def own(self, x: Tensor) -> Tensor:
-        return x.chunk(self.size, 1)[self.part] if self.by_sequence else x
+        return x.chunk(self.size, 1)[self.tp_rank] if self.sequence_parallel else x
 
     def whole_vocabulary(self, logits: Tensor) -> Tensor:
-        size, ways = self.vocabulary, self.size
-        slices = self.gather(F.pad(logits, (0, -(-size // ways) - logits.shape[-1])))
-        return torch.cat([one[..., : len(even_part(size, ways, i))] for i, one in enumerate(slices)], -1)
+        size, tp_size = self.vocabulary, self.size
+        slices = self.gather(F.pad(logits, (0, -(-size // tp_size) - logits.shape[-1])))
+        return torch.cat([one[..., : len(even_part(size, tp_size, i))] for i, one in enumerate(slices)], -1)
 
     def gather(self, x: Tensor) -> Tensor:
         return _stacked(x.detach(), self.group, self.size)

@@ -17,8 +17,8 @@ def forward_flops(arch: Architecture, length: int) -> int:
     """Return one token's forward FLOPs by nanotron's formula, which counts causal attention twice."""
     width, heads, size = arch.hidden_size, arch.num_attention_heads, arch.query_size
     inner = arch.num_experts_per_tok * arch.moe_intermediate_size or arch.intermediate_size
-    key_heads = arch.num_key_value_heads or heads
-    attention = 2 * width * (heads + 2 * key_heads) * size + 4 * heads * size * length
+    kv_heads = arch.num_key_value_heads or heads
+    attention = 2 * width * (heads + 2 * kv_heads) * size + 4 * heads * size * length
     layer = attention + 2 * heads * size * width + (6 if arch.gated_mlp else 4) * width * inner
     return arch.num_hidden_layers * layer + 2 * width * arch.vocab_size
 

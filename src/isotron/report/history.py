@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from isotron.checkpoint.remote import Remote, is_url
-from isotron.checkpoint.sync import insisting, newest_config
+from isotron.checkpoint.sync import newest_config, with_retries
 from isotron.config import Config
 from isotron.config.loading import from_run_config, read_run_file, user_path
 from isotron.config.run_file import RUN_CONFIG, is_run_folder
@@ -70,5 +70,7 @@ def _of_a_remote(name: str, url: str) -> History:
         raise InputError(f"{remote.name} holds no run. Give the URL that was its checkpoint.remote.")
     step, text = newest
     config = from_run_config(text, f"{remote.place(step)}/{RUN_CONFIG}", Config())
-    metrics, events = (insisting(partial(remote.read, step, file), remote.name) for file in (METRICS, EVENTS))
+    metrics, events = (
+        with_retries(partial(remote.read, step, file), remote.name) for file in (METRICS, EVENTS)
+    )
     return History(name, config, parse_lines(metrics or b""), parse_lines(events or b""))

@@ -16,13 +16,13 @@ from isotron.report.trackers import Trackers
 _OF_AN_EVALUATION = ("eval", "test", "answers", "task", "sample")
 
 
-class _Outlets(NamedTuple):
+class _Outputs(NamedTuple):
     metrics: MetricsFile
     console: RunConsole
     trackers: Trackers
 
 
-def _stands(resumed: Manifest | None, line: dict[str, Any]) -> bool:
+def _is_kept(resumed: Manifest | None, line: dict[str, Any]) -> bool:
     """Say whether a line from before a restart is kept, because the resumed run will not write it again."""
     if not resumed or line["step"] > resumed.step:
         return False
@@ -37,17 +37,17 @@ class MetricsLogger:
     def __init__(self, config: ResolvedConfig, resumed: Manifest | None, run_id: str, is_main: bool) -> None:
         """Open the outputs. Only the main rank's logger writes anything."""
         self._stack = ExitStack()
-        self._outlets: _Outlets | None = None
+        self._outputs: _Outputs | None = None
         self._config = config.written
         self._callbacks = [plugins.get("callback", name) for name in config.log.callbacks if is_main]
         if not is_main:
             return
-        metrics = MetricsFile(Path(config.run.dir), partial(_stands, resumed))
+        metrics = MetricsFile(Path(config.run.dir), partial(_is_kept, resumed))
         self._stack.callback(metrics.close)
         trackers = Trackers(config.written, run_id, resumed.step if resumed else None)
         self._stack.callback(trackers.close)
         console = self._stack.enter_context(RunConsole(config.train.steps))
-        self._outlets = _Outlets(metrics, console, trackers)
+        self._outputs = _Outputs(metrics, console, trackers)
 
     def __enter__(self) -> Self:
         return self
@@ -56,23 +56,23 @@ class MetricsLogger:
         self._stack.close()
 
     def write(self, line: dict[str, Any]) -> None:
-        for outlet in self._outlets or ():
-            outlet.write(line)
+        for output in self._outputs or ():
+            output.write(line)
         for callback in self._callbacks:
             callback(deepcopy(line), self._config)
 
     def reached(self, step: int) -> None:
         """Move the progress bar to this step."""
-        if self._outlets:
-            self._outlets.console.reached(step)
+        if self._outputs:
+            self._outputs.console.reached(step)
 
     def sync(self) -> None:
         """Flush the metrics file to disk. Call it before a checkpoint, so that the file is never behind."""
-        if self._outlets:
-            self._outlets.metrics.sync()
+        if self._outputs:
+            self._outputs.metrics.sync()
 
     def rewind(self, step: int) -> None:
         """Discard what was logged after this step, when the run rolls back to it."""
-        if self._outlets:
-            self._outlets.metrics.keep(lambda line: line["step"] <= step)
-            self._outlets.trackers.rewind(step)
+        if self._outputs:
+            self._outputs.metrics.keep(lambda line: line["step"] <= step)
+            self._outputs.trackers.rewind(step)

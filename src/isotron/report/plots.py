@@ -90,14 +90,14 @@ _CHARTS = [
     _Chart("Answers and tasks", _scores, _FROM_ZERO),
     _Chart("Gradient norm", _fields("train", grad_norm=""), {"type": "log"}, "Before clipping."),
     _Chart("Learning rate", _fields("train", lr="", muon_lr="Muon"), _FROM_ZERO | {"exponentformat": "e"}),
-    _Chart("Tokens a second", _fields("train", tokens_per_second=""), _FROM_ZERO, "Over steps alone."),
+    _Chart("Tokens a second", _fields("train", tokens_per_second=""), _FROM_ZERO, "Training steps only."),
     _Chart(
         "Seconds a step", _fields("train", step_seconds="", data_wait_seconds="waiting for data"), _FROM_ZERO
     ),
-    _Chart("Peak memory, GiB", _fields("train", memory_gib=""), _FROM_ZERO, "Of the fullest process."),
+    _Chart("Peak memory, GiB", _fields("train", memory_gib=""), _FROM_ZERO, "The highest among the ranks."),
     _Chart(
         "Expert load",
-        _fields("train", expert_load_max="busiest", expert_load_min="idlest"),
+        _fields("train", expert_load_max="busiest", expert_load_min="least used"),
         {},
         "1 is an even share.",
     ),

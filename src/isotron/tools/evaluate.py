@@ -57,7 +57,9 @@ def evaluate(
     check_weights(stored)
     corpus = open_corpus(config, tokenizer)
     if corpus.tokenizer and not tokenizer:
-        raise InputError(f"{path} has no tokenizer. To score text, name its tokens' one with tokenizer.name.")
+        raise InputError(
+            f"{path} has no tokenizer. To score text, name the one that made its tokens with tokenizer.name."
+        )
     if corpus.train and not _holds_out_as_the_run(stored, corpus, given):
         notice("The held-out part is not the run's, so the model may have been trained on it.")
     settings, system = sized(corpus.config), _system(corpus.config, stored)

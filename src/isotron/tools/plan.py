@@ -78,7 +78,7 @@ def forecast(
             precision = choose_kernels(config.system, here).precision
             layout = choose_layout(config.system, count, count or hardware.device_count(here))
             memory = hardware.total_memory(here) / (layout.size if hardware.backend(here).is_host else 1)
-        rate = (
+        flops_per_second = (
             cluster.card.flops * mfu
             if cluster
             else usual_flops(
@@ -87,7 +87,7 @@ def forecast(
                 either(config.system.threads, max(1, hardware.default_threads() // layout.size)),
             )
         )
-        config = _with_guesses(config, layout.size * rate)
+        config = _with_guesses(config, layout.size * flops_per_second)
         check_layout(layout, config)
         estimator = Estimator(sized(config), kind, precision)
         figures = _figures(estimator, choose_setup(config.system, estimator, layout, memory), cluster, config)
@@ -153,7 +153,7 @@ def _with_guesses(config: Config, flops_a_second: float) -> Config:
         notice("The number of steps follows the size of the data, which plan does not read.")
     if config.train.batch_size == "auto" and config.data.sequence_length != "auto":
         config = config.updated({"train.batch_size": max(1, 2048 // config.data.sequence_length)})
-        notice(f"So does the batch. It is taken as {config.train.batch_size}.")
+        notice(f"The batch size follows the size of the data too, and is taken as {config.train.batch_size}.")
     return config
 
 

@@ -20,7 +20,8 @@ _WARM_UP_STEPS = 2
 def run_benchmark(state: TrainState, prepared: PreparedRun, config: ResolvedConfig, world: World) -> None:
     """Time `log.benchmark_steps` steps after a warm-up, and append the result to `log.benchmark_csv`."""
     steps, ends = config.log.benchmark_steps, []
-    with closing(step_inputs(prepared.loader, state, state.step + _WARM_UP_STEPS + steps)) as coming:
+    warm_up = _WARM_UP_STEPS + bool(state.graph)  # One more records the CUDA graph.
+    with closing(step_inputs(prepared.loader, state, state.step + warm_up + steps)) as coming:
         for step_input in coming:
             train_step(state, step_input, config).status.tolist()  # It waits for the device.
             ends.append(time.perf_counter())
@@ -31,8 +32,8 @@ def run_benchmark(state: TrainState, prepared: PreparedRun, config: ResolvedConf
         state.parallel_model,
     )
     length, batch = prepared.loader.length, prepared.loader.batch_size
-    rate = batch * length * steps / (ends[-1] - ends[_WARM_UP_STEPS - 1]) / layout.size
-    teraflops = 3 * forward_flops(arch, length) * rate / 1e12
+    tokens_per_second = batch * length * steps / (ends[-1] - ends[warm_up - 1]) / layout.size
+    teraflops = 3 * forward_flops(arch, length) * tokens_per_second / 1e12
     allocated, reserved = map(
         max, zip(*state.groups.all_gather(hardware.peak_memories_gib(state.device)), strict=True)
     )
@@ -45,7 +46,7 @@ def run_benchmark(state: TrainState, prepared: PreparedRun, config: ResolvedConf
         "gbs": batch,
         "mTFLOPs": teraflops,
         "hTFLOPs": teraflops,
-        "tok/s/gpu": rate,
+        "tok/s/gpu": tokens_per_second,
         "Mem Alloc (GB)": allocated,
         "Mem Res (GB)": reserved,
         "dp": layout.dp,

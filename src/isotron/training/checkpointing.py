@@ -57,7 +57,7 @@ class CheckpointManager:
         self.saved_at = time.monotonic()
         self.seconds = _size(own_shards(state)) / _SLOW_DISK
         """A save takes this long. It is an estimate at first, and then the last save's duration."""
-        self.prove(state.step - 1 - int(state.optimizer.state["skipped_in_a_row"]))
+        self.mark_good(state.step - 1 - int(state.optimizer.state["skipped_in_a_row"]))
         self.fault: str | None = None
         self._room: bool | None = None
         self._thread: threading.Thread | None = None
@@ -76,8 +76,8 @@ class CheckpointManager:
                 f"The weights are not finite at step {state.step:,}, and are not saved.", state.cursor
             )
         manifest = self._manifest(val_loss, only_as_best, assessed)
-        leaders_tag = self.groups.all_gather(uuid.uuid4().hex[:8])[0]
-        scratch = self.store.folder / f".{folder_name(state.step)}.{leaders_tag}{atomic.PARTIAL}"
+        main_tag = self.groups.all_gather(uuid.uuid4().hex[:8])[0]
+        scratch = self.store.folder / f".{folder_name(state.step)}.{main_tag}{atomic.PARTIAL}"
         self.step, self.saved_at = state.step, time.monotonic()
         parts = own_shards(state)
         first_or_last = state.step in (self.prepared.cursor.step, self.config.train.steps)
@@ -110,10 +110,10 @@ class CheckpointManager:
             detours=state.detours,
         )
 
-    def prove(self, step: int) -> None:
+    def mark_good(self, step: int) -> None:
         """Record that a good step has followed this one, so its checkpoint is a safe rollback target."""
         if self.remote_sync:
-            self.remote_sync.proven = step
+            self.remote_sync.last_good_step = step
 
     def amend(self, **changes: Any) -> None:
         """Update the last checkpoint's manifest, and leave its tensors as they are."""

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from itertools import chain
 
 from isotron.errors import IsotronError, notice
-from isotron.process import collecting_in_step
+from isotron.process import scheduled_gc
 from isotron.training.meter import Meter, Profiler
 from isotron.training.stability import Diverged, check_steps, roll_back
 from isotron.training.step import StepInput, step_inputs, train_step
@@ -54,7 +54,7 @@ def _train(trainer: Trainer, data_faults: list[Exception]) -> None:
             step_inputs(trainer.prepared.loader, state, config.train.steps, trainer.stop.requested)
         ) as coming,
         Profiler(config, state) as profiler,
-        collecting_in_step() as collect_garbage,
+        scheduled_gc() as collect_garbage,
     ):
         for step_input, save_is_overdue in _while_all_continue(
             trainer, meter.waiting_for(coming), data_faults
@@ -85,7 +85,9 @@ def _wait_and_check(trainer: Trainer, meter: Meter, logs: bool = False) -> None:
         trainer.report("train", meter.figures())
     if good := [status.cursor.step for status in statuses if not status.bad_in_a_row]:
         # A good step shows that the weights before it were sound. The final step has no later one.
-        trainer.checkpoint_manager.prove(good[-1] - 1 if good[-1] < trainer.config.train.steps else good[-1])
+        trainer.checkpoint_manager.mark_good(
+            good[-1] - 1 if good[-1] < trainer.config.train.steps else good[-1]
+        )
     check_steps(statuses, trainer.config, trainer.report)
 
 

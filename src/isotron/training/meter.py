@@ -96,7 +96,7 @@ class Meter:
         sums, self._sums = self._sums, _Sums()
         length = config.data.sequence_length
         seconds = sums.seconds / sums.steps
-        rate = config.train.batch_size * length / seconds
+        tokens_per_second = config.train.batch_size * length / seconds
         peak = hardware.peak_flops(state.device, config.system.precision)
         flops = flops_per_token(config.model, length, config.lora, sums.loops / sums.steps) if peak else 0
         ranks = state.groups.all_gather((hardware.peak_memory_gib(state.device) or 0, sums.waited))
@@ -107,12 +107,12 @@ class Meter:
             **self._last,
             **state.optimizer.learning_rates(config.schedule.lr_factor(state.step)),
             "tokens_seen": state.tokens_seen,
-            "tokens_per_second": rate,
+            "tokens_per_second": tokens_per_second,
             **(supervised if config.data.has_examples else {}),
             "step_seconds": seconds,
             "data_wait_seconds": waited / sums.steps,
             "memory_gib": memory or None,
-            "mfu": peak and rate * flops / (peak * state.groups.layout.size),
+            "mfu": peak and tokens_per_second * flops / (peak * state.groups.layout.size),
         }
 
     def _note_waiting(self, waited: float, seconds: float) -> None:

@@ -14,8 +14,9 @@ from isotron.errors import collected_notices, log, notice
 from isotron.eval.evaluator import Evaluator, Sampler
 from isotron.parallel.groups import ProcessGroups
 from isotron.training.compiling import with_transforms
+from isotron.training.cuda_graph import WARM_UP_STEPS
 from isotron.training.prepare import PreparedRun
-from isotron.training.startup import Agreed
+from isotron.training.startup import RunSetup
 from isotron.training.state import TrainState, build_state
 from isotron.training.step import step_inputs, train_step
 from isotron.training.system import with_system
@@ -39,12 +40,12 @@ class _Pace:
         return max(1, int((seconds - self.ending) / self.step))
 
 
-def paced(agreed: Agreed, minutes: float, groups: ProcessGroups, on_node: int, started: float) -> Agreed:
+def paced(setup: RunSetup, minutes: float, groups: ProcessGroups, on_node: int, started: float) -> RunSetup:
     """Return the run sized to take `minutes`. The trial steps are discarded.
 
     All ranks must call it, and they decide by the main rank's clock.
     """
-    prepared = agreed.prepared
+    prepared = setup.prepared
     log.info("Timing some steps, to fit the run into %g minutes", minutes)
 
     def seconds_left() -> float:
@@ -59,7 +60,7 @@ def paced(agreed: Agreed, minutes: float, groups: ProcessGroups, on_node: int, s
     tried: dict[tuple[object, ...], tuple[float, _Pace]] = {}
     with collected_notices():
         flops = _flops(prepared, prepared.config.train.steps)
-        while (sizes := _sizes(prepared := prepared.affording(flops))) not in tried and len(
+        while (sizes := _sizes(prepared := prepared.sized_for(flops))) not in tried and len(
             tried
         ) < _MOST_TRIALS:
             uncompiled = resolved(on_this_machine(prepared).written.updated({"system.compile": False}))
@@ -67,28 +68,30 @@ def paced(agreed: Agreed, minutes: float, groups: ProcessGroups, on_node: int, s
             tried[sizes] = flops, pace
             flops = _flops(prepared, pace.steps_in(seconds_left()))
         flops, pace = tried.get(sizes) or [*tried.values()][-1]
-        prepared = prepared.affording(flops, pace.steps_in(seconds_left()))
+        prepared = prepared.sized_for(flops, pace.steps_in(seconds_left()))
         if (config := on_this_machine(prepared)).system.compile:
             pace = _timed(prepared, config, groups, minutes)
     seconds = seconds_left()
-    prepared = prepared.affording(flops, pace.steps_in(seconds))
+    prepared = prepared.sized_for(flops, pace.steps_in(seconds))
     compiled = (
         {"system.compile": config.system.compile} if prepared.config.written.system.compile == "auto" else {}
     )
     config = on_this_machine(replace(prepared, config=portable(prepared.config.written.updated(compiled))))
     needed = (config.train.steps - prepared.cursor.step) * pace.step + pace.ending
     if not seconds / 2 < needed < seconds * 1.25:
-        notice(f"train.minutes: the nearest that the other keys allow takes about {needed / 60:.2g} minutes.")
+        notice(
+            f"train.minutes: the nearest that the other keys allow takes about {needed / 60:,.1f} minutes."
+        )
     elif (total := time.time() - started + needed) > 66 * minutes:
         notice(
             "train.minutes: starting has taken over half of the time, "
-            f"so the whole takes about {total / 60:.2g}."
+            f"so the whole takes about {total / 60:,.1f} minutes."
         )
     if not prepared.corpus.config.train.steps:
         for sentence in past_the_end(prepared.corpus.config, config.train.steps):
             notice(sentence)
     evaluator = Evaluator(prepared.config, prepared.corpus, prepared.loader, prepared.context, sampling=True)
-    return replace(agreed, prepared=prepared, config=config, evaluator=evaluator)
+    return replace(setup, prepared=prepared, config=config, evaluator=evaluator)
 
 
 def _sizes(prepared: PreparedRun) -> tuple[object, ...]:
@@ -117,7 +120,9 @@ def _timed(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGroups,
 
 def _step_seconds(state: TrainState, prepared: PreparedRun, config: ResolvedConfig, minutes: float) -> float:
     span = min(_LONGEST_TRIAL, max(_SHORTEST_TRIAL, _TRIAL_SHARE * 60 * minutes))
-    with closing(step_inputs(prepared.loader, state, state.step + 1 + _MOST_TRIAL_STEPS)) as coming:
+    with closing(
+        step_inputs(prepared.loader, state, state.step + 1 + WARM_UP_STEPS + _MOST_TRIAL_STEPS)
+    ) as coming:
 
         def seconds_for(steps: int) -> float:
             began = time.perf_counter()
@@ -125,7 +130,7 @@ def _step_seconds(state: TrainState, prepared: PreparedRun, config: ResolvedConf
             statuses[-1].tolist()  # It waits for the device.
             return time.perf_counter() - began
 
-        seconds_for(1)  # A warm-up step allocates the buffers.
+        seconds_for(WARM_UP_STEPS + 1 if state.graph else 1)  # These allocate buffers and record the graph.
         steps, seconds = 1, seconds_for(1)
         while steps < _MOST_TRIAL_STEPS and state.groups.all(seconds < span * 0.7):
             steps, seconds = 2 * steps, seconds + seconds_for(steps)

@@ -76,7 +76,7 @@ class PreparedRun:
         """Return whether the model size or step count is still a guess, which `training.pacing` replaces."""
         return is_timed(self.corpus.config)
 
-    def affording(self, flops: float, steps: int | None = None) -> "PreparedRun":
+    def sized_for(self, flops: float, steps: int | None = None) -> "PreparedRun":
         """Return the run with its model, batch and step count sized for `flops`. `steps` sets that count."""
         config, loader = _resolved(self.corpus, flops, steps)
         return replace(self, config=config, loader=loader)
@@ -186,7 +186,7 @@ def prepare_from(
     config, parent = with_parent(config, named) if named and not checkpoint else (config, None)
     if parent and config.train.minutes not in (None, parent.config.train.minutes):
         raise InputError(
-            "train.minutes: a branch goes on in its parent's steps. Give its end as train.steps."
+            "train.minutes: a branch continues its parent's step count. Give its end as train.steps."
         )
     if source := checkpoint or parent:
         config = as_at_the_start(config, source.config)
@@ -276,7 +276,7 @@ def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Co
     if "train.minutes" in changes:
         raise ChangedRunError(
             f"train.minutes {changes['train.minutes']}, "
-            f"but the run in {config.run.dir} has settled on {checkpoint.config.train.steps:,} steps. "
+            f"but the run in {config.run.dir} has resolved it to {checkpoint.config.train.steps:,} steps. "
             "Raise train.steps to train it further, or set run.dir to start a new run."
         )
     refuse_changes(config, changes)
@@ -285,7 +285,7 @@ def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Co
     if not before.rotary and (config.model.max_position_embeddings or rows) > rows:
         raise InputError(
             "model.max_position_embeddings: "
-            f"the run has learned {rows:,} positions, and its table cannot grow."
+            f"the run has learned {rows:,} positions, and its position embedding cannot grow."
         )
     return config
 

@@ -5,7 +5,7 @@ import signal
 from dataclasses import asdict
 from typing import Any
 
-from isotron.process import importing_torch, leaving_on_request, tune_process
+from isotron.process import exiting_on_signal, importing_torch, tune_process
 
 
 def _train(request: dict[str, Any]) -> dict[str, Any]:
@@ -32,5 +32,5 @@ if __name__ == "__main__":
     with importing_torch():
         from isotron.parallel.launch import serve
 
-    with leaving_on_request():
+    with exiting_on_signal():
         serve(_train)

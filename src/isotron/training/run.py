@@ -32,7 +32,7 @@ from isotron.training.compiling import with_transforms
 from isotron.training.loop import run_steps
 from isotron.training.pacing import paced
 from isotron.training.prepare import PreparedRun
-from isotron.training.startup import Agreed, agree, describe_run, with_stored_config
+from isotron.training.startup import RunSetup, agree, with_stored_config, write_run_files
 from isotron.training.state import TrainState, build_state
 from isotron.training.stopping import Stop, stop_file
 from isotron.training.summary import data_rows, epochs, overfitting, repeats, training_rows
@@ -100,12 +100,12 @@ def _train(
     folder, stop = Path(given.run.dir), Stop(given, started)
     if world.share(os.path.lexists(stop_file(given))):
         return Result(folder, 0, False, None, f"the file {stop_file(given)}, before it had begun")
-    agreed = agree(given, world, device, layout, stack)
-    prepared, config = agreed.prepared, agreed.config
+    setup = agree(given, world, device, layout, stack)
+    prepared, config = setup.prepared, setup.config
     if prepared.checkpoint and prepared.is_finished:
         manifest = prepared.checkpoint.manifest
         if world.is_main and not (folder / RUN_CONFIG).exists():  # It was restored from its remote.
-            describe_run(
+            write_run_files(
                 prepared.checkpoint.config.updated({"run.dir": str(folder)}), given, prepared.corpus.tokenizer
             )
         say(
@@ -113,23 +113,23 @@ def _train(
             "A larger train.steps trains it further."
         )
         with world.together():
-            return _ended(agreed, config, Result(folder, manifest.step, True, manifest.val_loss), stop)
+            return _ended(setup, config, Result(folder, manifest.step, True, manifest.val_loss), stop)
     with ExitStack() as running:
         running.enter_context(configured(config.system))
         running.enter_context(explaining_memory(config))
         groups = running.enter_context(joined(world, layout, device, config.system.timeout_minutes))
         if prepared.awaits_timing and config.train.minutes:
-            agreed = paced(agreed, config.train.minutes, groups, world.local_size, started)
-            prepared, config = agreed.prepared, agreed.config
-        state, evaluator = build_state(prepared, config, groups), agreed.evaluator
+            setup = paced(setup, config.train.minutes, groups, world.local_size, started)
+            prepared, config = setup.prepared, setup.config
+        state, evaluator = build_state(prepared, config, groups), setup.evaluator
         assert evaluator
         if config.eval.only:
             return Result(folder, state.step, True, _only_evaluate(state, prepared, config, evaluator))
         config = with_transforms(state, config)
         if groups.is_main and not config.log.benchmark_csv:
-            describe_run(config.written, given, prepared.corpus.tokenizer)
+            write_run_files(config.written, given, prepared.corpus.tokenizer)
             events.open(folder, lambda: state.step)
-        _announce(agreed, config, state, named_anew, events)
+        _announce(setup, config, state, named_anew, events)
         if config.log.benchmark_csv:
             run_benchmark(state, prepared, config, world)
             return Result(folder, prepared.cursor.step, True, None)
@@ -138,11 +138,11 @@ def _train(
             MetricsLogger(
                 config,
                 prepared.checkpoint.manifest if prepared.checkpoint else None,
-                agreed.run_id,
+                setup.run_id,
                 groups.is_main,
             )
         )
-        checkpoint_manager = CheckpointManager(state, prepared, config, agreed.remote_sync, agreed.run_id)
+        checkpoint_manager = CheckpointManager(state, prepared, config, setup.remote_sync, setup.run_id)
         running.callback(checkpoint_manager.close, _SECONDS_FOR_A_LAST_SAVE)
         watchdog = (
             nullcontext(lambda: None)
@@ -161,13 +161,13 @@ def _train(
         )
         groups.pulse = run.pulse
         groups.all(True)  # Every rank has read the checkpoint, which an upload may now remove.
-        if agreed.remote_sync:
-            agreed.remote_sync.changed(prune=False)
+        if setup.remote_sync:
+            setup.remote_sync.changed(prune=False)
         finished = run_steps(run)
         reason = None if finished else next(filter(None, groups.all_gather(stop.reason)), None)
     events.add("finished" if finished else "stopped", **{"reason": reason} if reason else {})
     with world.together():  # A launcher may end all ranks once one has exited.
-        return _ended(agreed, config, Result(folder, state.step, finished, run.val_loss, reason), stop)
+        return _ended(setup, config, Result(folder, state.step, finished, run.val_loss, reason), stop)
 
 
 def _only_evaluate(
@@ -191,15 +191,15 @@ def _only_evaluate(
     return lines[0][1].get("val_loss")
 
 
-def _ended(agreed: Agreed, config: ResolvedConfig, result: Result, stop: Stop) -> Result:
+def _ended(setup: RunSetup, config: ResolvedConfig, result: Result, stop: Stop) -> Result:
     """Write the results and finish the uploads, on the main rank.
 
     Starting a finished run again does this too, in case a kill has cut it short.
     """
-    if not (remote_sync := agreed.remote_sync):
+    if not (remote_sync := setup.remote_sync):
         return result
     if result.finished:
-        write_results(config, epochs(agreed.prepared), only_if_missing=agreed.prepared.is_finished)
+        write_results(config, epochs(setup.prepared), only_if_missing=setup.prepared.is_finished)
     remote_sync.changed(prune=False)
     # A run that is told to stop has little time, and must exit before it is killed.
     patience = config.checkpoint.upload_retry_minutes
@@ -221,9 +221,9 @@ def resume_command(folder: Path) -> str:
 
 
 def _announce(
-    agreed: Agreed, config: ResolvedConfig, state: TrainState, named_anew: bool, events: Events
+    setup: RunSetup, config: ResolvedConfig, state: TrainState, named_anew: bool, events: Events
 ) -> None:
-    prepared = agreed.prepared
+    prepared = setup.prepared
     folder = Path(config.run.dir)
     now = machine(state.device, state.groups.layout)
     if state.groups.is_main:

@@ -110,7 +110,7 @@ def roll_back(trainer: "Trainer", failure: Diverged) -> None:
                 if later.manifest.step > state.step:
                     atomic.remove_folder(later.folder)
         checkpoint_manager.step = state.step if good else -1
-        checkpoint_manager.prove(state.step)
+        checkpoint_manager.mark_good(state.step)
         if good:
             checkpoint_manager.amend(cursor=asdict(state.cursor), detours=state.detours)
     if not good:

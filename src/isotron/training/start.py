@@ -40,7 +40,8 @@ def with_start(config: Config) -> tuple[Config, StoredModel | None]:
     whole = rows == stored.model.max_position_embeddings and not family_named(stored.model.family).rotary
     if whole and isinstance(length, int) and length != rows:
         notice(
-            f"The position table keeps its {rows:,} rows. model.max_position_embeddings={length} crops it."
+            f"The position embedding keeps its {rows:,} rows. "
+            f"model.max_position_embeddings={length} crops it."
         )
     # Name the checkpoint and not its run, whose weights change if it trains further.
     name = str(stored.folder) if stored.checkpoint else stored.name
@@ -154,9 +155,9 @@ def like_the_parent(config: Config, name: str) -> Config:
 
 def branched(config: Config, parent: Checkpoint) -> Config:
     """Return a branch's config, with those of its parent's derived values that still apply."""
-    open_values = config.flat()
+    given_values = config.flat()
     inherited = inherit(config, parent.config, same_hardware=False)
-    config = inherited.updated({key: open_values[key] for key in _derived_anew(config, parent.config)})
+    config = inherited.updated({key: given_values[key] for key in _derived_anew(config, parent.config)})
     if config.lora != parent.config.lora:
         raise InputError(
             "lora: a branch keeps its parent's adapters. To start new ones, use model.init_from."

@@ -23,7 +23,7 @@ from isotron.config import Config, ResolvedConfig, either
 from isotron.config.layout import ParallelDims, check_layout
 from isotron.config.loading import from_run_config, user_path, with_run_dir
 from isotron.config.resolved import resolved
-from isotron.config.resume import ChangedRunError, names_only_places
+from isotron.config.resume import ChangedRunError, sets_only_paths
 from isotron.config.run_file import RUN_CONFIG, is_run_folder, run_file_text
 from isotron.config.validation import validate
 from isotron.data import Tokenizer
@@ -44,7 +44,7 @@ _SECONDS_TO_SHOW = 60  # A network's file system may remember for so long that a
 
 
 @dataclass(frozen=True)
-class Agreed:
+class RunSetup:
     """The prepared run and its resolved config, once all ranks have agreed on them."""
 
     prepared: PreparedRun
@@ -81,7 +81,7 @@ def with_stored_config(config: Config) -> Config:
         if parent:
             return _with_branch_config(config, parent)
         return _with_remote_config(config, Remote(url)) if url else config
-    if url and not parent and names_only_places(config):
+    if url and not parent and sets_only_paths(config):
         return _with_own_config(with_run_dir(config)) or _with_remote_config(config, Remote(url))
     return config
 
@@ -115,7 +115,7 @@ def _with_own_config(config: Config) -> Config | None:
 
 def agree(
     given: Config, world: World, device: torch.device, layout: ParallelDims, stack: ExitStack
-) -> Agreed:
+) -> RunSetup:
     """Prepare the run on the main rank first, and then on the others, which check that they match it.
 
     No process group exists yet, so no collective can time out while the data is prepared.
@@ -125,29 +125,29 @@ def agree(
     with ExitStack() as marks:
         with world.together():
             if world.is_main:
-                agreed = _as_main_rank(given, device, layout, world.local_size, stack)
+                setup = _as_main_rank(given, device, layout, world.local_size, stack)
                 mark = marks.enter_context(marked(Path(given.run.dir))) if world.size > 1 else None
-                message = asdict(_to_broadcast(agreed, mark))
+                message = asdict(_to_broadcast(setup, mark))
         told = _Broadcast(**world.share(message))
         with world.together():
             if not world.is_main:
-                agreed = _as_other_rank(given, told, hardware, world.rank)
-    return agreed
+                setup = _as_other_rank(given, told, hardware, world.rank)
+    return setup
 
 
-def _to_broadcast(agreed: Agreed, mark: str | None) -> _Broadcast:
-    prepared = agreed.prepared
+def _to_broadcast(setup: RunSetup, mark: str | None) -> _Broadcast:
+    prepared = setup.prepared
     return _Broadcast(
-        config=agreed.config.written.model_dump(mode="json"),
+        config=setup.config.written.model_dump(mode="json"),
         fingerprints=prepared.fingerprints,
         mark=mark,
         checkpoint=prepared.checkpoint.folder.name if prepared.checkpoint else None,
         parent_step=prepared.parent.manifest.step if prepared.parent else None,
-        run_id=agreed.run_id,
+        run_id=setup.run_id,
     )
 
 
-def _as_other_rank(given: Config, told: _Broadcast, hardware: str, rank: int) -> Agreed:
+def _as_other_rank(given: Config, told: _Broadcast, hardware: str, rank: int) -> RunSetup:
     folder = Path(given.run.dir)
     if told.mark:
         check_shared(folder, told.mark)
@@ -159,12 +159,12 @@ def _as_other_rank(given: Config, told: _Broadcast, hardware: str, rank: int) ->
         raise InputError(f"data: rank {rank} has other data or another tokenizer than rank 0.")
     if (prepared.parent and prepared.parent.manifest.step) != told.parent_step:
         raise InputError("checkpoint.branch_from: that run has moved on. Name one of its checkpoints.")
-    return Agreed(prepared, resolved(validate(told.config)), _evaluator(prepared), told.run_id)
+    return RunSetup(prepared, resolved(validate(told.config)), _evaluator(prepared), told.run_id)
 
 
 def _as_main_rank(
     given: Config, device: torch.device, layout: ParallelDims, on_node: int, stack: ExitStack
-) -> Agreed:
+) -> RunSetup:
     check_folder(folder := Path(given.run.dir))
     check_trackers(given.log)
     if given.log.benchmark_csv:
@@ -185,7 +185,7 @@ def _as_main_rank(
         raise
     if prepared.checkpoint and prepared.is_finished:
         stored = prepared.checkpoint.config.model_copy(update={"checkpoint": given.checkpoint})
-        return Agreed(prepared, resolved(stored.updated({"run.dir": str(folder)})), None, "", remote_sync)
+        return RunSetup(prepared, resolved(stored.updated({"run.dir": str(folder)})), None, "", remote_sync)
     check_layout(layout, prepared.config.written)
     check_plugins(prepared.config, device, layout)
     with collected_notices() if prepared.awaits_timing else nullcontext():  # Both are then made again.
@@ -199,7 +199,7 @@ def _as_main_rank(
     for passed_over in remote_sync.store.folders():
         if prepared.checkpoint and passed_over.name > prepared.checkpoint.folder.name:
             remote_sync.store.set_aside(passed_over)
-    return Agreed(prepared, config, evaluator, run_id(folder, prepared.checkpoint), remote_sync)
+    return RunSetup(prepared, config, evaluator, run_id(folder, prepared.checkpoint), remote_sync)
 
 
 def _evaluator(prepared: PreparedRun) -> Evaluator | None:
@@ -266,7 +266,7 @@ def check_shared(folder: Path, mark: str) -> None:
         time.sleep(0.2)
 
 
-def describe_run(config: Config, given: Config, tokenizer: Tokenizer | None) -> None:
+def write_run_files(config: Config, given: Config, tokenizer: Tokenizer | None) -> None:
     """Write the run's config and tokenizer to its folder."""
     folder = Path(config.run.dir)
     atomic.write_text(folder / RUN_CONFIG, run_file_text(config, given))

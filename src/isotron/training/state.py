@@ -20,12 +20,13 @@ from isotron.model import Decoder, initialise, parameter_roles
 from isotron.model.build import decoder_of
 from isotron.model.parameters import lr_multipliers
 from isotron.objectives import Objective, objective_of
-from isotron.optim import Optimizer, Trained, build_optimizer
+from isotron.optim import Optimizer, OptimizerParams, build_optimizer
 from isotron.optim.spikes import SpikeDetector
 from isotron.parallel.groups import ProcessGroups
 from isotron.parallel.model import ParallelModel
 from isotron.roles import Role
 from isotron.shards import Shard, whole_region
+from isotron.training.cuda_graph import StepGraph, step_graph
 from isotron.training.prepare import PreparedRun
 
 
@@ -39,6 +40,8 @@ class TrainState:
     spike_detector: SpikeDetector
     draws_random_numbers: bool
     """This is true if a step may use torch's RNG, for dropout or in a plugin, and so must seed it."""
+    graph: StepGraph | None
+    """This replays the step as a CUDA graph, where that is possible."""
     cursor: Cursor = field(default_factory=Cursor)
     tokens_seen: int = 0
     detours: list[dict[str, Any]] = field(default_factory=list)
@@ -72,7 +75,7 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
     objective = objective_of(config.objective.name, config.model)
     parallel_model, whole = ParallelModel(config, groups), decoder_of(config)  # Both are on the meta device.
     parallel_model.allocate(groups.device)
-    trained = Trained(
+    trained = OptimizerParams(
         parallel_model.parameters,
         parameter_roles(whole),
         groups.device,
@@ -83,13 +86,18 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
     for pattern in config.optimizer.no_decay_names:
         if not fnmatch.filter(parallel_model.placements, pattern):
             notice(f"optimizer.no_decay_names: {pattern} matches no parameter.")
-    has_plugins = any(plugins.is_plugin(kind, name) for _, kind, name in config.written.named_parts())
+    in_a_step = (
+        part[1:] for part in config.written.named_parts() if part[1] not in ("transform", "callback")
+    )
+    draws_random_numbers = config.model.drops or any(plugins.is_plugin(*part) for part in in_a_step)
+    optimizer = build_optimizer(trained, config.optimizer)
     state = TrainState(
         parallel_model,
         objective,
-        build_optimizer(trained, config.optimizer),
+        optimizer,
         SpikeDetector(config.guard, groups.device),
-        draws_random_numbers=config.model.drops or has_plugins,
+        draws_random_numbers,
+        step_graph(config, groups, optimizer, draws_random_numbers),
         detours=prepared.detours,
     )
     if prepared.start and config.lora.rank:
@@ -107,11 +115,11 @@ def load_state(
     whole = decoder_of(config)
     shards = state.parallel_model.changing
     source = checkpoint or prepared.parent
-    goes_on = checkpoint or (prepared.parent if config.checkpoint.load_schedule else None)
-    state.cursor = Cursor(**goes_on.manifest.cursor) if goes_on else prepared.first_cursor
+    continues = checkpoint or (prepared.parent if config.checkpoint.load_schedule else None)
+    state.cursor = Cursor(**continues.manifest.cursor) if continues else prepared.first_cursor
     state.tokens_seen = (
-        goes_on.manifest.tokens_seen
-        if goes_on
+        continues.manifest.tokens_seen
+        if continues
         else state.step * prepared.loader.batch_size * prepared.loader.length
     )
     state.parallel_model.release()

@@ -33,17 +33,17 @@ class StepInput(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    """The results of one step. They are still on the device, so reading one waits for the step."""
+    """The results of one step. Its tensors are still on the device, so reading one waits for the step."""
 
     cursor: Cursor
+    normaliser: int
+    loops: int
+    """This is how often a looped block ran, and 0 without one."""
     status: Tensor
     """It holds the loss, the gradient norm, whether the step was a spike, and the bad steps in a row."""
-    normaliser: int
     means: dict[str, Tensor]
     """These are the loss and its auxiliary terms, as means over the supervised tokens."""
     tokens_per_expert: dict[str, Tensor]
-    loops: int
-    """It is 0 without a looped block."""
     layer_norms: dict[str, Tensor]
     """Each layer's gradient norm is here, if `log.grad_norms` asks for it."""
 
@@ -64,41 +64,58 @@ def step_inputs(
 
 
 def train_step(state: TrainState, step_input: StepInput, config: ResolvedConfig) -> StepOutput:
-    """Run the forward and backward passes and the optimizer update, and advance `state` by one step."""
-    step, model, optimizer = step_input.cursor.step, state.model, state.optimizer
-
-    # Every micro-batch divides by the whole step's count, so how the batch is split changes nothing.
-    scale = optimizer.loss_scale / max(1, step_input.normaliser)
-    loops = loops_at(model.arch, config.run.seed, step) or model.loops
-    stats = forward_backward(state, step_input.local_batch.on(state.device), scale, loops, config, step)
-    means = {name: total / optimizer.loss_scale for name, total in stats.sums.items()}
-    logs_norms = config.log.grad_norms and (step % config.log.every == 0 or step == config.train.steps)
-    layer_norms = state.parallel_model.layer_norms(optimizer.loss_scale) if logs_norms else {}
-
+    """Take one step, and advance `state`. It returns before the device has finished the step."""
+    step, batch = step_input.cursor.step, step_input.local_batch
     if any(stage.start_step == step for stage in config.data.stages):
         state.spike_detector.forget()
+    loops = loops_at(config.model, config.run.seed, step) or state.model.loops
+    logs_norms = config.log.grad_norms and (step % config.log.every == 0 or step == config.train.steps)
+    update = partial(_update, state, config, step, loops, logs_norms, step_input.normaliser > 0)
+    numbers = max(1, step_input.normaliser), config.schedule.lr_factor(step)
+    if state.graph:
+        is_usual = step_input.normaliser > 0 and not (logs_norms or config.profile.start)
+        results = state.graph.run(update, batch, numbers, is_usual)
+    else:
+        results = update(batch.on(state.device), *numbers)
+    if config.system.sanity_checks:
+        ids = torch.from_numpy(step_input.batch.ids), batch.inputs
+        check_ranks(state.parallel_model, state.optimizer.state, *ids, step)
+    state.cursor = step_input.cursor
+    state.tokens_seen += step_input.batch.ids.size
+    return StepOutput(state.cursor, step_input.normaliser, loops, *results)
+
+
+def _update(
+    state: TrainState,
+    config: ResolvedConfig,
+    step: int,
+    loops: int,
+    logs_norms: bool,
+    has_loss: bool,
+    batch: DeviceBatch,
+    normaliser: int | Tensor,
+    lr_factor: float | Tensor,
+) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor], dict[str, Tensor]]:
+    """Do all of a step's work on the device: forward, backward, and the optimizer's update."""
+    optimizer = state.optimizer
+    # Every micro-batch divides by the whole step's count, so how the batch is split changes nothing.
+    stats = forward_backward(state, batch, optimizer.loss_scale / normaliser, loops, config, step)
+    means = {name: total / optimizer.loss_scale for name, total in stats.sums.items()}
+    layer_norms = state.parallel_model.layer_norms(optimizer.loss_scale) if logs_norms else {}
     spike = torch.zeros((), dtype=torch.bool, device=state.device)
 
-    def judge(grad_norm: Tensor) -> tuple[Tensor, Tensor]:
+    def check_spike(grad_norm: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal spike
         spike, diverged = state.spike_detector(means["loss"], grad_norm)
         return spike, diverged
 
     if state.draws_random_numbers:
         torch.manual_seed(derive_seed(config.run.seed, "optimizer", step))
-    grad_norm = optimizer.step(config.schedule.lr_factor(step), judge if step_input.normaliser else None)
-    for layer, router in model.routers().items() if stats.tokens_per_expert else ():
+    grad_norm = optimizer.step(lr_factor, check_spike if has_loss else None)
+    for layer, router in state.model.routers().items() if stats.tokens_per_expert else ():
         router.rebalance(stats.tokens_per_expert[layer], grad_norm.isfinite() & ~spike)
-
-    if config.system.sanity_checks:
-        ids = torch.from_numpy(step_input.batch.ids), step_input.local_batch.inputs
-        check_ranks(state.parallel_model, optimizer.state, *ids, step)
-    state.cursor = step_input.cursor
-    state.tokens_seen += step_input.batch.ids.size
     status = torch.stack([means["loss"], grad_norm, spike, optimizer.state["skipped_in_a_row"]])
-    return StepOutput(
-        state.cursor, status, step_input.normaliser, means, stats.tokens_per_expert, loops, layer_norms
-    )
+    return status, means, stats.tokens_per_expert, layer_norms
 
 
 def forward_backward(

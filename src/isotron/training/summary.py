@@ -144,15 +144,15 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
     micro = system.micro_batch_size
     passes = -(-layout.rows(batch) // micro)
     rule = {"sgd": "SGD", "adamw": "AdamW", "muon": "AdamW"}.get(optimizer.name, optimizer.name)
-    rates = f"{rule} at {optimizer.lr:g}, decay {optimizer.weight_decay:g}"
+    updates = f"{rule} at {optimizer.lr:g}, decay {optimizer.weight_decay:g}"
     if config.lora.rank:
-        rates += f"; LoRA of rank {config.lora.rank}, alpha {config.lora.alpha:g}"
+        updates += f"; LoRA of rank {config.lora.rank}, alpha {config.lora.alpha:g}"
     elif optimizer.name == "muon":
         muon = f"momentum {optimizer.muon_momentum:g}, {optimizer.muon_iterations} iterations"
-        rates = f"Muon at {optimizer.muon_lr:g}, decay {optimizer.muon_weight_decay:g}, {muon}; {rates}"
+        updates = f"Muon at {optimizer.muon_lr:g}, decay {optimizer.muon_weight_decay:g}, {muon}; {updates}"
     if optimizer.router_lr != optimizer.lr:
-        rates += f", routers at {optimizer.router_lr:g}"
-    rates += ", times each matrix's multiplier under muP (experimental)" * model.arch.mup
+        updates += f", routers at {optimizer.router_lr:g}"
+    updates += ", times each matrix's multiplier under muP (experimental)" * model.arch.mup
     decay = f"{schedule.decay} decay over {schedule.decay_steps:,} to {schedule.min_lr_ratio:g} of the peak"
     warmup = schedule.warmup_steps
     plateau = schedule.plateau_steps
@@ -172,7 +172,7 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
             f"{counted(steps, 'step')} of {batch:,} x {length:,} tokens, "
             f"{steps * batch * length:,} in all{', documents masked' * config.data.mask_documents}",
         ),
-        ("optimizer", f"{rates}; {f'clipped at {optimizer.clip:g}' if optimizer.clip else 'not clipped'}"),
+        ("optimizer", f"{updates}; {f'clipped at {optimizer.clip:g}' if optimizer.clip else 'not clipped'}"),
         ("schedule", ", ".join(phases)),
         (
             "system",

@@ -22,7 +22,7 @@ from isotron.model.decoder import Decoder, dtype_of
 from isotron.model.parameters import parameter_counts, parameter_roles
 from isotron.model.transforms import fp8_candidates
 from isotron.objectives import objective_of
-from isotron.optim import Trained
+from isotron.optim import OptimizerParams
 from isotron.optim.stock import check_stock_optimizer
 from isotron.parallel.estimate import GIB, Estimator, Setup
 from isotron.parallel.placement import computed_region, placements
@@ -92,7 +92,7 @@ def note_unused_kernels(given: SystemConfig, resumed: SystemConfig, device: torc
     if given.kernels == "auto" and resumed.kernels is False and on_host and not build.obstacle():
         fastest = choose_kernels(SystemConfig(), device).precision
         notice(
-            "The run goes on without isotron's CPU kernels, which it lacked earlier. They work now, and "
+            "The run continues without isotron's CPU kernels, which it lacked earlier. They work now, and "
             f"system.kernels=true system.precision={fastest} is faster."
         )
 
@@ -151,8 +151,8 @@ def with_system(
     setup = choose_setup(system, estimator, layout, memory)
     _check_memory(estimator, setup, memory, device)
 
-    rate = usual_flops(device.type, precision, threads)
-    seconds = config.train.steps * estimator.device_flops(setup) / rate
+    flops_per_second = usual_flops(device.type, precision, threads)
+    seconds = config.train.steps * estimator.device_flops(setup) / flops_per_second
     # Unless they are fused, FP8's casts cost more than its matmuls save.
     repays = precision == "fp8" or (not kernels.kernels and seconds > _SECONDS_THAT_REPAY_COMPILING)
     compiled = either(system.compile, repays)
@@ -189,7 +189,9 @@ def check_plugins(config: PortableConfig, device: torch.device, layout: Parallel
     if plugins.is_plugin("optimizer", config.optimizer.name):
         model = decoder_of(config)
         parameters = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
-        check_stock_optimizer(Trained(parameters, parameter_roles(model), device), config.optimizer, layout)
+        check_stock_optimizer(
+            OptimizerParams(parameters, parameter_roles(model), device), config.optimizer, layout
+        )
 
 
 def _fallbacks(
@@ -223,7 +225,7 @@ def _note_layers_without_fp8(model: Decoder, tp: int) -> None:
     if unfit := [path for path, shape in zip(layers, shapes, strict=True) if not fp8.accepts(shape)]:
         notice(
             f"system.precision: {len(unfit):,} of {len(layers):,} linear layers stay in bf16 "
-            f"({some(unfit)}). FP8 needs sides of {fp8.SHORTEST_SIDE} or more "
+            f"({some(unfit)}). FP8 needs dimensions of {fp8.SHORTEST_SIDE} or more "
             f"that are multiples of {fp8.MULTIPLE}."
         )
 
@@ -240,7 +242,7 @@ def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDim
     if system.zero and not layout.zero:
         notice("system.zero has no effect, since system.dp is 1.")
     if (recompute := system.recompute) == "selective" and not layout.recomputes_selectively:
-        notice("With system.ep below system.dp, whole blocks are recomputed, and not only their cheap parts.")
+        notice("With system.ep below system.dp, activation checkpointing covers whole blocks.")
         recompute = "block"
     setup = Setup(layout, 1, recompute, cuts, either(system.pipeline_schedule, "1f1b"))
     size = either(system.micro_batch_size, estimator.largest_micro_batch(setup, memory))

@@ -181,15 +181,15 @@ def _run(its: Settings, of_the_port: bool) -> dict[str, dict[str, Any]]:
 
 
 def _schedule(its: Settings, of_the_port: bool) -> dict[str, Any]:
-    rate, warmup = its["learning_rate"], its["warmup_iters"]
+    lr, warmup = its["learning_rate"], its["warmup_iters"]
     if not its["decay_lr"]:
         return {"warmup_steps": 0, "decay": "constant"}
-    if its["min_lr"] > rate:
+    if its["min_lr"] > lr:
         raise InputError(
-            f"min_lr: {its['min_lr']:g} is above learning_rate, {rate:g}. Lower it, or set decay_lr=False."
+            f"min_lr: {its['min_lr']:g} is above learning_rate, {lr:g}. Lower it, or set decay_lr=False."
         )
     keys = {"warmup_steps": warmup, "decay_steps": max(0, its["lr_decay_iters"] - warmup)}
-    keys["min_lr_ratio"] = its["min_lr"] / rate if rate else 1
+    keys["min_lr_ratio"] = its["min_lr"] / lr if lr else 1
     if of_the_port and warmup:
         keys["warmup_start"] = 0
     return keys

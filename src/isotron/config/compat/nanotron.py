@@ -68,8 +68,8 @@ def from_nanotron(values: dict[str, Any], skip_unknown_sections: bool = False) -
         _merge(ours, part)
     _merge(ours, read_lighteval(root.section("lighteval"), ours["checkpoint"].get("every", 0)))
     root.check_unknown()
-    if idle := list(dict.fromkeys(re.sub(r"\[\d+]", "[]", key) for key in root.idle)):
-        notice(f"These keys of nanotron's have no effect here: {', '.join(idle)}.")
+    if unused := list(dict.fromkeys(re.sub(r"\[\d+]", "[]", key) for key in root.unused)):
+        notice(f"These keys of nanotron's have no effect here: {', '.join(unused)}.")
     return without_nulls(ours) | {"optimizer": ours["optimizer"]}  # A null `clip` turns clipping off.
 
 
@@ -113,7 +113,7 @@ def _layout(layout: Keys, model: dict[str, Any]) -> dict[str, Any]:
         )
     ep = layout("expert_parallel_size", Count, 1)
     engine = layout("pp_engine", Literal["afab", "1f1b"], "afab")
-    by_sequence = layout.choice("tp_mode", ("ALL_REDUCE", "REDUCE_SCATTER")) == "REDUCE_SCATTER"
+    sequence_parallel = layout.choice("tp_mode", ("ALL_REDUCE", "REDUCE_SCATTER")) == "REDUCE_SCATTER"
     has_experts = bool(model.get("num_experts"))
     recomputes = layout("recompute_layer", bool, False) | (
         layout("moe_layer_recompute", bool, False) and has_experts
@@ -131,7 +131,7 @@ def _layout(layout: Keys, model: dict[str, Any]) -> dict[str, Any]:
         "pp": pp,
         "ep": ep,
         "pipeline_schedule": engine if pp > 1 else None,
-        "sequence_parallel": by_sequence and tp > 1,
+        "sequence_parallel": sequence_parallel and tp > 1,
         "recompute": "block" if recomputes else "none",
     }
 
@@ -223,36 +223,34 @@ def _optimizer(optimizer: Keys, model: dict[str, Any], steps: int | None) -> Val
             "but isotron always keeps weights and gradient sums in fp32."
         )
     scheduler = optimizer.section("learning_rate_scheduler", required=True)
-    keys["lr"] = rate = scheduler("learning_rate", NonNegative, REQUIRED)
-    if model.get("num_experts") and rate > MOST_ROUTER_LR:
-        keys["router_lr"] = rate
+    keys["lr"] = lr = scheduler("learning_rate", NonNegative, REQUIRED)
+    if model.get("num_experts") and lr > MOST_ROUTER_LR:
+        keys["router_lr"] = lr
     keys["weight_decay"] = optimizer("weight_decay", NonNegative, REQUIRED)
     keys |= decay_exclusions(optimizer, model)
     sharded = optimizer("zero_stage", Annotated[Whole, Field(le=3)], REQUIRED) > 0
     return {
         "optimizer": keys,
-        "schedule": _schedule(scheduler, rate, steps),
+        "schedule": _schedule(scheduler, lr, steps),
         "system": {"zero": int(sharded)},
     }
 
 
-def _schedule(scheduler: Keys, rate: float, steps: int | None) -> dict[str, Any]:
+def _schedule(scheduler: Keys, lr: float, steps: int | None) -> dict[str, Any]:
     warmup = scheduler("lr_warmup_steps", Whole, 0)
-    floor = scheduler("min_decay_lr", NonNegative, rate)
+    floor = scheduler("min_decay_lr", NonNegative, lr)
     start = scheduler("lr_decay_starting_step", Whole, warmup)
     length = scheduler("lr_decay_steps", Whole)
     rises = scheduler("lr_warmup_style", Literal["linear", "constant"], "linear") == "linear"
     style = scheduler("lr_decay_style", Literal["linear", "cosine", "1-sqrt"], "linear")
-    if floor > rate:
-        scheduler.refuse("min_decay_lr", f"{floor:g} is above learning_rate, {rate:g}")
+    if floor > lr:
+        scheduler.refuse("min_decay_lr", f"{floor:g} is above learning_rate, {lr:g}")
     if start < warmup:
         scheduler.refuse("lr_decay_starting_step", f"{start:,} lies inside the warm-up of {warmup:,} steps")
     keys = {"warmup_steps": warmup, "warmup_start": float(not rises) if warmup else None}
     if "lr_decay_style" in scheduler and "min_decay_lr" not in scheduler:
-        notice(
-            f"{scheduler.path}lr_decay_style has no effect: without min_decay_lr, the rate does not decay."
-        )
-    if floor == rate or warmup == length == 0:
+        notice(f"{scheduler.path}lr_decay_style has no effect: without min_decay_lr, there is no decay.")
+    if floor == lr or warmup == length == 0:
         return keys | {"decay": "constant"}
     plateau = start - warmup
     if plateau == length == 0:  # The warm-up must still end at the peak learning rate.
@@ -261,7 +259,7 @@ def _schedule(scheduler: Keys, rate: float, steps: int | None) -> dict[str, Any]
         "decay": style,
         "plateau_steps": plateau,
         "decay_steps": length,
-        "min_lr_ratio": floor / rate,
+        "min_lr_ratio": floor / lr,
     }
 
 
@@ -353,10 +351,10 @@ def _profiler(profiler: Keys) -> Values:
     profiler.ignore("export_chrome_trace")
     folder = profiler("profiler_export_path", Text)
     skipped = profiler("skip_first", Whole, 3)
-    idle = profiler("wait", Whole, 1) + profiler("warmup", Whole, 1)
+    unused = profiler("wait", Whole, 1) + profiler("warmup", Whole, 1)
     active = profiler("active", Count, 1)
     starts = [
-        skipped + idle + 1 + turn * (idle + active)
+        skipped + unused + 1 + turn * (unused + active)
         for turn in range(profiler("repeat", Annotated[Count, Field(le=1000)], 1))
     ]
     options = {

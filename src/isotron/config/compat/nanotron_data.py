@@ -119,8 +119,8 @@ def _folders(dataset: Keys, data: Data, equal_weights: bool) -> _Sources:
         weights = [1 if equal_weights else None] * len(folders)
     width = dataset("token_size_in_bytes", Annotated[Literal[2, 4], AsNumber])
     paths = [
-        remote_sync or folder
-        for remote_sync, folder in zip(each("dataset_read_path", Text), folders, strict=True)
+        read_path or folder
+        for read_path, folder in zip(each("dataset_read_path", Text), folders, strict=True)
     ]
     for name in filter(None, [dataset("tokenizer_name", Text), *map(_recorded_tokenizer, paths)]):
         check_tokenizers(data.tokenizer, name, f"{dataset.path}dataset_folder")

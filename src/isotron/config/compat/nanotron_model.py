@@ -16,14 +16,14 @@ _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish
 _KERNELS = ("_attn_implementation", "use_cache", "pretraining_tp", "initializer_range")
 # Each module of our block maps to nanotron's name for it, its role, and the key that gives it a bias.
 _BLOCK = {
-    "input_layernorm": ("input_layernorm", Role.GAIN, "bias"),
+    "input_layernorm": ("input_layernorm", Role.NORM_WEIGHT, "bias"),
     **{f"self_attn.{side}_proj": ("attn.qkv_proj", Role.HIDDEN, "attention_bias") for side in "qkv"},
     "self_attn.o_proj": ("attn.o_proj", Role.OUTPUT, "bias"),
-    "post_attention_layernorm": ("post_attention_layernorm", Role.GAIN, "bias"),
+    "post_attention_layernorm": ("post_attention_layernorm", Role.NORM_WEIGHT, "bias"),
     **{f"mlp.{side}_proj": ("mlp.gate_up_proj", Role.HIDDEN, "bias") for side in ("gate", "up")},
     "mlp.down_proj": ("mlp.down_proj", Role.OUTPUT, "bias"),
 }
-_MIXTURE = {
+_MOE = {
     "mlp.router": ("mlp.router", Role.ROUTER, ""),
     **{
         f"mlp.experts.{side}_proj": ("mlp.experts.merged_gate_up_proj", Role.HIDDEN, "")
@@ -153,7 +153,7 @@ def _starcoder2(config: Keys) -> dict[str, Any]:
         config.refuse("scale_attn_weights", "isotron always scales attention's scores")
     if config("multi_query", bool, False) and grouped:
         config.refuse("grouped_query", "it excludes multi_query")
-    if (key_heads := config("num_kv_heads", Count)) is None and grouped:
+    if (kv_heads := config("num_kv_heads", Count)) is None and grouped:
         config.refuse("grouped_query", "it needs num_kv_heads")
     if not grouped:
         config.ignore("num_kv_heads")
@@ -167,7 +167,7 @@ def _starcoder2(config: Keys) -> dict[str, Any]:
         "intermediate_size": config("intermediate_size", Count, 4 * width),
         "num_hidden_layers": config("num_hidden_layers", Count, 24),
         "num_attention_heads": config("num_attention_heads", Count, 16),
-        "num_key_value_heads": key_heads if grouped else 1,
+        "num_key_value_heads": kv_heads if grouped else 1,
         "max_position_embeddings": config("max_position_embeddings", Count, 4096),
         "vocab_size": config("vocab_size", Annotated[Integer, Field(ge=-1)], 49_280),
         "hidden_act": _activation(config, "activation_function", "gelu_pytorch_tanh"),
@@ -188,12 +188,12 @@ def parameter_names(model: dict[str, Any]) -> dict[str, tuple[str, Role]]:
     names = {"embed_tokens.weight": (EMBEDDING, Role.EMBEDDING)}
     if not model["tie_word_embeddings"]:
         names["lm_head.weight"] = HEAD, Role.HEAD
-    parts = {"norm": ("model.final_layer_norm.pp_block", Role.GAIN, "bias")}
+    parts = {"norm": ("model.final_layer_norm.pp_block", Role.NORM_WEIGHT, "bias")}
     for layer in range(model["num_hidden_layers"]):
         block = dict(_BLOCK)
         if model.get("num_experts") and layer not in model["mlp_only_layers"]:
             block = {ours: theirs for ours, theirs in block.items() if not ours.startswith("mlp.")}
-            block |= _MIXTURE | (_SHARED if model["num_shared_experts"] else {})
+            block |= _MOE | (_SHARED if model["num_shared_experts"] else {})
         for ours, (theirs, role, bias) in block.items():
             parts[f"layers.{layer}.{ours}"] = f"model.decoder.{layer}.pp_block.{theirs}", role, bias
     for ours, (theirs, role, bias) in parts.items():

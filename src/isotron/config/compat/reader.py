@@ -13,14 +13,14 @@ REQUIRED: Any = ...
 class Keys:
     """One section of another tool's config, which tracks the keys that have been read."""
 
-    def __init__(self, values: Any, path: str = "", idle: list[str] | None = None) -> None:
+    def __init__(self, values: Any, path: str = "", unused: list[str] | None = None) -> None:
         if not isinstance(values, dict):
             raise InputError(
                 f"{path.rstrip('.')}: found {str(values)[:80]!r}, but it must be keys and values."
             )
         self.values, self.path, self._known = values, path, set[str]()
         self._parts: list[Keys] = []
-        self.idle = [] if idle is None else idle
+        self.unused = [] if unused is None else unused
         """This lists the unused keys of the whole file."""
 
     def __contains__(self, key: str) -> bool:
@@ -55,13 +55,13 @@ class Keys:
 
     def part(self, values: Any, name: str) -> "Keys":
         """Wrap nested values as a section, whose keys `check_unknown` then checks too."""
-        self._parts.append(part := Keys(values, f"{self.path}{name}.", self.idle))
+        self._parts.append(part := Keys(values, f"{self.path}{name}.", self.unused))
         return part
 
     def ignore(self, *keys: str) -> None:
         """Mark keys as known, and list those that are set as unused."""
         self._known.update(keys)
-        self.idle += [self.path + key for key in keys if key in self]
+        self.unused += [self.path + key for key in keys if key in self]
 
     def accept(self, *keys: str) -> None:
         """Mark keys as known, without listing them as unused."""

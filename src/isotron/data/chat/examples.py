@@ -111,6 +111,6 @@ def examples_summary(tokens: Tokens) -> TokenSummary:
     """Summarize tokenized examples. The fingerprint also covers their boundaries and loss mask."""
     summary, hashed = tokens.summary(), hashlib.sha256()
     for shard in tokens.shards:
-        for part in filter(None, (shard.ends, shard.counted)):
+        for part in filter(None, (shard.ends, shard.loss_mask)):
             hashed.update(part().data)
     return replace(summary, fingerprint=cache.digest(summary.fingerprint, hashed.hexdigest())[:16])

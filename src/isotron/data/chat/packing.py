@@ -29,8 +29,8 @@ class Packed:
     def __init__(self, tokens: Tokens, chosen: Numbers, length: int, config: DataConfig) -> None:
         """`chosen` holds the examples' indices, already shuffled."""
         (shard,) = tokens.shards
-        assert shard.counted
-        self._ids, self._answers = shard.ids, shard.counted
+        assert shard.loss_mask
+        self._ids, self._answers = shard.ids, shard.loss_mask
         self._filler = tokens.separator or 0
         self._on_all = config.loss_on == "all"
         self._joined = config.packing == "concatenate"
@@ -67,7 +67,7 @@ class Packed:
     def fill(self, rows: Sequences, row: int, start: int) -> None:
         room, ids, answers = rows.ids.shape[1], self._ids(), self._answers()
         rows.ids[row] = self._filler
-        rows.counted[row] = False
+        rows.loss_mask[row] = False
         # If examples are joined, a row's last target may be the next example's first token.
         reach = start + room if self._joined else start + room - 1
         first, last = self._places.searchsorted([start + 1, reach])
@@ -80,9 +80,9 @@ class Packed:
             at, end = max(0, place - start), min(room, place + size - start)
             ours = slice(source + at + start - place, source + end + start - place)
             rows.ids[row, at:end] = ids[ours]
-            rows.counted[row, at:end] = self._on_all or answers[ours]
+            rows.loss_mask[row, at:end] = self._on_all or answers[ours]
             if self._apart and place >= start:
-                rows.counted[row, at] = False  # It would be predicted from another example.
+                rows.loss_mask[row, at] = False  # It would be predicted from another example.
                 if rows.starts is not None:
                     rows.starts[row, at] = True
         if self._apart and rows.starts is not None and end < room:

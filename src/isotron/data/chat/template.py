@@ -100,13 +100,13 @@ class Chat:
         """Return the ids of a chat, followed by the generation prompt."""
         try:
             text = self._render(conversation({"messages": list(messages), "tools": tools}), prompting=True)
-            return self.tokenizer.encode_marked([text.encode().decode()])[0].ids
+            return self.tokenizer.encode_rendered([text.encode().decode()])[0].ids
         except (RecordError, UnicodeError) as error:
             raise InputError(f"The chat cannot be used: {error}.") from None
 
     def encode(self, rendered: list[tuple[str, list[Span]]]) -> TokenBlock:
         """Encode rendered chats. The loss covers every token that overlaps an answer, but no chat's first."""
-        encodings = self.tokenizer.encode_marked([text for text, _ in rendered])
+        encodings = self.tokenizer.encode_rendered([text for text, _ in rendered])
         masks = []
         for encoding, (_, spans) in zip(encodings, rendered, strict=True):
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T

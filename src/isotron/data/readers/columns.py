@@ -63,7 +63,7 @@ class Selection:
         return bool(self.names) and plain_name(self.names[0]) == TOKENS
 
     @property
-    def telling_names(self) -> tuple[str, ...]:
+    def header_names(self) -> tuple[str, ...]:
         """Return the column names by which a table's header row is recognized."""
         source = self.source
         if named := source.text_key or source.prompt_key:

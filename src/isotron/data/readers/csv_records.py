@@ -19,7 +19,7 @@ _NOT_TEXT = re.compile(r"[\d\s.,:/+eET%-]*|true|false|null|nan", re.IGNORECASE)
 _SENTENCE = re.compile(r"(\S+\s+){5}|.*\s.*[.!?]$", re.DOTALL)
 
 
-class _Merit(NamedTuple):
+class _DialectScore(NamedTuple):
     """A score for how well a dialect parses a table. Fields are compared in order."""
 
     has_known_column: bool
@@ -37,7 +37,7 @@ class _Layout:
     rows: list[list[str]]
     header: int
     """This is the header's index among the rows that are not blank."""
-    merit: _Merit
+    merit: _DialectScore
 
 
 def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
@@ -54,7 +54,7 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
     ]
     if tabs_first:  # Many TSV writers quote nothing, so a quotation mark there may be only text.
         dialects.insert(1, dialects[0] | {"quoting": csv.QUOTE_NONE})
-    wanted = selection.telling_names
+    wanted = selection.header_names
     layout = max((_layout(sample, dialect, wanted) for dialect in dialects), key=lambda layout: layout.merit)
     header, *body = layout.rows[layout.header :] or [[]]
     if not layout.merit.has_known_column and any(map(_SENTENCE.match, header)):
@@ -122,5 +122,5 @@ def _layout(sample: list[str], dialect: dict[str, Any], wanted: tuple[str, ...])
     width = len(rows[header]) if rows else 0
     even = sum(len(row) == width for row in rows[header:]) / max(1, len(rows) - header)
     is_wide = width > 1
-    merit = _Merit(bool(named), is_wide and even > 0.5, even, width, len(rows) if is_wide else 0)
+    merit = _DialectScore(bool(named), is_wide and even > 0.5, even, width, len(rows) if is_wide else 0)
     return _Layout(dialect, rows, header, merit)

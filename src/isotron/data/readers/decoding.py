@@ -124,7 +124,7 @@ def _decoded(part: Part, reading: Reading) -> Iterator[str]:
             ) from None
         if western and len(re.findall("[^\0-\x7f]", block.decode("utf-8", "ignore"))) > _CHANCE_UTF8:
             raise InputError(
-                f"{part.file} is UTF-8 in parts and not in others. Mend it, or set the source's encoding."
+                f"{part.file} is UTF-8 in parts and not in others. Fix it, or set the source's encoding."
             )
         if guessing and not text.isascii():
             # The first bytes past ASCII decide, and everything before them reads the same either way.

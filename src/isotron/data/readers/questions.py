@@ -30,7 +30,7 @@ class Question:
 
 class _Columns(Selection):
     @property
-    def telling_names(self) -> tuple[str, ...]:
+    def header_names(self) -> tuple[str, ...]:
         return _CHOICES
 
     def choose(self, columns: dict[str, bool], sampled: bool = False) -> list[str]:

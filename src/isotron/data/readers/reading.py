@@ -65,7 +65,7 @@ class Reading:
     def broken(self, place: str, why: str) -> None:
         """Raise an error for a broken record, or only count it if the source has `skip_broken`."""
         if not self.source.skip_broken:
-            raise InputError(f"{place}: {why}. Mend it, or give the source skip_broken: true.")
+            raise InputError(f"{place}: {why}. Fix it, or give the source skip_broken: true.")
         self.tally["broken"] += 1
 
 

@@ -162,8 +162,8 @@ def _datatrove(file: File, source: Source, listing: Listing) -> TokenArray:
     shard = _bare(file, width)
     if loss:
         _check_size(loss, shard.count, file.path.name)
-    counted = mapped(loss.on_disk(), "?", loss.size) if loss else None
-    return TokenArray(shard.listed, shard.count, shard.ids, ends, counted)
+    loss_mask = mapped(loss.on_disk(), "?", loss.size) if loss else None
+    return TokenArray(shard.name, shard.count, shard.ids, ends, loss_mask)
 
 
 def _megatron(file: File, index: File, source: Source) -> TokenArray:

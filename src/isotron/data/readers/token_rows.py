@@ -46,7 +46,7 @@ def open_rows(file: File, source: Source) -> tuple[list[TokenArray], dict[str, i
         *source.code_hash(),
     )
     shard, tally = stored(key, str(file), partial(_runs, file, reading), reading.tally, 4, "labels" in names)
-    return [TokenArray(shard.listed, shard.count, shard.ids, None, shard.counted)], tally
+    return [TokenArray(shard.name, shard.count, shard.ids, None, shard.loss_mask)], tally
 
 
 def _are_plain(file: File, path: Path, names: list[str]) -> bool:
@@ -72,8 +72,8 @@ def _runs(file: File, reading: Reading, done: int) -> Iterator[TokenBlock]:
     rows = _rows(Part(file), reading)
     with progress(f"Copying the tokens of {file}"):
         for batch in islice(iter(lambda: list(islice(rows, _ROWS_A_RUN)), []), done, None):
-            ids, counted = (np.concatenate(arrays) for arrays in zip(*batch, strict=True))
-            yield TokenBlock(ids, np.empty(0, np.int64), counted)
+            ids, loss_mask = (np.concatenate(arrays) for arrays in zip(*batch, strict=True))
+            yield TokenBlock(ids, np.empty(0, np.int64), loss_mask)
 
 
 def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -87,8 +87,8 @@ def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray
             ids = np.array(values[0])
             kept = np.array(row.get("attention_mask") or np.ones(len(ids))) != 0
             labels = np.array(row.get("labels") or ids)
-            counted = labels != _IGNORED_LABEL
-            valid = ids.dtype.kind == "i" and ids.shape == kept.shape == counted.shape == (len(ids),)
+            loss_mask = labels != _IGNORED_LABEL
+            valid = ids.dtype.kind == "i" and ids.shape == kept.shape == loss_mask.shape == (len(ids),)
         except (ValueError, TypeError):
             valid = False
         if not valid or not 0 <= ids[kept].min(initial=0) <= ids[kept].max(initial=0) < 2**31:
@@ -96,10 +96,10 @@ def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray
                 part.place(unit, number), "it is not one list of token ids, with masks of the same length"
             )
             continue
-        if (labels != ids)[counted & kept].any():
+        if (labels != ids)[loss_mask & kept].any():
             raise InputError(
                 f"{part.place(unit, number)}: labels differ from {selection.names[0]}. "
                 "They must be unshifted, or left out."
             )
         reading.tally["padding"] += int((~kept).sum())
-        yield ids[kept], counted[kept]
+        yield ids[kept], loss_mask[kept]

@@ -55,7 +55,7 @@ class File:
     def open(self, start: int = 0, end: int | None = None) -> IO[bytes]:
         """Open the file, or a byte range of it as a file of its own. Each remote read is one request."""
         if self.fetch or start or end is not None:
-            return _Stretch(self.read, start, self.size if end is None else end)  # type: ignore[return-value]
+            return _ByteRange(self.read, start, self.size if end is None else end)  # type: ignore[return-value]
         try:
             return Path(self.location).open("rb")
         except OSError as error:
@@ -100,7 +100,7 @@ class File:
         return path
 
 
-class _Stretch(io.RawIOBase):
+class _ByteRange(io.RawIOBase):
     def __init__(self, fetch: Fetch, start: int, end: int) -> None:
         self._fetch = fetch
         self._start = start

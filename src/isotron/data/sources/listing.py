@@ -15,7 +15,7 @@ from isotron.config.run_file import is_run_folder
 from isotron.config.sources import Source
 from isotron.data.readers.decoding import SUFFIXES, detect_format
 from isotron.data.sources.file import File
-from isotron.data.sources.hub import by_split, saved_data_sets
+from isotron.data.sources.splits import by_split, saved_datasets
 from isotron.errors import InputError, notice, some
 
 STDLIB, RANDOM = "python-stdlib", "random"
@@ -55,11 +55,11 @@ def list_files(source: Source, split: str) -> Listing:
     """List the files of the split that the source names, or else of `split`."""
     path = source.path
     if not is_local(path) and (name := _HUB_NAME.fullmatch(path)):
-        from isotron.data.sources.hub import list_data_set
+        from isotron.data.sources.hub import list_dataset
 
-        return _choose(list_data_set(name[1], source, split), source, split, divide=False)
+        return _choose(list_dataset(name[1], source, split), source, split, divide=False)
     if source.subset or source.revision:
-        raise InputError(f"subset and revision are for hub data sets, and {path} is not one.")
+        raise InputError(f"subset and revision are for hub datasets, and {path} is not one.")
     if path == STDLIB:
         files = [File.local(found) for found in _walk(Path(sysconfig.get_path("stdlib")), _NOT_STDLIB)]
         # The one generated file differs between builds, and is not code.
@@ -136,7 +136,7 @@ def _choose(found: list[File], source: Source, split: str, divide: bool = True) 
             raise InputError(f"{found[0]} is neither text nor a format that isotron reads.")
         files, splits = found, dict[str, list[File]]()
     else:
-        files, splits = saved_data_sets(found)
+        files, splits = saved_datasets(found)
         if not splits:
             files = _data_among(files, source, beside)
             splits = by_split(files, detect_format(files[0], source) == "tokens") if divide else {}
