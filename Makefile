@@ -21,7 +21,7 @@ test: lint $(OLDER) $(TRL)
 
 .PHONY: test-quick
 test-quick: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/config tests/model tests/optim tests/training/test_run.py
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/config tests/model tests/objectives tests/optim tests/training/test_run.py
 
 .PHONY: test-oldest
 test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL)

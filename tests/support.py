@@ -253,3 +253,7 @@ def assert_same_bits(first_run, second_run):
 
 def relative_error(found, expected):
     return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def positions_of(*rows):
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])

@@ -9,8 +9,7 @@ from isotron.infer.generation import Sampling
 from isotron.kernels.flex import within_bounds
 from tests.cuda.device import DEVICE, MODELS, NEEDS_THE_DEVICE, ON_GPU
 from tests.infer.test_generation import FAMILIES, PROMPTS, continued
-from tests.model.test_parts import positions_of
-from tests.support import decoder, gradients, logits, relative_error, settings, train
+from tests.support import decoder, gradients, logits, positions_of, relative_error, settings, train
 
 pytestmark = NEEDS_THE_DEVICE
 
