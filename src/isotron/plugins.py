@@ -43,6 +43,7 @@ class _Entry:
     """The module that registered the part."""
     file: str
     """That module's file. In a notebook, it is the name that Python has given to the cell."""
+    line: int
     code_hash: str
 
 
@@ -58,7 +59,8 @@ def register(kind: str, name: str) -> Callable[[T], T]:
     if not isinstance(name, str) or not name or name in ("auto", "null"):
         raise InputError(f"A part needs a name of its own, and {name!r} cannot be one.")
     caller = sys._getframe(1)
-    module, file = caller.f_globals.get("__name__", "__main__"), caller.f_code.co_filename
+    module = caller.f_globals.get("__name__", "__main__")
+    file, line = caller.f_code.co_filename, caller.f_lineno
     is_ours = module.startswith("isotron.")
     if name in BUILT_IN[kind] and not is_ours:
         raise InputError(f"isotron has its own {kind} named {name}. Choose another name.")
@@ -69,10 +71,21 @@ def register(kind: str, name: str) -> Callable[[T], T]:
     def add(part: T) -> T:
         if kind != "family" and not callable(part):
             raise InputError(f"The {kind} {name} must be a function or a class, not {type(part).__name__}.")
-        _registry[kind][name] = _Entry(part, module, file, "" if is_ours else _hash_of(Path(file), part))
+        if kind == "activation" and (isinstance(part, type) or any(True for _ in _parameters(part))):
+            raise InputError(
+                f"The activation {name} must be a function, or a module instance without parameters. "
+                "One with parameters belongs in an mlp of your own."
+            )
+        _registry[kind][name] = _Entry(
+            part, module, file, line, "" if is_ours else _hash_of(Path(file), part)
+        )
         return part
 
     return add
+
+
+def _parameters(part: Any) -> Iterable[Any]:
+    return part.parameters() if hasattr(part, "parameters") else ()
 
 
 def _hash_of(file: Path, part: Any) -> str:
@@ -107,6 +120,11 @@ def is_plugin(kind: str, name: str) -> bool:
     return name not in BUILT_IN[kind]
 
 
+def place_of(kind: str, name: str) -> str:
+    """Return the file and the line that registered a part."""
+    return f"{_registry[kind][name].file}, line {_registry[kind][name].line}"
+
+
 def code_hash(kind: str, name: str) -> str:
     """Return a hash of the file that registered a part, so that editing the file invalidates caches."""
     check(kind, name)
@@ -130,7 +148,7 @@ def load_plugin(source: str | PathLike[str]) -> None:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and is_module and f"{source}.".startswith(f"{error.name}."):
             raise InputError(f"--plugin: there is no module {source}. A file's name ends in .py.") from None
-        raise InputError(f"The plugin {source} failed to load.\n{_users_traceback(error)}") from error
+        raise InputError(f"The plugin {source} failed to load.\n{users_traceback(error)}") from error
 
 
 def _run_file(path: Path) -> str:
@@ -164,7 +182,7 @@ def _load_entry_points() -> None:
                 loaded()
         except Exception as error:
             raise InputError(
-                f"The installed plugin {entry.name} failed to load.\n{_users_traceback(error)}"
+                f"The installed plugin {entry.name} failed to load.\n{users_traceback(error)}"
             ) from error
 
 
@@ -189,10 +207,10 @@ def explained(error: Exception) -> Exception:
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, IsotronError) or not any(frame.filename in files for frame in frames):
         return error
-    return IsotronError(f"A plugin failed.\n{_users_traceback(error, files)}")
+    return IsotronError(f"A plugin failed.\n{users_traceback(error, files)}")
 
 
-def _users_traceback(error: Exception, files: set[str] | None = None) -> str:
+def users_traceback(error: Exception, files: set[str] | None = None) -> str:
     """Format a traceback from the first frame in `files`, without the frames of isotron and torch."""
     frames = traceback.extract_tb(error.__traceback__)
     first = next((index for index, frame in enumerate(frames) if frame.filename in (files or ())), 0)

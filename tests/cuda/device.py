@@ -16,7 +16,7 @@ NEEDS_THE_DEVICE = [pytest.mark.cuda] if ON_GPU else []
 CAPABILITY = torch.cuda.get_device_capability() if ON_GPU and torch.cuda.is_available() else (0, 0)
 
 # A run would otherwise use every GPU, and a CPU's would first build its kernels.
-ON_DEVICE = [f"system.device={DEVICE}", "system.dp=1", "system.kernels=false"]
+ON_DEVICE = [f"system.device={DEVICE}", "system.dp=1", *["system.kernels=false"] * (not ON_GPU)]
 ON_CPU = ["system.device=cpu", "system.precision=fp32", "system.kernels=false", "system.compile=false"]
 # The heads are wide enough for flash attention and Flex, and a row spans two of Flex's blocks.
 SIZE = [*settings("hidden_size=128 num_attention_heads=4"), "data.sequence_length=160"]

@@ -19,6 +19,7 @@ from tests.cuda.device import (
     command,
     in_a_process,
 )
+from tests.plugins import parts  # noqa: F401  It registers them.
 from tests.support import (
     assert_same_bits,
     events,
@@ -185,3 +186,17 @@ def test_the_planned_memory_is_near_the_peak(extra):
     assert 0.5 * planned < peak
     if ON_GPU:  # At the CPU's size, the peak is mostly Python and the compiler.
         assert peak < plan["memory_gib"] / 0.85
+
+
+def test_plugins_train_and_resume_on_the_device(small, stop_at):
+    run = [*small, "model.attn_type=plain_subclass", "model.norm_type=stock", "objective.name=smoothed"]
+    run += [
+        "optimizer.name=torch_adamw",
+        "system.precision=bf16",
+        "system.deterministic=true",
+        "sample.every=5",
+    ]
+    train(*run, "run.dir=unbroken")
+    stop_at(4)
+    assert [train(*run).finished for _ in range(2)] == [False, True]
+    assert_same_bits("run", "unbroken")

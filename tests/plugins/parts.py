@@ -54,6 +54,35 @@ class Scattered(torch.optim.Optimizer):
                 p.sub_(mean.float(), alpha=group["lr"] * (10 + self.decay))
 
 
+@isotron.register("optimizer", "wrapper")
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, param_groups):
+        super().__init__(param_groups, {})
+        self.inner = torch.optim.RAdam(self.param_groups)
+
+    def step(self):
+        self.inner.step()
+
+
+@isotron.register("optimizer", "secretive")
+class Secretive(torch.optim.SGD):
+    def step(self):
+        self.seen = [*getattr(self, "seen", []), None]
+        self.param_groups[0]["params"][0].grad *= len(self.seen)
+        super().step()
+
+
+@isotron.register("optimizer", "large_only")
+class LargeOnly(torch.optim.SGD):
+    """Like optax's Adafactor, it treats small matrices elementwise."""
+
+    def step(self):
+        for p in (p for group in self.param_groups for p in group["params"]):
+            if p.ndim == 2 and min(p.shape) >= 16:
+                p.grad /= p.grad.norm(dim=0)
+        super().step()
+
+
 @isotron.register("optimizer", "normalised")
 class Normalised(torch.optim.SGD):
     def step(self):
@@ -83,3 +112,27 @@ class PlainSubclass(isotron.Attention):
 class Forgetful(isotron.Attention):
     def forward(self, x, context, cache=None):
         return super().forward(x, context)
+
+
+@isotron.register("attention", "peeking")
+class Peeking(isotron.Attention):
+    causal = False
+
+    def forward(self, x, context, cache=None):
+        q, k, v = (one.transpose(1, 2) for one in self.project(x, context))
+        heads = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+        return self.o_proj(heads.transpose(1, 2).flatten(2))
+
+
+@isotron.register("attention", "unbounded")
+class Unbounded(Peeking):
+    causal = True
+
+
+@isotron.register("norm", "batch")
+class OverTheBatch(nn.Module):
+    def __init__(self, size, arch):
+        super().__init__()
+
+    def forward(self, x):
+        return x - x.mean(0)

@@ -82,7 +82,9 @@ def test_plugins_that_restate_our_parts_give_our_run(tiny):
     assert metrics("run")[-1]["z_loss"] == pytest.approx(metrics("ours")[-1]["z_loss"], rel=1e-4)
 
 
-@pytest.mark.parametrize("more", ["system.precision=bf16", "optimizer.name=factored", "optimizer.name=muon"])
+@pytest.mark.parametrize(
+    "more", ["system.precision=bf16", *(f"optimizer.name={name}" for name in ("factored", "muon", "wrapper"))]
+)
 def test_a_stopped_run_resumes_to_the_same_bits(tiny, more, stop_at, poison, caplog):
     run = [*tiny, *AWKWARD, more, "checkpoint.every=1", "checkpoint.initial=true"]
     poison([2])
@@ -105,6 +107,7 @@ def test_each_layout_gives_one_processs_run_or_is_refused(tiny, stop_at):
         "awkward": [*tiny, *AWKWARD],
         "splittable": [*tiny, *AWKWARD[1:], "model.hidden_act=soft", "model.tie_word_embeddings=false"],
         "factored": [*tiny, "optimizer.name=factored", "model.norm_type=bare"],
+        "large_only": [*tiny, "optimizer.name=large_only"],
         "normalised": [*tiny, "optimizer.name=normalised"],
     }
     layouts = {
@@ -115,6 +118,7 @@ def test_each_layout_gives_one_processs_run_or_is_refused(tiny, stop_at):
         ("factored", "dp=2"): None,
         ("factored", "pp=2 pipeline_cuts=[2]"): None,
         ("factored", "dp=2 zero=1"): "system.zero: this layout shards each tensor",
+        ("large_only", "dp=2 zero=1"): "system.zero: this layout shards each tensor",
         ("normalised", "pp=2"): "system.pp: each stage",
     }
     folders = {case: f"run-{index}" for index, case in enumerate(layouts)}
@@ -172,13 +176,25 @@ def test_a_missing_part_is_named_and_only_the_commands_that_need_it_fail(tiny):
         ("register('objective', 'a')(lambda x, y: x.sum())", "objective.name=a", 2, 'reduction="none"'),
         ("register('optimizer', 'a')(lambda groups: 1)", "optimizer.name=a", 2, "torch.optim.Optimizer"),
         ("register('mlp', 'a')(lambda arch, layer: 1)", "model.mlp_type=a", 2, "torch.nn.Module"),
-        ("", "model.attn_type=forgetful", 2, "does not extend its KV cache"),
+        ("register('norm', 'a')(lambda size: 1)", "model.norm_type=a", 1, "broken.py, line 2, failed in a"),
+        (
+            "import torch; register('activation', 'a')(torch.nn.PReLU())",
+            "run.seed=1",
+            2,
+            "without parameters",
+        ),
+        ("", "model.attn_type=forgetful", 2, "sample.every=0"),
+        ("", "model.attn_type=peeking", 2, "is not causal"),
+        ("", "model.attn_type=unbounded data.mask_documents=true", 2, "see each other"),
+        ("", "model.norm_type=batch", 2, "mixes the rows"),
+        ("", "optimizer.name=secretive", 2, "a checkpoint would lose"),
     ],
 )
 def test_a_faulty_plugin_gets_an_error_that_shows_the_fault(tiny, body, key, code, said):
     Path("broken.py").write_text(f"from isotron import register\n{body}\n")
-    ended = cli("train", *tiny, key, "sample.every=1", "--plugin", "broken.py")
+    ended = cli("train", *tiny, *key.split(), "sample.every=1", "--plugin", "broken.py")
     assert ended.code == code and said in ended.err and "src/isotron" not in ended.err
+    assert "callback" in key or not Path("run").exists()
 
 
 def test_an_installed_package_needs_no_flag_and_a_programs_own_part_cannot_reach_other_processes(tiny):
@@ -248,3 +264,8 @@ def test_the_loaded_module_runs_hooks_and_generation_follows_its_edits(tiny):
     assert relative_error(model.logits("The"), -logits) < 1e-6
     assert isotron.generate(model, "The", tokens=3, temperature=0) != before
     assert seen[-2:] == [1, 1]
+    model.module.layers["1"].self_attn.q_norm.register_forward_hook(lambda *_: seen.append("norm"))
+    model.logits(
+        torch.zeros(64, 16, dtype=torch.int64)
+    )  # At this size, the projections are otherwise joined.
+    assert seen[-2:] == [16, "norm"]

@@ -71,7 +71,8 @@ def _say_what_to_try(result: "Result", config: "Config") -> None:
         prompt = next((text for text in config.sample.prompts if text.isprintable()), "The")
         say(f"  {program} generate {folder} --prompt {shlex.quote(prompt)}")
     say(f"  {program} eval {folder}{' data.val=PATH' if config.data.val == () else ''}")
-    say(f"  {program} export {folder} {shlex.quote(f'{result.run_dir}-export')}")
+    if not any(key.startswith("model.") and plugins.is_plugin(*part) for key, *part in config.named_parts()):
+        say(f"  {program} export {folder} {shlex.quote(f'{result.run_dir}-export')}")
     say(f"  {program} peek {shlex.quote(str(result.run_dir / 'config.yaml'))}{_plugins()} --step 1")
 
 

@@ -202,7 +202,7 @@ def system_of(given: schema.SystemConfig) -> System:
 
 
 def narrowed(kind: type[S], section: Section, **if_unset: Any) -> S:
-    """Copy a section into its resolved type. `if_open` gives the values for keys that are still unset."""
+    """Copy a section into its resolved type. `if_unset` gives the values for keys that are still unset."""
     values = {key: either(value, if_unset[key]) if key in if_unset else value for key, value in section}
     still_unset = [key for key in kind.__annotations__ if is_unset(values[key])]
     assert not still_unset, f"{still_unset} have not been derived"

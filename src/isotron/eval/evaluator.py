@@ -170,7 +170,7 @@ def validate(
             for batch in loader.held_out_batches(held, micro_batch_size * replicas):
                 groups.pulse()
                 ours = batch.part(groups.place.dp_rank, replicas, groups.layout.rows(len(batch.ids)))
-                losses.append(objective.validation_loss(model, DeviceBatch.staged(ours, device).on(device)))
+                losses.append(objective.validation_loss(model, DeviceBatch.pinned(ours, device).on(device)))
                 targets = batch.targets[batch.targets != IGNORED]
                 sums.tokens += len(targets)
                 sums.bytes += int(tokenizer.byte_counts.take(targets, mode="clip").sum()) if tokenizer else 0

@@ -51,7 +51,10 @@ class TrainedModel:
         """Return the fp32 logits after each token of a text, of a list of ids, or of a batch of ids."""
         arch = self.decoder.arch
         check_loops(arch, loops)
-        ids = torch.as_tensor(self.encode(inputs) if isinstance(inputs, str) else inputs)
+        try:
+            ids = torch.as_tensor(self.encode(inputs) if isinstance(inputs, str) else inputs)
+        except (ValueError, TypeError):  # The rows are texts, or differ in length.
+            ids = torch.empty(0)
         if not ids.numel() or ids.ndim not in (1, 2) or ids.is_floating_point():
             raise InputError("Logits need a text, or whole-number ids of (length,) or (batch, length).")
         if ids.min() < 0 or ids.max() >= arch.vocab_size:

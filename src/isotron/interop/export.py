@@ -71,6 +71,11 @@ def export(
         path /= "model.gguf"
     _check_destination(path)
     stored = find_model(model, best)
+    if stored.arch.has_plugins and isinstance(reason := stock_form(stored.arch), str):
+        raise InputError(
+            f"{stored.name} is not exported, since stock transformers could not compute it: {reason}. "
+            "isotron's own commands read the run as it is, with the same --plugin."
+        )
     vocabulary = stored.tokenizer(tokenizer)
     try:
         return _WRITERS[format](stored, vocabulary, path, dtype)
@@ -93,11 +98,6 @@ def _check_destination(path: Path) -> None:
 def _as_folder(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype: str) -> Exported:
     arch = stored.arch
     if isinstance(form := stock_form(arch), str):
-        if arch.has_plugins:
-            raise InputError(
-                f"{stored.name} is not exported, since stock transformers could not compute it: {form}. "
-                "isotron's own commands read the run as it is, with the same --plugin."
-            )
         keys = stored.model.model_dump(mode="json", exclude_none=True, exclude={"preset", "init_from"})
         settings, obstacle = {"model_type": OWN_TYPE, "model": keys}, form
     else:

@@ -122,6 +122,7 @@ def load_checkpoint(model: Decoder, checkpoint: Checkpoint, shards: dict[str, Sh
     if unmatched := read_tensors(checkpoint.folder / "model", shards, embeddings) - elsewhere:
         raise InputError(
             f"{checkpoint.folder} and this config's model do not both have {some(sorted(unmatched))}."
+            + " Has a plugin's part changed since?" * bool(model.arch.plugin_parts)
         )
 
 

@@ -16,7 +16,7 @@ from isotron import hardware
 from isotron.kernels import attention as native_attention
 from isotron.kernels import eager, flex, gemv, grouped, matmul, rows
 from isotron.kernels.blocked_attention import blocked_attention
-from isotron.kernels.native import register
+from isotron.kernels.native import in_use, register
 
 Rotary = tuple[Tensor, Tensor]
 """The cosines and sines of the rotary angles, each (batch or 1, length, 1, head size / 2)."""
@@ -32,8 +32,8 @@ def _hopper() -> Any:
 
 
 def _on_hopper(x: Tensor) -> bool:
-    """Say whether `x` is a 16-bit tensor on a GPU that runs isotron's Triton kernels."""
-    return not x.is_cpu and x.dtype != torch.float32 and hardware.capabilities(x.device).hopper_kernels
+    """Say whether `x` is a 16-bit tensor of a run that uses isotron's kernels, and on a GPU."""
+    return in_use.kernels and not x.is_cpu and x.dtype != torch.float32
 
 
 def has_symmetric_matmul(x: Tensor) -> bool:
@@ -218,8 +218,8 @@ def plain_softmax_gradient(
 ) -> tuple[Tensor, Tensor]:
     """Compute `softmax_gradient` with plain torch operators, which can be compiled."""
     log_probabilities = torch.log_softmax(_masked(logits, vocab_size), -1, dtype=torch.float32)
-    chosen = log_probabilities.gather(1, targets)
-    return chosen, log_probabilities.exp_().mul_(weights).to(logits.dtype)
+    target_log_probs = log_probabilities.gather(1, targets)
+    return target_log_probs, log_probabilities.exp_().mul_(weights).to(logits.dtype)
 
 
 def softmax_gradient(
@@ -227,13 +227,13 @@ def softmax_gradient(
     targets: Tensor,
     weights: Tensor,
     vocab_size: int,
-    again: Callable[[], Tensor],
+    recompute_logits: Callable[[], Tensor],
     plain: SoftmaxGradient = plain_softmax_gradient,
 ) -> tuple[Tensor, Tensor]:
     """Return each target's log-probability, and the softmax times each row's weight.
 
     logits: (tokens, padded vocabulary); targets, weights: (tokens, 1). The logits may be overwritten, and
-    `again` computes them anew. `plain` may be a compiled `plain_softmax_gradient`.
+    `recompute_logits` computes them anew. `plain` may be a compiled `plain_softmax_gradient`.
     """
     if _on_hopper(logits):
         return _hopper().softmax_in_place(logits, targets, weights, vocab_size), logits
@@ -241,10 +241,10 @@ def softmax_gradient(
         if rows.accepts(logits):
             return rows.log_probabilities(logits, targets, weights), logits
         if logits.dtype == torch.float32:
-            chosen = torch.softmax(logits, -1, out=logits).gather(1, targets).log_()
-            if chosen.min() < _LOWEST_EXACT_LOG:
-                chosen = torch.log_softmax(again(), -1).gather(1, targets)
-            return chosen, logits.mul_(weights)
+            target_log_probs = torch.softmax(logits, -1, out=logits).gather(1, targets).log_()
+            if target_log_probs.min() < _LOWEST_EXACT_LOG:
+                target_log_probs = torch.log_softmax(recompute_logits(), -1).gather(1, targets)
+            return target_log_probs, logits.mul_(weights)
     return plain(logits, targets, weights, vocab_size)
 
 
@@ -257,8 +257,8 @@ def cross_entropy(
 ) -> Tensor:
     """Sum the loss of the tokens whose target is not negative, without gradients."""
     if rows.accepts(logits):
-        chosen = rows.log_probabilities(logits[:, :vocab_size], targets[:, None])
-        return -chosen[targets[:, None] >= 0].sum()
+        target_log_probs = rows.log_probabilities(logits[:, :vocab_size], targets[:, None])
+        return -target_log_probs[targets[:, None] >= 0].sum()
     return plain(logits, targets, vocab_size)
 
 

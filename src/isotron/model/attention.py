@@ -7,7 +7,7 @@ from isotron import plugins
 from isotron.config import Architecture
 from isotron.kernels import ops
 from isotron.model.context import Context, LayerCache
-from isotron.model.layers import Linear, RMSNorm, projections
+from isotron.model.layers import Linear, RMSNorm, is_plain, projections
 from isotron.roles import Role
 
 
@@ -20,7 +20,7 @@ class _BaseAttention(nn.Module):
 
     def rotate(self, x: Tensor, context: Context, norm: nn.Module | None = None) -> Tensor:
         """Normalise queries or keys if there is a norm, and then apply this layer's rotary positions."""
-        if type(norm) is RMSNorm:
+        if isinstance(norm, RMSNorm) and is_plain(norm, RMSNorm):
             return ops.norm_and_rotate(x, norm.weight, norm.eps, context.rotary, self.interleaved)
         normalised = x if norm is None else norm(x.float()).to(x.dtype)
         return ops.norm_and_rotate(normalised, None, 0.0, context.rotary, self.interleaved)

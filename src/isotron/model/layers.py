@@ -112,11 +112,17 @@ def is_new_token(x: Tensor) -> bool:
     return x.ndim == 3 and x.shape[1] == 1 and torch.is_inference_mode_enabled()
 
 
+def is_plain(module: Any, kind: type) -> bool:
+    """Say whether a module is just of this type and has no hook, so that a fused kernel may stand in."""
+    hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return hooks == 0 and type(module) is kind
+
+
 def projections(x: Tensor, *layers: Any, may_join: bool = True) -> Sequence[Tensor]:
     """Apply linear layers that read the same input, in one matmul where that is quicker."""
     if (joint := getattr(layers[0], "joint_gemv", None)) and is_new_token(x):
         return joint(x)
-    plain = all(type(one) is Linear and one.lora_a is None and one.fp8_formats is None for one in layers)
+    plain = all(is_plain(one, Linear) and one.lora_a is None and one.fp8_formats is None for one in layers)
     if not (may_join and plain and ops.joins_projections(x, sum(len(layer.weight) for layer in layers))):
         return [layer(x) for layer in layers]
     biases = [bias for layer in layers if (bias := layer.bias_as(x.dtype)) is not None]

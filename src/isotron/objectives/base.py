@@ -25,7 +25,7 @@ class DeviceBatch(NamedTuple):
     positions: Tensor | None
 
     @classmethod
-    def staged(cls, batch: Batch, device: torch.device) -> "DeviceBatch":
+    def pinned(cls, batch: Batch, device: torch.device) -> "DeviceBatch":
         """Keep the rows on the host, in pinned memory where the device allows, so that `on` need not wait."""
         arrays = batch.ids, batch.targets, batch.positions
         tensors = [array if array is None else torch.from_numpy(array) for array in arrays]
@@ -91,9 +91,9 @@ class Objective:
 
         That is the loss with its auxiliary terms. On an earlier pipeline stage, it is the residual stream.
         """
-        room = reserve_buffers(model, batch.targets.numel())
+        buffers = reserve_buffers(model, batch.targets.numel())
         hidden, extras = model(batch.inputs, batch.positions, loops=loops)
-        del room
+        del buffers
         auxiliary = _auxiliary_loss(model, extras, batch.targets != IGNORED, scale, stats)
         if not model.pipeline_links.last:
             return hidden if auxiliary is None else _WithLoss.apply(hidden, auxiliary)
@@ -124,8 +124,8 @@ def _auxiliary_loss(
     weights = loss_mask * scale
 
     def total(by_token: Tensor) -> Tensor:
-        ours = weights / tp.size if by_token.shape == weights.shape else tp.own(weights)
-        return (by_token * ours).sum()
+        local_weights = weights / tp.size if by_token.shape == weights.shape else tp.own(weights)
+        return (by_token * local_weights).sum()
 
     for layer, reported in extras.items():
         if (counts := reported.get("tokens_per_expert")) is not None:  # A row with no target is padding.

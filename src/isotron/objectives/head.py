@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
     vocab_size: int
     """So many of the logits' columns are not padding."""
     tp: TensorParallel
-    again: Callable[[], Tensor]
+    recompute_logits: Callable[[], Tensor]
     """This computes the logits anew."""
 
 
@@ -48,8 +48,8 @@ def chunked_loss(
     hidden: (batch, length, width); targets: (batch, length).
     """
     hidden, targets = _supervised(hidden.flatten(0, 1), targets.flatten())
-    places, values = model.write_tuned_rows() or (None, None)
-    return _ChunkedLoss.apply(hidden, model.head, values, places, targets, scale, chunk_loss, model.tp)
+    local_targets, values = model.write_tuned_rows() or (None, None)
+    return _ChunkedLoss.apply(hidden, model.head, values, local_targets, targets, scale, chunk_loss, model.tp)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -72,12 +72,14 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_tuned = None if tuned_values is None else torch.zeros_like(tuned_values)
         chunks = _chunks(hidden, tp.vocabulary or len(head))
         # One buffer serves every chunk. New ones would leave gaps in the heap that nothing else fills.
-        room = hidden.new_empty(len(hidden[chunks[0]]), len(matrix))
+        buffer = hidden.new_empty(len(hidden[chunks[0]]), len(matrix))
         terms: Any = None
         for rows in chunks:
-            again = partial(multiply, hidden[rows], matrix.T)
-            logits = again(room[: len(hidden[rows])])
-            sums, grad_logits = chunk_loss(Chunk(logits, targets[rows], weights[rows], len(head), tp, again))
+            recompute_logits = partial(multiply, hidden[rows], matrix.T)
+            logits = recompute_logits(buffer[: len(hidden[rows])])
+            sums, grad_logits = chunk_loss(
+                Chunk(logits, targets[rows], weights[rows], len(head), tp, recompute_logits)
+            )
             terms = sums if terms is None else terms + sums
             multiply(grad_logits, matrix, grad_hidden[rows])
             if grad_head is not None:
@@ -112,16 +114,18 @@ def summed_cross_entropy(
         if tp.size == 1:
             sums.append(ops.cross_entropy(logits, targets[rows], size, plain))
             continue
-        logits, (places, owned) = logits[:, :size].float(), own_targets(targets[rows], size, tp)
-        _, chosen = across_ranks(logits.logsumexp(1, keepdim=True), logits.gather(1, places) * owned, tp)
-        sums.append(-(chosen[:, 0] * (targets[rows] != IGNORED)).sum() / tp.size)
+        logits, (local_targets, owned) = logits[:, :size].float(), own_targets(targets[rows], size, tp)
+        _, target_log_probs = across_ranks(
+            logits.logsumexp(1, keepdim=True), logits.gather(1, local_targets) * owned, tp
+        )
+        sums.append(-(target_log_probs[:, 0] * (targets[rows] != IGNORED)).sum() / tp.size)
     return torch.stack(sums).sum()
 
 
 def own_targets(targets: Tensor, rows: int, tp: TensorParallel) -> tuple[Tensor, Tensor]:
     """Return each target's row in this rank's head, or any row if it is elsewhere, and whether it is here."""
-    places = (targets - tp.vocabulary_start)[:, None]
-    return places.clamp(0, rows - 1), (places >= 0) & (places < rows)
+    local_targets = (targets - tp.vocabulary_start)[:, None]
+    return local_targets.clamp(0, rows - 1), (local_targets >= 0) & (local_targets < rows)
 
 
 def across_ranks(log_sum: Tensor, target_logits: Tensor, tp: TensorParallel) -> tuple[Tensor, Tensor]:

@@ -40,20 +40,25 @@ class NextToken(Objective):
         logits, weights, tp, z_weight = chunk.logits, chunk.weights, chunk.tp, self.arch.z_loss
         targets, owned = own_targets(chunk.targets, chunk.vocab_size, tp)
         target_logits = logits.gather(1, targets)
-        chosen, grad = ops.softmax_gradient(
-            logits, targets, weights, chunk.vocab_size, chunk.again, self._softmax
+        target_log_probs, grad = ops.softmax_gradient(
+            logits, targets, weights, chunk.vocab_size, chunk.recompute_logits, self._softmax
         )
-        at_targets, z_loss = chosen.expm1(), chosen.new_zeros(())  # expm1 keeps the digits of p - 1.
+        at_targets, z_loss = (
+            target_log_probs.expm1(),
+            target_log_probs.new_zeros(()),
+        )  # expm1 keeps the digits of p - 1.
         if z_weight or tp.size > 1:
-            z = own_z = target_logits - chosen  # The log-sum-exp. Its gradient is the softmax.
+            z = own_z = target_logits - target_log_probs  # The log-sum-exp. Its gradient is the softmax.
             if tp.size > 1:
-                z, chosen = across_ranks(own_z, target_logits * owned, tp)
+                z, target_log_probs = across_ranks(own_z, target_logits * owned, tp)
             z_loss = z_weight * (z.square() * weights).sum()
             grad *= (own_z - z).exp() * (1 + 2 * z_weight * z)
             probability = (target_logits - z).exp()
-            at_targets = torch.where(owned, chosen.expm1(), probability) + 2 * z_weight * z * probability
+            at_targets = (
+                torch.where(owned, target_log_probs.expm1(), probability) + 2 * z_weight * z * probability
+            )
         grad.scatter_(1, targets, (at_targets * weights).to(grad.dtype))
-        return torch.stack([-(chosen * weights).sum(), z_loss]), grad
+        return torch.stack([-(target_log_probs * weights).sum(), z_loss]), grad
 
     def compile(self, compiler: Callable[..., Any] | None, validation_shape: tuple[int, ...] | None) -> None:
         super().compile(compiler, validation_shape)

@@ -6,9 +6,9 @@ from isotron.optim.muon import Muon
 from isotron.optim.optimizer import Optimizer, OptimizerParams
 from isotron.optim.stock import StockOptimizer
 
-__all__ = ["Muon", "Optimizer", "OptimizerParams", "build_optimizer"]
+__all__ = ["Muon", "Optimizer", "OptimizerParams", "StockOptimizer", "build_optimizer"]
 
 
-def build_optimizer(trained: OptimizerParams, settings: OptimizerSettings) -> Optimizer:
+def build_optimizer(params: OptimizerParams, settings: OptimizerSettings) -> Optimizer:
     is_stock = plugins.is_plugin("optimizer", settings.name)
-    return (StockOptimizer if is_stock else plugins.get("optimizer", settings.name))(trained, settings)
+    return (StockOptimizer if is_stock else plugins.get("optimizer", settings.name))(params, settings)

@@ -42,7 +42,7 @@ class Muon(AdamW):
     _compiled: tuple[Callable[..., Tensor], Callable[..., None]] | None = None
 
     def _group_of(self, name: str) -> Group:
-        if self.trained.roles[name] in BLOCK_MATRICES:  # Its steps have muP's scaling already.
+        if self.params.roles[name] in BLOCK_MATRICES:  # Its steps have muP's scaling already.
             return Group("muon", self.settings.muon_weight_decay, self.settings.muon_lr)
         return super()._group_of(name)._replace(rule="adamw")
 
@@ -61,7 +61,7 @@ class Muon(AdamW):
         directions = {
             name: self._nesterov(name, update.grads.pop(0), update.divisor, applies) for name in update.names
         }
-        collectives = self.trained.collectives
+        collectives = self.params.collectives
         orthogonalise = collectives.orthogonalise if collectives else orthogonalise_whole
         orthogonalise(directions, self.settings.muon_iterations)
         lr = update.applies * update.lr
@@ -70,7 +70,7 @@ class Muon(AdamW):
             step(weight.detach(), direction, kept, lr)
 
     def _nesterov(self, name: str, grad: Tensor, divisor: Tensor, applies: Tensor | None) -> Tensor:
-        buffer, dtype = self.state[f"{name}.momentum"], muon_dtype(self.trained.precision)
+        buffer, dtype = self.state[f"{name}.momentum"], muon_dtype(self.params.precision)
         function = self._compiled[0] if self._compiled else nesterov
         return function(grad.detach(), buffer, divisor, applies, self.settings.muon_momentum, dtype)
 

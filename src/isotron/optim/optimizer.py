@@ -89,22 +89,22 @@ class Update(NamedTuple):
 class Optimizer:
     """The base of all optimizers. A subclass adds its tensors to `state`, and implements `_update`."""
 
-    def __init__(self, trained: OptimizerParams, settings: OptimizerSettings) -> None:
-        self.trained, self.parameters, self.settings = trained, trained.parameters, settings
+    def __init__(self, params: OptimizerParams, settings: OptimizerSettings) -> None:
+        self.params, self.parameters, self.settings = params, params.parameters, settings
         self.groups: dict[Group, list[str]] = defaultdict(list)
         self.state: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items():
             group = self._group_of(name)
             by_name = any(fnmatchcase(name, pattern) for pattern in settings.no_decay_names)
-            if by_name or trained.roles[name] in settings.no_decay:
+            if by_name or params.roles[name] in settings.no_decay:
                 group = group._replace(weight_decay=0.0)
             self.groups[group].append(name)
             self.state |= {f"{name}.{key}": x for key, x in self._new_state(group, local(parameter)).items()}
         # The loss scale is stored in every precision, so that a resume may change the precision.
         scalars = {"loss_scale": _FIRST_LOSS_SCALE, "steps_at_scale": 0.0, "skipped_in_a_row": 0.0}
-        self.state |= {name: torch.tensor(value, device=trained.device) for name, value in scalars.items()}
-        in_fp16 = trained.precision == "fp16"
-        self.loss_scale = self.state["loss_scale"] if in_fp16 else torch.ones((), device=trained.device)
+        self.state |= {name: torch.tensor(value, device=params.device) for name, value in scalars.items()}
+        in_fp16 = params.precision == "fp16"
+        self.loss_scale = self.state["loss_scale"] if in_fp16 else torch.ones((), device=params.device)
         """The loss is multiplied by this before the backward pass. A step changes it in place."""
 
     @torch.no_grad()
@@ -112,7 +112,7 @@ class Optimizer:
         """Update at `lr_factor` times the peak learning rates, and return the unclipped gradient norm."""
         grads = {name: local_grad(parameter) for name, parameter in self.parameters.items()}
         self.drop_gradients()  # Each is now freed as soon as it is used.
-        collectives = self.trained.collectives
+        collectives = self.params.collectives
         norm = (collectives.norm(grads) if collectives else total_norm([*grads.values()])) / self.loss_scale
         skips, is_bad = check_spike(norm) if check_spike else norm.new_zeros(2, dtype=torch.bool)
         applies = norm.isfinite() & ~skips
@@ -121,7 +121,7 @@ class Optimizer:
             divisor *= ((norm + 1e-6) / self.settings.clip).clamp(min=1)
         self._update_all(grads, lr_factor, divisor, applies)
         self.state["skipped_in_a_row"].add_(1).mul_(~applies | is_bad)
-        if self.trained.precision == "fp16":
+        if self.params.precision == "fp16":
             self._rescale(norm.isfinite())
         return norm
 
@@ -135,15 +135,15 @@ class Optimizer:
 
     def _rescale(self, finite: Tensor) -> None:
         """Halve the loss scale at each overflow, and double it after enough steps without one."""
-        quiet = self.state["steps_at_scale"].add_(1).mul_(finite)
-        doubles = quiet >= _STEPS_BEFORE_DOUBLING
+        steps_without_overflow = self.state["steps_at_scale"].add_(1).mul_(finite)
+        doubles = steps_without_overflow >= _STEPS_BEFORE_DOUBLING
         self.loss_scale.mul_(torch.where(finite, 1.0 + doubles, 0.5))
-        quiet.mul_(~doubles)
+        steps_without_overflow.mul_(~doubles)
 
     def _group_of(self, name: str) -> Group:
         settings = self.settings
-        lr = settings.router_lr if self.trained.roles[name] == Role.ROUTER else settings.lr
-        return Group(settings.name, settings.weight_decay, lr * self.trained.lr_multipliers.get(name, 1))
+        lr = settings.router_lr if self.params.roles[name] == Role.ROUTER else settings.lr
+        return Group(settings.name, settings.weight_decay, lr * self.params.lr_multipliers.get(name, 1))
 
     def _new_state(self, group: Group, weight: Tensor) -> dict[str, Tensor]:
         return {}

@@ -25,7 +25,7 @@ class SpikeDetector:
         self.state = dict(zip(KEYS, self._all, strict=True))
         """A checkpoint stores these views of the statistics."""
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Reset the statistics, for example when the data changes."""
         self._all.zero_()
 

@@ -5,15 +5,13 @@ tensors. Both are kept by parameter name, and therefore move between layouts.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from isotron import hardware, plugins
-from isotron.config.layout import ParallelDims
 from isotron.config.resolved import OptimizerSettings
 from isotron.errors import InputError, some
 from isotron.optim.optimizer import Group, Optimizer, OptimizerParams, local
@@ -22,21 +20,20 @@ _STRUCTURE = "structure"
 _SHARED = ("group_", "optimizer_")  # These start the keys of what several parameters have in common.
 _OURS = ("params", "lr", "names")
 _PLAIN = (bool, int, float, str, type(None))
-_TRIAL_SIDE, _TRIAL_STEPS = 6, 3
 
 
 class StockOptimizer(Optimizer):
     """Adapts a plugin's `torch.optim` optimizers to isotron's `Optimizer` interface."""
 
-    def __init__(self, trained: OptimizerParams, settings: OptimizerSettings) -> None:
-        super().__init__(trained, settings)
+    def __init__(self, params: OptimizerParams, settings: OptimizerSettings) -> None:
+        super().__init__(params, settings)
         # The optimizer sees plain parameters, which share their memory with this rank's shards.
         shards = {name: local(parameter).detach() for name, parameter in self.parameters.items()}
         self._weights = {name: nn.Parameter(shard) for name, shard in shards.items() if shard.numel()}
         self._build()
 
     def _group_of(self, name: str) -> Group:
-        return super()._group_of(name)._replace(rule=self.trained.roles[name].value)
+        return super()._group_of(name)._replace(rule=self.params.roles[name].value)
 
     def _build(self) -> None:
         groups = [
@@ -101,8 +98,8 @@ class StockOptimizer(Optimizer):
                 {key: value for key, value in _settings(now).items() if _differs(value, before.get(key, ...))}
                 for now, before in zip(self._holders(name), self._at_start[name], strict=True)
             ]
-            own = self._places[name][0].state.get(weight, {})
-            pairs = zip(("", *_SHARED), (own, *changed), strict=True)
+            own, *wrapped = (one.state.get(weight, {}) for one in _with_wrapped(self._places[name][0]))
+            pairs = zip(("", *_SHARED, "wrapped_"), (own, *changed, wrapped), strict=True)
             structure = [self._described(value, name, start, tensors) for start, value in pairs]
             text = bytearray(json.dumps(structure).encode())
             tensors[f"{name}.{_STRUCTURE}"] = torch.frombuffer(text, dtype=torch.uint8)
@@ -141,8 +138,12 @@ class StockOptimizer(Optimizer):
         tensors: dict[str, Tensor] = {}
         for name, text in zip(self._weights, texts.values(), strict=True):
             if len(text):
-                own, *changed = (self._rebuilt(x, name, tensors) for x in json.loads(text.numpy().tobytes()))
-                self._places[name][0].state[self._weights[name]] = own
+                own, *changed, wrapped = (
+                    self._rebuilt(x, name, tensors) for x in json.loads(text.numpy().tobytes())
+                )
+                for one, values in zip(_with_wrapped(self._places[name][0]), (own, *wrapped), strict=False):
+                    if values:
+                        one.state[self._weights[name]] = values
                 for holder, values in zip(self._holders(name), changed, strict=True):
                     holder.update(values)
         read(tensors)
@@ -164,6 +165,12 @@ class StockOptimizer(Optimizer):
         return values if kind == "dict" else {"list": list, "tuple": tuple}[kind](values.values())
 
 
+def _with_wrapped(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """Return an optimizer, and those in its attributes that have a state of their own, as Lookahead's has."""
+    inner = (one for one in vars(optimizer).values() if isinstance(one, torch.optim.Optimizer))
+    return [optimizer, *(one for one in inner if one.state is not optimizer.state)]
+
+
 def _settings(holder: dict[str, Any]) -> dict[str, Any]:
     kept = (*_PLAIN, Tensor)
     return {key: x for key, x in holder.items() if isinstance(x, kept) and key not in _OURS}
@@ -171,58 +178,3 @@ def _settings(holder: dict[str, Any]) -> dict[str, Any]:
 
 def _differs(value: Any, before: Any) -> bool:
     return isinstance(value, Tensor) or isinstance(before, Tensor) or value != before
-
-
-def check_stock_optimizer(
-    trained: OptimizerParams, settings: OptimizerSettings, layout: ParallelDims
-) -> None:
-    """Refuse state that cannot be saved, or a layout that would change the optimizer's updates.
-
-    Only `trained`'s names and dimensions count. Small tensors are updated whole and in shards, and compared.
-    """
-    names = list(trained.parameters)
-    whole = _trial(trained, settings, names, lambda x: x)
-    sharding = {"zero": layout.zero and layout.shard_size > 1, "tp": layout.tp > 1, "ep": layout.ep > 1}
-    if keys := [f"system.{key}" for key, applies in sharding.items() if applies]:
-        found = _trial(trained, settings, names, _corner)
-        if not all(torch.allclose(found[name], _corner(whole[name]), 1e-4, 1e-6) for name in names):
-            raise InputError(
-                f"{keys[0]}: this layout shards each tensor, and the optimizer {settings.name} needs it "
-                "whole, since its update of one element depends on others. It runs with system.dp and "
-                "system.pp, if system.zero=0 system.tp=1 system.ep=1."
-            )
-    if layout.pp > 1:
-        found = _trial(trained, settings, names[: len(names) // 2 + 1], lambda x: x)
-        if not all(torch.allclose(found[name], whole[name], 1e-4, 1e-6) for name in found):
-            raise InputError(
-                f"system.pp: each stage holds only some parameters, and the optimizer {settings.name} needs "
-                "them all, since its update of one depends on others. Use system.pp=1."
-            )
-
-
-def _corner(x: Tensor) -> Tensor:
-    return x[(slice(_TRIAL_SIDE // 2),) * x.ndim]
-
-
-def _trial(
-    trained: OptimizerParams, settings: OptimizerSettings, names: list[str], shard: Callable[[Tensor], Tensor]
-) -> dict[str, Tensor]:
-    """Return how far a few steps on random gradients move small stand-ins for these parameters."""
-
-    def draws(name: str) -> Iterator[Tensor]:
-        generator = torch.Generator().manual_seed(list(trained.parameters).index(name))
-        shape = (_TRIAL_SIDE,) * trained.parameters[name].ndim
-        while True:
-            yield shard(torch.randn(shape, generator=generator)).clone().to(trained.device)
-
-    random = {name: draws(name) for name in names}
-    starts = {name: next(random[name]) for name in names}
-    parameters = {name: start.clone() for name, start in starts.items()}
-    visible = settings.model_copy(update={"clip": 0.0, "lr": 0.1, "router_lr": 0.1})
-    optimizer = StockOptimizer(replace(trained, parameters=parameters, precision="fp32"), visible)
-    for _ in range(_TRIAL_STEPS):
-        for name, parameter in parameters.items():
-            parameter.grad = next(random[name])
-        optimizer.step(1.0)
-    optimizer.saved_state()
-    return {name: parameters[name] - starts[name] for name in names}

@@ -28,7 +28,8 @@ from isotron.kernels import fp8
 from isotron.parallel.world import find_world
 from isotron.report.metrics import METRICS
 from isotron.training.prepare import prepare_run
-from isotron.training.system import check_plugins, choose_kernels, device_and_layout
+from isotron.training.system import choose_kernels, device_and_layout
+from isotron.training.trials import check_plugins
 
 STEPS = 10
 _KILL_AFTER = 3
@@ -122,7 +123,7 @@ def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Pa
     prepared = prepare_run(config, resume=False)
     config = prepared.config.written
     check_layout(layout, config)
-    check_plugins(prepared.config, hardware.pick_device(config.system.device), layout)
+    check_plugins(prepared.config, hardware.pick_device(config.system.device), "fp32", layout)
     if shrink and _is_large(prepared.config):
         smaller = _smaller(prepared.config, layout)
         notice("Shrunk to " + " ".join(f"{key}={json.dumps(value)}" for key, value in smaller.items()))

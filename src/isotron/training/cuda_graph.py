@@ -28,7 +28,7 @@ class StepGraph:
 
     def __init__(self, device: torch.device, drop_gradients: Callable[[], None]) -> None:
         self._device, self._drop_gradients, self._eager_steps = device, drop_gradients, 0
-        self._numbers = torch.zeros(2, device=device).unbind()
+        self._scalars = torch.zeros(2, device=device).unbind()
         self._batch: DeviceBatch | None = None
         self._replay: Callable[[], Any] | None = None
 
@@ -36,25 +36,25 @@ class StepGraph:
         self,
         step: Callable[[DeviceBatch, Tensor, Tensor], T],
         batch: DeviceBatch,
-        numbers: tuple[float, float],
-        is_usual: bool,
+        scalars: tuple[float, float],
+        replayable: bool,
     ) -> T:
-        """Call `step` with the batch and the two numbers on the device, or replay an earlier such call.
+        """Call `step` with the batch and the two scalars on the device, or replay an earlier such call.
 
-        A step that is not usual does other work than the rest, and is neither recorded nor replayed.
+        A step that is not `replayable` does other work than the rest, and is neither recorded nor replayed.
         """
         self._batch = self._batch or tree_map_only(Tensor, torch.empty_like, batch.on(self._device))
         for kept, tensor in zip(self._batch, batch, strict=True):
             if kept is not None and tensor is not None:
                 kept.copy_(tensor, non_blocking=True)
-        for kept, number in zip(self._numbers, numbers, strict=True):
+        for kept, number in zip(self._scalars, scalars, strict=True):
             kept.fill_(number)
-        eager = partial(step, self._batch, *self._numbers)
-        if is_usual and not self._replay:
+        eager = partial(step, self._batch, *self._scalars)
+        if replayable and not self._replay:
             self._eager_steps += 1
             if self._eager_steps == WARM_UP_STEPS + 1 and self._has_room():
                 self._replay = self._recorded(eager)
-        if is_usual and self._replay:
+        if replayable and self._replay:
             return tree_map_only(Tensor, torch.clone, self._replay())
         return eager()
 
@@ -77,5 +77,7 @@ def step_graph(
 ) -> StepGraph | None:
     """Return a graph if every step of this run launches the same kernels on one GPU."""
     varies = draws_random_numbers or config.model.loop_counts or config.optimizer.name == "sgd"
-    can_record = groups.alone and hardware.capabilities(groups.device).cuda_graphs
+    can_record = (
+        config.system.cuda_graph and groups.alone and hardware.capabilities(groups.device).cuda_graphs
+    )
     return StepGraph(groups.device, optimizer.drop_gradients) if can_record and not varies else None

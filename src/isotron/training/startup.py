@@ -36,7 +36,8 @@ from isotron.report.metrics import METRICS
 from isotron.report.trackers import check_trackers
 from isotron.training.prepare import PreparedRun, prepare_from
 from isotron.training.start import like_the_parent
-from isotron.training.system import check_plugins, machine, note_unused_kernels, with_system
+from isotron.training.system import choose_kernels, machine, note_unused_kernels, with_system
+from isotron.training.trials import check_plugins
 
 _OUR_NAMES = (RUN_CONFIG, METRICS, "tokenizer", "checkpoints")
 _SECONDS_TO_DIE = 1  # A run that has just been killed may hold the lock for so long.
@@ -187,7 +188,9 @@ def _as_main_rank(
         stored = prepared.checkpoint.config.model_copy(update={"checkpoint": given.checkpoint})
         return RunSetup(prepared, resolved(stored.updated({"run.dir": str(folder)})), None, "", remote_sync)
     check_layout(layout, prepared.config.written)
-    check_plugins(prepared.config, device, layout)
+    with collected_notices():  # `with_system` makes this choice again, and tells of it.
+        precision = choose_kernels(prepared.config.written.system, device).precision
+    check_plugins(prepared.config, device, precision, layout)
     with collected_notices() if prepared.awaits_timing else nullcontext():  # Both are then made again.
         config = with_system(prepared.config, device, layout, on_node)
         evaluator = _evaluator(prepared)

@@ -75,7 +75,7 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
     objective = objective_of(config.objective.name, config.model)
     parallel_model, whole = ParallelModel(config, groups), decoder_of(config)  # Both are on the meta device.
     parallel_model.allocate(groups.device)
-    trained = OptimizerParams(
+    params = OptimizerParams(
         parallel_model.parameters,
         parameter_roles(whole),
         groups.device,
@@ -90,7 +90,7 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
         part[1:] for part in config.written.named_parts() if part[1] not in ("transform", "callback")
     )
     draws_random_numbers = config.model.drops or any(plugins.is_plugin(*part) for part in in_a_step)
-    optimizer = build_optimizer(trained, config.optimizer)
+    optimizer = build_optimizer(params, config.optimizer)
     state = TrainState(
         parallel_model,
         objective,
@@ -104,7 +104,7 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
         load_weights(whole, prepared.start, parallel_model.shards, _stops(prepared))
     load_state(state, prepared, config, prepared.checkpoint)
     if prepared.has_new_data:
-        state.spike_detector.forget()
+        state.spike_detector.reset()
     return state
 
 
@@ -124,7 +124,7 @@ def load_state(
     )
     state.parallel_model.release()
     state.optimizer.reset()
-    state.spike_detector.forget()
+    state.spike_detector.reset()
     if source:
         load_checkpoint(whole, source, shards)
     elif config.lora.rank and prepared.start:

@@ -53,48 +53,57 @@ def step_inputs(
 ) -> Generator[StepInput, None, None]:
     """Yield the inputs of the steps to come, which a thread prepares ahead."""
 
-    def staged(batch: Batch, cursor: Cursor) -> StepInput:
+    def prepared(batch: Batch, cursor: Cursor) -> StepInput:
         rows = batch.part(state.groups.place.dp_rank, state.groups.layout.dp, state.parallel_model.rows)
         return StepInput(
-            batch, DeviceBatch.staged(rows, state.device), state.objective.normaliser(batch), cursor
+            batch, DeviceBatch.pinned(rows, state.device), state.objective.normaliser(batch), cursor
         )
 
     batches = loader.batches(state.cursor, last_step)
-    return prefetched((staged(*item) for item in batches), _PREFETCHED_STEPS, stop)
+    return prefetched((prepared(*item) for item in batches), _PREFETCHED_STEPS, stop)
 
 
 def train_step(state: TrainState, step_input: StepInput, config: ResolvedConfig) -> StepOutput:
     """Take one step, and advance `state`. It returns before the device has finished the step."""
     step, batch = step_input.cursor.step, step_input.local_batch
     if any(stage.start_step == step for stage in config.data.stages):
-        state.spike_detector.forget()
-    loops = loops_at(config.model, config.run.seed, step) or state.model.loops
+        state.spike_detector.reset()  # New data has losses of its own.
+    loops = loops_at(config.model, config.run.seed, step) or state.model.loops  # For recurrent depth.
     logs_norms = config.log.grad_norms and (step % config.log.every == 0 or step == config.train.steps)
-    update = partial(_update, state, config, step, loops, logs_norms, step_input.normaliser > 0)
-    numbers = max(1, step_input.normaliser), config.schedule.lr_factor(step)
+    has_loss = step_input.normaliser > 0
+    normaliser, lr_factor = max(1, step_input.normaliser), config.schedule.lr_factor(step)
+
+    on_device = partial(
+        _step_on_device, state, config, step=step, loops=loops, logs_norms=logs_norms, has_loss=has_loss
+    )
     if state.graph:
-        is_usual = step_input.normaliser > 0 and not (logs_norms or config.profile.start)
-        results = state.graph.run(update, batch, numbers, is_usual)
+        replayable = has_loss and not (logs_norms or config.profile.start)
+        results = state.graph.run(on_device, batch, (normaliser, lr_factor), replayable)
     else:
-        results = update(batch.on(state.device), *numbers)
+        results = on_device(batch.on(state.device), normaliser, lr_factor)
+    status, means, tokens_per_expert, layer_norms = results
+
     if config.system.sanity_checks:
         ids = torch.from_numpy(step_input.batch.ids), batch.inputs
         check_ranks(state.parallel_model, state.optimizer.state, *ids, step)
     state.cursor = step_input.cursor
     state.tokens_seen += step_input.batch.ids.size
-    return StepOutput(state.cursor, step_input.normaliser, loops, *results)
+    return StepOutput(
+        state.cursor, step_input.normaliser, loops, status, means, tokens_per_expert, layer_norms
+    )
 
 
-def _update(
+def _step_on_device(
     state: TrainState,
     config: ResolvedConfig,
+    batch: DeviceBatch,
+    normaliser: int | Tensor,
+    lr_factor: float | Tensor,
+    *,
     step: int,
     loops: int,
     logs_norms: bool,
     has_loss: bool,
-    batch: DeviceBatch,
-    normaliser: int | Tensor,
-    lr_factor: float | Tensor,
 ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor], dict[str, Tensor]]:
     """Do all of a step's work on the device: forward, backward, and the optimizer's update."""
     optimizer = state.optimizer

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from isotron import hardware, plugins
+from isotron import hardware
 from isotron.config import Config, PortableConfig, ResolvedConfig, either
 from isotron.config.derive import without_data
 from isotron.config.layout import ParallelDims, check_layout, choose_layout
@@ -17,13 +17,9 @@ from isotron.config.resolved import System, resolved, sized
 from isotron.config.schema import SystemConfig
 from isotron.errors import InputError, IsotronError, notice, some
 from isotron.kernels import build, flex, fp8, native, ops
-from isotron.model.build import decoder_of
 from isotron.model.decoder import Decoder, dtype_of
-from isotron.model.parameters import parameter_counts, parameter_roles
+from isotron.model.parameters import parameter_counts
 from isotron.model.transforms import fp8_candidates
-from isotron.objectives import objective_of
-from isotron.optim import OptimizerParams
-from isotron.optim.stock import check_stock_optimizer
 from isotron.parallel.estimate import GIB, Estimator, Setup
 from isotron.parallel.placement import computed_region, placements
 from isotron.parallel.world import World
@@ -37,7 +33,7 @@ _NO_MEMORY = re.compile("out of memory|can.t allocate memory|not enough memory|A
 
 
 class Kernels(NamedTuple):
-    """The precision of a run's matmuls, and whether it uses isotron's CPU kernels."""
+    """The precision of a run's matmuls, and whether it uses isotron's own kernels."""
 
     precision: str
     kernels: bool
@@ -63,17 +59,22 @@ def choose_kernels(system: SystemConfig, device: torch.device) -> Kernels:
     """Choose the precision and the kernels. What is unavailable falls back, so one config runs anywhere."""
     check_precision(system, device)
     on_host = hardware.backend(device).is_host
-    obstacle = None if on_host else "they are for CPUs"
-    obstacle = obstacle or ("system.kernels is off" if system.kernels is False else build.obstacle())
-    expected = either(system.kernels, on_host and build.suits_this_cpu())
-    if obstacle and expected:
-        slower = ", which is slower" if on_host else ""
-        notice(f"isotron's CPU kernels are not used{slower}: {obstacle}.")
+    if system.kernels is False:
+        obstacle: str | None = "system.kernels is off"
+    elif on_host:
+        obstacle = build.obstacle()
+    else:
+        obstacle = (
+            None if hardware.capabilities(device).hopper_kernels else "they are for CPUs and Hopper GPUs"
+        )
+    if obstacle and either(system.kernels, on_host and build.suits_this_cpu()):
+        which = "CPU kernels are not used, which is slower" if on_host else "kernels are not used"
+        notice(f"isotron's {which}: {obstacle}.")
     fastest: str = hardware.fastest_precision(device)
-    if fastest == "fp32" and not obstacle and build.integers_are_faster():
+    if fastest == "fp32" and on_host and not obstacle and build.integers_are_faster():
         fastest = "int16"
     precision = either(system.precision, fastest)
-    if precision == "int16" and obstacle:
+    if precision == "int16" and (obstacle or not on_host):
         notice("system.precision: int16 needs isotron's CPU kernels, so the matmuls are in fp32.")
         precision = "fp32"
     if on_host and precision not in ("fp32", "int16", fastest):
@@ -154,7 +155,8 @@ def with_system(
     flops_per_second = usual_flops(device.type, precision, threads)
     seconds = config.train.steps * estimator.device_flops(setup) / flops_per_second
     # Unless they are fused, FP8's casts cost more than its matmuls save.
-    repays = precision == "fp8" or (not kernels.kernels and seconds > _SECONDS_THAT_REPAY_COMPILING)
+    already_fused = kernels.kernels and hardware.backend(device).is_host
+    repays = precision == "fp8" or (not already_fused and seconds > _SECONDS_THAT_REPAY_COMPILING)
     compiled = either(system.compile, repays)
     if compiled and (obstacle := hardware.missing_compiler(device)):
         notice(f"The model is not compiled, which is somewhat slower: {obstacle}.")
@@ -181,17 +183,6 @@ def with_system(
         }
     )
     return resolved(chosen)
-
-
-def check_plugins(config: PortableConfig, device: torch.device, layout: ParallelDims) -> None:
-    """Try the plugins' parts on small inputs, and refuse a layout that one of them cannot run on."""
-    objective_of(config.objective.name, config.model)
-    if plugins.is_plugin("optimizer", config.optimizer.name):
-        model = decoder_of(config)
-        parameters = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
-        check_stock_optimizer(
-            OptimizerParams(parameters, parameter_roles(model), device), config.optimizer, layout
-        )
 
 
 def _fallbacks(
