@@ -48,7 +48,9 @@ def halved(weight: Tensor, bias: Tensor | None = None) -> Gemv:
         if not (usable and hasattr(torch.ops.quantized, "linear_prepack_fp16") and _fits_fp16(weight)):
             return sliced(weight, bias)
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        multiply = torch.ops.quantized.linear_dynamic_fp16
+        # The operator's Python wrapper would search its arguments for fake objects at every call.
+        operator = torch.ops.quantized.linear_dynamic_fp16
+        multiply = getattr(operator, "_op", operator)
         return lambda x: multiply(x, packed)
 
     return lambda x: chosen()(x)

@@ -18,8 +18,11 @@ from isotron.kernels import eager, flex, gemv, grouped, matmul, rows
 from isotron.kernels.blocked_attention import blocked_attention
 from isotron.kernels.native import in_use, register
 
-Rotary = tuple[Tensor, Tensor]
-"""The cosines and sines of the rotary angles, each (batch or 1, length, 1, head size / 2)."""
+Rotary = tuple[Tensor, Tensor] | Tensor
+"""The cosines and sines of the rotary angles, each (batch or 1, length, 1, head size / 2).
+
+`prepared_rotary` may turn them into one matrix for each row.
+"""
 SoftmaxGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 _LOWEST_EXACT_LOG = -80  # Below it, a probability in fp32 loses digits and then becomes 0.
 _ADDED_AT_ONCE = 2**18
@@ -86,15 +89,27 @@ def has_grouped_kernel(device: torch.device, dtype: torch.dtype, widths: Sequenc
 
 def rms_norm(x: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     """Normalise the last dimension in fp32, and return the result in `dtype`."""
-    if rows.accepts(x) and dtype != torch.float16:
-        return rows.rms_norm(x, norm_weight.float(), eps, dtype)
     if x.is_cpu and not torch.compiler.is_compiling():
-        if torch.is_grad_enabled():
-            return eager.RMSNorm.apply(x.float(), norm_weight.float(), eps).to(dtype)
         if torch.is_inference_mode_enabled():
             normalised = eager.rms_norm_in_few_calls(x, norm_weight, eps)
             return normalised if dtype == torch.float32 else normalised.to(dtype)
+        if rows.accepts(x) and dtype != torch.float16:
+            return rows.rms_norm(x, norm_weight.float(), eps, dtype)
+        if torch.is_grad_enabled():
+            return eager.RMSNorm.apply(x.float(), norm_weight.float(), eps).to(dtype)
     return F.rms_norm(x.float(), norm_weight.shape, norm_weight.float(), eps).to(dtype)
+
+
+def prepared_rotary(cos: Tensor, sin: Tensor, interleaved: bool) -> Rotary:
+    """Put the rotation in the form that is quickest to apply, once for all layers.
+
+    For one new token on a CPU, calls cost more than FLOPs, so that form is a matrix.
+    """
+    if not (cos.is_cpu and cos.shape[1] == 1 and torch.is_inference_mode_enabled()):
+        return cos, sin
+    identity = torch.eye(2 * cos.shape[3]).expand(len(cos), 1, -1, -1)
+    matrices = eager.rotate(identity, cos, sin, interleaved)
+    return matrices[0, 0] if len(matrices) == 1 else matrices
 
 
 def norm_and_rotate(
@@ -105,6 +120,9 @@ def norm_and_rotate(
     x: (batch, length, heads, head size). The result has its dtype.
     """
     dtype = x.dtype
+    if isinstance(rotary, Tensor):
+        x = x if norm_weight is None else rms_norm(x, norm_weight, eps, torch.float32)
+        return x @ rotary if dtype == torch.float32 else (x.float() @ rotary).to(dtype)
     if rotary is not None and not interleaved and rows.accepts(x):
         return rows.norm_and_rotate(x, None if norm_weight is None else norm_weight.float(), eps, *rotary)
     if rotary is not None and norm_weight is not None and torch.is_grad_enabled() and _on_hopper(x):

@@ -138,7 +138,11 @@ def layer_contexts(
     start, length = cache.length if cache else 0, shape[1]
     static = hardware.backend(device).static_shapes
     columns = torch.arange(start, start + length, device=device)[None]
-    rotary = rotary_angles(columns if positions is None else positions, arch) if arch.rotary else None
+    rotary = None
+    if arch.rotary:
+        rotary = ops.prepared_rotary(
+            *rotary_angles(columns if positions is None else positions, arch), arch.rope_interleaved
+        )
 
     def visibility(window: int) -> ops.Visibility:
         first_keys = None if positions is None else columns - positions

@@ -172,9 +172,9 @@ class MLP(nn.Module):
         self.activation = plugins.get("activation", arch.hidden_act)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.gate_proj is None:
+        if (gate_proj := self.gate_proj) is None:
             return self.down_proj(self.activation(self.up_proj(x)))
-        gate, up = projections(x, self.gate_proj, self.up_proj, may_join=False)
+        gate, up = projections(x, gate_proj, self.up_proj, may_join=False)
         return self.down_proj(ops.gated(self.activation, gate, up))
 
 
