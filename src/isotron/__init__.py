@@ -6,7 +6,7 @@ Importing it loads nothing heavy and changes no global setting.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from isotron.errors import InputError, IsotronError
+from isotron.errors import InputError, IsotronError, UnavailableError
 
 if TYPE_CHECKING:
     from isotron.config import Config, load_config
@@ -36,6 +36,7 @@ __all__ = [
     "Result",
     "Sampling",
     "TrainedModel",
+    "UnavailableError",
     "evaluate",
     "export",
     "generate",

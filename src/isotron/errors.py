@@ -23,9 +23,24 @@ class InputError(IsotronError):
     exit_code = 2
 
 
+class AbsentError(InputError):
+    """A server or store has answered that something does not exist."""
+
+
+class DeniedError(InputError):
+    """A server or store has refused access."""
+
+
+class UnavailableError(IsotronError):
+    """A server or store has been out for too long. The same command may work later."""
+
+    exit_code = 75  # Schedulers requeue on EX_TEMPFAIL.
+
+
 def with_exit_code(code: int, message: str) -> IsotronError:
     """Rebuild the error that another process reported, from its exit code and its message."""
-    return InputError(message) if code == InputError.exit_code else IsotronError(message)
+    kinds = {kind.exit_code: kind for kind in (InputError, UnavailableError)}
+    return kinds.get(code, IsotronError)(message)
 
 
 def notice(message: str) -> None:
