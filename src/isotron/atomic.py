@@ -1,5 +1,6 @@
 """Atomic writes of files and folders: a crash leaves the result either complete or absent."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -8,10 +9,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL = ".partial"
+_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Make a write error in the block name `path`. Otherwise it names no file, or only a scratch file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _OF_THE_DISK and (PARTIAL in str(error.filename) or not error.filename):
+            error.filename = str(path)
+        raise
 
 
 def sync(path: Path) -> None:
@@ -31,10 +44,11 @@ def new_file(path: Path) -> Iterator[Path]:
     scratch = _beside(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        yield scratch
-        sync(scratch)
-        scratch.replace(path)
-        sync(path.parent)
+        with naming(path):
+            yield scratch
+            sync(scratch)
+            scratch.replace(path)
+            sync(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -48,13 +62,14 @@ def write_text(path: Path, text: str) -> None:
 def new_folder(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a scratch folder, which becomes `path` when the block ends without an error."""
     scratch = scratch or _beside(path)
-    scratch.mkdir(parents=True, exist_ok=True)
     try:
-        yield scratch
-        for item in [*scratch.rglob("*"), scratch]:
-            sync(item)
-        scratch.rename(path)
-        sync(path.parent)
+        with naming(path):
+            scratch.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            for item in [*scratch.rglob("*"), scratch]:
+                sync(item)
+            scratch.rename(path)
+            sync(path.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

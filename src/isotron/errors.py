@@ -43,6 +43,13 @@ def with_exit_code(code: int, message: str) -> IsotronError:
     return kinds.get(code, IsotronError)(message)
 
 
+def in_words(error: BaseException) -> str:
+    """Return an error's message. That of the operating system starts with the file that it is about."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
+
+
 def notice(message: str) -> None:
     """Tell the user of something that they did not ask for."""
     log.warning("%s", message)

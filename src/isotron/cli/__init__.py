@@ -11,7 +11,7 @@ import typer
 from isotron import __version__, plugins
 from isotron.cli import inspecting, models, train
 from isotron.cli.arguments import with_plugin_option
-from isotron.errors import IsotronError, log
+from isotron.errors import IsotronError, in_words, log
 from isotron.report.console import Notices, say
 
 app = typer.Typer(
@@ -63,7 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as raised:
         if not isinstance(error := plugins.explained(raised), IsotronError | OSError):
             raise
-        say(f"error: {error}", stream=sys.stderr)
+        say(f"error: {in_words(error)}", stream=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))
     finally:
         log.removeHandler(handler)

@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from isotron import atomic
 from isotron.config import Architecture
 from isotron.errors import InputError, notice, some
 from isotron.report.console import say, say_table
@@ -42,7 +43,7 @@ def append_row(path: Path, row: dict[str, Any]) -> None:
     row = {"job_id": os.environ.get("SLURM_JOB_ID", "N/A")} | row
     cells = {name: _cell(value) for name, value in row.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
+    with FileLock(f"{path}.lock"), atomic.naming(path):
         header = check_csv(path)
         ended = not path.exists() or path.read_bytes()[-1:] in b"\n"
         with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from isotron import hardware, plugins
+from isotron import atomic, hardware, plugins
 from isotron.checkpoint import Store
 from isotron.checkpoint.tensors import read_whole
 from isotron.config import Config, PortableConfig, to_yaml
@@ -199,7 +199,7 @@ def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
 def _train(config: Config, folder: Path, kill_after: int | None = None) -> bool:
     """Run `isotron train` in a subprocess, and return whether it was killed after saving `kill_after`."""
     path = folder.with_suffix(".yaml")
-    path.write_text(to_yaml(config.updated({"run.dir": str(folder)})), "utf-8")
+    atomic.write_text(path, to_yaml(config.updated({"run.dir": str(folder)})))
     command = [sys.executable, "-P", "-m", "isotron", "train", str(path), "log.level=error"]
     command += [f"--plugin={source}" for source in plugins.for_other_processes(used_parts(config))]
     with tempfile.TemporaryFile() as errors:
