@@ -39,7 +39,7 @@ def test_our_tokenizers_lose_nothing_and_transformers_reads_them(name):
     assert tokenizer.encode(text) == theirs(text).input_ids
     assert theirs.eos_token_id == tokenizer.separator_id
     assert tokenizer.decode(tokenizer.encode(text)) == text
-    assert tokenizer.byte_counts[tokenizer.encode(text)].sum() == len(text.encode())
+    assert tokenizer.spelling.byte_count(tokenizer.encode(text)) == len(text.encode())
     assert all_ids(source, f"tokenizer.name={name}").count(tokenizer.separator_id) == len(TEXTS) + 1
 
 

@@ -22,6 +22,7 @@ from isotron.cli.arguments import (
     TopK,
     TopP,
 )
+from isotron.config.fields import unescaped
 from isotron.errors import InputError, collected_notices, notice
 from isotron.process import tune_process
 from isotron.report.console import say, scores, task_scores
@@ -45,7 +46,9 @@ def generate_command(
     top_k: TopK = 40,
     top_p: TopP = 1.0,
     seed: Annotated[int, Option(help="The same seed gives the same text.")] = 0,
-    stop: Annotated[list[str] | None, Option(help="End a text before this string. Repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(help="End a text before this string, where \\n is a newline. Repeatable.")
+    ] = None,
     stop_token: Annotated[
         list[str] | None, Option(help="End a text at this token or id. Repeatable.")
     ] = None,
@@ -80,7 +83,7 @@ def generate_command(
         top_p=top_p,
         seed=seed,
         samples=samples,
-        stop=stop or (),
+        stop=[unescaped(text) for text in stop or ()],
         stop_tokens=stop_tokens,
         ignore_eos=ignore_eos,
         loops=loops,

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from isotron.plugins import BUILT_IN
 
@@ -55,6 +55,11 @@ def _seconds(value: Any) -> Any:
     return number
 
 
+def unescaped(text: str) -> str:
+    """Read `\\n` as a newline and `\\t` as a tab, which are hard to type in a shell."""
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
 AsNumber = BeforeValidator(_number)
 Count = Annotated[int, Field(ge=1), AsNumber]
 Whole = Annotated[int, Field(ge=0), AsNumber]
@@ -65,6 +70,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1), AsNumber]
 Share = Annotated[float, Field(gt=0, le=1), AsNumber]
 Seconds = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds, json_schema_input_type=float | str)]
 Text = Annotated[str, Field(min_length=1)]
+Escaped = Annotated[Text, AfterValidator(unescaped)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 
 

@@ -12,6 +12,7 @@ from isotron.config.shape import has_grown
 from isotron.errors import InputError
 
 _LEARNING = ("model", "lora", "tokenizer", "data", "train", "objective", "optimizer", "schedule", "guard")
+_WITHOUT_EFFECT = ("model.preset", "tokenizer.max_unknown")
 # These are compared by fingerprint, not by path, so that data may move between machines.
 BY_CONTENT = ("data.train", "data.val", "data.test", "data.stages", "tokenizer.name")
 _LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
@@ -22,7 +23,7 @@ class ChangedRunError(InputError):
 
 
 def _says_what_is_learned(key: str) -> bool:
-    return key == "run.seed" or (key.partition(".")[0] in _LEARNING and key != "model.preset")
+    return key == "run.seed" or (key.partition(".")[0] in _LEARNING and key not in _WITHOUT_EFFECT)
 
 
 def sets_only_paths(config: Config) -> bool:

@@ -10,6 +10,7 @@ from isotron.config.fields import (
     Auto,
     BelowOne,
     Count,
+    Escaped,
     NonNegative,
     Positive,
     Ratio,
@@ -43,6 +44,8 @@ class TokenizerConfig(Section):
     """A hub tokenizer's branch, tag or commit."""
     separator: Text | None = "auto"
     """The token after each document, or its id. auto is the tokenizer's end-of-text token; null is none."""
+    max_unknown: Ratio = 0.05
+    """The largest share of a text's characters that the tokenizer may lack. More is an error."""
     chat_template: Text = "auto"
     """`chatml`, `instruction`, `plain`, a Jinja file or Jinja text. auto is the tokenizer's, or chatml."""
     add_tokens: Auto | Texts = "auto"
@@ -289,8 +292,8 @@ class SampleConfig(Section):
     """Top-p sampling. 1 is off."""
     count: Count = 1
     """Samples for each prompt."""
-    stop: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
-    """A sample ends before any of these strings."""
+    stop: Annotated[tuple[Escaped, ...], BeforeValidator(as_list)] = ()
+    """A sample ends before any of these strings. `\\n` is a newline, and `\\t` a tab."""
     seed: Whole | None = None
     """The sampling seed. By default `run.seed`."""
 

@@ -4,16 +4,24 @@ import os
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from isotron import plugins
-from isotron.config.fields import AsNumber, Auto, Count, Positive, Section, Share, Text, Texts, Whole, as_list
+from isotron.config.fields import (
+    AsNumber,
+    Auto,
+    Count,
+    Escaped,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Texts,
+    Whole,
+    as_list,
+)
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
-
-
-def _unescaped(text: str) -> str:
-    return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
 class Source(Section):
@@ -43,7 +51,7 @@ class Source(Section):
     """Keep this fraction: evenly spaced documents of text, or the first tokens of token files."""
     first: Count | Annotated[Share, Field(lt=1)] | None = None
     """Keep only the first N documents or examples, or tokens of token files. Below 1, it is a fraction."""
-    delimiter: Annotated[Text, AfterValidator(_unescaped)] | None = None
+    delimiter: Escaped | None = None
     """Separates documents in a plain file, or cells in a CSV file. `\\n` and `\\t` need no quotes."""
     encoding: Text | None = None
     """A Python codec name. By default UTF-8, or else UTF-16 or Windows-1252 where that is evident."""

@@ -56,7 +56,7 @@ class Chunks:
             "streams",
             versions,
             source.reading(),
-            tokenizer.fingerprint,
+            tokenizer.cache_key,
             CHUNK_CHARACTERS,
             *source.code_hash(),
         )
@@ -96,7 +96,8 @@ class Chunks:
             self._walks[place] = number + 1, walk
             if len(self._walks) > _OPEN_PARTS:
                 del self._walks[next(iter(self._walks))]
-        chunk = Chunk(encode_pieces(batch, self.tokenizer), last, dict(tally))
+        block = encode_pieces(batch, self.tokenizer)
+        chunk = Chunk(block, last, {**tally, **block.tally})
         with atomic.new_file(self._path(address)) as scratch, scratch.open("wb") as file:
             np.savez(file, ids=chunk.run.ids, ends=chunk.run.ends, facts=json.dumps([last, chunk.tally]))
         self._prune()

@@ -21,6 +21,7 @@ from isotron.data.readers.token_files import llmc_flavour, open_shard
 from isotron.data.readers.token_rows import open_rows
 from isotron.data.sources.listed import ListedSource, list_sources
 from isotron.data.sources.listing import is_local
+from isotron.data.spelling import byte_scale, check_unknown
 from isotron.data.stream import stream_fingerprint
 from isotron.data.texts import tokenized
 from isotron.data.tokenizer import Tokenizer
@@ -42,6 +43,8 @@ class OpenSource:
     summary: TokenSummary
     validation: "OpenSource | None" = None
     """This is the validation split that came with the source, if any."""
+    tally: dict[str, int] = field(default_factory=dict)
+    """This counts what was left out of the source, or of a stream's first chunk."""
 
     @property
     def count(self) -> int | None:
@@ -62,6 +65,16 @@ class Corpus:
     """The training sources are keyed by `source_id`."""
     val: list[OpenSource]
     test: list[OpenSource] = field(default_factory=list)
+    resumed: bool = False
+    """This is true for a run that has begun. What a new run would refuse in its text is then only noted."""
+
+    def byte_scales(self, split: str) -> dict[str, float]:
+        """Return the bytes of text for each byte that the tokens spell, by the names of a split's sources."""
+        trained = {o.listed.name: (split == "val" and o.validation) or o for o in self.train.values()}
+        held = {o.listed.name: o for o in {"val": self.val, "test": self.test}.get(split, [])}
+        return {
+            name: byte_scale(o.tally) for name, o in (trained | held).items() if o.listed.kind != "examples"
+        }
 
     @property
     def has_examples(self) -> bool:
@@ -82,7 +95,7 @@ class Corpus:
         return None if None in counts else sum(filter(None, counts))
 
 
-def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
+def open_corpus(config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False) -> Corpus:
     """List and open every source, and choose the tokenizer. A resumed run passes its own tokenizer."""
     config = with_absolute_paths(config)
     if config.tokenizer.name == "auto" and not tokenizer:
@@ -103,8 +116,10 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
         config = with_vocabulary(config, _RANDOM_VOCABULARY if size == "auto" else size)
     opened = {key: _open(listed, config, tokenizer) for key, listed in train.items()}
     held = [_open(listed, config, _for_held_out(listed, config, tokenizer)) for listed in val]
+    every = [*opened.values(), *held, *(o.validation for o in opened.values() if o.validation)]
+    for one in () if resumed else every:
+        check_unknown(f"{one.listed.key}: {one.listed.name}", one.tally, config.tokenizer.max_unknown)
     if config.model.vocab_size is None:
-        every = [*opened.values(), *held, *(o.validation for o in opened.values() if o.validation)]
         if not all(o.summary.whole for o in every):
             raise InputError(
                 "model.vocab_size is needed, since the token files do not record it. Or name their tokenizer."
@@ -115,7 +130,7 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
             f"so model.vocab_size is {config.model.vocab_size:,}."
         )
     validation, test = ([o for o in held if o.listed.key == key] for key in ("data.val", "data.test"))
-    return Corpus(config, tokenizer, opened, validation, test)
+    return Corpus(config, tokenizer, opened, validation, test, resumed)
 
 
 def _for_examples(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
@@ -187,7 +202,9 @@ def _open(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> 
     if listed.kind == "stream":
         assert tokenizer
         chunks = Chunks(listed.files, source, tokenizer)
-        return OpenSource(listed, chunks, TokenSummary(stream_fingerprint(chunks), 0, False))
+        summary = TokenSummary(stream_fingerprint(chunks), 0, False)
+        first = chunks.get([(0, 0, 0)])[0].tally if chunks.parts(0).count else {}
+        return OpenSource(listed, chunks, summary, tally=first)
     if listed.kind in ("text", "examples"):
         assert tokenizer
         if listed.kind == "text":
@@ -214,7 +231,7 @@ def _open(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> 
             "separator occurs in it. Name its tokenizer, or give the separator's id as tokenizer.separator."
         )
     own = listed.validation if config.data.val is None else None
-    return OpenSource(listed, tokens, summary, _open(own, config, tokenizer) if own else None)
+    return OpenSource(listed, tokens, summary, _open(own, config, tokenizer) if own else None, tally)
 
 
 def _ready_shards(listed: ListedSource) -> tuple[list[TokenArray], dict[str, int]]:

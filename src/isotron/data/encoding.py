@@ -1,12 +1,12 @@
 """Encodes pieces of text as blocks of token ids, with a separator after each document."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from isotron.data.readers.documents import Piece
+from isotron.data.readers.documents import CONTEXT_CHARACTERS, Piece
 from isotron.data.tokenizer import Tokenizer
 
 
@@ -17,6 +17,8 @@ class TokenBlock(NamedTuple):
     ends: NDArray[np.int64]
     """These are the offsets at which documents end, from the block's start."""
     loss_mask: NDArray[np.bool_] | None = None
+    tally: Mapping[str, int] = {}
+    """This counts what the tokenizer has lost of the block's text."""
 
 
 def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
@@ -41,6 +43,10 @@ def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> TokenBlock:
         starts = np.cumsum(lengths) - lengths
         ids = np.delete(ids, np.concatenate([np.arange(skips[i]) + starts[i] for i in skips.nonzero()[0]]))
     ends = np.cumsum(lengths - skips)[np.array([piece.last for piece in pieces], bool)]
-    if tokenizer.separator_id is None:
-        return TokenBlock(ids, ends)
-    return TokenBlock(np.insert(ids, ends, tokenizer.separator_id), ends + np.arange(1, len(ends) + 1))
+    texts = [piece.text[CONTEXT_CHARACTERS:] if piece.skip else piece.text for piece in pieces]
+    tally = tokenizer.tally(texts, ids)
+    if tokenizer.separator_id is not None:
+        ids, ends = np.insert(ids, ends, tokenizer.separator_id), ends + np.arange(1, len(ends) + 1)
+        if tally:  # A separator counts as one byte, in the text as in the tokens.
+            tally |= {key: tally[key] + len(ends) for key in ("#bytes", "#spelled")}
+    return TokenBlock(ids, ends, tally=tally)

@@ -8,6 +8,7 @@ entry is complete.
 import json
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
@@ -109,10 +110,11 @@ def _write(folder: Path, state: _State, runs: Iterator[TokenBlock], tally: dict[
             if state.with_mask:
                 loss_mask = np.ones(len(run.ids), bool) if run.loss_mask is None else run.loss_mask
                 files["counted"].write(loss_mask.data)
+            state.tally = dict(Counter(state.tally) + Counter(run.tally))
             state.runs += 1
             state.tokens += len(run.ids)
             state.documents += len(run.ends)
             if time.monotonic() - committed > SECONDS_BETWEEN_COMMITS:
                 committed = commit()
-        state.complete, state.tally = True, dict(tally)
+        state.complete, state.tally = True, dict(Counter(state.tally) + Counter(tally))
         commit()

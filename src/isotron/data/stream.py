@@ -200,7 +200,7 @@ class Stream:
         )
         runs = [TokenBlock(np.empty(0, np.uint32), np.empty(0, np.int64))]
         for address in islice(addresses, _MOST_HELD_CHUNKS):
-            ids, ends, _mask = self.chunks.get([address])[0].run
+            ids, ends, *_ = self.chunks.get([address])[0].run
             most = min(wanted, len(ids) // 2)
             # Prefer whole documents within `most`, then one longer document, then a part of one.
             choices = [*ends[ends <= most][-1:], *ends[ends <= len(ids) // 2][:1], most]

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from isotron import atomic
 from isotron.data import cache
-from isotron.errors import InputError
+from isotron.data.spelling import Spelling, byte_symbols
+from isotron.errors import InputError, reason_of
 
 DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 GENERATION = "generation_config.json"
@@ -24,13 +26,30 @@ FILES = (DEFINITION, SETTINGS, _TOKEN_MAP, TEMPLATE, GENERATION)
 END_OF_TEXT = "<|endoftext|>"
 # A chat model's eos_token ends a turn. These end a document, so they come first.
 _SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
+_BPE_OPTIONS = (
+    "unk_token",
+    "byte_fallback",
+    "continuing_subword_prefix",
+    "end_of_word_suffix",
+    "ignore_merges",
+)
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def byte_symbols() -> list[str]:
-    """Return the character that stands for each byte in a byte-level vocabulary."""
-    shown = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    others = iter(range(256, 512))
-    return [chr(byte if byte in shown else next(others)) for byte in range(256)]
+def files_in(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
+
+
+def added_tokens_by_id(definition: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the added tokens of a `tokenizer.json`, as the setting `added_tokens_decoder` lists them."""
+    return {
+        str(token["id"]): {key: value for key, value in token.items() if key != "id"}
+        for token in definition.get("added_tokens", [])
+    }
+
+
+def _content(token: Any) -> str:
+    return str(token.get("content") if isinstance(token, dict) else token or "")
 
 
 class Tokenizer:
@@ -56,7 +75,11 @@ class Tokenizer:
             raise InputError(f"tokenizer.name: {origin} has no tokens. Is the text empty?")
         self.size = max(self.vocabulary.values()) + 1
         self.special_tokens = {token["content"] for token in self.definition.get("added_tokens", [])}
-        separator = self._separator_token(separator, origin)
+        self.spelling = Spelling(self.definition, self._backend)
+        self._set_separator(separator, origin)
+
+    def _set_separator(self, given: str | None, origin: str) -> None:
+        separator = self._separator_token(given, origin)
         self.separator_id = None if separator is None else self.vocabulary[separator]
         self.separator = str(self.separator_id) if separator and separator.isdecimal() else separator
         """This is the separator as a config spells it, where a number means an id."""
@@ -85,8 +108,53 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, separator: str | None) -> "Tokenizer":
-        files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
-        return cls(files, separator, str(folder))
+        """Load a checkpoint's tokenizer, which has exactly the tokens of its `tokenizer.json`."""
+        return cls(files_in(folder), separator, str(folder))
+
+    @classmethod
+    def imported(cls, files: dict[str, bytes], separator: str | None, origin: str) -> "Tokenizer":
+        """Read a user's tokenizer as transformers does, with the tokens that only its other files list."""
+        tokenizer = cls(files, None, origin)
+        try:
+            if listed := tokenizer.tokens_only_in_settings():
+                backend = tokenizers.Tokenizer.from_buffer(files[DEFINITION])
+                backend.add_tokens(listed)
+                return cls(tokenizer._files_with(backend.to_str()), separator, origin)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"tokenizer.name: the added or special tokens in the {SETTINGS} of {origin} "
+                f"cannot be read ({reason_of(error)})."
+            ) from None
+        tokenizer._set_separator(separator, origin)
+        return tokenizer
+
+    def tokens_only_in_settings(self) -> list[tokenizers.AddedToken]:
+        """Return the added tokens of the settings that `tokenizer.json` lacks, or has with other flags."""
+        have = {token["content"]: token for token in self.definition.get("added_tokens", [])}
+        named = [token for token in map(self._special, _NAMED_TOKENS) if token]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            more = self.settings.get(key) or self._token_map.get(key) or []
+            named += map(_content, more.values() if isinstance(more, dict) else more)
+        wanted = {}
+        listed = self.settings.get("added_tokens_decoder") or {}
+        for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+            content, flags = token["content"], {flag: token[flag] for flag in _FLAGS if flag in token}
+            if content not in have or any(have[content][flag] != flags[flag] for flag in flags):
+                wanted[content] = tokenizers.AddedToken(content, **flags)
+        for content in named:
+            if content not in have:
+                wanted.setdefault(content, tokenizers.AddedToken(content, special=True)).special = True
+        return list(wanted.values())
+
+    def _files_with(self, definition: str) -> dict[str, bytes]:
+        """Return the files with another `tokenizer.json`, and with settings that list its added tokens."""
+        settings = dict(self.settings)
+        if settings.get("added_tokens_decoder"):  # transformers prefers it to tokenizer.json.
+            settings["added_tokens_decoder"] = added_tokens_by_id(json.loads(definition))
+        return self.files | {
+            DEFINITION: definition.encode(),
+            SETTINGS: json.dumps(settings, indent=2).encode(),
+        }
 
     def save(self, folder: Path) -> None:
         for name, content in self.files.items():
@@ -100,6 +168,16 @@ class Tokenizer:
             json.dumps([self.definition.get(key) for key in keys], sort_keys=True), self.separator
         )
 
+    @property
+    def cache_key(self) -> str:
+        """Return the tokenizer's part of a token cache's key. An entry's tally must count what is lost."""
+        exact = self.is_characters or self.spelling.is_exact
+        return self.fingerprint if exact else cache.digest(self.fingerprint, "with a tally of losses")
+
+    def tally(self, texts: Sequence[str], ids: ArrayLike) -> dict[str, int]:
+        """Count what these texts lose as these ids. A character tokenizer refuses what it would lose."""
+        return {} if self.is_characters else self.spelling.tally(texts, ids)
+
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0].tolist()
 
@@ -109,6 +187,14 @@ class Tokenizer:
             return self.start_ids + self.encode(text)
         ids = self._prompt_backend.encode(text, add_special_tokens=False).ids
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encode a text that follows another, and so without the space that may be put before a text."""
+        for lead in "\n.0a" if self.spelling.adds_space else "":
+            before, both = self.encode(lead), self.encode(lead + text)
+            if before and both[: len(before)] == before:
+                return both[len(before) :]
+        return self.encode(text)
 
     def without_additions(self) -> "Tokenizer":
         """Return a tokenizer that adds no start or end token, for a model that is trained without them."""
@@ -131,11 +217,19 @@ class Tokenizer:
             return self
         backend = tokenizers.Tokenizer.from_buffer(self.files[DEFINITION])
         backend.add_special_tokens(special)
-        settings = dict(self.settings)
-        if listed := settings.get("added_tokens_decoder"):  # transformers 4 prefers it to tokenizer.json.
-            added = {str(token.pop("id")): token for token in json.loads(backend.to_str())["added_tokens"]}
-            settings["added_tokens_decoder"] = added | listed
-        return self.with_files({DEFINITION: backend.to_str(), SETTINGS: json.dumps(settings, indent=2)})
+        return Tokenizer(self._files_with(backend.to_str()), self.separator, "the tokenizer")
+
+    def within(self, size: int) -> "Tokenizer":
+        """Return a tokenizer without the added tokens whose ids are `size` or more."""
+        kept = [
+            token for token in self.definition["added_tokens"] if self.vocabulary[token["content"]] < size
+        ]
+        files = self._files_with(json.dumps(self.definition | {"added_tokens": kept}))
+        return Tokenizer(files, self.separator if (self.separator_id or 0) < size else None, "the tokenizer")
+
+    @property
+    def size_without_added(self) -> int:
+        return self._backend.get_vocab_size(with_added_tokens=False)
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -157,6 +251,11 @@ class Tokenizer:
         tokens = [token["content"] for token in self.definition.get("added_tokens", []) if token["special"]]
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
+    @cached_property
+    def control_ids(self) -> set[int]:
+        added = self.definition.get("added_tokens", [])
+        return {self.vocabulary[token["content"]] for token in added if token["special"]}
+
     def encode_rendered(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """Encode rendered chats, with character offsets. Special tokens are parsed, and none is added."""
         return self._prompt_backend.encode_batch(texts, add_special_tokens=False)
@@ -166,8 +265,7 @@ class Tokenizer:
         return self.vocabulary.get(self._special(role))
 
     def _special(self, role: str) -> str:
-        token = self.settings.get(role) or self._token_map.get(role)
-        return str(token.get("content") if isinstance(token, dict) else token or "")
+        return _content(self.settings.get(role) or self._token_map.get(role))
 
     @property
     def chat_template(self) -> str | None:
@@ -217,35 +315,18 @@ class Tokenizer:
         return np.fromiter(every, np.uint32, sum(lengths)), lengths
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of the ids. The library's byte-level decoder garbles added words like Müller."""
+        decoder = self.definition.get("decoder")
+        if self.spelling.is_byte_level and (not decoder or decoder["type"] == "ByteLevel"):
+            return self.spelling.text(ids)
         return self._backend.decode(list(ids), skip_special_tokens=False)
-
-    @cached_property
-    def byte_counts(self) -> NDArray[np.int64]:
-        """Return each token's length in bytes. A special token counts as 1, like a newline between texts."""
-        counts = np.zeros(self.size, np.int64)
-        byte_level = '"ByteLevel"' in json.dumps(self.definition.get("pre_tokenizer"))
-        prefix = self.definition["model"].get("continuing_subword_prefix")
-        for token, index in self.vocabulary.items():
-            if byte_level:
-                counts[index] = len(token)
-            elif prefix:
-                text = token.removeprefix(prefix) if token.startswith(prefix) else f" {token}"
-                counts[index] = len(text.encode())
-            elif self._character_ids is not None:
-                counts[index] = len(token.encode())
-            else:
-                counts[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
-        for added in self.definition.get("added_tokens", []):
-            content = added["content"]
-            counts[self.vocabulary[content]] = 1 if added["special"] else len(content.encode())
-        return counts
 
     @cached_property
     def _has_no_merges(self) -> bool:
         model = self.definition["model"]
         added = self.definition.get("added_tokens", [])
         plain = not self.definition.get("normalizer") and all(token["special"] for token in added)
-        return plain and model.get("merges") == [] and not model.get("unk_token")
+        return plain and model.get("merges") == [] and not any(map(model.get, _BPE_OPTIONS))
 
     @cached_property
     def _is_bytes(self) -> bool:

@@ -5,9 +5,16 @@ from isotron.config.schema import TokenizerConfig
 from isotron.config.size import max_vocab_size
 from isotron.data.readers.token_files import llmc_flavour, nanogpt_alphabet
 from isotron.data.sources.listed import ListedSource
+from isotron.data.spelling import byte_symbols
 from isotron.data.texts import STREAM_SAMPLE_CHARACTERS, sample_texts
-from isotron.data.tokenizer import Tokenizer, byte_symbols
-from isotron.data.vocabulary import LEARNED, character_tokenizer, fixed_tokenizer, learned_tokenizer
+from isotron.data.tokenizer import Tokenizer
+from isotron.data.vocabulary import (
+    LEARNED,
+    character_tokenizer,
+    fixed_tokenizer,
+    has_marks,
+    learned_tokenizer,
+)
 from isotron.errors import InputError, notice
 
 
@@ -86,6 +93,11 @@ def _learned(config: Config, settings: TokenizerConfig, texts: list[ListedSource
         scale=max(1, streamed_bytes / STREAM_SAMPLE_CHARACTERS),
         as_qwen=config.model.family == "qwen2",
     )
+    if config.model.family == "qwen2" and settings.name == "bpe" and has_marks(tokenizer):
+        notice(
+            "model.family: transformers makes a qwen2 model's tokenizer split words at vowel marks and "
+            "accents, so this text takes more tokens than it would in another family, such as qwen3."
+        )
     wanted = settings.vocab_size
     if settings.name == "bpe" and isinstance(wanted, int) and tokenizer.size < wanted:
         notice(f"tokenizer.vocab_size: the text has only enough pairs for {tokenizer.size:,} tokens.")

@@ -1,6 +1,8 @@
 """Makes tokenizers: trains one on the text, builds one from bytes or characters, or loads one."""
 
+import functools
 import json
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -11,7 +13,8 @@ from isotron import atomic
 from isotron.config.loading import user_path
 from isotron.config.schema import TokenizerConfig
 from isotron.data import cache
-from isotron.data.tokenizer import DEFINITION, END_OF_TEXT, FILES, SETTINGS, Tokenizer, byte_symbols
+from isotron.data.spelling import byte_symbols
+from isotron.data.tokenizer import DEFINITION, END_OF_TEXT, FILES, SETTINGS, Tokenizer, files_in
 from isotron.errors import InputError, suggestion
 from isotron.progress import progress
 
@@ -22,6 +25,8 @@ QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|"
     r"\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+MARKS_PATTERN = QWEN_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+"""This is Qwen3.5's pattern, which keeps combining marks, such as Hindi's vowel signs, inside their words."""
 _SAMPLE_CHARACTERS = 2**24
 # (characters of text at most, tokens in the vocabulary)
 _VOCABULARY_SIZES = ((3e5, 512), (1.5e6, 1024), (2e7, 2048), (1e8, 4096), (5e8, 8192), (2e9, 16384))
@@ -36,14 +41,14 @@ def fixed_tokenizer(config: TokenizerConfig) -> Tokenizer:
         return _wrapped(_finished(backend, config), config)
     path = user_path(name)
     if path.is_file():
-        others = [path.parent / file for file in FILES] if path.name == DEFINITION else []
-        beside = {other.name: other.read_bytes() for other in others if other.is_file()}
-        return Tokenizer(beside | {DEFINITION: path.read_bytes()}, config.separator, name)
+        beside = files_in(path.parent) if path.name == DEFINITION else {}
+        return Tokenizer.imported(beside | {DEFINITION: path.read_bytes()}, config.separator, name)
     if not path.is_dir():
-        return Tokenizer(_download(SHORT_NAMES.get(name, name), config.revision), config.separator, name)
+        files = _download(SHORT_NAMES.get(name, name), config.revision)
+        return Tokenizer.imported(files, config.separator, name)
     for folder in (path, path / "tokenizer"):
         if (folder / DEFINITION).is_file():
-            return Tokenizer.load(folder, config.separator)
+            return Tokenizer.imported(files_in(folder), config.separator, str(folder))
     raise InputError(
         f"tokenizer.name: {name} holds no {DEFINITION}. transformers' save_pretrained writes one."
     )
@@ -61,26 +66,40 @@ def learned_tokenizer(
 
     `key` identifies the texts, and the corpus is `scale` times as large as they are. `most` caps an automatic
     vocabulary size. `as_qwen` splits text as Qwen does, which transformers 5 imposes on every qwen2 model's
-    tokenizer.
+    tokenizer. Otherwise text is split as GPT-2 does, unless that breaks its words at combining marks.
     """
     cap = most if config.vocab_size == "auto" else None
-    path = cache.entry(
-        "tokenizers", config.name, config.vocab_size, cap, _own_separator(config), as_qwen, key
-    )
-    with cache.building(path):
-        try:
-            return _wrapped(path.read_text("utf-8"), config)
-        except (OSError, ValueError, InputError):
-            pass
-        if config.name == "chars":
-            alphabet: set[str] = set()
-            for text in texts():
-                alphabet.update(text)
-            backend = _by_characters(sorted(alphabet))
-        else:
-            backend = _trained(config, texts(), most, scale, as_qwen)
-        atomic.write_text(path, definition := _finished(backend, config))
-    return _wrapped(definition, config)
+    sampled = functools.cache(lambda: _sampled(texts()))
+
+    def learned(pattern: str | None, *variant: str) -> Tokenizer:
+        settings = config.name, config.vocab_size, cap, _own_separator(config), as_qwen
+        with cache.building(path := cache.entry("tokenizers", *settings, key, *variant)):
+            try:
+                return _wrapped(path.read_text("utf-8"), config)
+            except (OSError, ValueError, InputError):
+                pass
+            if config.name == "chars":
+                alphabet: set[str] = set()
+                for text in texts():
+                    alphabet.update(text)
+                backend = _by_characters(sorted(alphabet))
+            else:
+                sample, total = sampled()
+                backend = _trained(config, sample, total * scale, most, pattern)
+            atomic.write_text(path, definition := _finished(backend, config))
+        return _wrapped(definition, config)
+
+    tokenizer = learned(QWEN_PATTERN if as_qwen else None)
+    if config.name == "bpe" and not as_qwen and has_marks(tokenizer):
+        return learned(MARKS_PATTERN, "marks")
+    return tokenizer
+
+
+def has_marks(tokenizer: Tokenizer) -> bool:
+    """Return whether combining marks were common enough in a tokenizer's text to have become tokens."""
+    spelled = set("".join(tokenizer.decode([index]) for index in range(tokenizer.size)))
+    # The two variation selectors and the keycap belong to emoji, not to words.
+    return any(unicodedata.category(one).startswith("M") for one in spelled - set("\ufe0e\ufe0f\u20e3"))
 
 
 def character_tokenizer(alphabet: list[str], separator: str | None) -> Tokenizer:
@@ -146,20 +165,19 @@ def _sampled(texts: Iterable[str]) -> tuple[list[str], int]:
 
 
 def _trained(
-    config: TokenizerConfig, texts: Iterable[str], most: int | None, scale: float, as_qwen: bool
+    config: TokenizerConfig, sample: list[str], characters: float, most: int | None, pattern: str | None
 ) -> tokenizers.Tokenizer:
-    sample, total = _sampled(texts)
+    """Train BPE on a sample of a corpus of so many characters. With no pattern, it splits words as GPT-2."""
     size = config.vocab_size
     if size == "auto":
-        size = next(
-            (size for limit, size in _VOCABULARY_SIZES if total * scale <= limit), _LARGEST_VOCABULARY
-        )
+        size = next((size for limit, size in _VOCABULARY_SIZES if characters <= limit), _LARGEST_VOCABULARY)
         size = min(size, most or size)
     backend = _byte_level(models.BPE())
-    if as_qwen:
-        words = pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    if pattern == QWEN_PATTERN:
         backend.normalizer = normalizers.NFC()
+    if pattern:
+        words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     trainer = trainers.BpeTrainer(
         vocab_size=size - bool(_own_separator(config)),

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from isotron import atomic
@@ -15,9 +16,10 @@ from isotron.config import SizedConfig
 from isotron.data import Corpus, Loader, Tokenizer
 from isotron.data.chat.template import Chat
 from isotron.data.loader import IGNORED
+from isotron.data.spelling import check_unknown, note_unknown
 from isotron.errors import InputError, notice
 from isotron.eval.answers import answer, held_out_prompts
-from isotron.eval.likelihood import EvalModel, split
+from isotron.eval.likelihood import EvalModel, Splitter
 from isotron.eval.tasks import open_tasks
 from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.text import Completion, generate_texts, prompt_ids
@@ -45,9 +47,12 @@ class Evaluator:
                 "eval.tasks: tasks are text, and there is no tokenizer. tokenizer.name can name one."
             )
         self._prompts = held_out_prompts(loader, config.eval.answers)
-        self._tasks = (
-            open_tasks(config.eval, partial(split, self.tokenizer, context)) if self.tokenizer else []
-        )
+        self._byte_scales, self._tasks = corpus.byte_scales, []
+        if self.tokenizer:
+            splitter = Splitter(self.tokenizer, context, corpus.resumed)
+            self._tasks = open_tasks(config.eval, splitter)
+            check_unknown("eval.tasks", splitter.tally, 1 if corpus.resumed else config.tokenizer.max_unknown)
+            note_unknown("eval.tasks", splitter.tally)
         if long := sum(len(ids) >= context for _, (ids, _) in self._prompts):
             notice(
                 f"eval.answers: {long:,} prompts fill the model's {context:,} tokens, and lose their start."
@@ -62,7 +67,8 @@ class Evaluator:
     ) -> dict[str, Any]:
         """Compute the loss on the validation or the test set, in micro-batches of `rows` sequences."""
         score = partial(validate, model, objective, self.loader)
-        figures = score(self.tokenizer, rows, groups, "test" if test else "val")
+        split = "test" if test else "val"
+        figures = score(self.tokenizer, rows, groups, split, self._byte_scales(split))
         if self.config.eval.train and not test and self.loader.trained_on:
             figures["train_loss"] = score(None, rows, groups, "train")["train_loss"]
         return figures
@@ -134,7 +140,7 @@ class Sampler:
 class _Sums:
     nats: float = 0.0
     tokens: int = 0
-    bytes: int = 0
+    bytes: float = 0
 
     def figures(self, prefix: str) -> dict[str, Any]:
         loss = self.nats / self.tokens if self.tokens else None
@@ -157,23 +163,29 @@ def validate(
     micro_batch_size: int,
     groups: ProcessGroups,
     prefix: str = "val",
+    byte_scales: dict[str, float] | None = None,
 ) -> dict[str, Any]:
     """Compute the loss, perplexity and bits per byte of a split, in total and for each source.
 
     `prefix` is val, test or train. All tokens weigh the same, and bits per byte needs a tokenizer.
+    `byte_scales` turns the bytes that a source's tokens spell into those of its text.
     """
     device, total, by_source = groups.device, _Sums(), {}
     replicas = groups.layout.dp
     with evaluating(model):
         for held in {"val": loader.validation, "test": loader.test, "train": loader.trained_on}[prefix]:
-            sums, losses = _Sums(), []
+            sums, losses, before = _Sums(), [], np.empty(0, np.int64)
             for batch in loader.held_out_batches(held, micro_batch_size * replicas):
                 groups.pulse()
                 ours = batch.part(groups.place.dp_rank, replicas, groups.layout.rows(len(batch.ids)))
                 losses.append(objective.validation_loss(model, DeviceBatch.pinned(ours, device).on(device)))
                 targets = batch.targets[batch.targets != IGNORED]
                 sums.tokens += len(targets)
-                sums.bytes += int(tokenizer.byte_counts.take(targets, mode="clip").sum()) if tokenizer else 0
+                if tokenizer:  # A space may be spelled by three byte tokens, which a batch may cut.
+                    count, targets = tokenizer.spelling.byte_count, np.concatenate([before, targets])
+                    sums.bytes += count(targets) - count(before)
+                    before = targets[-2:]
+            sums.bytes *= (byte_scales or {}).get(held.name, 1)
             sums.nats = math.fsum(groups.all_reduce(torch.stack(losses)).tolist())
             by_source[held.name] = sums.figures(prefix)
             total = _Sums(total.nats + sums.nats, total.tokens + sums.tokens, total.bytes + sums.bytes)

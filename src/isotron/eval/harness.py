@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 from lm_eval import evaluator, utils
 from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.tasks import TaskManager
 
 from isotron.config.layout import ParallelDims
 from isotron.config.loading import user_path
 from isotron.data.chat.formats import Conversation
 from isotron.data.chat.spans import Renderer
-from isotron.errors import InputError, collected_notices, notice, reason_of, suggestion
+from isotron.errors import InputError, collected_notices, notice, reason_of, some, suggestion
 from isotron.eval.likelihood import EvalModel, Splitter, Task
 from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.loading import load_model
@@ -27,7 +28,8 @@ from isotron.infer.text import Completion, generate_texts, prompt_ids
 from isotron.parallel.groups import ProcessGroups
 
 _SEED = 1234  # This is the harness's default seed, so that it picks the same few-shot examples.
-_USUAL_TOKENS = 256
+_USUAL_TOP_K = 50  # This is the default of transformers, which the harness generates with.
+_GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
 
 
 class IsotronLM(LM):
@@ -85,23 +87,49 @@ class IsotronLM(LM):
         completions = [Completion(request.args[0], index) for index, request in enumerate(requests)]
         for completion, request in zip(completions, requests, strict=True):
             alike[_sampling(request.args[1])].append(completion)
+        options = (normalize_gen_kwargs(request.args[1]) for request in requests)
+        keys = {key for one in options for key, value in one.items() if (key, value) != ("num_beams", 1)}
+        if unused := sorted(keys - _GENERATION_KEYS):
+            notice(f"generation_kwargs: {some(unused)} of a harness task has no effect in isotron.")
         for sampling, group in alike.items():
-            room = max(1, context - sampling.tokens)
-            prompts = {one.prompt: prompt_ids(tokenizer, one.prompt)[-room:] for one in group}
+            room = _room_for_prompts(sampling, context)
+            prompts = {one.prompt: prompt_ids(tokenizer, one.prompt) for one in group}
+            if cut := sum(len(ids) > room for ids in prompts.values()):
+                notice(
+                    f"{cut:,} prompts of a harness task lose their start, since {sampling.tokens:,} "
+                    f"of the model's {context:,} tokens are kept for the answer."
+                )
+            prompts = {text: ids[-room:] for text, ids in prompts.items()}
             group.sort(key=lambda one: len(one.prompt))
             pieces = generate_texts(model, tokenizer, group, sampling, context, tokenizer.stop_ids, prompts)
             with evaluating(model):
                 for _ in pieces:
                     self.eval_model.groups.pulse()
+            for one in group:  # The harness decodes an answer by itself, and without special tokens.
+                text = tokenizer.decode([token for token in one.ids if token not in tokenizer.control_ids])
+                one.text = postprocess_generated_text(text, list(sampling.stop), None).rstrip("\ufffd")
         return [completion.text for completion in completions]
 
 
-def _sampling(options: dict[str, Any]) -> Sampling:
-    tokens = options.get("max_gen_toks") or options.get("max_new_tokens") or _USUAL_TOKENS
-    temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
-    until = options.get("until") or ()
-    stop = until if isinstance(until, str) else tuple(filter(None, until))
-    return Sampling(tokens, temperature, options.get("top_k", 0), options.get("top_p", 1.0), _SEED, stop=stop)
+def _sampling(given: dict[str, Any]) -> Sampling:
+    options = normalize_gen_kwargs(given)
+    return Sampling(
+        tokens=options["max_gen_toks"],
+        temperature=float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0,
+        top_k=given.get("top_k", _USUAL_TOP_K) or 0,
+        top_p=given.get("top_p") or 1.0,
+        seed=_SEED,
+        stop=tuple(filter(None, options["until"])),
+    )
+
+
+def _room_for_prompts(sampling: Sampling, context: int) -> int:
+    if sampling.tokens >= context:
+        raise InputError(
+            f"The task generates up to {sampling.tokens:,} tokens, and the model sees {context:,}, which "
+            "leaves no room for a prompt. Set a lower max_gen_toks under generation_kwargs in its YAML file."
+        )
+    return context - sampling.tokens
 
 
 def open_harness_tasks(names: list[str], limit: int | None, shots: int | None, split: Splitter) -> Task:
@@ -129,6 +157,12 @@ def open_harness_tasks(names: list[str], limit: int | None, shots: int | None, s
         task.set_config(key="num_fewshot", value=(own or 0) if shots is None or own == 0 else shots)
         if shots and own == 0:
             notice(f"eval.fewshot: {name} is defined with no solved items, and gets none.")
+        generation = task.get_config("generation_kwargs")
+        if split.resumed and generation and _sampling(generation).tokens >= split.context:
+            notice(
+                f"eval.tasks: {name} generates at most {split.context // 2:,} tokens, half of the context."
+            )
+            task.set_config("generation_kwargs", generation | {"max_gen_toks": split.context // 2})
         _rehearse(name, task, limit, split)
     return partial(_scores, loaded, limit)
 
@@ -139,7 +173,12 @@ def _rehearse(name: str, task: Any, limit: int | None, split: Splitter) -> None:
         with _quiet():
             task.build_all_requests(limit=limit)
         for request in task.instances:
-            split(request.args[0], request.args[1] if request.request_type == "loglikelihood" else "")
+            if request.request_type == "loglikelihood":
+                split(*request.args)
+            else:
+                split.prompt(request.args[0])
+            if request.request_type == "generate_until":
+                _room_for_prompts(_sampling(request.args[1]), split.context)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except Exception as error:  # A task's own code may fail in any way.

@@ -1,8 +1,8 @@
 """Computes the log-likelihoods of many continuations. A context that several share is computed once."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,23 +22,49 @@ from isotron.progress import progress
 
 Pair = tuple[list[int], list[int]]
 """The token ids of a context and of its continuation."""
-Splitter = Callable[[str, str], Pair]
 _SCORED_AT_ONCE = 512
 _Group = tuple[tuple[int, ...], list[tuple[int, list[int]]]]
 """A context, and its continuations, each with its index among all the pairs."""
 
 
 def split(tokenizer: Tokenizer, most: int, context: str, continuation: str) -> Pair:
-    """Tokenize a pair as lm-evaluation-harness does: the context's trailing spaces join the continuation."""
+    """Tokenize a pair as lm-evaluation-harness does: the context's trailing spaces join the continuation.
+
+    Where a token would span the joint, the harness loses text. Here the continuation is then encoded apart.
+    """
     if context.strip():
         ids = prompt_ids(tokenizer, context.rstrip())
-        following = prompt_ids(tokenizer, context + continuation)[len(ids) :]
+        whole = prompt_ids(tokenizer, context + continuation)
+        following = whole[len(ids) :]
+        if whole[: len(ids)] != ids or not following:
+            following = tokenizer.encode_continuation(context[len(context.rstrip()) :] + continuation)
     else:
         ids = prompt_ids(tokenizer, "")
         following = tokenizer.encode(context + continuation)
+    if not following:
+        raise InputError(f"The continuation {continuation!r} has no tokens, so it cannot be scored.")
     if len(following) > most:
         raise InputError(f"A continuation has {len(following):,} tokens, and the model sees {most:,}.")
     return ids, following
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """The tokenizer of tasks as they are opened, which counts what their texts lose."""
+
+    tokenizer: Tokenizer
+    context: int
+    resumed: bool = False
+    """This is true for a run that has begun, and so must not be refused."""
+    tally: Counter[str] = field(default_factory=Counter)
+
+    def __call__(self, context: str, continuation: str) -> Pair:
+        ids, following = split(self.tokenizer, self.context, context, continuation)
+        self.tally.update(self.tokenizer.tally([context, continuation], ids + following))
+        return ids, following
+
+    def prompt(self, text: str) -> None:
+        self.tally.update(self.tokenizer.tally([text], prompt_ids(self.tokenizer, text)))
 
 
 @dataclass(frozen=True)

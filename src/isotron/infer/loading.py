@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from isotron import hardware
 from isotron.config import Architecture
 from isotron.data import Tokenizer
+from isotron.data.spelling import note_unknown
 from isotron.errors import InputError, notice
 from isotron.infer.generation import Sampling
 from isotron.infer.text import Completion, generate_texts, prompt_ids
@@ -98,7 +100,9 @@ class TrainedModel:
         check_loops(self.decoder.arch, sampling.loops)
         context = self.stored.context
         prompts = {completion.prompt for completion in completions}
-        if (count := max((len(prompt_ids(tokenizer, text)) for text in prompts), default=0)) > context:
+        encoded = [prompt_ids(tokenizer, text) for text in prompts]
+        note_unknown("The prompts", tokenizer.tally(list(prompts), list(chain.from_iterable(encoded))))
+        if (count := max(map(len, encoded), default=0)) > context:
             notice(f"A prompt has {count:,} tokens, and the model sees only the last {context:,}.")
         elif count + sampling.tokens - 1 > context:
             notice(f"The model sees {context:,} tokens at once. A longer text continues from its newer half.")

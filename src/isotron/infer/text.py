@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal
 
+from isotron.config.fields import unescaped
 from isotron.data import Tokenizer
 from isotron.errors import InputError
 from isotron.infer.generation import Row, Sampling, generate_ids
@@ -128,7 +129,8 @@ def _token_id(tokenizer: Tokenizer, token: int | str) -> int:
     if isinstance(token, int):
         ids = [token]
     else:
-        ids = [tokenizer.vocabulary[token]] if token in tokenizer.vocabulary else tokenizer.encode(token)
+        ids = [tokenizer.vocabulary[token]] if token in tokenizer.vocabulary else []
+        ids = ids or tokenizer.encode_continuation(unescaped(token))
     if len(ids) != 1 or not 0 <= ids[0] < tokenizer.size:
         raise InputError(
             f"The stop token {token!r} is not one of the tokenizer's {tokenizer.size:,} tokens. "

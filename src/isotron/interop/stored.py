@@ -23,9 +23,9 @@ from isotron.config.shape import whole_model
 from isotron.data import Tokenizer, cache
 from isotron.data.cache import digest
 from isotron.data.sources.file import File
-from isotron.data.tokenizer import DEFINITION, FILES, GENERATION
+from isotron.data.tokenizer import DEFINITION, FILES, GENERATION, files_in
 from isotron.data.vocabulary import LEARNED, SHORT_NAMES, character_tokenizer, fixed_tokenizer
-from isotron.errors import InputError, log, notice, suggestion, without_secrets
+from isotron.errors import InputError, log, notice, some, suggestion, without_secrets
 from isotron.interop.foreign import Foreign, find_foreign
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -98,7 +98,25 @@ class StoredModel:
         return self.folder / "tokenizer" if self.checkpoint else self.folder
 
     def tokenizer(self, name: str | None = None, separator: str | None = "auto") -> Tokenizer | None:
-        """Load the model's tokenizer, if there is one. `name` supplies one for a model that has none."""
+        """Load the model's tokenizer, if there is one. `name` supplies one for a model that has none.
+
+        Added tokens that the embedding has no rows for are left out.
+        """
+        tokenizer, size = self.whole_tokenizer(name, separator), self.arch.vocab_size
+        if not tokenizer or tokenizer.size <= size:
+            return tokenizer
+        advice = "Training from it, with model.init_from, adds their rows."
+        if tokenizer.size_without_added > size:
+            raise InputError(
+                f"{self.name} has {size:,} ids, and the tokenizer has {tokenizer.size:,} tokens."
+                + f" {advice}" * (not name)
+            )
+        beyond = [token for token in tokenizer.special_tokens if tokenizer.vocabulary[token] >= size]
+        notice(f"{self.name} has no embedding for {some(sorted(beyond))}, read as plain text. {advice}")
+        return tokenizer.within(size)
+
+    def whole_tokenizer(self, name: str | None = None, separator: str | None = "auto") -> Tokenizer | None:
+        """Load the tokenizer with all of its tokens, which may be more than the embedding has rows."""
         if not (self.tokenizer_folder.is_dir() if self.checkpoint else self.file(DEFINITION)):
             tokenizer = self._other_tokenizer(name, separator)
         elif name:
@@ -110,10 +128,6 @@ class StoredModel:
             tokenizer = self._own_tokenizer(separator)
             if settings := self.generation_settings():
                 tokenizer.files[GENERATION] = json.dumps(settings).encode()
-        if tokenizer and tokenizer.size > (size := self.arch.vocab_size):
-            raise InputError(
-                f"{self.name} has {size:,} ids, and the tokenizer has {tokenizer.size:,} tokens."
-            )
         return tokenizer
 
     def _other_tokenizer(self, name: str | None, separator: str | None) -> Tokenizer | None:
@@ -132,12 +146,14 @@ class StoredModel:
             separator = self.checkpoint.config.tokenizer.separator
         elif separator == "auto":
             separator = (self.settings.get(OWN_TYPE) or {}).get("separator", "auto")
+        read = Tokenizer if self.checkpoint else Tokenizer.imported
+        files, origin = files_in(self.tokenizer_folder), str(self.tokenizer_folder)
         try:
-            return Tokenizer.load(self.tokenizer_folder, separator)
+            return read(files, separator, origin)
         except InputError:
             if separator != "auto":
                 raise
-        return Tokenizer.load(self.tokenizer_folder, next(map(str, self.stop_ids(None)), None))
+        return read(files, next(map(str, self.stop_ids(None)), None), origin)
 
     def generation_settings(self) -> dict[str, Any]:
         """Return `generation_config.json`, with the `eos_token_id` of `config.json` as a default."""

@@ -28,7 +28,11 @@ from isotron.training.prepare import data_fingerprints
 from isotron.training.system import choose_kernels, configured, machine
 
 _SYSTEM_KEYS = ("device", "precision", "kernels", "micro_batch_size", "threads")
-_KEYS = ("tokenizer.name", "tokenizer.chat_template", "run.seed", *(f"system.{key}" for key in _SYSTEM_KEYS))
+_KEYS = (
+    *(f"tokenizer.{key}" for key in ("name", "chat_template", "max_unknown")),
+    "run.seed",
+    *(f"system.{key}" for key in _SYSTEM_KEYS),
+)
 _OF_A_RUN = ("eval.every", "eval.at_start", "eval.only", "eval.tasks_every")
 _SPLIT_KEYS = {"data.sequence_length", "data.val_fraction", "data.val_from", "data.test_size", "run.seed"}
 _USUAL_LENGTH = 1024
@@ -55,7 +59,7 @@ def evaluate(
     answers_file = _answers_file(answers, config)
     tokenizer = stored.tokenizer(given.get("tokenizer.name"))
     check_weights(stored)
-    corpus = open_corpus(config, tokenizer)
+    corpus = open_corpus(config, tokenizer, resumed=bool(stored.checkpoint) and not overrides)
     if corpus.tokenizer and not tokenizer:
         raise InputError(
             f"{path} has no tokenizer. To score text, name the one that made its tokens with tokenizer.name."

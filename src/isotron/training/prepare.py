@@ -202,7 +202,7 @@ def prepare_from(
         if check_start:
             with naming_init_from():
                 check_start(start)
-    corpus = open_corpus(config, tokenizer)
+    corpus = open_corpus(config, tokenizer, resumed=bool(checkpoint))
     corpus = replace(corpus, config=_as_timed_before(corpus.config, mark))
     return _prepared(given, corpus, checkpoint, parent, start)
 
@@ -360,9 +360,11 @@ def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
     name, folder = config.tokenizer.name, checkpoint.folder / "tokenizer"
     if name == checkpoint.config.tokenizer.name == "auto":
         return Tokenizer.load(folder, config.tokenizer.separator)
-    names_a_file = Path(name).is_absolute() and Path(name).exists()
-    if names_a_file or Path(name).name != Path(checkpoint.config.tokenizer.name).name or not folder.is_dir():
+    if Path(name).name != Path(checkpoint.config.tokenizer.name).name or not folder.is_dir():
         return None
     if config.tokenizer.separator != checkpoint.config.tokenizer.separator:
         return None
-    return Tokenizer.load(folder, config.tokenizer.separator)
+    stored = Tokenizer.load(folder, config.tokenizer.separator)
+    names_a_file = Path(name).is_absolute() and Path(name).exists()
+    # A run that began without the tokens which only the settings list would now read other ids from the file.
+    return None if names_a_file and not stored.tokens_only_in_settings() else stored

@@ -88,7 +88,7 @@ class Chat:
         self.spans = Spans(self._render, tokenizer.special_tokens)
         self.stop_ids = [tokenizer.vocabulary[token] for token in self.spans.stops]
         self.fingerprint = cache.digest(
-            tokenizer.fingerprint, tokenizer.chat_template, tokenizer.named_tokens, str(day)
+            tokenizer.cache_key, tokenizer.chat_template, tokenizer.named_tokens, str(day)
         )
 
     @classmethod
@@ -115,4 +115,5 @@ class Chat:
                 mask[max(1, ends.searchsorted(low, "right")) : starts.searchsorted(high)] = True
             masks.append(mask)
         ids = np.concatenate([np.array(encoding.ids, np.uint32) for encoding in encodings])
-        return TokenBlock(ids, np.cumsum(list(map(len, masks))), np.concatenate(masks))
+        tally = self.tokenizer.tally([text for text, _ in rendered], ids)
+        return TokenBlock(ids, np.cumsum(list(map(len, masks))), np.concatenate(masks), tally)

@@ -20,7 +20,7 @@ from isotron.data.readers.transforms import Reader, read_documents, read_transfo
 from isotron.errors import InputError, some
 
 PIECE_CHARACTERS = 2**15
-_CONTEXT = 128
+CONTEXT_CHARACTERS = 128
 _CUT_TRIES = 16
 _SAMPLED_RECORDS = 20
 _LABEL = re.compile(r"[!-~]{0,64}")
@@ -146,7 +146,7 @@ def _cut(fragments: Iterable[Fragment], encode: Encode | None) -> Iterator[Piece
         while len(text) - start > 2 * PIECE_CHARACTERS:
             end, context = _cut_point(text, start + PIECE_CHARACTERS, encode)
             yield Piece(text[start:end], skip, False)
-            start = end - _CONTEXT if context else end
+            start = end - CONTEXT_CHARACTERS if context else end
             skip, begun = context, True
         text = text[start:]
         if last:
@@ -162,7 +162,7 @@ def _cut_point(text: str, earliest: int, encode: Encode | None) -> tuple[int, in
     for place in [*places, *range(earliest, earliest + _CUT_TRIES)]:
         if encode is None:
             return place, 0
-        before = encode(text[place - _CONTEXT : place])
-        if encode(text[place - _CONTEXT : place + _CONTEXT])[: len(before)] == before:
+        before = encode(text[place - CONTEXT_CHARACTERS : place])
+        if encode(text[place - CONTEXT_CHARACTERS : place + CONTEXT_CHARACTERS])[: len(before)] == before:
             return place, len(before)
     return earliest, 0

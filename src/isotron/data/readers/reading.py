@@ -27,6 +27,8 @@ _SENTENCES = {
     "toolless": "examples whose list of tools the chat template leaves out",
     "thoughtless": "examples whose last answer's reasoning the chat template leaves out",
     "spelled": "examples whose text spells a special token, which is read as that token",
+    "unknown": "characters that the tokenizer lacks, dropped or read as unknown",
+    "changed": "characters that the tokenizer normalises or drops, such as capitals or whitespace",
     "padding": "padding tokens, dropped",
 }
 
@@ -79,11 +81,11 @@ def too_large(place: str) -> InputError:
 def tally_sentences(name: str, tally: dict[str, int]) -> dict[str, str]:
     """Return a message for each nonzero count, keyed by a label that does not depend on the count.
 
-    A tally's key may have a detail after a colon.
+    A tally's key may have a detail after a colon. One that starts with # gets no message.
     """
     sentences = {}
     for key, count in tally.items():
         kind, _, detail = key.partition(":")
-        if count:
+        if count and not kind.startswith("#"):
             sentences[f"{name} {key}"] = f"{name}: {_SENTENCES[kind]}{detail}: {count:,}."
     return sentences
