@@ -31,7 +31,7 @@ CLOSE = ("isotron", "tokenizers")
 
 def write_corpus(path: Path, source: Source, megabytes: int) -> Path:
     """The source's documents, over and over."""
-    parts = [Part(file) for file in list_files(source, validating=False).files]
+    parts = [Part(file) for file in list_files(source, "train").files]
     lines = [
         json.dumps({"text": piece.text}).encode() + b"\n" for piece in pieces(parts, Reading(source), None)
     ]

@@ -57,8 +57,8 @@ def hub_tokenizer(name):
 def hub_model(name):
     try:
         return isotron.load_model(name, device="cpu")
-    except isotron.InputError as error:
-        if "the hub gave no" not in str(error):
+    except isotron.IsotronError as error:
+        if "the hub gave no" not in str(error) and not isinstance(error, isotron.UnavailableError):
             raise
         return unavailable(f"needs {name} from the hub")
 
@@ -86,6 +86,14 @@ def write_jsonl(path, records):
     rows = [record if isinstance(record, dict) else {"text": record} for record in records]
     path.write_bytes("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
     return path
+
+
+def write_parquet(path, texts):
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    parquet.write_table(pa.table({"text": texts}), path, row_group_size=20)
 
 
 def instructions(count=40):

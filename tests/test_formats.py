@@ -42,7 +42,9 @@ def assert_logits(model, expected):
 
 
 def cached():
-    files = (path for path in Path("cache").rglob("*") if path.is_file() and path.suffix != ".lock")
+    files = (
+        path for path in Path("cache").rglob("*") if path.is_file() and path.suffix not in (".lock", ".sums")
+    )
     return {path: path.stat().st_mtime_ns for path in files}
 
 

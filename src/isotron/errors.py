@@ -31,6 +31,16 @@ class DeniedError(InputError):
     """A server or store has refused access."""
 
 
+class ChangedFileError(InputError):
+    """A file has changed while it was being read."""
+
+    @classmethod
+    def of(cls, file: object) -> "ChangedFileError":
+        return cls(
+            f"{file} has changed while it was being read. Restore it, or start again to read it as it is."
+        )
+
+
 class UnavailableError(IsotronError):
     """A server or store has been out for too long. The same command may work later."""
 

@@ -127,7 +127,7 @@ def test_a_stream_resumes_anywhere_and_tokenizes_only_its_current_chunks_again(k
 
 def test_training_starts_after_the_first_pieces_and_outlasts_faults(server, caplog):
     source = write_corpus("parquet", 40, documents(20_000)) | {"path": f"{server.url}/*.parquet"}
-    server.faults = [None] * 5 + [503, "cut", None, 502]
+    server.faults = [None, 503, "cut", None, 502]
     expected = rows(plan(source | {"path": "www"}, "data.val=false"), 5)
     assert rows(plan(source, "data.val=false"), 5) == expected
     assert "Trying again" in caplog.text

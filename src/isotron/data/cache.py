@@ -67,7 +67,15 @@ def remembered(path: Path, fact: str, compute: Callable[[], Any]) -> Any:
     stat = path.stat()
     if stat.st_size < _WORTH_REMEMBERING_BYTES:
         return compute()
-    note = entry("facts", fact, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    key = fact, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return remembered_by(stat.st_size, key, compute)
+
+
+def remembered_by(size: int, key: tuple[object, ...], compute: Callable[[], Any]) -> Any:
+    """Return `compute()`, a JSON value about `size` bytes. If those are many, it is cached under `key`."""
+    if size < _WORTH_REMEMBERING_BYTES:
+        return compute()
+    note = entry("facts", *key)
     try:
         return json.loads(note.read_bytes())
     except (OSError, ValueError):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from isotron.config import Config, either
 from isotron.config.derive import with_vocabulary
 from isotron.config.loading import user_path
 from isotron.config.sources import Source
+from isotron.data.arrays import DamagedCacheError
 from isotron.data.chat.examples import examples_summary, tokenized_examples
 from isotron.data.chat.packing import example_lengths
 from isotron.data.chat.template import Chat, for_chats
@@ -20,7 +21,7 @@ from isotron.data.readers.reading import tally_sentences
 from isotron.data.readers.token_files import llmc_flavour, open_shard
 from isotron.data.readers.token_rows import open_rows
 from isotron.data.sources.listed import ListedSource, list_sources
-from isotron.data.sources.listing import is_local
+from isotron.data.sources.listing import RULES, is_local
 from isotron.data.spelling import byte_scale, check_unknown
 from isotron.data.stream import stream_fingerprint
 from isotron.data.texts import tokenized
@@ -67,6 +68,8 @@ class Corpus:
     test: list[OpenSource] = field(default_factory=list)
     resumed: bool = False
     """This is true for a run that has begun. What a new run would refuse in its text is then only noted."""
+    rules: int = RULES
+    """This is the version of the rules that chose the files."""
 
     def byte_scales(self, split: str) -> dict[str, float]:
         """Return the bytes of text for each byte that the tokens spell, by the names of a split's sources."""
@@ -95,12 +98,14 @@ class Corpus:
         return None if None in counts else sum(filter(None, counts))
 
 
-def open_corpus(config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False) -> Corpus:
-    """List and open every source, and choose the tokenizer. A resumed run passes its own tokenizer."""
+def open_corpus(
+    config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False, rules: int = RULES
+) -> Corpus:
+    """List and open every source, and choose the tokenizer. A resumed run passes its tokenizer and rules."""
     config = with_absolute_paths(config)
     if config.tokenizer.name == "auto" and not tokenizer:
         config = config.updated({"tokenizer.name": "bpe"})
-    train, val = list_sources(config.data)
+    train, val = list_sources(config.data, rules)
     all_listed = [*train.values(), *val]
     _check_length(config, list(train.values()))
     stated = stated_vocabulary(all_listed)
@@ -130,7 +135,7 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None, resumed: boo
             f"so model.vocab_size is {config.model.vocab_size:,}."
         )
     validation, test = ([o for o in held if o.listed.key == key] for key in ("data.val", "data.test"))
-    return Corpus(config, tokenizer, opened, validation, test, resumed)
+    return Corpus(config, tokenizer, opened, validation, test, resumed, rules)
 
 
 def _for_examples(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
@@ -161,7 +166,7 @@ def with_absolute_paths(config: Config) -> Config:
 
     def absolute(sources: tuple[Source, ...] | None) -> tuple[Source, ...] | None:
         return sources and tuple(
-            s.model_copy(update={"path": str(user_path(s.path).absolute())}) if is_local(s.path) else s
+            s.model_copy(update={"path": str(user_path(s.path).absolute())}) if is_local(s) else s
             for s in sources
         )
 
@@ -193,6 +198,15 @@ def _check_length(config: Config, all_listed: list[ListedSource]) -> None:
 
 
 def _open(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> OpenSource:
+    try:
+        opened = _open_tokens(listed, config, tokenizer)
+    except DamagedCacheError:  # The scan has found what the timestamps did not show, and has marked it.
+        opened = _open_tokens(listed, config, tokenizer)
+    own = listed.validation if config.data.val is None else None
+    return replace(opened, validation=_open(own, config, tokenizer)) if own else opened
+
+
+def _open_tokens(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> OpenSource:
     source, vocab_size = listed.source, config.model.vocab_size
     separator = tokenizer.separator_id if tokenizer else _separator_id(listed, config)
     if listed.kind == "random":
@@ -230,8 +244,7 @@ def _open(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> 
             f"data.mask_documents: {listed.name} does not record where its documents end, and no "
             "separator occurs in it. Name its tokenizer, or give the separator's id as tokenizer.separator."
         )
-    own = listed.validation if config.data.val is None else None
-    return OpenSource(listed, tokens, summary, _open(own, config, tokenizer) if own else None, tally)
+    return OpenSource(listed, tokens, summary, tally=tally)
 
 
 def _ready_shards(listed: ListedSource) -> tuple[list[TokenArray], dict[str, int]]:

@@ -46,7 +46,8 @@ def training_dataset(opened: OpenSource, key: str, config: SizedConfig) -> Datas
     if own and (data.val_fraction != "auto" or data.val_from != "spread"):
         notice(f"data.val_fraction and data.val_from have no effect on {name}, which has a validation split.")
     if isinstance(opened.content, Chunks):
-        return _streamed(Stream(name, opened.content, length, seed, data if holding else None), key, config)
+        stream = Stream(name, opened.content, length, seed, data if holding else None)
+        return _streamed(stream, key, config, own)
     divide = _examples if opened.listed.kind == "examples" else _text
     epochs, validation, test = divide(opened, opened.content, config, holding, seed)
     return Dataset(name, key, epochs, opened.count and epochs.size, validation or own, test)
@@ -55,13 +56,15 @@ def training_dataset(opened: OpenSource, key: str, config: SizedConfig) -> Datas
 def whole_held_out(opened: OpenSource, config: SizedConfig, name: str | None = None) -> HeldOut:
     """Return all of a validation or test source for evaluation. Its last sequence is padded."""
     tokens = opened.content
+    # A split that came with the source is padded however short it is, since the user did not choose it.
+    fewest = 2 if name else config.data.sequence_length + 1
     name = name or opened.listed.name
     length = config.data.sequence_length
     assert isinstance(tokens, Tokens)
     if opened.listed.kind == "examples":
         order = permutation(opened.listed.source.kept(len(example_lengths(tokens))), 0)
         return _held(name, _packed(opened, tokens, order, config, _USES[opened.listed.key]))
-    _check_held(opened.listed.key, name, tokens.count, length + 1, length)
+    _check_held(opened.listed.key, name, tokens.count, fewest, length)
     windows = _RANDOM_HELD_OUT if opened.count is None else -(-(tokens.count - 1) // length)
     return HeldOut(name, tokens, [range(windows)])
 
@@ -74,12 +77,12 @@ def _check_held(key: str, name: str, count: int, fewest: int, length: int) -> No
         )
 
 
-def _streamed(stream: Stream, key: str, config: SizedConfig) -> Dataset:
+def _streamed(stream: Stream, key: str, config: SizedConfig, own: HeldOut | None) -> Dataset:
     data, name, held = config.data, stream.name, stream.held_out
     if data.test_size:
         notice(f"data.test_size has no effect on {name}, which is a stream.")
     if not held:
-        return Dataset(name, key, stream, None)
+        return Dataset(name, key, stream, None, own)
     if data.val_fraction != "auto" or data.val_from != "spread":
         notice(
             f"{name} is a stream, which can hold out only the starts of a few parts, "

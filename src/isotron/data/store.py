@@ -2,27 +2,30 @@
 
 An entry is a folder with `ids` (unsigned, little-endian), `ends` (int64, one per document), an optional loss
 mask `counted` (one byte per token), and `state.json`, which says how much of them is valid and whether the
-entry is complete.
+entry is complete. A complete entry's files have checksums beside them.
 """
 
 import json
 import os
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from isotron import atomic
-from isotron.data import cache
+from isotron.data import cache, checksums
+from isotron.data.arrays import mapped, sliced
 from isotron.data.encoding import TokenBlock
-from isotron.data.tokens import TokenArray, mapped
+from isotron.data.tokens import TokenArray
 from isotron.errors import log, notice
 
 SECONDS_BETWEEN_COMMITS = 2.0
+_TIMESTAMP_SECONDS = 1.0  # A copy of an entry may have its files written in any order.
 
 
 @dataclass
@@ -34,6 +37,8 @@ class _State:
     documents: int = 0
     complete: bool = False
     tally: dict[str, int] = field(default_factory=dict)
+    crc32: dict[str, int] = field(default_factory=dict)
+    """While the entry is incomplete, this has the checksum of each file's valid part."""
 
     def sizes(self) -> dict[str, int]:
         sizes = {"ids": self.tokens * self.token_bytes, "ends": self.documents * 8}
@@ -60,56 +65,86 @@ def stored(
     `runs_after(n)` yields all the blocks but the first n, and fills `tally` as it reads.
     """
     folder = cache.entry("tokens", key)
-    state = _read_state(folder, quiet=True)
-    if not (state and state.complete):
+    state = _read_state(folder, locked=False)
+    if not state:
         with cache.building(folder):
-            state = _read_state(folder, quiet=False) or _State(token_bytes, with_mask)
+            state = _read_state(folder, locked=True) or _State(token_bytes, with_mask)
             if not state.complete:
                 if state.tokens:
                     log.info("Resuming %s after %s tokens", listed, f"{state.tokens:,}")
                 _write(folder, state, runs_after(state.runs), tally)
-    ids = mapped(folder / "ids", f"<u{state.token_bytes}", state.tokens)
-    loss_mask = mapped(folder / "counted", "?", state.tokens) if state.with_mask else None
+    ids = sliced(folder / "ids", f"<u{state.token_bytes}", state.tokens)
+    loss_mask = sliced(folder / "counted", "?", state.tokens) if state.with_mask else None
     ends = mapped(folder / "ends", "<i8", state.documents)
     return TokenArray(listed, state.tokens, ids, ends, loss_mask), state.tally
 
 
-def _read_state(folder: Path, quiet: bool) -> _State | None:
-    if not (folder / "state.json").exists():
-        return None
+def _read_state(folder: Path, locked: bool) -> _State | None:
+    """Return the entry's state if its files are intact. Only the lock's holder checks an incomplete one."""
     try:
         state = _State(**json.loads((folder / "state.json").read_bytes()))
-        if all((folder / name).stat().st_size >= size for name, size in state.sizes().items()):
+        if not (locked or state.complete):
+            return None
+        if all(_is_intact(folder / name, size, state) for name, size in state.sizes().items()):
             return state
     except (OSError, ValueError, TypeError):
         pass
-    if not quiet:
-        notice(f"The cache entry {folder} is damaged, and will be rebuilt.")
-        (folder / "state.json").unlink()
+    if locked:
+        if (folder / "state.json").exists():
+            notice(f"The cache entry {folder} is damaged, and will be rebuilt.")
+        # The files are unlinked and not emptied, since another run may be reading them.
+        for path in (folder / "state.json", *folder.glob("*")):
+            path.unlink(missing_ok=True)
     return None
+
+
+def _is_intact(path: Path, size: int, state: _State) -> bool:
+    stat = path.stat()
+    if state.complete and checksums.beside(path).exists():
+        return stat.st_size == size and checksums.is_intact(path)
+    if state.complete:
+        # Cache version 1 had no checksums at first. Such a file is trusted unless it was written to since.
+        written = path.with_name("state.json").stat().st_mtime
+        if untouched := stat.st_size == size and stat.st_mtime <= written + _TIMESTAMP_SECONDS:
+            with suppress(OSError):  # The cache may be read-only.
+                checksums.record(path)
+        return untouched
+    crc = 0
+    with path.open("rb") as file:
+        for start in range(0, size, 2**24):
+            crc = zlib.crc32(file.read(min(2**24, size - start)), crc)
+    return stat.st_size >= size and state.crc32.setdefault(path.name, crc) == crc
 
 
 def _write(folder: Path, state: _State, runs: Iterator[TokenBlock], tally: dict[str, int]) -> None:
     folder.mkdir(exist_ok=True)
-    with ExitStack() as stack:
+    with atomic.naming(folder), ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("ab")) for name in state.sizes()}
         for name, size in state.sizes().items():
             files[name].truncate(size)
 
+        def append(name: str, array: np.ndarray) -> None:
+            files[name].write(array.data)
+            state.crc32[name] = zlib.crc32(array.data, state.crc32.get(name, 0))
+
         def commit() -> float:
-            for file in files.values():
+            for name, file in files.items():
                 file.flush()
                 os.fsync(file.fileno())
-            atomic.write_text(folder / "state.json", json.dumps(asdict(state)))
+                if state.complete:
+                    checksums.record(folder / name)
+            fields = {
+                key: value for key, value in asdict(state).items() if key != "crc32" or not state.complete
+            }
+            atomic.write_text(folder / "state.json", json.dumps(fields))
             return time.monotonic()
 
         committed = time.monotonic()
         for run in runs:
-            files["ids"].write(run.ids.astype(f"<u{state.token_bytes}").data)
-            files["ends"].write((run.ends + state.tokens).astype("<i8").data)
+            append("ids", run.ids.astype(f"<u{state.token_bytes}"))
+            append("ends", (run.ends + state.tokens).astype("<i8"))
             if state.with_mask:
-                loss_mask = np.ones(len(run.ids), bool) if run.loss_mask is None else run.loss_mask
-                files["counted"].write(loss_mask.data)
+                append("counted", np.ones(len(run.ids), bool) if run.loss_mask is None else run.loss_mask)
             state.tally = dict(Counter(state.tally) + Counter(run.tally))
             state.runs += 1
             state.tokens += len(run.ids)

@@ -1,13 +1,10 @@
 """Token ids that lie in one or more files, read as one long array."""
 
 import hashlib
-import mmap
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,8 +29,8 @@ class TokenArray:
     """This returns the ids, as an object whose slices are arrays."""
     ends: Lazy | None = None
     """This returns the offset at which each document ends, if those are recorded."""
-    loss_mask: Lazy | None = None
-    """This returns the loss mask. It is None if every token enters the loss."""
+    loss_mask: Callable[[], Any] | None = None
+    """This returns the loss mask, likewise to be sliced. It is None if every token enters the loss."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +108,6 @@ class Tokens:
                 highest = max(highest, int(ids.max()))
                 has_separator = has_separator or (self.separator is not None and self.separator in ids)
                 hashed.update(ids.astype("<u4").data)
-                _release_pages(ids)
         return TokenSummary(hashed.hexdigest()[:16], highest, looks == chunks, has_separator)
 
     def _spans(self, start: int, end: int) -> Iterator[tuple[TokenArray, int, int, int]]:
@@ -135,24 +131,6 @@ class Tokens:
                 f"vocabulary{size}. Check model.vocab_size, the tokenizer, and the source's token_bytes."
             )
         return ids
-
-
-def _release_pages(array: Any) -> None:
-    """Release a memory-mapped array's pages, which otherwise count as this process's memory."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        array.madvise(mmap.MADV_DONTNEED)
-
-
-def mapped(path: Path, dtype: str, count: int, offset: int = 0) -> Lazy:
-    """Return a function that memory-maps an array. Only recent maps stay open: each holds a descriptor."""
-    return partial(_map, path, path.stat().st_ctime_ns, dtype, count, offset)
-
-
-@lru_cache(192)
-def _map(path: Path, version: int, dtype: str, count: int, offset: int) -> NDArray[Any]:
-    return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype)
 
 
 class RandomIds:

@@ -4,7 +4,6 @@ import functools
 import json
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
@@ -13,6 +12,7 @@ from isotron import atomic
 from isotron.config.loading import user_path
 from isotron.config.schema import TokenizerConfig
 from isotron.data import cache
+from isotron.data.hub_files import hub_file
 from isotron.data.spelling import byte_symbols
 from isotron.data.tokenizer import DEFINITION, END_OF_TEXT, FILES, SETTINGS, Tokenizer, files_in
 from isotron.errors import InputError, suggestion
@@ -203,24 +203,14 @@ def _fed(sample: list[str], report: Callable[[int], None]) -> Iterator[str]:
 
 
 def _download(name: str, revision: str | None) -> dict[str, bytes]:
-    import huggingface_hub as hub
-
-    def fetch(file: str, revision: str | None = None) -> Path:
-        return Path(hub.hf_hub_download(name, file, revision=revision))
-
-    try:
-        if hint := "/" not in name and suggestion(name, BUILT_IN):
-            raise InputError(f"tokenizer.name: {name} is not a tokenizer.{hint}")
-        definition = fetch(DEFINITION, revision)
-    except (OSError, ValueError, hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
+    if hint := "/" not in name and suggestion(name, BUILT_IN):
+        raise InputError(f"tokenizer.name: {name} is not a tokenizer.{hint}")
+    if not (definition := hub_file(name, DEFINITION, revision)):
         raise InputError(
             f"tokenizer.name: {name} is not {', '.join(BUILT_IN)} or a path, "
-            f"and the hub gave no {DEFINITION} for it ({type(error).__name__})."
-        ) from None
-    files = {DEFINITION: definition.read_bytes()}
-    for file in FILES[1:]:
-        try:
-            files[file] = fetch(file, revision=definition.parent.name).read_bytes()
-        except (hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError):
-            continue
-    return files
+            f"and the hub gave no {DEFINITION} for it."
+        )
+    found = {DEFINITION: definition} | {
+        file: hub_file(name, file, definition.parent.name) for file in FILES[1:]
+    }
+    return {file: path.read_bytes() for file, path in found.items() if path}

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from isotron.config.schema import TokenizerConfig
 from isotron.config.shape import whole_model
 from isotron.data import Tokenizer, cache
 from isotron.data.cache import digest
+from isotron.data.hub_files import hub_file
 from isotron.data.sources.file import File
 from isotron.data.tokenizer import DEFINITION, FILES, GENERATION, files_in
 from isotron.data.vocabulary import LEARNED, SHORT_NAMES, character_tokenizer, fixed_tokenizer
@@ -57,7 +58,7 @@ class StoredModel:
     def file(self, name: str) -> Path | None:
         """Return the path of a file, or None. A hub model's is downloaded now, at the config's commit."""
         if self.on_hub:
-            return _download(self.name, name, self.folder.name)
+            return hub_file(self.name, name, self.folder.name)
         return self.folder / name if (self.folder / name).is_file() else None
 
     def weight_files(self) -> list[Path]:
@@ -252,8 +253,9 @@ def _from_its_remote(folder: Path, best: bool) -> Checkpoint | None:
 
 
 def _hugging_face_model(name: str, on_hub: bool) -> StoredModel:
-    config = _download(name, CONFIG) if on_hub else Path(name, CONFIG)
-    assert config, "a failure to download it has been reported"
+    config = hub_file(name, CONFIG) if on_hub else Path(name, CONFIG)
+    if not config:
+        raise InputError(f"{name} is not a folder, and the hub gave no {CONFIG} for it. Check the name.")
     settings = _json(config)
     try:
         model = whole_model(from_hugging_face(settings))
@@ -274,34 +276,6 @@ def _json(path: Path) -> dict[str, Any]:
         return read_json(path)
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be used: {error}.") from None
-
-
-@lru_cache
-def _say_unreachable(repository: str) -> None:
-    notice(f"The hub cannot be reached, so only the files of {repository} that are in its cache are used.")
-
-
-def _download(repository: str, file: str, commit: str | None = None) -> Path | None:
-    import huggingface_hub as hub
-
-    try:
-        if file.endswith(".safetensors") and not hub.try_to_load_from_cache(
-            repository, file, revision=commit
-        ):
-            log.info("Fetching %s of %s", file, repository)
-        return Path(hub.hf_hub_download(repository, file, revision=commit))
-    except (OSError, ValueError, hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
-        if commit and isinstance(error, hub.errors.EntryNotFoundError):
-            # Without a network, a file that is not in the cache may be one that the model never had.
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            unasked = isinstance(error, hub.errors.LocalEntryNotFoundError) and status not in (403, 404)
-            if unasked and not hub.try_to_load_from_cache(repository, file, revision=commit):
-                _say_unreachable(repository)
-            return None
-        raise InputError(
-            f"{repository} is not a folder, and the hub gave no {file} for it ({type(error).__name__}). "
-            "Check the name and the network; a gated model needs `hf auth login`."
-        ) from None
 
 
 def fetched(url: str, best: bool = False) -> Checkpoint:

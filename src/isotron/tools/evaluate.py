@@ -16,6 +16,7 @@ from isotron.config.shape import check_shape
 from isotron.config.syntax import Overrides, as_arguments, parse_override
 from isotron.config.validation import validate as validate_config
 from isotron.data import Corpus, Loader, open_corpus
+from isotron.data.fingerprints import changed_fingerprints, data_fingerprints, listing_rules
 from isotron.errors import InputError, notice
 from isotron.eval.evaluator import Evaluator
 from isotron.infer.loading import check_loops
@@ -24,7 +25,6 @@ from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder
 from isotron.objectives import Objective
 from isotron.parallel.groups import ProcessGroups
-from isotron.training.prepare import data_fingerprints
 from isotron.training.system import choose_kernels, configured, machine
 
 _SYSTEM_KEYS = ("device", "precision", "kernels", "micro_batch_size", "threads")
@@ -59,7 +59,9 @@ def evaluate(
     answers_file = _answers_file(answers, config)
     tokenizer = stored.tokenizer(given.get("tokenizer.name"))
     check_weights(stored)
-    corpus = open_corpus(config, tokenizer, resumed=bool(stored.checkpoint) and not overrides)
+    own_data = not given.keys() & {"data.train", "data.val", "data.test"}
+    before = stored.checkpoint.manifest.fingerprints if stored.checkpoint and own_data else None
+    corpus = open_corpus(config, tokenizer, bool(stored.checkpoint) and not overrides, listing_rules(before))
     if corpus.tokenizer and not tokenizer:
         raise InputError(
             f"{path} has no tokenizer. To score text, name the one that made its tokens with tokenizer.name."
@@ -150,9 +152,8 @@ def _own_config(stored: StoredModel) -> dict[str, Any]:
 def _holds_out_as_the_run(stored: StoredModel, corpus: Corpus, given: dict[str, Any]) -> bool:
     if not stored.checkpoint or given.keys() & _SPLIT_KEYS:
         return False
-    now = data_fingerprints(corpus)
-    before = stored.checkpoint.manifest.fingerprints
-    return all(now[key] == before[key] for key in ("data.train", "data.stages"))
+    changed = changed_fingerprints(data_fingerprints(corpus), stored.checkpoint.manifest.fingerprints)
+    return not changed.keys() & {"data.train", "data.stages"}
 
 
 def _system(config: Config, stored: StoredModel) -> System:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import chain
 
-from isotron.errors import IsotronError, notice
+from isotron.errors import IsotronError, UnavailableError, notice
 from isotron.process import scheduled_gc
 from isotron.training.meter import Meter, Profiler
 from isotron.training.stability import Diverged, check_steps, roll_back
@@ -35,7 +35,8 @@ def run_steps(trainer: Trainer) -> bool:
     if fault := next(chain(*trainer.state.groups.all_gather(data_faults)), None):
         if trainer.state.step == first_step:
             raise fault
-        raise IsotronError(f"{fault} The run is saved at step {trainer.state.step:,}.") from fault
+        kind = UnavailableError if isinstance(fault, UnavailableError) else IsotronError
+        raise kind(f"{fault} The run is saved at step {trainer.state.step:,}.") from fault
     if finished and (bad := int(trainer.state.optimizer.state["skipped_in_a_row"])):
         notice(
             f"The run ends after {bad:,} steps in a row that were skipped or had diverged. "

@@ -25,11 +25,10 @@ from isotron.config.resume import (
 )
 from isotron.config.run_file import RUN_CONFIG, is_run_folder
 from isotron.config.shape import check_shape
-from isotron.config.sources import Source
 from isotron.config.unused import unused_settings
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
-from isotron.data.sources.listed import source_id
+from isotron.data.fingerprints import changed_fingerprints, data_fingerprints, listing_rules
 from isotron.errors import InputError, collected_notices, notice
 from isotron.interop.stored import StoredModel, find_model
 from isotron.training.start import (
@@ -202,7 +201,8 @@ def prepare_from(
         if check_start:
             with naming_init_from():
                 check_start(start)
-    corpus = open_corpus(config, tokenizer, resumed=bool(checkpoint))
+    rules = listing_rules(source.manifest.fingerprints if source else None)
+    corpus = open_corpus(config, tokenizer, resumed=bool(checkpoint), rules=rules)
     corpus = replace(corpus, config=_as_timed_before(corpus.config, mark))
     return _prepared(given, corpus, checkpoint, parent, start)
 
@@ -298,8 +298,8 @@ def _changes(config: Config, source: Checkpoint) -> dict[str, str]:
 
 def _accepted_changes(prepared: PreparedRun, source: Checkpoint) -> dict[str, str]:
     config, before, cursor = prepared.config, source.manifest.fingerprints, prepared.cursor
-    differing = [key for key, value in prepared.fingerprints.items() if value != before.get(key)]
-    changes = _changes(config.written, source) | dict.fromkeys(differing, "its tokens or weights differ")
+    differing = changed_fingerprints(prepared.fingerprints, before)
+    changes = _changes(config.written, source) | differing
     if not prepared.parent:
         refuse_changes(config.written, changes)
     elif misfits := [key for key in differing if not key.startswith("data.")] + ["model.vocab_size"] * (
@@ -335,24 +335,6 @@ def _check_lora(config: PortableConfig) -> None:
         raise InputError("lora.targets: only latent attention has latent matrices. Add hidden or output.")
     if model.num_experts:
         notice("The routed experts and their routers stay frozen, and get no adapters.")
-
-
-def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
-    """Return the fingerprints of the tokenizer and the datasets as JSON, by config key."""
-    data = corpus.config.data
-
-    def blend(sources: tuple[Source, ...] | None) -> list[Any]:
-        return [
-            [corpus.train[source_id(source)].summary.fingerprint, source.weight] for source in sources or ()
-        ]
-
-    validation = corpus.val or [opened.validation for opened in corpus.train.values() if opened.validation]
-    return {
-        "tokenizer.name": corpus.tokenizer and corpus.tokenizer.fingerprint,
-        "data.train": blend(data.train),
-        "data.stages": [[stage.start_step, blend(stage.train)] for stage in data.stages],
-        "data.val": False if data.val == () else [opened.summary.fingerprint for opened in validation],
-    }
 
 
 def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:

@@ -1,5 +1,6 @@
 """Starts a run: the main rank claims the folder and prepares the run, and the others check it."""
 
+import json
 import os
 import re
 import shutil
@@ -27,6 +28,8 @@ from isotron.config.resume import ChangedRunError, sets_only_paths
 from isotron.config.run_file import RUN_CONFIG, is_run_folder, run_file_text
 from isotron.config.validation import validate
 from isotron.data import Tokenizer
+from isotron.data.fingerprints import changed_fingerprints
+from isotron.data.sources.remembered import shared_listings
 from isotron.errors import InputError, collected_notices
 from isotron.eval.evaluator import Evaluator
 from isotron.interop.reading import check_weights
@@ -126,8 +129,10 @@ def agree(
     with ExitStack() as marks:
         with world.together():
             if world.is_main:
-                setup = _as_main_rank(given, device, layout, world.local_size, stack)
-                mark = marks.enter_context(marked(Path(given.run.dir))) if world.size > 1 else None
+                listings: dict[str, Any] = {}
+                with shared_listings(listings):
+                    setup = _as_main_rank(given, device, layout, world.local_size, stack)
+                mark = marks.enter_context(marked(Path(given.run.dir), listings)) if world.size > 1 else None
                 message = asdict(_to_broadcast(setup, mark))
         told = _Broadcast(**world.share(message))
         with world.together():
@@ -150,13 +155,13 @@ def _to_broadcast(setup: RunSetup, mark: str | None) -> _Broadcast:
 
 def _as_other_rank(given: Config, told: _Broadcast, hardware: str, rank: int) -> RunSetup:
     folder = Path(given.run.dir)
-    if told.mark:
-        check_shared(folder, told.mark)
+    listings = check_shared(folder, told.mark) if told.mark else {}
     resumed = None
     if told.checkpoint:
         resumed = Checkpoint.read(Store(folder).folder / told.checkpoint, verify=False)
-    prepared = prepare_from(given, resumed, hardware)
-    if prepared.fingerprints != told.fingerprints:
+    with shared_listings(listings):
+        prepared = prepare_from(given, resumed, hardware)
+    if changed_fingerprints(prepared.fingerprints, told.fingerprints):
         raise InputError(f"data: rank {rank} has other data or another tokenizer than rank 0.")
     if (prepared.parent and prepared.parent.manifest.step) != told.parent_step:
         raise InputError("checkpoint.branch_from: that run has moved on. Name one of its checkpoints.")
@@ -245,20 +250,20 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def marked(folder: Path) -> Iterator[str]:
-    """Create a marker file that other nodes can look for, and yield its name."""
+def marked(folder: Path, listings: dict[str, Any]) -> Iterator[str]:
+    """Create a marker file that other nodes can look for, with the remote data's listings. Yield its name."""
     for left in folder.glob(".shared-*"):  # A killed run may have left some.
         left.unlink()
     mark = folder / f".shared-{uuid.uuid4().hex}"
-    mark.touch()
+    atomic.write_text(mark, json.dumps(listings))
     try:
         yield mark.name
     finally:
         mark.unlink()
 
 
-def check_shared(folder: Path, mark: str) -> None:
-    """Wait for the main rank's marker file, and raise if this node never sees it."""
+def check_shared(folder: Path, mark: str) -> dict[str, Any]:
+    """Return the listings in the main rank's marker file, and raise if this node never sees that."""
     deadline = time.monotonic() + _SECONDS_TO_SHOW
     while not (folder / mark).exists():
         if time.monotonic() > deadline:
@@ -267,6 +272,7 @@ def check_shared(folder: Path, mark: str) -> None:
                 "All nodes must share it, as on a network file system."
             )
         time.sleep(0.2)
+    return json.loads((folder / mark).read_bytes())
 
 
 def write_run_files(config: Config, given: Config, tokenizer: Tokenizer | None) -> None:

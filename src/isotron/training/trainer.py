@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from isotron.checkpoint.manifest import best_first, folder_name
 from isotron.config import ResolvedConfig
+from isotron.data.arrays import DamagedCacheError
 from isotron.errors import InputError
 from isotron.eval.evaluator import Evaluator
 from isotron.report.logger import MetricsLogger
@@ -101,7 +102,7 @@ class Trainer:
         """Evaluate, and then save if that is due or the step is one of the best."""
         try:
             loss = self._evaluate(due)
-        except (Interrupted, InputError):  # All ranks get these at the same point.
+        except (Interrupted, InputError, DamagedCacheError):  # All ranks get these at the same point.
             if self.is_unsaved or due.save:
                 self.save(assessed=False)
             raise

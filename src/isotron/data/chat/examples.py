@@ -112,5 +112,6 @@ def examples_summary(tokens: Tokens) -> TokenSummary:
     summary, hashed = tokens.summary(), hashlib.sha256()
     for shard in tokens.shards:
         for part in filter(None, (shard.ends, shard.loss_mask)):
-            hashed.update(part().data)
+            for start in range(0, len(part()), 2**24):
+                hashed.update(part()[start : start + 2**24].data)
     return replace(summary, fingerprint=cache.digest(summary.fingerprint, hashed.hexdigest())[:16])

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isotron.config.sources import Source
+from isotron.data.arrays import mapped, sliced
 from isotron.data.readers.decoding import is_compressed
 from isotron.data.sources.file import File
 from isotron.data.sources.listing import Listing
-from isotron.data.tokens import TokenArray, mapped
+from isotron.data.tokens import TokenArray
 from isotron.errors import InputError
 
 
@@ -32,7 +33,7 @@ _MEGATRON_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 def open_shard(file: File, source: Source, listing: Listing) -> TokenArray:
-    """Detect a token file's format, and open it as a memory-mapped shard."""
+    """Detect a token file's format, and open it as a shard that is read in place."""
     if file.suffix != file.path.suffix.lower() and is_compressed(file.read(0, 8)):
         raise InputError(f"{file} is compressed, and token files are read in place. Unpack it.")
     if file.suffix == ".ds":
@@ -81,14 +82,11 @@ def _sibling(file: File, location: str, listing: Listing) -> File | None:
         return listing.beside[location]
     if not file.fetch:
         return File.local(Path(location)) if Path(location).is_file() else None
-    if location.startswith("hf://"):
+    if location.startswith("hf://") or not file.blocks:  # All that lies beside a hub's file has been listed.
         return None
     from isotron.data.sources.remote import list_url
 
-    try:
-        return next(iter(list_url(location)), None)
-    except InputError:
-        return None
+    return next(iter(list_url(location, file.blocks, optional=True).values()), None)
 
 
 def _check_width(file: File, recorded: int, source: Source) -> None:
@@ -121,7 +119,7 @@ def _bare(file: File, token_bytes: int | None) -> TokenArray:
                 f"{file} seems to hold ids of {likely} bytes, and does not record its width. "
                 f"Give the source token_bytes: {likely}, or 2 if that is right."
             )
-    return TokenArray(str(file), file.size // width, mapped(file.on_disk(), f"<u{width}", file.size // width))
+    return TokenArray(str(file), file.size // width, sliced(file.on_disk(), f"<u{width}", file.size // width))
 
 
 def _llmc(file: File, flavour: _Flavour, source: Source) -> TokenArray:
@@ -133,7 +131,7 @@ def _llmc(file: File, flavour: _Flavour, source: Source) -> TokenArray:
     _check_width(file, flavour.token_bytes, source)
     _check_size(file, _LLMC_HEADER + count * flavour.token_bytes, "its header")
     return TokenArray(
-        str(file), count, mapped(file.on_disk(), f"<u{flavour.token_bytes}", count, _LLMC_HEADER)
+        str(file), count, sliced(file.on_disk(), f"<u{flavour.token_bytes}", count, _LLMC_HEADER)
     )
 
 
@@ -162,7 +160,7 @@ def _datatrove(file: File, source: Source, listing: Listing) -> TokenArray:
     shard = _bare(file, width)
     if loss:
         _check_size(loss, shard.count, file.path.name)
-    loss_mask = mapped(loss.on_disk(), "?", loss.size) if loss else None
+    loss_mask = sliced(loss.on_disk(), "?", loss.size) if loss else None
     return TokenArray(shard.name, shard.count, shard.ids, ends, loss_mask)
 
 
@@ -183,7 +181,7 @@ def _megatron(file: File, index: File, source: Source) -> TokenArray:
     if boundaries and not 0 <= documents().min() <= documents().max() <= sequences:
         raise InputError(f"{index} is damaged: it has documents past its {sequences:,} sequences.")
     return TokenArray(
-        str(file), count, mapped(file.on_disk(), dtype, count), partial(_ends, lengths, documents)
+        str(file), count, sliced(file.on_disk(), dtype, count), partial(_ends, lengths, documents)
     )
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from isotron.config.sources import Source
 from isotron.data import cache
+from isotron.data.arrays import watching
 from isotron.data.encoding import TokenBlock
 from isotron.data.readers.arrow_records import arrow_batches, arrow_errors
 from isotron.data.readers.columns import Selection
@@ -37,7 +38,8 @@ def open_rows(file: File, source: Source) -> tuple[list[TokenArray], dict[str, i
             if cache.remembered(path, f"plain {names}", partial(_are_plain, file, path, names)):
                 batches = arrow_batches(file, pa.memory_map(str(path)))[1]
                 arrays = [batch[names[0]].flatten().to_numpy() for batch in batches]
-                return [TokenArray(str(file), len(ids), partial(np.asarray, ids)) for ids in arrays], {}
+                checked = watching(path)
+                return [TokenArray(str(file), len(ids), partial(checked, ids)) for ids in arrays], {}
     reading = Reading(source)
     key = (
         "rows",

@@ -1,42 +1,225 @@
-"""Lists the files of a hub dataset's subset and split. No code from the dataset is run."""
+"""Lists and reads the files of a hub dataset, at one commit. No code from the dataset is run."""
 
+import os
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from urllib.parse import quote, unquote
 
 import huggingface_hub as hub
 from fsspec.utils import glob_translate
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers
 
 from isotron.config.sources import Source
-from isotron.data.sources.file import File
-from isotron.data.sources.remote import exactly, retried
-from isotron.data.sources.splits import named_split
-from isotron.errors import InputError, some, suggestion
+from isotron.data.sources import hub_layout
+from isotron.data.sources.blocks import BlockCache
+from isotron.data.sources.file import File, exactly
+from isotron.data.sources.hub_layout import Splits
+from isotron.data.sources.remembered import remembered
+from isotron.errors import AbsentError, DeniedError, InputError, notice, some, suggestion
+from isotron.outside import retried
 
-_DATA_FILE = re.compile(r"\.(parquet|arrow|jsonl?|ndjson|csv|tsv|txt|bin|ds|idx)(\.\w+)?$", re.IGNORECASE)
+CONVERSION = "refs/convert/parquet"
+"""On this branch the hub keeps a Parquet copy of a dataset, as SUBSET/SPLIT/NUMBER.parquet."""
+_FILES_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?")
+_SECONDS_A_REQUEST = 60
 
 
-def list_dataset(name: str, source: Source, usual_split: str) -> list[File]:
-    """List the files of a hub dataset's subset, in the source's split or else in `usual_split`."""
-    ask = partial(hub.HfApi().dataset_info, name, revision=source.revision, files_metadata=True, timeout=60)
-    at = f" at revision {source.revision}" if source.revision else ""
-    info = retried(ask, f"There is no file or folder {name}, and the hub dataset {name}{at}", listing=True)
-    siblings = {sibling.rfilename: sibling for sibling in info.siblings or []}
-    subsets = (info.card_data.get("configs") if info.card_data else None) or []
-    folder = None if subsets else source.subset  # If the card lists none, a subset is a folder.
-    splits = _splits(_subset(name, subsets, source.subset), sorted(siblings), folder)
-    split = source.split or usual_split
-    if not splits.get(split):
-        known = [key for key in splits if splits[key]]
-        have = f"It has: {', '.join(known)}." if known else "It has no data files there."
-        raise InputError(f"The hub dataset {name} has no split {split}. {have}")
-    files = []
-    for path in splits[split]:
-        # The URL pins the commit, so that a push during the run changes nothing.
-        url = hub.hf_hub_url(name, path, repo_type="dataset", revision=info.sha)
-        location, sibling = f"hf://datasets/{name}/{path}", siblings[path]
-        files.append(File(location, sibling.size or 0, sibling.blob_id or "", partial(_fetch, url, location)))
-    return files
+@dataclass(frozen=True)
+class HubFiles:
+    splits: dict[str, list[File]]
+    every: list[File]
+    """These are all the files that were listed, with the indexes of token files."""
+    commit: str
+
+
+class _Repository:
+    """A dataset's repository, at the commit that its revision names now."""
+
+    def __init__(self, name: str, revision: str | None, blocks: BlockCache) -> None:
+        self.name, self._blocks = name, blocks
+        self._place = f"hf://datasets/{name}{f'@{revision}' if revision else ''}"
+        info = self._remembered("info", partial(self._info, revision))
+        self.commit: str = info["commit"]
+        self.subsets: list[dict[str, Any]] = info["subsets"]
+        self._id: str = info["id"]  # The hub redirects a name that has no owner, or that has changed.
+
+    def files(self, folder: str = "", recursive: bool = True) -> dict[str, File]:
+        """Return the files under a folder, by their paths in the repository."""
+        tree = self._remembered([self.commit, folder, recursive], partial(self._tree, folder, recursive))
+        files = {}
+        for path, (size, blob) in sorted(tree.items()):
+            # The URL pins the commit, so that a push during the run changes nothing.
+            url = hub.hf_hub_url(self._id, path, repo_type="dataset", revision=self.commit)
+            location = f"hf://datasets/{self.name}/{path}"
+            files[path] = File(location, size, blob, partial(self._read, url, location), self._blocks, blob)
+        return files
+
+    def _remembered(self, question: object, ask: Callable[[float], Any]) -> Any:
+        return remembered(self._place, question, ask, offline=constants.HF_HUB_OFFLINE)
+
+    def _info(self, revision: str | None, seconds: float) -> dict[str, Any]:
+        ask = partial(hub.HfApi().dataset_info, self.name, revision=revision, timeout=_SECONDS_A_REQUEST)
+        at = f" at revision {revision}" if revision else ""
+        try:
+            info = retried(ask, self._place, first_contact=True, seconds=seconds)
+        except AbsentError:
+            raise AbsentError(
+                f"There is no file, folder or hub dataset {self.name}{at} (HTTP status 404)."
+            ) from None
+        except DeniedError:
+            raise DeniedError(
+                f"There is no file or folder {self.name}, and the hub shows no such dataset{at}. "
+                "Check the name. If it is private or gated, log in with `hf auth login`, or set HF_TOKEN."
+            ) from None
+        subsets = (info.card_data.get("configs") if info.card_data else None) or []
+        # Older cards list only the subsets' names there.
+        return {
+            "id": info.id,
+            "commit": info.sha,
+            "subsets": [one for one in subsets if isinstance(one, dict)],
+        }
+
+    def _tree(self, folder: str, recursive: bool, seconds: float) -> dict[str, list[Any]]:
+        """Page through the tree, since the hub cuts the list of files in a large repository's information."""
+        url = f"{constants.ENDPOINT}/api/datasets/{self._id}/tree/{self.commit}/{quote(folder, safe='')}"
+        page: str | None = f"{url.rstrip('/')}?recursive={str(recursive).lower()}&expand=false"
+        entries: list[dict[str, Any]] = []
+        while page:
+            try:
+                with self._explaining_denial():
+                    response = retried(partial(_get, page, {}), self._place, seconds=seconds)
+            except AbsentError:
+                if entries or not folder:
+                    raise
+                break
+            entries += response.json()
+            page = response.links.get("next", {}).get("url")
+        return {one["path"]: [one["size"], one["oid"]] for one in entries if one["type"] == "file"}
+
+    def _read(self, url: str, location: str, start: int, end: int) -> bytes:
+        def request() -> bytes:
+            response = _get(url, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
+            is_part = response.status_code == 206
+            return exactly(response.content if is_part else response.content[start:end], start, end)
+
+        if constants.HF_HUB_OFFLINE:
+            raise InputError(
+                f"HF_HUB_OFFLINE is set, and {location} is not in the cache. "
+                "Run `isotron prepare` with these settings and a network. A stream always needs the network."
+            )
+        with self._explaining_denial():
+            return retried(request, location)
+
+    @contextmanager
+    def _explaining_denial(self) -> Iterator[None]:
+        try:
+            yield
+        except DeniedError:
+            raise DeniedError(
+                f"The hub dataset {self.name} is gated or private. Accept its terms on its page, "
+                "and log in with `hf auth login` or set HF_TOKEN."
+            ) from None
+
+
+def _get(url: str, headers: dict[str, str]) -> Any:
+    headers = build_hf_headers() | headers
+    response = hub.get_session().get(url, headers=headers, follow_redirects=True, timeout=_SECONDS_A_REQUEST)
+    response.raise_for_status()
+    return response
+
+
+def list_paths(source: Source, blocks: BlockCache) -> tuple[dict[str, File], HubFiles]:
+    """List `hf://datasets/OWNER/NAME[@REVISION]/PATH` as `list_url` would, and what lies beside it too."""
+    if not (named := _FILES_URL.fullmatch(source.path)):
+        raise InputError(f"{source.path} is not of the form hf://datasets/OWNER/NAME/PATH.")
+    repository = _Repository(named[1], source.revision or (named[2] and unquote(named[2])), blocks)
+    path = (named[3] or "").strip("/")
+    folder = _fixed_folder([path])
+    if not re.search(r"[*?\[]", path):
+        if path in (files := repository.files(folder.rstrip("/"), recursive=False)):
+            return {"": files[path]}, HubFiles({}, list(files.values()), repository.commit)
+        folder, path = hub_layout.folder_prefix(path), f"{path}/**".lstrip("/")
+    pattern = re.compile(glob_translate(path))
+    files = repository.files(folder.rstrip("/"))
+    if not (found := {name.removeprefix(folder): files[name] for name in files if pattern.match(name)}):
+        raise AbsentError(f"{source.path} does not exist.")
+    return found, HubFiles({}, list(files.values()), repository.commit)
+
+
+def list_dataset(name: str, source: Source, blocks: BlockCache, rules: int) -> HubFiles:
+    """List the splits of a hub dataset's subset."""
+    repository = _Repository(name, source.revision, blocks)
+    subset = _subset(name, repository.subsets, source.subset)
+    try:
+        globs = hub_layout.declared_patterns(subset)
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"The card of the hub dataset {name} has data_files that cannot be read.") from None
+    if globs:
+        files = repository.files(
+            _fixed_folder([glob for split in globs for glob in globs[split]]).rstrip("/")
+        )
+        splits = {split: hub_layout.matching(list(files), globs[split]) for split in globs}
+    else:
+        # If the card lists no subsets, a subset is a folder.
+        folder = hub_layout.folder_prefix(subset.get("data_dir") if subset else source.subset)
+        files = repository.files(folder.rstrip("/"))
+        divide = hub_layout.inferred_splits if rules > 1 else hub_layout.splits_of_rules_1
+        splits = divide(list(files), folder)
+        if rules == 1 and hub_layout.inferred_splits(list(files), folder).get("train") != splits.get("train"):
+            notice(
+                f"This run keeps the files of {name} that it was started on. A new run would take others, "
+                "those that `datasets` takes, so these may hold duplicates or validation text."
+            )
+        script = f"{name.rpartition('/')[2]}.py"
+        if rules > 1 and not subset and script in (repository.files("", False) if folder else files):
+            with suppress(AbsentError):
+                if not source.revision:
+                    return _converted(_Repository(name, CONVERSION, blocks), source.subset)
+            _check_without_script(name, script, splits)
+    chosen = {split: [files[path] for path in paths] for split, paths in splits.items() if paths}
+    return HubFiles(chosen, list(files.values()), repository.commit)
+
+
+def _converted(repository: _Repository, subset: str | None) -> HubFiles:
+    files = {
+        path: file for path, file in repository.files().items() if re.fullmatch(r".+/.+/.+\.parquet", path)
+    }
+    if not files:
+        raise AbsentError(f"{repository.name} has no Parquet conversion.")
+    subsets = [{"config_name": name} for name in sorted({path.split("/")[0] for path in files})]
+    subset = _subset(repository.name, subsets, subset)["config_name"]
+    splits: dict[str, list[File]] = {}
+    for path, file in files.items():
+        if (parts := path.split("/"))[0] == subset:
+            splits.setdefault(re.sub(r"^partial-|-part\d+$", "", parts[1]), []).append(file)
+    partial = any(path.startswith(f"{subset}/partial-") for path in files)
+    notice(
+        f"{repository.name} is made by a script, which is never run, so the hub's Parquet conversion is read."
+        + " That holds only the first few gigabytes of the data." * partial
+    )
+    return HubFiles(splits, list(files.values()), "")
+
+
+def _check_without_script(name: str, script: str, splits: Splits) -> None:
+    """Refuse a dataset whose files only its script could tell from its author's notes."""
+    if not (splits.get("train") and all("train" in path for path in splits["train"])):
+        raise InputError(
+            f"The hub dataset {name} is made by the script {script}, which is never run, and it has no "
+            "Parquet conversion at this revision. "
+            f"If it holds data files, name them, as in hf://datasets/{name}/FILE."
+        )
+    notice(f"{name} has a script, which is never run. Its files are chosen by their names.")
+
+
+def _fixed_folder(globs: list[str]) -> str:
+    """Return the deepest folder that holds all matches, so that the rest of a large tree is not listed."""
+    common = os.path.commonprefix([re.split(r"[*?\[]", glob)[0] for glob in globs])
+    return common[: common.rfind("/") + 1]
 
 
 def _subset(name: str, subsets: list[dict[str, Any]], wanted: str | None) -> dict[str, Any]:
@@ -54,40 +237,3 @@ def _subset(name: str, subsets: list[dict[str, Any]], wanted: str | None) -> dic
         hint = suggestion(wanted, by_name) or f" It has: {some(by_name, 20)}."
         raise InputError(f"The hub dataset {name} has no subset {wanted}.{hint}")
     return by_name[wanted]
-
-
-def _splits(subset: dict[str, Any], paths: list[str], folder: str | None) -> dict[str, list[str]]:
-    if folder := subset.get("data_dir", folder):
-        paths = [path for path in paths if path.startswith(f"{folder}/")]
-    prefix = f"{folder}/" if folder else ""
-
-    def matching(patterns: str | list[str]) -> list[str]:
-        listed = [patterns] if isinstance(patterns, str) else patterns
-        expression = re.compile("|".join(glob_translate(prefix + item.removeprefix("./")) for item in listed))
-        return list(filter(expression.match, paths))
-
-    if declared := subset.get("data_files"):
-        if isinstance(declared, list) and isinstance(declared[0], dict):
-            return {str(item["split"]): matching(item["path"]) for item in declared}
-        return {"train": matching(declared)}
-    paths = [path for path in paths if _DATA_FILE.search(path) and "dataset_info" not in path]
-    named: dict[str, list[str]] = {}
-    for path in paths:
-        if split := named_split(path):
-            named.setdefault(split, []).append(path)
-    return named or {"train": paths}
-
-
-def _fetch(url: str, location: str, start: int, end: int) -> bytes:
-    def request() -> bytes:
-        headers = hub.utils.build_hf_headers() | {
-            "Range": f"bytes={start}-{end - 1}",
-            "Accept-Encoding": "identity",
-        }
-        response = hub.get_session().get(url, headers=headers, follow_redirects=True, timeout=60)
-        response.raise_for_status()
-        return exactly(
-            response.content if response.status_code == 206 else response.content[start:end], start, end
-        )
-
-    return retried(request, location)

@@ -3,7 +3,7 @@
 import codecs
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import accumulate, combinations
 from pathlib import Path
 from typing import Literal
 
@@ -13,11 +13,12 @@ from isotron.data.readers.decoding import detect_format
 from isotron.data.readers.documents import first_selection
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.file import File
-from isotron.data.sources.listing import RANDOM, Listing, list_files
+from isotron.data.sources.listing import RANDOM, RULES, Listing, list_files
 from isotron.errors import InputError, notice, some
 
 Kind = Literal["text", "stream", "rows", "tokens", "random", "examples"]
 _SPLITS = {"data.val": "validation", "data.test": "test"}
+_STREAM_VALIDATION_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,10 @@ class ListedSource:
         if not self.listing.validation:
             return None
         listing = replace(self.listing, files=self.listing.validation, validation=[])
-        return replace(
-            self, key="data.val", listing=listing, source=self.source.model_copy(update={"fraction": 1.0})
-        )
+        source, kind = self.source.model_copy(update={"fraction": 1.0}), self.kind
+        if kind == "stream":
+            source, kind = source.model_copy(update={"stream": False, "first": None}), "text"
+        return replace(self, key="data.val", listing=listing, source=source, kind=kind)
 
     @cached_property
     def places(self) -> dict[str, File]:
@@ -71,18 +73,20 @@ def source_id(source: Source) -> str:
     return f"{Path(source.path).absolute()} {source.reading()}"
 
 
-def list_sources(data: DataConfig) -> tuple[dict[str, ListedSource], list[ListedSource]]:
+def list_sources(data: DataConfig, rules: int = RULES) -> tuple[dict[str, ListedSource], list[ListedSource]]:
     """Return the training sources by `source_id`, and a list of the validation and test sources."""
     train: dict[str, ListedSource] = {}
     for stage in data.timeline():
         key = "data.train" if stage.train is data.train else "data.stages"
         for source in stage.train:
             if source_id(source) not in train:
-                train[source_id(source)] = _find(key, source, [listed.name for listed in train.values()])
+                train[source_id(source)] = _find(
+                    key, source, [listed.name for listed in train.values()], rules
+                )
     val: list[ListedSource] = []
     for key, sources in (("data.val", data.val), ("data.test", data.test)):
         for source in sources or ():
-            val.append(_find(key, source, [listed.name for listed in val if listed.key == key]))
+            val.append(_find(key, source, [listed.name for listed in val if listed.key == key], rules))
     for first, second in combinations(train.values(), 2):
         if data.val is None and _shared(first, second):
             notice(
@@ -92,7 +96,7 @@ def list_sources(data: DataConfig) -> tuple[dict[str, ListedSource], list[Listed
     return {key: _without(listed, val) for key, listed in train.items()}, val
 
 
-def _find(key: str, source: Source, taken: list[str]) -> ListedSource:
+def _find(key: str, source: Source, taken: list[str], rules: int) -> ListedSource:
     try:
         if source.encoding:
             "".encode(codecs.lookup(source.encoding).name)
@@ -100,7 +104,9 @@ def _find(key: str, source: Source, taken: list[str]) -> ListedSource:
         raise InputError(f"{key}: {source.encoding} is not a text encoding that Python knows.") from None
     try:
         listing = (
-            Listing([], [], {}) if source.path == RANDOM else list_files(source, _SPLITS.get(key, "train"))
+            Listing([], [], {})
+            if source.path == RANDOM
+            else list_files(source, _SPLITS.get(key, "train"), rules)
         )
         kind = _kind(source, listing) if listing.files else "random"
     except InputError as error:
@@ -108,6 +114,7 @@ def _find(key: str, source: Source, taken: list[str]) -> ListedSource:
     if source.stream and key not in _SPLITS:
         if kind == "text":
             kind = "stream"
+            listing = replace(listing, validation=_first_files(listing.validation) if rules > 1 else [])
         elif kind != "examples" and any(file.fetch for file in listing.files):
             raise InputError(
                 f"{key}: {source.path} holds tokens, which are not streamed. "
@@ -115,6 +122,12 @@ def _find(key: str, source: Source, taken: list[str]) -> ListedSource:
             )
     _note_unused_settings(key, source, kind, {detect_format(file, source) for file in listing.files[:100]})
     return ListedSource(key, _unique_name(source, taken), source, listing, kind)
+
+
+def _first_files(files: list[File]) -> list[File]:
+    """Return enough of a stream's validation files, which are tokenized before the run starts."""
+    before = accumulate((file.size for file in files), initial=0)
+    return [file for file, size in zip(files, before, strict=False) if size < _STREAM_VALIDATION_BYTES]
 
 
 def _unique_name(source: Source, taken: list[str]) -> str:
@@ -175,7 +188,7 @@ def _without(listed: ListedSource, val: list[ListedSource]) -> ListedSource:
     if not shared:
         return listed
     key = next(other.key for other in val if _shared(listed, other))
-    if len(shared) == len(listed.files) or any(other.source.where for other in val):
+    if len(shared) == len(listed.files) or any(other.source.where for other in val if _shared(listed, other)):
         notice(
             f"{key}: {listed.name} is trained on too, so the {_SPLITS[key]} loss says nothing of unseen text."
         )

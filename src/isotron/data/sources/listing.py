@@ -5,25 +5,34 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from isotron.config.loading import user_path
 from isotron.config.run_file import is_run_folder
 from isotron.config.sources import Source
 from isotron.data.readers.decoding import SUFFIXES, detect_format
+from isotron.data.sources.blocks import BlockCache
 from isotron.data.sources.file import File
-from isotron.data.sources.splits import by_split, saved_datasets
-from isotron.errors import InputError, notice, some
+from isotron.data.sources.splits import SPLIT_WORDS, by_split, saved_datasets
+from isotron.errors import AbsentError, InputError, notice, some
 
 STDLIB, RANDOM = "python-stdlib", "random"
+RULES = 2
+"""This versions the rules that choose a source's files. A run keeps those that it was started with.
+
+Rules 1 take hidden files of remote folders, divide a hub dataset by any word in a path, and use the
+validation split of neither a hub dataset nor a stream.
+"""
 
 _NOT_STDLIB = re.compile(r"tests?|idle\w+|(site|dist)-packages|lib2to3|encodings|pydoc_data|config-.*")
 _JUNK = re.compile(r"\..*|~\$.*|.*~|__pycache__|__MACOSX|thumbs\.db|desktop\.ini|_SUCCESS", re.IGNORECASE)
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|state|_?metadata|.*sums)(\..*)?", re.IGNORECASE)
-_HUB_NAME = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
+_HUB_NAME = re.compile(r"(?:hf://datasets/)?((?:\w[\w.-]*/)?\w[\w.-]*)", re.ASCII)
+_GENERATED_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
 _TOKEN_LAYOUT = re.compile(r"\.ds$|(?<![a-z])(train|val)(_?\d+)?\.bin$")
 _RUN_FILES = re.compile(
     r"config\.yaml|(metrics(\.discarded)?|events)\.jsonl|results\.json|stall-rank-\d+\.txt|"
@@ -40,37 +49,92 @@ class Listing:
     """These are the validation files of a folder that is divided into splits."""
     beside: dict[str, File]
     """This holds every file found, by location, including the indexes and metadata of token files."""
+    commit: str = ""
+    """This is a hub dataset's commit."""
 
 
-def is_local(path: str) -> bool:
+def is_local(source: Source) -> bool:
     """Return whether a source's path refers to files on this machine."""
+    path = source.path
     if path in (STDLIB, RANDOM) or "://" in path:
         return False
     local = user_path(path)
-    has_suffix = File(path, 0).suffix in SUFFIXES
-    return not _HUB_NAME.fullmatch(path) or local.parent.exists() or has_suffix
+    if not _HUB_NAME.fullmatch(path) or File(path, 0).suffix in SUFFIXES:
+        return True
+    # A mistyped folder must not become a stranger's dataset, so a name with no owner needs a hub's option.
+    return local.parent.exists() if "/" in path else local.exists() or not (source.subset or source.revision)
 
 
-def list_files(source: Source, split: str) -> Listing:
+def list_files(source: Source, split: str, rules: int = RULES) -> Listing:
     """List the files of the split that the source names, or else of `split`."""
-    path = source.path
-    if not is_local(path) and (name := _HUB_NAME.fullmatch(path)):
-        from isotron.data.sources.hub import list_dataset
-
-        return _choose(list_dataset(name[1], source, split), source, split, divide=False)
-    if source.subset or source.revision:
+    path, blocks = source.path, BlockCache(source.stream)
+    on_hub = path.startswith("hf://datasets/")
+    if path != STDLIB and not is_local(source) and (name := _HUB_NAME.fullmatch(path)):
+        return _list_hub_dataset(name[1], source, split, blocks, rules)
+    if source.subset or (source.revision and not on_hub):
         raise InputError(f"subset and revision are for hub datasets, and {path} is not one.")
     if path == STDLIB:
         files = [File.local(found) for found in _walk(Path(sysconfig.get_path("stdlib")), _NOT_STDLIB)]
         # The one generated file differs between builds, and is not code.
         return Listing([f for f in files if f.suffix == ".py" and "_sysconfigdata" not in f.location], [], {})
-    if is_local(path):
-        found = _list_local(user_path(path))
-    else:
+    if is_local(source):
+        return _choose(_list_local(user_path(path)), source, split)
+    if not on_hub:
         from isotron.data.sources.remote import list_url
 
-        found = list_url(path)
-    return _choose(found, source, split)
+        try:
+            found = list_url(path, blocks)
+        except AbsentError:
+            if not list_url(f"{path}.idx", blocks, optional=True):  # Megatron names its pair by their prefix.
+                raise
+            found = list_url(f"{path}.bin", blocks)
+        return _choose(_wanted(found, rules), source, split)
+    from isotron.data.sources.hub import list_paths
+
+    found, around = list_paths(source, blocks)
+    listing = _choose(_wanted(found, rules), source, split)
+    return replace(listing, beside={file.location: file for file in around.every}, commit=around.commit)
+
+
+def _list_hub_dataset(name: str, source: Source, split: str, blocks: BlockCache, rules: int) -> Listing:
+    from isotron.data.sources.hub import list_dataset
+
+    found, wanted = list_dataset(name, source, blocks, rules), source.split or split
+    if wanted not in found.splits:
+        have = f"It has: {', '.join(found.splits)}." if found.splits else "It has no data files there."
+        raise InputError(f"The hub dataset {name} has no split {wanted}. {have}")
+    listing = replace(_choose(found.splits[wanted], source, split, divide=False), commit=found.commit)
+    if rules == 1:
+        return listing
+    # The validation split of `train_sft` is `validation_sft`.
+    names = (wanted.replace("train", word, 1) for word in SPLIT_WORDS["validation"].split("|"))
+    own = next((found.splits[key] for key in names if key != wanted and key in found.splits), [])
+    if set(own) & set(listing.files):
+        notice(f"The validation split of {name} shares files with its split {wanted}, and is not used.")
+        own = []
+    return replace(listing, validation=own, beside={file.location: file for file in found.every})
+
+
+def _wanted(found: dict[str, File], rules: int) -> list[File]:
+    """Leave out of a remote folder what `_walk` leaves out of a local one. Keys are the paths below it."""
+    paths = {PurePosixPath(unquote(name)): file for name, file in found.items()}
+    generated = {path.parent for path in paths if path.name in _GENERATED_MARKS and path.parent.name}
+    runs = {
+        path.parent
+        for path in paths
+        if path.name == "events.jsonl" and path.with_name("config.yaml") in paths
+    }
+
+    def is_wanted(path: PurePosixPath) -> bool:
+        return not any(
+            _JUNK.fullmatch(item.name)
+            or item in generated
+            or (item.parent in runs and _RUN_FILES.fullmatch(item.name))
+            or (item.parent.name == "checkpoints" and item in runs)
+            for item in (path, *path.parents[:-1])
+        )
+
+    return [file for path, file in paths.items() if rules == 1 or is_wanted(path)]
 
 
 def _list_local(path: Path) -> list[File]:
@@ -88,7 +152,10 @@ def _list_local(path: Path) -> list[File]:
     if not glob.has_magic(pattern):
         near = {item.name.lower(): item for item in base.iterdir()}
         meant = get_close_matches(Path(pattern).parts[0].lower(), near, n=1)
-        raise InputError(f"{path} does not exist." + (f" Did you mean {near[meant[0]]}?" if meant else ""))
+        hint = f" Did you mean {near[meant[0]]}?" if meant else ""
+        if not hint and base.absolute() == Path.cwd() and re.fullmatch(r"[\w-]+", pattern):
+            hint = f" If it is a hub dataset, write OWNER/{pattern} or hf://datasets/{pattern}."
+        raise InputError(f"{path} does not exist.{hint}")
     matches = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]  # noqa: PTH207
 
     @cache
@@ -124,7 +191,7 @@ def _is_generated(path: Path) -> bool:
     """Return whether a path is a cache, a virtual environment or a run's output, and so is not data."""
     if _RUN_FILES.fullmatch(path.name) and is_run_folder(path.parent):
         return True
-    return path.is_dir() and any(os.access(path / mark, os.F_OK) for mark in ("CACHEDIR.TAG", "pyvenv.cfg"))
+    return path.is_dir() and any(os.access(path / mark, os.F_OK) for mark in _GENERATED_MARKS)
 
 
 def _choose(found: list[File], source: Source, split: str, divide: bool = True) -> Listing:

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from isotron.data.sources.file import File
 from isotron.errors import InputError
 
-_WORDS = {
+SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
     "test": "test|testing|eval|evaluation",
@@ -16,7 +16,7 @@ _WORDS = {
 
 def named_split(path: str) -> str | None:
     """Return the split that a word in the path names, such as `validation` for `dev`, or None."""
-    for split, words in _WORDS.items():
+    for split, words in SPLIT_WORDS.items():
         if re.search(rf"(?<![a-z])({words})(?![a-z])", path.lower()):
             return split
     return None

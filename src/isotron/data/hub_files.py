@@ -1,0 +1,42 @@
+"""Downloads a file of a model or a tokenizer from the hub, into huggingface_hub's cache."""
+
+import re
+from functools import cache, partial
+from pathlib import Path
+
+from isotron.errors import AbsentError, DeniedError, InputError, log, notice
+from isotron.outside import retried
+
+
+def hub_file(repository: str, file: str, revision: str | None = None) -> Path | None:
+    """Return the file's path, or None if the hub says that it does not exist. An outage raises an error."""
+    import huggingface_hub as hub
+    from huggingface_hub import constants, errors
+
+    download = partial(hub.hf_hub_download, repository, file, revision=revision)
+    try:
+        known = hub.try_to_load_from_cache(repository, file, revision=revision)
+    except errors.HFValidationError:
+        return None
+    if constants.HF_HUB_OFFLINE:
+        if revision and not known:
+            _say_offline(repository)
+        return Path(known) if isinstance(known, str) else None
+    if known and not isinstance(known, str) and revision and re.fullmatch("[0-9a-f]{40}", revision):
+        return None  # The cache records that this commit has no such file.
+    if file.endswith(".safetensors") and not known:
+        log.info("Fetching %s of %s", file, repository)
+    try:
+        return Path(retried(download, f"{file} of the hub's {repository}", first_contact=not revision))
+    except AbsentError:
+        return None
+    except DeniedError:
+        raise InputError(
+            f"{repository} is not a folder, and the hub refuses its {file}. Check the name. If it is private "
+            "or gated, accept its terms on its page, and log in with `hf auth login` or set HF_TOKEN."
+        ) from None
+
+
+@cache
+def _say_offline(repository: str) -> None:
+    notice(f"HF_HUB_OFFLINE is set, so only the files of {repository} that are in the hub's cache are used.")
