@@ -58,7 +58,7 @@ def hub_model(name):
     try:
         return isotron.load_model(name, device="cpu")
     except isotron.IsotronError as error:
-        if "the hub gave no" not in str(error) and not isinstance(error, isotron.UnavailableError):
+        if "the hub" not in str(error) and not isinstance(error, isotron.UnavailableError):
             raise
         return unavailable(f"needs {name} from the hub")
 

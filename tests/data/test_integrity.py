@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from isotron import InputError, IsotronError, UnavailableError
-from isotron.data import checksums, store, stream, texts, tokens
+from isotron.data import checksums, corpus, store, stream, texts, tokens
 from isotron.data.readers import parts
 from isotron.data.sources import versions
 from tests.data.test_token_formats import IDS, NO_TOKENIZER, WRITERS, bare
@@ -49,6 +49,7 @@ def zero_half(path):
 def large(monkeypatch):
     """Makes every cached file count as too large to read at a start."""
     monkeypatch.setattr(checksums, "ALWAYS_CHECKED_BYTES", 0)
+    monkeypatch.setattr(corpus, "IN_MEMORY_TOKENS", 0)
     monkeypatch.setattr(tokens, "_SCANNED_CHUNKS", 1)
     monkeypatch.setattr(tokens, "_SCAN_CHUNK", 100)
 

@@ -146,3 +146,8 @@ def test_processes_that_prepare_at_once_do_the_work_once():
     assert tokenizer.decode(all_ids("a.txt", "tokenizer.name=bpe")) == "".join(
         f"{text}<|endoftext|>" for text in many
     )
+
+
+def test_chars_spells_a_fraction_of_long_documents():
+    path = write_jsonl("a.jsonl", [f"{letter}{letter} " * 50_000 for letter in "abcdefgh"])
+    assert 0 < len(all_ids({"path": str(path), "fraction": 0.2}, "tokenizer.name=chars")) < 400_000

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,8 @@ from isotron.data.tokens import RandomIds, TokenArray, Tokens, TokenSummary
 from isotron.data.vocabulary import BUILT_IN
 from isotron.errors import InputError, collected_notices, notice
 
+IN_MEMORY_TOKENS = 2**23
+"""A small source is read from the cache once, since its runs have steps too short to hide the reads."""
 _RANDOM_TOKENS = 2**44
 _RANDOM_VOCABULARY = 8192
 
@@ -225,6 +228,8 @@ def _open_tokens(listed: ListedSource, config: Config, tokenizer: Tokenizer | No
             shard, tally = tokenized(listed, tokenizer)
         else:
             shard, tally = tokenized_examples(listed, Chat.of(config, tokenizer))
+        if shard.count <= IN_MEMORY_TOKENS:
+            shard = replace(shard, ids=partial(np.asarray, shard.ids()[:]))
         tokens = Tokens([shard], separator)
     else:
         shards, tally = _ready_shards(listed)

@@ -19,7 +19,11 @@ def hub_file(repository: str, file: str, revision: str | None = None) -> Path | 
     except errors.HFValidationError:
         return None
     if constants.HF_HUB_OFFLINE:
-        if revision and not known:
+        if not (known or revision):
+            raise InputError(
+                f"HF_HUB_OFFLINE is set, and {repository} is neither a path nor in the hub's cache."
+            )
+        if not known:
             _say_offline(repository)
         return Path(known) if isinstance(known, str) else None
     if known and not isinstance(known, str) and revision and re.fullmatch("[0-9a-f]{40}", revision):

@@ -43,7 +43,9 @@ def sample_texts(all_listed: list[ListedSource], settings: TokenizerConfig) -> I
             elif listed.kind == "examples":
                 yield from example_texts(listed, settings)
             else:
-                batches = _batches(listed, Reading(listed.source), None, report)
+                # Long documents are tokenized around their cuts before `fraction` drops any of them.
+                whole = {"fraction": 1.0} if settings.name == "chars" else {}
+                batches = _batches(listed, Reading(listed.source.model_copy(update=whole)), None, report)
                 yield from (piece.text for batch in batches for piece in batch)
 
 
