@@ -74,7 +74,7 @@ gpu-wheels:
 	$(GPU_PYTHON) -m pip download --quiet --constraint constraints.txt --no-deps --dest $(GPU_WHEELS) \
 		--only-binary :all: --implementation cp --python-version $(GPU_PYTHON_VERSION) \
 		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
-		pydantic pydantic-core annotated-types typing-inspection typing-extensions tenacity
+		pydantic pydantic-core annotated-types typing-inspection typing-extensions tenacity chardet
 
 # It installs nothing, so that it needs no network. STAGE names some stages, and ARGS=--help lists the rest.
 gpu-check:

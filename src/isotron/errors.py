@@ -4,10 +4,12 @@ import difflib
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 log = logging.getLogger("isotron")
 
+_LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\r?\n(?:ext-.*\n)*oid \w+:\w+\r?\nsize \d+\s*\Z")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -91,6 +93,20 @@ def needing_extra(extra: str, what: str) -> Iterator[None]:
         raise InputError(
             f"{what} needs the package {error.name}. Run: pip install 'isotron[{extra}]'"
         ) from None
+
+
+def refuse_lfs_pointer(data: bytes, origin: object) -> None:
+    """Refuse the small text that a clone without Git LFS has in place of a file."""
+    if _LFS_POINTER.match(data):
+        raise InputError(
+            f"{origin} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+        )
+
+
+def refuse_lfs_file(path: Path) -> None:
+    """Refuse a local file that is a Git LFS pointer. One that cannot be read is left to its reader."""
+    with suppress(OSError), path.open("rb") as file:
+        refuse_lfs_pointer(file.read(1024), path)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

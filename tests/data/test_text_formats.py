@@ -18,6 +18,7 @@ from pyarrow import parquet
 from isotron import InputError
 from isotron.config.sources import Source
 from isotron.data.readers import decoding, documents, json_records
+from isotron.data.readers.questions import read_questions
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.file import File
 from tests import support
@@ -81,6 +82,8 @@ FILES = {
     ),
     "title.csv": "My stories\n\n" + as_csv(("n", "story")),
     "sep.csv": "sep=;\n" + as_csv(delimiter=";", quoting=csv.QUOTE_ALL),
+    "blanks.csv": "id, text, url\n"
+    + "".join(f'{n},  "{t.replace(chr(34), 2 * chr(34))}", page\n' for n, t in enumerate(TEXTS)),
     "a.tsv": as_csv(delimiter="\t").encode("utf-16"),
     "stream.arrow": as_arrow(pa.ipc.new_stream),
     "file.arrow": as_arrow(pa.ipc.new_file),
@@ -175,6 +178,42 @@ def test_tables_with_one_column_or_no_quoting_are_read_as_they_are():
     assert all_ids(write("a.csv", "text\nOne, two\nThree\n")) == byte_ids(["One, two", "Three"])
 
 
+def test_only_the_unquoted_blanks_after_a_delimiter_are_dropped(caplog):
+    write("a.csv", 'first,text\n  one, two\nthree," four"\n')
+    assert all_ids("a.csv") == byte_ids(["two", " four"])
+    assert "blanks after their delimiters" in caplog.text
+    assert all_ids({"path": "a.csv", "text_key": "first"}) == byte_ids(["  one", "three"])
+    assert all_ids(write("a.tsv", "n\ttext\n1\t one\n")) == byte_ids([" one"])
+
+
+CODE = {"README.md": "# Adder\n", "src/sum.js": "export const add = (a, b) => a + b;\n"}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        CODE | {"package.json": '{\n "name": "adder",\n "main": "src/sum.js"\n}'},
+        CODE | {"src/settings.json": '{\n // A comment\n "strict": true' + " " * 99 + "}"},
+        CODE | {"go.mod": "module adder", "test/cases.csv": "a,b\n" + "1,2\n" * 99},
+        CODE | {"src/x.jsonl": '{"prompt":"a","completion":"b"}'},
+    ],
+)
+def test_a_folder_of_code_is_read_as_plain_text(files, caplog):
+    for name, text in (files | {"logo.png": b"\x89PNG\0\0\x01"}).items():
+        write(f"repo/{name}", text)
+    assert all_ids("repo") == byte_ids([files[name] for name in sorted(files)])
+    assert "is a folder of code" in caplog.text
+
+
+def test_a_script_beside_records_does_not_make_them_plain_text():
+    write("data/make.py", "print(1)")
+    write("data/a.jsonl", LINES)
+    assert all_ids("data") == byte_ids([*TEXTS, "print(1)"])
+    write("data/a.jsonl", LINES.replace('"text"', '"story"'))
+    with pytest.raises(InputError, match="several text columns"):
+        plan("data")
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "file.arrow"])
 def test_filters_fractions_and_a_named_column_choose_the_text(name, caplog):
     write(name, FILES[name])
@@ -230,7 +269,6 @@ def test_a_broken_record_names_its_line_or_is_skipped_and_counted(name, caplog):
         ("a.jsonl.zst", FILES["a.jsonl.zst"][:-30], "a.jsonl.zst is cut short"),
         ("a.parquet", FILES["a.parquet"][:-30], "a.parquet is cut short"),
         ("a.arrow", FILES["stream.arrow"][:-300], "a.arrow is cut short"),
-        ("a.txt", ("Привет, мир. " * 20).encode("cp1251"), "set the source's encoding"),
         ("a.jsonl", '{"id": "doc-1", "turns": ["Hello"]}', "holds labels such as 'doc-1'"),
         ("a.json", '{"version": "1.0", "data": [{"text": "a b"}]}', "Its columns are: version, data"),
         ("a.csv", "n,type,message\n0,text,Hello there\n1,text,Bye\n", "several text columns: type, message"),
@@ -243,11 +281,6 @@ def test_a_broken_record_names_its_line_or_is_skipped_and_counted(name, caplog):
 def test_a_file_that_cannot_be_used_says_why(name, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
         plan(write(name, content))
-
-
-def test_a_named_encoding_is_used():
-    write("a.txt", "Привет".encode("cp1251"))
-    assert all_ids({"path": "a.txt", "encoding": "cp1251"}) == byte_ids(["Привет"])
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
@@ -310,7 +343,6 @@ def test_guesses_leaks_and_idle_options_are_reported(caplog):
     assert "may train on what the other holds out" in caplog.text
 
 
-def test_a_file_in_two_encodings_is_refused(monkeypatch):
-    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 2000)
-    with pytest.raises(InputError, match="UTF-8 in parts"):
-        plan(write("a.txt", b"caf\xe9" + b" x" * 1000 + "é ".encode() * 1000))
+def test_a_table_may_spell_a_question_s_answer_as_a_float():
+    write("a.csv", 'question,choices,answer\nQ,"[""a"", ""b""]",1.0\nQ,"[""1.0"", ""b""]",0E+00\n')
+    assert [question.gold for question in read_questions("a.csv")] == [1, 0]

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from isotron.config import Config
 from isotron.config.run_file import as_stored
 from isotron.config.validation import validate
-from isotron.errors import InputError
+from isotron.errors import InputError, refuse_lfs_file
 
 FORMAT_VERSION = 2
 """Version 1 has no checksums, and none of the fields that have a default."""
@@ -120,6 +120,7 @@ def check_files(folder: Path, manifest: Manifest, verify: bool, place: object) -
     """Raise DamagedError if a file has the wrong size or, with `verify`, the wrong checksum."""
     for name, size in manifest.files.items():
         if (found := (folder / name).stat().st_size) != size:
+            refuse_lfs_file(folder / name)
             raise DamagedError(f"{place} is damaged: {name} has {found:,} bytes of {size:,}.")
     if not verify:
         return

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from isotron.charsets import decode
 from isotron.cli.arguments import (
     Best,
     Device,
@@ -110,11 +111,9 @@ def generate_command(
 
 def _read_prompt(path: Path) -> str:
     try:
-        return path.read_bytes().decode("utf-8-sig")
+        return decode(path.read_bytes(), f"--prompt-file: {path}")
     except OSError as error:
         raise InputError(f"--prompt-file: {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"--prompt-file: {path} is not UTF-8 text, at byte {error.start:,}.") from None
 
 
 def chat_command(

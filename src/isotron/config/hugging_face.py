@@ -8,7 +8,7 @@ from typing import Any
 from isotron.config.architecture import Architecture
 from isotron.config.families import HuggingFace, family_named, find_form
 from isotron.config.model import ROPE_KEYS
-from isotron.errors import notice
+from isotron.errors import notice, refuse_lfs_file
 
 CONFIG = "config.json"
 OWN_TYPE = "isotron"
@@ -28,6 +28,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds a JSON object, or raise OSError or ValueError."""
+    refuse_lfs_file(path)
     try:
         stored = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

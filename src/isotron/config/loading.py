@@ -1,6 +1,5 @@
 """Loads a validated config from a file or a recipe, and from overrides."""
 
-import codecs
 import json
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron import plugins
+from isotron.charsets import decode
 from isotron.config.compat.nanogpt import Settings, from_nanogpt
 from isotron.config.compat.nanotron import from_nanotron, is_nanotron, without_nulls
 from isotron.config.families import family_named
@@ -37,6 +37,7 @@ _SHAPE = tuple(
         "intermediate_size",
     )
 )
+_MOST_BYTES = 2**22
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 
@@ -167,13 +168,16 @@ def with_template_text(config: Config) -> Config:
     if given in ("auto", *TEMPLATES) or "{{" in given or "{%" in given:
         return config
     try:
-        text = user_path(given).read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        reason = "is not UTF-8 text" if isinstance(error, UnicodeError) else "is not a file that can be read"
+        with user_path(given).open("rb") as file:
+            data = file.read(_MOST_BYTES)
+    except (OSError, ValueError):
         raise InputError(
-            f"tokenizer.chat_template: {given} {reason}, nor Jinja text, nor one of {', '.join(TEMPLATES)}."
-            + suggestion(given, TEMPLATES)
+            f"tokenizer.chat_template: {given} is not a file that can be read, nor Jinja text, "
+            f"nor one of {', '.join(TEMPLATES)}." + suggestion(given, TEMPLATES)
         ) from None
+    if len(data) == _MOST_BYTES:
+        raise InputError(f"tokenizer.chat_template: {given} is larger than the limit of 4 MiB.")
+    text = re.sub(r"\r\n?", "\n", decode(data, f"tokenizer.chat_template: {given}"))
     if "{{" not in text:
         raise InputError(
             f"tokenizer.chat_template: {given} is not a Jinja template, since it writes no value."
@@ -249,17 +253,12 @@ def _not_a_config(path: Path) -> InputError:
 def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            raw = file.read(2**22)
-        if len(raw) == 2**22 or path.suffix in (".txt", ".md", ".jsonl", ".csv", ".parquet", ".bin"):
-            raise _not_a_config(path)
-        return raw.decode(
-            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+            raw = file.read(_MOST_BYTES)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8.") from None
+    if len(raw) == _MOST_BYTES or path.suffix in (".txt", ".md", ".jsonl", ".csv", ".parquet", ".bin"):
+        raise _not_a_config(path)
+    return decode(raw, path)
 
 
 def _values(

@@ -56,7 +56,12 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
 def settings_hash(given: Config) -> str:
     """Hash the settings that affect learning, so that a `train.minutes` run recognises its own command."""
     # Keys that config format 1 lacks count only when they are set, so that its hashes still match.
-    later = {"model.mlp_type": None, "model.norm_type": None, "objective.name": "lm"}
+    later = {
+        "model.mlp_type": None,
+        "model.norm_type": None,
+        "objective.name": "lm",
+        "data.read_version": "auto",
+    }
     asked = {key: value for key, value in given.flat().items() if _says_what_is_learned(key)}
     asked = {key: value for key, value in asked.items() if (key, value) not in later.items()}
     return hashlib.sha256(to_json(asked)).hexdigest()[:16]

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from isotron.charsets import encoding_of
 from isotron.config.resume import settings_hash
 from isotron.config.schema import Config
 from isotron.config.syntax import dump_yaml, parse_override
@@ -48,9 +49,10 @@ def run_file_text(config: Config, given: Config) -> str:
 def is_run_folder(folder: Path) -> bool:
     try:
         with (folder / RUN_CONFIG).open("rb") as file:
-            text = file.read(_MOST_BYTES).decode("utf-8-sig", "replace")
+            data = file.read(_MOST_BYTES)
     except OSError:
         return False
+    text = data.decode(encoding_of(data), "replace").removeprefix("\ufeff")
     return text.startswith(_FORMAT_1_HEADER) or f"\n{_RECORD}:" in f"\n{text}"
 
 
@@ -70,7 +72,7 @@ def split_record(
                 f"{origin} has config format {record.format_version}, "
                 f"and this isotron reads up to {FORMAT_VERSION}. Upgrade isotron."
             )
-        return {name: section for name, section in values.items() if name != _RECORD}, record
+        return as_stored({name: section for name, section in values.items() if name != _RECORD}), record
     if text.startswith(_FORMAT_1_HEADER):
         return as_stored(values), _format_1_record(text)
     return values, None
@@ -89,10 +91,10 @@ def _format_1_record(text: str) -> RunRecord:
 
 def as_stored(values: dict[str, Any]) -> dict[str, Any]:
     """Fill in keys that an older stored config lacks, with the values that its run used."""
-    optimizer = values.get("optimizer")
-    return (
-        values | {"optimizer": {"muon_iterations": 5} | optimizer} if isinstance(optimizer, dict) else values
-    )
+    older = {"optimizer": {"muon_iterations": 5}, "data": {"read_version": 1}}
+    return values | {
+        name: keys | values[name] for name, keys in older.items() if isinstance(values.get(name), dict)
+    }
 
 
 def reset_to_auto(values: dict[str, Any], record: RunRecord | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PrivateAttr, model_validator
 
 from isotron import plugins
 from isotron.config.fields import (
@@ -19,9 +19,12 @@ from isotron.config.fields import (
     Texts,
     Whole,
     as_list,
+    either,
 )
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+READ_VERSION = 2
+"""This versions the rules by which a file's bytes become text. docs/formats.md has their differences."""
 
 
 class Source(Section):
@@ -54,7 +57,7 @@ class Source(Section):
     delimiter: Escaped | None = None
     """Separates documents in a plain file, or cells in a CSV file. `\\n` and `\\t` need no quotes."""
     encoding: Text | None = None
-    """A Python codec name. By default UTF-8, or else UTF-16 or Windows-1252 where that is evident."""
+    """A Python codec name. By default UTF-8, or else a guess, which the summary names."""
     skip_broken: bool = False
     """Skip and count broken records, instead of stopping at the first."""
     stream: bool = False
@@ -67,6 +70,7 @@ class Source(Section):
     """A hub dataset's branch, tag or commit."""
     token_bytes: Annotated[Literal[1, 2, 4, 8], AsNumber] | None = None
     """Bytes per token id, for a token file that does not record it. By default 2."""
+    _read_version: int = PrivateAttr(READ_VERSION)
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
@@ -83,9 +87,20 @@ class Source(Section):
         first = Fraction(str(self.first or count))
         return min(count, int(first if first >= 1 else count * first))
 
+    @property
+    def read_version(self) -> int:
+        return self._read_version
+
+    def read_as(self, version: int | Auto) -> Self:
+        """Return a copy that is read by the rules of this `data.read_version`."""
+        copy = self.model_copy()
+        copy._read_version = either(version, READ_VERSION)
+        return copy
+
     def code_hash(self) -> list[str]:
-        """Return the transform's code hash for a cache key, as a list that is empty without a transform."""
-        return [plugins.code_hash("transform", self.transform)] if self.transform else []
+        """Return what a cache key needs to know of the code that reads the source and transforms it."""
+        rules = [f"read_version {self.read_version}"] * (self.read_version > 1)
+        return rules + ([plugins.code_hash("transform", self.transform)] if self.transform else [])
 
     def reading(self) -> str:
         """Return, as JSON, the settings that decide what is read from the source's files."""
@@ -163,6 +178,8 @@ class DataConfig(Section):
     """auto is whole, which packs uncut examples that cannot see each other. concatenate cuts anywhere."""
     long_examples: Literal["cut", "drop"] = "cut"
     """cut truncates an example that is longer than a sequence, and drops it if no answer is left."""
+    read_version: Annotated[Literal[1, 2], AsNumber] | Auto = "auto"
+    """The version of the rules by which bytes become text. auto is the newest, or a resumed run's own."""
 
     @property
     def has_examples(self) -> bool:

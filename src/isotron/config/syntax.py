@@ -60,6 +60,8 @@ def parse_yaml(text: str, origin: str, repeats: list[str] | None = None) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Put quotes around text that starts with *, % or @." if re.search(r"[ \[][*%@]", text) else ""
         hint = " Put quotes around text with a question mark." if "got '?'" in str(error.problem) else hint
+        if re.search(r"(?m)^ *[\t\xa0]|:\xa0", text):
+            hint = " It has a tab or a no-break space where YAML needs plain spaces."
         raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None

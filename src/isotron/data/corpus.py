@@ -11,7 +11,7 @@ import numpy as np
 from isotron.config import Config, either
 from isotron.config.derive import with_vocabulary
 from isotron.config.loading import user_path
-from isotron.config.sources import Source
+from isotron.config.sources import READ_VERSION, Source
 from isotron.data.arrays import DamagedCacheError
 from isotron.data.chat.examples import examples_summary, tokenized_examples
 from isotron.data.chat.packing import example_lengths
@@ -108,6 +108,7 @@ def open_corpus(
     config = with_absolute_paths(config)
     if config.tokenizer.name == "auto" and not tokenizer:
         config = config.updated({"tokenizer.name": "bpe"})
+    config = config.updated({"data.read_version": either(config.data.read_version, READ_VERSION)})
     train, val = list_sources(config.data, rules)
     all_listed = [*train.values(), *val]
     _check_length(config, list(train.values()))

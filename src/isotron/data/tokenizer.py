@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from isotron import atomic
 from isotron.data import cache
 from isotron.data.spelling import Spelling, byte_symbols
-from isotron.errors import InputError, reason_of
+from isotron.errors import InputError, reason_of, refuse_lfs_pointer
 
 DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 GENERATION = "generation_config.json"
@@ -58,6 +58,8 @@ class Tokenizer:
     def __init__(self, files: dict[str, bytes], separator: str | None, origin: str) -> None:
         """`files` maps Hugging Face's file names to their bytes, kept unchanged for an export to copy."""
         self.files = files
+        for name, data in files.items():
+            refuse_lfs_pointer(data, f"tokenizer.name: {name} of {origin}")
         try:
             self.definition = json.loads(files[DEFINITION])
             self._backend = tokenizers.Tokenizer.from_buffer(files[DEFINITION])

@@ -17,7 +17,7 @@ from isotron.config.compat.reader import Keys
 from isotron.config.hugging_face import CONFIG, read_json
 from isotron.config.model import ModelConfig
 from isotron.config.shape import whole_model
-from isotron.errors import InputError, some
+from isotron.errors import InputError, refuse_lfs_file, some
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -111,6 +111,7 @@ def _in_pieces(paths: list[Path]) -> tuple[tuple[int, ...], Callable[[], "Tensor
 
     plans, shape = {}, tuple[int, ...]()
     for path in paths:
+        refuse_lfs_file(path)
         try:
             with safe_open(path, "pt") as file:
                 facts = file.metadata() or {}
@@ -148,6 +149,7 @@ def _nanogpt(path: Path) -> Foreign:
     from isotron.interop.layout import DERIVED, HEAD, links
     from isotron.model import Decoder
 
+    refuse_lfs_file(path)
     try:
         stored: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError):

@@ -14,7 +14,7 @@ from torch import Tensor
 from isotron.checkpoint import Checkpoint
 from isotron.checkpoint.tensors import read_tensors, read_whole
 from isotron.config.resolved import sized
-from isotron.errors import InputError, some
+from isotron.errors import InputError, refuse_lfs_file, some
 from isotron.interop.foreign import Foreign, check_foreign
 from isotron.interop.layout import DERIVED, HEAD, Link, form_of, links
 from isotron.interop.stored import StoredModel, find_model
@@ -178,6 +178,7 @@ def _entries(paths: list[Path], start: str) -> dict[str, _Entry]:
     """Index the files' tensors. Names get the prefix `start`, which a model saved without its head lacks."""
     entries: dict[str, _Entry] = {}
     for path in paths:
+        refuse_lfs_file(path)
         try:
             with safe_open(path, "pt") as file:
                 for key in (key for key in file.keys() if not DERIVED.fullmatch(key)):  # noqa: SIM118

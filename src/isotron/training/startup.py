@@ -17,6 +17,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from isotron import atomic
+from isotron.charsets import decode
 from isotron.checkpoint import Checkpoint, Store
 from isotron.checkpoint.remote import Remote, is_url
 from isotron.checkpoint.sync import RemoteSync, newest_config
@@ -113,7 +114,7 @@ def _with_own_config(config: Config) -> Config | None:
     """
     own = user_path(config.run.dir) / RUN_CONFIG
     if is_run_folder(own.parent) and Store(own.parent).folders():
-        return from_run_config(own.read_text("utf-8"), str(own), config)
+        return from_run_config(decode(own.read_bytes(), own), str(own), config)
     return None
 
 

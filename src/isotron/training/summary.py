@@ -11,6 +11,7 @@ from isotron.config.schema import TEMPLATES
 from isotron.config.stock import stock_form
 from isotron.data import Tokenizer
 from isotron.data.chat.template import Chat, built_in_template
+from isotron.data.corpus import Corpus
 from isotron.data.datasets import Dataset
 from isotron.errors import counted, without_secrets
 from isotron.training.prepare import PreparedRun
@@ -50,6 +51,7 @@ def data_rows(prepared: PreparedRun) -> list[Row]:
         else:
             text = f"{f'streamed from {files}' if opened.listed.files else 'random ids'}; {used} tokens"
         rows.append(("data", f"{dataset.name}: {text}"))
+    rows += _guessed_encodings(prepared.corpus)
     for blend in loader.blends if len(loader.datasets) > 1 else ():
         shares = (
             f"{s.name} {weight / sum(blend.weights):.1%}"
@@ -73,6 +75,16 @@ def data_rows(prepared: PreparedRun) -> list[Row]:
                 (label, f"{held.name}: {counted(count, 'sequence')}{examples}{' held out' * (named is None)}")
             )
     return rows if loader.validation else [*rows, ("validation", "off")]
+
+
+def _guessed_encodings(corpus: Corpus) -> list[Row]:
+    rows = []
+    splits = (opened.validation for opened in corpus.train.values() if opened.validation)
+    for opened in (*corpus.train.values(), *splits, *corpus.val, *corpus.test):
+        if names := [key.partition(":")[2] for key in opened.tally if key.startswith("encoding:")]:
+            guess = f"guessed to be {' and '.join(names)}; the source's `encoding` settles it"
+            rows.append(("encoding", f"{opened.listed.name}: {guess}"))
+    return list(dict.fromkeys(rows))
 
 
 def _chat(prepared: PreparedRun, tokenizer: Tokenizer) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from isotron.charsets import decode
 from isotron.config.compat.reader import Keys
 from isotron.config.fields import Count, NonNegative, Share, Text, Whole
 from isotron.errors import notice, some
@@ -51,7 +52,7 @@ def _tasks(tasks: Keys) -> dict[str, int]:
     """Return each task's few-shot count, from a list or a file of `suite|task|few-shot|truncation` specs."""
     text, found, lost = tasks("tasks", Text, ""), {}, []
     if text.endswith(".txt") and Path(text).is_file():
-        text = Path(text).read_text("utf-8-sig", "replace")
+        text = decode(Path(text).read_bytes(), text)
     specs = (spec.strip() for line in text.splitlines() for spec in line.partition("#")[0].split(","))
     for spec in filter(None, specs):
         fields = spec.split("|")

@@ -139,7 +139,7 @@ class Selection:
                 f"{self.file} has several text columns: {some(texts, 12)}. "
                 f"Name one, as in {{path: {self.source.path}, text_key: {texts[-1]}}}, or leave the file out "
                 "with a glob. For questions and answers, give prompt_key and answer_key, and for chats, "
-                "shape."
+                "shape. format: text reads it as plain text."
             )
         raise InputError(
             f"{self.file} has no text column. Its columns are: {some(columns, 12) or 'none'}. "

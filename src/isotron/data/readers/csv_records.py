@@ -52,6 +52,8 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
     dialects: list[dict[str, Any]] = [
         {"delimiter": d} for d in source.delimiter or ("\t,;" if tabs_first else ",;\t|")
     ]
+    for dialect in dialects if source.read_version > 1 else ():
+        dialect["skipinitialspace"] = not dialect["delimiter"].isspace()
     if tabs_first:  # Many TSV writers quote nothing, so a quotation mark there may be only text.
         dialects.insert(1, dialects[0] | {"quoting": csv.QUOTE_NONE})
     wanted = selection.header_names
@@ -65,6 +67,8 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
         raise InputError(f"{part.file} has more than one column named {names[0]}. Rename the others.")
     indices = [header.index(name) for name in names]
     reading.tally["title"] += layout.header
+    as_written = _layout(sample, layout.dialect | {"skipinitialspace": False}, wanted)
+    reading.tally["blanks"] += as_written.rows != layout.rows
     for line, row in islice(_rows(chain(sample, lines), layout.dialect), layout.header + 1, None):
         if isinstance(row, csv.Error):
             if "field limit" in str(row):
@@ -78,9 +82,17 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
 
 def _rows(lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Yield each row that is not blank, or its parse error, with the line on which it starts."""
-    reader = csv.reader(lines, strict=True, **dialect)
+    taken: list[str] = []
+
+    def taking() -> Iterator[str]:
+        for text in lines:
+            taken.append(text)
+            yield text
+
+    reader = csv.reader(taking(), strict=True, **dialect)
     while True:
         line = reader.line_num + 1
+        taken.clear()
         try:
             row = next(reader)
         except StopIteration:
@@ -89,6 +101,10 @@ def _rows(lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, 
             yield line, error
         else:
             if any(cell and not cell.isspace() for cell in row):
+                # The reader also skips the blanks that start a row, though they follow no delimiter.
+                indent = len(taken[0]) - len(taken[0].lstrip(" "))
+                if indent and not taken[0].startswith('"', indent):
+                    row[0] = " " * indent + row[0].lstrip(" ")
                 yield line, row
 
 

@@ -9,34 +9,29 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
+from itertools import dropwhile, islice
 from typing import IO, Any
 
 import pyarrow
 
+from isotron.charsets import UTF8, encoding_of, is_utf8, wide_encoding
 from isotron.config.sources import Format, Source
 from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
 from isotron.data.sources.file import File
-from isotron.errors import InputError
-
-UNDECODED = re.compile("[\ud800-\udfff]")
-"""Invalid bytes become these surrogates in decoded text, so that a reader can name their record."""
+from isotron.errors import InputError, refuse_lfs_pointer
 
 _BLOCK_BYTES = 2**20
 _HEAD_BYTES = 2**13
-_CHANCE_UTF8 = 200  # In a block of Windows-1252, pairs such as "É»" are valid UTF-8 by chance.
+_GUESS_BYTES = 2**20
+_STREAM_GUESS_BLOCKS = 32
+_MOST_POINTER_BYTES = 300
+_CONTROLS = re.compile("[\0-\x08]")
 _UNPACKERS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": lambda handle: pyarrow.CompressedInputStream(handle, "zstd"),
     b"\x50\x2a\x4d\x18": lambda handle: pyarrow.CompressedInputStream(handle, "zstd"),
     b"\xfd7zXZ\0": lzma.open,
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
-}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
 }
 SUFFIXES: dict[str, Format] = {
     ".txt": "text",
@@ -89,16 +84,10 @@ def first_bytes(file: File) -> bytes:
     return next(_byte_blocks(file, file.open(), _HEAD_BYTES), b"")
 
 
-def marked_encoding(head: bytes) -> str | None:
-    """Detect an encoding by its byte-order mark, or by the alternating zero bytes of Western UTF-16."""
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return name
-    for name, (low, high) in {"utf-16-le": (0, 1), "utf-16-be": (1, 0)}.items():
-        lows, highs = head[low:_HEAD_BYTES:2], head[high:_HEAD_BYTES:2]
-        if highs.count(0) > 0.7 * len(highs) and not re.search(rb"[\0-\x08]{2}", lows) and b" " in lows:
-            return name
-    return None
+def first_text(file: File, source: Source) -> str:
+    """Return the start of a file's text. It shows the format, for which only ASCII matters."""
+    head = first_bytes(file)
+    return head.decode(source.encoding or wide_encoding(head) or UTF8, "ignore").removeprefix("\ufeff")
 
 
 def text_blocks(part: Part, reading: Reading) -> Iterator[str]:
@@ -110,47 +99,53 @@ def text_blocks(part: Part, reading: Reading) -> Iterator[str]:
 
 
 def _decoded(part: Part, reading: Reading) -> Iterator[str]:
-    decoder, guessing, western = None, False, False
-    for block in _byte_blocks(part.file, reading.open(part), _BLOCK_BYTES):
-        if decoder is None:
-            encoding = reading.source.encoding or marked_encoding(block)
-            decoder = codecs.getincrementaldecoder(encoding or "utf-8")("surrogateescape")
-            guessing = not encoding
+    """Decode a part. Unless the source names an encoding, the part's first bytes past ASCII settle it."""
+    encoding, decoder = reading.source.encoding, None
+    for index, block in enumerate(_byte_blocks(part.file, reading.open(part), _BLOCK_BYTES)):
+        if not (encoding or index or part.start):
+            encoding = wide_encoding(block)
+        if not encoding and block.isascii():
+            yield block.decode()
+            continue
+        if not encoding:
+            encoding = UTF8 if is_utf8(block) else _guessed_encoding(part, reading)
+        elif not (reading.source.encoding or encoding.startswith("utf")) and _has_utf8(block, reading):
+            raise InputError(
+                f"{part.file} is UTF-8 in parts and not in others. Fix it, or set the source's encoding."
+            )
+        decoder = decoder or codecs.getincrementaldecoder(encoding)("surrogateescape")
         try:
-            text = decoder.decode(block)
+            yield decoder.decode(block)
         except UnicodeError as error:
             raise InputError(
                 f"{part.file} cannot be decoded: {error}. Check the source's encoding."
             ) from None
-        if western and len(re.findall("[^\0-\x7f]", block.decode("utf-8", "ignore"))) > _CHANCE_UTF8:
-            raise InputError(
-                f"{part.file} is UTF-8 in parts and not in others. Fix it, or set the source's encoding."
-            )
-        if guessing and not text.isascii():
-            # The first bytes past ASCII decide, and everything before them reads the same either way.
-            guessing = False
-            if western := _is_western(text):
-                reading.tally["cp1252"] += 1
-                block = text.encode("utf-8", "surrogateescape") + decoder.getstate()[0]
-                decoder = codecs.getincrementaldecoder("cp1252")("surrogateescape")
-                text = decoder.decode(block)
-        yield text
-    if decoder and (rest := decoder.getstate()[0]):
-        if guessing and len(rest) == 1:  # The file's only accent is its last byte.
-            reading.tally["cp1252"] += 1
-            yield rest.decode("cp1252")
-        else:
-            reading.tally["cut character"] += 1
+    if decoder and decoder.getstate()[0]:
+        reading.tally["cut character"] += 1
 
 
-def _is_western(text: str) -> bool:
-    """Guess whether text is Windows-1252: non-ASCII bytes are mostly invalid UTF-8, and rarely in runs."""
-    if not UNDECODED.search(text):
-        return False
-    invalid = len(UNDECODED.findall(text))
-    other = len(re.findall("[^\0-\x7f\ud800-\udfff]", text))
-    in_runs = sum(map(len, re.findall("[\ud800-\udfff]{4,}", text)))
-    return other <= invalid // 50 and in_runs <= invalid // 5
+def _has_utf8(block: bytes, reading: Reading) -> bool:
+    """Return whether a block holds more UTF-8 than another encoding would give by chance."""
+    by_chance = 200 if reading.source.read_version == 1 else 4
+    return is_utf8(block) and len(block) - len(block.decode(UTF8, "surrogateescape")) > by_chance
+
+
+def _guessed_encoding(part: Part, reading: Reading) -> str:
+    """Guess from the whole file's first bytes past ASCII, so that all of its parts get one answer."""
+    blocks = _byte_blocks(part.file, part.file.open(), _GUESS_BYTES)
+    near = islice(blocks, None if part.end is None else _STREAM_GUESS_BLOCKS)
+    telling = dropwhile(bytes.isascii, near)
+    sample = b"".join(islice(telling, 2))
+    if reading.source.read_version > 1:
+        encoding = encoding_of(sample)
+        reading.tally.update([f"encoding:{encoding}"] * (encoding != UTF8))
+        return encoding
+    # Version 1 knows only Windows-1252, in which few of the bytes past ASCII come in long runs.
+    runs = list(map(len, re.findall(rb"[\x80-\xff]+", sample)))
+    if is_utf8(sample) or sum(run for run in runs if run > 3) > sum(runs) // 5:
+        return UTF8
+    reading.tally["cp1252"] += 1
+    return "cp1252"
 
 
 def text_lines(part: Part, reading: Reading) -> Iterator[str]:
@@ -171,7 +166,7 @@ def text_lines(part: Part, reading: Reading) -> Iterator[str]:
 
 
 def undecoded(text: str) -> bool:
-    """Return whether the text holds undecodable bytes. Encoding it finds them faster than a search."""
+    """Return whether the text holds undecodable bytes, which decoding turns into surrogates."""
     if not text.isascii():
         try:
             text.encode()
@@ -182,6 +177,8 @@ def undecoded(text: str) -> bool:
 
 def detect_format(file: File, source: Source) -> Format | None:
     """Return a file's format, or None if it holds no training data, as with a picture."""
+    if 100 < file.size < _MOST_POINTER_BYTES:
+        refuse_lfs_pointer(file.read(0, file.size), file)
     if file.suffix in _BESIDE_TOKENS:
         return None
     if source.format not in ("auto", "text"):
@@ -192,13 +189,13 @@ def detect_format(file: File, source: Source) -> Format | None:
     for magic, kind in _MAGIC.items():
         if head.startswith(magic):
             return kind
-    encoding = source.encoding or marked_encoding(head)
-    if b"\0" in head and not encoding:
+    encoding = source.encoding or wide_encoding(head)
+    text = head.decode(encoding or UTF8, "ignore")
+    if b"\0" in head and not source.encoding and _CONTROLS.search(text):
         return None
     if source.format == "text":
         return "text"
-    text = head.decode(encoding or "utf-8", "ignore").lstrip("\ufeff \r\n")
-    line, ended, _ = text.partition("\n")
+    line, ended, _ = text.lstrip("\ufeff \r\n").partition("\n")
     try:
         return "jsonl" if isinstance(json.loads(line), dict) else "text"
     except (ValueError, RecursionError):

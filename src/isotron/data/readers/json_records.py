@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+from isotron.config.sources import Source
 from isotron.data.readers.columns import Records, Selection, find_column
-from isotron.data.readers.decoding import first_bytes, marked_encoding, text_blocks, text_lines
+from isotron.data.readers.decoding import first_text, text_blocks, text_lines
 from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
 from isotron.data.sources.file import File
 from isotron.errors import InputError
@@ -17,15 +18,13 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def is_by_lines(file: File, encoding: str | None) -> bool:
+def is_by_lines(file: File, source: Source) -> bool:
     """Return whether a file is JSON Lines, by content: `.json` often holds lines, and `.jsonl` may not."""
-    head = first_bytes(file)
-    text = head.decode(encoding or marked_encoding(head) or "utf-8", "ignore")
-    return not re.match(r"\ufeff?\s*(\[|\{\s*[\r\n])", text)
+    return not re.match(r"\s*(\[|\{\s*[\r\n])", first_text(file, source))
 
 
 def read_json(part: Part, reading: Reading, selection: Selection) -> Records:
-    by_lines = part.start or is_by_lines(part.file, reading.source.encoding)
+    by_lines = part.start or is_by_lines(part.file, reading.source)
     records = _as_objects((_lines if by_lines else _values)(part, reading), part, reading)
     if selection.takes_whole_records:
         yield from ((line, [record]) for line, record in records)

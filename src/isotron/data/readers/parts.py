@@ -2,9 +2,10 @@
 
 import re
 
+from isotron.charsets import wide_encoding
 from isotron.config.sources import Source
 from isotron.data.readers.arrow_records import row_groups
-from isotron.data.readers.decoding import detect_format, is_compressed, marked_encoding
+from isotron.data.readers.decoding import detect_format, is_compressed
 from isotron.data.readers.json_records import is_by_lines
 from isotron.data.readers.plain import MARKER
 from isotron.data.readers.reading import RECORD_LIMIT, Part, too_large
@@ -24,9 +25,9 @@ class FileParts:
         self.count = row_groups(file) if self.kind == "parquet" else 1
         if self.kind in ("text", "jsonl", "json") and file.size > PART_BYTES:
             head = file.read(0, 2**13)
-            encoding = source.encoding or marked_encoding(head) or "utf-8"
+            encoding = source.encoding or wide_encoding(head) or "utf-8"
             by_bytes = not is_compressed(head) and "\n".encode(encoding) == b"\n"
-            if by_bytes and (self.kind == "text" or is_by_lines(file, source.encoding)):
+            if by_bytes and (self.kind == "text" or is_by_lines(file, source)):
                 self.count = -(-file.size // PART_BYTES)
 
     def __getitem__(self, index: int) -> Part:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from isotron.data.readers.decoding import UNDECODED, text_blocks, undecoded
+from isotron.data.readers.decoding import text_blocks, undecoded
 from isotron.data.readers.reading import Part, Reading
 
 Fragment = tuple[str, bool]
@@ -13,7 +13,6 @@ MARKER = "<|endoftext|>"
 # The literal comes first, which lets the search skip ahead. The look-behind then asks for a line's start.
 _MARKER_LINE = r"<\|endoftext\|>(?<![^\n]<\|endoftext\|>)[ \t]{0,64}(?:\n|\Z)"
 _MOST_HELD = 2**20
-_NOT_TEXT = re.compile(rf"\x00|{UNDECODED.pattern}")
 
 
 def read_plain(part: Part, reading: Reading) -> Iterator[Fragment]:
@@ -69,7 +68,11 @@ def _checked(part: Part, reading: Reading) -> Iterator[str]:
         if "\0" in block or undecoded(block):
             kept = []
             for offset, text in enumerate(re.split(r"(?<=\n)", block)):
-                if _NOT_TEXT.search(text):
+                if "\0" in text:
+                    reading.broken(
+                        part.place("line", line + offset), "it holds a NUL byte, which is not text"
+                    )
+                elif undecoded(text):
                     reading.broken(
                         part.place("line", line + offset),
                         "it is not UTF-8 text (if it is text in another encoding, set the source's encoding)",

@@ -1,6 +1,7 @@
 """Reads a multiple-choice file: a question, its choices, and which of them is right."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ _QUERIES = ("query", "question", "ctx", "prompt", "context")
 _CHOICES = ("choices", "endings", "options")
 _GOLDS = ("gold", "label", "answer", "answerKey")
 _PASSAGES = ("context", "passage", "article")
+_WHOLE = re.compile(r"\d{1,9}(\.0*)?([eE]\+?0+)?")
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ def _question(
     numbers = range(len(choices))
     ways = {"number": list(map(str, numbers)), "letter": [chr(ord("A") + number) for number in numbers]}
     named = str(int(gold) if isinstance(gold, float) and gold.is_integer() else gold).strip()
+    if named not in choices and _WHOLE.fullmatch(named):  # A table may spell 1 as 1.0.
+        named = str(int(float(named)))
     if isinstance(labels, list) and named in labels:
         ways = {"label": labels[: len(choices)]}
     elif may_be_text or named not in ways["number"]:

@@ -81,12 +81,13 @@ def list_sources(data: DataConfig, rules: int = RULES) -> tuple[dict[str, Listed
         for source in stage.train:
             if source_id(source) not in train:
                 train[source_id(source)] = _find(
-                    key, source, [listed.name for listed in train.values()], rules
+                    key, source.read_as(data.read_version), [listed.name for listed in train.values()], rules
                 )
     val: list[ListedSource] = []
     for key, sources in (("data.val", data.val), ("data.test", data.test)):
         for source in sources or ():
-            val.append(_find(key, source, [listed.name for listed in val if listed.key == key], rules))
+            taken = [listed.name for listed in val if listed.key == key]
+            val.append(_find(key, source.read_as(data.read_version), taken, rules))
     for first, second in combinations(train.values(), 2):
         if data.val is None and _shared(first, second):
             notice(
@@ -108,6 +109,7 @@ def _find(key: str, source: Source, taken: list[str], rules: int) -> ListedSourc
             if source.path == RANDOM
             else list_files(source, _SPLITS.get(key, "train"), rules)
         )
+        source = source.model_copy(update={"format": "text"}) if listing.is_code else source
         kind = _kind(source, listing) if listing.files else "random"
     except InputError as error:
         raise InputError(f"{key}: {error}") from None

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from isotron.config.loading import user_path
 from isotron.config.run_file import is_run_folder
 from isotron.config.sources import Source
+from isotron.data.readers.code_folders import is_code_folder
 from isotron.data.readers.decoding import SUFFIXES, detect_format
 from isotron.data.sources.blocks import BlockCache
 from isotron.data.sources.file import File
@@ -51,6 +52,8 @@ class Listing:
     """This holds every file found, by location, including the indexes and metadata of token files."""
     commit: str = ""
     """This is a hub dataset's commit."""
+    is_code: bool = False
+    """This is true for a folder of source code, whose JSON and CSV files are read as plain text."""
 
 
 def is_local(source: Source) -> bool:
@@ -204,6 +207,10 @@ def _choose(found: list[File], source: Source, split: str, divide: bool = True) 
         files, splits = found, dict[str, list[File]]()
     else:
         files, splits = saved_datasets(found)
+        if not splits and divide and is_code_folder(files, source):
+            notice(f"{source.path} is a folder of code, so its JSON and CSV files are read as plain text.")
+            as_text = source.model_copy(update={"format": "text"})
+            return Listing(_data_among(files, as_text, beside), [], beside, is_code=True)
         if not splits:
             files = _data_among(files, source, beside)
             splits = by_split(files, detect_format(files[0], source) == "tokens") if divide else {}
