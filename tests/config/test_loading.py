@@ -167,3 +167,26 @@ def test_the_manual_gives_every_key_its_meaning():
         for key, field in section.model_fields.items():
             meaning = re.escape(" ".join((field.description or "").split()))
             assert re.search(rf"\| `{prefix}{key}` \|.*{meaning} \|", page), key
+
+
+def test_variables_in_paths_are_expanded_or_refused_unless_the_path_exists_as_written(monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/big")
+    monkeypatch.delenv("ABSENT", raising=False)
+    Path("job.yaml").write_text(
+        "run: {dir: '${SCRATCH}/a'}\ncheckpoint: {remote: 's3://b$SCRATCH'}\nmodel: {init_from: $SCRATCH/m}\n"
+        "data: {train: $SCRATCH/*.txt, val: 'https://a.test/b?$format=json',"
+        " stages: [{start_step: 5, train: $SCRATCH}]}"
+    )
+    config = load_config("job.yaml")
+    assert (config.run.dir, config.checkpoint.remote, config.model.init_from) == (
+        "/big/a",
+        "s3://b/big",
+        "/big/m",
+    )
+    paths = [sources[0].path for sources in (config.data.train, config.data.val, config.data.stages[0].train)]
+    assert paths == ["/big/*.txt", "https://a.test/b?$format=json", "/big"]
+    for key in ("run.dir", "data.train", "log.tensorboard", "eval.tasks", "tokenizer.chat_template"):
+        with pytest.raises(InputError, match=rf"{key}: .* the environment variable ABSENT, which is not set"):
+            load_config(None, [key + "=${ABSENT}/a"])
+    Path("${SCRATCH}/a").mkdir(parents=True)
+    assert load_config("job.yaml").run.dir == "${SCRATCH}/a"

@@ -404,7 +404,7 @@ def test_unknown_sections_and_nulls_are_skipped_on_request():
     assert cli("config", "--skip-null-keys", f"--config-file={path}", "--skip-unused-config-keys").code == 0
 
 
-def write_checkpoint(tp, interleaved, tied):
+def write_checkpoint(tp, interleaved, tied, number="{}"):
     """Of a random Llama, in nanotron's layout. Returns the model."""
     shape = SHAPE | {"intermediate_size": 38}
     model = stock_model("mistral", tied, **shape, head_dim=6, sliding_window=None)
@@ -433,7 +433,7 @@ def write_checkpoint(tp, interleaved, tied):
                 local, offset = local + size, offset + part.shape[cut]
             facts = {
                 "version": "1.4",
-                "unsharded_shape": str(tuple(torch.cat(parts).shape)),
+                "unsharded_shape": f"({', '.join(map(number.format, torch.cat(parts).shape))})",
                 "local_global_slices_pairs": ";".join(pairs),
             }
             save_file(
@@ -479,6 +479,24 @@ def test_a_checkpoint_gives_its_model_from_any_layout(tp, interleaved, tied):
     assert isotron.export("theirs/7", "out", tokenizer="bytes").architecture == "llama"
     next(Path("theirs").rglob("*o_proj/*")).unlink()
     assert "lacks" in cli("export", "theirs", "other").err
+
+
+def test_a_checkpoint_without_rope_interleaved_is_interleaved_also_under_its_own_config():
+    (model, shape), ids = write_checkpoint(1, True, True), torch.arange(20)[None]
+    del shape["rope_interleaved"]
+    Path("theirs/7/model_config.json").write_text(json.dumps(shape))
+    changes = {MODEL: shape, f"{RATES}.learning_rate": 0, "model.init_method": {"path": "theirs"}}
+    isotron.train(load_config(written(**changes), ["train.steps=1"]))
+    for name in ("theirs", "run"):
+        found = logits(isotron.load_model(name).decoder, ids)
+        torch.testing.assert_close(found, model(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_checkpoint_of_the_converter_from_hugging_face_under_numpy_2_gives_its_model():
+    (model, _), ids = write_checkpoint(1, False, False, "np.int64({})"), torch.arange(20)[None]
+    (Path("theirs/7").rename("converted") / "checkpoint_metadata.json").unlink()
+    found = logits(isotron.load_model("converted").decoder, ids)
+    torch.testing.assert_close(found, model(ids).logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("schedule", "first"), [(True, 8), (False, 1)])

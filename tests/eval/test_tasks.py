@@ -6,14 +6,18 @@ from pathlib import Path
 
 import lm_eval
 import pytest
+import torch
+import transformers
 import yaml
+from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import isotron
 from isotron.data.readers.questions import read_questions
 from isotron.eval.answers import _rouge
-from tests.interop.stock import write_base
+from tests.data.scripts import write_tokenizer
+from tests.interop.stock import stock_model, write_base
 from tests.support import cli, hub_model, instructions, questions, shared, train, write_jsonl
 
 CHOICE = {
@@ -68,6 +72,59 @@ def test_every_kind_of_request_gets_the_answers_of_the_harnesss_own_back_end():
     found = json.loads(cli("eval", "base", f"eval.tasks={json.dumps(files)}", "--json").out)["tasks"]
     for name, metric in (("choice", "acc_norm"), ("choice", "acc_stderr"), ("rolling", "bits_per_byte")):
         assert found[name][metric] == pytest.approx(theirs["results"][name][f"{metric},none"], rel=1e-5)
+
+
+def requests(*arguments):
+    return [Instance("generate_until", {}, pair, index) for index, pair in enumerate(arguments)]
+
+
+def test_generation_reads_its_settings_as_the_harnesss_own_back_end(caplog):
+    write_base("base", "llama", tied=False)
+    ours, theirs = isotron.load_for_harness("base"), HFLM("base", device="cpu")
+    long = " ".join(one["query"] for one in questions() * 3)
+    greedy = [
+        (long, {"max_tokens": 9}),
+        ("the owl", {"max_completion_tokens": 4, "until": "zz"}),
+        ("the owl", {"max_new_tokens": 7, "temperature": 5.0, "do_sample": False}),
+        ("the owl", {"max_gen_toks": 7, "temperature": 5.0, "top_k": 1}),
+    ]
+    expected = [text.rstrip("\ufffd") for text in theirs.generate_until(requests(*greedy))]
+    assert ours.generate_until(requests(*greedy)) == expected
+    assert "1 prompts of a harness task lose their start" in caplog.text
+    sampled = requests(*[("the owl", {"max_tokens": 7, "temperature": 5.0})] * 3)
+    assert [len(set(model.generate_until(sampled))) for model in (ours, theirs)] == [3, 3]
+    ours.generate_until(requests(("a", {"max_tokens": 1, "repetition_penalty": 2})))
+    assert "repetition_penalty of a harness task has no effect" in caplog.text
+    for model, error in ((ours, isotron.InputError), (theirs, AssertionError)):
+        with pytest.raises(error, match="256"):
+            model.generate_until(requests(("the owl", {})))
+
+
+def test_a_generation_task_with_no_room_for_its_prompt_stops_a_new_run_but_not_a_resumed_one(tiny, caplog):
+    settings = KINDS["writing"] | {"generation_kwargs": {"until": ["e"]}}
+    task = f"eval.tasks={task_file('writing', write_jsonl('quiz.jsonl', questions(2)), settings)}"
+    with pytest.raises(isotron.InputError, match="writing: The task generates up to 256 tokens"):
+        train(*tiny, task)
+    train(*tiny, "train.steps=1")
+    train(*tiny, "train.steps=2", task)
+    assert "generates at most 8 tokens" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "metaspace"])
+def test_a_choice_is_scored_whole_when_a_token_spans_its_joint_with_the_question(kind):
+    size = write_tokenizer("base", kind, ["天空是蓝色", "草地是绿色", "白 色"] * 9).get_vocab_size()
+    (model := stock_model("llama", vocab_size=size)).save_pretrained("base")
+    ours, theirs = isotron.load_for_harness("base"), transformers.AutoTokenizer.from_pretrained("base")
+    question = theirs("天空是").input_ids
+    assert len(theirs("天空是蓝色").input_ids) <= len(question)
+    for choice in ("蓝色", "绿色"):
+        tokens = ours.eval_model.pair("天空是", choice)[1]
+        assert theirs.decode(question + tokens) == "天空是" + choice
+        scores = model(torch.tensor([question + tokens])).logits[0, len(question) - 1 : -1].log_softmax(1)
+        ((found, _),) = ours.loglikelihood(requests(("天空是", choice)))
+        assert found == pytest.approx(scores[range(len(tokens)), tokens].sum().item(), abs=1e-3)
+    with pytest.raises(isotron.InputError, match="has no tokens"):
+        ours.loglikelihood(requests(("天空是", "")))
 
 
 @pytest.mark.parametrize(("name", "items"), [("arc_easy", 8), ("hellaswag_1000", 3)])

@@ -12,7 +12,9 @@ import torch
 
 import isotron
 from isotron.data.vocabulary import QWEN_PATTERN
-from tests.support import LOOPED, cli, documents, hub_tokenizer, settings, train
+from tests.data.scripts import SCRIPTS, edit_json, write_tokenizer
+from tests.interop.stock import stock_model, write_base
+from tests.support import LOOPED, cli, documents, hub_tokenizer, settings, train, write_jsonl
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
 TEXT = 'Story 12-345: the naïve owl, "said" a fox;\tand so on.\nThe end.'
@@ -123,6 +125,70 @@ def test_other_peoples_tokenizers_give_the_same_ids(make, tiny):
     train(*tiny, f"tokenizer.name={make()}", "train.steps=1", "data.val=false")
     isotron.export("run", "model.gguf", dtype="fp16")
     assert their_ids("model.gguf", HARDER) == isotron.load_model("run").tokenizer.encode_prompt(HARDER)
+
+
+@needs_llama_cpp
+def test_a_bpe_tokenizer_that_keeps_marks_in_words_gives_the_same_ids_in_every_script(tiny):
+    source = write_jsonl("a.jsonl", [*SCRIPTS.values(), HARDER] * 3)
+    train(*tiny, f"data.train={source}", "tokenizer.name=bpe", "tokenizer.vocab_size=1500", "train.steps=1")
+    isotron.export("run", "model.gguf")
+    text = "\n".join([*SCRIPTS.values(), HARDER])
+    assert their_ids("model.gguf", text) == isotron.load_model("run").tokenizer.encode(text)
+
+
+def write_model(kind, edit=lambda definition: None):
+    write_tokenizer("base", kind, documents(20))
+    edit_json("base/tokenizer.json", edit)
+    stock_model("llama", vocab_size=800).save_pretrained("base")
+
+
+def whole_word(ignore_merges, pattern=None):
+    """Return an edit that adds a word which no merge makes."""
+
+    def edit(definition):
+        definition["model"]["vocab"]["Ġlantern"] = len(definition["model"]["vocab"])
+        definition["model"]["ignore_merges"] = ignore_merges
+        if pattern:
+            words = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            steps = [words, definition["pre_tokenizer"] | {"use_regex": False}]
+            definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+
+    return edit
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("ignore_merges", [False, True])
+def test_llama_3s_splitting_gives_the_same_ids_with_and_without_ignore_merges(ignore_merges):
+    write_model("byte-level", whole_word(ignore_merges, QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")))
+    isotron.export("base", "model.gguf")
+    expected = tokenizers.Tokenizer.from_file("base/tokenizer.json").encode("The lantern").ids
+    assert their_ids("model.gguf", "The lantern") == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "edit", "words"),
+    [
+        ("byte-level", whole_word(True), "has no ignore_merges"),
+        ("byte-level", lambda d: d["model"].update(end_of_word_suffix="</w>"), "does not split"),
+        ("llama 2", lambda d: d["normalizer"]["normalizers"].append({"type": "Lowercase"}), "does not split"),
+        ("llama 2", lambda d: d["model"]["merges"].pop(), "has no merge"),
+        ("metaspace", lambda d: d["model"].update(byte_fallback=True), "does not split"),
+        ("unigram", lambda d: None, "does not split"),
+    ],
+)
+def test_a_tokenizer_for_which_llama_cpp_would_give_other_ids_is_refused(kind, edit, words):
+    write_model(kind, edit)
+    with pytest.raises(isotron.InputError, match=words):
+        isotron.export("base", "model.gguf")
+
+
+def test_what_gguf_cannot_say_of_a_token_is_noted(caplog):
+    write_base("base", "llama")
+    edit_json("base/generation_config.json", lambda values: values.update(eos_token_id=[256, 65, 66, 67]))
+    edit_json("base/tokenizer.json", lambda values: values["added_tokens"][0].update(rstrip=True))
+    isotron.export("base", "model.gguf")
+    assert "llama.cpp may not stop at C." in caplog.text
+    assert "other ids beside <|endoftext|>" in caplog.text
 
 
 def test_matrices_take_the_dtype_and_vectors_stay_fp32(tiny):

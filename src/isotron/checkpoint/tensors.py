@@ -32,7 +32,20 @@ def save_safetensors(tensors: dict[str, Tensor], path: Path, **metadata: str) ->
         save_file(tensors, path, metadata | {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from None
+    _sort_metadata(path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it readable by its owner only.
+
+
+def _sort_metadata(path: Path) -> None:
+    """Sort the metadata, which safetensors writes in a random order, so equal tensors give equal files."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        assert len(text) <= size, "the same entries in another order take the same room"
+        file.seek(8)
+        file.write(text.ljust(size))
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int = 0) -> list[Path]:
@@ -43,7 +56,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor | Shard], rank: int
         offsets = {
             name: {"saved_offsets": [side.start for side in one.region]} for name, one in shards.items()
         }
-        metadata = {_SHARDING: json.dumps(offsets), "DCP_VERSION": "1.0"}
+        metadata = {_SHARDING: json.dumps(offsets, sort_keys=True), "DCP_VERSION": "1.0"}
         paths.append(folder / f"shard-{rank + 1:05d}-model-{number:05d}-of-{len(files):05d}.safetensors")
         save_safetensors({name: shard.tensor.cpu() for name, shard in shards.items()}, paths[-1], **metadata)
         atomic.sync(paths[-1])  # On a network file system, only the node that wrote a file can fsync it.

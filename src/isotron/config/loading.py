@@ -20,6 +20,7 @@ from isotron.config.schema import LENGTH_KEYS, TEMPLATES, Config
 from isotron.config.shape import with_preset
 from isotron.config.syntax import Overrides, as_arguments, dump_yaml, parse_override, parse_yaml
 from isotron.config.validation import KEYS, unknown_key, validate
+from isotron.config.variables import expanded, with_variables
 from isotron.errors import InputError, notice, suggestion
 
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -67,7 +68,7 @@ def load_config(
     else:
         values = _from_nanogpt([*filter(None, [path]), *theirs], overrides) if path or theirs else {}
     check_parts(config := validate(apply_overrides(values, overrides)))
-    config = with_template_text(with_preset(config))
+    config = with_template_text(with_preset(with_variables(config)))
     if config.run.dir == "auto" and path:
         return config.updated({"run.dir": f"runs/{path.stem}"})
     return config
@@ -168,7 +169,7 @@ def with_template_text(config: Config) -> Config:
     if given in ("auto", *TEMPLATES) or "{{" in given or "{%" in given:
         return config
     try:
-        with user_path(given).open("rb") as file:
+        with user_path(expanded("tokenizer.chat_template", given)).open("rb") as file:
             data = file.read(_MOST_BYTES)
     except (OSError, ValueError):
         raise InputError(

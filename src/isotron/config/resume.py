@@ -48,7 +48,8 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
     if (scaling := config.model.rope_scaling) and stored.model.rope_scaling:
         original = stored.model.rope_scaling.original_max_position_embeddings
         config = config.updated({"model.rope_scaling": scaling.extending(original)})
-    if has_grown(config.model.vocab_size, stored):
+    rows = config.model.vocab_size  # A run's embedding may have grown for its tokenizer, or for its template.
+    if has_grown(rows, stored) or (rows and stored.model.init_from and rows < (stored.model.vocab_size or 0)):
         config = config.updated({"model.vocab_size": stored.model.vocab_size})
     return config.updated({key: before[key] for key in values if inherits(key)})
 

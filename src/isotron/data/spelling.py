@@ -115,7 +115,8 @@ class Spelling:
 
     @cached_property
     def _known_table(self) -> np.ndarray:
-        return self._replacing([self._unknown] if self._unknown else [], b"")
+        gap = b" " if self._prefix or self._suffix else b""
+        return self._replacing([self._unknown] if self._unknown else [], gap)
 
     def _replacing(self, tokens: list[str], spelled: bytes) -> np.ndarray:
         table = self._table.copy()
@@ -152,10 +153,9 @@ class Spelling:
             normalizer = self._backend.normalizer
             normal = normalizer.normalize_str(text) if normalizer else text
             unknown = _missing("".join(normal.replace(self.space, " ").split()), spelled)
-        examples = {f"#:{character}": count for character, count in unknown.most_common(_EXAMPLES)}
-        return (
-            tally | examples | {"unknown": unknown.total(), "changed": max(0, lost.total() - unknown.total())}
-        )
+        tally |= {f"#:{character}": count for character, count in unknown.most_common(_EXAMPLES)}
+        lacking = min(unknown.total(), lost.total())  # A normalizer may make several characters of one.
+        return tally | {"unknown": lacking, "changed": lost.total() - lacking}
 
 
 def _space_symbol(step: dict[str, Any]) -> str | None:

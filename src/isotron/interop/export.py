@@ -165,7 +165,7 @@ def _as_adapters(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, d
         peft.write_adapters(folder, stored.checkpoint, base, DTYPES[dtype])
         (folder / "README.md").write_text(card, "utf-8")
         if tokenizer:
-            write_tokenizer(folder, tokenizer)
+            write_tokenizer(folder, tokenizer, stored.arch.max_position_embeddings)
         if found := peft.peft_logits(folder, probe):
             reader, logits = found
             if dtype == "fp32":

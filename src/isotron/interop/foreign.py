@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _LATEST, _MODEL, _METADATA = "latest.txt", "model_config.json", "checkpoint_metadata.json"
 _NEWEST_VERSION = (1, 5)
+_NUMPY_INTEGER = re.compile(r"np\.u?int\d+\((\d+)\)")  # This is how numpy 2 prints the numbers of a shape.
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,9 @@ def find_foreign(path: Path) -> Foreign | None:
 
 def _nanotron(folder: Path) -> Foreign:
     settings = read_json(folder / _MODEL)
-    metadata = read_json(folder / _METADATA)
-    if tuple(map(int, str(metadata["version"]).split(".")[:2])) > _NEWEST_VERSION:
+    # nanotron's converter from Hugging Face writes only the weights and their config.
+    metadata = read_json(folder / _METADATA) if (folder / _METADATA).exists() else {}
+    if metadata and tuple(map(int, str(metadata["version"]).split(".")[:2])) > _NEWEST_VERSION:
         raise InputError(
             f"{folder} has nanotron's checkpoint version {metadata['version']}, and isotron reads up to 1.5."
         )
@@ -74,6 +76,8 @@ def _nanotron(folder: Path) -> Foreign:
         raise InputError(
             f"{folder}: of nanotron's checkpoints, only those of dense Llama and Qwen2 models are read."
         )
+    if keys["family"] == "llama":  # The releases that had no such key always interleaved.
+        keys.setdefault("rope_interleaved", True)
     run = folder / "config.yaml"
     described = run.read_text("utf-8", "replace") if run.is_file() else ""
     # In nanotron, only Llama has muP's scale in attention.
@@ -90,7 +94,13 @@ def _nanotron(folder: Path) -> Foreign:
     for ours, (theirs, _) in parameter_names(keys).items():
         joins[theirs].append(ours)
     tensors = {name: _in_pieces(paths) for name, paths in pieces.items()}
-    step = metadata["metas"]["last_train_step"]
+    step = (
+        metadata["metas"]["last_train_step"]
+        if metadata
+        else int(folder.name)
+        if folder.name.isdecimal()
+        else 0
+    )
     tokenizer = named[1].strip("'\"") if named else None
     return Foreign("nanotron", folder, whole_model(keys), step, files, tensors, joins, tokenizer)
 
@@ -114,7 +124,9 @@ def _in_pieces(paths: list[Path]) -> tuple[tuple[int, ...], Callable[[], "Tensor
         refuse_lfs_file(path)
         try:
             with safe_open(path, "pt") as file:
-                facts = file.metadata() or {}
+                facts = {
+                    key: _NUMPY_INTEGER.sub(r"\1", text) for key, text in (file.metadata() or {}).items()
+                }
                 shape = tuple(file.get_slice("data").get_shape())
         except SafetensorError as error:
             raise InputError(f"{path} is not a whole safetensors file ({error}).") from None

@@ -1,13 +1,14 @@
 """Converts a tokenizer to GGUF metadata. llama.cpp has its own pre-tokenizers, so only known kinds fit."""
 
-import re
 from typing import Any
 
+import tokenizers
 from gguf import TokenType
 
 from isotron.data import Tokenizer
-from isotron.data.vocabulary import QWEN_PATTERN
-from isotron.errors import InputError, notice
+from isotron.data.spelling import BYTE_TOKEN, only_splits, steps
+from isotron.data.vocabulary import MARKS_PATTERN, QWEN_PATTERN
+from isotron.errors import InputError, notice, some
 
 _LLAMA3_PATTERN = QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 # The steps of each supported pre-tokenizer, and llama.cpp's name for it.
@@ -15,8 +16,10 @@ _SPLITTERS = {
     ("ByteLevel with its pattern",): "gpt-2",
     ("Digits", "ByteLevel with its pattern"): "smollm",
     (QWEN_PATTERN, "ByteLevel"): "qwen2",
+    (MARKS_PATTERN, "ByteLevel"): "qwen35",
     (_LLAMA3_PATTERN, "ByteLevel"): "llama-bpe",
 }
+_STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 
 
 def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, Any]:
@@ -28,46 +31,77 @@ def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, 
     for added in tokenizer.definition.get("added_tokens", []):
         kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
         kinds[tokenizer.vocabulary[added["content"]]] = kind
-    model = tokenizer.definition["model"]
-    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", [])]
     if tokenizer.is_characters:
         values = _characters(tokens, kinds)
-    elif model.get("byte_fallback") and model["type"] == "BPE":
-        values = _sentencepiece(tokenizer, tokens, kinds, merges)
+    elif tokenizer.spelling.is_byte_level:
+        values = _byte_level(tokenizer)
     else:
-        values = _byte_level(tokenizer, merges)
+        values = _sentencepiece(tokenizer, tokens, kinds)
     start = tokenizer.encode_prompt("")
     first = tokenizer.special_id("bos_token")
     special = {
         "bos_token_id": next(i for i in (*start, first, tokenizer.separator_id, 0) if i is not None),
         "pad_token_id": tokenizer.special_id("pad_token"),
         "chat_template": tokenizer.chat_template,
-        **dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), stop_ids, strict=False)),
+        **dict(zip(_STOP_KEYS, stop_ids, strict=False)),
     }
     if not stop_ids and values["tokenizer_model"] != "rwkv":
         notice("The model has no stop token, so llama.cpp picks one. Run it with --ignore-eos.")
+    if more := [tokens[index] for index in stop_ids[len(_STOP_KEYS) :]]:
+        notice(
+            f"GGUF holds three stop tokens, so llama.cpp may not stop at {some(more, 8)}. "
+            "Give the rest as stop strings, with --special so that they are seen."
+        )
+    added = tokenizer.definition.get("added_tokens", [])
+    if odd := [one["content"] for one in added if one["lstrip"] or one["rstrip"] or one["single_word"]]:
+        notice(
+            f"GGUF has no lstrip, rstrip or single_word, so llama.cpp may give other ids beside {some(odd)}."
+        )
     lists = {"token_list": tokens, "token_types": kinds, "add_bos_token": bool(start), "add_eos_token": False}
     return values | lists | {key: value for key, value in special.items() if value is not None}
 
 
-def _byte_level(tokenizer: Tokenizer, merges: list[list[str]]) -> dict[str, Any]:
-    definition = tokenizer.definition
-    splitter = definition.get("pre_tokenizer") or {}
-    steps = tuple(map(_step, splitter.get("pretokenizers", [splitter])))
-    normalizer = (definition.get("normalizer") or {}).get("type")
-    if (
-        definition["model"].get("type", "BPE") != "BPE"
-        or steps not in _SPLITTERS
-        or normalizer not in (None, "NFC")
-    ):
-        raise InputError(
-            "llama.cpp does not split text as this model's tokenizer does, and would give other ids. "
-            "GGUF is written for isotron's own tokenizers and those of GPT-2, "
-            "SmolLM, Qwen and Llama. Use --format hf."
-        )
+def _refusal(reason: str = "does not split text as this model's tokenizer does") -> InputError:
+    return InputError(
+        f"llama.cpp {reason}, and would give other ids. GGUF is written for isotron's own tokenizers "
+        "and those of GPT-2, SmolLM, Qwen and Llama. Use --format hf."
+    )
+
+
+def _byte_level(tokenizer: Tokenizer) -> dict[str, Any]:
+    definition, model = tokenizer.definition, tokenizer.definition["model"]
+    name = _SPLITTERS.get(tuple(map(_step, steps(definition.get("pre_tokenizer")))))
+    normalizers = {step["type"] for step in steps(definition.get("normalizer"))}
+    if not name or normalizers - {"NFC"} or not _is_plain_bpe(model):
+        raise _refusal()
+    # Of these kinds, only llama-bpe takes a word that is a token whole. smaug-bpe is its twin that does not.
+    if name == "llama-bpe" and not model.get("ignore_merges"):
+        name = "smaug-bpe"
+    elif name != "llama-bpe":
+        _check_merges_suffice(tokenizer)
     # llama.cpp wants at least one merge. This one cannot occur, since neither half is a byte.
-    lines = [" ".join(pair) for pair in merges] or ["<no> <merges>"]
-    return {"tokenizer_model": "gpt2", "tokenizer_pre": _SPLITTERS[steps], "token_merges": lines}
+    lines = [" ".join(pair) for pair in tokenizer.spelling.merges] or ["<no> <merges>"]
+    return {"tokenizer_model": "gpt2", "tokenizer_pre": name, "token_merges": lines}
+
+
+def _is_plain_bpe(model: dict[str, Any]) -> bool:
+    return "merges" in model and not (
+        model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    )
+
+
+def _check_merges_suffice(tokenizer: Tokenizer) -> None:
+    """Refuse a tokenizer whose `ignore_merges` gives a token that its merges alone would not."""
+    if not (model := tokenizer.definition["model"]).get("ignore_merges"):
+        return
+    merging = tokenizers.models.BPE(
+        model["vocab"], [(left, right) for left, right in tokenizer.spelling.merges]
+    )
+    words = (token for token in model["vocab"] if token not in tokenizer.special_tokens)
+    if whole := [
+        w for w in words if not BYTE_TOKEN.fullmatch(w) and [t.value for t in merging.tokenize(w)] != [w]
+    ]:
+        raise _refusal(f"has no ignore_merges for this kind of tokenizer, which needs it for {some(whole)}")
 
 
 def _step(step: dict[str, Any]) -> str:
@@ -93,19 +127,32 @@ def _characters(tokens: list[str], kinds: list[TokenType]) -> dict[str, Any]:
     return {"tokenizer_model": "rwkv"}
 
 
-def _sentencepiece(
-    tokenizer: Tokenizer, tokens: list[str], kinds: list[TokenType], merges: list[list[str]]
-) -> dict[str, Any]:
+def _sentencepiece(tokenizer: Tokenizer, tokens: list[str], kinds: list[TokenType]) -> dict[str, Any]:
     """Describe a SentencePiece tokenizer, such as Llama 2's or Mistral's.
 
     llama.cpp merges the pair that makes the token with the highest score, so scores are negated merge ranks.
     """
+    spelling, vocabulary = tokenizer.spelling, tokenizer.vocabulary
+    marks_spaces = spelling.space == "▁" and all(map(_only_marks_spaces, spelling.steps))
+    if not (marks_spaces and spelling.has_every_byte and _is_plain_bpe(tokenizer.definition["model"])):
+        raise _refusal()
+    _check_merges_suffice(tokenizer)
+    merges = spelling.merges
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    for token in sorted(vocabulary.keys() - ranks.keys() - tokenizer.special_tokens):
+        if any(token[:cut] in vocabulary and token[cut:] in vocabulary for cut in range(1, len(token))):
+            raise _refusal(f"would make the token {token}, for which this tokenizer has no merge")
     for index, token in enumerate(tokens):
-        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+        if BYTE_TOKEN.fullmatch(token):
             kinds[index] = TokenType.BYTE
     return {
         "tokenizer_model": "llama",
         "token_scores": [-float(ranks.get(token, len(merges))) for token in tokens],
-        "add_space_prefix": tokens[tokenizer.encode("a")[0]].startswith("▁"),
+        "add_space_prefix": spelling.adds_space,
     }
+
+
+def _only_marks_spaces(step: dict[str, Any]) -> bool:
+    """Return whether a step changes no more of a text than llama.cpp does, which writes a space as ▁."""
+    marks = step.get("prepend") == "▁" or (step.get("pattern"), step.get("content")) == ({"String": " "}, "▁")
+    return marks or step["type"] in ("Metaspace", "NFC") or only_splits(step)

@@ -14,6 +14,7 @@ from torch import Tensor
 from isotron.checkpoint import Checkpoint
 from isotron.checkpoint.tensors import read_tensors, read_whole
 from isotron.config.resolved import sized
+from isotron.data import Tokenizer
 from isotron.errors import InputError, refuse_lfs_file, some
 from isotron.interop.foreign import Foreign, check_foreign
 from isotron.interop.layout import DERIVED, HEAD, Link, form_of, links
@@ -70,24 +71,54 @@ def load_weights(
         load_checkpoint(plain, stored.checkpoint, shards)
 
 
-def embedding_rows(stored: StoredModel, name: str, ids: Sequence[int], stops: Collection[int]) -> Tensor:
+def embedding_rows(
+    stored: StoredModel, name: str, ids: Sequence[int], stops: Collection[int], first_new: int | None = None
+) -> Tensor:
     """Return the rows for these token ids of the stored embedding or head, whichever `name` is.
 
-    A new id starts as the mean of all rows, which disturbs the model least. A new id in `stops`, which ends a
-    turn, starts as the row of the end-of-text token.
+    An id is new if its row is missing or all zeros, or from `first_new` on. It starts as the mean of the rows
+    in use, which disturbs the model least. One in `stops`, which ends a turn, starts as the end-of-text row.
     """
-    model = Decoder(stored.arch)
-    load_weights(model, stored, {name: Shard.whole(embedding := torch.empty(model.head.shape))})
-    tokenizer = None if stored.foreign else stored.tokenizer()
-    mean = embedding.double().mean(0).float()
+    embedding = _stored_rows(stored, name, range(stored.arch.vocab_size))
+    tokenizer = None if stored.foreign else stored.whole_tokenizer()
+    used = embedding[: tokenizer.size if tokenizer else None]
+    mean = (used.double().sum(0) / used.any(1).sum().clamp(min=1)).float()
     ending = embedding[ends[0]] if (ends := stored.stop_ids(tokenizer)) else mean
 
     def row(token: int) -> Tensor:
-        if token < len(embedding):
+        if token < len(embedding[:first_new]) and embedding[token].any():
             return embedding[token]
         return ending if token in stops else mean
 
     return torch.stack([row(token) for token in ids])
+
+
+def _stored_rows(stored: StoredModel, name: str, ids: range) -> Tensor:
+    model = Decoder(stored.arch)
+    size, width = model.head.shape
+    shard = Shard(torch.empty(len(ids), width), (ids, range(width)), (size, width))
+    load_weights(model, stored, {name: shard})
+    return shard.tensor
+
+
+def start_spare_rows(
+    stored: StoredModel, shards: dict[str, Shard], tokenizer: Tokenizer, first_new: int
+) -> None:
+    """Initialise the rows of new tokens that fit in a padded vocabulary, as those of a grown one are.
+
+    They are the ids from `first_new` on, and added tokens whose rows are zeros, except the padding token.
+    """
+    ids = range(min(first_new, tokenizer.size_without_added), min(tokenizer.size, stored.arch.vocab_size))
+    for name in sorted({"embed_tokens.weight", HEAD} & shards.keys()) if ids else ():
+        trained = _stored_rows(stored, name, ids).any(1).tolist()
+        blank = {i for i, known in zip(ids, trained, strict=True) if not known} - {
+            tokenizer.special_id("pad_token")
+        }
+        if new := [token for token in ids if token >= first_new or token in blank]:
+            for token, row in zip(
+                new, embedding_rows(stored, name, new, tokenizer.stop_ids, first_new), strict=True
+            ):
+                shards[name].fill(row[None], (range(token, token + 1), range(len(row))))
 
 
 def _load_foreign(model: Decoder, foreign: Foreign, shards: dict[str, Shard]) -> None:

@@ -9,7 +9,7 @@ import torch
 from isotron.checkpoint.tensors import save_safetensors
 from isotron.config.hugging_face import CONFIG, EXPORT_FORMAT, OWN_TYPE
 from isotron.data import Tokenizer
-from isotron.data.tokenizer import GENERATION, SETTINGS
+from isotron.data.tokenizer import GENERATION, SETTINGS, added_tokens_by_id
 from isotron.interop.layout import Link, links
 from isotron.interop.stored import INDEX, WEIGHTS, StoredModel
 from isotron.model import Decoder
@@ -49,16 +49,20 @@ def write_folder(
     kept = {key: value for key, value in stored.generation_settings().items() if not key.startswith("_")}
     _write_weights(folder, links(model, settings["model_type"]), dtype)
     if tokenizer:
-        write_tokenizer(folder, tokenizer)
+        write_tokenizer(folder, tokenizer, longest := model.arch.max_position_embeddings)
+        if "max_length" in kept and kept["max_length"] == tokenizer.settings.get("model_max_length"):
+            kept["max_length"] = longest
         # isotron never samples an id that has no token, so transformers must not either.
         if stored.checkpoint and 0 < model.arch.vocab_size - tokenizer.size <= _MOST_SUPPRESSED:
             kept["suppress_tokens"] = list(range(tokenizer.size, model.arch.vocab_size))
     _write_json(folder / GENERATION, {key: value for key, value in (kept | ids).items() if value is not None})
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, longest: int) -> None:
+    """Write the tokenizer's files. Any limit that they set on a text's length becomes `longest`."""
     tokenizer.save(folder)
-    _write_json(folder / SETTINGS, _portable_settings(tokenizer))
+    limits = {key: longest for key in ("model_max_length", "max_len") if key in tokenizer.settings}
+    _write_json(folder / SETTINGS, _portable_settings(tokenizer) | limits)
 
 
 def _portable_settings(tokenizer: Tokenizer) -> dict[str, Any]:
@@ -69,6 +73,8 @@ def _portable_settings(tokenizer: Tokenizer) -> dict[str, Any]:
     settings = {key: value for key, value in tokenizer.settings.items() if key not in _UNPORTABLE}
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if "added_tokens_decoder" in settings:
+        settings["added_tokens_decoder"] = added_tokens_by_id(tokenizer.definition)
     if tokenizer.separator in tokenizer.special_tokens:
         settings["eos_token"] = settings.get("eos_token") or tokenizer.separator
     if settings.get("eos_token"):
@@ -76,7 +82,7 @@ def _portable_settings(tokenizer: Tokenizer) -> dict[str, Any]:
     return settings | {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
-        "add_prefix_space": (tokenizer.definition.get("pre_tokenizer") or {}).get("add_prefix_space", False),
+        "add_prefix_space": tokenizer.spelling.adds_space,
         "clean_up_tokenization_spaces": False,
     }
 

@@ -20,9 +20,10 @@ from isotron.data.fingerprints import changed_fingerprints, data_fingerprints, l
 from isotron.errors import InputError, notice
 from isotron.eval.evaluator import Evaluator
 from isotron.infer.loading import check_loops
-from isotron.interop.reading import check_weights, load_weights
+from isotron.interop.reading import check_weights, load_weights, start_spare_rows
 from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder
+from isotron.model.parameters import whole_shards
 from isotron.objectives import Objective
 from isotron.parallel.groups import ProcessGroups
 from isotron.training.system import choose_kernels, configured, machine
@@ -79,6 +80,8 @@ def evaluate(
         )
         stops = corpus.tokenizer.stop_ids if corpus.tokenizer else ()
         load_weights(model.to_empty(device=groups.device).train(False), stored, stops=stops)
+        if tokenizer and corpus.tokenizer and corpus.tokenizer.size > tokenizer.size:
+            start_spare_rows(stored, whole_shards(model), corpus.tokenizer, tokenizer.size)
         model.loops = loops or model.loops
         if loader.validation:
             figures |= held_out()

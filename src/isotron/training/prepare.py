@@ -36,7 +36,9 @@ from isotron.training.start import (
     branched,
     naming_init_from,
     start_tokenizer,
+    with_new_rows_tuned,
     with_parent,
+    with_rows_for,
     with_start,
 )
 
@@ -197,12 +199,15 @@ def prepare_from(
         config, start = with_start(config)
     if start and not source:
         tokenizer = start_tokenizer(config, start)
+        config = with_rows_for(config, start, tokenizer)
         given = given.updated({f"model.{key}": getattr(config.model, key) for key in _PARTS_KEYS})
         if check_start:
             with naming_init_from():
                 check_start(start)
     rules = listing_rules(source.manifest.fingerprints if source else None)
     corpus = open_corpus(config, tokenizer, resumed=bool(checkpoint), rules=rules)
+    if start and not source and config.lora.rank and config.lora.tokens == "auto":
+        corpus = replace(corpus, config=with_new_rows_tuned(corpus.config, start, corpus.tokenizer))
     corpus = replace(corpus, config=_as_timed_before(corpus.config, mark))
     return _prepared(given, corpus, checkpoint, parent, start)
 

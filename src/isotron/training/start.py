@@ -16,7 +16,7 @@ from isotron.config.resume import inherit
 from isotron.config.shape import whole_model, with_stored_model
 from isotron.data import Tokenizer
 from isotron.data.vocabulary import LEARNED, fixed_tokenizer
-from isotron.errors import InputError, notice
+from isotron.errors import InputError, collected_notices, notice
 from isotron.interop.stored import StoredModel, canonical_name, find_model
 
 
@@ -35,7 +35,12 @@ def with_start(config: Config) -> tuple[Config, StoredModel | None]:
         return config, None
     with naming_init_from():
         stored = find_model(given)
-    config = with_stored_model(config, stored.model)
+    model = stored.model
+    if (config.model.vocab_size or 0) > (model.vocab_size or 0):  # A run's own config has the grown size.
+        with collected_notices():
+            size = _rows_for(stored, start_tokenizer(config, stored))
+        model = model.model_copy(update={"vocab_size": size})
+    config = with_stored_model(config, model)
     rows, length = config.model.max_position_embeddings, config.data.sequence_length
     whole = rows == stored.model.max_position_embeddings and not family_named(stored.model.family).rotary
     if whole and isinstance(length, int) and length != rows:
@@ -72,7 +77,7 @@ def start_tokenizer(config: Config, stored: StoredModel) -> Tokenizer | None:
     ):  # Its tokenizer is only a name, which may mean nothing here.
         return None if settings.name in LEARNED else fixed_tokenizer(settings)
     with naming_init_from():
-        own = stored.tokenizer(None, settings.separator if settings.name == "auto" else "auto")
+        own = stored.whole_tokenizer(None, settings.separator if settings.name == "auto" else "auto")
     if own and settings.name in LEARNED:
         raise InputError(
             f"tokenizer.name: a new {settings.name} tokenizer would not match the ids that {stored.name} has "
@@ -86,6 +91,50 @@ def start_tokenizer(config: Config, stored: StoredModel) -> Tokenizer | None:
             f"tokenizer.name: {settings.name} gives some ids another meaning than {stored.name} has learned."
         )
     return named
+
+
+def _rows_for(stored: StoredModel, tokenizer: Tokenizer | None) -> int:
+    """Return the embedding's size, grown if the tokenizer extends the one that the model has learned."""
+    size = stored.model.vocab_size or 0
+    if not tokenizer or tokenizer.size <= size:
+        return size
+    own = None if stored.foreign else stored.whole_tokenizer()
+    extends = (
+        own.vocabulary.items() <= tokenizer.vocabulary.items()
+        if own
+        else tokenizer.size_without_added <= size
+    )
+    if not extends:
+        raise InputError(
+            f"tokenizer.name: {stored.name} has {size:,} ids, and the tokenizer has {tokenizer.size:,} "
+            "tokens that do not begin with the model's. Name the one that it was trained with."
+        )
+    return tokenizer.size
+
+
+def with_rows_for(config: Config, stored: StoredModel, tokenizer: Tokenizer | None) -> Config:
+    """Grow the embedding for a tokenizer that has more tokens than the stored model has rows."""
+    if (size := _rows_for(stored, tokenizer)) == stored.model.vocab_size:
+        return config
+    notice(f"The embeddings grow from {stored.model.vocab_size:,} rows to {size:,}, for the new tokens.")
+    return config.updated({"model.vocab_size": max(size, config.model.vocab_size or 0)})
+
+
+def first_new_id(config: Config, stored: StoredModel) -> int:
+    """Return the lowest id that the stored model has had no token for, or no row."""
+    with collected_notices():
+        known = (None if stored.foreign else stored.whole_tokenizer()) or start_tokenizer(config, stored)
+    return min(known.size, stored.arch.vocab_size) if known else stored.arch.vocab_size
+
+
+def with_new_rows_tuned(config: Config, stored: StoredModel, tokenizer: Tokenizer | None) -> Config:
+    """Add every new token to `lora.tokens`, since a frozen row would never learn what its token means."""
+    new = range(first_new_id(config, stored), tokenizer.size if tokenizer else 0)
+    return (
+        config.updated({"lora.tokens": tuple(sorted({*either(config.lora.tokens, ()), *new}))})
+        if new
+        else config
+    )
 
 
 def as_at_the_start(config: Config, stored: Config) -> Config:

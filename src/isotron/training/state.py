@@ -14,7 +14,7 @@ from isotron.checkpoint.tensors import read_tensors, stored_shapes
 from isotron.config import ResolvedConfig
 from isotron.data import Cursor
 from isotron.errors import notice, some
-from isotron.interop.reading import embedding_rows, load_checkpoint, load_weights
+from isotron.interop.reading import embedding_rows, load_checkpoint, load_weights, start_spare_rows
 from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder, initialise, parameter_roles
 from isotron.model.build import decoder_of
@@ -28,6 +28,7 @@ from isotron.roles import Role
 from isotron.shards import Shard, whole_region
 from isotron.training.cuda_graph import StepGraph, step_graph
 from isotron.training.prepare import PreparedRun
+from isotron.training.start import first_new_id
 
 
 @dataclass
@@ -131,6 +132,8 @@ def load_state(
         _start_adapters(whole, state.parallel_model, prepared, prepared.start)
     elif start := prepared.start or (find_model(config.init_from) if config.init_from else None):
         load_weights(whole, start, shards, _stops(prepared))
+        if tokenizer := prepared.corpus.tokenizer:
+            start_spare_rows(start, shards, tokenizer, first_new_id(prepared.corpus.config, start))
     else:
         initialise(whole, config.run.seed, shards)
     if source and (checkpoint or config.checkpoint.load_optimizer):
@@ -169,7 +172,8 @@ def _start_adapters(
     )
     for name, shard in adapters.items():
         if (embedding := name.replace(".tuned_rows", "")) != name:
-            rows = embedding_rows(start, embedding, whole.tuned_ids, _stops(prepared))
+            first_new = first_new_id(prepared.corpus.config, start)
+            rows = embedding_rows(start, embedding, whole.tuned_ids, _stops(prepared), first_new)
             shard.fill(rows, whole_region(rows.shape))
 
 

@@ -86,7 +86,7 @@ def _llama(config: Keys) -> dict[str, Any]:
         "rms_norm_eps": config("rms_norm_eps", Positive, 1e-6),
         "rope_theta": config("rope_theta", Positive, 10_000.0),
         "rope_scaling": config("rope_scaling", dict),
-        "rope_interleaved": config("rope_interleaved", bool, config("interleaved_rotary", bool, False)),
+        "rope_interleaved": config("rope_interleaved", bool, config("interleaved_rotary", bool)),
         "tie_word_embeddings": config("tie_word_embeddings", bool, False),
         "z_loss": z_loss if config("z_loss_enabled", bool, False) else 0.0,
     }
