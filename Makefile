@@ -27,6 +27,11 @@ test-quick: .venv/.dev
 test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL)
 	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --ignore $(TRITON_TESTS)
 
+# ARGS="--faults N --seed S" changes it.
+.PHONY: soak
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak $(ARGS)
+
 .PHONY: test-install
 test-install:
 	PYTHON=$(PYTHON) scripts/test_install.sh

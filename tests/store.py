@@ -16,6 +16,8 @@ class Store:
     def __init__(self):
         self._moto = DomainDispatcherApplication(create_backend_app)
         self.down, self.refused, self.puts = False, 0, []
+        self.limited = 0
+        """So many more requests are answered as S3 answers too many, with `Retry-After: 1`."""
         self.fail_at = None
         """An outage begins with the first upload whose path has this in it."""
         self.flowing, self.stalled = threading.Event(), threading.Event()
@@ -35,6 +37,13 @@ class Store:
                 environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
             start_response("503 Service Unavailable", [])
             return [b""]
+        if self.limited > 0:
+            self.limited -= 1
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            start_response("503 Slow Down", [("Retry-After", "1"), ("Content-Type", "application/xml")])
+            return [
+                b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+            ]
         self.puts += [path] * is_put
         return self._moto(environ, start_response)
 

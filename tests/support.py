@@ -228,6 +228,12 @@ def events(run_dir):
     return list(map(json.loads, Path(run_dir, "events.jsonl").read_text().splitlines()))
 
 
+def snapshot(folder):
+    """Every name under a folder, with each file's content."""
+    paths = Path(folder).rglob("*")
+    return {path.relative_to(folder).as_posix(): path.is_file() and path.read_bytes() for path in paths}
+
+
 def steps_saved(run_dir):
     return sorted(int(path.name[5:]) for path in Path(run_dir, "checkpoints").glob("step_?????????"))
 

@@ -7,6 +7,7 @@ import platform
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -16,6 +17,8 @@ STOP_SIGNALS = tuple(
 )
 STOPPED_EARLY = 75
 _STEPS_BETWEEN_COLLECTIONS = 1000
+_FIRST_PARENT = os.getppid()
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 def tune_process(frugal: bool = False) -> None:
@@ -85,14 +88,45 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
             signal.signal(number, earlier)
 
 
+def _leave() -> None:
+    with suppress(OSError):
+        os.write(2, b"Stopped with nothing to save. The same command resumes.\n")
+    os._exit(STOPPED_EARLY)
+
+
 @contextmanager
 def exiting_on_signal() -> Iterator[None]:
     """Exit at once on a scheduler's stop signal, since there is nothing to save before training begins."""
-
-    def leave(number: int, frame: object) -> None:
-        with suppress(OSError):
-            os.write(2, b"Stopped with nothing to save. The same command resumes.\n")
-        os._exit(STOPPED_EARLY)
-
-    with handling(set(STOP_SIGNALS) - {signal.SIGINT}, leave):
+    with handling(set(STOP_SIGNALS) - {signal.SIGINT}, lambda number, frame: _leave()):
         yield
+
+
+is_orphaned = threading.Event()
+"""This is set once the launcher of this rank has gone."""
+_when_orphaned: list[Callable[[], None]] = [_leave]
+
+
+def watch_launcher(wait_for_its_end: Callable[[], object]) -> None:
+    """Exit once the launcher has gone, or do what `when_orphaned` has arranged."""
+
+    def watch() -> None:
+        wait_for_its_end()
+        is_orphaned.set()
+        _when_orphaned[-1]()
+
+    threading.Thread(target=watch, name="isotron-launcher", daemon=True).start()
+
+
+def wait_for_parent() -> None:
+    """Return once the process that started this one has ended, and another has adopted this one."""
+    while os.getppid() == _FIRST_PARENT:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+@contextmanager
+def when_orphaned(action: Callable[[], None]) -> Iterator[None]:
+    _when_orphaned.append(action)
+    try:
+        yield
+    finally:
+        _when_orphaned.pop()

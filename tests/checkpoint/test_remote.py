@@ -12,7 +12,7 @@ import pytest
 import s3fs
 
 import isotron
-from isotron.checkpoint import sync
+from isotron import outside
 from isotron.report.history import read_histories
 from tests.store import s3_store
 from tests.support import assert_same_bits, cli, events, history, metrics, steps_saved, train
@@ -26,7 +26,9 @@ def server():
 
 @pytest.fixture
 def store(server, monkeypatch):
-    monkeypatch.setattr(sync, "PAUSES", (0.01,) * 4)
+    monkeypatch.setenv("ISOTRON_RETRY_SECONDS", "0.2")
+    monkeypatch.setattr(outside, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(outside, "LONGEST_PAUSE", 0.01)
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     server.down, server.refused, server.puts = False, 0, []
     server.files.invalidate_cache()
@@ -84,7 +86,7 @@ def test_an_outage_in_the_middle_of_an_upload_is_outlasted_and_the_marker_goes_l
     assert "An upload to s3://bucket/a failed" in caplog.text
     assert "work again" in caplog.text
     assert (store.steps("a"), steps_saved("run")) == ([8, 10], [])
-    assert {name.split("/")[3] for name in store.files.find("bucket/a")} == {
+    assert {name.split("/")[3] for name in store.files.find("bucket/a/checkpoints")} == {
         "step_000000008",
         "step_000000010",
     }
@@ -166,7 +168,7 @@ def test_without_the_store_a_run_goes_on_only_from_a_checkpoint_of_its_own(savin
     stop_at(3, 6)
     train(*saving)
     store.down = True
-    assert cli("train", *saving, "run.dir=new").code == 2
+    assert cli("train", *saving, "run.dir=new").code == 75
     assert train(*saving, "checkpoint.upload_retry_minutes=0").step == 6
     assert "The run resumes from its own folder" in caplog.text
 

@@ -17,7 +17,7 @@ from isotron.config import load_config
 from isotron.config.layout import ParallelDims, choose_layout
 from isotron.parallel.world import World, find_world, first_host
 from isotron.tools.verify import compare_runs
-from tests.support import cli, metrics, steps_saved, train
+from tests.support import cli, events, metrics, steps_saved, train
 
 ISOTRON = [sys.executable, "-m", "isotron", "train"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -34,9 +34,11 @@ def started(tiny):
         [*ISOTRON, *tiny, "system.dp=2", "train.steps=100000", "sample.every=0"], **PIPES
     )
     assert any(line.startswith("step      3/") for line in process.stdout), process.stderr.read()
-    return process, list(
-        map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split())
-    )
+    return process, children(process)
+
+
+def children(process):
+    return list(map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()))
 
 
 def are_gone(ranks):
@@ -106,11 +108,59 @@ def test_a_signal_to_the_launcher_stops_all_before_the_first_step_and_after_it(t
 
 
 @linux
-def test_the_ranks_end_with_a_launcher_that_is_killed(tiny):
+def test_the_ranks_of_a_launcher_that_is_killed_save_and_exit(tiny):
     process, ranks = started(tiny)
     process.kill()
     assert are_gone(ranks)
     process.communicate()
+    assert steps_saved("run")[-1] == metrics("run")[-1]["step"]
+
+
+@linux
+def test_the_ranks_of_a_torchrun_that_dies_save_and_the_job_resumes_with_a_new_node(tiny):
+    """The first agent has counted a restart by then, and the new one has not."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    command = ["-m", "isotron", "train", *tiny, "train.steps=100000", "sample.every=0"]
+    env = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    agents = []
+
+    def join(is_host):
+        meeting = f"--rdzv-conf=is_host={is_host},keep_alive_interval=1,keep_alive_max_attempt=5"
+        with Path("output").open("a") as output:
+            agents.append(
+                subprocess.Popen([*torchrun, meeting, *command], env=env, stdout=output, stderr=output)
+            )
+
+    def wait_for(words):
+        deadline = time.monotonic() + 180
+        while words not in (output := Path("output").read_text()):
+            assert agents[0].poll() is None and time.monotonic() < deadline, output
+            time.sleep(0.05)
+
+    try:
+        join(1), join(0)
+        wait_for("step      3/")
+        ranks = children(agents[1])
+        agents[1].send_signal(signal.SIGUSR1)
+        join(0)
+        assert are_gone(ranks)
+        wait_for("Resuming after step")
+        ranks = children(agents[0]) + children(agents[2])
+        wait_for(f"step {events('run')[-1]['step'] + 2:>6}/")
+        agents[0].kill(), agents[2].kill()  # Now the store goes too.
+        assert are_gone(ranks)
+    finally:
+        for agent in agents:
+            agent.terminate(), agent.wait()
+    stops = [event for event in events("run") if event["kind"] != "note"]
+    assert [event["kind"] for event in stops] == ["started", "stopped", "resumed", "stopped"]
+    assert {stops[1]["reason"], stops[3]["reason"]} == {"the end of its launcher"}
+    assert stops[1]["step"] == stops[2]["step"] < stops[3]["step"] == steps_saved("run")[-1]
+    assert "isotron/parallel/world.py" not in Path("output").read_text()
 
 
 def test_two_torchrun_agents_are_two_nodes_with_hybrid_sharding(tiny):

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ import yaml
 
 import isotron
 from isotron import InputError
+from isotron.config import Config
+from isotron.config.presets import PRESETS
 from tests.support import (
     assert_same_bits,
     documents,
@@ -175,3 +178,56 @@ def test_a_runs_own_config_derives_again_what_auto_gave_on_other_hardware(tiny, 
     assert isotron.train(isotron.load_config(path)).finished
     system = isotron.load_config(path, ["run.dir=other"]).system
     assert (system.threads, system.micro_batch_size, system.precision) == (3, 2, "fp32")
+
+
+def with_other_defaults(monkeypatch, **defaults):
+    """Change the schema and a preset, as a later release might."""
+    for key, value in defaults.items():
+        name, field = key.split("__")
+        section = type(getattr(Config(), name))
+        monkeypatch.setattr(section.model_fields[field], "default", value)
+        section.model_rebuild(force=True)
+        monkeypatch.setattr(Config.model_fields[name], "default", section())
+    Config.model_rebuild(force=True)
+    monkeypatch.setitem(PRESETS["recurrent-tiny"], "rope_theta", 50.0)
+
+
+@pytest.fixture
+def upgrade():
+    with pytest.MonkeyPatch.context() as patch:
+        yield partial(with_other_defaults, patch)
+    for section in [*(type(section) for _, section in Config()), Config]:
+        section.model_rebuild(force=True)
+
+
+@pytest.mark.parametrize("folder", ["kept", "lost"])
+def test_after_an_upgrade_the_same_command_keeps_the_stored_run_s_defaults(
+    tiny, stop_at, upgrade, folder, tmp_path, caplog
+):
+    command = [*(word for word in tiny if "num_hidden_layers" not in word), "model.preset=recurrent-tiny"]
+    command += ["checkpoint.every=2", "checkpoint.allow_changes=optimizer"]
+    train(*command, "run.dir=calm")
+    command += [f"checkpoint.remote=file://{tmp_path}/far"]
+    stop_at(3, 6)
+    train(*command, "sample.tokens=5")
+    upgrade(
+        run__seed=1,
+        optimizer__weight_decay=0.5,
+        optimizer__clip=None,
+        schedule__min_lr_ratio=0.0,
+        data__val_from="end",
+        model__dropout=0.1,
+        checkpoint__keep_last=1,
+        eval__every=1,
+    )
+    assert isotron.load_config(None, command).optimizer.weight_decay == 0.5
+    for _ in range(2):
+        if folder == "lost":
+            shutil.rmtree("run")
+        train(*command)
+    assert_same_bits("run", "calm")
+    assert (history("run"), steps_saved("run")[-2:]) == (history("calm"), [8, 10])
+    assert "optimizer.weight_decay stays 0.1, as in the stored run. A new run would have 0.5." in caplog.text
+    assert isotron.load_config("run/config.yaml").sample.tokens == 64
+    with pytest.raises(InputError, match=r"run\.seed: was 42, is now 1"):
+        train(*command, "run.seed=1")

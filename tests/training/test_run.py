@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import isotron
 from isotron import InputError, IsotronError
-from isotron.training.startup import claimed
+from isotron.training.folder import claimed
 from tests.support import (
     assert_same_bits,
     batches,

@@ -3,18 +3,28 @@
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import fsspec
 
 from isotron import atomic
-from isotron.checkpoint.manifest import MANIFEST, Checkpoint, DamagedError, Manifest, check_files, folder_name
-from isotron.errors import InputError, without_secrets
+from isotron.checkpoint.manifest import (
+    MANIFEST,
+    Checkpoint,
+    DamagedError,
+    Manifest,
+    check_files,
+    current,
+    folder_name,
+)
+from isotron.config.run_file import RUN_CONFIG
+from isotron.errors import AbsentError, InputError, without_secrets
+from isotron.outside import diagnose
 
-RECORDS = ("config.yaml", "metrics.jsonl", "events.jsonl")
+RECORDS = (RUN_CONFIG, "metrics.jsonl", "events.jsonl")
 """These files of the run folder are uploaded with each checkpoint, as they are at that moment."""
 
 
@@ -23,7 +33,7 @@ def is_url(name: str) -> bool:
 
 
 class Remote:
-    """A remote store of checkpoints. Its methods raise whatever the file system's library raises."""
+    """A remote store of checkpoints. Call its methods through `outside.retried`, which explains errors."""
 
     def __init__(self, url: str, concurrency: int = 4) -> None:
         self.name = without_secrets(url).rstrip("/")
@@ -40,31 +50,71 @@ class Remote:
         return f"{self.name}/checkpoints/{folder_name(step)}"
 
     def _path(self, step: int, name: str = "") -> str:
-        return f"{self.root}/checkpoints/{folder_name(step)}/{name}".rstrip("/")
+        return f"{self.root}/{_relative(step, name)}"
+
+    def names(self, folder: str) -> list[str]:
+        """Return the names in one of the remote's folders, which need not exist."""
+        self._system.invalidate_cache()
+        with _unless_absent():
+            paths = self._system.ls(f"{self.root}/{folder}", detail=False)
+            return [path.rstrip("/").rpartition("/")[2] for path in paths]
+        return []
+
+    def read_file(self, name: str) -> bytes | None:
+        with _unless_absent():
+            return self._system.cat_file(f"{self.root}/{name}")
+        return None
+
+    def write_file(self, name: str, content: bytes) -> None:
+        """Write a small file atomically, which only an object store does by itself."""
+        path = f"{self.root}/{name}"
+        if self._has_folders:
+            self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            with atomic.naming(Path(path)):
+                self._system.pipe_file(path + atomic.PARTIAL, content)
+            self._system.mv(path + atomic.PARTIAL, path)
+        else:
+            self._system.pipe_file(path, content)
+
+    def remove_file(self, name: str) -> None:
+        with _unless_absent():
+            self._system.rm_file(f"{self.root}/{name}")
 
     def steps(self) -> list[int]:
         """Return the steps that have a folder on the remote, complete or not."""
-        self._system.invalidate_cache()
-        try:
-            names = self._system.ls(f"{self.root}/checkpoints", detail=False)
-        except FileNotFoundError:
-            return []
-        return sorted(int(found[1]) for name in names if (found := re.search(r"/step_(\d{9,})/?$", name)))
+        found = (re.fullmatch(r"step_(\d{9,})", name) for name in self.names("checkpoints"))
+        return sorted(int(match[1]) for match in found if match)
+
+    def read(self, step: int, name: str) -> bytes | None:
+        return self.read_file(_relative(step, name))
 
     def manifest(self, step: int) -> Manifest | None:
         """Return a step's manifest, or None if its upload has not finished."""
         text = self.read(step, MANIFEST)
         return None if text is None else Manifest.parse(text, self.place(step))
 
-    def read(self, step: int, name: str) -> bytes | None:
-        try:
-            return self._system.cat_file(self._path(step, name))
-        except FileNotFoundError:
-            return None
+    def manifests(
+        self, steps: list[int], known: dict[int, Manifest], on_damage: Callable[[int, str], object]
+    ) -> dict[int, Manifest]:
+        """Return the manifests of the steps that are complete and not undone. `known` ones are not reread."""
+        found: list[Manifest] = []
+        for step in steps:
+            try:
+                found += filter(None, [known.get(step) or self.manifest(step)])
+            except DamagedError as fault:
+                on_damage(step, str(fault))
+        return {manifest.step: manifest for manifest in current(found)}
+
+    def newest_config(self) -> tuple[int, str] | None:
+        """Return the newest step, and the text of the `config.yaml` that was uploaded with it."""
+        for step in reversed(self.manifests(self.steps(), {}, lambda step, fault: None)):
+            if text := self.read(step, RUN_CONFIG):
+                return step, text.decode(errors="replace")
+        return None
 
     def check_not_foreign(self) -> None:
         """Refuse a remote that holds nanotron's checkpoints."""
-        if self._system.exists(f"{self.root}/latest.txt"):
+        if self.read_file("latest.txt") is not None:
             raise InputError(
                 f"{self.name} holds nanotron's checkpoints, which are read only from a local folder, "
                 "and without their optimizer's state. Download one, name it as checkpoint.branch_from "
@@ -74,27 +124,23 @@ class Remote:
     def is_at(self, folder: Path) -> bool:
         return "file" in self._system.protocol and Path(self.root).resolve() == folder.resolve()
 
-    def check_writable(self) -> None:
-        if self._has_folders:
-            self._system.makedirs(self.root, exist_ok=True)
-        self._system.pipe_file(probe := f"{self.root}/.isotron-probe", b"")
-        self._system.rm_file(probe)
-
     @property
     def _has_folders(self) -> bool:
         """Return whether folders exist here. On an object store, `makedirs` might create a bucket."""
         return not self._system.async_impl
 
-    def upload(self, checkpoint: Checkpoint, records: Path, there: Manifest | None) -> None:
+    def upload(
+        self, checkpoint: Checkpoint, records: Path, there: Manifest | None, check: Callable[[], None]
+    ) -> None:
         """Upload a checkpoint, with the `RECORDS` files from the folder `records`.
 
         `there` is this step's manifest on the remote. If its checksums match, the files are not resent.
+        `check` may raise to keep the checkpoint from being marked as complete.
         """
         manifest, system, step = checkpoint.manifest, self._system, checkpoint.manifest.step
         files = {} if there and there.sha256 and there.sha256 == manifest.sha256 else manifest.files
         if files:
-            with suppress(FileNotFoundError):
-                system.rm_file(self._path(step, MANIFEST))
+            self.unmark(step)
         if self._has_folders:
             for parent in {self._path(step, name).rpartition("/")[0] for name in files}:
                 system.makedirs(parent, exist_ok=True)
@@ -107,13 +153,9 @@ class Remote:
 
         self._each(send, files)
         texts = {name: (records / name).read_bytes() for name in RECORDS if (records / name).is_file()}
+        check()
         for name, text in (texts | {MANIFEST: manifest.sealed().encode()}).items():
-            path = self._path(step, name)
-            if self._has_folders:  # Only an object store writes a file atomically.
-                system.pipe_file(path + atomic.PARTIAL, text)
-                system.mv(path + atomic.PARTIAL, path)
-            else:
-                system.pipe_file(path, text)
+            self.write_file(_relative(step, name), text)
         if self.manifest(step) != manifest:
             raise OSError(f"{MANIFEST} did not arrive whole")
 
@@ -122,10 +164,9 @@ class Remote:
 
         def fetch(name: str) -> None:
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                self._system.get_file(self._path(step, name), str(scratch / name))
-            except FileNotFoundError:
-                raise DamagedError(f"{self.place(step)} is damaged: {name} is missing.") from None
+            with _unless_absent():
+                return self._system.get_file(self._path(step, name), str(scratch / name))
+            raise DamagedError(f"{self.place(step)} is damaged: {name} is missing.")
 
         with atomic.new_folder(folder) as scratch:
             self._each(fetch, manifest.files)
@@ -133,12 +174,15 @@ class Remote:
             (scratch / MANIFEST).write_text(manifest.sealed(), "utf-8")
         return Checkpoint(folder, manifest)
 
+    def unmark(self, step: int) -> None:
+        """Delete a checkpoint's manifest, so that it no longer counts as complete."""
+        self.remove_file(_relative(step, MANIFEST))
+
     def remove(self, step: int) -> None:
         """Delete a checkpoint, manifest first, so that a partial delete never looks like a checkpoint."""
-        with suppress(FileNotFoundError):
-            self._system.rm_file(self._path(step, MANIFEST))
+        self.unmark(step)
         self._system.invalidate_cache()
-        with suppress(FileNotFoundError):
+        with _unless_absent():
             self._system.rm(self._path(step), recursive=True)
 
     def _each(self, action: Callable[[str], Any], names: Iterable[str]) -> None:
@@ -167,3 +211,17 @@ class Remote:
             thread.join()
         if failures:
             raise failures[0]
+
+
+def _relative(step: int, name: str) -> str:
+    return f"checkpoints/{folder_name(step)}/{name}".rstrip("/")
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Suppress the answer that a file does not exist. fsspec raises the same type for some outages."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if not (failure := diagnose(error)) or failure.kind is not AbsentError:
+            raise

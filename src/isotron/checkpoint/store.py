@@ -22,6 +22,9 @@ from isotron.checkpoint.manifest import (
 )
 from isotron.errors import InputError, IsotronError, notice
 
+LOCK, RUN_ID = ".lock", ".id"
+"""These files of a run folder are locked by the process that trains in it, and hold the run's id."""
+
 
 class Store:
     """The `checkpoints` folder of a run."""

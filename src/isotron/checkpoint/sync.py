@@ -2,67 +2,45 @@
 
 import json
 import math
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from isotron import atomic
+from isotron import atomic, outside
+from isotron.checkpoint.lease import Lease, WriterError
 from isotron.checkpoint.manifest import Checkpoint, DamagedError, Manifest, current, folder_name, retained
 from isotron.checkpoint.remote import RECORDS, Remote
 from isotron.checkpoint.store import Store
-from isotron.config.run_file import RUN_CONFIG
+from isotron.config import Config
+from isotron.config.resume import changed_settings
 from isotron.config.schema import CheckpointConfig
-from isotron.errors import InputError, IsotronError, log, notice, reason_of
+from isotron.errors import AbsentError, InputError, IsotronError, UnavailableError, in_words, log, notice
+from isotron.outside import Failure, retried, retry_seconds
 
-T = TypeVar("T")
-PAUSES = (0.25, 0.5, 1, 2, 4, 8, 15, 30)
-"""These are the seconds to wait before each retry. An upload keeps retrying at the last interval."""
-_TRIES_AT_THE_START = 4
+_SECONDS_WITH_A_LOCAL_COPY = 4.0
+_STAGING = f".download{atomic.PARTIAL}"
+"""A start downloads into this part of the run folder, so that a refusal leaves the rest as it was."""
 _UPLOADED = ".uploaded"
 """With `remove_after_upload`, this file in the run folder records the remote's newest checkpoint."""
 
 
-def with_retries(action: Callable[[], T], name: str, pauses: tuple[float, ...] | None = None) -> T:
-    """Run an action that the run needs on the remote `name`, with a few retries before an InputError."""
-    for pause in (*(pauses or PAUSES[:_TRIES_AT_THE_START]), None):
-        try:
-            return action()
-        except IsotronError:
-            raise
-        except Exception as error:  # Each fsspec file system raises its own exception types.
-            if pause is None or isinstance(error, PermissionError | FileNotFoundError):
-                raise InputError(f"{name} cannot be used ({reason_of(error)}).") from error
-            time.sleep(pause)
-    raise AssertionError
-
-
-def catalogue(remote: Remote, known: dict[int, Manifest] | None = None) -> dict[int, Manifest]:
-    """Return the manifests of the remote's complete checkpoints, by step. `known` ones are not reread."""
-    found = {}
-    for step in remote.steps():
-        try:
-            if manifest := (known or {}).get(step) or remote.manifest(step):
-                found[step] = manifest
-        except DamagedError as fault:
-            if known is None:
-                notice(str(fault))
-    return {manifest.step: manifest for manifest in current(list(found.values()))}
-
-
-def newest_config(remote: Remote) -> tuple[int, str] | None:
-    """Return the remote's newest step, and the text of the `config.yaml` that was uploaded with it."""
-    for step in sorted(with_retries(lambda: catalogue(remote, {}), remote.name), reverse=True):
-        if text := with_retries(partial(remote.read, step, RUN_CONFIG), remote.name):
-            return step, text.decode(errors="replace")
+def last_upload(run_dir: Path) -> dict[str, Any] | None:
+    """Return the record of the newest checkpoint that the folder has left to its remote."""
+    with suppress(OSError, ValueError):
+        return json.loads((run_dir / _UPLOADED).read_bytes())
     return None
 
 
 class RemoteSync:
-    """The retention, upload and restore of a run's checkpoints. Only the main rank has one."""
+    """The retention, upload and restore of a run's checkpoints. Only the main rank has one.
+
+    Nothing in the run folder or on the remote changes before `claim`.
+    """
 
     def __init__(self, run_dir: Path, config: CheckpointConfig) -> None:
         self.run_dir, self.store, self.config = run_dir, Store(run_dir), config
@@ -71,99 +49,201 @@ class RemoteSync:
         """These are the remote's manifests by step, as they were last seen."""
         self.last_good_step: float = math.inf
         """States up to this step are known good. A bad update shows only in the next step's loss."""
+        self.lost: WriterError | None = None
+        """This is set once the remote has proved to be another writer's. Nothing more is sent to it."""
+        self.on_loss: Callable[[str], None] = lambda reason: None
         if self.remote and self.remote.is_at(run_dir):
             raise InputError("checkpoint.remote is run.dir itself. It must be another place.")
-        self._damaged: set[int] = set()
+        self._lease = Lease(self.remote, run_dir) if self.remote else None
+        self._is_inspected = self._can_do_without = False
+        self._resumed: Checkpoint | None = None
+        self._continues: Callable[[Checkpoint], bool] = lambda checkpoint: True
+        self._damaged: dict[int, str] = {}
+        """These are the remote's checkpoints that cannot be read, each with its message."""
         self._lock = threading.RLock()
-        self._wake = threading.Event()
+        self._wake, self._closed = threading.Event(), threading.Event()
         self._in_sync = threading.Event()
         """This is set while the remote has every checkpoint that it should have."""
         self._sending: int | None = None
         self._thread: threading.Thread | None = None
-        self._closed = False
-        self._failure, self._failing_since = "", 0.0
+        self._failure: Failure | None = None
+        self._failing_since = 0.0
 
-    def restore(self) -> Checkpoint | None:
-        """Return the newest intact checkpoint, local or remote, and download it if it is remote."""
+    def restore(self, check: Callable[[Checkpoint], None], writes: bool) -> Checkpoint | None:
+        """Return the newest intact checkpoint, local or remote. A remote one is downloaded, for `install`.
+
+        `check` may refuse a checkpoint before its download. A command that `writes` needs the lease.
+        """
         local, faults = self.store.newest()
-        if self.remote:
-            try:
-                local = self._newer_from(self.remote, local, faults)
-            except InputError as error:
-                raise type(error)(f"checkpoint.remote: {error}") from None
-        last = self._uploaded()
-        if last and not faults and (not local or list(_recency(local.manifest)[:2]) < last["at"]):
-            raise InputError(
-                f"checkpoint.remote: step {last['at'][1]:,} of {self.run_dir} lies only in {last['remote']}, "
-                "and is not found. Name that place again. "
-                f"To do without it, remove {self.run_dir / _UPLOADED}."
-            )
-        return self.store.chosen(local, faults)
+        last = last_upload(self.run_dir)
+        if remote := self.remote:
+            self._can_do_without = bool(local) and not _is_behind(local, last)
+            self._at_the_start(partial(self._first_look, remote, writes), not (local or faults or last))
+            local = self._newer_from(remote, local, check)
+            after = local.manifest.step if local else -1
+            faults += [fault for step, fault in self._damaged.items() if step > after]
+        if last and _is_behind(local, last):
+            step, place = last["at"][1], last["remote"]
+            if not (self.remote and self.remote.name == place and (self.there or self._damaged)):
+                raise InputError(
+                    f"checkpoint.remote: step {step:,} of {self.run_dir} lies only in {place}, and is not "
+                    f"found. Name that place again. To do without it, remove {self.run_dir / _UPLOADED}."
+                )
+            faults += [f"{self.remote.place(step)} is missing."] * (step not in self._damaged)
+        self._resumed = self.store.chosen(local, faults)
+        return self._resumed
 
-    def _uploaded(self) -> dict | None:
-        with suppress(OSError, ValueError):
-            return json.loads((self.run_dir / _UPLOADED).read_bytes())
-        return None
-
-    def _newer_from(self, remote: Remote, local: Checkpoint | None, faults: list[str]) -> Checkpoint | None:
+    def _at_the_start(self, action: Callable[[], object], first_contact: bool = False) -> None:
+        """Call the remote. If that fails, only a run that has its newest checkpoint at hand goes ahead."""
+        assert self.remote
         try:
-            self.look()
-        except InputError as error:
-            if not local:  # Starting from scratch could overwrite checkpoints on the remote.
-                raise
-            notice(f"{error} The run resumes from its own folder, and uploads when it can.")
-        if not (local or self.there):
-            with_retries(remote.check_not_foreign, remote.name)
-            with_retries(remote.check_writable, remote.name)
-        if problem := self._foreign([found.manifest for found in self.store.whole()]):
-            raise InputError(problem)
+            seconds = _patience(self._can_do_without)
+            retried(action, self.remote.name, first_contact=first_contact, seconds=seconds)
+        except IsotronError as error:
+            if self._can_do_without and not isinstance(error, WriterError):
+                self.there, self._is_inspected = {}, False
+                notice(f"{error} The run resumes from its own folder, and uploads when it can.")
+                return
+            absent = f"{self.remote.name} cannot be used, since its bucket or folder does not exist."
+            message = absent if isinstance(error, AbsentError) else error
+            raise type(error)(f"checkpoint.remote: {message}") from None
+
+    def _first_look(self, remote: Remote, writes: bool) -> None:
+        self._catalogue(remote, {})
+        if not (self.there or self._can_do_without):
+            remote.check_not_foreign()
+        self._refuse_another_run(remote)
+        if writes:
+            self._inspect()
+
+    def _inspect(self) -> None:
+        assert self._lease
+        self._lease.inspect(self._head(), bool(self.store.folders() or last_upload(self.run_dir)))
+        self._is_inspected = True
+
+    def _head(self) -> Manifest | None:
+        return max(self.there.values(), key=_recency, default=None)
+
+    def _refuse_another_run(self, remote: Remote) -> None:
+        ours = {found.manifest.run_id for found in self.store.whole()}
+        if last := last_upload(self.run_dir):
+            ours.add(last["run_id"])
+        if ours and {manifest.run_id for manifest in self.there.values()} - {None} - ours:
+            raise WriterError(
+                f"{remote.name} holds another run than {self.run_dir}. Give each run a place of its own."
+            )
+
+    def _newer_from(
+        self, remote: Remote, local: Checkpoint | None, check: Callable[[Checkpoint], None]
+    ) -> Checkpoint | None:
+        staging = self.run_dir / _STAGING
         for manifest in sorted(self.there.values(), key=_recency, reverse=True):
             if local and _recency(manifest) <= _recency(local.manifest):
                 break
-            try:
+            check(Checkpoint(folder := staging / folder_name(manifest.step), manifest))
+            shutil.rmtree(staging, ignore_errors=True)
+            with suppress(DamagedError):
+                checkpoint = self._download(manifest, folder)
                 for name in RECORDS[1:]:
-                    if text := with_retries(partial(remote.read, manifest.step, name), remote.name):
-                        self._take_record(name, text)
-                return self.fetch(manifest)
-            except DamagedError as fault:
-                faults.append(str(fault))
+                    if text := retried(partial(remote.read, manifest.step, name), remote.name):
+                        with atomic.naming(self.run_dir / name):
+                            (staging / name).write_bytes(text)
+                return checkpoint
         return local
 
-    def look(self) -> None:
-        """Refresh `there`, the list of the remote's checkpoints."""
-        if remote := self.remote:
-            found = with_retries(lambda: catalogue(remote), remote.name)
-            self.there = {step: manifest for step, manifest in found.items() if step not in self._damaged}
+    def claim(self, config: Config, fingerprints: dict[str, Any], at_once: bool) -> None:
+        """Become the remote's writer, for a run with these settings. Unless `at_once`, only if need be."""
+        self._continues = partial(_is_the_run, config, fingerprints)
+        if self.remote and self._is_inspected and at_once:
+            self._at_the_start(self._hold_lease)
 
-    def _take_record(self, name: str, text: bytes) -> None:
-        """Write a downloaded log to the run folder, unless it is a prefix of the local `events.jsonl`."""
-        path = self.run_dir / name
-        if not (name == "events.jsonl" and path.exists() and path.read_bytes().startswith(text)):
-            with atomic.new_file(path) as scratch:
-                scratch.write_bytes(text)
+    def _hold_lease(self) -> Lease:
+        """Take the lease, or check that it is still ours. Call it before each change to the remote."""
+        lease, remote = self._lease, self.remote
+        assert lease and remote
+        if lease.is_held:
+            lease.check()
+            return lease
+        keep: list[int] = []
+        if lease.former and (head := self._head()):
+            theirs = Checkpoint(self.store.folder, head)
+            self._refuse_another_history(theirs, lease)
+            is_their_only_copy = theirs.config.checkpoint.remove_after_upload
+            if lease.former_exists or (is_their_only_copy and not self._continues(theirs)):
+                keep = [step for step in self.there if step not in lease.kept]
+        lease.take(keep, self._lose)
+        if keep and lease.former:
+            notice(
+                f"{self.run_dir} takes over {remote.name} from {lease.former.folder}. That folder's "
+                f"checkpoints there, up to step {max(keep):,}, stay until you remove them."
+            )
+        return lease
 
-    def _foreign(self, local: list[Manifest]) -> str | None:
-        """Return an error message if the remote holds another run, and otherwise None."""
-        ours = {manifest.run_id for manifest in local}
-        if last := self._uploaded():
-            ours.add(last["run_id"])
-        theirs = {manifest.run_id for manifest in self.there.values()} - {None}
-        if not (ours and theirs - ours):
+    def _refuse_another_history(self, theirs: Checkpoint, lease: Lease) -> None:
+        """Refuse a remote on which another folder has taken the run elsewhere than this one has."""
+        ours = self._resumed
+        if not ours or _is_the_run(ours.config, ours.manifest.fingerprints, theirs):
+            return
+        if any(found.manifest.sha256 == theirs.manifest.sha256 for found in self.store.whole()):
+            return
+        if lease.has_passed_on or _recency(theirs.manifest) > _recency(ours.manifest):
+            assert self.remote and lease.former
+            raise WriterError(
+                f"{lease.former.folder} has continued this run in {self.remote.name} with other settings "
+                f"than {self.run_dir} has. Give {self.run_dir} another checkpoint.remote."
+            )
+
+    def _lose(self, error: WriterError) -> None:
+        self.lost = error
+        self.on_loss("another writer on its remote")
+
+    def install(self) -> Checkpoint | None:
+        """Make the restored checkpoint the folder's newest, with the logs that were downloaded beside it."""
+        if not (resumed := self._resumed):
             return None
-        assert self.remote
-        return f"{self.remote.name} holds another run than {self.run_dir}. Give each run a place of its own."
+        staging, folder = self.run_dir / _STAGING, self.store.folder / resumed.folder.name
+        for passed_over in self.store.folders():
+            if passed_over.name > folder.name:
+                self.store.set_aside(passed_over)
+        if resumed.folder != folder:
+            for name in RECORDS[1:]:
+                ours, theirs = self.run_dir / name, staging / name
+                has_more_events = name == "events.jsonl" and ours.exists()
+                if theirs.exists() and not (has_more_events and _starts_with(ours, theirs)):
+                    atomic.sync(theirs)
+                    theirs.replace(ours)
+            self.store.set_aside(folder)
+            self.store.folder.mkdir(exist_ok=True)
+            shutil.move(resumed.folder, folder)
+            atomic.sync(self.store.folder)
+        shutil.rmtree(staging, ignore_errors=True)
+        if _is_behind(resumed, last_upload(self.run_dir)):  # That upload has proved to be damaged.
+            (self.run_dir / _UPLOADED).unlink()
+        return Checkpoint(folder, resumed.manifest)
+
+    def look(self, can_do_without: bool) -> None:
+        """Refresh `there`. An outage is waited out only if the caller cannot do without the remote."""
+        if remote := self.remote:
+            retried(partial(self._catalogue, remote, {}), remote.name, seconds=_patience(can_do_without))
+
+    def _catalogue(self, remote: Remote, known: dict[int, Manifest]) -> list[int]:
+        """Refresh `there`, and return all steps that have a folder on the remote."""
+        found = remote.manifests(steps := remote.steps(), known, self._damaged.__setitem__)
+        self.there = {step: manifest for step, manifest in found.items() if step not in self._damaged}
+        return steps
 
     def fetch(self, manifest: Manifest) -> Checkpoint:
         """Download a checkpoint into the run folder. If it is damaged, forget it and raise DamagedError."""
-        remote = self.remote
-        folder = self.store.folder / folder_name(manifest.step)
-        assert remote
-        log.info("Downloading %s", remote.place(manifest.step))
-        self.store.set_aside(folder)
+        self.store.set_aside(folder := self.store.folder / folder_name(manifest.step))
+        return self._download(manifest, folder)
+
+    def _download(self, manifest: Manifest, folder: Path) -> Checkpoint:
+        assert self.remote
+        log.info("Downloading %s", self.remote.place(manifest.step))
         try:
-            return with_retries(lambda: remote.download(manifest, folder), remote.name, PAUSES)
-        except DamagedError:
-            self._damaged.add(manifest.step)
+            return retried(partial(self.remote.download, manifest, folder), self.remote.name)
+        except DamagedError as fault:
+            self._damaged[manifest.step] = str(fault)
             self.there = {step: other for step, other in self.there.items() if step != manifest.step}
             raise
 
@@ -199,79 +279,112 @@ class RemoteSync:
             list(manifests.values()), self.config.keep_last, self.config.keep_best, self.last_good_step
         )
 
-    def finish(self, minutes: float, give_up: threading.Event) -> str | None:
+    def finish(self, minutes: float, give_up: threading.Event) -> IsotronError | None:
         """Wait for the uploads, unless they fail for `minutes`. Return why one is unfinished, or None."""
-        if self._thread and not self._in_sync.wait(1):
+
+        def unfinished(kind: type[IsotronError], fate: str) -> IsotronError:
+            saved = f"The last checkpoint is saved in {self.run_dir}"
+            return kind(f"{saved}, but its upload {fate}. The same command tries again.")
+
+        if self._thread and not self.lost and not self._in_sync.wait(1):
             log.info("Waiting for the upload")
         asked, patience = time.monotonic(), 60 * minutes
-        while self._thread and not self._in_sync.wait(0.05):
+        while self._thread and not self.lost and not self._in_sync.wait(0.05):
             if give_up.is_set():
-                return "was ended by a second signal"
-            if self._failure and time.monotonic() - max(asked, self._failing_since) > patience:
-                return f"keeps failing ({self._failure})"
+                return unfinished(UnavailableError, "was ended by a second signal")
+            if (failure := self._failure) and time.monotonic() - max(asked, self._failing_since) > patience:
+                kind = UnavailableError if failure.kind is UnavailableError else IsotronError
+                return unfinished(kind, f"keeps failing ({failure.reason})")
+        if self.lost:
+            raise IsotronError(f"{self.lost} This run has stopped, and is saved only in {self.run_dir}.")
         return None
 
     def close(self) -> None:
-        self._closed = True
+        self._closed.set()
         self._wake.set()
+        if self._lease:
+            self._lease.release()
+        shutil.rmtree(self.run_dir / _STAGING, ignore_errors=True)
 
     def _keep_in_sync(self) -> None:
-        assert self.remote
-        failures = 0
-        while True:
-            self._wake.wait(PAUSES[min(failures, len(PAUSES)) - 1] if failures else None)
+        remote = self.remote
+        assert remote
+        upload = partial(self._one_upload, remote)
+        while not (self._closed.is_set() or self.lost):
+            # What a retry is not expected to mend, such as a denial, is still tried again now and then.
+            self._wake.wait(outside.LONGEST_PAUSE if self._failure else None)
             self._wake.clear()
             try:
-                while not self._closed and self._one_upload(self.remote):
-                    pass
-            except Exception as error:
-                if not failures and not self._closed:
-                    self._failing_since = time.monotonic()
-                    notice(f"An upload to {self.remote.name} failed ({reason_of(error)}). It is tried again.")
-                failures, self._failure = failures + 1, reason_of(error)
-            else:
-                if failures and not self._closed:
-                    notice(f"Uploads to {self.remote.name} work again.")
-                failures, self._failure = 0, ""
+                while retried(
+                    upload, remote.name, seconds=math.inf, on_failure=self._failed, sleep=self._pause
+                ):
+                    self._recovered()
+                self._recovered()
+            except WriterError as error:
+                self._lose(error)
+            except Exception as error:  # No failure may end this thread unseen.
+                self._failed(Failure(IsotronError, in_words(error).rstrip(".")))
             with self._lock:
-                self._sending = None
-                if not (failures or self._wake.is_set()):
+                if not (self._failure or self._wake.is_set()):
                     self._in_sync.set()
-            if self._closed:
-                return
+
+    def _failed(self, failure: Failure) -> None:
+        assert self.remote
+        if not (self._failure or self._closed.is_set()):
+            self._failing_since = time.monotonic()
+            notice(f"An upload to {self.remote.name} failed ({failure.reason}). It is tried again.")
+        self._failure, self._sending = failure, None
+
+    def _recovered(self) -> None:
+        assert self.remote
+        if self._failure and not self._closed.is_set():
+            notice(f"Uploads to {self.remote.name} work again.")
+        self._failure = None
+
+    def _pause(self, seconds: float) -> None:
+        """Wait before a retry. A new checkpoint cuts that short, except for what the store has asked for."""
+        asked = self._failure.retry_after if self._failure else 0
+        self._closed.wait(asked)
+        self._wake.wait(seconds - asked)
+        self._wake.clear()
 
     def _one_upload(self, remote: Remote) -> bool:
         """Upload the newest checkpoint that the remote lacks, and prune. Return whether there was one."""
-        found = catalogue(remote, self.there)
-        self.there = there = {step: manifest for step, manifest in found.items() if step not in self._damaged}
+        if self._closed.is_set() or self.lost:
+            return False
+        assert self._lease
+        steps = self._catalogue(remote, self.there)
+        self._refuse_another_run(remote)
+        if not self._is_inspected:  # The run began during an outage.
+            self._inspect()
+        for step in list(self._damaged):  # A later start would take its manifest for a finished upload.
+            self._hold_lease()
+            remote.unmark(step)
+            del self._damaged[step]
         with self._lock:
             local = {found.manifest.step: found for found in self.store.whole()}
             ours = {step: found.manifest for step, found in local.items()}
-            if problem := self._foreign(list(ours.values())):
-                raise OSError(problem)
-            kept = self._retained(there | ours)
-            due = max((step for step in kept & ours.keys() if there.get(step) != ours[step]), default=None)
-            self._sending = due
-        if due is not None:
-            remote.upload(local[due], self.run_dir, there.get(due))
-            self.there = there = there | {due: ours[due]}
-            self._damaged.discard(due)
+            wanted = self._retained(self.there | ours) & ours.keys() - self._lease.kept
+            due = self._sending = max((s for s in wanted if self.there.get(s) != ours[s]), default=None)
+        if due is not None and due not in self._hold_lease().kept:
+            remote.upload(local[due], self.run_dir, self.there.get(due), self._lease.check)
+            self.there = self.there | {due: ours[due]}
             log.debug("Uploaded %s", remote.place(due))
-        kept = self._retained(there)
-        for step in remote.steps():
-            if step not in kept and (step in there or step < max(kept, default=0)):
+        kept = self._retained(self.there)
+        for step in set(steps) - kept - self._lease.kept:
+            if (step in self.there or step < max(kept, default=0)) and step not in self._hold_lease().kept:
                 self.there = {other: manifest for other, manifest in self.there.items() if other != step}
                 remote.remove(step)
         with self._lock:
             self._sending = None
-            self._prune()
-            if self.config.remove_after_upload and self.there:
-                self._remove_uploaded(remote)
+            if not self._closed.is_set():  # The folder's lock may be another process's by now.
+                self._prune()
+                if self.config.remove_after_upload and (newest := self._head()):
+                    self._remove_uploaded(remote, newest)
         return due is not None
 
-    def _remove_uploaded(self, remote: Remote) -> None:
+    def _remove_uploaded(self, remote: Remote, newest: Manifest) -> None:
         """Remove the local checkpoints that the remote has, and those that it would drop at once."""
-        newest = max(self.there.values(), key=_recency)
         local = self.store.whole()
         last = {"remote": remote.name, "at": _recency(newest)[:2], "run_id": newest.run_id}
         atomic.write_text(self.run_dir / _UPLOADED, json.dumps(last))
@@ -282,5 +395,24 @@ class RemoteSync:
                 atomic.remove_folder(found.folder)
 
 
+def _patience(can_do_without: bool) -> float | None:
+    return min(retry_seconds(), _SECONDS_WITH_A_LOCAL_COPY) if can_do_without else None
+
+
 def _recency(manifest: Manifest) -> tuple[int, int, bool]:
     return manifest.rollbacks, manifest.step, manifest.assessed
+
+
+def _is_behind(checkpoint: Checkpoint | None, last: dict[str, Any] | None) -> bool:
+    return bool(last and (not checkpoint or list(_recency(checkpoint.manifest)[:2]) < last["at"]))
+
+
+def _is_the_run(config: Config, fingerprints: dict[str, Any], other: Checkpoint) -> bool:
+    """Return whether a checkpoint is from a run of this length, with these settings and this data."""
+    changes = changed_settings(config, other.config) | changed_settings(other.config, config)
+    keys = fingerprints.keys() & config.flat().keys()  # The other entries may differ for the same data.
+    return not changes and all(fingerprints[key] == other.manifest.fingerprints.get(key) for key in keys)
+
+
+def _starts_with(path: Path, other: Path) -> bool:
+    return path.read_bytes().startswith(other.read_bytes())

@@ -15,6 +15,7 @@ from isotron.config.compat.nanotron import from_nanotron, is_nanotron, without_n
 from isotron.config.families import family_named
 from isotron.config.fields import as_list
 from isotron.config.model import PART_KINDS
+from isotron.config.resume import execution_keys, given_keys
 from isotron.config.run_file import RUN_CONFIG, RunRecord, reset_to_auto, split_record
 from isotron.config.schema import LENGTH_KEYS, TEMPLATES, Config
 from isotron.config.shape import with_preset
@@ -119,6 +120,29 @@ def recipes() -> dict[str, Path]:
 def from_run_config(text: str, origin: str, given: Config) -> Config:
     """Parse the `config.yaml` text of a run stored elsewhere, and apply the keys that `given` sets."""
     return based_on(validate(reset_to_auto(*_values(text, Path(origin)))), given)
+
+
+def with_stored_defaults(config: Config, text: str, origin: str) -> Config:
+    """Keep a run's defaults for how it executes, which the text of its `config.yaml` has, over an upgrade.
+
+    A key that the last command set, and this one does not, goes back to this release's default.
+    """
+    try:
+        values, record = _values(text, Path(origin))
+        before = validate(reset_to_auto(values, record)).flat()
+    except InputError:  # A resume needs only the checkpoint, and writes this file anew.
+        return config
+    if not record or record.overridden is None:
+        return config
+    now, chosen = config.flat(), {*given_keys(config), *record.overridden}
+    keys = [
+        key for key in execution_keys(config) if key not in chosen and now[key] not in ("auto", before[key])
+    ]
+    filled = config.updated({key: before[key] for key in keys})
+    for key in keys:  # They must still count as defaults at the next start.
+        name, _, field = key.partition(".")
+        getattr(filled, name).model_fields_set.discard(field)
+    return filled
 
 
 def read_run_file(folder: Path) -> tuple[Config, RunRecord | None]:

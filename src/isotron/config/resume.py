@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from pydantic_core import to_json
 
 from isotron.config.fields import is_unset
+from isotron.config.presets import PRESETS
 from isotron.config.schema import LENGTH_KEYS, Config
 from isotron.config.shape import has_grown
-from isotron.errors import InputError
+from isotron.errors import InputError, notice
 
 _LEARNING = ("model", "lora", "tokenizer", "data", "train", "objective", "optimizer", "schedule", "guard")
 _WITHOUT_EFFECT = ("model.preset", "tokenizer.max_unknown")
@@ -26,10 +27,49 @@ def _says_what_is_learned(key: str) -> bool:
     return key == "run.seed" or (key.partition(".")[0] in _LEARNING and key not in _WITHOUT_EFFECT)
 
 
+def given_keys(config: Config) -> set[str]:
+    """Return the keys that a file, an override or a preset has set."""
+    return {f"{name}.{key}" for name, section in config for key in section.model_fields_set}
+
+
+def execution_keys(config: Config) -> list[str]:
+    """Return the keys that say how a run executes, and not what it learns or where it is."""
+    return [key for key in config.flat() if not key.startswith(("run.", *(f"{name}." for name in _LEARNING)))]
+
+
 def sets_only_paths(config: Config) -> bool:
     """Return whether data, tokenizer and `init_from` are the only learning settings that the config sets."""
-    given = (f"{name}.{key}" for name, section in config for key in section.model_fields_set)
-    return set(filter(_says_what_is_learned, given)) <= {*BY_CONTENT, "model.init_from"}
+    return set(filter(_says_what_is_learned, given_keys(config))) <= {*BY_CONTENT, "model.init_from"}
+
+
+def with_stored_values(config: Config, stored: Config) -> Config:
+    """Give each key that affects learning, and that the user did not set, the value that the run has had.
+
+    So neither a newer release's default nor its version of a preset changes a run in mid-course.
+    """
+    given, now, before = given_keys(config), config.flat(), stored.flat()
+    if config.model.preset == stored.model.preset:
+        preset = PRESETS.get(config.model.preset or "", {})
+        from_preset = (f"model.{key}" for key, value in preset.items() if now[f"model.{key}"] == value)
+        given -= {key for key in from_preset if not is_allowed(config, key)}
+    if has_grown(config.model.vocab_size, stored):  # That is no change, and `inherit` sees to it.
+        given.add("model.vocab_size")
+    kept = {
+        key: before[key]
+        for key in filter(_says_what_is_learned, now)
+        if key not in (*given, *BY_CONTENT, *_LENGTHS) and now[key] != before[key]
+    }
+    for key, value in kept.items():
+        if not is_unset(now[key]):
+            notice(
+                f"{key} stays {_shown(value)}, as in the stored run. A new run would have {_shown(now[key])}."
+            )
+    return config.updated({key: value for key, value in kept.items() if not _is_derived(key, now[key])})
+
+
+def _is_derived(key: str, value: object) -> bool:
+    """Return whether `inherit` fills this key, which may take more than copying it."""
+    return value == "auto" or (value is None and key.startswith(("model.", "train.")))
 
 
 def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from isotron.charsets import encoding_of
-from isotron.config.resume import settings_hash
+from isotron.config.resume import execution_keys, given_keys, settings_hash
 from isotron.config.schema import Config
 from isotron.config.syntax import dump_yaml, parse_override
 from isotron.errors import InputError
@@ -28,13 +28,17 @@ class RunRecord(BaseModel, frozen=True):
     """These `system` values were derived for the hardware. They are derived again on other hardware."""
     timed_for: str | None = None
     """This hashes the settings for which `train.minutes` was turned into a model shape and a length."""
+    overridden: list[str] | None = None
+    """Of the keys for how the run executes, the last command set these. The others had their defaults."""
 
 
 def run_file_text(config: Config, given: Config) -> str:
     """Return the YAML text of a resolved config. `given` is the config that it was derived from."""
     values = config.model_dump(mode="json")
     derived = {key: values["system"][key] for key, value in given.system if value == "auto"}
+    usual, asked, named = Config().flat(), given.flat(), given_keys(given)
     record = RunRecord(
+        overridden=[key for key in execution_keys(given) if key in named and asked[key] != usual[key]],
         auto_gave=[
             f"{key}={value if isinstance(value, str) else json.dumps(value)}"
             for key, value in derived.items()

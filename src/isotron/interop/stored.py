@@ -8,10 +8,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from isotron.checkpoint import Checkpoint, Store, find_checkpoint
+from isotron import atomic
+from isotron.checkpoint import Checkpoint, Manifest, Store, find_checkpoint
 from isotron.checkpoint.manifest import DamagedError, best_first, folder_name
 from isotron.checkpoint.remote import Remote, is_url
-from isotron.checkpoint.sync import PAUSES, RemoteSync, catalogue, with_retries
+from isotron.checkpoint.sync import RemoteSync, last_upload
 from isotron.config import Architecture, Config
 from isotron.config.hugging_face import CONFIG, OWN_TYPE, from_hugging_face, read_json
 from isotron.config.loading import check_parts, read_run_file, user_path
@@ -26,8 +27,9 @@ from isotron.data.hub_files import hub_file
 from isotron.data.sources.file import File
 from isotron.data.tokenizer import DEFINITION, FILES, GENERATION, files_in
 from isotron.data.vocabulary import LEARNED, SHORT_NAMES, character_tokenizer, fixed_tokenizer
-from isotron.errors import InputError, log, notice, some, suggestion, without_secrets
+from isotron.errors import InputError, IsotronError, log, notice, some, suggestion, without_secrets
 from isotron.interop.foreign import Foreign, find_foreign
+from isotron.outside import retried
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _ALWAYS_STATED = ("hidden_size", "num_hidden_layers", "vocab_size", "max_position_embeddings")
@@ -239,11 +241,12 @@ def _from_its_remote(folder: Path, best: bool) -> Checkpoint | None:
     if not settings.remote:
         return None
     if not Store(folder).folders():
-        return fetched(settings.remote, best)
+        last = last_upload(folder)
+        return fetched(settings.remote, best, last["at"][1] if last else None)
     try:
         remote_sync = RemoteSync(folder, settings)
-        remote_sync.look()
-    except InputError as error:
+        remote_sync.look(can_do_without=True)
+    except IsotronError as error:
         notice(f"{error} Only the checkpoints in {folder} are compared.")
         return None
     lowest = best_first(remote_sync.manifests())[:1]
@@ -278,24 +281,39 @@ def _json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be used: {error}.") from None
 
 
-def fetched(url: str, best: bool = False) -> Checkpoint:
-    """Download a checkpoint into the cache. `url` is a `checkpoint.remote`, or one checkpoint under it."""
+def fetched(url: str, best: bool = False, own_step: int | None = None) -> Checkpoint:
+    """Download a checkpoint into the cache. `url` is a `checkpoint.remote`, or one checkpoint under it.
+
+    `own_step` is the last step that a run folder has uploaded. Later ones are another folder's.
+    """
     named = re.fullmatch(r"(.*)/checkpoints/step_(\d+)/?", url)
     remote = Remote(named[1] if named else url)
-    there = with_retries(lambda: catalogue(remote), remote.name)
-    if not there:
-        with_retries(remote.check_not_foreign, remote.name)
-    choices = (
-        best_first(list(there.values())) if best else [there[step] for step in sorted(there, reverse=True)]
-    )
-    for manifest in (one for one in choices if not named or one.step == int(named[2])):
+
+    def catalogue() -> list[Manifest]:
+        steps = [int(named[2])] if named else remote.steps()
+        if own_step is not None and own_step in steps:
+            steps = [step for step in steps if step <= own_step]
+        elif own_step is not None and steps:
+            notice(
+                f"{remote.place(own_step)} is gone, so this uses the run as another folder has continued it."
+            )
+        if not (there := remote.manifests(steps, {}, lambda step, fault: notice(fault))):
+            remote.check_not_foreign()
+        return list(there.values())
+
+    there = retried(catalogue, remote.name, first_contact=own_step is None)
+    for manifest in best_first(there) if best else reversed(there):
         entry = cache.entry("checkpoints", manifest.sealed())
         with cache.building(entry):
-            try:
-                if (folder := entry / folder_name(manifest.step)).exists():
+            if (folder := entry / folder_name(manifest.step)).exists():
+                try:
                     return Checkpoint.read(folder)
-                log.info("Downloading %s", remote.place(manifest.step))
-                return with_retries(partial(remote.download, manifest, folder), remote.name, PAUSES)
+                except DamagedError as fault:
+                    notice(f"{fault} It is downloaded again.")
+                    atomic.remove_folder(folder)
+            log.info("Downloading %s", remote.place(manifest.step))
+            try:
+                return retried(partial(remote.download, manifest, folder), remote.name)
             except DamagedError as fault:
                 notice(str(fault))
     raise InputError(f"{remote.place(int(named[2])) if named else remote.name} holds no whole checkpoint.")

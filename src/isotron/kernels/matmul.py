@@ -10,12 +10,12 @@ from torch.nn import functional as F
 
 from isotron.kernels.native import MATRIX_FIELDS, activation, call, fields, in_use, register
 
-_SHORTEST_SIDE = 48  # Below it, the conversion costs more than the integers save.
+SHORTEST_SIDE = 48  # Below it, the conversion costs more than the integers save.
 
 
 def in_integers(like: Tensor, *sides: int) -> bool:
     """Say whether a matmul with these dimensions, on tensors such as `like`, runs in int16."""
-    return in_use.integers and like.is_cpu and like.dtype == torch.float32 and min(sides) >= _SHORTEST_SIDE
+    return in_use.integers and like.is_cpu and like.dtype == torch.float32 and min(sides) >= SHORTEST_SIDE
 
 
 def integer_matmuls(

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -16,9 +15,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from isotron import atomic, plugins
-from isotron.errors import IsotronError, with_exit_code
+from isotron.errors import IsotronError, in_words, printable, with_exit_code
 from isotron.parallel.world import STORE_FILE
-from isotron.process import STOP_SIGNALS, STOPPED_EARLY, handling
+from isotron.process import STOP_SIGNALS, STOPPED_EARLY, handling, watch_launcher
 
 _POLL_SECONDS = 0.05
 _STOPPED_CODES = {STOPPED_EARLY, *(-number for number in STOP_SIGNALS if number != signal.SIGINT)}
@@ -32,7 +31,7 @@ def launch(command: list[str], count: int, request: Any) -> Any:
     """
     with tempfile.TemporaryDirectory(prefix="isotron-") as name:
         folder, processes = Path(name), list[subprocess.Popen[bytes]]()
-        (folder / "request").write_text(json.dumps(request))
+        atomic.write_text(folder / "request", json.dumps(request))
         common = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), STORE_FILE: str(folder / "store")}
         if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
             common["GLOO_SOCKET_IFNAME"] = loopback
@@ -50,7 +49,10 @@ def launch(command: list[str], count: int, request: Any) -> Any:
                     time.sleep(_POLL_SECONDS)
                 if (folder / "answer").exists():
                     return json.loads((folder / "answer").read_text())
-                if set(codes) & _STOPPED_CODES:
+                silent = {
+                    code for rank, code in enumerate(codes) if not (folder / f"failure-{rank}").exists()
+                }
+                if silent & _STOPPED_CODES:
                     return None
                 time.sleep(_POLL_SECONDS)  # A rank that was killed may be seen after one that noticed.
                 _raise_first_failure(folder, [process.poll() for process in processes])
@@ -79,7 +81,7 @@ def serve(work: Callable[[Any], Any]) -> NoReturn:
     folder = Path(os.environ[STORE_FILE]).parent
     rank = os.environ["RANK"]
     code = 0
-    threading.Thread(target=_end_with_the_launcher, daemon=True).start()
+    watch_launcher(lambda: os.read(0, 1))  # It never writes to this pipe, which closes however it ends.
     try:
         answer = work(json.loads((folder / "request").read_text()))
         if rank == "0":
@@ -90,15 +92,12 @@ def serve(work: Callable[[Any], Any]) -> NoReturn:
         error = plugins.explained(raised)
         code = getattr(error, "exit_code", 1)
         explained = isinstance(error, IsotronError | OSError)
-        message = str(error) if explained else f"Rank {rank} failed:\n{traceback.format_exc()}"
-        atomic.write_text(folder / f"failure-{rank}", json.dumps([time.time(), message, code]))
+        message = in_words(error) if explained else f"Rank {rank} failed:\n{traceback.format_exc()}"
+        try:
+            atomic.write_text(folder / f"failure-{rank}", json.dumps([time.time(), message, code]))
+        except OSError:  # The disk is full, which may be the failure itself.
+            print(f"error: {printable(message)}", file=sys.stderr)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
     os._exit(code)  # An orderly exit could wait for ranks that are gone.
-
-
-def _end_with_the_launcher() -> None:
-    """Exit when stdin closes. The launcher never writes to that pipe, which closes however it ends."""
-    os.read(0, 1)
-    os._exit(1)

@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from isotron.errors import InputError, IsotronError, with_exit_code
+from isotron.errors import InputError, IsotronError, in_words, with_exit_code
+from isotron.process import wait_for_parent, watch_launcher
 
 STORE_FILE = "ISOTRON_STORE"
 """isotron's launcher sets this variable to a FileStore's path, so that its ranks need no port."""
@@ -40,8 +42,7 @@ class World:
 
     def new_store(self) -> dist.Store:
         """Return a store with a fresh key prefix. All ranks must call this in the same order."""
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return dist.PrefixStore(f"isotron/{restarts}/{next(_meetings)}", _store(self))
+        return dist.PrefixStore(str(next(_meetings)), _store(self))
 
     def share(self, value: Any) -> Any:
         """Broadcast the main rank's value, which must be serialisable as JSON."""
@@ -73,7 +74,7 @@ class World:
             mine = error
         finally:
             ended.set()
-        store.set(str(self.rank), json.dumps(mine and [str(mine), getattr(mine, "exit_code", 1)]))
+        store.set(str(self.rank), json.dumps(mine and [in_words(mine), getattr(mine, "exit_code", 1)]))
         if self.is_main:
             outcomes = (_outcome(store, rank) for rank in range(self.size))
             store.set("first", json.dumps(next(filter(None, outcomes), None)))
@@ -123,6 +124,13 @@ def find_world() -> World | None:
     return None
 
 
+@cache
+def watch_torchrun() -> None:
+    """Notice the death of the torchrun that started this process, which a signal such as SIGUSR1 causes."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        watch_launcher(wait_for_parent)
+
+
 def first_host(hosts: str) -> str:
     """Return the first host of a Slurm node list such as `gpu[03-05,9],login`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).split(",")[0]
@@ -143,4 +151,29 @@ def _store(world: World) -> dist.Store:
         except ValueError as error:
             raise InputError(f"The launcher's environment variables are incomplete: {error}.") from None
     store.set_timeout(_START)
-    return store
+    return dist.PrefixStore(f"isotron/{_attempt(dist.PrefixStore('isotron', store), world)}", store)
+
+
+def _attempt(store: dist.Store, world: World) -> str:
+    """Agree on a new name for this start of the ranks.
+
+    torchrun's store keeps the keys of earlier starts, and each node counts its restarts alone. So each rank
+    asks under a random key, which no earlier start can have answered.
+    """
+    ours, deadline = uuid.uuid4().hex, time.monotonic() + _START.total_seconds()
+    if not world.is_main:
+        store.set(f"asks/{world.rank}", ours)
+        if not _wait(store, f"answer/{ours}", _START.total_seconds()):
+            raise IsotronError(f"Rank 0 has not appeared within {_START}. See its own output.")
+        name = store.get(f"answer/{ours}").decode()
+        store.set(f"{name}/has/{world.rank}", "")
+        return name
+    missing = set(range(1, world.size))
+    while missing := {rank for rank in missing if not store.check([f"{ours}/has/{rank}"])}:
+        if time.monotonic() > deadline:
+            raise IsotronError(f"Rank {min(missing)} has not appeared within {_START}. See its own output.")
+        for rank in missing:
+            if store.check([f"asks/{rank}"]):
+                store.set(f"answer/{store.get(f'asks/{rank}').decode()}", ours)
+        time.sleep(0.01)
+    return ours

@@ -6,11 +6,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from isotron.checkpoint.remote import Remote, is_url
-from isotron.checkpoint.sync import newest_config, with_retries
 from isotron.config import Config
 from isotron.config.loading import from_run_config, read_run_file, user_path
 from isotron.config.run_file import RUN_CONFIG, is_run_folder
 from isotron.errors import InputError, without_secrets
+from isotron.outside import retried
 from isotron.report.metrics import EVENTS, METRICS, parse_lines, read_lines
 
 Line = dict[str, Any]
@@ -66,11 +66,9 @@ def _of_a_folder(name: str, place: str) -> History:
 def _of_a_remote(name: str, url: str) -> History:
     """Read a run from its remote, as it was at its last upload."""
     remote = Remote(url)
-    if not (newest := newest_config(remote)):
+    if not (newest := retried(remote.newest_config, remote.name, first_contact=True)):
         raise InputError(f"{remote.name} holds no run. Give the URL that was its checkpoint.remote.")
     step, text = newest
     config = from_run_config(text, f"{remote.place(step)}/{RUN_CONFIG}", Config())
-    metrics, events = (
-        with_retries(partial(remote.read, step, file), remote.name) for file in (METRICS, EVENTS)
-    )
+    metrics, events = (retried(partial(remote.read, step, file), remote.name) for file in (METRICS, EVENTS))
     return History(name, config, parse_lines(metrics or b""), parse_lines(events or b""))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from isotron import atomic
-from isotron.errors import IsotronError, log
+from isotron.errors import IsotronError, in_words, log
 
 METRICS, DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
 EVENTS = "events.jsonl"
@@ -111,10 +111,13 @@ class Events:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         log.removeFilter(self._heard)
         if isinstance(error, Exception):
-            self.add("failed", reason=str(error) or type(error).__name__)
+            self.add("failed", reason=in_words(error) or type(error).__name__)
 
     def open(self, run_dir: Path, step: Callable[[], int]) -> None:
         self._path, self._step = run_dir / EVENTS, step
+        with suppress(OSError), self._path.open("r+b") as file:  # A full disk may have cut the last line.
+            file.seek(-1, os.SEEK_END)
+            file.write(b"\n" * (file.read(1) != b"\n"))
 
     def add(self, kind: str, **facts: Any) -> None:
         self._waiting.append({"kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **facts})

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import threading
 import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from isotron.errors import InputError, notice, printable, reason_of, without_sec
 from isotron.report.metrics import METRICS, read_lines
 
 _SECONDS_TO_CONNECT = 45
+_SECONDS_TO_FINISH = 15.0
 
 
 def check_trackers(config: LogConfig) -> None:
@@ -66,7 +68,12 @@ class _Wandb:
             dir=config.run.dir,
             reinit="create_new",
             settings=wandb.Settings(
-                console="off", quiet=True, init_timeout=_SECONDS_TO_CONNECT, login_timeout=1
+                console="off",
+                quiet=True,
+                init_timeout=_SECONDS_TO_CONNECT,
+                login_timeout=1,
+                finish_timeout=_SECONDS_TO_FINISH,
+                finish_timeout_raises=True,
             ),
         )
         self._run.config.update(_shareable(config.model_dump(mode="json")), allow_val_change=True)
@@ -152,7 +159,12 @@ class Trackers:
         self._each(lambda tracker: tracker.rewind(step))
 
     def close(self) -> None:
-        self._each(lambda tracker: tracker.close())
+        """Close the trackers. One that hangs must not keep a stopped run from exiting."""
+        thread = threading.Thread(target=self._each, args=[lambda tracker: tracker.close()], daemon=True)
+        thread.start()
+        thread.join(seconds := 1.2 * _SECONDS_TO_FINISH)
+        if thread.is_alive():
+            notice(f"{' or '.join(self._open)} has not finished in {seconds:.0f} s. {METRICS} has it all.")
 
     def _each(self, action: Callable[[Any], None]) -> None:
         for name, tracker in list(self._open.items()):

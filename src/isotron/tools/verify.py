@@ -24,7 +24,7 @@ from isotron.config.loading import used_parts
 from isotron.config.resolved import portable
 from isotron.config.schema import CheckpointConfig, EvalConfig, LogConfig, ProfileConfig, SampleConfig
 from isotron.errors import InputError, IsotronError, log, notice, with_exit_code
-from isotron.kernels import fp8
+from isotron.kernels import fp8, matmul
 from isotron.parallel.world import find_world
 from isotron.report.metrics import METRICS
 from isotron.training.prepare import prepare_run
@@ -44,6 +44,8 @@ _LIMITS = {
     "bf16": (2e-2, 3e-2),
     "fp8": (5e-2, 0.1),
 }
+INT16_LIMITS = (1e-3, 1e-2)
+"""In int16, a layout's loss and gradient norm may be this far from one process's, at any of the steps."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,9 @@ def verify(config: Config, shrink: bool = True) -> Verification:
         if precision != "fp32":
             unbroken = trained(own, "own", f"in {precision}")
             checks += _near(unbroken, reference, f"in {precision}", *_LIMITS[precision])
+        if precision == "int16":
+            alone = alone.updated({"system.precision": precision})
+            checks += _in_int16(unbroken, trained(alone, "own-one", "in int16 on one process"), reference)
         log.info("Training %d steps in %s again, with a kill and a resume", STEPS, precision)
         where = f"killed after the checkpoint of step {_train_with_a_kill(own, folder / 'killed')}"
         checks.append(_same_bits(folder / "killed", unbroken, where))
@@ -156,14 +161,17 @@ def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
     depth = max(2, layout.pp, model.no_rope_layer_interval or 0)
     inner_sizes = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
     latent_sizes = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
-    in_fp8 = config.written.system.precision == "fp8"  # Smaller layers would stay in bf16.
+    # A matmul with a shorter side, on any rank, would not run in the precision that is to be checked.
+    precision = config.written.system.precision
+    side = {"fp8": fp8.SHORTEST_SIDE, "int16": matmul.SHORTEST_SIDE}.get(precision, 0)
+    head = side if precision == "int16" else 16
     most = {
-        "hidden_size": fp8.SHORTEST_SIDE if in_fp8 else 64,
+        "hidden_size": max(64, side),
         "num_attention_heads": tp * group,
         "num_key_value_heads": tp,
-        "head_dim": 16,
-        **dict.fromkeys(inner_sizes, fp8.SHORTEST_SIDE * tp if in_fp8 else 48 + tp),
-        **dict.fromkeys(latent_sizes, 16),
+        "head_dim": head,
+        **dict.fromkeys(inner_sizes, side * tp or 48 + tp),
+        **dict.fromkeys(latent_sizes, head),
         "num_experts": 8 * layout.ep,
         "num_experts_per_tok": 4,
         "max_loop_iters": 3,
@@ -187,7 +195,7 @@ def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
         "model.size": None,
         "model.init_from": None,
         "lora.rank": 0,
-        "data.sequence_length": min(config.data.sequence_length, -(-32 // tp) * tp),
+        "data.sequence_length": min(config.data.sequence_length, -(-max(32, head) // tp) * tp),
         "train.batch_size": min(config.train.batch_size, layout.dp * max(4, layout.pp)),
         "system.micro_batch_size": 1 if layout.size > 1 else 2,
         "system.pipeline_cuts": "auto",
@@ -255,6 +263,20 @@ def compare_runs(found: Path, expected: Path) -> list[Check]:
     ours, theirs = (read_whole(Store(run).folders()[-1] / "model") for run in (found, expected))
     gap, name = max((_gap(ours[name], theirs[name]), name) for name in theirs)
     return [*checks, Check("weights", gap, 1e-3, f"in {name}")]
+
+
+def _in_int16(found: Path, alone: Path, in_fp32: Path) -> list[Check]:
+    """Compare a layout with one process, both in int16, at every step. Each rank scales its own shard."""
+    ours, theirs, exact = (
+        [line for line in _metrics(run) if "grad_norm" in line] for run in (found, alone, in_fp32)
+    )
+    if all(one["loss"] == other["loss"] for one, other in zip(theirs, exact, strict=True)):
+        notice(f"No matmul has all sides of {matmul.SHORTEST_SIDE} or more, so none has run in int16.")
+    checks = []
+    for name, key, limit in zip(("loss", "gradient norm"), ("loss", "grad_norm"), INT16_LIMITS, strict=True):
+        gap, step = max((_gap(a[key], b[key]), a["step"]) for a, b in zip(ours, theirs, strict=True))
+        checks.append(Check(f"{name} across layouts in int16", gap, limit, f"at step {step}"))
+    return checks
 
 
 def _near(found: Path, expected: Path, label: str, loss_limit: float, norm_limit: float) -> list[Check]:

@@ -22,6 +22,7 @@ from isotron.config.resume import (
     inherit,
     refuse_changes,
     settings_hash,
+    with_stored_values,
 )
 from isotron.config.run_file import RUN_CONFIG, is_run_folder
 from isotron.config.shape import check_shape
@@ -271,8 +272,15 @@ def _as_timed_before(config: Config, mark: str) -> Config:
     return inherited if same_files and not changed_settings(inherited, stored) else config
 
 
+def check_settings(config: Config, checkpoint: Checkpoint) -> None:
+    """Refuse to resume with other settings. It reads only the manifest, so it can precede a download."""
+    with collected_notices():
+        _resumed(as_at_the_start(config, checkpoint.config), checkpoint, None)
+
+
 def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Config:
     """Fill the config from the checkpoint, and refuse the changes that show before any data is read."""
+    config = with_stored_values(config, checkpoint.config)
     config = inherit(config, checkpoint.config, checkpoint.manifest.hardware == hardware)
     changes = _changes(config, checkpoint)
     changes.pop("tokenizer.separator", None)  # It has several spellings until the tokenizer is loaded.

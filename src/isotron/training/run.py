@@ -17,11 +17,12 @@ from isotron.config.layout import ParallelDims
 from isotron.config.loading import check_parts, used_parts, with_run_dir
 from isotron.config.resolved import portable
 from isotron.config.run_file import RUN_CONFIG
-from isotron.errors import InputError, IsotronError, log, notice
+from isotron.errors import InputError, log, notice
 from isotron.eval.evaluator import Evaluator
 from isotron.parallel.groups import joined, watched
 from isotron.parallel.launch import launch
-from isotron.parallel.world import World, find_world
+from isotron.parallel.world import World, find_world, watch_torchrun
+from isotron.process import is_orphaned
 from isotron.report.console import RunConsole, at_level, say, say_table
 from isotron.report.logger import MetricsLogger
 from isotron.report.metrics import Events
@@ -32,7 +33,7 @@ from isotron.training.compiling import with_transforms
 from isotron.training.loop import run_steps
 from isotron.training.pacing import paced
 from isotron.training.prepare import PreparedRun
-from isotron.training.startup import RunSetup, agree, with_stored_config, write_run_files
+from isotron.training.startup import RunSetup, agree, begin, with_stored_config
 from isotron.training.state import TrainState, build_state
 from isotron.training.stopping import Stop, stop_file
 from isotron.training.summary import data_rows, epochs, overfitting, repeats, training_rows
@@ -64,12 +65,13 @@ def train(config: Config | str | os.PathLike[str], started: float | None = None)
     """
     config = config if isinstance(config, Config) else load_config(config)
     world = find_world()
+    watch_torchrun()
     started = started or time.time()
     check_parts(config := with_stored_config(config))
     device, layout = device_and_layout(config, world)
     if layout.size > 1 and not world:
         request = {
-            "config": config.model_dump(mode="json"),
+            "config": config.model_dump(mode="json", exclude_unset=True),
             "log_level": log.getEffectiveLevel(),
             "started": started,
             "plugins": plugins.for_other_processes(used_parts(config)),
@@ -104,10 +106,9 @@ def _train(
     prepared, config = setup.prepared, setup.config
     if prepared.checkpoint and prepared.is_finished:
         manifest = prepared.checkpoint.manifest
-        if world.is_main and not (folder / RUN_CONFIG).exists():  # It was restored from its remote.
-            write_run_files(
-                prepared.checkpoint.config.updated({"run.dir": str(folder)}), given, prepared.corpus.tokenizer
-            )
+        with world.together():
+            if world.is_main:
+                setup = begin(setup, config.written, given)
         say(
             f"{folder} is already finished, at step {manifest.step:,}. "
             "A larger train.steps trains it further."
@@ -126,9 +127,12 @@ def _train(
         if config.eval.only:
             return Result(folder, state.step, True, _only_evaluate(state, prepared, config, evaluator))
         config = with_transforms(state, config)
-        if groups.is_main and not config.log.benchmark_csv:
-            write_run_files(config.written, given, prepared.corpus.tokenizer)
-            events.open(folder, lambda: state.step)
+        if not config.log.benchmark_csv:
+            groups.all(True)  # Every rank has read the checkpoint, which may now be moved or removed.
+            with world.together():
+                if world.is_main:
+                    prepared = (setup := begin(setup, config.written, given)).prepared
+                    events.open(folder, lambda: state.step)
         _announce(setup, config, state, named_anew, events)
         if config.log.benchmark_csv:
             run_benchmark(state, prepared, config, world)
@@ -160,13 +164,16 @@ def _train(
             running.enter_context(watchdog),
         )
         groups.pulse = run.pulse
-        groups.all(True)  # Every rank has read the checkpoint, which an upload may now remove.
         if setup.remote_sync:
+            setup.remote_sync.on_loss = stop.request
             setup.remote_sync.changed(prune=False)
         finished = run_steps(run)
         reason = None if finished else next(filter(None, groups.all_gather(stop.reason)), None)
+        (has_no_store,) = groups.any(is_orphaned.is_set())  # torchrun holds the store.
     events.add("finished" if finished else "stopped", **{"reason": reason} if reason else {})
-    with world.together():  # A launcher may end all ranks once one has exited.
+    with (
+        nullcontext() if has_no_store else world.together()
+    ):  # A launcher may end all ranks once one has exited.
         return _ended(setup, config, Result(folder, state.step, finished, run.val_loss, reason), stop)
 
 
@@ -206,13 +213,9 @@ def _ended(setup: RunSetup, config: ResolvedConfig, result: Result, stop: Stop) 
     if failure := remote_sync.finish(
         patience if result.finished else min(patience, _MINUTES_TO_RETRY_WHEN_STOPPED), stop.repeated
     ):
-        message = (
-            f"The last checkpoint is saved in {result.run_dir}, but its upload {failure}. "
-            "The same command tries again."
-        )
         if result.finished:
-            raise IsotronError(message)
-        notice(message)
+            raise failure
+        notice(str(failure))
     return result
 
 
@@ -245,10 +248,12 @@ def _announce(
 
     last = config.train.steps
     if prepared.parent:
-        left = f", where it was {lr(portable(prepared.parent.config), max(1, prepared.parent.manifest.step))}"
-        say(
-            f"Branching from {prepared.parent.folder}. "
-            f"The learning rate starts at {lr(config, state.step + 1)}{left}, and ends at {lr(config, last)}."
+        parent, step = portable(prepared.parent.config), prepared.parent.manifest.step
+        start = lr(config, state.step + 1)
+        # A learning rate that leaves its parent's course is a note, which the events keep at any log level.
+        (say if start == lr(parent, step + 1) else notice)(
+            f"Branching from {prepared.parent.folder}. The learning rate starts at {start}, "
+            f"where it was {lr(parent, max(1, step))}, and ends at {lr(config, last)}."
         )
     if not prepared.checkpoint:
         return

@@ -12,7 +12,7 @@ from isotron.checkpoint.manifest import DamagedError, folder_name
 from isotron.checkpoint.sync import RemoteSync
 from isotron.config import ResolvedConfig
 from isotron.data import Cursor
-from isotron.errors import InputError, IsotronError, notice, some
+from isotron.errors import IsotronError, UnavailableError, notice, some
 from isotron.training.meter import StepStatus
 from isotron.training.state import load_state
 
@@ -126,14 +126,14 @@ def _last_good(remote_sync: RemoteSync, first_bad: int) -> int | None:
 
     The state just before the first bad step may have caused it, so that one is the last choice.
     """
+    here = [found.manifest for found in remote_sync.store.whole()]
+    has_one_here = any(not one.doubtful and one.step < first_bad for one in here)
     try:
-        remote_sync.look()
-    except InputError as error:
-        here = [found.manifest for found in remote_sync.store.whole()]
-        if not any(not one.doubtful and one.step < first_bad for one in here):
-            raise IsotronError(
-                f"The run has diverged, and its good checkpoints are out of reach: {error}"
-            ) from None
+        remote_sync.look(can_do_without=has_one_here)
+    except IsotronError as error:
+        if not has_one_here:
+            kind = UnavailableError if isinstance(error, UnavailableError) else IsotronError
+            raise kind(f"The run has diverged, and its good checkpoints are out of reach: {error}") from None
     sound = [one for one in reversed(remote_sync.manifests()) if not one.doubtful and one.step < first_bad]
     if sound and sound[0].step == first_bad - 1 > 0:
         sound = sound[1:] + sound[:1]

@@ -1,4 +1,4 @@
-"""Requests for a run to save and stop, from a signal, the stop file or the time limit."""
+"""Requests for a run to save and stop, from a signal, the stop file, the time limit or a lost launcher."""
 
 import os
 import signal
@@ -11,7 +11,8 @@ from pathlib import Path
 
 from isotron.config import Config
 from isotron.config.loading import user_path
-from isotron.process import STOP_SIGNALS, handling
+from isotron.process import STOP_SIGNALS, handling, when_orphaned
+from isotron.training.folder import STOPPING
 
 # A launcher may pass on the signal that the terminal or the scheduler has already sent.
 _SECONDS_OF_ONE_PRESS = 1.0
@@ -31,7 +32,7 @@ class Stop:
     def __init__(self, config: Config, started: float) -> None:
         """`started` is when the command began, by the wall clock."""
         self.requested, self.reason = threading.Event(), ""
-        self._file = stop_file(config)
+        self._file, self._mark = stop_file(config), Path(config.run.dir, STOPPING)
         self._limit = config.system.time_limit
         self._started = started
         self.repeated = threading.Event()
@@ -57,14 +58,20 @@ class Stop:
 
     @contextmanager
     def on_signals(self, speaks: bool) -> Iterator[None]:
-        """Turn stop signals into a request to stop. With `speaks`, tell the user so."""
+        """Turn stop signals, and the launcher's end, into a request to stop. With `speaks`, say so."""
         first = None
+
+        def leave(reason: str) -> None:
+            self.request(reason)
+            if speaks:  # A restart may come before the save has ended.
+                with suppress(OSError):
+                    self._mark.touch()
 
         def handle(number: int, frame: object) -> None:
             nonlocal first
             if first is None:
                 first = time.monotonic()
-                self.request(signal.Signals(number).name)
+                leave(signal.Signals(number).name)
                 again = b" Ctrl-C again stops without saving." if number == signal.SIGINT else b""
                 if speaks:
                     with suppress(OSError):  # Not print: the interrupted code may be inside it.
@@ -74,5 +81,5 @@ class Stop:
                 if number == signal.SIGINT:
                     raise KeyboardInterrupt
 
-        with handling(STOP_SIGNALS, handle):
+        with handling(STOP_SIGNALS, handle), when_orphaned(lambda: leave("the end of its launcher")):
             yield
