@@ -83,7 +83,7 @@ def text_in_order(planned, passes):
 
 
 @pytest.mark.parametrize(
-    ("kind", "files"), [("jsonl", 1), ("jsonl.gz", 2), ("parquet", 3), ("txt", 1), ("jsonl", 9)]
+    ("kind", "files"), [("jsonl", 1), ("jsonl.gz", 6), ("parquet", 3), ("txt", 1), ("jsonl", 9)]
 )
 def test_each_document_comes_once_a_pass_in_a_new_order(kind, files, server):
     planned = plan(write_corpus(kind, files) | {"path": f"{server.url}/"})
@@ -93,7 +93,7 @@ def test_each_document_comes_once_a_pass_in_a_new_order(kind, files, server):
     assert sorted(first) == sorted(second) == sorted(set(first))
     assert set(first) < set(TEXTS)
     assert Counter(byte_ids(first) + held) == Counter(byte_ids(TEXTS))
-    assert first != second or kind == "jsonl.gz"
+    assert first != second
     assert len(list(Path(os.environ["ISOTRON_CACHE"]).rglob("*.npz"))) <= 12 + 2
 
 

@@ -10,6 +10,8 @@ from isotron.plugins import BUILT_IN
 
 T = TypeVar("T")
 Auto = Literal["auto"]
+MOST_PARTS = 4096
+"""A model may have this many layers or loops, and a layer this many heads or experts."""
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*([dhms])"
 
@@ -63,6 +65,10 @@ def unescaped(text: str) -> str:
 AsNumber = BeforeValidator(_number)
 Count = Annotated[int, Field(ge=1), AsNumber]
 Whole = Annotated[int, Field(ge=0), AsNumber]
+Width = Annotated[int, Field(ge=1, le=2**20), AsNumber]
+Several = Annotated[int, Field(ge=1, le=MOST_PARTS), AsNumber]
+SeveralOrNone = Annotated[int, Field(ge=0, le=MOST_PARTS), AsNumber]
+Vocabulary = Annotated[int, Field(ge=1, le=2**24), AsNumber]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), AsNumber]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), AsNumber]
 Ratio = Annotated[float, Field(ge=0, le=1), AsNumber]

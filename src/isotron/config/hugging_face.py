@@ -7,6 +7,7 @@ from typing import Any
 
 from isotron.config.architecture import Architecture
 from isotron.config.families import HuggingFace, family_named, find_form
+from isotron.config.fields import MOST_PARTS
 from isotron.config.model import ROPE_KEYS
 from isotron.errors import notice, refuse_lfs_file
 
@@ -66,6 +67,8 @@ def _read(stored: dict[str, Any]) -> dict[str, Any]:
     }
     if missing := [form.key_names.get(key, key) for key in _SHAPE if values[key] is None]:
         raise ValueError(f"it lacks {', '.join(missing)}")
+    if values["num_hidden_layers"] > MOST_PARTS:
+        raise ValueError(f"it has {values['num_hidden_layers']:,} layers, and the limit is {MOST_PARTS:,}")
     layers = range(values["num_hidden_layers"])
     values |= {"family": family}
     values["hidden_act"] = _ACTIVATIONS.get(values["hidden_act"], values["hidden_act"])

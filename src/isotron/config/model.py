@@ -16,9 +16,13 @@ from isotron.config.fields import (
     NonNegative,
     Positive,
     Section,
+    Several,
+    SeveralOrNone,
     Share,
     Text,
+    Vocabulary,
     Whole,
+    Width,
     as_list,
     part_name,
 )
@@ -105,19 +109,19 @@ class ModelConfig(Section):
     """A target parameter count, such as `20M`. Width, depth and run length follow it, where unset."""
     family: Annotated[str, part_name("family")] | None = None
     """The model family. By default the preset's, or qwen3."""
-    hidden_size: Count | None = None
+    hidden_size: Width | None = None
     """The model's width. Without a preset, it follows `size`, or the run's time or length."""
-    num_hidden_layers: Count | None = None
+    num_hidden_layers: Several | None = None
     """The number of blocks. A looped block counts once."""
-    num_attention_heads: Count | None = None
+    num_attention_heads: Several | None = None
     """The number of query heads. By default, enough for a head size of 64, or 32 in a narrow model."""
-    num_key_value_heads: Count | None = None
+    num_key_value_heads: Several | None = None
     """The number of KV heads. Fewer than `num_attention_heads` gives grouped-query attention."""
-    head_dim: Count | None = None
+    head_dim: Width | None = None
     """The size of one attention head. By default width / heads."""
-    intermediate_size: Count | None = None
+    intermediate_size: Width | None = None
     """A dense MLP's width. By default 3 x width; 4 x for gpt2 and starcoder2; 4/3 x for recurrent."""
-    vocab_size: Count | None = None
+    vocab_size: Vocabulary | None = None
     """The vocabulary size. By default the preset's, or else the tokenizer's."""
     max_position_embeddings: Count | None = None
     """The longest sequence. By default the preset's, or else `data.sequence_length`."""
@@ -163,30 +167,30 @@ class ModelConfig(Section):
 
     attn_type: Annotated[str, part_name("attention")] | None = None
     """Grouped-query or multi-head latent attention. mla for recurrent, otherwise gqa."""
-    kv_lora_rank: Count | None = None
+    kv_lora_rank: Width | None = None
     """mla: the width of the latent for keys and values. By default width / 4."""
-    q_lora_rank: Count | None = None
+    q_lora_rank: Width | None = None
     """mla: the width of the latent for queries. By default 3/4 of the width."""
-    qk_rope_head_dim: Count | None = None
+    qk_rope_head_dim: Width | None = None
     """mla: the rotated part of a head. By default half of width / heads."""
-    qk_nope_head_dim: Count | None = None
+    qk_nope_head_dim: Width | None = None
     """mla: the part of a head that is not rotated. By default width / heads."""
-    v_head_dim: Count | None = None
+    v_head_dim: Width | None = None
     """mla: the size of a head's values. By default width / heads."""
 
-    num_experts: Whole | None = None
+    num_experts: SeveralOrNone | None = None
     """Routed experts in a block; 0 is a dense MLP. By default 8 for qwen3_moe, 64 for recurrent, else 0."""
-    num_experts_per_tok: Count | None = None
+    num_experts_per_tok: Several | None = None
     """The number of experts that each token is routed to (top-k). By default 2, or 4 for recurrent."""
-    moe_intermediate_size: Count | None = None
+    moe_intermediate_size: Width | None = None
     """A routed expert's width. By default 3 x width / top-k, or width / top-k for recurrent."""
     norm_topk_prob: bool | None = None
     """Renormalize the top-k experts' probabilities to sum to 1. On by default."""
     mlp_only_layers: Layers | None = None
     """The layers that keep a dense MLP, counted from 0."""
-    num_shared_experts: Whole | None = None
+    num_shared_experts: SeveralOrNone | None = None
     """Experts that every token uses. By default 2 for recurrent, else 0."""
-    shared_expert_intermediate_size: Count | None = None
+    shared_expert_intermediate_size: Width | None = None
     """A shared expert's width. By default top-k x a routed expert's width."""
     shared_expert_gate: bool | None = None
     """Multiply the shared experts by a learned sigmoid. By default only qwen2 does."""
@@ -197,15 +201,15 @@ class ModelConfig(Section):
     router_aux_loss_coef: NonNegative | None = None
     """The weight of the auxiliary load-balancing loss. By default 0.1, or 0 with `router_bias`."""
 
-    prelude_layers: Whole | None = None
+    prelude_layers: SeveralOrNone | None = None
     """recurrent: dense blocks before the loop. By default 2."""
-    coda_layers: Whole | None = None
+    coda_layers: SeveralOrNone | None = None
     """recurrent: dense blocks after the loop. By default 2."""
-    max_loop_iters: Count | None = None
+    max_loop_iters: Several | None = None
     """recurrent: the loop count when none is given. By default the largest of `loop_counts`, or 16."""
-    loop_counts: Annotated[tuple[Count, ...], BeforeValidator(as_list)] | None = None
+    loop_counts: Annotated[tuple[Several, ...], BeforeValidator(as_list)] | None = None
     """recurrent: each training step draws its number of loops from this list."""
-    loop_lora_rank: Count | None = None
+    loop_lora_rank: Width | None = None
     """recurrent: the rank of the adapter that tells the loops apart. By default 16."""
     halting: bool | None = None
     """recurrent: adaptive computation time, which weights each token's loops. On by default."""

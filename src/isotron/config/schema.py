@@ -38,7 +38,7 @@ class RunConfig(Section):
 class TokenizerConfig(Section):
     name: Text = "auto"
     """`bpe` (trained on the data), `bytes`, `chars`, a hub id or a path. auto is `init_from`'s, or bpe."""
-    vocab_size: Annotated[Count, Field(ge=257)] | Auto = "auto"
+    vocab_size: Annotated[Count, Field(ge=257, le=2**24)] | Auto = "auto"
     """The vocabulary size for `bpe`. auto follows the amount of text."""
     revision: Text | None = None
     """A hub tokenizer's branch, tag or commit."""
@@ -59,7 +59,7 @@ Roles = Annotated[tuple[Role, ...], BeforeValidator(as_list)]
 
 
 class LoraConfig(Section):
-    rank: Whole = 0
+    rank: Annotated[Whole, Field(le=2**16)] = 0
     """Freezes the weights of `model.init_from`, and trains adapters of this rank. 0 is off."""
     alpha: Positive | Auto = "auto"
     """An adapter's output is multiplied by alpha / rank. auto is twice the rank."""
@@ -259,7 +259,7 @@ class EvalConfig(Section):
     """At each validation, also score the same number of training sequences, as `train_loss`."""
     answers: Whole | Literal["all"] = 0
     """How many held-out prompts to answer and score by ROUGE, from the test set or else validation."""
-    answer_tokens: Count = 128
+    answer_tokens: Annotated[Count, Field(le=2**20)] = 128
     """The most tokens in one answer."""
     temperature: NonNegative = 0.0
     """The sampling temperature for answers. 0 is greedy."""
@@ -280,7 +280,7 @@ class EvalConfig(Section):
 class SampleConfig(Section):
     every: Whole = 100
     """Steps between samples. 0 is off."""
-    tokens: Count = 64
+    tokens: Annotated[Count, Field(le=2**20)] = 64
     """The length of each sample, in tokens."""
     prompts: Texts = ()
     """The prompts to continue. With none, the model starts a new document."""
@@ -290,7 +290,7 @@ class SampleConfig(Section):
     """Top-k sampling. 0 is off."""
     top_p: Share = 1.0
     """Top-p sampling. 1 is off."""
-    count: Count = 1
+    count: Annotated[Count, Field(le=2**16)] = 1
     """Samples for each prompt."""
     stop: Annotated[tuple[Escaped, ...], BeforeValidator(as_list)] = ()
     """A sample ends before any of these strings. `\\n` is a newline, and `\\t` a tab."""

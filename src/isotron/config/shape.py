@@ -13,6 +13,7 @@ from isotron.config.validation import validate
 from isotron.errors import InputError
 
 # These keys may differ from the stored model's, since its weights still fit.
+_MOST_EXPERTS = 2**17
 _FREE_WITH_WEIGHTS = (
     *("preset", "init_from", "max_position_embeddings", "z_loss"),
     *DROPOUTS,
@@ -171,6 +172,11 @@ def check_shape(config: Config) -> None:
     layers, top_k, experts = model.num_hidden_layers, model.num_experts_per_tok, values["num_experts"]
     if top_k and experts and top_k > experts:
         raise InputError(f"model.num_experts_per_tok: {top_k} is more than model.num_experts ({experts}).")
+    if layers and experts and layers * experts > _MOST_EXPERTS:
+        raise InputError(
+            f"model.num_experts: {layers:,} layers of {experts:,} experts "
+            f"are more than the limit of {_MOST_EXPERTS:,} experts in all."
+        )
     if family_named(model.family).looped and layers not in (
         None,
         values["prelude_layers"] + 1 + values["coda_layers"],

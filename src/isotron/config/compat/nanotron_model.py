@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from isotron.config.compat.reader import Keys
-from isotron.config.fields import AsNumber, BelowOne, Count, NonNegative, Positive, Whole
+from isotron.config.fields import AsNumber, BelowOne, Count, NonNegative, Positive, Several, Whole
 from isotron.errors import notice
 from isotron.roles import Role
 
@@ -77,7 +77,7 @@ def _llama(config: Keys) -> dict[str, Any]:
         "family": "llama",
         "hidden_size": config("hidden_size", Count, 4096),
         "intermediate_size": config("intermediate_size", Count, 11_008),
-        "num_hidden_layers": config("num_hidden_layers", Count, 32),
+        "num_hidden_layers": config("num_hidden_layers", Several, 32),
         "num_attention_heads": heads,
         "num_key_value_heads": config("num_key_value_heads", Count, heads),
         "max_position_embeddings": config("max_position_embeddings", Count, 2048),
@@ -165,7 +165,7 @@ def _starcoder2(config: Keys) -> dict[str, Any]:
         "family": "starcoder2" if rotary else "gpt2",
         "hidden_size": width,
         "intermediate_size": config("intermediate_size", Count, 4 * width),
-        "num_hidden_layers": config("num_hidden_layers", Count, 24),
+        "num_hidden_layers": config("num_hidden_layers", Several, 24),
         "num_attention_heads": config("num_attention_heads", Count, 16),
         "num_key_value_heads": kv_heads if grouped else 1,
         "max_position_embeddings": config("max_position_embeddings", Count, 4096),

@@ -17,7 +17,7 @@ from isotron.data.encoding import TokenBlock
 from isotron.data.readers.columns import Selection
 from isotron.data.readers.decoding import undecoded
 from isotron.data.readers.documents import records
-from isotron.data.readers.reading import Part, Reading
+from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading
 from isotron.data.sources.listed import ListedSource
 from isotron.data.store import stored, token_width
 from isotron.data.tokenizer import Tokenizer
@@ -37,6 +37,8 @@ def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, di
         text, spans = chat.spans(one)
         if undecoded(text):
             raise RecordError("its text is not valid UTF-8 (is the encoding another?)")
+        if len(text) > RECORD_LIMIT:
+            raise RecordError(f"it is longer than the limit of {RECORD_LIMIT:,} characters")
         if not spans:
             raise RecordError("the chat template leaves out its answers")
         if tokenizer.is_characters:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -10,8 +11,8 @@ from os.path import commonprefix
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, pass_context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from isotron.data.chat import sandbox
 from isotron.data.chat.formats import Conversation, Message, RecordError
 from isotron.errors import InputError
 
@@ -30,22 +31,23 @@ class Renderer:
 
     def __init__(self, source: str, tokens: dict[str, str], date: datetime | None = None) -> None:
         """`tokens` holds template variables such as `eos_token`. `date` replaces today's date."""
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        jinja = sandbox.Sandbox(
+            {"tojson": _to_json, "generation": _between_tags},
+            {"raise_exception": _refuse, "strftime_now": (date or datetime.now()).strftime},
         )
-        jinja.filters |= {"tojson": _to_json, "generation": _between_tags}
-        jinja.globals |= {"raise_exception": _refuse, "strftime_now": (date or datetime.now()).strftime}
         self.has_tags, self._tokens = bool(_TAG.search(source)), tokens
         self._reads_context = bool(_READS_CONTEXT.search(source))
         as_filters = _TAG.sub(
             lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source
         )
         try:
-            self._template = jinja.from_string(as_filters)
+            self._template = jinja.compile_counted(as_filters)
         except TemplateSyntaxError as error:
             raise InputError(
                 f"tokenizer.chat_template: line {error.lineno} is not valid Jinja: {error.message}"
             ) from None
+        except (RecursionError, SyntaxError):  # Python itself compiles only 20 nested loops.
+            raise InputError("tokenizer.chat_template: it is nested too deeply to be compiled.") from None
 
     def __call__(self, chat: Conversation, prompting: bool = False, tags: tuple[str, str] = ("", "")) -> str:
         """Render a chat. `prompting` adds the generation prompt. `tags` go around `generation` blocks."""
@@ -56,8 +58,10 @@ class Renderer:
             "documents": None,
             "add_generation_prompt": prompting,
         }
+        variables = self._tokens | chat.options | given | {"isotron_tags": tags}
         try:
-            return self._template.render(self._tokens | chat.options | given | {"isotron_tags": tags})
+            size = sum(len(str(value)) for message in messages for value in message.values())
+            return sandbox.render(self._template, variables, len(messages), size + len(str(chat.tools)))
         except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise RecordError(f"the chat template fails on it ({str(error).rstrip('.')})") from None
 
@@ -164,17 +168,19 @@ class Spans:
         }
         shown = [turn for turn in turns if anchors[turn]]
         tagged = self._tagged(chat, text)
-        spans, end = [], 0
+        tag_ends = [high for _, high in tagged]
+        spans, end, answers = [], 0, set(chat.answers)
         for turn, following in zip(shown, [*shown[1:], None], strict=False):
             first = anchors[turn][0]
             last = anchors[turn][-1]
             message = chat.messages[turn]
-            start = next((low for low, high in tagged if low <= first <= high), None)
-            start = self._start(text, end, first, message) if start is None else start
+            at = bisect_left(tag_ends, first)
+            is_tagged = at < len(tagged) and tagged[at][0] <= first
+            start = tagged[at][0] if is_tagged else self._start(text, end, first, message)
             limit = len(text) if following is None else anchors[following][0]
             stop = self._stop.search(text, last, limit) if following is None or self._closes_each else None
             end = stop.end() if stop else last
-            if turn in chat.answers:
+            if turn in answers:
                 spans.append((start, end))
         return text, spans
 

@@ -2,11 +2,15 @@
 
 import json
 import re
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from datetime import date, datetime
+from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from isotron.config import Config, SizedConfig, either
 from isotron.config.schema import TEMPLATES, TokenizerConfig
@@ -14,9 +18,11 @@ from isotron.data import cache
 from isotron.data.chat.formats import RecordError, conversation
 from isotron.data.chat.spans import Renderer, Span, Spans
 from isotron.data.encoding import TokenBlock
+from isotron.data.readers.documents import Piece, overlapping_pieces
 from isotron.data.tokenizer import GENERATION, SETTINGS, TEMPLATE, Tokenizer
 from isotron.errors import InputError, notice, some
 
+_BATCH_CHARACTERS = 2**18
 _MARKER = re.compile(r"<\|\w+\|>")
 
 
@@ -106,14 +112,38 @@ class Chat:
 
     def encode(self, rendered: list[tuple[str, list[Span]]]) -> TokenBlock:
         """Encode rendered chats. The loss covers every token that overlaps an answer, but no chat's first."""
-        encodings = self.tokenizer.encode_rendered([text for text, _ in rendered])
-        masks = []
-        for encoding, (_, spans) in zip(encodings, rendered, strict=True):
-            starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-            mask = np.zeros(len(starts), bool)
-            for low, high in spans:
-                mask[max(1, ends.searchsorted(low, "right")) : starts.searchsorted(high)] = True
-            masks.append(mask)
-        ids = np.concatenate([np.array(encoding.ids, np.uint32) for encoding in encodings])
+        tokens: list[list[NDArray[np.uint32]]] = [[] for _ in rendered]
+        masks: list[list[NDArray[np.bool_]]] = [[] for _ in rendered]
+        for batch in self._batches([text for text, _ in rendered]):
+            encodings = self.tokenizer.encode_rendered([piece.text for *_, piece in batch])
+            for (index, offset, piece), encoding in zip(batch, encodings, strict=True):
+                starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2)[piece.skip :].T + offset
+                mask, spans = np.zeros(len(starts), bool), rendered[index][1]
+                for low, high in islice(spans, bisect_left(spans, offset, key=itemgetter(1)), None):
+                    if low > offset + len(piece.text):
+                        break
+                    mask[ends.searchsorted(low, "right") : starts.searchsorted(high)] = True
+                mask[:1] &= offset > 0
+                tokens[index].append(np.array(encoding.ids, np.uint32)[piece.skip :])
+                masks[index].append(mask)
+        ids = np.concatenate(list(chain(*tokens)))
         tally = self.tokenizer.tally([text for text, _ in rendered], ids)
-        return TokenBlock(ids, np.cumsum(list(map(len, masks))), np.concatenate(masks), tally)
+        lengths = [sum(map(len, pieces)) for pieces in tokens]
+        return TokenBlock(ids, np.cumsum(lengths), np.concatenate(list(chain(*masks))), tally)
+
+    def _batches(self, texts: list[str]) -> Iterator[list[tuple[int, int, Piece]]]:
+        """Yield (a text's index, an offset, the piece there) in lists that take little memory to encode."""
+
+        def encode(text: str) -> list[int]:
+            return self.tokenizer.encode_rendered([text])[0].ids
+
+        batch, size = [], 0
+        for index, text in enumerate(texts):
+            is_long = len(text) > _BATCH_CHARACTERS
+            for offset, piece in overlapping_pieces(text, encode) if is_long else [(0, Piece(text, 0, True))]:
+                batch.append((index, offset, piece))
+                if (size := size + len(piece.text)) >= _BATCH_CHARACTERS:
+                    yield batch
+                    batch, size = [], 0
+        if batch:
+            yield batch

@@ -14,9 +14,14 @@ from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
 from isotron.errors import InputError
 
 _SAMPLED_LINES = 2000
+_SAMPLED_CHARACTERS = 2**23
 _MOST_TITLE_ROWS = 10
 _NOT_TEXT = re.compile(r"[\d\s.,:/+eET%-]*|true|false|null|nan", re.IGNORECASE)
 _SENTENCE = re.compile(r"(\S+\s+){5}|.*\s.*[.!?]$", re.DOTALL)
+
+
+class _LongRowError(csv.Error):
+    """A row is longer than a record may be."""
 
 
 class _DialectScore(NamedTuple):
@@ -43,7 +48,11 @@ class _Layout:
 def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     source, lines = reading.source, text_lines(part, reading)
-    sample = list(islice(lines, _SAMPLED_LINES))
+    sample: list[str] = []
+    size = 0
+    while not _is_full(len(sample), size) and (text := next(lines, "")):
+        sample.append(text)
+        size += len(text)
     if not "".join(sample).strip():
         return
     if len(source.delimiter or ",") != 1:
@@ -71,7 +80,7 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
     reading.tally["blanks"] += as_written.rows != layout.rows
     for line, row in islice(_rows(chain(sample, lines), layout.dialect), layout.header + 1, None):
         if isinstance(row, csv.Error):
-            if "field limit" in str(row):
+            if isinstance(row, _LongRowError):
                 raise too_large(part.place("line", line))
             reading.broken(part.place("line", line), f"the quotation marks do not pair up ({row})")
         elif len(row) < len(header) or any(row[len(header) :]):
@@ -80,19 +89,25 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
             yield line, [row[index] for index in indices]
 
 
+def _is_full(lines: int, characters: int) -> bool:
+    return lines == _SAMPLED_LINES or (characters > _SAMPLED_CHARACTERS and lines > 1)
+
+
 def _rows(lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Yield each row that is not blank, or its parse error, with the line on which it starts."""
-    taken: list[str] = []
+    first, size = "", 0
 
-    def taking() -> Iterator[str]:
+    def measured() -> Iterator[str]:
+        nonlocal first, size
         for text in lines:
-            taken.append(text)
+            first, size = first if size else text, size + len(text)
+            if size > RECORD_LIMIT:
+                raise _LongRowError
             yield text
 
-    reader = csv.reader(taking(), strict=True, **dialect)
+    reader = csv.reader(measured(), strict=True, **dialect)
     while True:
-        line = reader.line_num + 1
-        taken.clear()
+        line, size = reader.line_num + 1, 0
         try:
             row = next(reader)
         except StopIteration:
@@ -102,8 +117,8 @@ def _rows(lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, 
         else:
             if any(cell and not cell.isspace() for cell in row):
                 # The reader also skips the blanks that start a row, though they follow no delimiter.
-                indent = len(taken[0]) - len(taken[0].lstrip(" "))
-                if indent and not taken[0].startswith('"', indent):
+                indent = len(first) - len(first.lstrip(" "))
+                if indent and not first.startswith('"', indent):
                     row[0] = " " * indent + row[0].lstrip(" ")
                 yield line, row
 
@@ -125,7 +140,7 @@ def _names_a_column(row: list[str], wanted: tuple[str, ...], later: list[list[st
 def _layout(sample: list[str], dialect: dict[str, Any], wanted: tuple[str, ...]) -> _Layout:
     """Parse and score the sample in one dialect. The right one finds a known name and rows of one width."""
     rows = [[] if isinstance(row, csv.Error) else row for _, row in _rows(sample, dialect)]
-    if len(sample) == _SAMPLED_LINES and len(rows) > 1:
+    if _is_full(len(sample), sum(map(len, sample))) and len(rows) > 1:
         rows.pop()  # The sample may end inside it.
     top = list(enumerate(rows[:_MOST_TITLE_ROWS]))
     width = Counter(map(len, rows[::-1])).most_common(1)[0][0] if rows else 0

@@ -155,6 +155,15 @@ def _cut(fragments: Iterable[Fragment], encode: Encode | None) -> Iterator[Piece
             text, skip, begun = "", 0, False
 
 
+def overlapping_pieces(text: str, encode: Encode) -> Iterator[tuple[int, Piece]]:
+    """Cut one text where that changes no token, and yield each piece with its offset in the text."""
+    end = 0
+    for piece in _cut([(text, True)], encode):
+        start = end - CONTEXT_CHARACTERS if piece.skip else end
+        end = start + len(piece.text)
+        yield start, piece
+
+
 def _cut_point(text: str, earliest: int, encode: Encode | None) -> tuple[int, int]:
     """Return an offset that no token spans, and the number of tokens in the context before it."""
     word_ends = _WORD_END.finditer(text, earliest, earliest + PIECE_CHARACTERS // 2)

@@ -85,7 +85,7 @@ def _question(
     if isinstance(passage, str) and passage.strip() and isinstance(query, str):
         query = f"{passage}\n{query}"
     if isinstance(choices, str):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             choices = json.loads(choices)
     labels = None
     if isinstance(choices, dict):  # As ARC is published.
