@@ -22,8 +22,9 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in _OF_THE_DISK and (PARTIAL in str(error.filename) or not error.filename):
-            error.filename = str(path)
+        written = error.filename2 or error.filename  # A failed copy has its source first.
+        if error.errno in _OF_THE_DISK and (not written or PARTIAL in str(written)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
         raise
 
 

@@ -58,7 +58,7 @@ def with_exit_code(code: int, message: str) -> IsotronError:
 def in_words(error: BaseException) -> str:
     """Return an error's message. That of the operating system starts with the file that it is about."""
     if isinstance(error, OSError) and error.filename and error.strerror:
-        return f"{error.filename}: {error.strerror}."
+        return f"{error.filename2 or error.filename}: {error.strerror}."
     return str(error)
 
 

@@ -1,5 +1,6 @@
 """Checkpoints on a real S3 server, and on a plain file system."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -30,7 +31,7 @@ def store(server, monkeypatch):
     monkeypatch.setattr(outside, "FIRST_PAUSE", 0.01)
     monkeypatch.setattr(outside, "LONGEST_PAUSE", 0.01)
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
-    server.down, server.refused, server.puts = False, 0, []
+    server.down, server.refused, server.puts, server.limited = False, 0, [], 0
     server.files.invalidate_cache()
     for name in server.files.find("bucket"):
         server.files.rm_file(name)
@@ -98,8 +99,8 @@ def test_an_outage_in_the_middle_of_an_upload_is_outlasted_and_the_marker_goes_l
 def test_nothing_local_is_removed_while_the_store_is_down_and_the_same_command_catches_up(saving, store):
     given = [*saving, "checkpoint.remove_after_upload=true", "checkpoint.upload_retry_minutes=0"]
     store.fail_at = "step_"
-    with pytest.raises(isotron.IsotronError, match="upload keeps failing"):
-        train(*given)
+    result = cli("train", *given)
+    assert (result.code, "upload keeps failing" in result.err) == (75, True), result.err
     assert steps_saved("run")[-2:] == [8, 10]
     store.down = False
     assert store.steps("a") == []
@@ -171,6 +172,28 @@ def test_without_the_store_a_run_goes_on_only_from_a_checkpoint_of_its_own(savin
     assert cli("train", *saving, "run.dir=new").code == 75
     assert train(*saving, "checkpoint.upload_retry_minutes=0").step == 6
     assert "The run resumes from its own folder" in caplog.text
+
+
+def test_every_reader_of_a_remote_waits_as_the_store_asks_and_exits_75_if_it_stays_out(
+    saving, store, monkeypatch, caplog
+):
+    train(*saving, "checkpoint.remove_after_upload=true", "train.steps=2")
+    store.down = True
+    for command in (
+        ["train", *saving],
+        ["eval", "run"],
+        ["eval", "s3://bucket/a"],
+        ["report", "s3://bucket/a"],
+    ):
+        result = cli(*command)
+        assert (result.code, "s3://bucket/a cannot be reached" in result.err) == (75, True), result.err
+    store.down, store.limited = False, 1
+    monkeypatch.setenv("ISOTRON_RETRY_SECONDS", "30")
+    assert isotron.evaluate("run")["step"] == 2
+    assert "Trying again in 1 s, as the server asks" in caplog.text
+    next(Path(os.environ["ISOTRON_CACHE"]).glob("v1/checkpoints/*/step_*/model/*")).write_bytes(b"")
+    assert isotron.evaluate("run")["step"] == 2
+    assert "It is downloaded again" in caplog.text
 
 
 def test_a_rollback_fetches_the_checkpoint_that_only_the_remote_has(saving, store, poison):

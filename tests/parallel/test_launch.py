@@ -7,15 +7,19 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from torch.distributed import HashStore
 
+import isotron
 from isotron import IsotronError
 from isotron.config import load_config
 from isotron.config.layout import ParallelDims, choose_layout
-from isotron.parallel.world import World, find_world, first_host
+from isotron.kernels import build
+from isotron.parallel.world import World, _attempt, find_world, first_host
+from isotron.tools import verify
 from isotron.tools.verify import compare_runs
 from tests.support import cli, events, metrics, steps_saved, train
 
@@ -204,6 +208,16 @@ def test_a_rank_that_falls_silent_at_the_start_is_not_waited_for(monkeypatch):
         pass
 
 
+def test_ranks_agree_on_a_new_name_in_a_store_that_earlier_starts_have_used():
+    store, names = HashStore(), []
+    for worlds in ([0, 1, 2], [2, 1, 0], [0, 1]):
+        with ThreadPoolExecutor(3) as pool:
+            asked = [pool.submit(_attempt, store, World(rank, len(worlds))) for rank in worlds]
+        (name,) = {one.result() for one in asked}
+        names.append(name)
+    assert len(set(names)) == 3
+
+
 def test_slurms_variables_give_the_world(monkeypatch):
     for name, value in {
         "STEP_NUM_TASKS": 16,
@@ -286,3 +300,22 @@ def test_verify_shrinks_a_large_config_and_tries_its_layout_and_a_kill(stories):
     assert 0 < checks["weights"]["found"] < 1e-3
     assert checks["numbers changed by a kill"]["found"] == 0
     assert not list(Path().iterdir())
+
+
+@pytest.mark.skipif(not build.suits_this_cpu(), reason="the kernels need x86 Linux with AVX2")
+@pytest.mark.parametrize("shape", ["model.preset=qwen3-0.6b", "model.hidden_size=32"])
+def test_verify_in_int16_runs_its_matmuls_in_int16_or_says_that_it_cannot(stories, shape, monkeypatch):
+    """Its runs are made in this process. The test above has the real processes and the kill."""
+
+    def in_process(config, folder):
+        isotron.train(config.updated({"run.dir": str(folder)}))
+
+    monkeypatch.setattr(verify, "_train", in_process)
+    monkeypatch.setattr(verify, "_train_with_a_kill", in_process)
+    config = [shape, "model.vocab_size=300", "tokenizer.name=bytes", f"data.train={stories}"]
+    config += ["train.steps=1000", "system.device=cpu", "system.precision=int16"]
+    config += ["data.sequence_length=16", "train.batch_size=4"] * ("hidden" in shape)
+    result = cli("verify", *config)
+    assert (result.code, "in int16: it is the same run" in result.out) == (0, True), result.err
+    assert "gradient norm across layouts in int16" in result.out
+    assert ("so they ran in fp32" in result.err) == ("hidden" in shape)

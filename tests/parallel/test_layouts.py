@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import isotron
-from isotron.tools.verify import compare_runs
+from isotron.kernels import build
+from isotron.tools.verify import INT16_LIMITS, compare_runs
 from tests.interop.stock import stock_model, write_base
 from tests.parallel.ranks import train_all
 from tests.support import (
@@ -134,6 +135,12 @@ IN_16_BITS = {
     "bf16 experts": ([*MODELS["experts"], *BF16], "dp=2 zero=2"),
     "bf16 stages": ([*QWEN, *BF16], "pp=2"),
 }
+# int16 is for matmuls whose sides are all 48 or more, also in a shard and in a micro-batch.
+INT16 = [
+    *settings("num_hidden_layers=2 hidden_size=64 head_dim=24 intermediate_size=101"),
+    *("train.batch_size=12", "system.precision=int16"),
+]
+IN_INT16 = ["dp=2 zero=3", f"tp=2 {SEQUENCE}", "pp=2 micro_batch_size=3"]
 OTHERS = {
     2: {
         "rolled back": (GUARDED, "dp=2 zero=3", "bad steps"),
@@ -145,6 +152,7 @@ OTHERS = {
         ),
         "adapted in bf16": ([*ADAPTED, "system.precision=bf16", "train.steps=2"], "dp=2 zero=3", None),
         **{name: (model, layout, None) for name, (model, layout) in IN_16_BITS.items()},
+        **{f"int16 {layout}": (INT16, layout, None) for layout in IN_INT16},
         "compiled experts": (MODELS["experts"], "dp=2 ep=2 compile=true kernels=false", None),
         "wrong": (QWEN, WRONG, "averaged gradient"),
         "drifting": (QWEN, "tp=2 sanity_checks=true", "drifting copy"),
@@ -270,6 +278,21 @@ def test_weights_gathered_in_bf16_give_one_process_s_fp32_gradients(runs, name):
     ours, theirs = weights(name, "optimizer"), weights(alone.run_dir, "optimizer")
     for slot in (slot for slot in theirs if slot.endswith((".exp_avg", ".momentum")) and theirs[slot].any()):
         assert relative_error(ours[slot], theirs[slot]) < 1e-5, slot
+
+
+@pytest.mark.skipif(not build.suits_this_cpu(), reason="the kernels need x86 Linux with AVX2")
+def test_in_int16_a_layout_stays_within_the_stated_limits_of_one_process(runs):
+    errors = runs(2)
+    train(*overrides("int16 alone", INT16))
+    train(*overrides("int16 exact", [*INT16, "system.precision=fp32", "train.steps=1"]))
+    for name in (f"int16 {layout}" for layout in IN_INT16):
+        assert errors[name] is None
+        assert metrics(name)[0]["grad_norm"] != pytest.approx(
+            metrics("int16 exact")[0]["grad_norm"], rel=1e-6
+        )
+        for key, limit in zip(("loss", "grad_norm"), INT16_LIMITS, strict=True):
+            found, expected = ([line[key] for line in metrics(run)] for run in (name, "int16 alone"))
+            assert found == pytest.approx(expected, rel=limit), name
 
 
 def test_the_sanity_checks_notice_a_copy_that_drifts(runs):

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,25 @@ def test_weights_and_biases_gets_metrics_config_and_samples_as_one_run(tiny, sto
     assert any('"hidden_size":32' in item.value_json for record in records for item in record.config.update)
     tables = [json.loads(path.read_text())["data"] for path in Path("run/wandb").rglob("*.table.json")]
     assert max(tables, key=len) == [[line["step"], "Once", line["text"]] for line in metrics("run", "sample")]
+
+
+def test_weights_and_biases_cannot_keep_a_stopped_run_from_exiting(tiny, stop_at, monkeypatch):
+    import wandb
+
+    limits, released, finish = [], threading.Event(), wandb.Run.finish
+
+    def hanging(run):
+        limits.append(run.settings.finish_timeout)
+        released.wait(120)
+        finish(run)
+
+    monkeypatch.setattr(wandb.Run, "finish", hanging)
+    monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 0.2)
+    stop_at(2)
+    result = cli("train", *tiny, "log.wandb=tests")
+    released.set()
+    wandb.teardown()
+    assert (result.code, limits, "Weights & Biases has not finished" in result.err) == (75, [0.2], True)
 
 
 def test_tensorboard_shows_each_step_once_after_steps_ran_again(tiny):

@@ -224,3 +224,14 @@ def test_a_branch_that_cannot_be_is_refused(tiny, override, words):
     train(*tiny, *FLAT, "run.dir=parent")
     result = cli("train", *tiny, *FLAT, FOURTH, override)
     assert (result.code, words in result.err, Path("run").exists()) == (2, True, False), result.err
+
+
+@pytest.mark.parametrize(("schedule", "jumps"), [("train.steps=10", False), ("train.steps=100", True)])
+def test_a_branch_whose_learning_rate_jumps_gets_a_note_at_any_log_level(tiny, schedule, jumps):
+    train(*tiny, "checkpoint.permanent_every=8", "log.level=warning")
+    result = cli("train", "checkpoint.branch_from=run/checkpoints/step_000000008", "run.dir=branch", schedule)
+    before, after = metrics("run")[7]["lr"], metrics("branch")[0]["lr"]
+    words = f"The learning rate starts at {after:.3g}, where it was {before:.3g}"
+    assert (after != metrics("run")[8]["lr"], words in result.err, words in str(events("branch"))) == (
+        jumps,
+    ) * 3

@@ -270,8 +270,8 @@ def _in_int16(found: Path, alone: Path, in_fp32: Path) -> list[Check]:
     ours, theirs, exact = (
         [line for line in _metrics(run) if "grad_norm" in line] for run in (found, alone, in_fp32)
     )
-    if all(one["loss"] == other["loss"] for one, other in zip(theirs, exact, strict=True)):
-        notice(f"No matmul has all sides of {matmul.SHORTEST_SIDE} or more, so none has run in int16.")
+    if all(theirs[0][key] == exact[0][key] for key in ("loss", "grad_norm")):
+        notice(f"The model's matmuls each have a side below {matmul.SHORTEST_SIDE}, so they ran in fp32.")
     checks = []
     for name, key, limit in zip(("loss", "gradient norm"), ("loss", "grad_norm"), INT16_LIMITS, strict=True):
         gap, step = max((_gap(a[key], b[key]), a["step"]) for a, b in zip(ours, theirs, strict=True))
