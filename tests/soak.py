@@ -218,7 +218,7 @@ class Soak:
         assert re.search("another process is training|is in use by the run", second.output), second.output
 
     def copied_run_folder(self):
-        if not (self.has_lease and steps_saved(self.folder)):
+        if not (self.has_lease and steps_saved(self.folder) and self.whole_there()):
             raise Impossible
         before = snapshot(shutil.copytree(self.folder, "copy", ignore=shutil.ignore_patterns("*.damaged-*")))
         second = self.start(folder="copy")

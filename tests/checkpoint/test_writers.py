@@ -88,6 +88,9 @@ def test_a_folder_that_takes_the_run_further_leaves_the_first_one_its_weights(on
     as_on_another_machine()
     assert "train.steps: was 22, is now 10" in refused(*only_there)
     assert [isotron.evaluate(name)["step"] for name in ("run", "other")] == [10, 22]
+    shutil.rmtree("far/checkpoints")
+    assert train(*only_there, "run.dir=anew").finished
+    assert steps_saved("far") == [8, 10]
 
 
 def test_a_rollback_in_another_folder_spares_the_first_one_s_weights(only_there, poison):

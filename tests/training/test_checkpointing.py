@@ -15,6 +15,7 @@ import isotron
 from isotron.checkpoint import Checkpoint
 from isotron.config import load_config
 from isotron.data import Loader
+from isotron.process import STOP_SIGNALS
 from isotron.training import checkpointing
 from tests.support import (
     assert_same_bits,
@@ -235,3 +236,9 @@ def test_a_branch_whose_learning_rate_jumps_gets_a_note_at_any_log_level(tiny, s
     assert (after != metrics("run")[8]["lr"], words in result.err, words in str(events("branch"))) == (
         jumps,
     ) * 3
+
+
+@pytest.mark.skipif(getattr(signal, "SIGHUP", None) not in STOP_SIGNALS, reason="SIGHUP is ignored")
+def test_a_closed_terminal_saves_the_run(tiny, at_step):
+    at_step([3], lambda: signal.raise_signal(signal.SIGHUP))
+    assert (train(*tiny).stopped_by, steps_saved("run")) == ("SIGHUP", [3])

@@ -96,7 +96,7 @@ class Lease:
                 f"{self._remote.name} is in use by the run in {writer.folder} on {writer.host}. "
                 f"Stop that run first. {instead}"
             )
-        if self.former_exists and has_checkpoints:
+        if self.former_exists and has_checkpoints and newest:
             raise WriterError(
                 f"{self._remote.name} is written by {writer.folder}, and {self._run_dir} is another copy of "
                 f"that run. Resume it there, or rename that folder if it is to be trained no more. {instead}"
@@ -144,6 +144,8 @@ class Lease:
         for step in set(keep) - self.kept:
             self._remote.write_file(f"{_FOLDER}/keep-{folder_name(step)}", b"")
         self._write(time.time())
+        for step in self.kept and self.kept - set(self._remote.steps()):  # The user has removed it.
+            self._remote.remove_file(f"{_FOLDER}/keep-{folder_name(step)}")
         self.check()
         if _text(self._run_dir / _TOKEN) != self._token:
             atomic.write_text(self._run_dir / _TOKEN, self._token)
