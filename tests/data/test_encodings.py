@@ -14,6 +14,7 @@ from isotron.charsets import decode
 from isotron.checkpoint.manifest import Manifest
 from isotron.config import load_config
 from isotron.config.sources import Source
+from isotron.data.cache import cache_root
 from isotron.data.readers import decoding, parts
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.file import File
@@ -143,6 +144,19 @@ def test_a_run_of_the_first_rules_resumes_on_its_own_text_and_a_new_run_does_not
 
     assert "\0 Jaki kolor ma ³¹ka?" in text_of("old")
     assert "\0Jaki kolor ma łąka?" in text_of("new")
+
+
+@pytest.mark.parametrize("record", [{"text": POLISH}, {"prompt": "a", "completion": POLISH}])
+@pytest.mark.parametrize(("encoding", "entries"), [("utf-8", 1), ("cp1250", 2)])
+def test_tokens_of_the_first_rules_serve_a_new_run_only_if_their_text_is_the_same(record, encoding, entries):
+    Path("a.jsonl").write_bytes((json.dumps(record, ensure_ascii=False) + "\n").encode(encoding) * 3)
+    old, new = (
+        all_ids("a.jsonl", "data.read_version=1", "data.packing=concatenate"),
+        all_ids("a.jsonl", "data.packing=concatenate"),
+    )
+    assert POLISH.encode() in bytes(token % 256 for token in new)
+    assert (old == new) == (entries == 1)
+    assert len(list(cache_root().rglob("state.json"))) == entries
 
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 48211093\n"

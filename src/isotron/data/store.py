@@ -59,12 +59,16 @@ def stored(
     tally: dict[str, int],
     token_bytes: int,
     with_mask: bool = False,
+    earlier_key: object = None,
 ) -> tuple[TokenArray, dict[str, int]]:
     """Return the cached tokens for `key` and their tally, after writing whatever the entry still lacks.
 
-    `runs_after(n)` yields all the blocks but the first n, and fills `tally` as it reads.
+    `runs_after(n)` yields all the blocks but the first n, and fills `tally` as it reads. The entry under
+    `earlier_key` was read by version 1, and serves if every byte of its files was Unicode.
     """
-    folder = cache.entry("tokens", key)
+    earlier = _read_state(cache.entry("tokens", earlier_key), locked=False) if earlier_key else None
+    serves = earlier and not any(map(earlier.tally.get, ("cp1252", "broken", "cut character")))
+    folder = cache.entry("tokens", earlier_key if serves else key)
     state = _read_state(folder, locked=False)
     if not state:
         with cache.building(folder):

@@ -30,8 +30,11 @@ def tokenized(listed: ListedSource, tokenizer: Tokenizer) -> tuple[TokenArray, d
             # One batch is tokenized on all cores while another's ids are copied out on a single core.
             yield from overlapped(lambda batch: encode_pieces(batch, tokenizer), batches, 2)
 
-    key = (listed.identity, tokenizer.cache_key, BATCH_CHARACTERS)
-    return stored(key, listed.name, runs_after, reading.tally, token_width(tokenizer.size))
+    rest = (tokenizer.cache_key, BATCH_CHARACTERS)
+    key, earlier = (listed.identity, *rest), (before := listed.earlier_identity) and (before, *rest)
+    return stored(
+        key, listed.name, runs_after, reading.tally, token_width(tokenizer.size), earlier_key=earlier
+    )
 
 
 def sample_texts(all_listed: list[ListedSource], settings: TokenizerConfig) -> Iterator[str]:

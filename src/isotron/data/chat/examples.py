@@ -56,7 +56,9 @@ def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, di
             yield from overlapped(chat.encode, islice(batches, done, None), 1)
 
     key = ("examples", listed.identity, chat.fingerprint, _EXAMPLES_A_RUN)
-    return stored(key, listed.name, runs_after, reading.tally, token_width(tokenizer.size), with_mask=True)
+    earlier = (before := listed.earlier_identity) and ("examples", before, *key[2:])
+    width = token_width(tokenizer.size)
+    return stored(key, listed.name, runs_after, reading.tally, width, with_mask=True, earlier_key=earlier)
 
 
 def _oddities(chat: Conversation, text: str, tokenizer: Tokenizer) -> dict[str, bool]:

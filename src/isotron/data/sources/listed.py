@@ -67,6 +67,15 @@ class ListedSource:
             *((file.identity(), file.suffix) for file in self.files),
         ]
 
+    @property
+    def earlier_identity(self) -> list[object] | None:
+        """Return the `identity` under read version 1, or None for tables, which that reads otherwise."""
+        source, files = self.source, self.identity[-len(self.files) :]
+        has_tables = source.format in ("csv", "tsv") or any(f.suffix in (".csv", ".tsv") for f in self.files)
+        if source.read_version == 1 or has_tables:
+            return None
+        return [source.reading(), *source.read_as(1).code_hash(), *files]
+
 
 def source_id(source: Source) -> str:
     """Return a key that is equal for one source in two stages, whatever its weights."""
