@@ -3,6 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDER := .venv/transformers-4
 TRL := .venv/trl
+BITSANDBYTES := .venv/bitsandbytes
 TRITON := .venv/triton
 TRITON_TESTS := tests/rehearsal/test_triton.py
 GPU_WHEELS := .gpu-wheels
@@ -16,16 +17,16 @@ OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml)
 demo: .venv/.base
 	$(BIN)/isotron train demo
 
-test: lint $(OLDER) $(TRL)
-	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10 --ignore $(TRITON_TESTS)
+test: lint $(OLDER) $(TRL) $(BITSANDBYTES)
+	BITSANDBYTES=$(CURDIR)/$(BITSANDBYTES) TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10 --ignore $(TRITON_TESTS)
 
 .PHONY: test-quick
 test-quick: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/config tests/model tests/objectives tests/optim tests/training/test_run.py
 
 .PHONY: test-oldest
-test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL)
-	TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --ignore $(TRITON_TESTS)
+test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL) $(BITSANDBYTES)
+	BITSANDBYTES=$(CURDIR)/$(BITSANDBYTES) TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --ignore $(TRITON_TESTS)
 
 # ARGS="--faults N --seed S" changes it.
 .PHONY: soak
@@ -92,6 +93,10 @@ $(OLDER): | .venv/.dev
 # A benchmark's peer. The tests read its copies of models' chat templates.
 $(TRL): | .venv/.dev
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==1.20.0
+
+# QLoRA's oracle. It lies apart, since PEFT behaves differently once it can import it.
+$(BITSANDBYTES): | .venv/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ bitsandbytes==0.51.0
 
 # It lies apart, since torch behaves differently once it can import Triton.
 $(TRITON): | .venv/.dev

@@ -139,6 +139,7 @@ def forbid_syncs(at_step):
         ("qwen3", "guard.skip_spikes=true log.grad_norms=true system.micro_batch_size=2"),
         ("qwen3", "system.precision=fp16 system.recompute=block optimizer.name=adamw"),
         ("qwen3", "model.init_from=base lora.rank=8 lora.tokens=[97,101]"),
+        ("qwen3", "model.init_from=base lora.rank=8 lora.quantize=nf4"),
         ("gpt2", "model.dropout=0.1"),
         ("documents", ""),
         ("experts", ""),

@@ -117,6 +117,9 @@ TUNINGS = {
     "adapted dp": (2, ADAPTED, "dp=2 zero=3 micro_batch_size=2 recompute=block"),
     "adapted frozen stage": (2, [*ADAPTED, "lora.tokens=[]"], "pp=2 pipeline_cuts=[0] micro_batch_size=2"),
     "adapted experts": (2, [*ADAPTED, "model.init_from=mixture"], "dp=2 ep=2"),
+    "quantised experts": (2, [*ADAPTED, "model.init_from=mixture", "lora.quantize=int8"], "dp=2 ep=2 zero=3"),
+    "quantised dp x tp": (4, [*ADAPTED, "lora.quantize=nf4", "lora.targets=[q_proj,output]"], "dp=2 tp=2"),
+    "quantised pp": (2, [*ADAPTED, "lora.quantize=nf4"], "pp=2 micro_batch_size=2"),
     "adapted dp x tp": (4, ADAPTED, f"dp=2 tp=2 zero=2 {SEQUENCE}"),
     "adapted tp x pp": (4, ADAPTED, "tp=2 pp=2 micro_batch_size=2"),
 }

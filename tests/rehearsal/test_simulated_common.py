@@ -57,6 +57,7 @@ CASES = {
             "tokenizer.name=auto",
             "model.init_from=INPUTS/dense",
             "lora.rank=2",
+            "lora.quantize=nf4",
             "lora.tokens=[97, 101]",
         ),
         *(

@@ -271,7 +271,9 @@ def test_adapters_follow_their_base_when_it_moves_and_refuse_another():
     ("arguments", "message"),
     [
         (["train", *LORA, "model.init_from=null"], "adapters need trained weights"),
-        (["train", *LORA, "lora.targets=q_proj"], "lora.targets[0]: found 'q_proj'"),
+        (["train", *LORA, "lora.targets=[v_proj,qproj]"], "no projection qproj. Did you mean q_proj?"),
+        (["train", *LORA, "lora.targets=lm_head"], "list their ids in lora.tokens"),
+        (["train", *TUNING, "lora.quantize=nf4"], "Add lora.rank=16"),
         (["train", *LORA, "lora.tokens=999"], "the model has no id 999"),
         (["train", *TUNING, "data.val=false", "eval.answers=2"], "there is no prompt to answer"),
         (["train", *TUNING, "eval.tasks=dolly.jsonl"], "is not a multiple-choice file"),

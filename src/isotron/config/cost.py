@@ -8,8 +8,9 @@ from statistics import mean
 from typing import NamedTuple
 
 from isotron.config.architecture import Architecture
+from isotron.config.lora import is_target
 from isotron.config.schema import LoraConfig
-from isotron.roles import Role
+from isotron.roles import BLOCK_MATRICES, Role
 
 _NO_LORA = LoraConfig()
 
@@ -20,6 +21,7 @@ class Matrices(NamedTuple):
     role: Role
     outputs: int
     inputs: int
+    name: str = ""
     copies: int = 1
     top_k: int = 0
     """This is how many of the matrices a token is routed to, or 0 if they are not routed experts."""
@@ -35,24 +37,32 @@ def layer_matrices(arch: Architecture, layer: int) -> list[Matrices]:
 
     def mlp(inner: int, gated: bool, count: int = 1, top_k: int = 0) -> list[Matrices]:
         return [
-            Matrices(Role.HIDDEN, inner, width, (1 + gated) * count, (1 + gated) * top_k),
-            Matrices(Role.OUTPUT, width, inner, count, top_k),
+            *(
+                Matrices(Role.HIDDEN, inner, width, name, count, top_k)
+                for name in ("up_proj", "gate_proj")[: 1 + gated]
+            ),
+            Matrices(Role.OUTPUT, width, inner, "down_proj", count, top_k),
         ]
 
     if arch.latent:
         found = [
-            Matrices(Role.LATENT, arch.q_lora_rank, width),
-            Matrices(Role.HIDDEN, heads * arch.qk_nope_head_dim, arch.q_lora_rank),
-            Matrices(Role.HIDDEN, heads * arch.qk_rope_head_dim, arch.q_lora_rank),
-            Matrices(Role.LATENT, arch.kv_lora_rank + arch.qk_rope_head_dim, width),
-            Matrices(Role.HIDDEN, heads * (arch.qk_nope_head_dim + arch.v_head_dim), arch.kv_lora_rank),
+            Matrices(Role.LATENT, arch.q_lora_rank, width, "q_down"),
+            Matrices(Role.HIDDEN, heads * arch.qk_nope_head_dim, arch.q_lora_rank, "q_up_nope"),
+            Matrices(Role.HIDDEN, heads * arch.qk_rope_head_dim, arch.q_lora_rank, "q_up_rope"),
+            Matrices(Role.LATENT, arch.kv_lora_rank + arch.qk_rope_head_dim, width, "kv_down"),
+            Matrices(
+                Role.HIDDEN, heads * (arch.qk_nope_head_dim + arch.v_head_dim), arch.kv_lora_rank, "kv_up"
+            ),
         ]
     else:
         found = [
-            Matrices(Role.HIDDEN, heads * arch.head_dim, width),
-            Matrices(Role.HIDDEN, arch.num_key_value_heads * arch.head_dim, width, 2),
+            Matrices(Role.HIDDEN, heads * arch.head_dim, width, "q_proj"),
+            *(
+                Matrices(Role.HIDDEN, arch.num_key_value_heads * arch.head_dim, width, name)
+                for name in ("k_proj", "v_proj")
+            ),
         ]
-    found.append(Matrices(Role.OUTPUT, width, heads * arch.value_size))
+    found.append(Matrices(Role.OUTPUT, width, heads * arch.value_size, "o_proj"))
     if arch.has_experts(layer):
         found.append(Matrices(Role.ROUTER, arch.num_experts + arch.shared_expert_gate, width))
         found += mlp(arch.moe_intermediate_size, True, arch.num_experts, arch.num_experts_per_tok)
@@ -61,10 +71,24 @@ def layer_matrices(arch: Architecture, layer: int) -> list[Matrices]:
         found += mlp(arch.intermediate_size, arch.gated_mlp)
     if arch.is_looped(layer):
         found += [
-            Matrices(Role.ADAPTER, arch.loop_lora_rank, width, 2),
-            Matrices(Role.ROUTER, 1, width, arch.halting),
+            Matrices(Role.ADAPTER, arch.loop_lora_rank, width, copies=2),
+            Matrices(Role.ROUTER, 1, width, copies=arch.halting),
         ]
     return found
+
+
+def adaptable(arch: Architecture, layer: int) -> list[Matrices]:
+    """Return a layer's matrices that can have adapters. Routed experts cannot."""
+    return [
+        one
+        for one in layer_matrices(arch, layer)
+        if one.role in BLOCK_MATRICES and one.copies and not one.top_k
+    ]
+
+
+def adapted(arch: Architecture, layer: int, lora: LoraConfig) -> list[Matrices]:
+    every = adaptable(arch, layer) if lora.rank else []
+    return [one for one in every if is_target(lora.targets, one.name, one.role, arch.family)]
 
 
 def matrix_parameters(arch: Architecture) -> int:
@@ -109,10 +133,10 @@ def layer_flops(
         window = min(arch.window(layer) or length, length)
         keys = window - window**2 / (2 * length)
         flops = 6 * arch.num_attention_heads * (arch.query_size + arch.value_size) * keys
-        for one in layer_matrices(arch, layer):
-            flops += _flops_a_weight(lora) * one.per_token
-            if one.role in lora.targets and not one.top_k:
-                flops += 6 * lora.rank * (one.outputs + one.inputs) * one.copies
+        flops += _flops_a_weight(lora) * sum(one.per_token for one in layer_matrices(arch, layer))
+        flops += (
+            6 * lora.rank * sum((one.outputs + one.inputs) * one.copies for one in adapted(arch, layer, lora))
+        )
         found.append(flops * _runs(arch, layer, loops))
     return found
 

@@ -106,6 +106,7 @@ class System(schema.SystemConfig):
     kernels: bool
     compile: bool
     micro_batch_size: int
+    recompute: Literal["none", "selective", "block"]
     threads: int
     dp: int
     pipeline_schedule: Literal["1f1b", "afab"]
@@ -198,7 +199,9 @@ def system_of(given: schema.SystemConfig) -> System:
 
     The pipeline's keys stay `auto` without a pipeline, and so does `kernels` in a stored run that lacks it.
     """
-    return narrowed(System, given, kernels=False, pipeline_schedule="1f1b", pipeline_cuts=())
+    return narrowed(
+        System, given, kernels=False, recompute="none", pipeline_schedule="1f1b", pipeline_cuts=()
+    )
 
 
 def narrowed(kind: type[S], section: Section, **if_unset: Any) -> S:

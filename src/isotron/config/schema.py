@@ -63,10 +63,16 @@ class LoraConfig(Section):
     """Freezes the weights of `model.init_from`, and trains adapters of this rank. 0 is off."""
     alpha: Positive | Auto = "auto"
     """An adapter's output is multiplied by alpha / rank. auto is twice the rank."""
-    targets: Annotated[
-        tuple[Literal["hidden", "output", "latent"], ...], Field(min_length=1), BeforeValidator(as_list)
-    ] = ("hidden", "output", "latent")
-    """The roles that get adapters: hidden is q, k, v, gate and up; output is o and down."""
+    targets: Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(as_list)] = (
+        "hidden",
+        "output",
+        "latent",
+    )
+    """The projections that get adapters: names such as q_proj, or hidden (q, k, v, gate, up) and output."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapters' inputs."""
+    quantize: Literal["nf4", "int8"] | None = None
+    """QLoRA: holds the blocks' frozen matrices in 4.5 or 8 bits a weight."""
     tokens: Auto | Annotated[tuple[Whole, ...], BeforeValidator(as_list)] = "auto"
     """Token ids whose embedding rows are trained too. auto is those of `tokenizer.add_tokens`."""
 
@@ -179,8 +185,8 @@ class SystemConfig(Section):
     """On one GPU, replay each step as a CUDA graph where that is possible."""
     micro_batch_size: Count | Auto = "auto"
     """Sequences in one forward pass. Gradients accumulate up to `train.batch_size`."""
-    recompute: Literal["none", "selective", "block"] = "none"
-    """Activation checkpointing. selective saves matmul and attention outputs; block saves block inputs."""
+    recompute: Literal["none", "selective", "block"] | Auto = "auto"
+    """Activation checkpointing. selective keeps matmuls' outputs. auto is block for a large QLoRA run."""
     threads: Annotated[Count, Field(le=4096)] | Auto = "auto"
     """CPU compute threads in each process. auto divides the cores among the processes."""
     deterministic: bool = False

@@ -26,6 +26,14 @@ _FREE_WITH_WEIGHTS = (
 
 def with_preset(config: Config) -> Config:
     """Fill the unset `model` keys from the preset, and check what is known of the shape."""
+    if config.lora.quantize and not config.lora.rank:
+        raise InputError(
+            "lora.quantize: quantised weights are frozen, so it needs adapters. Add lora.rank=16"
+        )
+    if config.lora.quantize and config.system.precision == "fp8":
+        raise InputError(
+            "lora.quantize: quantised weights are multiplied in 16 bits. Leave system.precision out."
+        )
     if config.lora.rank and not config.model.init_from:
         raise InputError("lora.rank: adapters need trained weights to adapt. Name them with model.init_from.")
     if (

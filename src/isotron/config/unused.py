@@ -79,7 +79,11 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
         (not config.eval.answers, "eval.answers is 0", answer_keys),
         (not config.eval.tasks, "eval.tasks is empty", ["eval.task_items", "eval.fewshot"]),
         (not has_tasks, "there are no answers or tasks", ["eval.tasks_every"]),
-        (not config.lora.rank, "lora.rank is 0", ["lora.alpha", "lora.targets", "lora.tokens"]),
+        (
+            not config.lora.rank,
+            "lora.rank is 0",
+            ["lora.alpha", "lora.targets", "lora.tokens", "lora.dropout"],
+        ),
         (config.lora.rank > 0, "AdamW trains the adapters", muon_keys * (optimizer == "muon")),
         (data.packing == "concatenate", "data.packing is concatenate", ["data.long_examples"]),
         (examples is False, "no source holds instructions or chats", list(_EXAMPLE_KEYS)),

@@ -103,7 +103,14 @@ def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
         "OptimizerParams": f"{tokens:,} tokens; step {step:,} of {config.train.steps:,}",
         "Batch": f"{batch:,} x {config.data.sequence_length:,} tokens",
         "Optimizer": f"{muon} at {optimizer.lr:g}; {config.schedule.decay} schedule",
-        **({"LoRA": f"rank {config.lora.rank}, alpha {config.lora.alpha:g}"} if config.lora.rank else {}),
+        **(
+            {
+                "LoRA": f"rank {config.lora.rank}, alpha {config.lora.alpha:g}"
+                + f", on weights in {config.lora.quantize}" * bool(config.lora.quantize)
+            }
+            if config.lora.rank
+            else {}
+        ),
         "Seed": str(config.run.seed),
     }
 

@@ -157,7 +157,12 @@ def _as_adapters(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, d
         )
     peft.check_base(stored, base := frozen_base(stored.checkpoint), sized(stored.checkpoint.config).lora)
     probe = Probe(stored.arch, stored.context)
-    model = load_decoder(stored, _CPU)
+    if kind := stored.checkpoint.config.lora.quantize:
+        notice(
+            f"The adapters were trained on {base.name} in {kind}. Without a BitsAndBytesConfig, PEFT loads "
+            "it unquantised, which is a slightly different model. --format hf gives the trained one."
+        )
+    model = load_decoder(stored, _CPU, rounds_base=False)
     expected, differences, rounding = probe.logits(model), {}, 0.0
     card = model_card(path.resolve().name, stored, model, "peft", None, dtype, tokenizer)
     del model

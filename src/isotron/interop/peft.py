@@ -54,9 +54,10 @@ def write_adapters(folder: Path, checkpoint: Checkpoint, base: StoredModel, dtyp
     for name, link in links(Decoder(config.model), model_type).items():
         module = name.removesuffix(".weight")
         ours = [place for place, _ in link.places]
-        if ours[0] in adapters.pairs:
+        if adapted := [place for place in ours if place in adapters.pairs]:
             # GPT-2 has q, k and v in one matrix, whose adapter then has three times the rank.
-            downs, ups = zip(*(adapters.pairs[place] for place in ours), strict=True)
+            idle = tuple(map(torch.zeros_like, adapters.pairs[adapted[0]]))
+            downs, ups = zip(*(adapters.pairs.get(place, idle) for place in ours), strict=True)
             tensors[f"{module}.lora_A.weight"] = torch.cat(downs)
             tensors[f"{module}.lora_B.weight"] = torch.block_diag(*ups)
             targets.add(module)
@@ -72,7 +73,7 @@ def write_adapters(folder: Path, checkpoint: Checkpoint, base: StoredModel, dtyp
         "inference_mode": True,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "lora_dropout": 0.0,
+        "lora_dropout": lora.dropout,
         "bias": "none",
         "fan_in_fan_out": find_form(model_type)[1].transposed,
         "target_modules": sorted(targets),

@@ -3,7 +3,7 @@
 Loading is strict about names and shapes, and reads one tensor at a time.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,12 +19,15 @@ from isotron.errors import InputError, refuse_lfs_file, some
 from isotron.interop.foreign import Foreign, check_foreign
 from isotron.interop.layout import DERIVED, HEAD, Link, form_of, links
 from isotron.interop.stored import StoredModel, find_model
+from isotron.kernels.quantized import QuantizedWeight
 from isotron.model import Decoder, parameter_roles
+from isotron.model.build import quantizable
 from isotron.model.parameters import whole_shards
 from isotron.roles import Role
 from isotron.shards import Shard, whole_region
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_WEIGHTS_AT_ONCE = 2**27
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,17 @@ class _Entry:
 
 
 def load_weights(
-    model: Decoder, stored: StoredModel, shards: dict[str, Shard] | None = None, stops: Collection[int] = ()
+    model: Decoder,
+    stored: StoredModel,
+    shards: dict[str, Shard] | None = None,
+    stops: Collection[int] = (),
+    rounds_base: bool = True,
 ) -> None:
     """Load weights into the model, or into `shards` if given. A LoRA run's adapters are merged in.
 
     The model may have fewer learned positions than the stored one, and a larger vocabulary. `stops` are the
-    token ids that end a turn, which `embedding_rows` initialises differently if they are new.
+    token ids that end a turn, which `embedding_rows` initialises differently if they are new. Without
+    `rounds_base`, QLoRA's adapters are merged into the base as it is stored, as PEFT would.
     """
     size = stored.arch.vocab_size
     plain = Decoder(replace(model.arch, vocab_size=size))
@@ -65,10 +73,30 @@ def load_weights(
         _load_files(plain, stored, shards)
     elif stored.is_adapters:
         tokenizer = stored.tokenizer()
-        load_weights(plain, frozen_base(stored.checkpoint), shards, tokenizer.stop_ids if tokenizer else ())
+        base, kind = frozen_base(stored.checkpoint), stored.checkpoint.config.lora.quantize
+        # The adapters were trained on the rounded weights, so only those give the trained model.
+        rounded = [name for name in quantizable(plain) if name in shards] if kind and rounds_base else []
+        exact = {name: shard for name, shard in shards.items() if name not in rounded}
+        load_weights(plain, base, exact, tokenizer.stop_ids if tokenizer else ())
+        for name, matrix in whole_matrices(plain, base, rounded):
+            shards[name].fill(QuantizedWeight.of(matrix, str(kind)).expanded(), whole_region(matrix.shape))
         Adapters.read(stored.checkpoint).merge_into(shards)
     else:
         load_checkpoint(plain, stored.checkpoint, shards)
+
+
+def whole_matrices(model: Decoder, stored: StoredModel, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """Yield stored weights in fp32, each valid until the next. Only a few are in memory at a time."""
+    shapes = {name: model.get_parameter(name).shape for name in names}
+    sizes = [shape.numel() for shape in shapes.values()]
+    room = torch.empty(min(sum(sizes), max([_WEIGHTS_AT_ONCE, *sizes])))
+    while shapes:
+        batch, used = {}, 0
+        while shapes and used + (shape := shapes[name := next(iter(shapes))]).numel() <= len(room):
+            batch[name] = room[used : used + shapes.pop(name).numel()].view(shape)
+            used += shape.numel()
+        load_weights(model, stored, {name: Shard.whole(matrix) for name, matrix in batch.items()})
+        yield from batch.items()
 
 
 def embedding_rows(
@@ -157,10 +185,12 @@ def load_checkpoint(model: Decoder, checkpoint: Checkpoint, shards: dict[str, Sh
         )
 
 
-def load_decoder(stored: StoredModel, device: torch.device, precision: str = "fp32") -> Decoder:
+def load_decoder(
+    stored: StoredModel, device: torch.device, precision: str = "fp32", rounds_base: bool = True
+) -> Decoder:
     check_weights(stored)
     model = Decoder(stored.arch, precision).to_empty(device=device)
-    load_weights(model, stored)
+    load_weights(model, stored, rounds_base=rounds_base)
     return model.train(False)
 
 

@@ -63,14 +63,14 @@ def fields(x: Tensor) -> tuple[int, ...]:
 def call(name: str, *arguments: Tensor | ctypes.Array | int | float | None) -> None:
     """Call a C++ kernel by name.
 
-    A float tensor is passed as a `Matrix`, an int64 tensor as a plain array, and None as a null matrix.
+    A float tensor is passed as a `Matrix`, an integer tensor as a plain array, and None as a null matrix.
     """
     getattr(build.library(), name)(torch.get_num_threads(), *map(_converted, arguments))
 
 
 def _converted(argument: Tensor | ctypes.Array | int | float | None) -> object:
     if isinstance(argument, Tensor):
-        if argument.dtype != torch.int64:
+        if argument.is_floating_point():
             return Matrix(*fields(argument))
         assert argument.is_cpu and argument.is_contiguous()
         return ctypes.c_void_p(argument.data_ptr())

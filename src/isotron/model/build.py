@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from isotron.config import Architecture, SizedConfig
+from isotron.config.lora import is_target
 from isotron.hardware import total_memory
 from isotron.kernels import gemv
 from isotron.model.attention import Attention
 from isotron.model.decoder import Decoder
 from isotron.model.layers import MLP, Linear, Weighted
 from isotron.model.parameters import parameter_roles, weighted_modules
-from isotron.roles import MATRICES, Role
+from isotron.roles import BLOCK_MATRICES, MATRICES, Role
 
 
 def decoder_of(config: SizedConfig, precision: str = "fp32") -> Decoder:
@@ -22,17 +23,25 @@ def decoder_of(config: SizedConfig, precision: str = "fp32") -> Decoder:
     if not lora.rank:
         return model
     _cast_matrices(model.requires_grad_(False))
-    for module in weighted_modules(model).values():
-        if isinstance(module, Linear) and module.role in lora.targets:
+    for path, module in weighted_modules(model).items():
+        name = path.rpartition(".")[2]
+        if isinstance(module, Linear) and is_target(lora.targets, name, module.role, model.arch.family):
             outputs, inputs = module.weight.shape
             module.lora_a = Weighted((lora.rank, inputs), Role.LORA, start=1.0)
             module.lora_b = Weighted((outputs, lora.rank), Role.LORA)
-            module.lora_scale = lora.alpha / lora.rank
+            module.lora_scale, module.lora_dropout = lora.alpha / lora.rank, lora.dropout
     model.tuned_ids = lora.tokens
     for embedding in (model.embed_tokens, model.lm_head):
         if embedding and model.tuned_ids:
             embedding.tuned_rows = Weighted((len(model.tuned_ids), model.arch.hidden_size), Role.LORA)
     return model
+
+
+def quantizable(model: Decoder) -> list[str]:
+    """Return the names of the weights that QLoRA quantises. Embeddings, routers and norms are not."""
+    return [
+        f"{path}.weight" for path, module in weighted_modules(model).items() if module.role in BLOCK_MATRICES
+    ]
 
 
 def _cast_matrices(model: Decoder) -> None:

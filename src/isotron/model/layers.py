@@ -12,6 +12,7 @@ from isotron import plugins
 from isotron.config import Architecture
 from isotron.kernels import fp8, ops
 from isotron.kernels.gemv import Gemv
+from isotron.kernels.quantized import QuantizedWeight
 from isotron.roles import Role
 
 plugins.register("activation", "silu")(F.silu)
@@ -38,6 +39,8 @@ class Weighted(nn.Module):
         self.bias = nn.Parameter(torch.empty(shape[0], device="meta")) if bias else None
         self.tuned_rows: Weighted | None = None
         """In a frozen embedding or head, these trained rows take the place of a few of its own."""
+        self.quantized: QuantizedWeight | None = None
+        """Under QLoRA, this takes the place of the weight."""
 
 
 class Embedding(Weighted):
@@ -78,7 +81,7 @@ class Linear(Weighted):
         super().__init__((outputs, inputs), role, bias, fan_out=fan_out)
         self.lora_a: Weighted | None = None
         self.lora_b: Weighted | None = None
-        self.lora_scale = 0.0
+        self.lora_scale, self.lora_dropout = 0.0, 0.0
         self.fp8_formats: fp8.Formats | None = None
         """These are set if training multiplies in FP8. Validation and sampling never do."""
         self.gemv: Gemv | None = None
@@ -95,13 +98,17 @@ class Linear(Weighted):
     def forward(self, x: Tensor) -> Tensor:
         if self.gemv and is_new_token(x):
             return self.gemv(x)
-        weight, bias = self.weight.to(x.dtype), self.bias_as(x.dtype)
-        if self.fp8_formats and torch.is_grad_enabled():
-            y = fp8.linear(x, weight, bias, self.fp8_formats)
+        bias = self.bias_as(x.dtype)
+        if self.quantized:
+            y = self.quantized.matmul(x) if bias is None else self.quantized.matmul(x) + bias
+        elif self.fp8_formats and torch.is_grad_enabled():
+            y = fp8.linear(x, self.weight.to(x.dtype), bias, self.fp8_formats)
         else:
-            y = ops.linear(x, weight, bias)
+            y = ops.linear(x, self.weight.to(x.dtype), bias)
         if self.lora_a is None or self.lora_b is None:
             return y
+        if self.lora_dropout:
+            x = F.dropout(x, self.lora_dropout, self.training)
         narrow = F.linear(x, self.lora_a.weight.to(x.dtype)) * self.lora_scale
         up = self.lora_b.weight.to(x.dtype)
         return torch.addmm(y.flatten(0, -2), narrow.flatten(0, -2), up.T).view(y.shape)
@@ -122,7 +129,10 @@ def projections(x: Tensor, *layers: Any, may_join: bool = True) -> Sequence[Tens
     """Apply linear layers that read the same input, in one matmul where that is quicker."""
     if (joint := getattr(layers[0], "joint_gemv", None)) and is_new_token(x):
         return joint(x)
-    plain = all(is_plain(one, Linear) and one.lora_a is None and one.fp8_formats is None for one in layers)
+    plain = all(
+        is_plain(one, Linear) and one.lora_a is None and not (one.fp8_formats or one.quantized)
+        for one in layers
+    )
     if not (may_join and plain and ops.joins_projections(x, sum(len(layer.weight) for layer in layers))):
         return [layer(x) for layer in layers]
     biases = [bias for layer in layers if (bias := layer.bias_as(x.dtype)) is not None]

@@ -55,6 +55,8 @@ class ExpertLinear(Weighted):
     """One matrix for each expert, in one tensor, so that an expert without tokens has a gradient too."""
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        if self.quantized:
+            return self.quantized.matmul(rows, ends)
         return ops.grouped_linear(rows, self.weight.to(rows.dtype), ends)
 
 

@@ -96,6 +96,7 @@ def _keep_matmuls_and_attention() -> Any:
     aten, ours = torch.ops.aten, torch.ops.isotron
     kept = [
         *(aten.mm, aten.addmm, aten._grouped_mm, aten._scaled_mm, ours.matmul, ours.grouped_matmul),
+        ours.quantized_matmul,
         aten._scaled_dot_product_flash_attention,
         aten._scaled_dot_product_efficient_attention,
         aten._scaled_dot_product_cudnn_attention,
@@ -129,6 +130,7 @@ def casting_once(model: Decoder) -> Iterator[None]:
         for module in layer.modules()
         if isinstance(module, Linear | ExpertLinear)
         and module.role in BLOCK_MATRICES
+        and not module.quantized
         and module.weight.requires_grad
     }
     try:

@@ -14,8 +14,9 @@ from isotron.kernels import flex
 from isotron.kernels.blocked_attention import KEEP_UP_TO
 from isotron.kernels.build import suits_this_cpu
 from isotron.kernels.ops import chunk_tokens
+from isotron.kernels.quantized import bytes_a_weight
 from isotron.model import parameter_roles
-from isotron.model.build import decoder_of
+from isotron.model.build import decoder_of, quantizable
 from isotron.model.decoder import dtype_of, stream_dtype_of
 from isotron.optim.muon import BATCH_ELEMENTS, muon_dtype
 from isotron.parallel.muon import ROUND_COPIES, ROUND_ELEMENTS
@@ -47,6 +48,7 @@ class _Kind(NamedTuple):
     is_muons: bool
     slots: int
     """The optimizer keeps this many state tensors for each such weight."""
+    is_quantized: bool = False
 
 
 class Estimator:
@@ -74,6 +76,11 @@ class Estimator:
         slots = int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2  # A plugin's counts as AdamW.
         self._weights: dict[str, Counter[_Kind]] = {}
         """These are weight counts, by a layer's number or the name of a module outside the layers."""
+        self.is_tuning = bool(config.written.model.init_from)
+        self.lora, quantized = config.lora, set(quantizable(self.model) if config.lora.quantize else ())
+        self._largest_quantized = max(
+            (self.model.get_parameter(name).numel() for name in quantized), default=0
+        )
         for name, placement in placements(self.model, ()).items():
             if not placement.trained:
                 continue
@@ -85,7 +92,9 @@ class Estimator:
                 False,
                 slots,
             )
-            if placement.frozen:
+            if name in quantized:
+                kind = kind._replace(slots=0, is_gathered=False, is_quantized=True)
+            elif placement.frozen:
                 kind = kind._replace(slots=0)
             elif optimizer.name == "muon" and roles[name] in BLOCK_MATRICES:
                 kind = kind._replace(is_muons=True, slots=1)
@@ -137,7 +146,9 @@ class Estimator:
             shards = layout.expert_shard_size if kind.is_experts else layout.shard_size
             held = computed // shards if kind.is_gathered else computed
             shared = computed if layout.dp > experts and kind.is_gathered else 0
-            if kind.is_frozen:
+            if kind.is_quantized:
+                counts.update(quantized=computed)
+            elif kind.is_frozen:
                 counts.update(frozen=held, frozen_shared=shared)
             else:
                 counts.update(computed=computed, held=held, shared=shared, slots=held * kind.slots)
@@ -161,8 +172,11 @@ class Estimator:
         activations = self._activations(setup, stage, layers, at_once)
         if self.size == 2 and setup.recompute == "none":  # The 16-bit copies that are not FSDP's.
             activations += 2 * sum(counts["computed"] - counts["shared"] for counts in inner)
+        # One quantised matrix at a time is expanded. Without our kernel, that takes its indices and fp32 too.
+        expanded = (self.size + (0 if self.kernels else 6)) * self._largest_quantized / layout.tp
+        quantized = total["quantized"] * bytes_a_weight(self.lora.quantize or "") + expanded
         return {
-            "weights": 4 * total["held"] + self.size * (gathered + total["frozen"] + frozen),
+            "weights": 4 * total["held"] + self.size * (gathered + total["frozen"] + frozen) + quantized,
             "gradients": 4 * (total["held"] + unreduced),
             "optimizer": 4 * total["slots"] + self._muon_scratch(layout, total["muon"]),
             "activations": activations,
@@ -188,6 +202,11 @@ class Estimator:
             for layer in layers
         ]
         kept = at_once * sum(one[setup.recompute] for one in each)
+        if self.lora.dropout and setup.recompute == "none":  # Each adapter keeps a mask and its own input.
+            inputs = sum(
+                one.inputs * one.copies for layer in layers for one in cost.adapted(arch, layer, self.lora)
+            )
+            kept += at_once * inputs * (self.size + (self.size if self.backend.is_host else 1))
         working = max((one["working"] for one in each), default=0)
         # torch's stages keep receive buffers for each micro-batch's activations and gradients.
         neighbours = (stage > 0) + (stage < layout.pp - 1)

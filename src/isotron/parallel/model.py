@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from isotron import hardware
 from isotron.config import ResolvedConfig
 from isotron.errors import IsotronError, notice, some
-from isotron.model.build import decoder_of
+from isotron.model.build import decoder_of, quantizable
+from isotron.model.layers import Weighted
 from isotron.model.moe import MoE
 from isotron.model.parameters import weighted_modules
 from isotron.model.transforms import casting_once, use_fp8
@@ -25,7 +26,7 @@ from isotron.parallel.pipeline import Pipeline, StageLinks
 from isotron.parallel.placement import computed_region, held_region, holders, placements
 from isotron.parallel.tensor import TensorParallelRank
 from isotron.roles import Role
-from isotron.shards import Shard
+from isotron.shards import Region, Shard
 
 
 class ParallelModel:
@@ -47,6 +48,13 @@ class ParallelModel:
         """These weights' gradients must be all-reduced over their group, since FSDP does not do it."""
         if not groups.alone:
             self._cut()
+        self.quantized: dict[str, tuple[Weighted, Region]] = {}
+        """QLoRA's frozen matrices are not parameters. Each replica holds its region of them whole."""
+        for name in quantizable(self.model) if config.lora.quantize else ():
+            module: Any = self.model.get_submodule(name.removesuffix(".weight"))
+            module.weight = None
+            self.quantized[name] = module, computed_region(self.placements[name], layout, groups.rank)
+        if not groups.alone:
             self._connect(config)
         if system.precision == "fp8" and (formats := hardware.capabilities(groups.device).fp8_dtypes):
             use_fp8(self.model, formats)

@@ -161,7 +161,9 @@ def _figures(estimator: Estimator, setup: Setup, cluster: _Cluster | None, confi
     memory, traffic = estimator.memory(setup), estimator.traffic(setup)
     seconds = cluster.step_seconds(estimator, setup) if cluster else None
     chosen = [f"system.micro_batch_size={setup.micro_batch_size}"]
-    chosen += [f"system.recompute={setup.recompute}"] * (setup.recompute != config.system.recompute)
+    chosen += [f"system.recompute={setup.recompute}"] * (
+        setup.recompute != either(config.system.recompute, "none") or bool(config.lora.quantize)
+    )
     chosen += ["system.pipeline_cuts=auto"] * (config.system.pipeline_cuts not in ("auto", setup.cuts))
     return {
         "overrides": " ".join([setup.layout.overrides(config.system), *chosen]).strip(),

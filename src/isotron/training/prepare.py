@@ -12,8 +12,10 @@ from typing import Any
 
 from isotron.checkpoint import Checkpoint, Store
 from isotron.config import Config, PortableConfig, either
+from isotron.config.cost import adaptable
 from isotron.config.derive import is_timed, with_length, with_length_for_size, with_sizes
 from isotron.config.loading import read_run_file, with_run_dir
+from isotron.config.lora import spellings
 from isotron.config.resolved import portable, sized
 from isotron.config.resume import (
     BY_CONTENT,
@@ -30,7 +32,7 @@ from isotron.config.unused import unused_settings
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
 from isotron.data.fingerprints import changed_fingerprints, data_fingerprints, listing_rules
-from isotron.errors import InputError, collected_notices, notice
+from isotron.errors import InputError, collected_notices, notice, suggestion
 from isotron.interop.stored import StoredModel, find_model
 from isotron.training.start import (
     as_at_the_start,
@@ -344,8 +346,20 @@ def _check_lora(config: PortableConfig) -> None:
         raise InputError(
             f"lora.tokens: the model has no id {last:,}. Its ids are below {model.vocab_size:,}."
         )
-    if set(lora.targets) == {"latent"} and model.attn_type != "mla":
-        raise InputError("lora.targets: only latent attention has latent matrices. Add hidden or output.")
+    matrices = [one for layer in range(model.num_hidden_layers) for one in adaptable(model, layer)]
+    known = {word for one in matrices for word in spellings(one.name, one.role, model.family)}
+    # The default names latent attention's role too, which most models lack.
+    unknown = [
+        word for word in lora.targets if word not in known and (word != "latent" or len(lora.targets) == 1)
+    ]
+    if unknown and not model.plugin_parts:
+        hint = suggestion(unknown[0], known)
+        if unknown[0] in ("embed_tokens", "lm_head"):
+            hint = " To train rows of the embedding and the head, list their ids in lora.tokens."
+        raise InputError(
+            f"lora.targets: this model has no projection {unknown[0]}.{hint} "
+            f"It has {', '.join(dict.fromkeys(one.name for one in matrices))}."
+        )
     if model.num_experts:
         notice("The routed experts and their routers stay frozen, and get no adapters.")
 

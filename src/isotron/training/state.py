@@ -14,8 +14,15 @@ from isotron.checkpoint.tensors import read_tensors, stored_shapes
 from isotron.config import ResolvedConfig
 from isotron.data import Cursor
 from isotron.errors import notice, some
-from isotron.interop.reading import embedding_rows, load_checkpoint, load_weights, start_spare_rows
+from isotron.interop.reading import (
+    embedding_rows,
+    load_checkpoint,
+    load_weights,
+    start_spare_rows,
+    whole_matrices,
+)
 from isotron.interop.stored import StoredModel, find_model
+from isotron.kernels.quantized import QuantizedWeight
 from isotron.model import Decoder, initialise, parameter_roles
 from isotron.model.build import decoder_of
 from isotron.model.parameters import lr_multipliers
@@ -24,6 +31,7 @@ from isotron.optim import Optimizer, OptimizerParams, build_optimizer
 from isotron.optim.spikes import SpikeDetector
 from isotron.parallel.groups import ProcessGroups
 from isotron.parallel.model import ParallelModel
+from isotron.progress import progress
 from isotron.roles import Role
 from isotron.shards import Shard, whole_region
 from isotron.training.cuda_graph import StepGraph, step_graph
@@ -90,7 +98,11 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
     in_a_step = (
         part[1:] for part in config.written.named_parts() if part[1] not in ("transform", "callback")
     )
-    draws_random_numbers = config.model.drops or any(plugins.is_plugin(*part) for part in in_a_step)
+    draws_random_numbers = (
+        config.model.drops
+        or bool(config.lora.rank and config.lora.dropout)
+        or any(plugins.is_plugin(*part) for part in in_a_step)
+    )
     optimizer = build_optimizer(params, config.optimizer)
     state = TrainState(
         parallel_model,
@@ -103,6 +115,14 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
     )
     if prepared.start and config.lora.rank:
         load_weights(whole, prepared.start, parallel_model.shards, _stops(prepared))
+    if prepared.start and (kind := config.lora.quantize):
+        with progress(f"Quantising to {kind}", len(parallel_model.quantized)) as report:
+            for done, (name, matrix) in enumerate(
+                whole_matrices(whole, prepared.start, parallel_model.quantized)
+            ):
+                module, region = parallel_model.quantized[name]
+                module.quantized = QuantizedWeight.of(matrix.to(groups.device), kind, region)
+                report(done)
     load_state(state, prepared, config, prepared.checkpoint)
     if prepared.has_new_data:
         state.spike_detector.reset()

@@ -159,6 +159,7 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
     updates = f"{rule} at {optimizer.lr:g}, decay {optimizer.weight_decay:g}"
     if config.lora.rank:
         updates += f"; LoRA of rank {config.lora.rank}, alpha {config.lora.alpha:g}"
+        updates += f", on weights in {config.lora.quantize}" * bool(config.lora.quantize)
     elif optimizer.name == "muon":
         muon = f"momentum {optimizer.muon_momentum:g}, {optimizer.muon_iterations} iterations"
         updates = f"Muon at {optimizer.muon_lr:g}, decay {optimizer.muon_weight_decay:g}, {muon}; {updates}"

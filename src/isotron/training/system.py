@@ -14,13 +14,13 @@ from isotron.config import Config, PortableConfig, ResolvedConfig, either
 from isotron.config.derive import without_data
 from isotron.config.layout import ParallelDims, check_layout, choose_layout
 from isotron.config.resolved import System, resolved, sized
-from isotron.config.schema import SystemConfig
+from isotron.config.schema import LoraConfig, SystemConfig
 from isotron.errors import InputError, IsotronError, notice, some
 from isotron.kernels import build, flex, fp8, native, ops
 from isotron.model.decoder import Decoder, dtype_of
 from isotron.model.parameters import parameter_counts
 from isotron.model.transforms import fp8_candidates
-from isotron.parallel.estimate import GIB, Estimator, Setup
+from isotron.parallel.estimate import GIB, USABLE_MEMORY, Estimator, Setup
 from isotron.parallel.placement import computed_region, placements
 from isotron.parallel.world import World
 
@@ -29,6 +29,7 @@ _SECONDS_THAT_REPAY_COMPILING = 300
 _FLOPS_A_THREAD = {"fp32": 5e10, "bf16": 1.5e11, "fp16": 5e10, "int16": 1e11}
 _FLOPS_A_GPU = 1e14
 _ONE_PROCESS = ParallelDims()
+_QLORA_ACTIVATIONS_ON_A_CPU = 2 * GIB
 _NO_MEMORY = re.compile("out of memory|can.t allocate memory|not enough memory|ALLOC_FAILED|bad_alloc")
 
 
@@ -226,13 +227,23 @@ def usual_flops(device_type: str, precision: str, threads: int) -> float:
     return threads * _FLOPS_A_THREAD[precision] if hardware.backend(device_type).is_host else _FLOPS_A_GPU
 
 
+def _usual_recompute(estimator: Estimator, setup: Setup, memory: float) -> str:
+    """Checkpoint activations under QLoRA, which asks for little memory, where they would undo its saving."""
+    if not estimator.lora.quantize:
+        return "none"
+    needs = estimator.memory(setup)
+    is_large = estimator.backend.is_host and needs["activations"] > _QLORA_ACTIVATIONS_ON_A_CPU
+    return "block" if is_large or sum(needs.values()) > USABLE_MEMORY * memory else "none"
+
+
 def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDims, memory: float) -> Setup:
     """Choose the micro-batch size, the activation checkpointing, and a pipeline's cuts and schedule."""
     batch_size = estimator.batch_size
     cuts = either(system.pipeline_cuts, estimator.cuts(layout.pp)) if layout.pp > 1 else ()
     if system.zero and not layout.zero:
         notice("system.zero has no effect, since system.dp is 1.")
-    if (recompute := system.recompute) == "selective" and not layout.recomputes_selectively:
+    recompute = either(system.recompute, _usual_recompute(estimator, Setup(layout, 1, "none", cuts), memory))
+    if recompute == "selective" and not layout.recomputes_selectively:
         notice("With system.ep below system.dp, activation checkpointing covers whole blocks.")
         recompute = "block"
     setup = Setup(layout, 1, recompute, cuts, either(system.pipeline_schedule, "1f1b"))
@@ -267,6 +278,7 @@ def _check_memory(estimator: Estimator, setup: Setup, memory: float, device: tor
             "in each process with their gradients and optimizer state, "
             f"and each has {memory / GIB:,.1f} GiB on this {device.type} device. "
             "Choose a smaller model, or ask `isotron plan` for a layout that fits."
+            + _qlora_advice(estimator.lora, estimator.is_tuning)
         )
 
 
@@ -291,7 +303,15 @@ def explaining_memory(config: ResolvedConfig) -> Iterator[None]:
             f"The {system.device} device ran out of memory. These need less and change nothing that is "
             f"learned: {', '.join(remedy for remedy, helps in remedies.items() if helps)}. "
             "The run then resumes from its last checkpoint."
+            + _qlora_advice(config.lora, bool(config.init_from))
         ) from None
+
+
+def _qlora_advice(lora: LoraConfig, is_tuning: bool) -> str:
+    if not is_tuning or lora.quantize == "nf4":
+        return ""
+    keys = "lora.quantize=nf4" if lora.rank else "lora.rank=16 lora.quantize=nf4"
+    return f" A new run with QLoRA holds the trained weights in 4.5 bits each: {keys}"
 
 
 @contextmanager
