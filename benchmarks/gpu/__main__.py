@@ -24,6 +24,7 @@ STAGES: dict[str, Callable[[Stage], None]] = {
     "gpt2": speed.gpt2,
     "qwen3": speed.qwen3,
     "fp8-moe": speed.fp8_and_experts,
+    "opt-in": speed.opt_in,
     "multi-gpu": correctness.multi_gpu_tests,
 }
 

@@ -28,6 +28,11 @@ class Trainer:
 MUON = Trainer("isotron, Muon (default)", ("isotron",), 170)
 ADAMW = Trainer("isotron, AdamW", ("isotron", "optimizer.name=adamw"), 110)
 FP8 = Trainer("isotron, Muon, fp8", ("isotron", "system.precision=fp8"), 170)
+OPT_IN = Trainer(
+    "isotron, Muon, CUDA graph and Hopper kernels",
+    ("isotron", "system.cuda_graph=true", "system.kernels=true"),
+    170,
+)
 # Compiled whole, transformers builds a dense attention mask, which rules flash attention out. Both are tried.
 PEERS = (
     Trainer("transformers, blocks compiled", ("transformers", "autocast", "blocks"), 170),
@@ -60,6 +65,11 @@ def fp8_and_experts(stage: Stage) -> None:
     if len(results) == 2:
         ratio = results[FP8].tokens_per_second / results[MUON].tokens_per_second
         stage.say(f"- fp8 runs at {ratio:.2f} times the default's rate. Both MFUs are of the bf16 peak.")
+
+
+def opt_in(stage: Stage) -> None:
+    for shape in (QWEN3, GPT2):
+        compare(stage, shape, OPT_IN)
 
 
 def compare(stage: Stage, shape: str, *trainers: Trainer) -> Results:

@@ -92,6 +92,7 @@ def test_an_fp8_run_learns_as_much_as_a_bf16_run(small):
     [
         ("qwen3", "system.micro_batch_size=3 log.grad_norms=true log.every=4 eval.every=3 sample.every=5"),
         ("qwen3", "system.precision=fp16 system.recompute=block optimizer.name=adamw"),
+        ("qwen3", "system.kernels=true system.compile=true"),
         ("documents", ""),
         ("experts", "model.router_bias=true"),
         ("recurrent", ""),
@@ -99,6 +100,7 @@ def test_an_fp8_run_learns_as_much_as_a_bf16_run(small):
 )
 def test_replayed_steps_give_the_bits_of_eager_ones(small, model, extra, monkeypatch):
     run = [*small, *MODELS[model], "system.precision=bf16", "system.deterministic=true", *extra.split()]
+    run.append("system.cuda_graph=true")
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     train(*run)
@@ -111,7 +113,7 @@ def test_replayed_steps_give_the_bits_of_eager_ones(small, model, extra, monkeyp
 
 @pytest.mark.skipif(not ON_GPU, reason="a CPU has no graphs")
 def test_a_step_that_cannot_be_recorded_runs_eagerly_with_a_note(small, at_step, caplog):
-    run = [*small, "system.deterministic=true"]
+    run = [*small, "system.deterministic=true", "system.cuda_graph=true"]
     train(*run, "run.dir=replayed")
     at_step([1], lambda state: state.model.norm.weight.register_hook(lambda g: g.sum().item() and g), True)
     train(*run)

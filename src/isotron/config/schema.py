@@ -178,11 +178,11 @@ class SystemConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16", "int16", "fp8"] = "auto"
     """The precision of matmuls. auto is the hardware's fastest, but never fp8. int16 is for CPUs."""
     kernels: bool | Auto = "auto"
-    """isotron's own kernels. auto uses them on x86 Linux with AVX2 and g++, and on an H100 or H200."""
+    """isotron's own kernels. auto uses them on x86 Linux with AVX2 and g++. Hopper's need true."""
     compile: bool | Auto = "auto"
     """torch.compile. auto compiles a run that is long enough to repay it, unless the kernels are in use."""
-    cuda_graph: bool = True
-    """On one GPU, replay each step as a CUDA graph where that is possible."""
+    cuda_graph: bool = False
+    """On one GPU, replay each step as a CUDA graph where that is possible. It is not yet tested on a GPU."""
     micro_batch_size: Count | Auto = "auto"
     """Sequences in one forward pass. Gradients accumulate up to `train.batch_size`."""
     recompute: Literal["none", "selective", "block"] | Auto = "auto"

@@ -64,6 +64,8 @@ def choose_kernels(system: SystemConfig, device: torch.device) -> Kernels:
         obstacle: str | None = "system.kernels is off"
     elif on_host:
         obstacle = build.obstacle()
+    elif system.kernels == "auto":
+        obstacle = "Hopper's have not been tested on a GPU"
     else:
         obstacle = (
             None if hardware.capabilities(device).hopper_kernels else "they are for CPUs and Hopper GPUs"
