@@ -1,6 +1,8 @@
 """Spikes, divergence and rollbacks."""
 
 import json
+import math
+import re
 
 import pytest
 import torch
@@ -109,6 +111,13 @@ def test_a_loss_that_stays_high_is_rolled_back_a_bounded_number_of_times(tiny):
         1,
         True,
         True,
+    )
+    # The cosine has brought 300 down to 293 at step 2.
+    jumped, usual = map(float, re.search(r"a loss of (\S+) .* had been about (\S+)\.", result.err).groups())
+    assert jumped > usual == pytest.approx(math.log(257), abs=0.1)
+    assert (
+        "were lr 293: resume with optimizer.lr_scale=0.25 'checkpoint.allow_changes=[optimizer.lr_scale]'"
+        in result.err
     )
     assert [line["number"] for line in metrics("run", "rollback")] == [1, 2]
     assert steps_saved("run")[0] == 1

@@ -288,3 +288,15 @@ def test_bad_input_is_refused_before_any_work(arguments, message):
     result = cli(*arguments)
     assert (result.code, message in result.err) == (2, True), result.err
     assert not Path("run").exists()
+
+
+def test_a_short_run_validates_from_step_0_and_one_key_scales_every_learning_rate(caplog):
+    muon = [one for one in TUNING if not one.startswith("optimizer.")] + ["train.steps=8"]
+    train(*muon, "optimizer.lr=0.002", "optimizer.muon_lr=0.004")
+    assert [line["step"] for line in metrics("run", "eval")] == [0, 2, 4, 6, 8]
+    assert "lr_scale" not in caplog.text
+    train(*muon, "run.dir=scaled", "optimizer.lr=0.0005", "optimizer.lr_scale=4")
+    assert_same_bits("run", "scaled")
+    assert "Muon trains the blocks' matrices at optimizer.muon_lr" in caplog.text
+    train(*muon, "run.dir=asked", "eval.every=5", "eval.at_start=false")
+    assert [line["step"] for line in metrics("asked", "eval")] == [5, 8]

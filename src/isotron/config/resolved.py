@@ -17,6 +17,7 @@ from isotron.config.sources import DataConfig
 
 S = TypeVar("S", bound=Section)
 
+EVAL_EVERY = 250
 USUAL: dict[str, Any] = {
     "optimizer.muon_momentum": 0.95,
     "optimizer.muon_iterations": 5,
@@ -54,7 +55,7 @@ class Train(schema.TrainConfig):
 
 
 class OptimizerSettings(schema.OptimizerConfig):
-    """The resolved `optimizer` section."""
+    """The resolved `optimizer` section, whose learning rates have been multiplied by `lr_scale`."""
 
     lr: float
     router_lr: float
@@ -89,6 +90,8 @@ class Schedule(schema.ScheduleConfig):
 class Eval(schema.EvalConfig):
     """The resolved `eval` section."""
 
+    every: int
+    at_start: bool
     tasks_every: int
 
 
@@ -152,6 +155,7 @@ class ResolvedConfig(PortableConfig):
 
 
 def sized(config: Config) -> SizedConfig:
+    every = either(config.eval.every, EVAL_EVERY)
     assert config.train.batch_size != "auto", "the batch has not been derived"
     return SizedConfig(
         written=config,
@@ -165,7 +169,7 @@ def sized(config: Config) -> SizedConfig:
         objective=config.objective,
         guard=config.guard,
         checkpoint=config.checkpoint,
-        eval=narrowed(Eval, config.eval, tasks_every=config.eval.every),
+        eval=narrowed(Eval, config.eval, every=every, at_start=False, tasks_every=every),
         sample=narrowed(Sample, config.sample, seed=config.run.seed),
         log=config.log,
         profile=config.profile,
@@ -187,7 +191,9 @@ def resolved(config: Config) -> ResolvedConfig:
 
 def optimizer_settings(given: schema.OptimizerConfig) -> OptimizerSettings:
     usual = {key: USUAL[f"optimizer.{key}"] for key in ("muon_momentum", "muon_iterations")}
-    return narrowed(OptimizerSettings, given, router_lr=given.lr, muon_lr=0.0, clip=0.0, **usual)
+    settings = narrowed(OptimizerSettings, given, router_lr=given.lr, muon_lr=0.0, clip=0.0, **usual)
+    rates = {key: getattr(settings, key) * given.lr_scale for key in ("lr", "router_lr", "muon_lr")}
+    return settings.model_copy(update=rates | {"lr_scale": 1.0})
 
 
 def schedule_of(given: schema.ScheduleConfig) -> Schedule:

@@ -101,6 +101,9 @@ def settings_hash(given: Config) -> str:
         "model.mlp_type": None,
         "model.norm_type": None,
         "objective.name": "lm",
+        "lora.dropout": 0.0,
+        "lora.quantize": None,
+        "optimizer.lr_scale": 1.0,
         "data.read_version": "auto",
     }
     asked = {key: value for key, value in given.flat().items() if _says_what_is_learned(key)}
@@ -137,9 +140,9 @@ def refuse_changes(config: Config, changes: dict[str, str]) -> None:
         lines = "".join(f"\n  {key}: {changes[key]}" for key in refused)
         raise ChangedRunError(
             f"{config.run.dir} holds a run that was started with other settings:{lines}\n"
-            f"Set run.dir to start a new run, or resume with {_allowing(config, refused)}"
+            f"Set run.dir to start a new run, or resume with {allowing(config, refused)}"
         )
 
 
-def _allowing(config: Config, keys: Iterable[str]) -> str:
+def allowing(config: Config, keys: Iterable[str]) -> str:
     return f"'checkpoint.allow_changes=[{','.join([*config.checkpoint.allow_changes, *keys])}]'"

@@ -116,6 +116,8 @@ class OptimizerConfig(Section):
     """muon trains the hidden matrices and leaves the rest to AdamW."""
     lr: NonNegative | Auto = "auto"
     """The peak learning rate of AdamW or SGD. auto follows the width, and is lower with `model.init_from`."""
+    lr_scale: Positive = 1.0
+    """Multiplies every learning rate, given or derived: `lr`, `router_lr` and `muon_lr`."""
     router_lr: NonNegative | Auto = "auto"
     """The peak learning rate of routers and the halting head. auto is `lr`, at most 0.001 under AdamW."""
     weight_decay: NonNegative = 0.1
@@ -253,12 +255,12 @@ class CheckpointConfig(Section):
 
 
 class EvalConfig(Section):
-    every: Whole = 250
-    """Steps between validations. With 0, only the last step is validated."""
+    every: Whole | Auto = "auto"
+    """Steps between validations; 0 is only at the end. auto is 250, or a quarter of a short tuning run."""
     sequences: Count | Literal["all"] = "all"
     """How many sequences to score from each validation source, evenly spaced and the same each time."""
-    at_start: bool = False
-    """Also run every evaluation before the first step, as step 0."""
+    at_start: bool | Auto = "auto"
+    """Also run every evaluation before the first step, as step 0. auto validates a `model.init_from`."""
     only: bool = False
     """Run every evaluation once on the current weights, and do not train."""
     train: bool = False

@@ -24,6 +24,12 @@ def unused_settings(config: Config, examples: bool | None = None, steps: int | N
             f"Validation and generation use model.max_loop_iters, {depth}, a depth that "
             "model.loop_counts never trains."
         )
+    optimizer = config.optimizer
+    if optimizer.name == "muon" and not config.lora.rank and optimizer.muon_lr == "auto" != optimizer.lr:
+        sentences.append(
+            "optimizer.lr is only AdamW's, for embeddings and norms. Muon trains the blocks' matrices at "
+            "optimizer.muon_lr, which keeps its default. optimizer.lr_scale scales them all."
+        )
     steps = steps or config.train.steps
     return sentences + (past_the_end(config, steps) if steps else [])
 
@@ -75,7 +81,7 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
         (schedule.warmup_steps == 0, "there is no warm-up", ["schedule.warmup_start"]),
         (data.val is not None, "data.val is set", ["data.val_fraction", "data.val_from"]),
         (data.val == (), "validation is off", ["eval.sequences", "eval.train", "checkpoint.keep_best"]),
-        (data.val == () and config.eval.every > 0 and not has_tasks, "validation is off", ["eval.every"]),
+        (data.val == () and config.eval.every != 0 and not has_tasks, "validation is off", ["eval.every"]),
         (not config.eval.answers, "eval.answers is 0", answer_keys),
         (not config.eval.tasks, "eval.tasks is empty", ["eval.task_items", "eval.fewshot"]),
         (not has_tasks, "there are no answers or tasks", ["eval.tasks_every"]),

@@ -89,7 +89,8 @@ def _wait_and_check(trainer: Trainer, meter: Meter, logs: bool = False) -> None:
         trainer.checkpoint_manager.mark_good(
             good[-1] - 1 if good[-1] < trainer.config.train.steps else good[-1]
         )
-    check_steps(statuses, trainer.config, trainer.report)
+    usual_loss = trainer.state.spike_detector.state["guard_calm_loss"]
+    check_steps(statuses, trainer.config, trainer.report, usual_loss)
 
 
 def _tell_stream_news(trainer: Trainer, told: dict[str, str]) -> None:

@@ -16,7 +16,7 @@ from isotron.config.cost import adaptable
 from isotron.config.derive import is_timed, with_length, with_length_for_size, with_sizes
 from isotron.config.loading import read_run_file, with_run_dir
 from isotron.config.lora import spellings
-from isotron.config.resolved import portable, sized
+from isotron.config.resolved import EVAL_EVERY, portable, sized
 from isotron.config.resume import (
     BY_CONTENT,
     ChangedRunError,
@@ -47,6 +47,7 @@ from isotron.training.start import (
 
 ASSUMED_FLOPS = 5e10
 """These FLOP/s, a small laptop's, are assumed until the steps have been timed for `train.minutes`."""
+_VALIDATIONS_OF_A_SHORT_RUN = 4
 # Which of the user's other keys have an effect depends on these.
 _PARTS_KEYS = (
     "family",
@@ -259,7 +260,21 @@ def _resolved(corpus: Corpus, flops: float, steps: int | None = None) -> tuple[P
         last = either(config.train.first_step, 1) - 1 + steps
         config = config.updated({"train.steps": last, "train.tokens": None})
     sequences = sum(dataset.size or 0 for dataset in loader.datasets)
-    return portable(with_length(config, corpus.count, sequences)), loader
+    return portable(_with_validations(with_length(config, corpus.count, sequences), loader)), loader
+
+
+def _with_validations(config: Config, loader: Loader) -> Config:
+    """Validate a short tuning run several times, as far as that takes less time than its steps do."""
+    steps, rows = config.train.steps or 0, sum(len(loader.starts(held)) for held in loader.validation)
+    if config.eval.every != "auto" or not (config.model.init_from and rows and steps):
+        return config
+    times = min(
+        _VALIDATIONS_OF_A_SHORT_RUN, 3 * steps * loader.batch_size // rows
+    )  # A step has three passes.
+    every = min(EVAL_EVERY, -(-steps // max(1, times)))
+    return config.updated(
+        {"eval.every": every, "eval.tasks_every": either(config.eval.tasks_every, EVAL_EVERY)}
+    )
 
 
 def _as_timed_before(config: Config, mark: str) -> Config:

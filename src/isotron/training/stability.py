@@ -6,11 +6,14 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from isotron import atomic
 from isotron.checkpoint import Checkpoint
 from isotron.checkpoint.manifest import DamagedError, folder_name
 from isotron.checkpoint.sync import RemoteSync
 from isotron.config import ResolvedConfig
+from isotron.config.resume import allowing
 from isotron.data import Cursor
 from isotron.errors import IsotronError, UnavailableError, notice, some
 from isotron.training.meter import StepStatus
@@ -28,27 +31,42 @@ class Diverged(Exception):
         self.cursor, self.first_step = cursor, first_step or cursor.step
 
 
-def check_steps(statuses: list[StepStatus], config: ResolvedConfig, report: Callable[..., None]) -> None:
-    """Report skipped and diverged steps. Raise Diverged once too many in a row have been bad."""
+def check_steps(
+    statuses: list[StepStatus], config: ResolvedConfig, report: Callable[..., None], usual_loss: Tensor
+) -> None:
+    """Report skipped and diverged steps. Raise Diverged once too many in a row have been bad.
+
+    `usual_loss` is the moving mean of the steps that did not diverge. It is read only if one did.
+    """
     limit = config.guard.max_skipped_steps
     fatal = next((one for one in statuses if one.bad_in_a_row >= limit), None)
     if fatal:
         statuses = [one for one in statuses if one.cursor.step <= fatal.cursor.step]
-    _report_diverged([one for one in statuses if one.bad_in_a_row and not one.skipped and one.loss], report)
+    diverged = [one for one in statuses if one.bad_in_a_row and not one.skipped and one.loss]
+    _report_diverged(diverged, config, report, usual_loss)
     _report_skipped([one for one in statuses if one.skipped], config, report)
     if fatal:
-        fates = {"spike": "were spikes", None: f"had a loss that diverged, to {fatal.loss:.3g}"}
+        fates = {"spike": "were spikes", None: "had a loss that diverged"}
         fate = fates.get(fatal.skipped, "had no finite gradient")
         step = fatal.cursor.step
         reason = f"The last {limit} steps, up to step {step:,}, {fate} (guard.max_skipped_steps)."
+        reason += f" The last had a loss of {fatal.loss:.3g} and a gradient norm of {fatal.grad_norm:.3g}"
+        reason += f", where the loss had been about {float(usual_loss):.3g}." if usual_loss else "."
         raise Diverged(reason, fatal.cursor, first_step=step - limit + 1)
 
 
-def _report_diverged(diverged: list[StepStatus], report: Callable[..., None]) -> None:
+def _report_diverged(
+    diverged: list[StepStatus], config: ResolvedConfig, report: Callable[..., None], usual_loss: Tensor
+) -> None:
     for one in diverged:
         report("diverged", {"loss": one.loss}, one.cursor.step)
-    if steps := [one.cursor.step for one in diverged if one.bad_in_a_row == 1]:
-        notice(f"The loss has jumped by more than guard.divergence_loss: step {some(steps)}.")
+    if jumps := [one for one in diverged if one.bad_in_a_row == 1]:
+        steps = some(one.cursor.step for one in jumps)
+        notice(
+            f"The loss has jumped by more than guard.divergence_loss: step {steps}. "
+            f"It was {jumps[0].loss:.3g}, its moving mean is {float(usual_loss):.3g}, "
+            f"and the limit is {config.guard.divergence_loss:g} above that."
+        )
 
 
 def _report_skipped(skipped: list[StepStatus], config: ResolvedConfig, report: Callable[..., None]) -> None:
@@ -79,8 +97,14 @@ def roll_back(trainer: "Trainer", failure: Diverged) -> None:
     most = trainer.config.guard.max_rollbacks
     if number > most:
         tried = f" The run has been rolled back {most} times (guard.max_rollbacks)." if most else ""
+        config = trainer.config
+        rates = state.optimizer.learning_rates(config.schedule.lr_factor(failure.first_step))
+        named = " and ".join(f"{key} {rate:.3g}" for key, rate in rates.items() if rate is not None)
         raise IsotronError(
-            f"{failure}{tried} The checkpoints from before are kept. Lower the learning rates."
+            f"{failure}{tried} The checkpoints from before are kept. "
+            f"Lower the learning rates, which were {named}: "
+            f"resume with optimizer.lr_scale={config.written.optimizer.lr_scale / 4:g} "
+            + allowing(config.written, ["optimizer.lr_scale"])
         )
     with remote_sync.changing() if remote_sync else nullcontext():
         step = state.groups.all_gather(_last_good(remote_sync, failure.first_step) if remote_sync else None)[

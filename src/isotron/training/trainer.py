@@ -88,10 +88,13 @@ class Trainer:
         else:
             everything = last
             save = after(config.checkpoint.every) or after(config.checkpoint.permanent_every) or last
+        # A tuning run's first validation shows what it has gained.
+        is_tuning = bool(config.init_from) and not self.prepared.parent
+        baseline = at_start and is_tuning and config.written.eval.at_start == "auto"
         tasks_every = config.eval.tasks_every
         return Due(
             log=after(config.log.every) or last,
-            validation=bool(loader.validation) and (after(config.eval.every) or everything),
+            validation=bool(loader.validation) and (after(config.eval.every) or everything or baseline),
             test=bool(loader.test) and everything,
             tasks=self.evaluator.has_tasks and (after(tasks_every) or everything),
             samples=bool(self.evaluator.samples) and after(config.sample.every),
@@ -130,7 +133,9 @@ class Trainer:
             self.report("eval", scores := self._held_out(test=False))
             self.val_loss = loss = scores["val_loss"]
             if loss is not None and not math.isfinite(loss):
-                reason = f"The validation loss is not finite at step {step:,}, which is not saved."
+                reason = (
+                    f"The validation loss is not finite at step {step:,}, which is not saved: it is {loss}."
+                )
                 raise Diverged(reason, self.state.cursor)
         if due.test:
             self.report("test", self._held_out(test=True))
