@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from isotron import InputError, IsotronError
 from isotron.checkpoint import Manifest, Store
+from isotron.checkpoint.manifest import Checkpoint, DamagedError, current, retained
 from isotron.checkpoint.tensors import read_tensors, write_tensors
 from tests.support import steps_saved
 
@@ -117,3 +118,35 @@ def test_a_newer_format_is_refused_and_not_passed_over():
     (save(2) / "manifest.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="Upgrade isotron"):
         Store(Path()).latest()
+
+
+def manifest_of(step, **facts):
+    empty = {"tokens_seen": 0, "config": {}, "hardware": "", "cursor": {}, "fingerprints": {}}
+    return Manifest(step=step, val_loss=None, only_as_best=False, **empty | facts)
+
+
+def test_a_changed_byte_in_a_tensor_or_in_the_manifest_is_noticed():
+    for folder, pattern, old, new in (
+        (save(1), "*.safetensors", torch.tensor(11.0).numpy().tobytes(), bytes(4)),
+        (save(2), "manifest.json", b'"tokens_seen": 0', b'"tokens_seen": 1'),
+    ):
+        path = next(folder.rglob(pattern))
+        path.write_bytes(path.read_bytes().replace(old, new))
+        with pytest.raises(DamagedError, match="does not match its checksum"):
+            Checkpoint.read(folder)
+
+
+@pytest.mark.parametrize("name", ["../a", "model/../../a", "/a"])
+def test_a_manifest_names_no_file_outside_its_folder(name):
+    with pytest.raises(DamagedError, match="cannot be read"):
+        Manifest.parse(manifest_of(1, files={name: 1}).sealed().encode(), "here")
+
+
+def test_retention_keeps_what_is_permanent_and_the_last_step_that_is_known_to_be_good():
+    manifests = [manifest_of(1, permanent=True), *map(manifest_of, range(2, 6))]
+    assert retained(manifests, keep_last=1, keep_best=0, last_good_step=3) == {1, 3, 5}
+
+
+def test_a_rollback_undoes_the_later_steps_and_not_the_one_that_it_goes_back_to():
+    later = manifest_of(5, detours=[{"number": 1, "cursor": {"step": 2}}])
+    assert [one.step for one in current([*map(manifest_of, (1, 2, 3)), later])] == [1, 2, 5]

@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 from itertools import pairwise
 
@@ -10,7 +11,9 @@ from isotron import InputError
 from isotron.config.sources import DataConfig
 from isotron.data import Cursor
 from isotron.data.background import prefetched
-from isotron.data.windows import blend_counts, held_out, shuffled
+from isotron.data.loader import Batch
+from isotron.data.tokens import Sequences
+from isotron.data.windows import HeldOut, blend_counts, held_out, shuffled
 from tests.support import batches, plan, rows
 
 COUNTING = ("tokenizer.name=bpe", "model.vocab_size=60000")
@@ -117,3 +120,43 @@ def test_prefetching_passes_an_error_on_at_its_place():
     assert [next(items), next(items)] == [2, 3]
     with pytest.raises(ZeroDivisionError):
         next(items)
+
+
+@pytest.mark.parametrize(("count", "sequences"), [(1600, 99), (1601, 100)])
+def test_a_sequence_needs_one_more_token_than_its_length(count, sequences):
+    planned = plan(counting("a.bin", count=count), *COUNTING, "data.val=false")
+    assert planned.loader.datasets[0].size == sequences
+
+
+def test_validation_holds_out_a_million_tokens_at_most_and_a_part_of_it_is_evenly_spread():
+    assert sum(map(len, held_out(10**6, 1000, DataConfig()))) == 1000
+    held = HeldOut("a", None, [range(4), range(10, 14)])
+    assert held.starts(100, 4) == [0, 200, 1000, 1200]
+
+
+def test_a_test_set_is_scored_whole_whatever_validation_scores():
+    loader = plan(counting("a.bin"), *COUNTING, "data.test_size=7", "eval.sequences=2").loader
+    assert [len(loader.starts(held)) for held in (*loader.validation, *loader.test)] == [2, 7]
+
+
+def test_a_stage_gives_its_shares_from_its_own_start():
+    blend = [{"path": counting("a.bin"), "weight": 7}, {"path": counting("b.bin", 10_000), "weight": 3}]
+    staged = plan("a.bin", *COUNTING, f"data.stages={json.dumps([{'start_step': 3, 'train': blend}])}")
+    alone = batches(plan(blend, *COUNTING), 5)
+    assert [batch.sources for batch in batches(staged, 7)[2:]] == [batch.sources for batch in alone]
+
+
+def test_two_sources_with_the_same_tokens_each_have_an_epoch_of_their_own():
+    every = batches(plan([counting("a.bin"), counting("b.bin")], *COUNTING, "data.val=false"), 50)
+    for name in ("a.bin", "b.bin"):
+        starts = [
+            row[0] for b in every for row, source in zip(b.ids, b.sources, strict=True) if source == name
+        ]
+        assert sorted(starts) == list(range(0, 1600, 16))
+
+
+def test_first_tokens_of_documents_and_rows_that_pad_a_rank_s_share_have_no_loss():
+    sequences = Sequences.blank(1, 4, True)
+    sequences.ids[0], sequences.loss_mask[0], sequences.starts[0] = [1, 2, 3, 4, 5], True, [0, 0, 1, 0, 0]
+    batch = Batch.of(sequences, ["a"], mask_first_tokens=True)
+    assert batch.part(0, 1, 2).targets.tolist() == [[2, -100, 4, 5], [-100] * 4]

@@ -18,6 +18,7 @@ from pyarrow import parquet
 from isotron import InputError, IsotronError
 from isotron.data import Cursor, chunks, stream
 from isotron.data.readers import parts
+from isotron.data.tokens import Sequences
 from tests.support import (
     assert_same_bits,
     batches,
@@ -203,3 +204,15 @@ def test_a_signal_saves_the_run_while_a_download_stalls(tiny, monkeypatch):
     result = train(*tiny, "data.train={path: www, stream: true}", "train.batch_size=100")
     released.set()
     assert (result.finished, steps_saved("run")) == (False, [1])
+
+
+def test_each_round_is_shuffled_and_in_an_order_of_its_own():
+    dataset = plan(write_corpus("jsonl", 2), "data.val=false").loader.datasets[0].sequences
+    state, orders = {}, {0: [], 1: []}
+    while (state := dataset.take(state, 1, row := Sequences.blank(1, 16, False), 0))["round"]["number"] < 2:
+        ids = dataset._round.tokens.shards[0].ids()[:].astype(np.int64).tobytes()
+        orders[state["round"]["number"]].append(ids.index(row.ids[0].astype(np.int64).tobytes()) // (8 * 16))
+    dataset.close()
+    first, second = (order[:20] for order in orders.values())
+    assert first != sorted(first)
+    assert sum(a == b for a, b in zip(first, second, strict=True)) < 5

@@ -43,7 +43,7 @@ def name(request, monkeypatch):
     return request.param.split()[-1]
 
 
-@pytest.mark.parametrize("clip", [40.0, 0, None])
+@pytest.mark.parametrize("clip", [40.0, 150.0, 0, None])
 def test_steps_match_torchs_optimizers(name, clip):
     decay = 0.0 if name == "sgd" else 0.3
     ours, optimizer = build(name=name, clip=clip, weight_decay=decay, muon_weight_decay=2.0, momentum=0.9)
@@ -164,6 +164,25 @@ def test_the_loss_scale_divides_out_and_halves_on_overflow():
     give_gradients(scaled, 1)
     optimizer.step(1.0)
     assert optimizer.loss_scale == 2.0**16
+
+
+def test_an_overflow_starts_the_wait_for_a_larger_loss_scale_again_and_so_does_a_reset():
+    weights, optimizer = build("fp16")
+    optimizer.state["steps_at_scale"].fill_(1998)
+    for scale in (math.inf, 1.0):
+        give_gradients(weights, 1, scale)
+        optimizer.step(1.0)
+    assert optimizer.loss_scale == 2.0**15
+    optimizer.reset()
+    torch.testing.assert_close(optimizer.state, build("fp16")[1].state, rtol=0, atol=0)
+
+
+def test_weights_that_no_decay_names_matches_do_not_decay(name):
+    weights, optimizer = build(name=name, weight_decay=0.5, no_decay_names=["ta*"])
+    before = copy.deepcopy(weights)
+    give_gradients(weights, 1, 0.0)
+    optimizer.step(1.0)
+    assert [key for key in weights if not torch.equal(weights[key], before[key])] == ["twin", "wide"]
 
 
 @pytest.mark.parametrize(

@@ -176,3 +176,17 @@ def test_bad_input_leaves_no_run_folder(tiny, overrides, message):
     with pytest.raises(InputError, match=message):
         train(*tiny, *overrides)
     assert not Path("run").exists()
+
+
+def test_dropout_draws_new_masks_at_each_step(tiny):
+    Path("same.txt").write_text("a" * 3000)
+    still = [
+        "data.train=same.txt",
+        "optimizer.name=sgd",
+        "optimizer.lr=1e-30",
+        "train.steps=3",
+        "log.every=1",
+    ]
+    for folder, dropout, distinct in (("plain", 0, 1), ("run", 0.5, 3)):
+        train(*tiny, *still, f"model.dropout={dropout}", f"run.dir={folder}")
+        assert len({line["loss"] for line in metrics(folder)}) == distinct

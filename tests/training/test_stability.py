@@ -45,6 +45,12 @@ def test_noise_is_no_spike_and_the_threshold_follows_a_lasting_change():
     assert judged([3.0] * 30 + [9.0] * 300, [1.0] * 330)[1] == list(range(30, 330))
 
 
+def test_a_huge_spike_does_not_hide_the_next_one():
+    losses = [3.0] * 60
+    losses[40], losses[45] = 1000.0, 4.0
+    assert judged(losses, [1.0] * 60)[0] == [40, 45]
+
+
 def test_a_spike_is_skipped_and_the_threshold_survives_a_resume(tiny, poison, stop_at):
     given = [
         *tiny,

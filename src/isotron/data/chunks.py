@@ -45,6 +45,15 @@ class Chunk:
     tally: dict[str, int]
 
 
+def _array_bytes(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Return an array's bytes, which follow its header's line.
+
+    `np.load` would parse that header with `ast`, which in Python 3.11 fails if two threads use it at once.
+    """
+    data = archive.read(f"{name}.npy")
+    return data[data.index(b"\n", 10) + 1 :]
+
+
 class Chunks:
     """A stream's chunks, tokenized on demand. The newest are cached on disk for other processes."""
 
@@ -81,9 +90,11 @@ class Chunks:
 
     def _load(self, address: Address) -> Chunk | None:
         try:
-            with np.load(io.BytesIO(self._path(address).read_bytes())) as arrays:
-                return Chunk(TokenBlock(arrays["ids"], arrays["ends"]), *json.loads(arrays["facts"].item()))
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            with zipfile.ZipFile(io.BytesIO(self._path(address).read_bytes())) as archive:
+                ids, ends, facts = (_array_bytes(archive, name) for name in ("ids", "ends", "facts"))
+            run = TokenBlock(np.frombuffer(ids, np.uint32), np.frombuffer(ends, np.int64))
+            return Chunk(run, *json.loads(facts.decode("utf-32")))
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return None
 
     def _make(self, address: Address) -> Chunk:
@@ -99,7 +110,8 @@ class Chunks:
         block = encode_pieces(batch, self.tokenizer)
         chunk = Chunk(block, last, {**tally, **block.tally})
         with atomic.new_file(self._path(address)) as scratch, scratch.open("wb") as file:
-            np.savez(file, ids=chunk.run.ids, ends=chunk.run.ends, facts=json.dumps([last, chunk.tally]))
+            ids, ends = chunk.run.ids.astype(np.uint32), chunk.run.ends.astype(np.int64)
+            np.savez(file, ids=ids, ends=ends, facts=json.dumps([last, chunk.tally]))
         self._prune()
         return chunk
 
