@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from torch.distributed import DistStoreError
+
 from isotron import atomic, plugins
 from isotron.errors import IsotronError, in_words, printable, with_exit_code
 from isotron.parallel.world import STORE_FILE
@@ -90,6 +92,8 @@ def serve(work: Callable[[Any], Any]) -> NoReturn:
         code = 128 + signal.SIGINT
     except Exception as raised:
         error = plugins.explained(raised)
+        if isinstance(error, DistStoreError):
+            error = IsotronError(f"{os.environ[STORE_FILE]}, the file in which the ranks meet: {error}.")
         code = getattr(error, "exit_code", 1)
         explained = isinstance(error, IsotronError | OSError)
         message = in_words(error) if explained else f"Rank {rank} failed:\n{traceback.format_exc()}"
