@@ -190,3 +190,13 @@ def test_dropout_draws_new_masks_at_each_step(tiny):
     for folder, dropout, distinct in (("plain", 0, 1), ("run", 0.5, 3)):
         train(*tiny, *still, f"model.dropout={dropout}", f"run.dir={folder}")
         assert len({line["loss"] for line in metrics(folder)}) == distinct
+
+
+def test_the_weights_move_by_the_learning_rate_that_is_logged(tiny):
+    plain = ["optimizer.name=sgd", "optimizer.momentum=0", "optimizer.weight_decay=0", "optimizer.clip=0"]
+    saved = ["checkpoint.every=1", "checkpoint.keep_last=all", "log.every=1"]
+    train(*tiny, *plain, *saved, "train.steps=4", "schedule.warmup_steps=3", "system.precision=fp32")
+    before, after = (weights("run", step=step) for step in (1, 2))
+    moved = torch.cat([(after[name] - before[name]).flatten() for name in after]).norm().item()
+    line = metrics("run")[1]
+    assert moved == pytest.approx(line["lr"] * line["grad_norm"], rel=1e-3)
