@@ -116,7 +116,7 @@ def test_the_keys_that_the_pages_name_exist():
     named = re.compile(rf"(?<=[ '])(?:{sections})\.\w+(?==)|(?<=`)(?:{sections})\.\w+(?=[=`])")
     ours = [page for page in PAGES if page.name != "nanotron.md"]  # Its sections have our names.
     found = {key for page in ours for key in named.findall(page.read_text("utf-8"))}
-    files = {"model.gguf", "tokenizer.json", "train.bin"}
+    files = {"tokenizer.model", "model.gguf", "tokenizer.json", "train.bin"}
     assert found - files == set(KEYS)
 
 

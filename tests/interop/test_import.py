@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,10 +11,11 @@ from safetensors.torch import load_file, save_file
 import isotron
 from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
+from isotron.infer.generation import Row, Sampling, generate_ids
 from isotron.interop.layout import links
 from isotron.model import Decoder
 from isotron.model.parameters import parameter_counts
-from tests.interop.stock import CASES, in_transformers, stock_model
+from tests.interop.stock import CASES, in_transformers, rope, stock_model, write_base
 from tests.support import (
     BATCH,
     assert_same_bits,
@@ -79,6 +81,48 @@ def test_shards_16_bits_stacked_experts_and_a_model_without_its_head_all_load():
         loaded("sharded")
 
 
+@pytest.mark.parametrize("form", ["one file", "shards", "before torch 1.6"])
+def test_pickled_weights_give_the_same_model(form, monkeypatch):
+    monkeypatch.setattr("isotron.interop.tensor_files._MOST_MAPPED", 20_000)
+    theirs = stock_model("gpt2")
+    theirs.config.save_pretrained("in")
+    tensors = theirs.state_dict() | {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.bool)}
+    files = {
+        name: f"part-{i % 2}.bin" if form == "shards" else "pytorch_model.bin"
+        for i, name in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        part = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        torch.save(part, f"in/{file}", _use_new_zipfile_serialization=form != "before torch 1.6")
+    if form == "shards":
+        Path("in/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    torch.testing.assert_close(logits(loaded("in"), IDS), theirs(IDS).logits, **CLOSE)
+
+
+def test_dynamic_rope_follows_each_texts_length_as_in_transformers(tuning):
+    write_base("in", "llama", max_position_embeddings=32, **rope("dynamic", factor=12.0))
+    ours, ids = isotron.load_model("in", device="cpu"), IDS % 256
+    for length in (20, 32, 33, 91):
+        expected = in_transformers("in")(ids[:, :length]).logits
+        torch.testing.assert_close(ours.logits(ids[:, :length]), expected, **CLOSE)
+
+    prompts = [ids[0, :40].tolist(), ids[1, :9].tolist()]
+    rows = [Row(prompt, 0) for prompt in prompts]
+    list(generate_ids(ours.decoder, rows, Sampling(tokens=290, temperature=0), ours.stored.context, 257))
+    for prompt, row, count in zip(prompts, rows, (290, 40), strict=True):
+        options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+        expected = in_transformers("in").generate(torch.tensor([prompt]), **options)[0].tolist()
+        assert row.ids[: len(prompt) + count] == expected
+
+    train(*tuning, "tokenizer.name=auto", "data.sequence_length=48", "train.steps=2")
+    assert isotron.export("run", "out").architecture == "llama"
+    expected = in_transformers("out")(ids).logits
+    torch.testing.assert_close(logits(loaded("run"), ids), expected, **CLOSE)
+    assert loaded("out").arch == loaded("in").arch
+    with pytest.raises(isotron.InputError, match="rope_scaling"):
+        isotron.export("run", "out.gguf")
+
+
 def test_the_spelling_of_transformers_4_gives_the_same_model():
     stock_model("qwen2").save_pretrained("in")
     expected = loaded("in").arch
@@ -108,6 +152,19 @@ def change_tensors(**changes):
     return change
 
 
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("run",)
+
+
+def pickled(content):
+    def change():
+        Path("in/model.safetensors").unlink()
+        torch.save(content, "in/pytorch_model.bin")
+
+    return change
+
+
 FAULTS = {
     "lacks model.norm.weight": change_tensors(**{"model.norm.weight": None}),
     "holds model.extra.weight": change_tensors(**{"model.extra.weight": torch.ones(1)}),
@@ -125,7 +182,10 @@ FAULTS = {
     "not a whole safetensors file": lambda: Path("in/model.safetensors").write_bytes(
         b"version https://git-lfs"
     ),
-    "Pickled weights are not read": lambda: Path("in/model.safetensors").rename("in/pytorch_model.bin"),
+    "is damaged": lambda: Path("in/model.safetensors").rename("in/pytorch_model.bin"),
+    "is never run": pickled({"model.norm.weight": MakesAFolder()}),
+    "epoch is not a dense tensor": pickled({"epoch": 3}),
+    "has no weights": lambda: Path("in/model.safetensors").unlink(),
     "does not exist": lambda: shutil.rmtree("in"),
 }
 

@@ -57,7 +57,7 @@ def test_a_run_that_began_without_those_tokens_resumes_and_exports_with_its_own_
     list_only_in_settings(size := write_model(4)[1])
     run = [*TUNE, chats(), "tokenizer.name=./base"]
     with monkeypatch.context() as earlier:
-        earlier.setattr(Tokenizer, "tokens_only_in_settings", lambda self: [])
+        earlier.setattr(Tokenizer, "tokens_only_in_settings", lambda *_: [])
         train(*run)
     assert train(*run, "train.steps=2").step == 2
     isotron.export("run", "out")

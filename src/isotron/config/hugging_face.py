@@ -106,7 +106,11 @@ def _read_rope(stored: dict[str, Any], positions: int, theta: float) -> dict[str
         if (own := rope.get("mscale")) and (overall := rope.get("mscale_all_dim")):
             rope.setdefault("attention_factor", (1 + own * log / 10) / (1 + overall * log / 10))
     scaling = {key: rope[key] for key in ("rope_type", *ROPE_KEYS[kind]) if key in rope}
-    return {"rope_theta": rope.get("rope_theta", theta), "rope_scaling": scaling}
+    values = {"rope_theta": rope.get("rope_theta", theta), "rope_scaling": scaling}
+    if kind == "dynamic":  # transformers scales from max_position_embeddings on, whatever else is stated.
+        scaling[_ORIGINAL] = positions
+        values["max_position_embeddings"] = int(positions * max(1, rope.get("factor", 1)))
+    return values
 
 
 def _read_layers_without_rope(stored: dict[str, Any], layers: range) -> dict[str, Any]:
@@ -161,6 +165,8 @@ def to_hugging_face(arch: Architecture, family: str, form: HuggingFace) -> dict[
     if arch.hidden_act == "gelu_new":
         stored["hidden_act"] = "gelu_pytorch_tanh"
     scaling = arch.rope_scaling.own_keys()
+    if arch.rope_scaling.rope_type == "dynamic":
+        stored["max_position_embeddings"] = scaling.pop(_ORIGINAL)
     stored |= {
         "rope_theta": float(arch.rope_theta),
         "rope_scaling": None if arch.rope_scaling.rope_type == "default" else scaling,

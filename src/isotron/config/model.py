@@ -37,6 +37,7 @@ _ORIGINAL = "original_max_position_embeddings"
 ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
+    "dynamic": ("factor", _ORIGINAL),
     "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", _ORIGINAL, "beta_fast", "beta_slow", "attention_factor", "truncate"),
 }
@@ -45,7 +46,7 @@ ROPE_KEYS = {
 class RopeScaling(Section):
     """The RoPE scaling settings, with the keys of Hugging Face's `rope_scaling`."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
     factor: Annotated[Positive, Field(ge=1)] = 1.0
     original_max_position_embeddings: Count | None = None
     low_freq_factor: Positive = 1.0

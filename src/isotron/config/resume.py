@@ -101,6 +101,7 @@ def settings_hash(given: Config) -> str:
         "model.mlp_type": None,
         "model.norm_type": None,
         "objective.name": "lm",
+        "lora.init": "new",
         "lora.dropout": 0.0,
         "lora.quantize": None,
         "optimizer.lr_scale": 1.0,

@@ -61,6 +61,8 @@ Roles = Annotated[tuple[Role, ...], BeforeValidator(as_list)]
 class LoraConfig(Section):
     rank: Annotated[Whole, Field(le=2**16)] = 0
     """Freezes the weights of `model.init_from`, and trains adapters of this rank. 0 is off."""
+    init: Literal["new", "adapter"] = "new"
+    """`adapter` goes on training the one that `model.init_from` names. `new` merges that into the weights."""
     alpha: Positive | Auto = "auto"
     """An adapter's output is multiplied by alpha / rank. auto is twice the rank."""
     targets: Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(as_list)] = (
@@ -75,6 +77,11 @@ class LoraConfig(Section):
     """QLoRA: holds the blocks' frozen matrices in 4.5 or 8 bits a weight."""
     tokens: Auto | Annotated[tuple[Whole, ...], BeforeValidator(as_list)] = "auto"
     """Token ids whose embedding rows are trained too. auto is those of `tokenizer.add_tokens`."""
+
+    @property
+    def is_on(self) -> bool:
+        """Return whether adapters are trained. A continued adapter's rank is unset until it has been read."""
+        return bool(self.rank) or self.init == "adapter"
 
 
 class TrainConfig(Section):

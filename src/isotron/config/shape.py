@@ -26,7 +26,9 @@ _FREE_WITH_WEIGHTS = (
 
 def with_preset(config: Config) -> Config:
     """Fill the unset `model` keys from the preset, and check what is known of the shape."""
-    if config.lora.quantize and not config.lora.rank:
+    if config.lora.init == "adapter" and not config.model.init_from:
+        raise InputError("lora.init: name the adapter to go on training with model.init_from.")
+    if config.lora.quantize and not config.lora.is_on:
         raise InputError(
             "lora.quantize: quantised weights are frozen, so it needs adapters. Add lora.rank=16"
         )
@@ -98,9 +100,10 @@ def _based_on(config: Config, base: ModelConfig) -> Config:
     for key in LAYER_LISTS if model.num_hidden_layers else ():
         values[key] = values[key] and tuple(i for i in values[key] if i < (model.num_hidden_layers or 0))
     if model.rope_scaling:
-        config = config.updated(
-            {"model.rope_scaling": model.rope_scaling.extending(base.max_position_embeddings)}
-        )
+        length = base.max_position_embeddings
+        if base.rope_scaling and base.rope_scaling.rope_type == "dynamic":
+            length = base.rope_scaling.original_max_position_embeddings
+        config = config.updated({"model.rope_scaling": model.rope_scaling.extending(length)})
     return _filled(config, values)
 
 

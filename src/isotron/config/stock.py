@@ -85,6 +85,8 @@ def _function(arch: Architecture) -> tuple[dict[str, Any], dict[str, bool]]:
     """Return the settings that decide the logits, and which biases exist, each by its config key."""
     layers = range(arch.num_hidden_layers)
     values = {key: value for key, value in asdict(arch).items() if key not in _NOT_COMPARED}
+    if arch.rope_scaling.rope_type == "dynamic":  # config.json states the original length in its place.
+        del values["max_position_embeddings"]
     values |= {
         "q/k norm or lack of one": arch.qk_norm,
         "kinds of positions, norms and MLPs": (arch.rotary, arch.norm_type, arch.mlp_type),

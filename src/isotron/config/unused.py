@@ -25,7 +25,7 @@ def unused_settings(config: Config, examples: bool | None = None, steps: int | N
             "model.loop_counts never trains."
         )
     optimizer = config.optimizer
-    if optimizer.name == "muon" and not config.lora.rank and optimizer.muon_lr == "auto" != optimizer.lr:
+    if optimizer.name == "muon" and not config.lora.is_on and optimizer.muon_lr == "auto" != optimizer.lr:
         sentences.append(
             "optimizer.lr is only AdamW's, for embeddings and norms. Muon trains the blocks' matrices at "
             "optimizer.muon_lr, which keeps its default. optimizer.lr_scale scales them all."
@@ -86,11 +86,11 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
         (not config.eval.tasks, "eval.tasks is empty", ["eval.task_items", "eval.fewshot"]),
         (not has_tasks, "there are no answers or tasks", ["eval.tasks_every"]),
         (
-            not config.lora.rank,
+            not config.lora.is_on,
             "lora.rank is 0",
             ["lora.alpha", "lora.targets", "lora.tokens", "lora.dropout"],
         ),
-        (config.lora.rank > 0, "AdamW trains the adapters", muon_keys * (optimizer == "muon")),
+        (config.lora.is_on, "AdamW trains the adapters", muon_keys * (optimizer == "muon")),
         (data.packing == "concatenate", "data.packing is concatenate", ["data.long_examples"]),
         (examples is False, "no source holds instructions or chats", list(_EXAMPLE_KEYS)),
         (config.sample.every == 0, "sample.every is 0", sample_keys),

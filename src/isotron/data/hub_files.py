@@ -1,6 +1,7 @@
 """Downloads a file of a model or a tokenizer from the hub, into huggingface_hub's cache."""
 
 import re
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def hub_file(repository: str, file: str, revision: str | None = None) -> Path | 
         return Path(known) if isinstance(known, str) else None
     if known and not isinstance(known, str) and revision and re.fullmatch("[0-9a-f]{40}", revision):
         return None  # The cache records that this commit has no such file.
-    if file.endswith(".safetensors") and not known:
+    if file.endswith((".safetensors", ".bin")) and not known:
         log.info("Fetching %s of %s", file, repository)
     try:
         return Path(retried(download, f"{file} of the hub's {repository}", first_contact=not revision))
@@ -39,6 +40,18 @@ def hub_file(repository: str, file: str, revision: str | None = None) -> Path | 
             f"{repository} is not a folder, and the hub refuses its {file}. Check the name. If it is private "
             "or gated, accept its terms on its page, and log in with `hf auth login` or set HF_TOKEN."
         ) from None
+
+
+def first_hub_file(repository: str, files: tuple[str, ...], revision: str | None = None) -> Path | None:
+    """Return the first of these files that the repository has. Offline, it is the first in the cache."""
+    import huggingface_hub as hub
+    from huggingface_hub import constants, errors
+
+    with suppress(errors.HFValidationError):
+        for file in files if constants.HF_HUB_OFFLINE else ():
+            if isinstance(known := hub.try_to_load_from_cache(repository, file, revision=revision), str):
+                return Path(known)
+    return next(filter(None, (hub_file(repository, file, revision) for file in files)), None)
 
 
 @cache

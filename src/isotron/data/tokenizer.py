@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -13,7 +13,8 @@ import tokenizers
 from numpy.typing import ArrayLike, NDArray
 
 from isotron import atomic
-from isotron.data import cache
+from isotron.config.hugging_face import CONFIG
+from isotron.data import cache, sentencepiece
 from isotron.data.spelling import Spelling, byte_symbols
 from isotron.errors import InputError, reason_of, refuse_lfs_pointer
 
@@ -23,6 +24,8 @@ GENERATION = "generation_config.json"
 _TOKEN_MAP = "special_tokens_map.json"
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 FILES = (DEFINITION, SETTINGS, _TOKEN_MAP, TEMPLATE, GENERATION)
+ADDED_TOKENS = "added_tokens.json"
+"""transformers listed added tokens here, until version 4.34 moved them into the settings."""
 END_OF_TEXT = "<|endoftext|>"
 # A chat model's eos_token ends a turn. These end a document, so they come first.
 _SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
@@ -38,6 +41,20 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def files_in(folder: Path) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
+
+
+def files_to_import(find: Callable[[str], Path | None]) -> dict[str, bytes]:
+    """Read the files of a user's tokenizer that `find` gives. A lone `tokenizer.model` is converted."""
+
+    def read(*names: str) -> dict[str, bytes]:
+        return {name: path.read_bytes() for name in names if (path := find(name)) and path.is_file()}
+
+    files = read(*FILES, ADDED_TOKENS)
+    if DEFINITION in files or not (model := find(sentencepiece.MODEL)) or not model.is_file():
+        return files
+    given = files | read(sentencepiece.MODEL, CONFIG)
+    saved = sentencepiece.converted(tuple(given.items()), str(model.parent))
+    return read(GENERATION) | {name: saved[name] for name in FILES if name in saved}
 
 
 def added_tokens_by_id(definition: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -116,22 +133,25 @@ class Tokenizer:
     @classmethod
     def imported(cls, files: dict[str, bytes], separator: str | None, origin: str) -> "Tokenizer":
         """Read a user's tokenizer as transformers does, with the tokens that only its other files list."""
-        tokenizer = cls(files, None, origin)
+        tokenizer = cls({name: files[name] for name in files if name != ADDED_TOKENS}, None, origin)
         try:
-            if listed := tokenizer.tokens_only_in_settings():
+            if listed := tokenizer.tokens_only_in_settings(files.get(ADDED_TOKENS)):
                 backend = tokenizers.Tokenizer.from_buffer(files[DEFINITION])
                 backend.add_tokens(listed)
                 return cls(tokenizer._files_with(backend.to_str()), separator, origin)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"tokenizer.name: the added or special tokens in the {SETTINGS} of {origin} "
-                f"cannot be read ({reason_of(error)})."
+                f"tokenizer.name: the added or special tokens in the {SETTINGS} or {ADDED_TOKENS} "
+                f"of {origin} cannot be read ({reason_of(error)})."
             ) from None
         tokenizer._set_separator(separator, origin)
         return tokenizer
 
-    def tokens_only_in_settings(self) -> list[tokenizers.AddedToken]:
-        """Return the added tokens of the settings that `tokenizer.json` lacks, or has with other flags."""
+    def tokens_only_in_settings(self, legacy: bytes | None = None) -> list[tokenizers.AddedToken]:
+        """Return the added tokens of the settings that `tokenizer.json` lacks, or has with other flags.
+
+        `legacy` is an `added_tokens.json`, which counts unless the settings list the added tokens.
+        """
         have = {token["content"]: token for token in self.definition.get("added_tokens", [])}
         named = [token for token in map(self._special, _NAMED_TOKENS) if token]
         for key in ("additional_special_tokens", "extra_special_tokens"):
@@ -139,6 +159,13 @@ class Tokenizer:
             named += map(_content, more.values() if isinstance(more, dict) else more)
         wanted = {}
         listed = self.settings.get("added_tokens_decoder") or {}
+        if legacy and "added_tokens_decoder" not in self.settings:
+            taken = {token["id"] for token in have.values()}
+            listed = {
+                index: {"content": content, "special": content in named, "normalized": content not in named}
+                for content, index in json.loads(legacy).items()
+                if content not in have and index not in taken
+            }
         for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
             content, flags = token["content"], {flag: token[flag] for flag in _FLAGS if flag in token}
             if content not in have or any(have[content][flag] != flags[flag] for flag in flags):

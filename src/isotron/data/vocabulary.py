@@ -11,10 +11,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from isotron import atomic
 from isotron.config.loading import user_path
 from isotron.config.schema import TokenizerConfig
-from isotron.data import cache
-from isotron.data.hub_files import hub_file
+from isotron.data import cache, sentencepiece
+from isotron.data.hub_files import first_hub_file, hub_file
 from isotron.data.spelling import byte_symbols
-from isotron.data.tokenizer import DEFINITION, END_OF_TEXT, FILES, SETTINGS, Tokenizer, files_in
+from isotron.data.tokenizer import DEFINITION, END_OF_TEXT, SETTINGS, Tokenizer, files_to_import
 from isotron.errors import InputError, suggestion
 from isotron.progress import progress
 
@@ -40,17 +40,22 @@ def fixed_tokenizer(config: TokenizerConfig) -> Tokenizer:
         backend = _byte_level(models.BPE({symbol: byte for byte, symbol in enumerate(byte_symbols())}, []))
         return _wrapped(_finished(backend, config), config)
     path = user_path(name)
+    if path.is_file() and path.suffix == ".model":
+        alone = {sentencepiece.MODEL: path, DEFINITION: None}
+        find = (lambda file: alone.get(file, path.parent / file)) if path.name in alone else alone.get
+        return Tokenizer.imported(files_to_import(find), config.separator, name)
     if path.is_file():
-        beside = files_in(path.parent) if path.name == DEFINITION else {}
+        beside = files_to_import(path.parent.joinpath) if path.name == DEFINITION else {}
         return Tokenizer.imported(beside | {DEFINITION: path.read_bytes()}, config.separator, name)
     if not path.is_dir():
         files = _download(SHORT_NAMES.get(name, name), config.revision)
         return Tokenizer.imported(files, config.separator, name)
     for folder in (path, path / "tokenizer"):
-        if (folder / DEFINITION).is_file():
-            return Tokenizer.imported(files_in(folder), config.separator, str(folder))
+        if DEFINITION in (files := files_to_import(folder.joinpath)):
+            return Tokenizer.imported(files, config.separator, str(folder))
     raise InputError(
-        f"tokenizer.name: {name} holds no {DEFINITION}. transformers' save_pretrained writes one."
+        f"tokenizer.name: {name} holds no {DEFINITION} or {sentencepiece.MODEL}. "
+        "transformers' save_pretrained writes one."
     )
 
 
@@ -205,12 +210,11 @@ def _fed(sample: list[str], report: Callable[[int], None]) -> Iterator[str]:
 def _download(name: str, revision: str | None) -> dict[str, bytes]:
     if hint := "/" not in name and suggestion(name, BUILT_IN):
         raise InputError(f"tokenizer.name: {name} is not a tokenizer.{hint}")
-    if not (definition := hub_file(name, DEFINITION, revision)):
+    if not (first := first_hub_file(name, (DEFINITION, sentencepiece.MODEL), revision)):
         raise InputError(
             f"tokenizer.name: {name} is not {', '.join(BUILT_IN)} or a path, "
-            f"and the hub gave no {DEFINITION} for it."
+            f"and the hub gave no {DEFINITION} or {sentencepiece.MODEL} for it."
         )
-    found = {DEFINITION: definition} | {
-        file: hub_file(name, file, definition.parent.name) for file in FILES[1:]
-    }
-    return {file: path.read_bytes() for file, path in found.items() if path}
+    return files_to_import(
+        lambda file: first if file == first.name else hub_file(name, file, first.parent.name)
+    )

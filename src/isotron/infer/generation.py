@@ -108,7 +108,9 @@ def generate_ids(
             ids = [gap + row.ids[row.start :] for gap, row in zip(gaps, rows, strict=True)]
             positions = [[*gap, *range(length)] for gap, length in zip(gaps, lengths, strict=True)]
             padded = any(gaps)
-            room = min(context, max(lengths) + min(left, max(256, *lengths)))
+            # Refilling a full cache would change the angles that dynamic RoPE has given its keys.
+            ahead = left if model.arch.rope_scaling.rope_type == "dynamic" else max(256, *lengths)
+            room = min(context, max(lengths) + min(left, ahead))
             cache = KVCache(room) if sampling.cache else None
         logits = _next_logits(model, ids, positions if padded else None, cache, sampling.loops)[:, :usable]
         for row, token in zip(rows, draw(logits, sampling, [row.generator for row in rows]), strict=True):

@@ -117,6 +117,8 @@ def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
 
 def _named(location: str) -> str:
     """Format a path or URL for a card, which is published: without the user's folders or a URL's secrets."""
+    if "+/" in location:  # An adapter follows its base.
+        return " + ".join(map(_named, re.split(r"\+(?=/)", location)))
     path = PurePath(location)
     if path.parent.name == "checkpoints":
         return _literal(f"{path.parent.parent.name}, {path.name}")

@@ -15,14 +15,13 @@ from isotron import atomic
 from isotron.config import Architecture
 from isotron.config.hugging_face import OWN_TYPE
 from isotron.config.loading import user_path
-from isotron.config.resolved import sized
 from isotron.config.stock import stock_form
 from isotron.data import Tokenizer
 from isotron.errors import InputError, IsotronError, needing_extra, notice, some, suggestion
 from isotron.interop import peft
 from isotron.interop.card import model_card
 from isotron.interop.checking import Probe, check_in_transformers, check_weights_are, checksums
-from isotron.interop.reading import frozen_base, load_decoder
+from isotron.interop.reading import load_decoder
 from isotron.interop.stored import StoredModel, find_model
 from isotron.interop.writing import write_folder, write_tokenizer
 from isotron.kernels.eager import half_split
@@ -151,32 +150,36 @@ def _as_gguf(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype
 
 
 def _as_adapters(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype: str) -> Exported:
-    if not (stored.checkpoint and stored.is_adapters):
+    if not (stored.is_adapters or stored.base):
         raise InputError(
             f"{stored.name} was not trained with lora.rank, so it has no adapters. Use --format hf."
         )
-    peft.check_base(stored, base := frozen_base(stored.checkpoint), sized(stored.checkpoint.config).lora)
-    probe = Probe(stored.arch, stored.context)
-    if kind := stored.checkpoint.config.lora.quantize:
+    peft.check_base(stored, rounds := peft.Rounds.of(stored))
+    base, rows, probe = rounds.base, stored.arch.vocab_size, Probe(stored.arch, stored.context)
+    if kind := rounds.quantized:
         notice(
             f"The adapters were trained on {base.name} in {kind}. Without a BitsAndBytesConfig, PEFT loads "
             "it unquantised, which is a slightly different model. --format hf gives the trained one."
         )
+    if rows != max(base.arch.vocab_size, tokenizer.size if tokenizer else 0):
+        notice(f"Before PEFT loads this adapter, call resize_token_embeddings({rows}) on its base.")
     model = load_decoder(stored, _CPU, rounds_base=False)
     expected, differences, rounding = probe.logits(model), {}, 0.0
     card = model_card(path.resolve().name, stored, model, "peft", None, dtype, tokenizer)
-    del model
+    dropout = stored.checkpoint.config.lora.dropout if stored.checkpoint else 0.0
     with atomic.new_folder(path.resolve()) as folder:
-        peft.write_adapters(folder, stored.checkpoint, base, DTYPES[dtype])
+        settings = peft.write_adapters(folder, rounds, model, dropout, DTYPES[dtype])
+        del model
         (folder / "README.md").write_text(card, "utf-8")
         if tokenizer:
             write_tokenizer(folder, tokenizer, stored.arch.max_position_embeddings)
-        if found := peft.peft_logits(folder, probe):
+        if found := peft.peft_logits(folder, probe, base, rows):
             reader, logits = found
             if dtype == "fp32":
                 differences[reader] = probe.compare(logits, expected, reader)
             else:
                 rounding = float((logits - expected).abs().max())
+    peft.note_for_vllm(rounds, settings["r"])
     if added := set(stored.stop_ids(tokenizer)) - set(base.stop_ids(tokenizer)):
         notice(
             f"PEFT takes its stop tokens from {base.name}, which lacks the id {some(sorted(added))}. "

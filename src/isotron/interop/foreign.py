@@ -1,8 +1,6 @@
 """Reads weights from other trainers' checkpoints: nanotron's folders, and nanoGPT's `ckpt.pt`."""
 
-import pickle
 import re
-import zipfile
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -156,18 +154,11 @@ def _in_pieces(paths: list[Path]) -> tuple[tuple[int, ...], Callable[[], "Tensor
 
 
 def _nanogpt(path: Path) -> Foreign:
-    import torch
-
     from isotron.interop.layout import DERIVED, HEAD, links
+    from isotron.interop.tensor_files import read_pickle
     from isotron.model import Decoder
 
-    refuse_lfs_file(path)
-    try:
-        stored: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError):
-        raise InputError(
-            f"{path} is damaged, or holds more than tensors and plain values, and is never run."
-        ) from None
+    stored: dict[str, Any] = read_pickle(path)
     its, run = stored["model_args"], stored.get("config") or {}
     names = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_embd": "hidden_size"}
     names |= {"block_size": "max_position_embeddings", "bias": "bias", "vocab_size": "vocab_size"}

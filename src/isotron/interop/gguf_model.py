@@ -63,7 +63,8 @@ def gguf_form(arch: Architecture) -> tuple[str, Architecture]:
         "no_rope_layer_interval": name == "smollm3" and any(arch.has_rope(i) != (i % 4 < 3) for i in layers),
         "mlp_only_layers": arch.mlp_only_layers,
         "norm_topk_prob": arch.num_experts and arch.norm_topk_prob != (name == "qwen3moe"),
-        "rope_scaling": (scaling.rope_type == "llama3" and name != "llama")
+        "rope_scaling": scaling.rope_type == "dynamic"
+        or (scaling.rope_type == "llama3" and name != "llama")
         or any(getattr(scaling, key) != getattr(usual, key) for key in tuned),
     }
     if keys := [f"model.{key}" for key, found in obstacles.items() if found]:

@@ -11,7 +11,7 @@ from isotron.config.hugging_face import OWN_TYPE
 from isotron.model import Decoder
 from isotron.shards import Shard, whole_region
 
-HEAD = "lm_head.weight"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 # Buffers that older versions of transformers saved, and that follow from the config.
 DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 

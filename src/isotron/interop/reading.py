@@ -1,24 +1,23 @@
-"""Loads a decoder's weights from a checkpoint, from LoRA adapters or from Hugging Face's safetensors.
+"""Loads a decoder's weights from a checkpoint, from LoRA adapters or from Hugging Face's files.
 
 Loading is strict about names and shapes, and reads one tensor at a time.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from isotron.checkpoint import Checkpoint
-from isotron.checkpoint.tensors import read_tensors, read_whole
-from isotron.config.resolved import sized
+from isotron.checkpoint.tensors import read_tensors
 from isotron.data import Tokenizer
-from isotron.errors import InputError, refuse_lfs_file, some
+from isotron.errors import InputError, some
 from isotron.interop.foreign import Foreign, check_foreign
-from isotron.interop.layout import DERIVED, HEAD, Link, form_of, links
-from isotron.interop.stored import StoredModel, find_model
+from isotron.interop.layout import DERIVED, EMBEDDING, HEAD, Link, form_of, links
+from isotron.interop.stored import StoredModel, as_frozen_by, find_model
+from isotron.interop.tensor_files import StoredTensor, stored_tensors
 from isotron.kernels.quantized import QuantizedWeight
 from isotron.model import Decoder, parameter_roles
 from isotron.model.build import quantizable
@@ -26,20 +25,7 @@ from isotron.model.parameters import whole_shards
 from isotron.roles import Role
 from isotron.shards import Shard, whole_region
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
 _WEIGHTS_AT_ONCE = 2**27
-
-
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    key: str
-    shape: tuple[int, ...]
-
-    def read(self) -> Tensor:
-        """Read the tensor. The file is mapped anew each time, so that earlier tensors leave memory."""
-        with safe_open(self.path, "pt") as file:
-            return file.get_tensor(self.key)
 
 
 def load_weights(
@@ -49,19 +35,21 @@ def load_weights(
     stops: Collection[int] = (),
     rounds_base: bool = True,
 ) -> None:
-    """Load weights into the model, or into `shards` if given. A LoRA run's adapters are merged in.
+    """Load weights into the model, or into `shards` if given. Adapters are merged in.
 
     The model may have fewer learned positions than the stored one, and a larger vocabulary. `stops` are the
     token ids that end a turn, which `embedding_rows` initialises differently if they are new. Without
     `rounds_base`, QLoRA's adapters are merged into the base as it is stored, as PEFT would.
     """
-    size = stored.arch.vocab_size
-    plain = Decoder(replace(model.arch, vocab_size=size))
+    size, is_tied = stored.arch.vocab_size, stored.arch.tie_word_embeddings
+    plain = Decoder(replace(model.arch, vocab_size=size, tie_word_embeddings=is_tied))
     names = plain.state_dict().keys()
     shards = whole_shards(model) if shards is None else shards
+    if is_tied and not model.arch.tie_word_embeddings and HEAD in shards:  # An adapter has untied them.
+        load_weights(model, stored, {EMBEDDING: shards[HEAD]}, stops)
     shards = {name: shard for name, shard in shards.items() if name in names}
     if new := range(size, model.arch.vocab_size):
-        for name in {"embed_tokens.weight", HEAD} & shards.keys():
+        for name in {EMBEDDING, HEAD} & shards.keys():
             shard = shards[name]
             shard.fill(embedding_rows(stored, name, new, stops), (new, range(shard.shape[1])))
             old = shard.overlap((range(size), shard.region[1]))  # What is left to load.
@@ -69,20 +57,27 @@ def load_weights(
     if stored.foreign:
         _load_foreign(plain, stored.foreign, shards)
         _check_finite(stored, shards)
-    elif not stored.checkpoint:
-        _load_files(plain, stored, shards)
-    elif stored.is_adapters:
-        tokenizer = stored.tokenizer()
-        base, kind = frozen_base(stored.checkpoint), stored.checkpoint.config.lora.quantize
-        # The adapters were trained on the rounded weights, so only those give the trained model.
-        rounded = [name for name in quantizable(plain) if name in shards] if kind and rounds_base else []
-        exact = {name: shard for name, shard in shards.items() if name not in rounded}
-        load_weights(plain, base, exact, tokenizer.stop_ids if tokenizer else ())
-        for name, matrix in whole_matrices(plain, base, rounded):
-            shards[name].fill(QuantizedWeight.of(matrix, str(kind)).expanded(), whole_region(matrix.shape))
-        Adapters.read(stored.checkpoint).merge_into(shards)
-    else:
+    elif base := base_of(stored):
+        _load_adapted(plain, stored, base, shards, rounds_base)
+    elif stored.checkpoint:
         load_checkpoint(plain, stored.checkpoint, shards)
+    else:
+        _load_files(plain, stored, shards)
+
+
+def _load_adapted(
+    model: Decoder, stored: StoredModel, base: StoredModel, shards: dict[str, Shard], rounds_base: bool
+) -> None:
+    adapters = stored.merged_adapters()
+    tokenizer = stored.tokenizer() if stored.checkpoint else None
+    kind = stored.checkpoint.config.lora.quantize if stored.checkpoint and rounds_base else None
+    # QLoRA's adapters were trained on the rounded weights, so only those give the trained model.
+    rounded = [name for name in quantizable(model) if name in shards] if kind else []
+    exact = {name: shards[name] for name in shards if name not in rounded and name not in adapters.wholes}
+    load_weights(model, base, exact, tokenizer.stop_ids if tokenizer else (), rounds_base)
+    for name, matrix in whole_matrices(model, base, rounded):
+        shards[name].fill(QuantizedWeight.of(matrix, str(kind)).expanded(), whole_region(matrix.shape))
+    adapters.merge_into(shards)
 
 
 def whole_matrices(model: Decoder, stored: StoredModel, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
@@ -108,7 +103,7 @@ def embedding_rows(
     in use, which disturbs the model least. One in `stops`, which ends a turn, starts as the end-of-text row.
     """
     embedding = _stored_rows(stored, name, range(stored.arch.vocab_size))
-    tokenizer = None if stored.foreign else stored.whole_tokenizer()
+    tokenizer = stored.learned_tokenizer()
     used = embedding[: tokenizer.size if tokenizer else None]
     mean = (used.double().sum(0) / used.any(1).sum().clamp(min=1)).float()
     ending = embedding[ends[0]] if (ends := stored.stop_ids(tokenizer)) else mean
@@ -137,7 +132,7 @@ def start_spare_rows(
     They are the ids from `first_new` on, and added tokens whose rows are zeros, except the padding token.
     """
     ids = range(min(first_new, tokenizer.size_without_added), min(tokenizer.size, stored.arch.vocab_size))
-    for name in sorted({"embed_tokens.weight", HEAD} & shards.keys()) if ids else ():
+    for name in sorted({EMBEDDING, HEAD} & shards.keys()) if ids else ():
         trained = _stored_rows(stored, name, ids).any(1).tolist()
         blank = {i for i, known in zip(ids, trained, strict=True) if not known} - {
             tokenizer.special_id("pad_token")
@@ -199,17 +194,17 @@ def check_weights(stored: StoredModel) -> None:
     if stored.foreign:
         tensors = Decoder(stored.arch).state_dict()
         check_foreign(stored.foreign, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
+    elif base := base_of(stored):
+        check_weights(base)
     elif not stored.checkpoint:
         _matched(stored)
-    elif stored.is_adapters:
-        check_weights(frozen_base(stored.checkpoint))
 
 
-def _is_stacked(entries: dict[str, _Entry]) -> bool:
+def _is_stacked(entries: dict[str, StoredTensor]) -> bool:
     return any(name.endswith("experts.gate_up_proj") for name in entries)
 
 
-def _matched(stored: StoredModel) -> dict[str, _Entry]:
+def _matched(stored: StoredModel) -> dict[str, StoredTensor]:
     """Return the files' tensors by name, after checking their names and shapes against the config."""
     model_type = stored.settings["model_type"]
     model = Decoder(stored.arch)
@@ -235,25 +230,14 @@ def _matched(stored: StoredModel) -> dict[str, _Entry]:
     return entries
 
 
-def _entries(paths: list[Path], start: str) -> dict[str, _Entry]:
+def _entries(paths: list[Path], start: str) -> dict[str, StoredTensor]:
     """Index the files' tensors. Names get the prefix `start`, which a model saved without its head lacks."""
-    entries: dict[str, _Entry] = {}
-    for path in paths:
-        refuse_lfs_file(path)
-        try:
-            with safe_open(path, "pt") as file:
-                for key in (key for key in file.keys() if not DERIVED.fullmatch(key)):  # noqa: SIM118
-                    header = file.get_slice(key)
-                    name = key if key.startswith((start, HEAD)) else start + key
-                    if header.get_dtype() not in _FLOATS:
-                        raise InputError(f"{path} holds {key} as {header.get_dtype()}, which is not read.")
-                    if name in entries:
-                        raise InputError(f"{path} holds {key}, and so does {entries[name].path.name}.")
-                    entries[name] = _Entry(path, key, tuple(header.get_shape()))
-        except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"{path} is not a whole safetensors file ({error}). Copy or download it again."
-            ) from None
+    entries: dict[str, StoredTensor] = {}
+    for entry in (entry for entry in stored_tensors(paths) if not DERIVED.fullmatch(entry.key)):
+        entry.check_dtype()
+        name = entry.key if entry.key.startswith((start, HEAD)) else start + entry.key
+        if (first := entries.setdefault(name, entry)) is not entry:
+            raise InputError(f"{entry.path} holds {entry.key}, and so does {first.path.name}.")
     return entries
 
 
@@ -262,7 +246,7 @@ def frozen_base(checkpoint: Checkpoint) -> StoredModel:
     name = checkpoint.config.model.init_from
     assert name, "a LoRA run starts from a model"
     try:
-        base = find_model(name)
+        base = as_frozen_by(checkpoint, find_model(name))
         if base.fingerprint() != checkpoint.manifest.fingerprints["model.init_from"]:
             raise InputError("Its weights have changed.")
     except InputError as error:
@@ -272,40 +256,6 @@ def frozen_base(checkpoint: Checkpoint) -> StoredModel:
     return base
 
 
-@dataclass(frozen=True)
-class Adapters:
-    """The tensors of a LoRA run's checkpoint, which can be merged into the base model's weights."""
-
-    pairs: dict[str, tuple[Tensor, Tensor]]
-    """LoRA's A and B matrices, by the name of the weight that B @ A is added to."""
-    scale: float
-    ids: tuple[int, ...]
-    rows: dict[str, Tensor]
-    """The trained rows of the tokens in `ids`, by the name of their embedding or head."""
-    buffers: dict[str, Tensor]
-
-    @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "Adapters":
-        tensors = read_whole(checkpoint.folder / "model")
-        lora = sized(checkpoint.config).lora
-
-        def taken(part: str) -> dict[str, Tensor]:
-            names = [name for name in tensors if name.endswith(f".{part}.weight")]
-            return {name.replace(f".{part}.", "."): tensors.pop(name) for name in names}
-
-        downs = taken("lora_a")
-        ups = taken("lora_b")
-        rows = taken("tuned_rows")
-        pairs = {name: (downs[name], ups[name]) for name in downs}
-        return cls(pairs, lora.alpha / lora.rank, lora.tokens, rows, tensors)
-
-    def merge_into(self, shards: dict[str, Shard]) -> None:
-        for name, shard in shards.items():
-            if name in self.pairs:
-                (down, up), (rows, columns) = self.pairs[name], shard.region
-                change = up[rows.start : rows.stop] @ down[:, columns.start : columns.stop]
-                shard.tensor.add_(change.to(shard.tensor.device), alpha=self.scale)
-            elif name in self.buffers:
-                shard.fill(self.buffers[name], whole_region(shard.shape))
-            for index, row in zip(self.ids, self.rows.get(name, ()), strict=False):
-                shard.fill(row[None], (range(index, index + 1), range(len(row))))
+def base_of(stored: StoredModel) -> StoredModel | None:
+    """Return the model that a LoRA run or a PEFT adapter adapts, or None for a model with all its weights."""
+    return frozen_base(stored.checkpoint) if stored.checkpoint and stored.is_adapters else stored.base

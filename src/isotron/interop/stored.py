@@ -1,12 +1,15 @@
-"""Finds the model that a user names: a run, a checkpoint, a remote, a Hugging Face folder or a hub id."""
+"""Finds the model that a user names: a run, a checkpoint, a remote, a Hugging Face folder or a hub id.
+
+The last two may be PEFT adapters, and `BASE+ADAPTER` gives one its base.
+"""
 
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from isotron import atomic
 from isotron.checkpoint import Checkpoint, Manifest, Store, find_checkpoint
@@ -23,15 +26,24 @@ from isotron.config.schema import TokenizerConfig
 from isotron.config.shape import whole_model
 from isotron.data import Tokenizer, cache
 from isotron.data.cache import digest
-from isotron.data.hub_files import hub_file
+from isotron.data.hub_files import first_hub_file, hub_file
+from isotron.data.sentencepiece import UnconvertedError
 from isotron.data.sources.file import File
-from isotron.data.tokenizer import DEFINITION, FILES, GENERATION, files_in
+from isotron.data.tokenizer import DEFINITION, GENERATION, files_in, files_to_import
 from isotron.data.vocabulary import LEARNED, SHORT_NAMES, character_tokenizer, fixed_tokenizer
 from isotron.errors import InputError, IsotronError, log, notice, some, suggestion, without_secrets
 from isotron.interop.foreign import Foreign, find_foreign
 from isotron.outside import retried
 
+if TYPE_CHECKING:
+    from isotron.interop.adapters import Adapters
+
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_WEIGHT_FILES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
+_FOUR_BITS = re.compile(r"(-unsloth)?-bnb-[48]bit$", re.IGNORECASE)
 _ALWAYS_STATED = ("hidden_size", "num_hidden_layers", "vocab_size", "max_position_embeddings")
 
 
@@ -50,7 +62,14 @@ class StoredModel:
     settings: dict[str, Any] = field(default_factory=dict)
     """The contents of `config.json`, for a Hugging Face model."""
     on_hub: bool = False
+    revision: str | None = None
+    """This is the hub's revision, if an adapter has asked for one of its base."""
     foreign: Foreign | None = None
+    base: "StoredModel | None" = None
+    """This is the model that a PEFT adapter adapts."""
+    peft: "Adapters | None" = field(default=None, compare=False, repr=False)
+    is_continued: bool = False
+    """This is true if a run goes on training the projections' adapters, so that they are not merged in."""
 
     @cached_property
     def arch(self) -> Architecture:
@@ -60,23 +79,25 @@ class StoredModel:
     def file(self, name: str) -> Path | None:
         """Return the path of a file, or None. A hub model's is downloaded now, at the config's commit."""
         if self.on_hub:
-            return hub_file(self.name, name, self.folder.name)
+            return hub_file(self.name.rpartition("+")[2], name, self.folder.name)
         return self.folder / name if (self.folder / name).is_file() else None
+
+    def first_file(self, names: tuple[str, ...]) -> Path | None:
+        return next(filter(None, map(self.file, names)), None)
 
     def weight_files(self) -> list[Path]:
         """Return the weight files of a Hugging Face or foreign model. A hub model's are downloaded now."""
         if self.foreign:
             return self.foreign.files
+        if self.base:
+            return list(filter(None, [self.first_file(_ADAPTER_FILES)]))
         if quantised := self.settings.get("quantization_config"):
             method = quantised.get("quant_method", "") if isinstance(quantised, dict) else ""
             raise InputError(f"{self.name} is quantised ({method}). Use the model that it was made from.")
-        if single := self.file(WEIGHTS):
-            return [single]
-        if not (index := self.file(INDEX)):
-            raise InputError(
-                f"Neither {WEIGHTS} nor {INDEX} was found for {self.name}. "
-                "Pickled weights are not read; transformers' save_pretrained writes them as safetensors."
-            )
+        if not (index := self.first_file(_WEIGHT_FILES)):
+            raise InputError(f"{self.name} has no weights: none of {', '.join(_WEIGHT_FILES)} was found.")
+        if index.suffix != ".json":
+            return [index]
         shards = _json(index).get("weight_map")
         if not isinstance(shards, dict) or not all(
             isinstance(name, str) and name == Path(name).name for name in shards.values()
@@ -84,17 +105,36 @@ class StoredModel:
             raise InputError(f"{index} cannot be used: its weight_map must name files of the same folder.")
         found = {name: self.file(name) for name in sorted(set(shards.values()))}
         if missing := [name for name, path in found.items() if path is None]:
-            raise InputError(f"{self.name} lacks {missing[0]}, which {INDEX} names.")
+            raise InputError(f"{self.name} lacks {missing[0]}, which {index.name} names.")
         return list(filter(None, found.values()))
 
     @property
     def is_adapters(self) -> bool:
         return bool(self.checkpoint and self.checkpoint.config.lora.rank)
 
+    def adapters(self) -> "Adapters":
+        """Return what a LoRA run or a PEFT adapter changes in its base."""
+        from isotron.interop.adapters import Adapters
+
+        if self.peft:
+            return self.peft
+        assert self.checkpoint, "only a run or a PEFT folder has adapters"
+        return Adapters.read(self.checkpoint)
+
+    def merged_adapters(self) -> "Adapters":
+        """Return the part of the adapters that is merged into the weights."""
+        return replace(self.adapters(), pairs={}) if self.is_continued else self.adapters()
+
     def fingerprint(self) -> str:
         """Return a hash of the files that hold the weights."""
         files = sorted(self.folder.glob("model/*.safetensors")) if self.checkpoint else self.weight_files()
-        return digest(*(File.local(path).identity() for path in files))
+        own = digest(*(File.local(path).identity() for path in files))
+        if not (self.base and self.peft):
+            return own
+        scales = sorted(
+            (name, pair.scale) for name, pair in (self.peft.pairs | self.peft.other_pairs).items()
+        )
+        return digest(own, self.base.fingerprint(), scales)
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -120,18 +160,35 @@ class StoredModel:
 
     def whole_tokenizer(self, name: str | None = None, separator: str | None = "auto") -> Tokenizer | None:
         """Load the tokenizer with all of its tokens, which may be more than the embedding has rows."""
-        if not (self.tokenizer_folder.is_dir() if self.checkpoint else self.file(DEFINITION)):
-            tokenizer = self._other_tokenizer(name, separator)
-        elif name:
+        if DEFINITION not in (files := self._tokenizer_files(converts=not name)):
+            return self._other_tokenizer(name, separator)
+        if name:
             raise InputError(f"{self.name} has a tokenizer of its own, which {name} cannot replace.")
-        else:
-            if self.on_hub:
-                for file in FILES[1:]:
-                    self.file(file)  # This downloads it.
-            tokenizer = self._own_tokenizer(separator)
-            if settings := self.generation_settings():
-                tokenizer.files[GENERATION] = json.dumps(settings).encode()
+        tokenizer = self._own_tokenizer(files, separator)
+        if settings := self.generation_settings():
+            tokenizer.files[GENERATION] = json.dumps(settings).encode()
         return tokenizer
+
+    def learned_tokenizer(self) -> Tokenizer | None:
+        """Return the tokenizer that says which ids the model has learned, if it has a readable one."""
+        try:
+            return None if self.foreign else self.whole_tokenizer()
+        except UnconvertedError:  # The user has named another.
+            return None
+
+    def _tokenizer_files(self, converts: bool) -> dict[str, bytes]:
+        """Return the tokenizer's files. An adapter's are laid over its base's, unless they are complete."""
+        if self.checkpoint:
+            return files_in(self.tokenizer_folder)
+
+        def find(name: str) -> Path | None:
+            own = self.file(name)
+            return self.base.file(name) if self.base and not own and name == CONFIG else own
+
+        files = files_to_import(find) if converts or self.file(DEFINITION) else {}
+        return (
+            self.base._tokenizer_files(converts) | files if self.base and DEFINITION not in files else files
+        )
 
     def _other_tokenizer(self, name: str | None, separator: str | None) -> Tokenizer | None:
         """Load the named tokenizer, or else the one that another trainer's checkpoint refers to."""
@@ -144,13 +201,13 @@ class StoredModel:
             return character_tokenizer(known, separator)
         return fixed_tokenizer(TokenizerConfig(name=known, separator=separator)) if known else None
 
-    def _own_tokenizer(self, separator: str | None) -> Tokenizer:
+    def _own_tokenizer(self, files: dict[str, bytes], separator: str | None) -> Tokenizer:
         if separator == "auto" and self.checkpoint:
             separator = self.checkpoint.config.tokenizer.separator
         elif separator == "auto":
             separator = (self.settings.get(OWN_TYPE) or {}).get("separator", "auto")
         read = Tokenizer if self.checkpoint else Tokenizer.imported
-        files, origin = files_in(self.tokenizer_folder), str(self.tokenizer_folder)
+        origin = str(self.tokenizer_folder)
         try:
             return read(files, separator, origin)
         except InputError:
@@ -162,6 +219,7 @@ class StoredModel:
         """Return `generation_config.json`, with the `eos_token_id` of `config.json` as a default."""
         path = self.tokenizer_folder / GENERATION if self.checkpoint else self.file(GENERATION)
         stated = {key: self.settings[key] for key in ["eos_token_id"] if self.settings.get(key) is not None}
+        stated = self.base.generation_settings() if self.base else stated
         return stated | (_json(path) if path and path.is_file() else {})
 
     def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
@@ -173,6 +231,8 @@ class StoredModel:
             ids = [tokenizer.separator_id, tokenizer.special_id("eos_token")]
         elif tokenizer and self.checkpoint:
             ids = [tokenizer.separator_id, *ids]
+        elif tokenizer and self.base:  # Trainers save a new end of turn only in the adapter's tokenizer.
+            ids = [*ids, tokenizer.special_id("eos_token")]
         elif self.checkpoint and (self.checkpoint.config.tokenizer.separator or "").isdecimal():
             ids = [int(self.checkpoint.config.tokenizer.separator or 0)]
         usable = [token for token in ids if isinstance(token, int) and 0 <= token < size]
@@ -183,8 +243,19 @@ class StoredModel:
 
 def canonical_name(name: str) -> str:
     """Return a model's name as an absolute path or a full hub id, which holds in any working directory."""
+    if pair := _base_and_adapter(name):
+        return "+".join(map(canonical_name, pair))
     path = user_path(name)
     return str(path.absolute()) if os.path.lexists(path) else SHORT_NAMES.get(name, name)
+
+
+def _base_and_adapter(name: str) -> tuple[str, str] | None:
+    """Split `BASE+ADAPTER`. A path may hold a plus too, so the adapter is the shortest end that exists."""
+    if "+" not in name or is_url(name) or os.path.lexists(user_path(name)):
+        return None
+    pairs = [(name[:i], name[i + 1 :]) for i in range(len(name) - 2, 0, -1) if name[i] == "+"]
+    local = [pair for pair in pairs if os.path.lexists(user_path(pair[1]))]
+    return next(iter(local or [pair for pair in pairs if _HUB_ID.fullmatch(pair[1])]), None)
 
 
 def find_model(name: str | os.PathLike[str], best: bool = False) -> StoredModel:
@@ -192,8 +263,17 @@ def find_model(name: str | os.PathLike[str], best: bool = False) -> StoredModel:
 
     A run means its newest checkpoint, or its best. For a hub model, only the config is downloaded so far.
     """
-    given = os.fspath(name)
+    return _found(os.fspath(name), best)
+
+
+def _found(
+    given: str, best: bool = False, revision: str | None = None, above: tuple[str, ...] = ()
+) -> StoredModel:
+    """Find a model. `above` are the adapters whose base it is."""
+    base, given = _base_and_adapter(given) or (None, given)
     path, name = user_path(given), canonical_name(given)
+    if base and os.path.lexists(path) and not (path / ADAPTER_CONFIG).is_file():
+        raise InputError(f"{given} has no {ADAPTER_CONFIG}, and only a PEFT adapter can follow {base}+.")
     if remote := fetched(given, best) if is_url(given) else _from_its_remote(path, best):
         return _of_a_run(without_secrets(name), remote)
     if os.path.lexists(path) and not Store(path).folders() and (foreign := find_foreign(path.absolute())):
@@ -202,22 +282,29 @@ def find_model(name: str | os.PathLike[str], best: bool = False) -> StoredModel:
         advice = "isotron writes GGUF and does not read it" if path.suffix == ".gguf" else "Give its folder"
         raise InputError(f"{given} is a file, not a model's folder. {advice}.")
     if on_hub := not os.path.lexists(path):
-        hub_id = re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name)
-        if not hub_id or (given == name and path.parent.is_dir()):
+        if not _HUB_ID.fullmatch(name) or (given == name and path.parent.is_dir()):
             raise InputError(
                 f"{given} does not exist. Give a run folder, one of its checkpoints, "
                 f"a Hugging Face folder or a hub id.{suggestion(given, SHORT_NAMES)}"
             )
-    elif (path / "adapter_config.json").is_file() and not (path / CONFIG).is_file():
-        raise InputError(
-            f"{given} holds a PEFT adapter, which isotron writes and does not read. "
-            "Give its run, or a merged model."
-        )
-    elif is_run_folder(path) or not (path / CONFIG).is_file():
+    elif is_run_folder(path) or not any((path / file).is_file() for file in (CONFIG, ADAPTER_CONFIG)):
         return _of_a_run(name, find_checkpoint(path, best))
     if best:
         raise InputError(f"{given} is one model and not a run, so it has no best checkpoint.")
-    return _hugging_face_model(name, on_hub)
+    if name in above:
+        raise InputError("It is the adapter itself.")
+    return _with_any_adapter(name, on_hub, revision, base, above)
+
+
+def as_frozen_by(checkpoint: Checkpoint, start: StoredModel) -> StoredModel:
+    """Return the model that a LoRA run started from, as that run freezes it."""
+    frozen = checkpoint.manifest.fingerprints.get("model.init_from")
+    if start.base and start.base.name == start.name and start.base.fingerprint() == frozen:
+        notice(
+            f"The run in {checkpoint.config.run.dir} began without the adapter in {start.name}, and stays so."
+        )
+        return start.base
+    return replace(start, is_continued=checkpoint.config.lora.init == "adapter")
 
 
 def _of_a_run(name: str, checkpoint: Checkpoint) -> StoredModel:
@@ -255,10 +342,81 @@ def _from_its_remote(folder: Path, best: bool) -> Checkpoint | None:
     return None
 
 
-def _hugging_face_model(name: str, on_hub: bool) -> StoredModel:
-    config = hub_file(name, CONFIG) if on_hub else Path(name, CONFIG)
-    if not config:
+def _with_any_adapter(
+    name: str, on_hub: bool, revision: str | None, given_base: str | None, above: tuple[str, ...]
+) -> StoredModel:
+    """Open a Hugging Face folder or repository, which holds a model, a PEFT adapter, or both."""
+    first = first_hub_file(name, (CONFIG, ADAPTER_CONFIG), revision) if on_hub else None
+    if on_hub and not first:
         raise InputError(f"{name} is not a folder, and the hub gave no {CONFIG} for it. Check the name.")
+    files = StoredModel(name, first.parent if first else Path(name), ModelConfig(), 0, on_hub=on_hub)
+    if not (config := files.file(ADAPTER_CONFIG)):
+        if given_base:
+            raise InputError(
+                f"{name} has no {ADAPTER_CONFIG}, and only a PEFT adapter can follow {given_base}+."
+            )
+        if not on_hub and (stray := files.first_file(_ADAPTER_FILES)):
+            notice(f"{stray} is not applied, since there is no {ADAPTER_CONFIG} beside it.")
+        return replace(
+            _hugging_face_model(name, files.folder / CONFIG, on_hub), revision=revision if on_hub else None
+        )
+    from isotron.interop.adapters import check_peft_settings, read_peft
+
+    settings = _json(config)
+    is_beside = not given_base and bool(files.file(CONFIG) and files.first_file(_WEIGHT_FILES))
+    alone = f" To use the weights beside it alone, move {ADAPTER_CONFIG} out of a copy of the folder."
+    weights = files.first_file(_ADAPTER_FILES)
+    try:
+        check_peft_settings(name, settings)
+        if not weights:
+            raise InputError(f"{name} has an {ADAPTER_CONFIG}, but no {' or '.join(_ADAPTER_FILES)}.")
+    except InputError as error:
+        raise InputError(f"{error}{alone * is_beside}") from None
+    if is_beside:
+        notice(
+            f"{name} holds full weights and an adapter, which is applied to them, as in transformers.{alone}"
+        )
+        base = _hugging_face_model(name, files.folder / CONFIG, on_hub)
+    else:
+        base = _base_for(name, settings, given_base, above)
+    adapters, arch = read_peft(weights, settings, base.arch, base.settings["model_type"])
+    changed = {"vocab_size": arch.vocab_size, "tie_word_embeddings": arch.tie_word_embeddings}
+    return replace(
+        files,
+        name=f"{base.name}+{name}" if given_base else name,
+        model=base.model.model_copy(update=changed),
+        context=base.context,
+        settings=base.settings,
+        base=base,
+        peft=adapters,
+    )
+
+
+def _base_for(name: str, settings: dict[str, Any], given: str | None, above: tuple[str, ...]) -> StoredModel:
+    """Find an adapter's base: the given one, or else the one that its config names."""
+    named = given or settings.get("base_model_name_or_path")
+    if not (named and isinstance(named, str)):
+        raise InputError(f"The adapter {name} names no base. Give it, as in BASE+{name}")
+    unquantised = "It is quantised. Give the model that it was made from"
+    in_training = "In training, lora.quantize=nf4 holds that in 4 bits."
+    start = f"The adapter {name} needs its base, {named}."
+    if _FOUR_BITS.search(named) and not os.path.lexists(user_path(named)):
+        raise InputError(f"{start} {unquantised}, as in {_FOUR_BITS.sub('', named)}+{name}. {in_training}")
+    revision = None if given or not settings.get("revision") else str(settings["revision"])
+    try:
+        base = _found(named, revision=revision, above=(*above, name))
+    except InputError as error:
+        raise InputError(
+            f"{start} {error}" + f" If it is elsewhere, give BASE+{name}" * (not given)
+        ) from None
+    if base.settings.get("quantization_config"):
+        raise InputError(f"{start} {unquantised}, as in BASE+{name}. {in_training}")
+    if not base.settings:
+        raise InputError(f"{start} It is not a Hugging Face model. Export it, and give the export.")
+    return base
+
+
+def _hugging_face_model(name: str, config: Path, on_hub: bool) -> StoredModel:
     settings = _json(config)
     try:
         model = whole_model(from_hugging_face(settings))

@@ -169,7 +169,8 @@ def layer_contexts(
 def rotary_angles(positions: Tensor, arch: Architecture) -> tuple[Tensor, Tensor]:
     """Return cos and sin, each (batch or 1, length, 1, pairs), for positions of (batch or 1, length)."""
     plain, scaling = frequencies(arch, positions.device), arch.rope_scaling
-    angles = positions[..., None, None].float() * scaled(plain, arch)
+    used = _stretched(plain, positions, arch) if scaling.rope_type == "dynamic" else scaled(plain, arch)
+    angles = positions[..., None, None].float() * used
     if scaling.rope_type != "yarn":
         return angles.cos(), angles.sin()
     length = scaling.attention_factor or 1 + math.log(scaling.factor) / 10
@@ -180,6 +181,18 @@ def frequencies(arch: Architecture, device: torch.device) -> Tensor:
     """Return each rotary pair's unscaled frequency, in radians per position."""
     size = arch.qk_rope_head_dim if arch.latent else arch.head_dim
     return 1.0 / arch.rope_theta ** (torch.arange(0, size, 2, device=device, dtype=torch.float32) / size)
+
+
+def _stretched(plain: Tensor, positions: Tensor, arch: Architecture) -> Tensor:
+    """Return dynamic NTK scaling's frequencies, (batch or 1, 1, 1, pairs), for each row's own length.
+
+    Past the original length, the base grows so that the lowest frequency falls by `stretch`.
+    """
+    scaling = arch.rope_scaling
+    assert scaling.original_max_position_embeddings
+    excess = ((positions.amax(1).float() + 1) / scaling.original_max_position_embeddings - 1).clamp(min=0)
+    stretch = 1 + scaling.factor * excess[:, None, None, None]
+    return plain / stretch ** torch.linspace(0, 1, len(plain), device=plain.device)
 
 
 def scaled(plain: Tensor, arch: Architecture) -> Tensor:

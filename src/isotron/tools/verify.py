@@ -195,6 +195,7 @@ def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
         "model.size": None,
         "model.init_from": None,
         "lora.rank": 0,
+        "lora.init": "new",
         "lora.quantize": None,
         "data.sequence_length": min(config.data.sequence_length, -(-max(32, head) // tp) * tp),
         "train.batch_size": min(config.train.batch_size, layout.dp * max(4, layout.pp)),

@@ -32,8 +32,9 @@ from isotron.config.unused import unused_settings
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
 from isotron.data.fingerprints import changed_fingerprints, data_fingerprints, listing_rules
+from isotron.data.tokenizer import ADDED_TOKENS
 from isotron.errors import InputError, collected_notices, notice, suggestion
-from isotron.interop.stored import StoredModel, find_model
+from isotron.interop.stored import StoredModel, as_frozen_by, find_model
 from isotron.training.start import (
     as_at_the_start,
     branched,
@@ -198,7 +199,8 @@ def prepare_from(
         config = branched(config, source) if parent else _resumed(config, source, hardware)
         tokenizer = _own_tokenizer(with_absolute_paths(config), source)
         with naming_init_from():
-            start = find_model(base) if (base := config.model.init_from) and config.lora.rank else None
+            base = config.model.init_from if config.lora.rank else None
+            start = as_frozen_by(source, find_model(base)) if base else None
     else:
         config, start = with_start(config)
     if start and not source:
@@ -391,4 +393,6 @@ def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
     stored = Tokenizer.load(folder, config.tokenizer.separator)
     names_a_file = Path(name).is_absolute() and Path(name).exists()
     # A run that began without the tokens which only the settings list would now read other ids from the file.
-    return None if names_a_file and not stored.tokens_only_in_settings() else stored
+    legacy = (Path(name) if Path(name).is_dir() else Path(name).parent) / ADDED_TOKENS
+    listed = legacy.read_bytes() if names_a_file and legacy.is_file() else None
+    return None if names_a_file and not stored.tokens_only_in_settings(listed) else stored

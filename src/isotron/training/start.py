@@ -1,23 +1,30 @@
 """What a run takes from the model that it starts from, or from the run that it branches from."""
 
 import os
+import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePath
 
 from isotron.checkpoint import Checkpoint, Store
 from isotron.checkpoint.remote import is_url
 from isotron.config import Config, either
+from isotron.config.cost import adaptable
 from isotron.config.families import family_named
 from isotron.config.learning_rates import TUNED_DECAY_KEYS, has_tuned_decay
 from isotron.config.loading import based_on, with_run_dir
+from isotron.config.lora import is_target
 from isotron.config.presets import ON_THE_HUB, PRESETS
 from isotron.config.resume import inherit
+from isotron.config.schema import LoraConfig
 from isotron.config.shape import whole_model, with_stored_model
 from isotron.data import Tokenizer
 from isotron.data.vocabulary import LEARNED, fixed_tokenizer
-from isotron.errors import InputError, collected_notices, notice
+from isotron.errors import InputError, collected_notices, notice, some
 from isotron.interop.stored import StoredModel, canonical_name, find_model
+
+_USUAL_TARGETS = LoraConfig().targets
 
 
 @contextmanager
@@ -53,7 +60,50 @@ def with_start(config: Config) -> tuple[Config, StoredModel | None]:
     if stored.checkpoint and is_url(stored.name):
         remote = given.partition("/checkpoints/step_")[0].rstrip("/")
         name = f"{remote}/checkpoints/{stored.folder.name}"
-    return config.updated({"model.init_from": name}), stored
+    config = config.updated({"model.init_from": name})
+    if config.lora.init == "adapter":
+        return _with_adapters_of(config, stored), replace(stored, is_continued=True)
+    if stored.base or stored.is_adapters:
+        trained = "new adapters are trained on top" if config.lora.rank else "all weights are trained"
+        notice(
+            f"The adapter of {stored.name} is merged into its base, and {trained}. "
+            "lora.init=adapter goes on training that adapter instead."
+        )
+    return config, stored
+
+
+def _with_adapters_of(config: Config, stored: StoredModel) -> Config:
+    """Fill in the `lora` keys that let a run go on training a stored adapter, from the same function."""
+    if not (stored.base or stored.is_adapters):
+        raise InputError(f"lora.init: {stored.name} is not an adapter. Leave the key out, and set lora.rank.")
+    adapters, lora = stored.adapters(), config.lora
+    if not (pairs := adapters.pairs):
+        raise InputError(
+            f"lora.init: {stored.name} adapts no projection. Leave the key out, and set lora.rank."
+        )
+    ranks = {len(pair.down) for pair in pairs.values()}
+    if (rank := lora.rank or max(ranks)) < max(ranks):
+        raise InputError(
+            f"lora.rank: {stored.name} has the rank {max(ranks)}, which cannot shrink. Leave it out."
+        )
+    names = tuple(sorted({name.split(".")[-2] for name in pairs}))
+    targets = names if lora.targets == _USUAL_TARGETS else lora.targets
+    arch = stored.arch
+    matrices = [one for layer in range(arch.num_hidden_layers) for one in adaptable(arch, layer)]
+    chosen = [one.name for one in matrices if is_target(targets, one.name, one.role, arch.family)]
+    if left_out := [name for name in names if name not in chosen and not arch.plugin_parts]:
+        raise InputError(
+            f"lora.targets: {stored.name} adapts {some(left_out)} too. Add that, or leave it out."
+        )
+    if ranks != {rank} or len(chosen) > len(pairs):
+        notice(
+            f"Every {some(dict.fromkeys(chosen), 9)} gets an adapter of rank {rank}. "
+            f"What that adds to {stored.name} starts at zero."
+        )
+    if frozen := [*(adapters.wholes if stored.base else ()), *adapters.other_pairs]:
+        notice(f"{stored.name} also changes {some(frozen)}. That is kept, and is not trained further.")
+    alpha = either(lora.alpha, round(rank * statistics.mode(pair.scale for pair in pairs.values()), 9))
+    return config.updated({"lora.rank": rank, "lora.alpha": alpha, "lora.targets": targets})
 
 
 def with_shape_of_start(config: Config) -> Config:
@@ -77,7 +127,8 @@ def start_tokenizer(config: Config, stored: StoredModel) -> Tokenizer | None:
     ):  # Its tokenizer is only a name, which may mean nothing here.
         return None if settings.name in LEARNED else fixed_tokenizer(settings)
     with naming_init_from():
-        own = stored.whole_tokenizer(None, settings.separator if settings.name == "auto" else "auto")
+        is_auto = settings.name == "auto"
+        own = stored.whole_tokenizer(None, settings.separator) if is_auto else stored.learned_tokenizer()
     if own and settings.name in LEARNED:
         raise InputError(
             f"tokenizer.name: a new {settings.name} tokenizer would not match the ids that {stored.name} has "
@@ -98,7 +149,7 @@ def _rows_for(stored: StoredModel, tokenizer: Tokenizer | None) -> int:
     size = stored.model.vocab_size or 0
     if not tokenizer or tokenizer.size <= size:
         return size
-    own = None if stored.foreign else stored.whole_tokenizer()
+    own = stored.learned_tokenizer()
     extends = (
         own.vocabulary.items() <= tokenizer.vocabulary.items()
         if own
@@ -123,13 +174,14 @@ def with_rows_for(config: Config, stored: StoredModel, tokenizer: Tokenizer | No
 def first_new_id(config: Config, stored: StoredModel) -> int:
     """Return the lowest id that the stored model has had no token for, or no row."""
     with collected_notices():
-        known = (None if stored.foreign else stored.whole_tokenizer()) or start_tokenizer(config, stored)
+        known = stored.learned_tokenizer() or start_tokenizer(config, stored)
     return min(known.size, stored.arch.vocab_size) if known else stored.arch.vocab_size
 
 
 def with_new_rows_tuned(config: Config, stored: StoredModel, tokenizer: Tokenizer | None) -> Config:
     """Add every new token to `lora.tokens`, since a frozen row would never learn what its token means."""
-    new = range(first_new_id(config, stored), tokenizer.size if tokenizer else 0)
+    new = set(range(first_new_id(config, stored), tokenizer.size if tokenizer else 0))
+    new |= stored.adapters().ids if stored.is_continued else set()
     return (
         config.updated({"lora.tokens": tuple(sorted({*either(config.lora.tokens, ()), *new}))})
         if new
@@ -145,17 +197,27 @@ def as_at_the_start(config: Config, stored: Config) -> Config:
     given, before = config.model.init_from, stored.model.init_from
     if not (given and before):
         return config
-    path, parts = PurePath(before), PurePath(given).parts
-    names = [
-        path,
-        *list(path.parents)[: 2 * (path.parent.name == "checkpoints")],
-    ]  # A checkpoint, and its run.
-    same = any(
-        PurePath(canonical_name(given)) == name or name.parts[-len(parts) :] == parts for name in names
-    )
-    if config.lora.rank and path.is_absolute() and not os.path.lexists(before):
+    if config.lora.init == stored.lora.init == "adapter":  # The first start took these from the adapter.
+        targets = stored.lora.targets if config.lora.targets == _USUAL_TARGETS else config.lora.targets
+        config = config.updated({"lora.rank": config.lora.rank or stored.lora.rank, "lora.targets": targets})
+    pieces = given.split("+"), before.split("+")  # An adapter may follow its base.
+    same = _names(given, before) or (len(pieces[0]) == len(pieces[1]) and all(map(_names, *pieces)))
+    if (
+        config.lora.rank
+        and (PurePath(before).is_absolute() or "+/" in before)
+        and not os.path.lexists(before)
+    ):
         same = False  # The frozen weights are read again, from where they are now.
     return config.updated({"model.init_from": before if same else canonical_name(given)})
+
+
+def _names(given: str, before: str) -> bool:
+    """Return whether a name may be another spelling of a stored path, or of that checkpoint's run."""
+    path, parts = PurePath(before), PurePath(given).parts
+    names = [path, *list(path.parents)[: 2 * (path.parent.name == "checkpoints")]]
+    return any(
+        PurePath(canonical_name(given)) == name or name.parts[-len(parts) :] == parts for name in names
+    )
 
 
 def _named(parent: str) -> StoredModel:

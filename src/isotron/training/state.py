@@ -190,6 +190,12 @@ def _start_adapters(
         start,
         {name: s for name, s in parallel_model.changing.items() if name not in adapters},
     )
+    for name, pair in start.adapters().pairs.items() if start.is_continued else ():
+        # Any further ranks stay as they were initialised, with B at zero.
+        up = pair.up * (pair.scale * prepared.config.lora.rank / prepared.config.lora.alpha)
+        for part, matrix in (("lora_a", pair.down), ("lora_b", up)):
+            if shard := adapters.get(f"{name.removesuffix('weight')}{part}.weight"):
+                shard.fill(matrix, whole_region(matrix.shape))
     for name, shard in adapters.items():
         if (embedding := name.replace(".tuned_rows", "")) != name:
             first_new = first_new_id(prepared.corpus.config, start)
