@@ -10,11 +10,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from isotron import InputError
+from isotron.cache_folder import cache_root
 from isotron.charsets import decode
 from isotron.checkpoint.manifest import Manifest
 from isotron.config import load_config
 from isotron.config.sources import Source
-from isotron.data.cache import cache_root
 from isotron.data.readers import decoding, parts
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.file import File
@@ -146,16 +146,14 @@ def test_a_run_of_the_first_rules_resumes_on_its_own_text_and_a_new_run_does_not
     assert "\0Jaki kolor ma łąka?" in text_of("new")
 
 
-@pytest.mark.parametrize("record", [{"text": POLISH}, {"prompt": "a", "completion": POLISH}])
-@pytest.mark.parametrize(("encoding", "entries"), [("utf-8", 1), ("cp1250", 2)])
-def test_tokens_of_the_first_rules_serve_a_new_run_only_if_their_text_is_the_same(record, encoding, entries):
-    Path("a.jsonl").write_bytes((json.dumps(record, ensure_ascii=False) + "\n").encode(encoding) * 3)
-    old, new = (
-        all_ids("a.jsonl", "data.read_version=1", "data.packing=concatenate"),
-        all_ids("a.jsonl", "data.packing=concatenate"),
-    )
+@pytest.mark.parametrize(
+    ("name", "encoding", "entries"), [("a.txt", "utf-8", 1), ("a.txt", "cp1250", 2), ("a.jsonl", "utf-8", 2)]
+)
+def test_tokens_of_the_first_rules_serve_a_new_run_only_for_plain_unicode_text(name, encoding, entries):
+    Path(name).write_bytes((json.dumps({"text": POLISH}, ensure_ascii=False) + "\n").encode(encoding) * 3)
+    old, new = all_ids(name, "data.read_version=1"), all_ids(name)
     assert POLISH.encode() in bytes(token % 256 for token in new)
-    assert (old == new) == (entries == 1)
+    assert (old == new) == (encoding == "utf-8")
     assert len(list(cache_root().rglob("state.json"))) == entries
 
 

@@ -140,7 +140,7 @@ def report_command(
 def prepare_command(arguments: ConfigAndOverrides = None) -> None:
     """Tokenize the data ahead of time. `train` does the same when it needs to."""
     config = read_config(arguments)
-    from isotron.data.cache import cache_root
+    from isotron.cache_folder import cache_root
     from isotron.training.prepare import preview_run
     from isotron.training.summary import data_rows
 

@@ -106,6 +106,7 @@ def settings_hash(given: Config) -> str:
         "lora.quantize": None,
         "optimizer.lr_scale": 1.0,
         "data.read_version": "auto",
+        "tokenizer.add_bos": "auto",
     }
     asked = {key: value for key, value in given.flat().items() if _says_what_is_learned(key)}
     asked = {key: value for key, value in asked.items() if (key, value) not in later.items()}

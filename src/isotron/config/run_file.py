@@ -95,7 +95,11 @@ def _format_1_record(text: str) -> RunRecord:
 
 def as_stored(values: dict[str, Any]) -> dict[str, Any]:
     """Fill in keys that an older stored config lacks, with the values that its run used."""
-    older = {"optimizer": {"muon_iterations": 5}, "data": {"read_version": 1}}
+    older = {
+        "optimizer": {"muon_iterations": 5},
+        "data": {"read_version": 1},
+        "tokenizer": {"add_bos": False},
+    }
     return values | {
         name: keys | values[name] for name, keys in older.items() if isinstance(values.get(name), dict)
     }

@@ -44,6 +44,8 @@ class TokenizerConfig(Section):
     """A hub tokenizer's branch, tag or commit."""
     separator: Text | None = "auto"
     """The token after each document, or its id. auto is the tokenizer's end-of-text token; null is none."""
+    add_bos: Auto | bool = "auto"
+    """Put BOS before each document of text. auto does if the tokenizer of `model.init_from` adds one."""
     max_unknown: Ratio = 0.05
     """The largest share of a text's characters that the tokenizer may lack. More is an error."""
     chat_template: Text = "auto"

@@ -24,7 +24,7 @@ from isotron.config.fields import (
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
 READ_VERSION = 2
-"""This versions the rules by which a file's bytes become text. docs/formats.md has their differences."""
+"""This versions the rules by which files become tokens and loss masks. docs/formats.md compares them."""
 
 
 class Source(Section):
@@ -58,6 +58,8 @@ class Source(Section):
     """Separates documents in a plain file, or cells in a CSV file. `\\n` and `\\t` need no quotes."""
     encoding: Text | None = None
     """A Python codec name. By default UTF-8, or else a guess, which the summary names."""
+    parse_special: bool = False
+    """Read special tokens that a document spells, such as `<|im_start|>`, as tokens and not letters."""
     skip_broken: bool = False
     """Skip and count broken records, instead of stopping at the first."""
     stream: bool = False
@@ -179,7 +181,7 @@ class DataConfig(Section):
     long_examples: Literal["cut", "drop"] = "cut"
     """cut truncates an example that is longer than a sequence, and drops it if no answer is left."""
     read_version: Annotated[Literal[1, 2], AsNumber] | Auto = "auto"
-    """The version of the rules by which bytes become text. auto is the newest, or a resumed run's own."""
+    """The version of the rules by which files become tokens. auto is the newest, or a resumed run's own."""
 
     @property
     def has_examples(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from isotron.config.records import with_records_as_files
 from isotron.errors import InputError
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -77,9 +78,8 @@ def as_arguments(overrides: Overrides) -> list[str]:
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else os.fspath(value)  # A numpy value or a path.
 
-    return [
-        f"{key}={json.dumps(value, ensure_ascii=False, default=plain)}" for key, value in overrides.items()
-    ]
+    values = {key: with_records_as_files(key, value) for key, value in overrides.items()}
+    return [f"{key}={json.dumps(value, ensure_ascii=False, default=plain)}" for key, value in values.items()]
 
 
 def parse_override(argument: str) -> tuple[str, Any]:

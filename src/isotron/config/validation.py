@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from difflib import SequenceMatcher, get_close_matches
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,6 +14,26 @@ from isotron.config.sources import Source, Stage
 from isotron.errors import InputError, suggestion
 
 KEYS = tuple(Config().flat())
+
+_GENERAL_SECTIONS = ("run", "train", "optimizer", "schedule", "system", "checkpoint", "log")
+"""A key that is wrongly put in one of these means what it does anywhere. `tokenizer.dropout` does not."""
+_SEPARATE_SECTIONS = ("lora", "eval", "tokenizer", "objective")
+"""The keys of these are about their own section alone."""
+_FILLERS = {"num", "n", "lora", "use"}
+_OTHER_NAMES = {
+    "lora.r": "lora.rank",
+    "lora.target_modules": "lora.targets",
+    "lora.lr": "optimizer.lr",
+    "optimizer.learning_rate": "optimizer.lr",
+    "train.learning_rate": "optimizer.lr",
+    "train.max_steps": "train.steps",
+    "data.batch_size": "train.batch_size",
+    "model.sequence_length": "data.sequence_length",
+    "model.name": "model.init_from",
+    "model.path": "model.init_from",
+    "data.chat_template": "tokenizer.chat_template",
+}
+"""These are other trainers' names for our keys."""
 
 _EXPECTED = {
     "int_parsing": "a whole number",
@@ -57,22 +78,55 @@ def unknown_key(key: str) -> str:
         names = list((item if "[" in section else RopeScaling).model_fields)
         if last in names:
             return f"{key} is not a key. Write '{section}={{{last}: VALUE, ...}}'."
-        return f"{key} is not a key.{suggestion(last, names) or ' There are: ' + ', '.join(names) + '.'}"
+        return f"{key} is not a key.{_misspelt(last, names) or ' There are: ' + ', '.join(names) + '.'}"
     if section == "data" and last in Source.model_fields:
         return (
             f"{key} is not a key. It belongs to a source, as in 'data.train={{path: PATH, {last}: VALUE}}'."
         )
     siblings = [name for name in KEYS if name.startswith(f"{section}.")]
-    elsewhere = [name for name in KEYS if name.endswith(f".{last}")]
-    if elsewhere:
-        return f"{key} is not a key.{suggestion(key, elsewhere) or f' Did you mean {elsewhere[0]}?'}"
+    if meant := _meant(key, siblings):
+        return f"{key} is not a key. Did you mean {' or '.join(meant)}?"
     if siblings:
-        hint = suggestion(last, [name.partition(".")[2] for name in siblings]).replace(
-            "mean ", f"mean {section}."
-        )
-        return f"{key} is not a key.{hint or ' There are: ' + ', '.join(siblings) + '.'}"
-    hint = suggestion(key, [*KEYS, *Config.model_fields])
+        return f"{key} is not a key. There are: {', '.join(siblings)}."
+    hint = _misspelt(key, [*KEYS, *Config.model_fields])
     return f"{key} is not a key.{hint or ' The sections are: ' + ', '.join(Config.model_fields) + '.'}"
+
+
+def _meant(key: str, siblings: list[str]) -> list[str]:
+    """Return the keys that an unknown one may stand for. None has another meaning."""
+    section, _, last = key.rpartition(".")
+    if key in _OTHER_NAMES:
+        return [_OTHER_NAMES[key]]
+    if not siblings and (near := get_close_matches(section, Config.model_fields, 1, 0.7)):
+        section, siblings = near[0], [name for name in KEYS if name.startswith(f"{near[0]}.")]
+        if f"{section}.{last}" in siblings:
+            return [f"{section}.{last}"]
+    elsewhere = [name for name in KEYS if name.endswith(f".{last}")]
+    if elsewhere and (section in _GENERAL_SECTIONS or not siblings):
+        general = [name for name in elsewhere if name.partition(".")[0] not in _SEPARATE_SECTIONS]
+        if found := general or ([] if siblings else elsewhere):
+            return found
+    return [f"{section}.{name}" for name in _spellings(last, [name.partition(".")[2] for name in siblings])]
+
+
+def _spellings(word: str, names: list[str]) -> list[str]:
+    """Return the nearest name of which `word` is a misspelling. `min_lr` is none of `muon_lr`."""
+
+    def is_typo(one: str, other: str, least: float) -> bool:
+        return sorted(one) == sorted(other) or SequenceMatcher(None, one, other).ratio() >= least
+
+    def fits(name: str) -> bool:
+        ours, theirs = (re.split(r"[-_.]", text.lower()) for text in (word, name))
+        if len(ours) == len(theirs):
+            return all(is_typo(one, other, 0.72) for one, other in zip(ours, theirs, strict=True))
+        fewer, more = sorted((ours, theirs), key=len)
+        return set(more) - set(fewer) <= _FILLERS or is_typo("".join(ours), "".join(theirs), 0.9)
+
+    return get_close_matches(word.lower(), list(filter(fits, names)), 1, 0.3)
+
+
+def _misspelt(word: str, names: list[str]) -> str:
+    return "".join(f" Did you mean {name}?" for name in _spellings(word, names))
 
 
 def _key(error: ErrorDetails) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from isotron.cache_folder import cache_root
 from isotron.data import cache, checksums
 from isotron.errors import ChangedFileError, IsotronError, UnavailableError
 
@@ -74,7 +75,7 @@ class _OpenFile:
 
     def __init__(self, path: Path, stamp: _Stamp) -> None:
         self._path, self._stamp, self._lock = path, stamp, threading.Lock()
-        self._is_cached = path.is_relative_to(cache.cache_root() / f"v{cache.VERSION}")
+        self._is_cached = path.is_relative_to(cache_root() / f"v{cache.VERSION}")
         self._data = self._open(path)
         has_sums = self._is_cached and checksums.beside(path).exists()
         self._sums = self._open(checksums.beside(path)) if has_sums else None

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from isotron import atomic
+from isotron.cache_folder import cache_root
 from isotron.errors import InputError, log
 
 VERSION = 1
@@ -19,13 +18,6 @@ VERSION = 1
 
 _WORTH_REMEMBERING_BYTES = 2**26
 _SIGNATURE = "Signature: 8a477f597d28d172789f06886806bc55\n"  # Backup tools skip a folder with this tag.
-
-
-def cache_root() -> Path:
-    if given := os.environ.get("ISOTRON_CACHE"):
-        return Path(given).expanduser()
-    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "isotron"
 
 
 def digest(*parts: object) -> str:

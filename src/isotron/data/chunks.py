@@ -16,12 +16,11 @@ from filelock import FileLock, Timeout
 from isotron import atomic
 from isotron.config.sources import Source
 from isotron.data import cache
-from isotron.data.encoding import TokenBlock, batched, encode_pieces
+from isotron.data.encoding import DocumentEncoder, TokenBlock, batched, encode_pieces
 from isotron.data.readers.documents import Piece, pieces
 from isotron.data.readers.parts import FileParts
 from isotron.data.readers.reading import Reading
 from isotron.data.sources.file import File
-from isotron.data.tokenizer import Tokenizer
 from isotron.seeds import derive_seed
 
 CHUNK_CHARACTERS = 2**20
@@ -57,15 +56,16 @@ def _array_bytes(archive: zipfile.ZipFile, name: str) -> bytes:
 class Chunks:
     """A stream's chunks, tokenized on demand. The newest are cached on disk for other processes."""
 
-    def __init__(self, files: list[File], source: Source, tokenizer: Tokenizer) -> None:
-        self.files, self.source, self.tokenizer = files, source, tokenizer
+    def __init__(self, files: list[File], source: Source, encoder: DocumentEncoder) -> None:
+        self.files, self.source, self.encoder = files, source, encoder
+        self.tokenizer = encoder.tokenizer
         self.parts = lru_cache(4 * _OPEN_PARTS)(lambda number: FileParts(files[number], source))
         versions = [(file.location, file.size, file.version or file.identity()) for file in files]
         self.folder = cache.entry(
             "streams",
             versions,
             source.reading(),
-            tokenizer.cache_key,
+            encoder.cache_key,
             CHUNK_CHARACTERS,
             *source.code_hash(),
         )
@@ -107,7 +107,7 @@ class Chunks:
             self._walks[place] = number + 1, walk
             if len(self._walks) > _OPEN_PARTS:
                 del self._walks[next(iter(self._walks))]
-        block = encode_pieces(batch, self.tokenizer)
+        block = encode_pieces(batch, self.encoder)
         chunk = Chunk(block, last, {**tally, **block.tally})
         with atomic.new_file(self._path(address)) as scratch, scratch.open("wb") as file:
             ids, ends = chunk.run.ids.astype(np.uint32), chunk.run.ends.astype(np.int64)
@@ -120,7 +120,7 @@ class Chunks:
         # Each part has a phase of its own, or `fraction` would keep nothing of parts with few documents.
         phase = derive_seed(0, "fraction", file, part) / 2**63
         batches = batched(
-            pieces([self.parts(file)[part]], reading, self.tokenizer.encode, phase), CHUNK_CHARACTERS
+            pieces([self.parts(file)[part]], reading, self.encoder.encode, phase), CHUNK_CHARACTERS
         )
         number, batch = 0, next(batches, [])
         while True:

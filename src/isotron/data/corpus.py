@@ -17,6 +17,7 @@ from isotron.data.chat.examples import examples_summary, tokenized_examples
 from isotron.data.chat.packing import example_lengths
 from isotron.data.chat.template import Chat, for_chats
 from isotron.data.chunks import Chunks
+from isotron.data.encoding import DocumentEncoder
 from isotron.data.readers.decoding import undecoded
 from isotron.data.readers.reading import tally_sentences
 from isotron.data.readers.token_files import llmc_flavour, open_shard
@@ -116,6 +117,7 @@ def open_corpus(
     tokenizer = tokenizer or choose_tokenizer(config, list(train.values()), val, stated)
     if tokenizer:
         config = with_vocabulary(config, tokenizer.size).updated({"tokenizer.separator": tokenizer.separator})
+        config, tokenizer = _with_bos(config, tokenizer)
         if any(listed.kind == "examples" for listed in train.values() or val):
             config, tokenizer = _for_examples(config, tokenizer)
     elif config.model.vocab_size is None and isinstance(stated, int):
@@ -140,6 +142,13 @@ def open_corpus(
         )
     validation, test = ([o for o in held if o.listed.key == key] for key in ("data.val", "data.test"))
     return Corpus(config, tokenizer, opened, validation, test, resumed, rules)
+
+
+def _with_bos(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
+    """Resolve `tokenizer.add_bos`. A BOS that is also the separator stands between the documents already."""
+    expected = tokenizer.start_ids not in ([], [tokenizer.separator_id]) and config.data.read_version != 1
+    adds = either(config.tokenizer.add_bos, expected)
+    return config.updated({"tokenizer.add_bos": adds}), tokenizer.with_bos() if adds else tokenizer
 
 
 def _for_examples(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
@@ -219,14 +228,14 @@ def _open_tokens(listed: ListedSource, config: Config, tokenizer: Tokenizer | No
         return OpenSource(listed, random, TokenSummary("random", 0, True))
     if listed.kind == "stream":
         assert tokenizer
-        chunks = Chunks(listed.files, source, tokenizer)
+        chunks = Chunks(listed.files, source, _encoder(listed, config, tokenizer))
         summary = TokenSummary(stream_fingerprint(chunks), 0, False)
         first = chunks.get([(0, 0, 0)])[0].tally if chunks.parts(0).count else {}
         return OpenSource(listed, chunks, summary, tally=first)
     if listed.kind in ("text", "examples"):
         assert tokenizer
         if listed.kind == "text":
-            shard, tally = tokenized(listed, tokenizer)
+            shard, tally = tokenized(listed, _encoder(listed, config, tokenizer))
         else:
             shard, tally = tokenized_examples(listed, Chat.of(config, tokenizer))
         if shard.count <= IN_MEMORY_TOKENS:
@@ -251,6 +260,10 @@ def _open_tokens(listed: ListedSource, config: Config, tokenizer: Tokenizer | No
             "separator occurs in it. Name its tokenizer, or give the separator's id as tokenizer.separator."
         )
     return OpenSource(listed, tokens, summary, tally=tally)
+
+
+def _encoder(listed: ListedSource, config: Config, tokenizer: Tokenizer) -> DocumentEncoder:
+    return DocumentEncoder(tokenizer, config.tokenizer.add_bos is True, listed.source.parse_special)
 
 
 def _ready_shards(listed: ListedSource) -> tuple[list[TokenArray], dict[str, int]]:

@@ -1,11 +1,14 @@
-"""Encodes pieces of text as blocks of token ids, with a separator after each document."""
+"""Encodes pieces of text as blocks of token ids, with BOS and a separator around each document."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from isotron.data import cache
 from isotron.data.readers.documents import CONTEXT_CHARACTERS, Piece
 from isotron.data.tokenizer import Tokenizer
 
@@ -34,19 +37,70 @@ def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
         yield batch
 
 
-def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> TokenBlock:
-    """Tokenize pieces into one block. Drop their overlapping context, and add the separators."""
-    ids, counts = tokenizer.encode_many([piece.text for piece in pieces])
+@dataclass(frozen=True)
+class DocumentEncoder:
+    """A tokenizer, with what a run puts around a source's documents and reads in them."""
+
+    tokenizer: Tokenizer
+    add_bos: bool = False
+    parse_special: bool = False
+
+    @property
+    def cache_key(self) -> str:
+        """Return its part of a token cache's key. A source's own settings, `parse_special` too, are apart."""
+        key = self.tokenizer.cache_key
+        return cache.digest(key, self.tokenizer.start_ids) if self.add_bos else key
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_many([text])[0].tolist()
+
+    def encode_many(self, texts: list[str]) -> tuple[NDArray[np.uint32], list[int]]:
+        tokenizer = self.tokenizer
+        if not self.parse_special:
+            return tokenizer.encode_many(texts)
+        if tokenizer.is_characters:  # This refuses a character that the alphabet lacks.
+            tokenizer.encode_many([tokenizer.controls.sub("", text) for text in texts])
+        every = [encoding.ids for encoding in tokenizer.encode_rendered(texts)]
+        return np.fromiter(chain.from_iterable(every), np.uint32), list(map(len, every))
+
+
+def encode_pieces(pieces: list[Piece], encoder: DocumentEncoder) -> TokenBlock:
+    """Tokenize pieces into one block. Drop their overlapping context, and add BOS and the separators."""
+    tokenizer = encoder.tokenizer
+    ids, counts = encoder.encode_many([piece.text for piece in pieces])
     lengths = np.array(counts, np.int64)
     skips = np.array([piece.skip for piece in pieces], np.int64)
     if skips.any():
         starts = np.cumsum(lengths) - lengths
         ids = np.delete(ids, np.concatenate([np.arange(skips[i]) + starts[i] for i in skips.nonzero()[0]]))
-    ends = np.cumsum(lengths - skips)[np.array([piece.last for piece in pieces], bool)]
     texts = [piece.text[CONTEXT_CHARACTERS:] if piece.skip else piece.text for piece in pieces]
-    tally = tokenizer.tally(texts, ids)
-    if tokenizer.separator_id is not None:
-        ids, ends = np.insert(ids, ends, tokenizer.separator_id), ends + np.arange(1, len(ends) + 1)
-        if tally:  # A separator counts as one byte, in the text as in the tokens.
-            tally |= {key: tally[key] + len(ends) for key in ("#bytes", "#spelled")}
+    tally, before = tokenizer.tally(texts, ids), len(ids)
+    ids, ends = _framed(ids, lengths - skips, pieces, encoder)
+    if tally:  # A separator or BOS counts as one byte, in the text as in the tokens.
+        tally |= {key: tally[key] + len(ids) - before for key in ("#bytes", "#spelled")}
+    if not encoder.parse_special and (spelled := tokenizer.count_controls(texts)):
+        tally |= {"markers": spelled}
     return TokenBlock(ids, ends, tally=tally)
+
+
+def _framed(
+    ids: NDArray[np.uint32], lengths: NDArray[np.int64], pieces: list[Piece], encoder: DocumentEncoder
+) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+    """Put BOS before each document and the separator after it, and return the ids and the documents' ends.
+
+    A document that has spelled either of them does not get a second.
+    """
+    bos = encoder.tokenizer.start_ids if encoder.add_bos else []
+    separator, ends = encoder.tokenizer.separator_id, np.cumsum(lengths)
+    last = np.array([piece.last for piece in pieces], bool)
+    opened = np.array([piece.first for piece in pieces], bool) & bool(bos)
+    closed = last & (separator is not None)
+    if encoder.parse_special and len(ids):
+        opened &= ~np.isin(ids.take(ends - lengths, mode="clip"), bos[:1])
+        closed &= ids.take(ends - 1, mode="clip") != separator
+    if closed.any():
+        ids, lengths = np.insert(ids, ends[closed], separator or 0), lengths + closed
+    if opened.any():
+        starts = (np.cumsum(lengths) - lengths)[opened]
+        ids = np.insert(ids, starts.repeat(len(bos)), np.tile(bos, len(starts)))
+    return ids, np.cumsum(lengths + opened * len(bos))[last]

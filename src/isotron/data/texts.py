@@ -6,12 +6,11 @@ from itertools import islice
 from isotron.config.schema import TokenizerConfig
 from isotron.data.background import overlapped
 from isotron.data.chat.examples import example_texts
-from isotron.data.encoding import TokenBlock, batched, encode_pieces
+from isotron.data.encoding import DocumentEncoder, TokenBlock, batched, encode_pieces
 from isotron.data.readers.documents import Encode, Piece, pieces
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.listed import ListedSource
 from isotron.data.store import stored, token_width
-from isotron.data.tokenizer import Tokenizer
 from isotron.data.tokens import TokenArray
 from isotron.progress import progress
 
@@ -20,20 +19,20 @@ STREAM_SAMPLE_CHARACTERS = 2**23
 _SAMPLED_FILES = 4
 
 
-def tokenized(listed: ListedSource, tokenizer: Tokenizer) -> tuple[TokenArray, dict[str, int]]:
+def tokenized(listed: ListedSource, encoder: DocumentEncoder) -> tuple[TokenArray, dict[str, int]]:
     """Return a text source's tokens and its tally. The text is tokenized unless it is already cached."""
     reading = Reading(listed.source)
 
     def runs_after(done: int) -> Iterator[TokenBlock]:
         with progress(f"Tokenizing {listed.name}", _size(listed)) as report:
-            batches = islice(_batches(listed, reading, tokenizer.encode, report), done, None)
+            batches = islice(_batches(listed, reading, encoder.encode, report), done, None)
             # One batch is tokenized on all cores while another's ids are copied out on a single core.
-            yield from overlapped(lambda batch: encode_pieces(batch, tokenizer), batches, 2)
+            yield from overlapped(lambda batch: encode_pieces(batch, encoder), batches, 2)
 
-    rest = (tokenizer.cache_key, BATCH_CHARACTERS)
+    rest = (encoder.cache_key, BATCH_CHARACTERS)
     key, earlier = (listed.identity, *rest), (before := listed.earlier_identity) and (before, *rest)
     return stored(
-        key, listed.name, runs_after, reading.tally, token_width(tokenizer.size), earlier_key=earlier
+        key, listed.name, runs_after, reading.tally, token_width(encoder.tokenizer.size), earlier_key=earlier
     )
 
 

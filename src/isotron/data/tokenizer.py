@@ -236,6 +236,21 @@ class Tokenizer:
         files = {name: json.dumps(values, indent=2).encode() for name, values in changed.items()}
         return Tokenizer(self.files | files, self.separator, "the tokenizer")
 
+    def with_bos(self) -> "Tokenizer":
+        """Return a tokenizer that puts BOS before a text, as generation and exports then must."""
+        if self.start_ids:
+            return self
+        if (bos := self._special("bos_token")) not in self.vocabulary or self.is_characters:
+            raise InputError(
+                "tokenizer.add_bos: the tokenizer has no bos_token. Leave it out, or name one that has."
+            )
+        backend = tokenizers.Tokenizer.from_buffer(self.files[DEFINITION])
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, self.vocabulary[bos])]
+        )
+        settings = json.dumps(self.settings | {"add_bos_token": True}, indent=2)
+        return self.with_files({DEFINITION: backend.to_str(), SETTINGS: settings})
+
     def with_files(self, changed: dict[str, str]) -> "Tokenizer":
         files = self.files | {name: text.encode() for name, text in changed.items()}
         return self if files == self.files else Tokenizer(files, self.separator, "the tokenizer")
@@ -279,6 +294,10 @@ class Tokenizer:
         """Return a pattern that finds the special tokens in a text."""
         tokens = [token["content"] for token in self.definition.get("added_tokens", []) if token["special"]]
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    def count_controls(self, texts: Sequence[str]) -> int:
+        """Return how often these texts spell a special token."""
+        return sum(len(self.controls.findall(text)) for text in texts)
 
     @cached_property
     def control_ids(self) -> set[int]:

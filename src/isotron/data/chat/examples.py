@@ -5,14 +5,16 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from isotron.config.schema import TokenizerConfig
 from isotron.data import cache
 from isotron.data.background import overlapped
-from isotron.data.chat.formats import Conversation, RecordError, conversation
-from isotron.data.chat.spans import Renderer, Span
+from isotron.data.chat.formats import Conversation, conversation
+from isotron.data.chat.rendering import Renderer
 from isotron.data.chat.template import Chat, template_source
+from isotron.data.chat.turns import RecordError, Span
+from isotron.data.chat.version1 import conversation_version_1
 from isotron.data.encoding import TokenBlock
 from isotron.data.readers.columns import Selection
 from isotron.data.readers.decoding import undecoded
@@ -27,6 +29,7 @@ from isotron.progress import progress
 
 T = TypeVar("T")
 _EXAMPLES_A_RUN = 512
+_SAMPLED_EXAMPLES = 100
 
 
 def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, dict[str, int]]:
@@ -34,7 +37,7 @@ def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, di
     reading, tokenizer = Reading(listed.source), chat.tokenizer
 
     def rendered(one: Conversation) -> tuple[str, list[Span]]:
-        text, spans = chat.spans(one)
+        text, spans, left_out = chat.spans(one)
         if undecoded(text):
             raise RecordError("its text is not valid UTF-8 (is the encoding another?)")
         if len(text) > RECORD_LIMIT:
@@ -45,8 +48,7 @@ def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, di
             for character in set(tokenizer.controls.sub("", text)):
                 if not tokenizer.can_spell(character):
                     raise RecordError(f"the character {character!r} is not in the tokenizer's alphabet")
-        for kind, applies in _oddities(one, text, tokenizer).items():
-            reading.tally[kind] += applies
+        reading.count(one.notes | left_out | _oddities(one, tokenizer))
         return text, spans
 
     def runs_after(done: int) -> Iterator[TokenBlock]:
@@ -56,22 +58,17 @@ def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, di
             yield from overlapped(chat.encode, islice(batches, done, None), 1)
 
     key = ("examples", listed.identity, chat.fingerprint, _EXAMPLES_A_RUN)
-    earlier = (before := listed.earlier_identity) and ("examples", before, *key[2:])
     width = token_width(tokenizer.size)
-    return stored(key, listed.name, runs_after, reading.tally, width, with_mask=True, earlier_key=earlier)
+    return stored(key, listed.name, runs_after, reading.tally, width, with_mask=True)
 
 
-def _oddities(chat: Conversation, text: str, tokenizer: Tokenizer) -> dict[str, bool]:
-    """Return which warnings apply to an example that is kept, by their keys in the tally."""
-    last = chat.messages[chat.answers[-1]]
-    return {
+def _oddities(chat: Conversation, tokenizer: Tokenizer) -> set[str]:
+    """Return the warnings that apply to an example that is kept, as their keys in the tally."""
+    applies = {
         "spelled": any(tokenizer.controls.search(turn["content"]) for turn in chat.messages),
         "unasked": any(turn["role"] == "user" and not turn["content"].strip() for turn in chat.messages),
-        "toolless": bool(chat.tools) and "tools" not in (tokenizer.chat_template or ""),
-        "thoughtless": any(
-            last.get(key, "").strip() not in text for key in ("reasoning_content", "thinking")
-        ),
     }
+    return {key for key in applies if applies[key]}
 
 
 def example_texts(listed: ListedSource, settings: TokenizerConfig) -> Iterator[str]:
@@ -87,9 +84,11 @@ def _each(
     report: Callable[[int], None],
 ) -> Iterator[T]:
     fraction, seen, done = listed.source.fraction, 0, 0
+    as_conversation = conversation if listed.source.read_version > 1 else conversation_version_1
     for file in listed.files:
         part, selection = Part(file), Selection(listed.source, file)
-        for unit, number, values in records(part, reading, selection):
+        rows, has_good = records(part, reading, selection), False
+        for unit, number, values in rows:
             if not selection.shape:
                 raise InputError(
                     f"{file} holds no instructions or chats, unlike the source's first file. "
@@ -102,13 +101,33 @@ def _each(
                 reading.tally["fraction"] += 1
                 continue
             try:
-                if (one := conversation(selection.record(values))).answers:
+                if (one := as_conversation(selection.record(values))).answers:
                     yield convert(one)
                 else:
                     reading.tally["unanswered"] += 1
+                has_good = True
             except RecordError as error:
+                if not (has_good or listed.source.skip_broken):
+                    following = (selection.record(row) for *_, row in islice(rows, _SAMPLED_EXAMPLES))
+                    if not any(_converts(record, as_conversation, convert) for record in following):
+                        raise InputError(
+                            f"{part.place(unit, number)}: {error}. None of the file's first records can be "
+                            "used. If they are in another dataset format, a transform can rewrite them."
+                        ) from None
                 reading.broken(part.place(unit, number), str(error))
         done += file.size
+
+
+def _converts(
+    record: dict[str, Any],
+    as_conversation: Callable[[dict[str, Any]], Conversation],
+    convert: Callable[[Conversation], object],
+) -> bool:
+    try:
+        convert(as_conversation(record))
+    except RecordError:
+        return False
+    return True
 
 
 def examples_summary(tokens: Tokens) -> TokenSummary:

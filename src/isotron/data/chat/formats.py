@@ -1,12 +1,22 @@
 """Converts records of instructions or chats, in the common dataset formats, to conversations."""
 
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Message = dict[str, Any]
+from isotron.data.chat.turns import (
+    THOUGHT,
+    TOOL_LISTS,
+    Message,
+    RecordError,
+    Span,
+    Turn,
+    TurnReader,
+    as_text,
+    parsed,
+    roles_of,
+)
 
 
 class DatasetFormat(NamedTuple):
@@ -27,20 +37,10 @@ DATASET_FORMATS = {
 }
 OTHER_CHAT_COLUMN = "conversation"
 """LMSYS and WildChat give their list of turns this name. A turn may use role/content or from/value."""
-IN_ANY_FORMAT = ("system", "tools", "chat_template_kwargs")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
-}
-_NO = ("0", "0.0", "false")
+_SYSTEMS = ("system", "system_prompt", "system_message")
+IN_ANY_FORMAT = (*_SYSTEMS, *TOOL_LISTS, "chat_template_kwargs")
 CHAT_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
-
-
-class RecordError(Exception):
-    """A record does not fit its dataset format or the chat template. The message says why."""
+_TURN_AS_TEXT = re.compile(r'\s*\[?\s*\{\s*"(role|content|from|value)"\s*:')
 
 
 @dataclass(frozen=True)
@@ -54,115 +54,104 @@ class Conversation:
     tools: list[Any] | None = None
     options: dict[str, Any] = field(default_factory=dict)
     """These are further variables for the template."""
+    unlearned: dict[int, dict[str, list[Span]]] = field(default_factory=dict)
+    """These are the ranges of answers that get no loss, by the message's index and key."""
+    notes: set[str] = field(default_factory=set)
+    """These are the keys of the source's tally under which this record counts."""
 
 
 def conversation(record: dict[str, Any]) -> Conversation:
     """Convert a record, keyed by the column names in `DATASET_FORMATS`, to a conversation."""
+    reader = TurnReader()
+    for key in TOOL_LISTS:
+        reader.add_tools(record.get(key))
     if "instruction" in record or "prompt" in record:
-        prompt = _prompt(record)
-        answer = next(record[key] for key in ("response", "output", "completion") if key in record)
-        rest = _turns(answer, "assistant")
+        turns = _asked_and_answered(record, reader)
     else:
-        prompt = []
-        rest = _turns(_parsed(record.get("messages", record.get("conversations")), "the chat") or [])
-    system, messages = _text(record.get("system"), "system"), prompt + rest
-    if system and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    answers = [
-        number
-        for number, message in enumerate(messages)
-        if message.pop("learned", True) and number >= len(messages) - len(rest) and _is_answer(message)
-    ]
-    tools = _parsed(record.get("tools"), "tools")
-    options = _parsed(record.get("chat_template_kwargs"), "options")
-    if not isinstance(tools or [], list) or not isinstance(options or {}, dict):
-        raise RecordError("tools must be a list, and chat_template_kwargs an object")
-    return Conversation(messages, answers, tools or None, options or {})
+        chat = parsed(record.get("messages", record.get("conversations")), "the chat") or []
+        if not isinstance(chat, list):
+            raise RecordError("the chat is not a list of turns")
+        turns = reader.turns(chat)
+    for key in _SYSTEMS:
+        if (system := as_text(record.get(key), key)) and turns:
+            if turns[0].message["role"] != "system":
+                turns.insert(0, Turn({"role": "system", "content": system}))
+            elif turns[0].message["content"] != system:
+                reader.notes.add(f"unused:{key}")
+    options = parsed(record.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(options, dict):
+        raise RecordError("chat_template_kwargs must be an object")
+    answers = [number for number, turn in enumerate(turns) if _is_learned(turn)]
+    unlearned = {number: turns[number].unlearned for number in answers if turns[number].unlearned}
+    messages = [turn.message for turn in turns]
+    return Conversation(messages, answers, reader.tools or None, options, unlearned, reader.notes)
 
 
-def _prompt(record: dict[str, Any]) -> list[Message]:
-    """Return the turns before an instruction's answer. The last of them gets the record's context."""
-    turns = _history(record.get("history")) + _turns(record.get("instruction", record.get("prompt")), "user")
-    texts = (_text(record.get(key), f"the {key}") for key in ("context", "input"))
-    context = "\n\n".join(filter(str.strip, texts))
-    if context and turns:
-        turns[-1]["context" if turns[-1]["content"].strip() else "content"] = context
-    return turns
+def _asked_and_answered(record: dict[str, Any], reader: TurnReader) -> list[Turn]:
+    """Return the turns of a record that has a prompt and an answer. Only the answer's are learned."""
+    asked = _unpacked(record.get("instruction", record.get("prompt")), CHAT_AS_TEXT)
+    if isinstance(asked, dict) and isinstance(asked.get("messages"), list):  # As OpenAI's pairs have it.
+        reader.add_tools(asked.get("tools"))
+        reader.notes |= {f"unused:the prompt's {key}" for key in asked.keys() - {"messages", "tools"}}
+        asked = asked["messages"]
+    is_chat = isinstance(asked, list) and any(roles_of(asked))
+    prompt = reader.turns(asked) if is_chat else reader.turn("user", asked, "the prompt")
+    key = next(key for key in ("response", "output", "completion") if key in record)
+    # After a question in plain text, an answer that is JSON text is what the model is to write.
+    answer = _unpacked(record[key], _TURN_AS_TEXT) if is_chat else record[key]
+    listed = answer if isinstance(answer, list) else [answer]
+    roles = roles_of(listed)
+    is_turns = "assistant" in roles and (key == "completion" or is_chat or roles[0] == "assistant")
+    rest = reader.turns(listed) if is_turns else reader.turn("assistant", answer, "the answer")
+    prompt, rest = _without_repeat(prompt, rest)
+    texts = (as_text(record.get(key), f"the {key}") for key in ("context", "input"))
+    if (context := "\n\n".join(filter(str.strip, texts))) and prompt:
+        last = prompt[-1].message
+        last["context" if last["content"].strip() else "content"] = context
+    prompt = _history(record.get("history"), reader) + prompt
+    return [Turn(turn.message, learned=False) for turn in prompt] + rest
 
 
-def _is_answer(message: Message) -> bool:
-    return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
-
-
-def _history(pairs: Any) -> list[Message]:
-    pairs = _parsed(pairs, "history") or []
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise RecordError("history is not a list of [question, answer] pairs")
-    return [turn for asked, said in pairs for turn in _turns(asked, "user") + _turns(said, "assistant")]
-
-
-def _turns(value: Any, role: str | None = None) -> list[Message]:
-    """Parse a list of turns. If `role` is given, a plain text is accepted as one turn."""
-    if isinstance(value, str) and CHAT_AS_TEXT.match(value):
+def _unpacked(value: Any, pattern: re.Pattern[str]) -> Any:
+    """Parse turns that a table holds as JSON text, and return any other value as it is."""
+    if isinstance(value, str) and pattern.match(value):
         with suppress(RecordError):
-            return _turns(_parsed(value, "the turns"))
-    if isinstance(value, list):
-        return [_turn(item, number) for number, item in enumerate(value, 1)]
-    if role is None:
-        raise RecordError("the chat is not a list of turns")
-    return [{"role": role, "content": _text(value, "the prompt" if role == "user" else "the answer")}]
+            turns = parsed(value, "the turns")
+            return turns if all(roles_of(turns if isinstance(turns, list) else [turns])) else value
+    return value
 
 
-def _turn(turn: Any, number: int) -> Message:
-    if not isinstance(turn, dict):
-        raise RecordError(f"turn {number} is not an object with a role and a content")
-    turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
-    speaker = str(turn.get("role", turn.get("from"))).strip().lower()
-    if speaker not in _ROLES:
-        raise RecordError(
-            f"the role of turn {number} is {speaker[:40]!r}, not system, user, assistant or tool"
-        )
-    content = turn.get("content", turn.get("value"))
-    calls = turn.get("tool_calls") or turn.get("function_call")
-    if speaker == "function_call":
-        content, calls = "", content
-    elif speaker in ("tool", "observation") and isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
-    elif content is None and not calls and not {"content", "value"} >= turn.keys() - {"role", "from"}:
-        raise RecordError(f"turn {number} has no content")
-    message: Message = {"role": _ROLES[speaker], "content": _text(content, f"turn {number}")}
-    message |= {key: _text(turn[key], f"{key} of turn {number}") for key in _PASSED_ON if key in turn}
-    if calls := _parsed(calls, f"the tool call of turn {number}"):
-        listed = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"] = [_call(call, number) for call in listed]
-    return message | {"learned": not any(str(turn.get(key)).lower() in _NO for key in ("weight", "train"))}
+def _without_repeat(prompt: list[Turn], rest: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """Divide an answer that is a whole chat, and so repeats its prompt, where that prompt ends."""
+    asked = [turn.message for turn in prompt]
+    for end in range(len(prompt), len(rest)):
+        if [turn.message for turn in rest[end - len(prompt) : end]] == asked:
+            return rest[:end], rest[end:]
+    return prompt, rest
 
 
-def _call(call: Any, number: int) -> dict[str, Any]:
-    """Normalize a tool call. Templates expect its arguments as an object, and OpenAI gives JSON text."""
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise RecordError(f"a tool call of turn {number} has no name")
-    arguments = _parsed(function.get("arguments"), f"the arguments in turn {number}") or {}
-    named = {"id": call["id"]} if call.get("id") else {}
-    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _is_learned(turn: Turn) -> bool:
+    """Return whether a turn is an answer of which something gets a loss."""
+    message = turn.message
+    if message["role"] != "assistant" or not turn.learned:
+        return False
+    for key in ("content", THOUGHT) if turn.unlearned else ("content",):
+        text, start = message.get(key, ""), 0
+        for low, high in [*sorted(turn.unlearned.get(key, [])), (len(text), len(text))]:
+            if text[start:low].strip():
+                return True
+            start = max(start, high)
+    return bool(message.get("tool_calls"))
 
 
-def _text(value: Any, what: str) -> str:
-    if isinstance(value, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in value):
-        return "".join(part["text"] for part in value)
-    if isinstance(value, list | dict | bytes):
-        raise RecordError(f"{what} is not text")
-    if isinstance(value, bool):
-        return json.dumps(value)
-    return "" if value is None or value != value else str(value)  # NaN is a table's empty cell.
-
-
-def _parsed(value: Any, what: str) -> Any:
-    """Parse a string as JSON, since tabular files hold lists and objects as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise RecordError(f"{what} cannot be read as JSON") from None
+def _history(pairs: Any, reader: TurnReader) -> list[Turn]:
+    pairs = parsed(pairs, "history") or []
+    if isinstance(pairs, list) and all(roles_of(pairs)):
+        return reader.turns(pairs)
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise RecordError("history is not a list of turns, or of [question, answer] pairs")
+    return [
+        turn
+        for asked, said in pairs
+        for turn in reader.turn("user", asked, "history") + reader.turn("assistant", said, "history")
+    ]

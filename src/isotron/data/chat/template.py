@@ -14,16 +14,20 @@ from numpy.typing import NDArray
 
 from isotron.config import Config, SizedConfig, either
 from isotron.config.schema import TEMPLATES, TokenizerConfig
+from isotron.config.sources import READ_VERSION
 from isotron.data import cache
-from isotron.data.chat.formats import RecordError, conversation
-from isotron.data.chat.spans import Renderer, Span, Spans
+from isotron.data.chat.formats import conversation
+from isotron.data.chat.rendering import Renderer
+from isotron.data.chat.spans import Spans
+from isotron.data.chat.turns import RecordError, Span
+from isotron.data.chat.version1 import SpansVersion1
 from isotron.data.encoding import TokenBlock
 from isotron.data.readers.documents import Piece, overlapping_pieces
 from isotron.data.tokenizer import GENERATION, SETTINGS, TEMPLATE, Tokenizer
 from isotron.errors import InputError, notice, some
 
 _BATCH_CHARACTERS = 2**18
-_MARKER = re.compile(r"<\|\w+\|>")
+_MARKER = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c\w[\w\u2581]*\uff5c>|<(?:start|end)_of_\w+>")
 
 
 def template_source(settings: TokenizerConfig, own: str | None = None) -> str:
@@ -60,9 +64,6 @@ def for_chats(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
     if "strftime_now" in source:  # Or the same chats would give other tokens tomorrow.
         values["tokenizer.chat_date"] = either(settings.chat_date, date.today())
     tokenizer = tokenizer.with_tokens(new)
-    if config.lora.rank:
-        ids = {tokenizer.vocabulary[token] for token in markers} - {tokenizer.separator_id}
-        values["lora.tokens"] = either(config.lora.tokens, tuple(sorted(ids)))
     if "eos_token" in source and "eos_token" not in tokenizer.named_tokens:
         raise InputError(
             "tokenizer.chat_template: it needs an eos_token, and the tokenizer has none. Use chatml."
@@ -70,13 +71,29 @@ def for_chats(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
     if source != own:
         kept = {key: value for key, value in tokenizer.settings.items() if key != "chat_template"}
         tokenizer = tokenizer.with_files({TEMPLATE: source, SETTINGS: json.dumps(kept, indent=2)})
-    return config.updated(values), _with_stops(tokenizer, markers)
+    stops = Chat.of(config, tokenizer).stop_ids
+    if config.lora.rank:
+        values["lora.tokens"] = either(config.lora.tokens, _untrained_ids(tokenizer, markers, stops))
+    return config.updated(values), _with_stops(tokenizer, markers, stops)
 
 
-def _with_stops(tokenizer: Tokenizer, markers: Sequence[str]) -> Tokenizer:
+def _untrained_ids(tokenizer: Tokenizer, markers: Sequence[str], stops: list[int]) -> tuple[int, ...]:
+    """Return the ids of the template's tokens whose rows the base has not learned.
+
+    A base that does not stop at its own template's end of turn has never been trained on that template.
+    """
+    tokens, ids = set(markers), set[int]()
+    if stops[0] not in tokenizer.stop_ids:
+        tokens |= {token for token in tokenizer.special_tokens if token in (tokenizer.chat_template or "")}
+        ids = set(stops)
+    ids |= {tokenizer.vocabulary[token] for token in tokens if token.strip()}
+    return tuple(sorted(ids - {tokenizer.separator_id, *tokenizer.start_ids}))
+
+
+def _with_stops(tokenizer: Tokenizer, markers: Sequence[str], stops: list[int]) -> Tokenizer:
     """Make the generation config stop at the template's end of turn, and suppress no template token."""
     generation = json.loads(tokenizer.files.get(GENERATION, "{}"))
-    generation["eos_token_id"] = list(dict.fromkeys(Chat(tokenizer).stop_ids + tokenizer.stop_ids))
+    generation["eos_token_id"] = list(dict.fromkeys(stops + tokenizer.stop_ids))
     if suppressed := generation.get("suppress_tokens"):  # An export suppresses unused embedding rows.
         used = {*generation["eos_token_id"], *(tokenizer.vocabulary[token] for token in markers)}
         generation["suppress_tokens"] = [token for token in suppressed if token not in used] or None
@@ -86,12 +103,16 @@ def _with_stops(tokenizer: Tokenizer, markers: Sequence[str]) -> Tokenizer:
 class Chat:
     """A tokenizer with its chat template, which encodes prompts and training examples."""
 
-    def __init__(self, tokenizer: Tokenizer, day: date | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, day: date | None = None, read_version: int = READ_VERSION
+    ) -> None:
         assert tokenizer.chat_template
         self.tokenizer = tokenizer
         today = datetime(day.year, day.month, day.day) if day else None
-        self._render = Renderer(tokenizer.chat_template, tokenizer.named_tokens, today)
-        self.spans = Spans(self._render, tokenizer.special_tokens)
+        self._render = Renderer(
+            tokenizer.chat_template, tokenizer.named_tokens, today, adapts=read_version > 1
+        )
+        self.spans = (Spans if read_version > 1 else SpansVersion1)(self._render, tokenizer.special_tokens)
         self.stop_ids = [tokenizer.vocabulary[token] for token in self.spans.stops]
         self.fingerprint = cache.digest(
             tokenizer.cache_key, tokenizer.chat_template, tokenizer.named_tokens, str(day)
@@ -100,7 +121,9 @@ class Chat:
     @classmethod
     def of(cls, config: Config | SizedConfig, tokenizer: Tokenizer) -> "Chat":
         day = config.tokenizer.chat_date
-        return cls(tokenizer, day if isinstance(day, date) else None)
+        return cls(
+            tokenizer, day if isinstance(day, date) else None, either(config.data.read_version, READ_VERSION)
+        )
 
     def prompt_ids(self, messages: Sequence[dict], tools: list | None = None) -> list[int]:
         """Return the ids of a chat, followed by the generation prompt."""

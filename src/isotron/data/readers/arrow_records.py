@@ -1,7 +1,8 @@
 """Parquet and Arrow files, of which only the selected columns are read."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ from isotron.data.sources.file import File
 from isotron.errors import InputError
 
 _BATCH_ROWS = 256
+_JSON = "arrow.json"
 _BUFFER_BYTES = 2**22
 
 
@@ -76,9 +78,29 @@ def _columns(schema: pa.Schema) -> dict[str, bool]:
 def _values(batches: Iterator[pa.RecordBatch], names: list[str], selection: Selection) -> Iterator[list[Any]]:
     for batch in batches:
         for start in range(0, len(batch), _BATCH_ROWS):
-            columns = [batch[name].slice(start, _BATCH_ROWS).to_pylist() for name in names]
-            rows = map(list, zip(*columns, strict=True))
-            yield from map(_without_nulls, rows) if selection.shape else rows
+            columns = [_column(batch[name].slice(start, _BATCH_ROWS), selection) for name in names]
+            yield from map(list, zip(*columns, strict=True))
+
+
+def _column(array: pa.Array, selection: Selection) -> list[Any]:
+    values = array.to_pylist()
+    if selection.shape:
+        values = _without_nulls(values)
+    if selection.source.read_version > 1 and _JSON in str(array.type):
+        values = [_decoded(value, array.type) for value in values]
+    return values
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    """Parse the JSON text in which `datasets` stores values of uneven types, however deep they lie."""
+    if isinstance(value, dict):
+        return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == _JSON:
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def _without_nulls(value: Any) -> Any:

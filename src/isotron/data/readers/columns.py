@@ -1,10 +1,12 @@
 """Chooses the columns to read from a table or from records, whatever their letter case."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from isotron.config.sources import Source
 from isotron.data.chat.formats import DATASET_FORMATS, IN_ANY_FORMAT, OTHER_CHAT_COLUMN
+from isotron.data.chat.turns import says_no
 from isotron.data.sources.file import File
 from isotron.errors import InputError, some, suggestion
 
@@ -14,6 +16,37 @@ Records = Iterator[tuple[int, list[Any]]]
 USUAL_NAMES = ("text", "content", "clean_content")
 TOKENS = "input_ids"
 _BESIDE_TOKENS = ("attention_mask", "labels")
+LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
+_VERDICTS = (
+    "label",
+    "kto_tag",
+    "desirable",
+    "is_desirable",
+    "is_good",
+    "weight",
+    "loss_weight",
+    "loss",
+    "train",
+)
+"""An example is never learned if one of these columns is false or zero."""
+_OF_AN_ANSWER = r"([_ -]?(response|answer|output|completion|message|conversation|text|input_id)s?)?"
+_CHOSEN = re.compile(
+    rf"((response|answer|text)_)?(chosen|preferred|accepted|winner|winning){_OF_AN_ANSWER}|response_j"
+)
+_REJECTED = re.compile(
+    rf"((response|answer|text)_)?(rejected|non_?preferred|dispreferred|loser|losing){_OF_AN_ANSWER}|response_k"
+)
+_PROMPTS = (
+    "prompt",
+    "instruction",
+    "question",
+    "query",
+    "conversations",
+    "messages",
+    "conversation",
+    "input",
+)
+_IN_ANY_FORMAT_OF_VERSION_1 = ("system", "tools", "chat_template_kwargs")
 
 
 def plain_name(name: str) -> str:
@@ -55,12 +88,19 @@ class Selection:
         """This is true if the text column was chosen only because no other column holds text."""
         self.shape: str | None = None
         """This is the dataset format, if the records are instructions or chats."""
+        self.unused: tuple[str, ...] = ()
+        """These are the tally's keys for the fields of the latest record that are not read."""
         self._fields: dict[str, int] = {}
+        self._verdicts: list[int] = []
         self._allowed = [{*values, *map(_number, values)} for values in source.where.values()]
 
     @property
     def is_tokens(self) -> bool:
         return bool(self.names) and plain_name(self.names[0]) == TOKENS
+
+    @property
+    def has_verdicts(self) -> bool:
+        return bool(self._verdicts)
 
     @property
     def header_names(self) -> tuple[str, ...]:
@@ -77,18 +117,74 @@ class Selection:
         """
         self.offered = columns
         filters = [self._named(name, "where") for name in self.source.where]
+        self.refuse_pairs(columns)
+        is_latest = self.source.read_version > 1
         if needed := self._example_columns(columns):
-            own = () if self.source.prompt_key else DATASET_FORMATS[self.shape or ""].optional
-            optional = {key: find_column(key, columns) for key in (*own, *IN_ANY_FORMAT)}
-            fields = needed | {key: name or key for key, name in optional.items() if name or sampled}
+            own = (
+                DATASET_FORMATS[self.shape or ""].optional if is_latest or not self.source.prompt_key else ()
+            )
+            keys = (*own, *(IN_ANY_FORMAT if is_latest else _IN_ANY_FORMAT_OF_VERSION_1))
+            optional = self._others(keys, [*needed.values()] * is_latest, sampled)
+            fields = needed | optional
             first, *rest = fields.values()
             self.names = [first, *filters, *rest]
             self._fields = {key: self.names.index(name) for key, name in fields.items()}
-            return self.names
-        self.names = [self._main(columns, filters), *filters]
+        else:
+            self.names = [self._main(columns, filters), *filters]
         if self.is_tokens:
             self.names += [name for name in _BESIDE_TOKENS if name in columns]
+            self.names += self._others(LOSS_MASKS * is_latest, []).values()
+        if is_latest and (self.shape or evident_format(columns)):
+            taken = [*needed.values()] or self.names[:1]
+            verdicts = self._others(_VERDICTS, taken, sampled).values()
+            self._verdicts = list(range(len(self.names), len(self.names) + len(verdicts)))
+            self.names += verdicts
+        self.unused = tuple(f"unused:{name}" for name in columns if name not in self.names)
         return self.names
+
+    def _others(self, keys: Iterable[str], taken: list[str], sampled: bool = False) -> dict[str, str]:
+        """Return the columns that these keys name, unless they are taken. A later record may add one."""
+        found = {key: find_column(key, self.offered) for key in keys}
+        return {key: name or key for key, name in found.items() if (name or sampled) and name not in taken}
+
+    def refuse_pairs(self, columns: dict[str, bool]) -> None:
+        """Refuse preference data, unless the source says which of its columns, but the rejected, to learn."""
+        source = self.source
+        chosen, rejected = (
+            [n for n in columns if kind.fullmatch(plain_name(n))] for kind in (_CHOSEN, _REJECTED)
+        )
+        if not rejected or source.read_version == 1:
+            return
+        if named := source.answer_key or source.text_key:
+            if not find_column(named, rejected):
+                return
+        elif source.shape != "auto" or first_column((*USUAL_NAMES, TOKENS), columns):
+            return
+        shape, prompt = evident_format(columns), first_column(_PROMPTS, columns)
+        if chosen and prompt:
+            keys = f"prompt_key: {prompt}, answer_key: {chosen[0]}"
+        elif chosen:
+            keys = f"text_key: {chosen[0]}" if columns[chosen[0]] else "shape: messages"
+        elif shape:
+            keys = f"shape: {shape}"
+        else:
+            return
+        raise InputError(
+            f"{self.file} is preference data, with {some([*chosen, *rejected])}. "
+            "That is for an objective such as DPO, and next-token prediction cannot use it. "
+            f"To learn only the preferred answers, give {{path: {source.path}, {keys}}}."
+        )
+
+    def verdict(self, values: list[Any]) -> str | None:
+        """Return the tally's key if a record's answer is marked as bad, or else None."""
+        return next((f"bad:{self.names[at]}" for at in self._verdicts if says_no(values[at])), None)
+
+    def ungraded(self, values: list[Any]) -> list[str]:
+        """Return the tally's keys for labels and weights that say neither yes nor no, and have no effect."""
+        graded = ("none", "", "1", "1.0", "true")
+        filters = self.names[1 : 1 + len(self._allowed)]
+        names = (self.names[at] for at in self._verdicts if str(values[at]).lower() not in graded)
+        return [f"unused:{name}" for name in names if name not in filters]
 
     def record(self, values: list[Any]) -> dict[str, Any]:
         """Return an example's values, keyed by its dataset format's column names."""
@@ -121,7 +217,8 @@ class Selection:
         if not self.shape:
             return {}
         needed = DATASET_FORMATS[self.shape].needed
-        if len(needed) == 1 and (chat := first_column((*needed, OTHER_CHAT_COLUMN), columns)):
+        chosen = [name for name in columns if _CHOSEN.fullmatch(plain_name(name))]
+        if len(needed) == 1 and (chat := first_column((*needed, OTHER_CHAT_COLUMN, *chosen), columns)):
             return {needed[0]: chat}
         return {key: self._named(key, f"the shape {self.shape}") for key in needed}
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from isotron.config.sources import Source
 from isotron.data.chat.formats import CHAT_AS_TEXT
 from isotron.data.readers.arrow_records import read_arrow, read_parquet
-from isotron.data.readers.columns import Selection
+from isotron.data.readers.columns import Records, Selection
 from isotron.data.readers.csv_records import read_csv
 from isotron.data.readers.decoding import detect_format, undecoded
 from isotron.data.readers.json_records import read_json
@@ -45,6 +45,8 @@ class Piece(NamedTuple):
     """This many leading tokens repeat the previous piece as context, and are dropped after encoding."""
     last: bool
     """This is true if the document ends with this piece."""
+    first: bool = False
+    """This is true if the document starts with this piece."""
 
 
 def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tuple[str, int, list[Any]]]:
@@ -54,7 +56,7 @@ def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tupl
             f"{part.file} has no records, unlike the source's first file. Make it a source of its own."
         )
     read, unit = reader
-    rows = read(part, reading, selection)
+    rows = _counting_unused(read(part, reading, selection), reading, selection)
     sample = list(islice(rows, _SAMPLED_RECORDS))
     if selection.guessed and sample:
         if all(_LABEL.fullmatch(str(values[0])) for _, values in sample):
@@ -70,10 +72,21 @@ def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tupl
             )
         reading.tally[f"guessed:{selection.names[0]}"] += 1
     for number, values in chain(sample, rows):
-        if selection.passes(values):
-            yield unit, number, values
-        else:
+        if not selection.passes(values):
             reading.tally["filtered"] += 1
+        elif not selection.has_verdicts:
+            yield unit, number, values
+        elif bad := selection.verdict(values):
+            reading.tally[bad] += 1
+        else:
+            reading.count(selection.ungraded(values))
+            yield unit, number, values
+
+
+def _counting_unused(rows: Records, reading: Reading, selection: Selection) -> Records:
+    for row in rows:
+        reading.count(selection.unused)
+        yield row
 
 
 def first_selection(part: Part, reading: Reading) -> Selection:
@@ -107,7 +120,7 @@ def pieces(
         return
     for index, piece in enumerate(every):
         if math.floor((index + 1) * fraction + phase) > math.floor(index * fraction + phase):
-            yield piece._replace(last=True)
+            yield piece._replace(last=True, first=True)
         else:
             reading.tally["fraction"] += 1
 
@@ -145,13 +158,13 @@ def _cut(fragments: Iterable[Fragment], encode: Encode | None) -> Iterator[Piece
         text, start = text + fragment, 0
         while len(text) - start > 2 * PIECE_CHARACTERS:
             end, context = _cut_point(text, start + PIECE_CHARACTERS, encode)
-            yield Piece(text[start:end], skip, False)
+            yield Piece(text[start:end], skip, False, not begun)
             start = end - CONTEXT_CHARACTERS if context else end
             skip, begun = context, True
         text = text[start:]
         if last:
             if begun or (text and not text.isspace()):
-                yield Piece(text, skip, True)
+                yield Piece(text, skip, True, not begun)
             text, skip, begun = "", 0, False
 
 

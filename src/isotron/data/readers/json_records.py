@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
@@ -14,6 +15,7 @@ from isotron.data.sources.file import File
 from isotron.errors import InputError
 
 _SAMPLED_RECORDS = 100
+_MOST_LAYOUTS = 256
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -42,9 +44,18 @@ def selected(records: Iterator[tuple[int, Any]], selection: Selection) -> Record
         for name, value in record.items():
             columns[name] = columns.get(name, False) or isinstance(value, str)
     names = selection.choose(columns, sampled=True)
+
+    @lru_cache(_MOST_LAYOUTS)
+    def layout(keys: tuple[str, ...]) -> tuple[list[str | None], tuple[str, ...]]:
+        """Return a record's own spelling of each selected column, and the tally's keys for its others."""
+        if not columns.keys() >= set(keys):
+            selection.refuse_pairs(dict.fromkeys(keys, True) | columns)
+        own = [find_column(name, keys) for name in names]
+        return own, tuple(f"unused:{key}" for key in keys if key not in own)
+
     for line, record in chain(sample, records):
-        values = [record[name] if name in record else record.get(find_column(name, record)) for name in names]
-        yield line, values
+        own, selection.unused = layout(tuple(record))
+        yield line, list(map(record.get, own))
 
 
 def _as_objects(values: Iterator[tuple[int, Any]], part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
@@ -66,9 +77,21 @@ def _lines(part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
         try:
             value = _DECODER.decode(line.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
+            if not (reading.source.skip_broken or part.start):
+                _check_is_json(part.file, reading.source)
             reading.broken(part.place("line", number), f"not valid JSON ({_reason(error)})")
         else:
             yield number, value
+
+
+def _check_is_json(file: File, source: Source) -> None:
+    """Refuse a file in another format, for which the advice to skip broken records would skip them all."""
+    text = first_text(file, source)
+    if not re.search(r'(?m)^\W?\s*(\{\s*"|"[^"]*"\s*$)', text):
+        raise InputError(
+            f"{file} is not JSON, since it starts with {text.strip()[:40]!r}. "
+            "Give the source its format, such as format: csv, parquet or text."
+        )
 
 
 def _values(part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:

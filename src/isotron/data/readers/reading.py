@@ -1,16 +1,18 @@
 """What the readers of all formats share: the source's settings, a count of what is left out, and limits."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import IO
 
 from isotron.config.sources import Source
 from isotron.data.sources.file import File
-from isotron.errors import InputError
+from isotron.errors import InputError, printable
 
 RECORD_LIMIT = 2**26
 """This is the most characters that one record may have. A plain text file has no limit."""
 
+_MOST_COUNTS = 100
 _SENTENCES = {
     "empty": "records with no text, skipped",
     "broken": "broken records, skipped",
@@ -27,7 +29,12 @@ _SENTENCES = {
     "unanswered": "examples with no answer, skipped",
     "unasked": "examples with an empty question, kept",
     "toolless": "examples whose list of tools the chat template leaves out",
-    "thoughtless": "examples whose last answer's reasoning the chat template leaves out",
+    "thoughtless": "examples whose reasoning the chat template leaves out",
+    "dropped": "examples in which the chat template leaves out ",
+    "rewritten": "examples with text that the chat template cuts or changes",
+    "nulls": "examples with nulls in a tool call or definition, kept though a table may have added them",
+    "bad": "answers marked as bad, which only an objective such as KTO can use, skipped for their ",
+    "markers": "special tokens in the text, which train as letters unless the source has parse_special: true",
     "spelled": "examples whose text spells a special token, which is read as that token",
     "unknown": "characters that the tokenizer lacks, dropped or read as unknown",
     "changed": "characters that the tokenizer normalises or drops, such as capitals or whitespace",
@@ -66,6 +73,12 @@ class Reading:
         self.handle = part.file.open(part.start, part.end)
         return self.handle
 
+    def count(self, keys: Iterable[str]) -> None:
+        """Add one to each of these counts. Records whose keys are data cannot fill the tally with them."""
+        for key in keys:
+            is_over = key not in self.tally and len(self.tally) >= _MOST_COUNTS and ":" in key
+            self.tally[f"{key.partition(':')[0]}:others" if is_over else key] += 1
+
     def broken(self, place: str, why: str) -> None:
         """Raise an error for a broken record, or only count it if the source has `skip_broken`."""
         if not self.source.skip_broken:
@@ -85,9 +98,15 @@ def tally_sentences(name: str, tally: dict[str, int]) -> dict[str, str]:
 
     A tally's key may have a detail after a colon. One that starts with # gets no message.
     """
-    sentences = {}
+    sentences, unused = {}, []
     for key, count in tally.items():
         kind, _, detail = key.partition(":")
-        if count and not kind.startswith("#"):
+        if count and kind == "unused":
+            unused.append(f"{printable(detail[:80])} ({count:,})")
+        elif count and not kind.startswith("#"):
             sentences[f"{name} {key}"] = f"{name}: {_SENTENCES[kind]}{detail}: {count:,}."
+    if unused:
+        sentences[f"{name} unused"] = (
+            f"{name}: fields that are not used, with their number of records: {', '.join(sorted(unused))}."
+        )
     return sentences

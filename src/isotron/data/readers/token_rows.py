@@ -14,7 +14,7 @@ from isotron.data import cache
 from isotron.data.arrays import watching
 from isotron.data.encoding import TokenBlock
 from isotron.data.readers.arrow_records import arrow_batches, arrow_errors
-from isotron.data.readers.columns import Selection
+from isotron.data.readers.columns import LOSS_MASKS, Selection, plain_name
 from isotron.data.readers.decoding import detect_format, is_compressed
 from isotron.data.readers.documents import first_selection, records
 from isotron.data.readers.reading import Part, Reading
@@ -30,16 +30,17 @@ _ROWS_A_RUN = 256
 
 def open_rows(file: File, source: Source) -> tuple[list[TokenArray], dict[str, int]]:
     """Return a file's shards and tally. A row is packed text, not a document, so no ends are recorded."""
-    names = first_selection(Part(file), Reading(source)).names
+    selection = first_selection(Part(file), Reading(source))
+    names = selection.names
     mappable = detect_format(file, source) == "arrow" and not is_compressed(file.read(0, 8))
     if names and mappable and not source.where:
         path = file.on_disk()
         with arrow_errors(file):
             if cache.remembered(path, f"plain {names}", partial(_are_plain, file, path, names)):
-                batches = arrow_batches(file, pa.memory_map(str(path)))[1]
+                batches = list(arrow_batches(file, pa.memory_map(str(path)))[1])
                 arrays = [batch[names[0]].flatten().to_numpy() for batch in batches]
-                checked = watching(path)
-                return [TokenArray(str(file), len(ids), partial(checked, ids)) for ids in arrays], {}
+                checked, unused = watching(path), dict.fromkeys(selection.unused, sum(map(len, batches)))
+                return [TokenArray(str(file), len(ids), partial(checked, ids)) for ids in arrays], unused
     reading = Reading(source)
     key = (
         "rows",
@@ -47,7 +48,8 @@ def open_rows(file: File, source: Source) -> tuple[list[TokenArray], dict[str, i
         source.model_copy(update={"fraction": 1.0}).reading(),
         *source.code_hash(),
     )
-    shard, tally = stored(key, str(file), partial(_runs, file, reading), reading.tally, 4, "labels" in names)
+    has_mask = any(plain_name(name) in ("labels", *LOSS_MASKS) for name in names)
+    shard, tally = stored(key, str(file), partial(_runs, file, reading), reading.tally, 4, has_mask)
     return [TokenArray(shard.name, shard.count, shard.ids, None, shard.loss_mask)], tally
 
 
@@ -60,8 +62,8 @@ def _are_plain(file: File, path: Path, names: list[str]) -> bool:
             values = batch[name].flatten()
             if values.null_count or not pa.types.is_integer(values.type):
                 return False
-            expected = {"attention_mask": 1, "labels": batch[names[0]].flatten().to_numpy()}
-            if name in expected and not _all_equal(values.to_numpy(), expected[name]):
+            expected = batch[names[0]].flatten().to_numpy() if name == "labels" else 1
+            if name != names[0] and not _all_equal(values.to_numpy(), expected):
                 return False
     return True
 
@@ -89,8 +91,11 @@ def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray
             ids = np.array(values[0])
             kept = np.array(row.get("attention_mask") or np.ones(len(ids))) != 0
             labels = np.array(row.get("labels") or ids)
-            loss_mask = labels != _IGNORED_LABEL
-            valid = ids.dtype.kind == "i" and ids.shape == kept.shape == loss_mask.shape == (len(ids),)
+            given = [
+                mask for name, mask in row.items() if plain_name(name) in LOSS_MASKS and mask is not None
+            ]
+            masks = [labels != _IGNORED_LABEL, *(np.array(mask, float) != 0 for mask in given)]
+            valid = ids.dtype.kind == "i" and all(one.shape == (len(ids),) for one in (ids, kept, *masks))
         except (ValueError, TypeError):
             valid = False
         if not valid or not 0 <= ids[kept].min(initial=0) <= ids[kept].max(initial=0) < 2**31:
@@ -98,6 +103,7 @@ def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray
                 part.place(unit, number), "it is not one list of token ids, with masks of the same length"
             )
             continue
+        loss_mask = np.logical_and.reduce(masks)
         if (labels != ids)[loss_mask & kept].any():
             raise InputError(
                 f"{part.place(unit, number)}: labels differ from {selection.names[0]}. "

@@ -69,10 +69,9 @@ class ListedSource:
 
     @property
     def earlier_identity(self) -> list[object] | None:
-        """Return the `identity` under read version 1, or None for tables, which that reads otherwise."""
+        """Return the `identity` under read version 1, or None for records, which that reads otherwise."""
         source, files = self.source, self.identity[-len(self.files) :]
-        has_tables = source.format in ("csv", "tsv") or any(f.suffix in (".csv", ".tsv") for f in self.files)
-        if source.read_version == 1 or has_tables:
+        if source.read_version == 1 or any(detect_format(file, source) != "text" for file in self.files):
             return None
         return [source.reading(), *source.read_as(1).code_hash(), *files]
 
@@ -178,6 +177,7 @@ def _note_unused_settings(key: str, source: Source, kind: Kind, formats: set[str
         "text_key": formats <= {"text", "tokens"} and not source.transform,
         "delimiter": not formats & {"text", "csv", "tsv"},
         "encoding": formats <= {"parquet", "arrow", "tokens"},
+        "parse_special": kind not in ("text", "stream"),
         "skip_broken": formats <= {"tokens"},
         "weight": key in _SPLITS,
     }

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from isotron import atomic
+from isotron.cache_folder import cache_root
 from isotron.data import cache
 from isotron.errors import InputError, UnavailableError, notice, without_secrets
 from isotron.outside import retry_seconds
@@ -44,7 +45,7 @@ def _answer(place: str, key: str, ask: Callable[[float], Any], offline: bool) ->
     if offline:
         if before is None:
             raise InputError(
-                f"HF_HUB_OFFLINE is set, and {place} has not been prepared in {cache.cache_root()}. "
+                f"HF_HUB_OFFLINE is set, and {place} has not been prepared in {cache_root()}. "
                 "Run `isotron prepare` once with a network."
             )
         return before
