@@ -106,6 +106,8 @@ def test_what_is_marked_as_bad_gets_no_loss(caplog):
     assert "such as KTO can use, skipped for their label: 1." in caplog.text
     Path("a.csv").write_text("prompt,completion,label\nQ,BAD,False\nQ,ok,True\n")
     assert [spans for _, spans in examples("a.csv")[0]] == [["ok<|im_end|>"]]
+    classes = write_jsonl("c.jsonl", [{"text": "Q", "label": n, "topic": "A"} for n in (0, 1, False)])
+    assert len(examples({"path": classes, "prompt_key": "text", "answer_key": "topic"})[0]) == 2
     assert len(all_ids(write_jsonl("b.jsonl", [{"text": "abc", "label": 0}]))) == 4
 
 

@@ -112,7 +112,8 @@ def _each(
                     if not any(_converts(record, as_conversation, convert) for record in following):
                         raise InputError(
                             f"{part.place(unit, number)}: {error}. None of the file's first records can be "
-                            "used. If they are in another dataset format, a transform can rewrite them."
+                            "used, so they need another tokenizer.chat_template, or a transform to a "
+                            "dataset format that isotron reads."
                         ) from None
                 reading.broken(part.place(unit, number), str(error))
         done += file.size

@@ -196,12 +196,22 @@ class Spans:
         if chat.tools and self._render.unless_refused(replace(chat, tools=None)) == text:
             notes.add("toolless")
         notes |= {f"dropped:the option {key}" for key in chat.options if key not in self._render.source}
-        for key in ("name", "tool_call_id"):
-            if any(key in message for message in chat.messages):
-                bare = [{k: value for k, value in message.items() if k != key} for message in chat.messages]
-                if self._render.unless_refused(replace(chat, messages=bare)) == text:
-                    notes.add(f"dropped:a turn's {key}")
+        for what, without in (("a turn's name", _without_name), ("the ids of tool calls", _without_ids)):
+            bare = list(map(without, chat.messages))
+            if bare != chat.messages and self._render.unless_refused(replace(chat, messages=bare)) == text:
+                notes.add(f"dropped:{what}")
         return notes
+
+
+def _without_name(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "name"}
+
+
+def _without_ids(message: Message) -> Message:
+    bare = {key: value for key, value in message.items() if key != "tool_call_id"}
+    if calls := message.get("tool_calls"):
+        bare["tool_calls"] = [{key: value for key, value in call.items() if key != "id"} for call in calls]
+    return bare
 
 
 def _marked_prompt(message: Message, turn: int, pieces: list[_Piece] | None) -> Message:

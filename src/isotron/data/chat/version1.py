@@ -148,16 +148,14 @@ class SpansVersion1:
         """This is true if answers before the last also end with a special token."""
         self.stops = self._token.findall(after)[:1]
         """These are the tokens that end a turn."""
+        if not self.stops:
+            raise InputError("data.read_version: version 1 finds no end of an answer in this chat template.")
         with suppress(RecordError):
             self._learn_earlier_answers(question, answer)
         with suppress(RecordError):
             self._learn_tool_calls(question)
         self.stops = list(dict.fromkeys(self.stops))
         self._stop = any_of(self.stops)
-        if not self.stops:
-            raise InputError(
-                "data.read_version: version 1 cannot find the end of this chat template's answers."
-            )
 
     def _learn_earlier_answers(self, question: Message, answer: Message) -> None:
         """Probe an answer that is not the last, which may have a shorter heading and another end token."""

@@ -92,6 +92,7 @@ class Selection:
         """These are the tally's keys for the fields of the latest record that are not read."""
         self._fields: dict[str, int] = {}
         self._verdicts: list[int] = []
+        self._has_classes = False
         self._allowed = [{*values, *map(_number, values)} for values in source.where.values()]
 
     @property
@@ -139,6 +140,7 @@ class Selection:
             verdicts = self._others(_VERDICTS, taken, sampled).values()
             self._verdicts = list(range(len(self.names), len(self.names) + len(verdicts)))
             self.names += verdicts
+            self._has_classes = bool(self.source.prompt_key) and not evident_format(columns)
         self.unused = tuple(f"unused:{name}" for name in columns if name not in self.names)
         return self.names
 
@@ -177,11 +179,16 @@ class Selection:
 
     def verdict(self, values: list[Any]) -> str | None:
         """Return the tally's key if a record's answer is marked as bad, or else None."""
-        return next((f"bad:{self.names[at]}" for at in self._verdicts if says_no(values[at])), None)
+        for at in self._verdicts:
+            # Beside columns in no known format, a label of 0 is a class, as in a classification set.
+            is_class = self._has_classes and plain_name(self.names[at]) == "label"
+            if str(values[at]).lower() == "false" if is_class else says_no(values[at]):
+                return f"bad:{self.names[at]}"
+        return None
 
     def ungraded(self, values: list[Any]) -> list[str]:
         """Return the tally's keys for labels and weights that say neither yes nor no, and have no effect."""
-        graded = ("none", "", "1", "1.0", "true")
+        graded = ("none", "", "true", *(() if self._has_classes else ("1", "1.0")))
         filters = self.names[1 : 1 + len(self._allowed)]
         names = (self.names[at] for at in self._verdicts if str(values[at]).lower() not in graded)
         return [f"unused:{name}" for name in names if name not in filters]
