@@ -112,7 +112,7 @@ def test_an_adapter_gives_pefts_logits_and_goes_out_again(name, caplog):
     assert ("vLLM will refuse" in caplog.text) == (name not in ("patterns and rsLoRA", "some layers"))
 
 
-def test_every_command_takes_an_adapter_with_its_own_tokenizer(stories):
+def test_every_command_takes_an_adapter_with_its_own_tokenizer(stories, tuning):
     theirs = write_adapter(modules_to_save=BOTH, rows=258)
     tokenizer = transformers.AutoTokenizer.from_pretrained("base")
     tokenizer.add_special_tokens({"eos_token": "<|end|>"})
@@ -122,6 +122,8 @@ def test_every_command_takes_an_adapter_with_its_own_tokenizer(stories):
     path.unlink()
     ours = isotron.load_model("adapter")
     assert (ours.encode("a<|end|>"), ours.stop_ids) == ([97, 257], [256, 257])
+    train(*tuning)
+    assert isotron.load_model("run").stop_ids == [256, 257]
     isotron.export("adapter", "merged")
     torch.testing.assert_close(in_transformers("merged")(IDS).logits, theirs(IDS).logits, **CLOSE)
     texts = [cli("generate", name, "--prompt=a", "--tokens=8").out for name in ("adapter", "merged", "base")]

@@ -19,7 +19,6 @@ from isotron.errors import InputError, IsotronError, notice, reason_of, some
 from isotron.interop.adapters import PREFIX, LowRank
 from isotron.interop.checking import Probe, quiet_transformers
 from isotron.interop.layout import EMBEDDING, HEAD, form_of, links
-from isotron.interop.reading import base_of
 from isotron.interop.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredModel
 from isotron.model import Decoder
 
@@ -47,7 +46,7 @@ class Rounds:
     def of(cls, stored: StoredModel) -> "Rounds":
         pairs: dict[str, list[LowRank]] = {}
         ids, wholes, quantized, last = set[int](), set[str](), None, stored
-        while base := base_of(stored):
+        while base := stored.adapted:
             adapters = stored.merged_adapters()
             for name, pair in adapters.pairs.items():
                 pairs.setdefault(name, []).append(pair)

@@ -16,7 +16,7 @@ from isotron.data import Tokenizer
 from isotron.errors import InputError, some
 from isotron.interop.foreign import Foreign, check_foreign
 from isotron.interop.layout import DERIVED, EMBEDDING, HEAD, Link, form_of, links
-from isotron.interop.stored import StoredModel, as_frozen_by, find_model
+from isotron.interop.stored import StoredModel
 from isotron.interop.tensor_files import StoredTensor, stored_tensors
 from isotron.kernels.quantized import QuantizedWeight
 from isotron.model import Decoder, parameter_roles
@@ -57,7 +57,7 @@ def load_weights(
     if stored.foreign:
         _load_foreign(plain, stored.foreign, shards)
         _check_finite(stored, shards)
-    elif base := base_of(stored):
+    elif base := stored.adapted:
         _load_adapted(plain, stored, base, shards, rounds_base)
     elif stored.checkpoint:
         load_checkpoint(plain, stored.checkpoint, shards)
@@ -194,7 +194,7 @@ def check_weights(stored: StoredModel) -> None:
     if stored.foreign:
         tensors = Decoder(stored.arch).state_dict()
         check_foreign(stored.foreign, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
-    elif base := base_of(stored):
+    elif base := stored.adapted:
         check_weights(base)
     elif not stored.checkpoint:
         _matched(stored)
@@ -239,23 +239,3 @@ def _entries(paths: list[Path], start: str) -> dict[str, StoredTensor]:
         if (first := entries.setdefault(name, entry)) is not entry:
             raise InputError(f"{entry.path} holds {entry.key}, and so does {first.path.name}.")
     return entries
-
-
-def frozen_base(checkpoint: Checkpoint) -> StoredModel:
-    """Find the model that a LoRA run started from, and refuse it if its weights have changed since."""
-    name = checkpoint.config.model.init_from
-    assert name, "a LoRA run starts from a model"
-    try:
-        base = as_frozen_by(checkpoint, find_model(name))
-        if base.fingerprint() != checkpoint.manifest.fingerprints["model.init_from"]:
-            raise InputError("Its weights have changed.")
-    except InputError as error:
-        raise InputError(
-            f"{checkpoint.folder} holds only adapters, and needs {name} as it was. {error}"
-        ) from None
-    return base
-
-
-def base_of(stored: StoredModel) -> StoredModel | None:
-    """Return the model that a LoRA run or a PEFT adapter adapts, or None for a model with all its weights."""
-    return frozen_base(stored.checkpoint) if stored.checkpoint and stored.is_adapters else stored.base

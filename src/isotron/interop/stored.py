@@ -112,6 +112,11 @@ class StoredModel:
     def is_adapters(self) -> bool:
         return bool(self.checkpoint and self.checkpoint.config.lora.rank)
 
+    @cached_property
+    def adapted(self) -> "StoredModel | None":
+        """Return the base of a LoRA run or of a PEFT adapter, or None for a model with all its weights."""
+        return _frozen_base(self.checkpoint) if self.checkpoint and self.is_adapters else self.base
+
     def adapters(self) -> "Adapters":
         """Return what a LoRA run or a PEFT adapter changes in its base."""
         from isotron.interop.adapters import Adapters
@@ -165,7 +170,8 @@ class StoredModel:
         if name:
             raise InputError(f"{self.name} has a tokenizer of its own, which {name} cannot replace.")
         tokenizer = self._own_tokenizer(files, separator)
-        if settings := self.generation_settings():
+        stops = {"eos_token_id": self.stop_ids(tokenizer)} if self.base else {}
+        if settings := self.generation_settings() | stops:
             tokenizer.files[GENERATION] = json.dumps(settings).encode()
         return tokenizer
 
@@ -296,13 +302,26 @@ def _found(
     return _with_any_adapter(name, on_hub, revision, base, above)
 
 
+def _frozen_base(checkpoint: Checkpoint) -> StoredModel:
+    """Find the model that a LoRA run started from, and refuse it if its weights have changed since."""
+    name = checkpoint.config.model.init_from
+    assert name, "a LoRA run starts from a model"
+    try:
+        base = as_frozen_by(checkpoint, find_model(name))
+        if base.fingerprint() != checkpoint.manifest.fingerprints["model.init_from"]:
+            raise InputError("Its weights have changed.")
+    except InputError as error:
+        raise InputError(
+            f"{checkpoint.folder} holds only adapters, and needs {name} as it was. {error}"
+        ) from None
+    return base
+
+
 def as_frozen_by(checkpoint: Checkpoint, start: StoredModel) -> StoredModel:
     """Return the model that a LoRA run started from, as that run freezes it."""
     frozen = checkpoint.manifest.fingerprints.get("model.init_from")
     if start.base and start.base.name == start.name and start.base.fingerprint() == frozen:
-        notice(
-            f"The run in {checkpoint.config.run.dir} began without the adapter in {start.name}, and stays so."
-        )
+        notice(f"The run in {checkpoint.config.run.dir} began without that adapter, and so leaves it out.")
         return start.base
     return replace(start, is_continued=checkpoint.config.lora.init == "adapter")
 
