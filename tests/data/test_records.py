@@ -115,6 +115,7 @@ def test_what_is_marked_as_bad_gets_no_loss(caplog):
     "record",
     [
         {"prompt": "Q", "chosen": "ok", "rejected": "BAD"},
+        {"Question": "Q", "good_answer": "ok", "bad_answer": "BAD"},
         {"prompt": "Q", "chosen": turns("Q", "ok"), "rejected": turns("Q", "BAD")},
         {"chosen": turns("Q", "ok"), "rejected": turns("Q", "BAD")},
         {"conversations": turns("Q"), "chosen": {"from": "gpt", "value": "ok"}, "rejected": answer("BAD")},

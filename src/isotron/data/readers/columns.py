@@ -36,6 +36,11 @@ _CHOSEN = re.compile(
 _REJECTED = re.compile(
     rf"((response|answer|text)_)?(rejected|non_?preferred|dispreferred|loser|losing){_OF_AN_ANSWER}|response_k"
 )
+_BETTER, _WORSE = (
+    re.compile(f"({words}){_OF_AN_ANSWER}")
+    for words in ("good|better|positive|pos|correct", "bad|worse|negative|neg|wrong|incorrect")
+)
+"""These words mean a pair only if both name a text, in records of no dataset format."""
 _PROMPTS = (
     "prompt",
     "instruction",
@@ -100,6 +105,11 @@ class Selection:
         return bool(self.names) and plain_name(self.names[0]) == TOKENS
 
     @property
+    def preference_columns(self) -> list[str]:
+        """Return the columns that mark an answer as bad or as rejected."""
+        return [n for n in self.offered if plain_name(n) in _VERDICTS or _REJECTED.fullmatch(plain_name(n))]
+
+    @property
     def has_verdicts(self) -> bool:
         return bool(self._verdicts)
 
@@ -155,6 +165,12 @@ class Selection:
         chosen, rejected = (
             [n for n in columns if kind.fullmatch(plain_name(n))] for kind in (_CHOSEN, _REJECTED)
         )
+        if not rejected and not evident_format(columns):
+            texts = [name for name in columns if columns[name]]
+            chosen, worse = (
+                [n for n in texts if kind.fullmatch(plain_name(n))] for kind in (_BETTER, _WORSE)
+            )
+            rejected = worse if chosen else []
         if not rejected or source.read_version == 1:
             return
         if named := source.answer_key or source.text_key:

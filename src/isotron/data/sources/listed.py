@@ -159,6 +159,11 @@ def _kind(source: Source, listing: Listing) -> Kind:
     if TOKENS in selection.offered and not selection.is_tokens and not source.text_key:
         notice(f"{first} has {TOKENS} too. Its text is used; text_key: {TOKENS} would use the ids.")
     if selection.shape:
+        if source.read_version == 1 and selection.preference_columns:
+            notice(
+                f"{first} has {some(selection.preference_columns)}, which data.read_version=1 ignores, "
+                "so bad answers may be learned. A new run does not learn them."
+            )
         return "examples"
     if (shape := evident_format(selection.offered)) and not source.text_key:
         notice(
