@@ -75,9 +75,11 @@ def encode_pieces(pieces: list[Piece], encoder: DocumentEncoder) -> TokenBlock:
         ids = np.delete(ids, np.concatenate([np.arange(skips[i]) + starts[i] for i in skips.nonzero()[0]]))
     texts = [piece.text[CONTEXT_CHARACTERS:] if piece.skip else piece.text for piece in pieces]
     tally, before = tokenizer.tally(texts, ids), len(ids)
-    ids, ends = _framed(ids, lengths - skips, pieces, encoder)
-    if tally:  # A separator or BOS counts as one byte, in the text as in the tokens.
-        tally |= {key: tally[key] + len(ids) - before for key in ("#bytes", "#spelled")}
+    if encoder.add_bos and not tally:
+        tally = dict.fromkeys(("#bytes", "#spelled"), tokenizer.spelling.byte_count(ids))
+    ids, ends, separators = _framed(ids, lengths - skips, pieces, encoder)
+    if tally:  # A special token spells one byte. A separator is one of the text's too, and BOS is not.
+        tally |= {"#bytes": tally["#bytes"] + separators, "#spelled": tally["#spelled"] + len(ids) - before}
     if not encoder.parse_special and (spelled := tokenizer.count_controls(texts)):
         tally |= {"markers": spelled}
     return TokenBlock(ids, ends, tally=tally)
@@ -85,10 +87,10 @@ def encode_pieces(pieces: list[Piece], encoder: DocumentEncoder) -> TokenBlock:
 
 def _framed(
     ids: NDArray[np.uint32], lengths: NDArray[np.int64], pieces: list[Piece], encoder: DocumentEncoder
-) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-    """Put BOS before each document and the separator after it, and return the ids and the documents' ends.
+) -> tuple[NDArray[np.uint32], NDArray[np.int64], int]:
+    """Put BOS before each document and the separator after it, unless the document has spelled them.
 
-    A document that has spelled either of them does not get a second.
+    Return the ids, the documents' ends, and the number of separators that are added.
     """
     bos = encoder.tokenizer.start_ids if encoder.add_bos else []
     separator, ends = encoder.tokenizer.separator_id, np.cumsum(lengths)
@@ -103,4 +105,4 @@ def _framed(
     if opened.any():
         starts = (np.cumsum(lengths) - lengths)[opened]
         ids = np.insert(ids, starts.repeat(len(bos)), np.tile(bos, len(starts)))
-    return ids, np.cumsum(lengths + opened * len(bos))[last]
+    return ids, np.cumsum(lengths + opened * len(bos))[last], int(closed.sum())
