@@ -287,7 +287,8 @@ def test_data_in_memory_gives_the_batches_of_its_file_and_resumes(monkeypatch):
 def test_a_file_in_another_format_is_not_advised_to_skip_all_its_records():
     Path("a.jsonl").write_text("prompt,completion\nQ,A\n")
     broken = {"messages": [{"who": "Ann", "said": "a"}]}
-    for path in ("a.jsonl", write_jsonl("b.jsonl", [broken] * 3)):
+    lists = write_jsonl("d.jsonl", [{"text": ["a", "b"]}] * 3), write_jsonl("e.jsonl", [[1], [2]])
+    for path in ("a.jsonl", *lists, write_jsonl("b.jsonl", [broken] * 3)):
         with pytest.raises(isotron.InputError, match="format") as caught:
             plan(path)
         assert "skip_broken" not in str(caught.value)

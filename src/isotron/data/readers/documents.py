@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -15,8 +16,8 @@ from isotron.data.readers.csv_records import read_csv
 from isotron.data.readers.decoding import detect_format, undecoded
 from isotron.data.readers.json_records import read_json
 from isotron.data.readers.plain import Fragment, read_plain
-from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
-from isotron.data.readers.transforms import Reader, read_documents, read_transformed
+from isotron.data.readers.reading import RECORD_LIMIT, BrokenRecordError, Part, Reading, too_large
+from isotron.data.readers.transforms import AllColumns, Reader, read_documents, read_transformed
 from isotron.errors import InputError, some
 
 PIECE_CHARACTERS = 2**15
@@ -49,7 +50,9 @@ class Piece(NamedTuple):
     """This is true if the document starts with this piece."""
 
 
-def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tuple[str, int, list[Any]]]:
+def records(
+    part: Part, reading: Reading, selection: Selection, as_text: bool = False
+) -> Iterator[tuple[str, int, list[Any]]]:
     """Yield (unit such as "line", number, selected values) for each record that passes the filters."""
     if not (reader := _reader(part, reading.source)):
         raise InputError(
@@ -58,6 +61,16 @@ def records(part: Part, reading: Reading, selection: Selection) -> Iterator[tupl
     read, unit = reader
     rows = _counting_unused(read(part, reading, selection), reading, selection)
     sample = list(islice(rows, _SAMPLED_RECORDS))
+    if (
+        as_text
+        and not (selection.shape or reading.source.skip_broken)
+        and sample
+        and all(isinstance(values[0], list | dict) for _, values in sample)
+    ):
+        raise InputError(
+            f"{part.file}: {selection.names[0]} holds lists or objects, not text. text_key names another "
+            "column, and a transform can rewrite records in a format that isotron does not read."
+        )
     if selection.guessed and sample:
         if all(_LABEL.fullmatch(str(values[0])) for _, values in sample):
             raise InputError(
@@ -102,8 +115,38 @@ def _reader(part: Part, source: Source) -> tuple[Reader, str] | None:
     kind = detect_format(part.file, source)
     if source.transform and (kind == "text" or kind in _READERS):
         read, unit = _READERS.get(kind or "", (read_documents, "document"))
-        return partial(read_transformed, read, unit), unit
-    return _READERS.get(kind or "")
+        return partial(read_transformed, partial(_in_its_format, read), unit), unit
+    if kind not in _READERS:
+        return None
+    read, unit = _READERS[kind]
+    return partial(_in_its_format, read), unit
+
+
+def _in_its_format(read: Reader, part: Part, reading: Reading, selection: Selection) -> Records:
+    """Read a file. If most of its first records are broken, advise another format, not to skip them all."""
+    try:
+        yield from read(part, reading, selection)
+    except BrokenRecordError as error:
+        trial, good = _Trial(reading.source), 0
+        with suppress(InputError):
+            for _ in islice(read(part, trial, AllColumns(reading.source, part.file)), _SAMPLED_RECORDS):
+                good += 1
+        if good and trial.tally["broken"] < _SAMPLED_RECORDS:
+            raise
+        kind = detect_format(part.file, reading.source)
+        raise InputError(
+            f"{error.args[0]}. Hardly any of the file can be read as {kind}. "
+            "If it is in another format, name that in the source, as in format: csv, jsonl, parquet or text."
+        ) from None
+
+
+class _Trial(Reading):
+    """A pass over a file that gives up after a few broken records."""
+
+    def broken(self, place: str, why: str) -> None:
+        self.tally["broken"] += 1
+        if self.tally["broken"] == _SAMPLED_RECORDS:
+            raise BrokenRecordError(place)
 
 
 def pieces(
@@ -132,7 +175,7 @@ def _fragments(part: Part, reading: Reading) -> Iterator[Fragment]:
         yield from read_plain(part, reading)
         return
     selection = Selection(reading.source, part.file)
-    for unit, number, (text, *_) in records(part, reading, selection):
+    for unit, number, (text, *_) in records(part, reading, selection, as_text=True):
         if selection.shape:
             raise InputError(
                 f"{part.file} holds instructions or chats, unlike the source's first file. "

@@ -77,21 +77,9 @@ def _lines(part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:
         try:
             value = _DECODER.decode(line.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
-            if not (reading.source.skip_broken or part.start):
-                _check_is_json(part.file, reading.source)
             reading.broken(part.place("line", number), f"not valid JSON ({_reason(error)})")
         else:
             yield number, value
-
-
-def _check_is_json(file: File, source: Source) -> None:
-    """Refuse a file in another format, for which the advice to skip broken records would skip them all."""
-    text = first_text(file, source)
-    if not re.search(r'(?m)^\W?\s*(\{\s*"|"[^"]*"\s*$)', text):
-        raise InputError(
-            f"{file} is not JSON, since it starts with {text.strip()[:40]!r}. "
-            "Give the source its format, such as format: csv, parquet or text."
-        )
 
 
 def _values(part: Part, reading: Reading) -> Iterator[tuple[int, Any]]:

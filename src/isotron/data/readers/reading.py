@@ -42,6 +42,13 @@ _SENTENCES = {
 }
 
 
+class BrokenRecordError(InputError):
+    """One record of a file cannot be read."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. Fix it, or give the source skip_broken: true."
+
+
 @dataclass(frozen=True)
 class Part:
     """A unit that can be read by itself: a file, one of its row groups, or a range of its bytes."""
@@ -82,7 +89,7 @@ class Reading:
     def broken(self, place: str, why: str) -> None:
         """Raise an error for a broken record, or only count it if the source has `skip_broken`."""
         if not self.source.skip_broken:
-            raise InputError(f"{place}: {why}. Fix it, or give the source skip_broken: true.")
+            raise BrokenRecordError(f"{place}: {why}")
         self.tally["broken"] += 1
 
 

@@ -13,7 +13,9 @@ from isotron.errors import InputError, IsotronError
 Reader = Callable[[Part, Reading, Selection], Records]
 
 
-class _AllColumns(Selection):
+class AllColumns(Selection):
+    """A selection of whole records."""
+
     takes_whole_records = True
 
     def choose(self, columns: dict[str, bool], sampled: bool = False) -> list[str]:
@@ -41,7 +43,7 @@ def _transformed(
     read: Reader, unit: str, part: Part, reading: Reading
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     name = reading.source.transform or ""
-    transform, columns = plugins.get("transform", name), _AllColumns(reading.source, part.file)
+    transform, columns = plugins.get("transform", name), AllColumns(reading.source, part.file)
     for number, values in read(part, reading, columns):
         record = dict(zip(columns.names, values, strict=True)) if columns.names else values[0]
         try:
