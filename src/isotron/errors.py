@@ -39,7 +39,7 @@ class ChangedFileError(InputError):
     @classmethod
     def of(cls, file: object) -> "ChangedFileError":
         return cls(
-            f"{file} has changed while it was being read. Restore it, or start again to read it as it is."
+            f"{file} has changed, or been touched, while it was being read. The next start checks it anew."
         )
 
 

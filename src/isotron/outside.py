@@ -4,6 +4,7 @@ Every call that leaves this machine goes through `retried`.
 """
 
 import errno
+import json
 import os
 import re
 import time
@@ -139,6 +140,8 @@ def diagnose(error: BaseException) -> Failure | None:
         return Failure(DeniedError, reason)
     if isinstance(cause, FileNotFoundError):
         return Failure(AbsentError, reason)
+    if isinstance(cause, json.JSONDecodeError):  # A proxy or a maintenance page has answered.
+        return Failure(UnavailableError, "its answer is not JSON", 200)
     wrong_path = NotADirectoryError | IsADirectoryError | FileExistsError
     if isinstance(cause, wrong_path | TypeError | ValueError | LookupError) or names & _BAD_REQUEST:
         return Failure(InputError, reason)

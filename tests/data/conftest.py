@@ -1,5 +1,6 @@
 """A file server on loopback, which also answers on the hub's routes."""
 
+import gzip
 import hashlib
 import json
 import re
@@ -42,6 +43,10 @@ class Handler(SimpleHTTPRequestHandler):
             headers = {"X-Repo-Commit": commit(folder)}
             if not file.is_file():
                 return self.answer(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
+        file = file.with_name(parse_qs(urlsplit(self.path).query)["name"][0]) if path == "/get" else file
+        if file.is_dir() and server.slashless:
+            links = "".join(f'<a href="{path.rstrip("/")}/{one.name}">x</a>' for one in file.iterdir())
+            return self.answer(200, links.encode(), {"Content-Type": "text/html"})
         if file.is_file():
             return self.send_file(file, headers)
         return super().do_GET() if self.command == "GET" else super().do_HEAD()
@@ -67,13 +72,15 @@ class Handler(SimpleHTTPRequestHandler):
         ):
             return self.answer(412, b"", {})
         headers[server.tag] = tag
+        if server.gzips:
+            content, headers["Content-Encoding"] = gzip.compress(content, mtime=0), "gzip"
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not (span and server.ranges):
             return self.answer(200, content, headers)
         fault = server.faults.pop(0) if server.faults else None
         if isinstance(fault, int):
             return self.answer(fault, b"", {})
-        body = content[int(span[1]) : int(span[2]) + 1]
+        body = content[int(span[1]) : int(span[2]) + 1][: server.most]
         server.sent += len(body)
         headers["Content-Range"] = f"bytes {span[1]}-{int(span[1]) + len(body) - 1}/{len(content)}"
         return self.answer(206, body, headers, fault == "cut")
@@ -134,6 +141,7 @@ def server(monkeypatch):
         running.root, running.url = root, f"http://127.0.0.1:{running.server_port}"
         running.ranges, running.tag, running.conditions, running.aliases = True, "ETag", True, {}
         running.faults, running.broken, running.fault_headers = [], {}, {}
+        running.slashless, running.gzips, running.most = False, False, None
         running.sent, running.requests = 0, []
         running.handle_error = lambda *_: None
         monkeypatch.setattr(outside, "FIRST_PAUSE", 0.002)

@@ -13,8 +13,6 @@ from isotron.config.sources import Source
 from isotron.data import fingerprints
 from isotron.data.sources.blocks import BlockCache
 from isotron.data.sources.hub import list_dataset
-from isotron.data.sources.listing import RULES
-from isotron.training import prepare
 from tests.support import (
     all_ids,
     assert_same_bits,
@@ -47,6 +45,9 @@ LAYOUTS = {
     "no split": "b.jsonl a/x.jsonl notes.txt config.json dataset_info.json contest.jsonl.zst",
     "the commonest format": "a.csv b.csv c.parquet",
     "equally common formats": "train.csv train.jsonl train.parquet train.txt",
+    "a model's file beside the data": "corpus.jsonl embeddings.bin",
+    "metadata beside the data": "corpus.txt metadata.csv",
+    "an archive among the data": "a.jsonl b.jsonl c.zip",
     "hidden files": ".ipynb_checkpoints/train.txt __MACOSX/train.txt .train.txt a.txt __b.txt",
     "save_to_disk": "dataset_dict.json "
     + " ".join(
@@ -81,9 +82,7 @@ def test_the_files_of_each_split_are_those_that_datasets_takes(server, name):
     for subset in (None, *(config["config_name"] for config in configs)):
         theirs = datasets.load_dataset_builder(str(MAIN), subset, cache_dir="datasets").config.data_files
         expected = {str(s): sorted({path.split("/main/")[1] for path in theirs[s]}) for s in theirs}
-        found = list_dataset(
-            "lab/web", Source(path="lab/web", subset=subset), BlockCache(False), RULES
-        ).splits
+        found = list_dataset("lab/web", Source(path="lab/web", subset=subset), BlockCache(False)).splits
         assert {
             s: [f.location.removeprefix("hf://datasets/lab/web/") for f in found[s]] for s in found
         } == expected
@@ -122,6 +121,34 @@ def test_a_data_set_is_found_by_subset_split_and_revision(server):
             plan("lab/gated")
 
 
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        ("part1.zip notes.txt", "holds archives"),
+        ("shard-0.tar shard-1.tar requirements.txt", "holds archives"),
+        ("a.png b.png metadata.csv", "holds pictures"),
+        ("web.py constraints.txt", "made by the script"),
+        ("README.md a.jsonl", "lists b.jsonl, which it lacks"),
+    ],
+)
+def test_what_lies_beside_unread_data_is_not_trained_on(server, paths, message):
+    for path in paths.split():
+        write_stories(MAIN / path)
+    if "README" in paths:
+        write_card([{"config_name": "default", "data_files": ["a.jsonl", "b.jsonl"]}])
+    with pytest.raises(InputError, match=message):
+        plan("lab/web")
+
+
+def test_a_page_that_is_not_json_is_an_outage(server, monkeypatch):
+    monkeypatch.setenv(outside.RETRY_SECONDS, "0")
+    write_jsonl(MAIN / "a.jsonl", TEXTS)
+    for route in ("/api/", "/tree/"):
+        server.broken = {route: 200}
+        with pytest.raises(UnavailableError, match="not JSON"):
+            plan("lab/web")
+
+
 def test_named_files_are_downloaded_once(server):
     size = write_jsonl(MAIN / "x/a.jsonl", TEXTS).stat().st_size
     write_jsonl(MAIN / "x/.b.jsonl", ["hidden"])
@@ -145,13 +172,16 @@ def test_token_files_keep_what_lies_beside_them(server):
         assert (opened.count, opened.content.shards[0].loss_mask()[:].sum()) == (200, 100)
 
 
-def test_a_scripts_data_comes_from_its_parquet_conversion_or_is_refused(server, caplog):
+def test_a_scripts_data_comes_from_its_parquet_conversion_or_is_refused(server, caplog, monkeypatch):
     write_stories(MAIN / "process.txt")
     (MAIN / "web.py").write_text("raise SystemExit")
     with pytest.raises(InputError, match=r"made by the script web\.py"):
         plan("lab/web")
     write_jsonl(MAIN / "stories-train.jsonl", TEXTS[:50])
     assert all_ids("lab/web") == byte_ids(TEXTS[:50])
+    with monkeypatch.context() as offline:
+        offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        assert all_ids("lab/web") == byte_ids(TEXTS[:50])
     write_parquet("www/lab/web/refs-convert-parquet/plain_text/partial-train/0000.parquet", TEXTS)
     assert all_ids("lab/web") == byte_ids(TEXTS)
     assert "only the first few gigabytes" in caplog.text
@@ -192,21 +222,20 @@ def test_a_push_is_refused_with_the_commit_that_resumes_the_run(server, tiny, st
     assert train(*tiny, f"data.train={{path: lab/web, stream: true, revision: '{commit}'}}").finished
 
 
-def test_a_run_from_before_the_listing_rules_keeps_its_files_and_its_validation(
+def test_a_run_of_read_version_1_keeps_its_files_and_its_validation(
     server, tiny, stop_at, monkeypatch, caplog
 ):
     for seed, name in enumerate(
         ["data/train-00000-of-00001", "more-train", "data/validation-00000-of-00001"]
     ):
         write_jsonl(MAIN / f"{name}.jsonl", documents(40, seed))
-    settings = *tiny, "data.train=lab/web"
+    settings, first = (*tiny, "data.train=lab/web"), "data.read_version=1"
     with monkeypatch.context() as released:
-        released.setattr(prepare, "listing_rules", lambda _: 1)
         released.setattr(fingerprints, "_SOURCES", "unknown to that release")
-        assert all_ids("lab/web") == byte_ids(documents(40, 0) + documents(40, 1))
-        calm = train(*settings, "run.dir=calm")
+        assert all_ids("lab/web", first) == byte_ids(documents(40, 0) + documents(40, 1))
+        calm = train(*settings, first, "run.dir=calm")
         stop_at(3, 6)
-        train(*settings)
+        train(*settings, first)
     caplog.clear()
     assert not train(*settings).finished
     assert "A new run would take others" in caplog.text
@@ -216,7 +245,6 @@ def test_a_run_from_before_the_listing_rules_keeps_its_files_and_its_validation(
 
 
 def test_only_a_404_means_that_a_tokenizers_file_is_absent(server, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
     monkeypatch.setenv(outside.RETRY_SECONDS, "0")
     plan(write_stories("a.txt")).corpus.tokenizer.save(MAIN)
     (MAIN / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ 'its own' }}"}))
@@ -224,5 +252,6 @@ def test_only_a_404_means_that_a_tokenizers_file_is_absent(server, monkeypatch):
         server.broken = {"tokenizer_config.json": status}
         with pytest.raises(UnavailableError, match=r"tokenizer_config\.json"):
             plan("a.txt", "tokenizer.name=lab/web")
+    assert sum(path.endswith("tokenizer_config.json") for path in server.requests) == 2
     server.broken = {}
     assert plan("a.txt", "tokenizer.name=lab/web").corpus.tokenizer.chat_template == "{{ 'its own' }}"

@@ -167,6 +167,31 @@ def test_a_folder_or_a_glob_is_read_over_http(server, path, ranges):
     assert all_ids(f"{server.url}/{path}") == byte_ids(TEXTS)
 
 
+@pytest.mark.parametrize(("habit", "value"), [("slashless", True), ("gzips", True), ("most", 1000)])
+def test_a_web_servers_habits_change_no_token(server, habit, value):
+    setattr(server, habit, value)
+    write_jsonl("www/d/a.jsonl", TEXTS[:30])
+    write_jsonl("www/d/sub/b.jsonl", TEXTS[30:])
+    assert all_ids(f"{server.url}/d/") == byte_ids(TEXTS)
+
+
+def test_a_query_tells_files_apart_and_a_signature_does_not(server):
+    server.tag = "Last-Modified"
+    for name, texts in (("a", TEXTS), ("b", TEXTS[::-1])):
+        os.utime(write_jsonl(f"www/{name}", texts), (1e9, 1e9))
+        assert all_ids(f"{server.url}/get?name={name}&Signature=1") == byte_ids(texts)
+    server.sent = 0
+    assert all_ids(f"{server.url}/get?name=a&Signature=2") == byte_ids(TEXTS)
+    assert not server.sent
+
+
+def test_s3_names_are_literal_and_a_marker_hides_no_folder(s3):
+    s3.files.pipe_file("bucket/marked", b"")
+    for name in ("%2Ex", "a b", "a%20b"):
+        s3.files.pipe_file(f"bucket/marked/{name}.txt", name.encode())
+    assert all_ids("s3://bucket/marked") == byte_ids(["%2Ex", "a b", "a%20b"])
+
+
 def test_any_fsspec_url_is_read(tmp_path):
     with fsspec.open(f"memory://{tmp_path.name}/a.jsonl.gz", "wb", compression="gzip") as file:
         file.write(write_jsonl("a.jsonl", TEXTS).read_bytes())

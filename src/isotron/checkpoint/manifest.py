@@ -15,7 +15,7 @@ from isotron.config.run_file import as_stored
 from isotron.config.validation import validate
 from isotron.errors import InputError, refuse_lfs_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Version 1 has no checksums, and none of the fields that have a default."""
 MANIFEST = "manifest.json"
 _SEAL = "manifest_sha256"
@@ -68,7 +68,7 @@ class Manifest(BaseModel, frozen=True):
         try:
             values = json.loads(text)
             seal, version = values.pop(_SEAL, None), values["format_version"]
-            if seal != _seal(values) and (seal or version == FORMAT_VERSION):
+            if seal != _seal(values) and (seal or 1 < version <= FORMAT_VERSION):
                 raise DamagedError(f"{place} is damaged: {MANIFEST} does not match its checksum.")
             if version > FORMAT_VERSION:
                 raise InputError(

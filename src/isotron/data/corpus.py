@@ -23,7 +23,7 @@ from isotron.data.readers.reading import tally_sentences
 from isotron.data.readers.token_files import llmc_flavour, open_shard
 from isotron.data.readers.token_rows import open_rows
 from isotron.data.sources.listed import ListedSource, list_sources
-from isotron.data.sources.listing import RULES, is_local
+from isotron.data.sources.listing import is_local
 from isotron.data.spelling import byte_scale, check_unknown
 from isotron.data.stream import stream_fingerprint
 from isotron.data.texts import tokenized
@@ -72,8 +72,6 @@ class Corpus:
     test: list[OpenSource] = field(default_factory=list)
     resumed: bool = False
     """This is true for a run that has begun. What a new run would refuse in its text is then only noted."""
-    rules: int = RULES
-    """This is the version of the rules that chose the files."""
 
     def byte_scales(self, split: str) -> dict[str, float]:
         """Return the bytes of text for each byte that the tokens spell, by the names of a split's sources."""
@@ -102,15 +100,13 @@ class Corpus:
         return None if None in counts else sum(filter(None, counts))
 
 
-def open_corpus(
-    config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False, rules: int = RULES
-) -> Corpus:
-    """List and open every source, and choose the tokenizer. A resumed run passes its tokenizer and rules."""
+def open_corpus(config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False) -> Corpus:
+    """List and open every source, and choose the tokenizer. A resumed run passes its own tokenizer."""
     config = with_absolute_paths(config)
     if config.tokenizer.name == "auto" and not tokenizer:
         config = config.updated({"tokenizer.name": "bpe"})
     config = config.updated({"data.read_version": either(config.data.read_version, READ_VERSION)})
-    train, val = list_sources(config.data, rules)
+    train, val = list_sources(config.data)
     all_listed = [*train.values(), *val]
     _check_length(config, list(train.values()))
     stated = stated_vocabulary(all_listed)
@@ -141,7 +137,7 @@ def open_corpus(
             f"so model.vocab_size is {config.model.vocab_size:,}."
         )
     validation, test = ([o for o in held if o.listed.key == key] for key in ("data.val", "data.test"))
-    return Corpus(config, tokenizer, opened, validation, test, resumed, rules)
+    return Corpus(config, tokenizer, opened, validation, test, resumed)
 
 
 def _with_bos(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:

@@ -5,7 +5,6 @@ from typing import Any
 from isotron.config.sources import Source
 from isotron.data.corpus import Corpus
 from isotron.data.sources.listed import source_id
-from isotron.data.sources.listing import RULES
 from isotron.data.sources.versions import has_changed, stream_version
 from isotron.errors import notice
 
@@ -35,13 +34,8 @@ def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
         "data.train": blend(data.train),
         "data.stages": [[stage.start_step, blend(stage.train)] for stage in data.stages],
         "data.val": False if data.val == () else [opened.summary.fingerprint for opened in validation],
-        _SOURCES: {"rules": corpus.rules, "streams": streams, "commits": commits},
+        _SOURCES: {"streams": streams, "commits": commits},
     }
-
-
-def listing_rules(stored: dict[str, Any] | None) -> int:
-    """Return the version of the rules that chose a stored run's files, or today's if there is no run."""
-    return RULES if stored is None else stored.get(_SOURCES, {}).get("rules", 1)
 
 
 def changed_fingerprints(now: dict[str, Any], before: dict[str, Any]) -> dict[str, str]:

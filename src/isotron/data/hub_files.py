@@ -2,11 +2,11 @@
 
 import re
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
-from isotron.errors import AbsentError, DeniedError, InputError, log, notice
-from isotron.outside import retried
+from isotron.errors import AbsentError, DeniedError, InputError, UnavailableError, log, notice
+from isotron.outside import diagnose, retried
 
 
 def hub_file(repository: str, file: str, revision: str | None = None) -> Path | None:
@@ -14,7 +14,16 @@ def hub_file(repository: str, file: str, revision: str | None = None) -> Path | 
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
 
-    download = partial(hub.hf_hub_download, repository, file, revision=revision)
+    def download() -> str:
+        if not isinstance(known, str):
+            # Asked first, since the download would wait out an outage with retries and limits of its own.
+            try:
+                hub.get_hf_file_metadata(hub.hf_hub_url(repository, file, revision=revision))
+            except Exception as error:
+                if (failure := diagnose(error)) and failure.kind is UnavailableError:
+                    raise
+        return hub.hf_hub_download(repository, file, revision=revision)
+
     try:
         known = hub.try_to_load_from_cache(repository, file, revision=revision)
     except errors.HFValidationError:

@@ -16,7 +16,7 @@ from isotron.config.shape import check_shape
 from isotron.config.syntax import Overrides, as_arguments, parse_override
 from isotron.config.validation import validate as validate_config
 from isotron.data import Corpus, Loader, open_corpus
-from isotron.data.fingerprints import changed_fingerprints, data_fingerprints, listing_rules
+from isotron.data.fingerprints import changed_fingerprints, data_fingerprints
 from isotron.errors import InputError, notice
 from isotron.eval.evaluator import Evaluator
 from isotron.infer.loading import check_loops
@@ -60,9 +60,7 @@ def evaluate(
     answers_file = _answers_file(answers, config)
     tokenizer = stored.tokenizer(given.get("tokenizer.name"))
     check_weights(stored)
-    own_data = not given.keys() & {"data.train", "data.val", "data.test"}
-    before = stored.checkpoint.manifest.fingerprints if stored.checkpoint and own_data else None
-    corpus = open_corpus(config, tokenizer, bool(stored.checkpoint) and not overrides, listing_rules(before))
+    corpus = open_corpus(config, tokenizer, resumed=bool(stored.checkpoint) and not overrides)
     if corpus.tokenizer and not tokenizer:
         raise InputError(
             f"{path} has no tokenizer. To score text, name the one that made its tokens with tokenizer.name."

@@ -31,7 +31,7 @@ from isotron.config.shape import check_shape
 from isotron.config.unused import unused_settings
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
-from isotron.data.fingerprints import changed_fingerprints, data_fingerprints, listing_rules
+from isotron.data.fingerprints import changed_fingerprints, data_fingerprints
 from isotron.data.tokenizer import ADDED_TOKENS
 from isotron.errors import InputError, collected_notices, notice, suggestion
 from isotron.interop.stored import StoredModel, as_frozen_by, find_model
@@ -210,8 +210,7 @@ def prepare_from(
         if check_start:
             with naming_init_from():
                 check_start(start)
-    rules = listing_rules(source.manifest.fingerprints if source else None)
-    corpus = open_corpus(config, tokenizer, resumed=bool(checkpoint), rules=rules)
+    corpus = open_corpus(config, tokenizer, resumed=bool(checkpoint))
     if start and not source and config.lora.rank and config.lora.tokens == "auto":
         corpus = replace(corpus, config=with_new_rows_tuned(corpus.config, start, corpus.tokenizer))
     corpus = replace(corpus, config=_as_timed_before(corpus.config, mark))

@@ -43,7 +43,9 @@ class _Repository:
     def __init__(self, name: str, revision: str | None, blocks: BlockCache) -> None:
         self.name, self._blocks = name, blocks
         self._place = f"hf://datasets/{name}{f'@{revision}' if revision else ''}"
-        info = self._remembered("info", partial(self._info, revision))
+        if not (info := self._remembered("info", partial(self._info, revision))):
+            at = f" at revision {revision}" if revision else ""
+            raise AbsentError(f"There is no file, folder or hub dataset {name}{at} (HTTP status 404).")
         self.commit: str = info["commit"]
         self.subsets: list[dict[str, Any]] = info["subsets"]
         self._id: str = info["id"]  # The hub redirects a name that has no owner, or that has changed.
@@ -68,9 +70,7 @@ class _Repository:
         try:
             info = retried(ask, self._place, first_contact=True, seconds=seconds)
         except AbsentError:
-            raise AbsentError(
-                f"There is no file, folder or hub dataset {self.name}{at} (HTTP status 404)."
-            ) from None
+            return {}  # This too is remembered, since a script's conversion may be absent.
         except DeniedError:
             raise DeniedError(
                 f"There is no file or folder {self.name}, and the hub shows no such dataset{at}. "
@@ -92,13 +92,12 @@ class _Repository:
         while page:
             try:
                 with self._explaining_denial():
-                    response = retried(partial(_get, page, {}), self._place, seconds=seconds)
+                    more, page = retried(partial(_page, page), self._place, seconds=seconds)
             except AbsentError:
                 if entries or not folder:
                     raise
                 break
-            entries += response.json()
-            page = response.links.get("next", {}).get("url")
+            entries += more
         return {one["path"]: [one["size"], one["oid"]] for one in entries if one["type"] == "file"}
 
     def _read(self, url: str, location: str, start: int, end: int) -> bytes:
@@ -133,6 +132,12 @@ def _get(url: str, headers: dict[str, str]) -> Any:
     return response
 
 
+def _page(url: str) -> tuple[list[dict[str, Any]], str | None]:
+    """Return a page of a tree, and the URL of the next."""
+    response = _get(url, {})
+    return response.json(), response.links.get("next", {}).get("url")
+
+
 def list_paths(source: Source, blocks: BlockCache) -> tuple[dict[str, File], HubFiles]:
     """List `hf://datasets/OWNER/NAME[@REVISION]/PATH` as `list_url` would, and what lies beside it too."""
     if not (named := _FILES_URL.fullmatch(source.path)):
@@ -151,7 +156,7 @@ def list_paths(source: Source, blocks: BlockCache) -> tuple[dict[str, File], Hub
     return found, HubFiles({}, list(files.values()), repository.commit)
 
 
-def list_dataset(name: str, source: Source, blocks: BlockCache, rules: int) -> HubFiles:
+def list_dataset(name: str, source: Source, blocks: BlockCache) -> HubFiles:
     """List the splits of a hub dataset's subset."""
     repository = _Repository(name, source.revision, blocks)
     subset = _subset(name, repository.subsets, source.subset)
@@ -164,19 +169,28 @@ def list_dataset(name: str, source: Source, blocks: BlockCache, rules: int) -> H
             _fixed_folder([glob for split in globs for glob in globs[split]]).rstrip("/")
         )
         splits = {split: hub_layout.matching(list(files), globs[split]) for split in globs}
+        named = (glob for split in globs for glob in globs[split] if not re.search(r"[*?\[]", glob))
+        if source.read_version > 1 and (missing := [path for path in named if path not in files]):
+            raise InputError(f"The card of the hub dataset {name} lists {some(missing)}, which it lacks.")
     else:
         # If the card lists no subsets, a subset is a folder.
         folder = hub_layout.folder_prefix(subset.get("data_dir") if subset else source.subset)
         files = repository.files(folder.rstrip("/"))
-        divide = hub_layout.inferred_splits if rules > 1 else hub_layout.splits_of_rules_1
+        divide = hub_layout.inferred_splits if source.read_version > 1 else hub_layout.splits_of_version_1
         splits = divide(list(files), folder)
-        if rules == 1 and hub_layout.inferred_splits(list(files), folder).get("train") != splits.get("train"):
+        if source.read_version == 1 and hub_layout.inferred_splits(list(files), folder).get(
+            "train"
+        ) != splits.get("train"):
             notice(
                 f"This run keeps the files of {name} that it was started on. A new run would take others, "
                 "those that `datasets` takes, so these may hold duplicates or validation text."
             )
         script = f"{name.rpartition('/')[2]}.py"
-        if rules > 1 and not subset and script in (repository.files("", False) if folder else files):
+        if (
+            source.read_version > 1
+            and not subset
+            and script in (repository.files("", False) if folder else files)
+        ):
             with suppress(AbsentError):
                 if not source.revision:
                     return _converted(_Repository(name, CONVERSION, blocks), source.subset)
@@ -207,7 +221,7 @@ def _converted(repository: _Repository, subset: str | None) -> HubFiles:
 
 def _check_without_script(name: str, script: str, splits: Splits) -> None:
     """Refuse a dataset whose files only its script could tell from its author's notes."""
-    if not (splits.get("train") and all("train" in path for path in splits["train"])):
+    if not (splits.get("train") and all(map(hub_layout.names_the_train_split, splits["train"]))):
         raise InputError(
             f"The hub dataset {name} is made by the script {script}, which is never run, and it has no "
             "Parquet conversion at this revision. "

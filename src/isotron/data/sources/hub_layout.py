@@ -7,7 +7,7 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
-from isotron.data.sources.splits import SPLIT_WORDS, named_split
+from isotron.data.sources.splits import SPLIT_WORDS, TOKEN_LAYOUT, named_split
 
 Splits = dict[str, list[str]]
 
@@ -16,18 +16,15 @@ _SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _GAP = r"[-._ 0-9]"
 # A repository has one format: its commonest extension's, and of equally common ones the first here.
 _FORMATS = {
+    "parquet": "parquet", "arrow": "arrow", "jsonl": "json", "json": "json", "csv": "csv",
+    "zip": "archives", "txt": "text", "tsv": "csv", "tar": "archives", "ndjson": "json",
+    **dict.fromkeys(("jpg", "jpeg", "png", "webp", "gif", "tif", "tiff", "bmp", "pdf"), "pictures"),
+    **dict.fromkeys(("wav", "mp3", "flac", "ogg", "opus", "mp4", "mkv", "avi", "mov"), "recordings"),
     **dict.fromkeys(("bin", "ds"), "tokens"),
-    "parquet": "parquet",
-    "arrow": "arrow",
-    "jsonl": "json",
-    "json": "json",
-    "csv": "csv",
-    "txt": "text",
-    "tsv": "csv",
-    "ndjson": "json",
 }
+_UNREAD = ("archives", "pictures", "recordings")
 _BESIDE_TOKENS = (".index", ".metadata", ".loss")
-_RULES_1 = re.compile(r"\.(parquet|arrow|jsonl?|ndjson|csv|tsv|txt|bin|ds|idx)(\.\w+)?$", re.IGNORECASE)
+_VERSION_1 = re.compile(r"\.(parquet|arrow|jsonl?|ndjson|csv|tsv|txt|bin|ds|idx)(\.\w+)?$", re.IGNORECASE)
 
 
 def declared_patterns(subset: dict[str, Any]) -> Splits:
@@ -78,9 +75,9 @@ def inferred_splits(paths: list[str], folder: str) -> Splits:
     return {split: _of_one_format(found) for split, found in splits.items()}
 
 
-def splits_of_rules_1(paths: list[str], folder: str) -> Splits:
-    """Divide the files as runs with the first listing rules have: by a word anywhere in the path."""
-    data = [path for path in paths if path.startswith(folder) and _RULES_1.search(path)]
+def splits_of_version_1(paths: list[str], folder: str) -> Splits:
+    """Divide the files as `data.read_version=1` does: by a word anywhere in the path."""
+    data = [path for path in paths if path.startswith(folder) and _VERSION_1.search(path)]
     splits: Splits = {}
     for path in (data := [path for path in data if "dataset_info" not in path]):
         if split := named_split(path):
@@ -117,6 +114,22 @@ def _extensions(path: str) -> list[str]:
 
 
 def _of_one_format(paths: list[str]) -> list[str]:
-    counts = Counter(extension for path in paths for extension in _extensions(path))
-    chosen = _FORMATS[max(_FORMATS, key=counts.__getitem__)]
-    return [path for path in paths if chosen in map(_FORMATS.get, _extensions(path))]
+    """Keep the commonest format. Token files, which `datasets` does not read, count if they are evident."""
+    indexes = {path for path in paths if path.endswith(".idx")}
+    is_tokens = any(TOKEN_LAYOUT.search(path) or f"{path[:-4]}.idx" in indexes for path in paths)
+    voters = [path for path in paths if not path.rpartition("/")[2].startswith("metadata.")]
+    counts = Counter(extension for path in voters for extension in _extensions(path) if extension != "bin")
+    counts = counts or Counter(extension for path in paths for extension in _extensions(path))
+    chosen = "tokens" if is_tokens else _FORMATS[max(_FORMATS, key=counts.__getitem__)]
+    # `datasets` looks into a zip file for more of that format. Here it is kept, to be reported as skipped.
+    return [path for path in paths if chosen in map(_FORMATS.get, _extensions(path)) or path.endswith(".zip")]
+
+
+def unread_format(paths: list[str]) -> str | None:
+    """Return what the files are, if none of them is in a format that isotron reads."""
+    kinds = [_FORMATS[found[-1]] if (found := _extensions(path)) else "text" for path in paths]
+    return kinds[0] if kinds and set(kinds) <= set(_UNREAD) else None
+
+
+def names_the_train_split(path: str) -> bool:
+    return "train" in (*_by_folder(path), *_by_name(path))

@@ -13,7 +13,7 @@ from isotron.data.readers.decoding import detect_format
 from isotron.data.readers.documents import first_selection
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.file import File
-from isotron.data.sources.listing import RANDOM, RULES, Listing, list_files
+from isotron.data.sources.listing import RANDOM, Listing, list_files
 from isotron.errors import InputError, notice, some
 
 Kind = Literal["text", "stream", "rows", "tokens", "random", "examples"]
@@ -55,7 +55,8 @@ class ListedSource:
     def places(self) -> dict[str, File]:
         """Return the files by their resolved locations, so that links to one file compare equal."""
         return {
-            file.location if file.fetch else str(Path(file.location).resolve()): file for file in self.files
+            f"{file} {file.version}" if file.fetch else str(Path(file.location).resolve()): file
+            for file in self.files
         }
 
     @cached_property
@@ -81,7 +82,7 @@ def source_id(source: Source) -> str:
     return f"{Path(source.path).absolute()} {source.reading()}"
 
 
-def list_sources(data: DataConfig, rules: int = RULES) -> tuple[dict[str, ListedSource], list[ListedSource]]:
+def list_sources(data: DataConfig) -> tuple[dict[str, ListedSource], list[ListedSource]]:
     """Return the training sources by `source_id`, and a list of the validation and test sources."""
     train: dict[str, ListedSource] = {}
     for stage in data.timeline():
@@ -89,13 +90,13 @@ def list_sources(data: DataConfig, rules: int = RULES) -> tuple[dict[str, Listed
         for source in stage.train:
             if source_id(source) not in train:
                 train[source_id(source)] = _find(
-                    key, source.read_as(data.read_version), [listed.name for listed in train.values()], rules
+                    key, source.read_as(data.read_version), [listed.name for listed in train.values()]
                 )
     val: list[ListedSource] = []
     for key, sources in (("data.val", data.val), ("data.test", data.test)):
         for source in sources or ():
             taken = [listed.name for listed in val if listed.key == key]
-            val.append(_find(key, source.read_as(data.read_version), taken, rules))
+            val.append(_find(key, source.read_as(data.read_version), taken))
     for first, second in combinations(train.values(), 2):
         if data.val is None and _shared(first, second):
             notice(
@@ -105,7 +106,7 @@ def list_sources(data: DataConfig, rules: int = RULES) -> tuple[dict[str, Listed
     return {key: _without(listed, val) for key, listed in train.items()}, val
 
 
-def _find(key: str, source: Source, taken: list[str], rules: int) -> ListedSource:
+def _find(key: str, source: Source, taken: list[str]) -> ListedSource:
     try:
         if source.encoding:
             "".encode(codecs.lookup(source.encoding).name)
@@ -113,9 +114,7 @@ def _find(key: str, source: Source, taken: list[str], rules: int) -> ListedSourc
         raise InputError(f"{key}: {source.encoding} is not a text encoding that Python knows.") from None
     try:
         listing = (
-            Listing([], [], {})
-            if source.path == RANDOM
-            else list_files(source, _SPLITS.get(key, "train"), rules)
+            Listing([], [], {}) if source.path == RANDOM else list_files(source, _SPLITS.get(key, "train"))
         )
         source = source.model_copy(update={"format": "text"}) if listing.is_code else source
         kind = _kind(source, listing) if listing.files else "random"
@@ -124,7 +123,9 @@ def _find(key: str, source: Source, taken: list[str], rules: int) -> ListedSourc
     if source.stream and key not in _SPLITS:
         if kind == "text":
             kind = "stream"
-            listing = replace(listing, validation=_first_files(listing.validation) if rules > 1 else [])
+            listing = replace(
+                listing, validation=_first_files(listing.validation) if source.read_version > 1 else []
+            )
         elif kind != "examples" and any(file.fetch for file in listing.files):
             raise InputError(
                 f"{key}: {source.path} holds tokens, which are not streamed. "

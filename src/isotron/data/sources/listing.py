@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
 
 from isotron.config.loading import user_path
 from isotron.config.run_file import is_run_folder
@@ -18,23 +17,16 @@ from isotron.data.readers.code_folders import is_code_folder
 from isotron.data.readers.decoding import SUFFIXES, detect_format
 from isotron.data.sources.blocks import BlockCache
 from isotron.data.sources.file import File
-from isotron.data.sources.splits import SPLIT_WORDS, by_split, saved_datasets
+from isotron.data.sources.splits import SPLIT_WORDS, TOKEN_LAYOUT, by_split, saved_datasets
 from isotron.errors import AbsentError, InputError, notice, some
 
 STDLIB, RANDOM = "python-stdlib", "random"
-RULES = 2
-"""This versions the rules that choose a source's files. A run keeps those that it was started with.
-
-Rules 1 take hidden files of remote folders, divide a hub dataset by any word in a path, and use the
-validation split of neither a hub dataset nor a stream.
-"""
 
 _NOT_STDLIB = re.compile(r"tests?|idle\w+|(site|dist)-packages|lib2to3|encodings|pydoc_data|config-.*")
 _JUNK = re.compile(r"\..*|~\$.*|.*~|__pycache__|__MACOSX|thumbs\.db|desktop\.ini|_SUCCESS", re.IGNORECASE)
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|state|_?metadata|.*sums)(\..*)?", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(?:hf://datasets/)?((?:\w[\w.-]*/)?\w[\w.-]*)", re.ASCII)
 _GENERATED_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
-_TOKEN_LAYOUT = re.compile(r"\.ds$|(?<![a-z])(train|val)(_?\d+)?\.bin$")
 _RUN_FILES = re.compile(
     r"config\.yaml|(metrics(\.discarded)?|events)\.jsonl|results\.json|stall-rank-\d+\.txt|"
     r"tokenizer|checkpoints|answers|profile|tensorboard|wandb"
@@ -68,12 +60,12 @@ def is_local(source: Source) -> bool:
     return local.parent.exists() if "/" in path else local.exists() or not (source.subset or source.revision)
 
 
-def list_files(source: Source, split: str, rules: int = RULES) -> Listing:
+def list_files(source: Source, split: str) -> Listing:
     """List the files of the split that the source names, or else of `split`."""
     path, blocks = source.path, BlockCache(source.stream)
     on_hub = path.startswith("hf://datasets/")
     if path != STDLIB and not is_local(source) and (name := _HUB_NAME.fullmatch(path)):
-        return _list_hub_dataset(name[1], source, split, blocks, rules)
+        return _list_hub_dataset(name[1], source, split, blocks)
     if source.subset or (source.revision and not on_hub):
         raise InputError(f"subset and revision are for hub datasets, and {path} is not one.")
     if path == STDLIB:
@@ -91,23 +83,29 @@ def list_files(source: Source, split: str, rules: int = RULES) -> Listing:
             if not list_url(f"{path}.idx", blocks, optional=True):  # Megatron names its pair by their prefix.
                 raise
             found = list_url(f"{path}.bin", blocks)
-        return _choose(_wanted(found, rules), source, split)
+        return _choose(_wanted(found, source), source, split)
     from isotron.data.sources.hub import list_paths
 
     found, around = list_paths(source, blocks)
-    listing = _choose(_wanted(found, rules), source, split)
+    listing = _choose(_wanted(found, source), source, split)
     return replace(listing, beside={file.location: file for file in around.every}, commit=around.commit)
 
 
-def _list_hub_dataset(name: str, source: Source, split: str, blocks: BlockCache, rules: int) -> Listing:
+def _list_hub_dataset(name: str, source: Source, split: str, blocks: BlockCache) -> Listing:
     from isotron.data.sources.hub import list_dataset
+    from isotron.data.sources.hub_layout import unread_format
 
-    found, wanted = list_dataset(name, source, blocks, rules), source.split or split
+    found, wanted = list_dataset(name, source, blocks), source.split or split
     if wanted not in found.splits:
         have = f"It has: {', '.join(found.splits)}." if found.splits else "It has no data files there."
         raise InputError(f"The hub dataset {name} has no split {wanted}. {have}")
+    if kind := unread_format([file.location for file in found.splits[wanted]]):
+        raise InputError(
+            f"The hub dataset {name} holds {kind}, which are not read. "
+            f"Download and unpack it, or name the files to read, as in hf://datasets/{name}/FILE."
+        )
     listing = replace(_choose(found.splits[wanted], source, split, divide=False), commit=found.commit)
-    if rules == 1:
+    if source.read_version == 1:
         return listing
     # The validation split of `train_sft` is `validation_sft`.
     names = (wanted.replace("train", word, 1) for word in SPLIT_WORDS["validation"].split("|"))
@@ -118,9 +116,9 @@ def _list_hub_dataset(name: str, source: Source, split: str, blocks: BlockCache,
     return replace(listing, validation=own, beside={file.location: file for file in found.every})
 
 
-def _wanted(found: dict[str, File], rules: int) -> list[File]:
+def _wanted(found: dict[str, File], source: Source) -> list[File]:
     """Leave out of a remote folder what `_walk` leaves out of a local one. Keys are the paths below it."""
-    paths = {PurePosixPath(unquote(name)): file for name, file in found.items()}
+    paths = {PurePosixPath(name): file for name, file in found.items()}
     generated = {path.parent for path in paths if path.name in _GENERATED_MARKS and path.parent.name}
     runs = {
         path.parent
@@ -137,7 +135,7 @@ def _wanted(found: dict[str, File], rules: int) -> list[File]:
             for item in (path, *path.parents[:-1])
         )
 
-    return [file for path, file in paths.items() if rules == 1 or is_wanted(path)]
+    return [file for path, file in paths.items() if source.read_version == 1 or is_wanted(path)]
 
 
 def _list_local(path: Path) -> list[File]:
@@ -237,7 +235,7 @@ def _data_among(found: list[File], source: Source, beside: dict[str, File]) -> l
         rest = [file for file in texts if not _ABOUT_DATA.fullmatch(file.path.name)]
         if rest or tokens:
             texts = rest
-    laid_out = (_TOKEN_LAYOUT.search(f.path.name) or f"{f.location[:-4]}.idx" in beside for f in tokens)
+    laid_out = (TOKEN_LAYOUT.search(f.path.name) or f"{f.location[:-4]}.idx" in beside for f in tokens)
     if tokens and (any(laid_out) or not texts):
         if texts:
             notice(

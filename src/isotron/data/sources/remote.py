@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import fsspec
 
@@ -11,7 +12,7 @@ from isotron.data.sources import web
 from isotron.data.sources.blocks import BlockCache, Fetch
 from isotron.data.sources.file import File, exactly
 from isotron.data.sources.remembered import remembered
-from isotron.errors import AbsentError, ChangedFileError, DeniedError, InputError, without_secrets
+from isotron.errors import AbsentError, ChangedFileError, DeniedError, InputError, notice, without_secrets
 from isotron.outside import retried
 
 # The first of these that a store gives is the best sign of a file's content.
@@ -42,7 +43,10 @@ def list_url(url: str, blocks: BlockCache, optional: bool = False) -> dict[str, 
             if not optional:
                 raise
             return {}
-        return {name: {"size": info["size"], "versions": _versions(info)} for name, info in found.items()}
+        return {
+            name: {"size": info["size"], "versions": _versions(info), "whole": "whole" in info}
+            for name, info in found.items()
+        }
 
     files = {}
     for name, info in remembered(url, optional, ask).items():
@@ -50,10 +54,15 @@ def list_url(url: str, blocks: BlockCache, optional: bool = False) -> dict[str, 
         size, versions = info["size"], info["versions"]
         tag = next(iter(versions.values()), "")
         fetch: Fetch = partial(_read, system, name, location, size, tag)
+        below, version = name.removeprefix(folder).lstrip("/"), " ".join(versions.values())
         if is_web:
-            fetch = web.Reader(system, name, location, size, versions)
-        below = name.removeprefix(folder).lstrip("/")
-        files[below] = File(location, size, " ".join(versions.values()), fetch, blocks, tag)
+            fetch = web.Reader(system, name, location, size, versions, info.get("whole", False))
+            below, version = unquote(below), version and version + web.query_digest(name)
+        files[below] = File(location, size, version, fetch, blocks, tag)
+    if untagged := next((file for file in files.values() if not file.tag), None):
+        notice(
+            f"The server gives no ETag or date for {untagged}, so an edit that keeps its size may be missed."
+        )
     return files
 
 
@@ -68,7 +77,8 @@ def _listing(system: Any, path: str, glob_folder: str | None, call: Callable[...
             found = system.glob(path, detail=True)
         elif (info := system.info(path))["type"] == "directory":
             found = system.find(path, detail=True)
-        else:
+        # An empty object may only stand for the folder of its name.
+        elif info["size"] or not (found := _below(system, path)):
             return {path: info}
         # A store may write a date otherwise in a listing than for one file, which each read compares with.
         return {
@@ -78,6 +88,11 @@ def _listing(system: Any, path: str, glob_folder: str | None, call: Callable[...
         }
 
     return call(find)
+
+
+def _below(system: Any, path: str) -> dict[str, Any]:
+    found = system.find(f"{path.rstrip('/')}/", detail=True)
+    return {name: info for name, info in found.items() if name.rstrip("/") != path.rstrip("/")}
 
 
 def _read(system: Any, name: str, location: str, size: int, tag: str, start: int, end: int) -> bytes:

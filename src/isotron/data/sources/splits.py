@@ -7,6 +7,8 @@ from pathlib import PurePosixPath
 from isotron.data.sources.file import File
 from isotron.errors import InputError
 
+TOKEN_LAYOUT = re.compile(r"\.ds$|(?<![a-z])(train|val)(_?\d+)?\.bin$")
+"""datatrove, nanoGPT and llm.c name their token files so."""
 SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",

@@ -9,7 +9,6 @@ from typing import Any
 
 from isotron.data import cache
 from isotron.data.sources.file import File
-from isotron.errors import notice
 from isotron.progress import progress
 
 HASHED_WHOLE_BYTES = 2**34
@@ -25,11 +24,6 @@ def stream_version(name: str, files: list[File]) -> dict[str, Any]:
         "tags": cache.digest([file.tag or file.identity() for file in files]),
     }
     if files[0].fetch:
-        if untagged := next((file for file in files if not file.tag), None):
-            notice(
-                f"The server gives no ETag or date for {untagged}, "
-                "so an edit that keeps its size may be missed."
-            )
         return version
     size = sum(file.size for file in files)
     whole = size <= HASHED_WHOLE_BYTES

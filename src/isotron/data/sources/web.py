@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import cache as memoised
 from functools import partial
 from typing import IO, Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from fsspec.asyn import sync
 from fsspec.utils import glob_translate
@@ -22,6 +22,9 @@ from isotron.outside import retried
 
 _DEEPEST_FOLDER = 32
 _BYTES_A_WRITE = 2**20
+_SIGNATURE = re.compile(
+    r"x-(amz|goog)-.*|signature|expires|awsaccesskeyid|key-pair-id|policy|sig|s[etpv]|sk\w+", re.I
+)
 
 
 class _Copy:
@@ -58,17 +61,32 @@ def listing(system: Any, url: str, glob_folder: str | None, call: Callable[..., 
         ]
     else:
         info = call(partial(system.info, url))
-        if info.get("mimetype") != "text/html" or urlsplit(url).path.endswith((".html", ".htm")):
+        if not _is_index(url, info):
             return {url: _sized(system, url, info)}
         if not (names := _linked(system, url, _DEEPEST_FOLDER, call)):
             raise InputError(f"{without_secrets(url)} is a web page that links to no files below it.")
     found = {}
     for name in names:
         try:
-            found[name] = _sized(system, name, call(partial(system.info, name), place=without_secrets(name)))
+            info = call(partial(system.info, name), place=without_secrets(name))
         except AbsentError:
             notice(f"{without_secrets(name)} is a broken link, and is skipped.")
+            continue
+        if not _is_index(name, info):
+            found[name] = _sized(system, name, info)
+        elif name.count("/") < _DEEPEST_FOLDER:  # Some servers link to a folder without a slash.
+            names += _linked(system, name, _DEEPEST_FOLDER, call)
     return found
+
+
+def _is_index(url: str, info: dict[str, Any]) -> bool:
+    return info.get("mimetype") == "text/html" and not urlsplit(url).path.endswith((".html", ".htm"))
+
+
+def query_digest(url: str) -> str:
+    """Hash the part of a query that may choose the file, as opposed to a signature, which changes."""
+    chosen = [pair for pair in parse_qsl(urlsplit(url).query, True) if not _SIGNATURE.fullmatch(pair[0])]
+    return f" {cache.digest(chosen)}" if chosen else ""
 
 
 def _linked(system: Any, folder: str, depth: int, call: Callable[..., Any]) -> list[str]:
@@ -89,27 +107,36 @@ def _linked(system: Any, folder: str, depth: int, call: Callable[..., Any]) -> l
 def _sized(system: Any, url: str, info: dict[str, Any]) -> dict[str, Any]:
     if info.get("size") is not None:
         return info
-    return info | {"size": Reader(system, url, without_secrets(url), None, {}).downloaded_size()}
+    return info | {
+        "size": Reader(system, url, without_secrets(url), None, {}, True).downloaded_size(),
+        "whole": True,
+    }
 
 
 class Reader:
     """Reads ranges of one version of a file. If the server has no ranges, the file is downloaded whole."""
 
     def __init__(
-        self, system: Any, url: str, location: str, size: int | None, versions: dict[str, str]
+        self, system: Any, url: str, location: str, size: int | None, versions: dict[str, str], whole: bool
     ) -> None:
         self._system, self._url, self._location, self._size = system, url, location, size
         self._versions = versions
+        self._whole = whole
+        """This is true if the server states no size, as when it compresses the file on the way."""
         self._lock = threading.Lock()
         self._copy: Callable[[], _Copy | None] = lambda: None
 
     def __call__(self, start: int, end: int) -> bytes:
         with self._lock:
-            found = self._copy() or self._get(start, end)
-            if isinstance(found, bytes):
-                return found
-            found.file.seek(start)
-            return found.file.read(end - start)
+            pieces = []
+            while start < end:  # A server may send less than the range.
+                found = self._copy() or self._get(None if self._whole else start, end)
+                if isinstance(found, _Copy):
+                    found.file.seek(start)
+                    found = exactly(found.file.read(end - start), start, end)
+                pieces.append(found)
+                start += len(found)
+            return b"".join(pieces)
 
     def downloaded_size(self) -> int:
         copy = self._get(None, 0)
@@ -132,7 +159,9 @@ class Reader:
             response.raise_for_status()
             self._check(response.headers)
             if response.status == 206 and start is not None:
-                return exactly(await response.read(), start, end)
+                span = re.match(rf"bytes {start}-(\d+)", response.headers.get("Content-Range", ""))
+                sent = min(end, max(start, int(span[1])) + 1) if span else end
+                return exactly((await response.read())[: sent - start], start, sent)
             copy = _Copy()
             async for piece in response.content.iter_chunked(_BYTES_A_WRITE):
                 with atomic.naming(copy.folder):
