@@ -6,6 +6,7 @@ TRL := .venv/trl
 BITSANDBYTES := .venv/bitsandbytes
 TRITON := .venv/triton
 TRITON_TESTS := tests/rehearsal/test_triton.py
+SERVERS ?= .venv/servers
 GPU_WHEELS := .gpu-wheels
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
@@ -32,6 +33,14 @@ test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL) $(BITSANDBYTES)
 .PHONY: soak
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# Exports answer in real Ollama and llama.cpp, on loopback. micromamba installs both.
+.PHONY: test-ollama
+test-ollama: $(TRL) $(SERVERS)/ollama $(SERVERS)/llama.cpp
+	PATH="$$PATH:$(abspath $(SERVERS))/llama.cpp/bin" OLLAMA=$(abspath $(SERVERS))/ollama/bin/ollama TRL=$(CURDIR)/$(TRL) $(BIN)/pytest tests/interop/test_ollama.py
+
+$(SERVERS)/%: | .venv/.dev
+	micromamba create --yes --quiet --prefix $(abspath $@) --override-channels --channel conda-forge '$*=*=cpu*'
 
 .PHONY: test-install
 test-install:

@@ -77,7 +77,7 @@ def run(line):
             assert ended.code == 0, f"{line}\n{ended.err}"
             yield command
         case words:
-            assert words[0] in ("source", "llama-completion"), f"This test cannot follow: {line}"
+            assert words[0] in ("source", "llama-completion", "ollama"), f"This test cannot follow: {line}"
 
 
 def test_the_readmes_commands_run():

@@ -93,8 +93,8 @@ def test_generation_reads_its_settings_as_the_harnesss_own_back_end(caplog):
     assert "1 prompts of a harness task lose their start" in caplog.text
     sampled = requests(*[("the owl", {"max_tokens": 7, "temperature": 5.0})] * 3)
     assert [len(set(model.generate_until(sampled))) for model in (ours, theirs)] == [3, 3]
-    ours.generate_until(requests(("a", {"max_tokens": 1, "repetition_penalty": 2})))
-    assert "repetition_penalty of a harness task has no effect" in caplog.text
+    ours.generate_until(requests(("a", {"max_tokens": 1, "min_p": 0.1})))
+    assert "min_p of a harness task has no effect" in caplog.text
     for model, error in ((ours, isotron.InputError), (theirs, AssertionError)):
         with pytest.raises(error, match="256"):
             model.generate_until(requests(("the owl", {})))

@@ -11,9 +11,10 @@ import tokenizers
 import torch
 
 import isotron
+from isotron.data.general import general_text
 from isotron.data.vocabulary import QWEN_PATTERN
 from tests.data.scripts import SCRIPTS, edit_json, write_tokenizer
-from tests.interop.stock import stock_model, write_base
+from tests.interop.stock import rope, stock_model, write_base
 from tests.support import LOOPED, cli, documents, hub_tokenizer, settings, train, write_jsonl
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
@@ -221,3 +222,54 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(overrides, words, tin
     result = cli("export", "run", "model.gguf")
     assert (result.code, words in result.err) == (2, True)
     assert not Path("model.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kinds"),
+    [
+        ("q8_0", ["Q8_0", "Q8_0", "F16"]),
+        ("q4_0", ["Q8_0", "Q4_0", "F16"]),
+        pytest.param("q4_k_m", ["Q6_K", "Q4_K", "F16"], marks=needs_llama_cpp),
+    ],
+)
+def test_quantising_reports_the_loss_that_the_files_weights_have_in_transformers(dtype, kinds, caplog):
+    theirs = write_base("base", "qwen3", hidden_size=256, num_hidden_layers=1, **rope("default"))
+    tokenizer = isotron.load_model("base").tokenizer
+    ids = torch.tensor(tokenizer.encode(general_text(tokenizer))[:2048]).view(-1, 256)
+    result = isotron.export("base", "model.gguf", dtype=dtype)
+    assert sorted(path.name for path in Path().iterdir()) == ["base", "model.Modelfile", "model.gguf"]
+    assert "are stored with more bits" in caplog.text
+    written = {tensor.name: tensor for tensor in gguf.GGUFReader("model.gguf").tensors}
+    names = ("token_embd", "blk.0.ffn_up", "blk.0.ffn_down")
+    assert [written[f"{name}.weight"].tensor_type.name for name in names] == kinds
+    with torch.no_grad():
+        before, renamed = theirs(ids, labels=ids), gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 1)
+        for name, weight in theirs.named_parameters():
+            stored = written[renamed.get_name(name, [".weight"])]
+            weight.copy_(torch.tensor(gguf.dequantize(stored.data, stored.tensor_type)))
+        after = theirs(ids, labels=ids)
+    same = (before.logits.argmax(2) == after.logits.argmax(2))[:, :-1].float().mean().item()
+    assert result.quantization == {
+        "loss_before": pytest.approx(before.loss.item(), rel=1e-5),
+        "loss_after": pytest.approx(after.loss.item(), rel=1e-5),
+        "same_choice": pytest.approx(same, abs=1e-3),
+    }
+    assert before.loss.item() != pytest.approx(after.loss.item(), rel=3e-5)
+
+
+def test_a_quantised_export_that_cannot_work_is_refused_and_writes_nothing(monkeypatch):
+    write_base("base", "llama")
+    Path("mine.Modelfile").write_text("FROM mine")
+    monkeypatch.setenv("PATH", "")
+    for out, dtype, words in [
+        ("a.gguf", "q4_k_m", "llama-quantize, which is not on the PATH"),
+        ("folder", "q8_0", "only for GGUF"),
+        ("mine.gguf", "q8_0", "mine.Modelfile exists"),
+    ]:
+        result = cli("export", "base", out, "--dtype", dtype)
+        assert (result.code, words in result.err) == (2, True)
+    assert sorted(path.name for path in Path().iterdir()) == ["base", "mine.Modelfile"]
+    said = cli("export", "base", "a.gguf", "--dtype", "Q4_0").out
+    assert "changes the loss on general text" in said and "ollama create NAME -f a.Modelfile" in said
+    Path("a.gguf").unlink()
+    assert cli("export", "base", "a.gguf").code == 0  # Its Modelfile is the same.

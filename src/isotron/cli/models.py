@@ -1,6 +1,7 @@
 """The commands that use a trained model: generate, chat, eval and export."""
 
 import json
+import shlex
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -26,10 +27,12 @@ from isotron.cli.arguments import (
 from isotron.config.fields import unescaped
 from isotron.errors import InputError, collected_notices, notice
 from isotron.process import tune_process
+from isotron.report.comparison import beside_base
 from isotron.report.console import say, scores, task_scores
 from isotron.report.metrics import as_json as dump
 
 _HELP = "/reset forgets the chat, and /exit or Ctrl-D ends it. Ctrl-C stops an answer. A \\ continues a line."
+_Penalty = Annotated[float, Option(help="Above 1, tokens that have occurred become less likely. 1 is off.")]
 
 
 def generate_command(
@@ -46,6 +49,7 @@ def generate_command(
     temperature: Temperature = 0.8,
     top_k: TopK = 40,
     top_p: TopP = 1.0,
+    repetition_penalty: _Penalty = 1.0,
     seed: Annotated[int, Option(help="The same seed gives the same text.")] = 0,
     stop: Annotated[
         list[str] | None, Option(help="End a text before this string, where \\n is a newline. Repeatable.")
@@ -90,6 +94,7 @@ def generate_command(
         loops=loops,
         cache=cache,
         batch_size=batch_size,
+        repetition_penalty=repetition_penalty,
     )
     loaded = load_model(model, best=best, device=device, precision=precision, tokenizer=tokenizer)
     if benchmark_csv:
@@ -126,6 +131,7 @@ def chat_command(
     temperature: Temperature = 0.8,
     top_k: TopK = 40,
     top_p: TopP = 1.0,
+    repetition_penalty: _Penalty = 1.0,
     seed: Annotated[int, Option(help="The same seed gives the same chat.")] = 0,
     loops: Loops = None,
     device: Device = "auto",
@@ -138,7 +144,9 @@ def chat_command(
     from isotron.infer.generation import Sampling
     from isotron.infer.loading import load_model
 
-    sampling = Sampling(tokens, temperature, top_k, top_p, seed, loops=loops)
+    sampling = Sampling(
+        tokens, temperature, top_k, top_p, seed, loops=loops, repetition_penalty=repetition_penalty
+    )
     loaded = load_model(model, best=best, device=device, precision=precision)
     dialogue = Dialogue(loaded, system, template, **asdict(sampling))
     live = sys.stdin.isatty()
@@ -189,13 +197,30 @@ def evaluate_command(
         str | None,
         typer.Option(help="A new file for eval.answers. By default answers.jsonl, or the next free name."),
     ] = None,
+    base: Annotated[
+        str | None, Option(help="The model to compare with. By default the one that a run started from.")
+    ] = None,
+    no_base: Annotated[bool, Option("--no-base", help="Compare with no other model.")] = False,
+    general_text: Annotated[
+        str | None, Option(help="The text on which forgetting is measured. By default Python's reference.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure held-out loss, answers to held-out prompts, and tasks."""
+    """Measure held-out loss, answers and tasks. A tuned model is shown beside its base."""
+    if base and no_base:
+        raise InputError("--base and --no-base contradict each other. Give one of them.")
     tune_process()
     from isotron.tools.evaluate import evaluate
 
-    figures = evaluate(model, overrides or (), best=best, loops=loops, answers=answers)
+    figures = evaluate(
+        model,
+        overrides or (),
+        best=best,
+        loops=loops,
+        answers=answers,
+        base=base or not no_base,
+        general_text=general_text,
+    )
     if as_json:
         say(dump(figures))
         return
@@ -209,6 +234,10 @@ def evaluate_command(
         say(task_scores(figures["answers"]))
     for name, task in figures.get("tasks", {}).items():
         say(task_scores(task | {"name": name}))
+    if "base" in figures:
+        say(f"\n{beside_base(figures)}")
+    elif "general_loss" in figures:
+        say(f"{figures['general_tokens']:,} tokens of general text: loss {figures['general_loss']:.4f}")
 
 
 def export_command(
@@ -221,16 +250,24 @@ def export_command(
             help="hf, gguf, or peft for adapters alone. By default hf, unless OUT ends in .gguf.",
         ),
     ] = None,
-    dtype: Annotated[str, Option(help="fp32, bf16 or fp16.")] = "fp32",
+    dtype: Annotated[str, Option(help="fp32, bf16 or fp16. For GGUF also q8_0, q4_0 or q4_k_m.")] = "fp32",
     tokenizer: TokenizerName = None,
     best: Best = False,
 ) -> None:
-    """Write a model for transformers or llama.cpp, and check it."""
+    """Write a model for transformers, llama.cpp or Ollama, and check it."""
     from isotron.interop.export import export
 
     result = export(model, out, format=file_format, dtype=dtype, best=best, tokenizer=tokenizer)
     say(f"Exported {result.path}: {result.architecture}, {dtype}.")
-    if result.rounding:
+    if cost := result.quantization:
+        before, after = cost["loss_before"], cost["loss_after"]
+        say(
+            f"Quantising changes the loss on general text by {after - before:+.4f}, from {before:.4f} to "
+            f"{after:.4f}. The likeliest token is the same at {cost['same_choice']:.1%} of positions."
+        )
+    elif result.rounding:
         say(f"Rounding to {dtype} moves logits by up to {result.rounding:.2g}.")
     for reader, difference in result.differences.items():
         say(f"Loaded again by {reader}: logits differ by at most {difference:.2g}.")
+    if result.modelfile:
+        say(f"For Ollama: ollama create NAME -f {shlex.quote(str(result.modelfile))}")

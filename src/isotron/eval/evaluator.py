@@ -46,19 +46,20 @@ class Evaluator:
             raise InputError(
                 "eval.tasks: tasks are text, and there is no tokenizer. tokenizer.name can name one."
             )
-        self._prompts = held_out_prompts(loader, config.eval.answers)
+        self._prompts = held_out_prompts(loader, config, self.tokenizer)
         self._byte_scales, self._tasks = corpus.byte_scales, []
         if self.tokenizer:
             splitter = Splitter(self.tokenizer, context, corpus.resumed)
             self._tasks = open_tasks(config.eval, splitter)
             check_unknown("eval.tasks", splitter.tally, 1 if corpus.resumed else config.tokenizer.max_unknown)
             note_unknown("eval.tasks", splitter.tally)
-        if long := sum(len(ids) >= context for _, (ids, _) in self._prompts):
+        if long := sum(len(prompt.ids) >= context for prompt in self._prompts):
             notice(
                 f"eval.answers: {long:,} prompts fill the model's {context:,} tokens, and lose their start."
             )
-        if isinstance(config.eval.answers, int) and len(self._prompts) < config.eval.answers:
-            notice(f"eval.answers: only {len(self._prompts):,} prompts are held out.")
+        examples = sum(prompt.is_last for prompt in self._prompts)
+        if isinstance(config.eval.answers, int) and examples < config.eval.answers:
+            notice(f"eval.answers: only {examples:,} prompts are held out.")
         self.samples = Sampler(config, corpus, loader) if sampling else None
         self.has_tasks = bool(self._prompts or self._tasks)
 

@@ -29,7 +29,15 @@ from isotron.parallel.groups import ProcessGroups
 
 _SEED = 1234  # This is the harness's default seed, so that it picks the same few-shot examples.
 _USUAL_TOP_K = 50  # This is the default of transformers, which the harness generates with.
-_GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+_GENERATION_KEYS = {
+    "until",
+    "max_gen_toks",
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+}
 
 
 class IsotronLM(LM):
@@ -118,6 +126,7 @@ def _sampling(given: dict[str, Any]) -> Sampling:
         temperature=float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0,
         top_k=given.get("top_k", _USUAL_TOP_K) or 0,
         top_p=given.get("top_p") or 1.0,
+        repetition_penalty=given.get("repetition_penalty") or 1.0,
         seed=_SEED,
         stop=tuple(filter(None, options["until"])),
     )

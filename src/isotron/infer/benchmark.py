@@ -3,6 +3,7 @@
 import time
 from dataclasses import asdict
 from pathlib import Path, PurePath
+from typing import Any
 
 from isotron import hardware
 from isotron.infer.generation import Sampling
@@ -14,8 +15,8 @@ from isotron.report.benchmark import append_row, check_csv, forward_flops
 def time_generation(model: TrainedModel, prompts: list[str], sampling: Sampling, path: Path) -> None:
     """Time generation and append a row to the CSV. No text stops early, and the time includes the prefill."""
     check_csv(path)
-    options = asdict(sampling) | {"ignore_eos": True, "stop": (), "stop_tokens": ()}
-    model.complete(prompts, **options | {"tokens": 2})
+    options: dict[str, Any] = asdict(sampling) | {"ignore_eos": True, "stop": (), "stop_tokens": ()}
+    model.complete(prompts, tools=None, **options | {"tokens": 2})
     started = time.perf_counter()
     texts = model.complete(prompts, **options)
     rate = sum(len(text.ids) for text in texts) / (time.perf_counter() - started)

@@ -40,6 +40,8 @@ class Sampling:
     """Use a KV cache. Without it, each token is computed from the whole text again."""
     batch_size: int = 32
     """The most texts that are generated together."""
+    repetition_penalty: float = 1.0
+    """Above 1, tokens that the prompt or the text holds become less likely, as in transformers."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
@@ -50,6 +52,7 @@ class Sampling:
             "temperature must be 0 or more": 0 <= self.temperature < math.inf,
             "top-k must be 0 or more": self.top_k >= 0,
             "top-p must be above 0 and at most 1": 0 < self.top_p <= 1,
+            "the repetition penalty must be above 0": 0 < self.repetition_penalty < math.inf,
             "seed must be from 0 to 2^63 - 1": 0 <= self.seed < 2**63,
             "samples must be 1 or more": self.samples >= 1,
             "a stop string cannot be empty": all(self.stop),
@@ -113,6 +116,8 @@ def generate_ids(
             room = min(context, max(lengths) + min(left, ahead))
             cache = KVCache(room) if sampling.cache else None
         logits = _next_logits(model, ids, positions if padded else None, cache, sampling.loops)[:, :usable]
+        if sampling.repetition_penalty != 1:
+            logits = _penalised(logits, rows, sampling.repetition_penalty)
         for row, token in zip(rows, draw(logits, sampling, [row.generator for row in rows]), strict=True):
             row.ids.append(token)
             if not row.done:
@@ -146,6 +151,14 @@ def _next_logits(
         return model.pipeline_links.from_last(
             torch.empty(len(ids), model.arch.vocab_size, device=device)
         ).cpu()
+
+
+def _penalised(logits: Tensor, rows: list[Row], penalty: float) -> Tensor:
+    """Apply the repetition penalty of CTRL (Keskar et al., 2019) to the logits of each row's own tokens."""
+    seen = torch.zeros(logits.shape, dtype=torch.bool)
+    for marks, row in zip(seen, rows, strict=True):
+        marks[row.ids] = True
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def draw(logits: Tensor, sampling: Sampling, generators: list[torch.Generator]) -> list[int]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from isotron import hardware
 from isotron.config import Architecture
 from isotron.data import Tokenizer
+from isotron.data.chat.template import Chat
 from isotron.data.spelling import note_unknown
 from isotron.errors import InputError, notice
 from isotron.infer.generation import Sampling
@@ -21,6 +23,10 @@ from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder
 from isotron.model.build import decoder_to_generate, drop_gemvs
 from isotron.model.decoder import DTYPES
+
+Prompt = str | Sequence[dict[str, Any]]
+"""A prompt is a text to continue, or the messages of a chat to answer."""
+Tools = Sequence[dict[str, Any]] | None
 
 
 @dataclass(frozen=True)
@@ -42,9 +48,21 @@ class TrainedModel:
         drop_gemvs(self.decoder)
         return self.decoder
 
-    def encode(self, text: str) -> list[int]:
-        """Return the token ids that the model gets for this text as a prompt."""
-        return prompt_ids(self.own_tokenizer(), text)
+    def encode(self, text: Prompt, *, tools: Tools = None) -> list[int]:
+        """Return the token ids that the model gets for a text, or for messages that it is to answer."""
+        if isinstance(text, str):
+            if tools:
+                raise InputError('Tools need a chat. Give the prompt as [{"role": "user", "content": ...}].')
+            return prompt_ids(self.own_tokenizer(), text)
+        messages: list[Any] = list(text) if isinstance(text, Sequence) else []
+        if not (messages and all(isinstance(turn, dict) for turn in messages)):
+            raise InputError('A prompt is a text, or a list of messages: [{"role": "user", "content": ...}].')
+        if not all(isinstance(tool, dict) for tool in tools or ()):
+            raise InputError("The tools must be a list of dictionaries, each with a function's JSON schema.")
+        ids = self.chat.prompt_ids(messages, list(tools or ()))
+        if tools and ids == self.chat.prompt_ids(messages):
+            notice(f"The chat template of {self.stored.name} leaves out the tools, so the model sees none.")
+        return ids
 
     def decode(self, ids: Sequence[int] | Tensor) -> str:
         return self.own_tokenizer().decode(torch.as_tensor(ids, dtype=torch.int64).flatten().tolist())
@@ -77,43 +95,68 @@ class TrainedModel:
             )
         return self.tokenizer
 
-    def pieces(self, prompts: Sequence[str], sampling: Sampling) -> Iterator[tuple[Completion, str]]:
-        """Yield each piece of text as it is generated, with the completion that it was added to."""
-        return self._filling(_blank(prompts, sampling), sampling)
+    @cached_property
+    def chat(self) -> Chat:
+        """Return the tokenizer with its chat template, or raise an error if it has none."""
+        if not (tokenizer := self.own_tokenizer()).chat_template:
+            raise InputError(
+                f"{self.stored.name} has no chat template, so it has not learned to chat. "
+                "Give it a text to continue, or tune it on chats first."
+            )
+        return Chat(tokenizer)
 
-    def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
+    def pieces(
+        self, prompts: Prompt | Sequence[Prompt], sampling: Sampling, tools: Tools = None
+    ) -> Iterator[tuple[Completion, str]]:
+        """Yield each piece of text as it is generated, with the completion that it was added to."""
+        return self._started(prompts, sampling, tools)[1]
+
+    def stream(self, prompt: Prompt = "", *, tools: Tools = None, **sampling: Any) -> Iterator[str]:
         """Yield the continuation of one prompt in pieces. The keywords are `Sampling`'s fields."""
         if sampling.get("samples", 1) != 1:
             raise InputError("A stream is one text. For several samples, use complete or pieces.")
-        return (piece for _, piece in self.pieces([prompt], Sampling(**sampling)) if piece)
+        return (piece for _, piece in self.pieces([prompt], Sampling(**sampling), tools) if piece)
 
-    def complete(self, prompts: Sequence[str], **sampling: Any) -> list[Completion]:
+    def complete(
+        self, prompts: Prompt | Sequence[Prompt], *, tools: Tools = None, **sampling: Any
+    ) -> list[Completion]:
         """Generate all completions, and return the first prompt's samples, then the second's, and so on."""
-        settings = Sampling(**sampling)
-        completions = _blank(prompts, settings)
-        for _ in self._filling(completions, settings):
+        completions, pieces = self._started(prompts, Sampling(**sampling), tools)
+        for _ in pieces:
             pass
         return completions
 
-    def _filling(self, completions: list[Completion], sampling: Sampling) -> Iterator[tuple[Completion, str]]:
-        tokenizer = self.own_tokenizer()
+    def _started(
+        self, given: Any, sampling: Sampling, tools: Tools
+    ) -> tuple[list[Completion], Iterator[tuple[Completion, str]]]:
+        """Return the empty completions, and the iterator that fills them in."""
+        tokenizer, context = self.own_tokenizer(), self.stored.context
         check_loops(self.decoder.arch, sampling.loops)
-        context = self.stored.context
-        prompts = {completion.prompt for completion in completions}
-        encoded = [prompt_ids(tokenizer, text) for text in prompts]
-        note_unknown("The prompts", tokenizer.tally(list(prompts), list(chain.from_iterable(encoded))))
+        prompts = [given] if _is_one_prompt(given) else list(given)
+        encoded = [self.encode(prompt, tools=tools) for prompt in prompts]
+        stops = self.stop_ids
+        if not all(isinstance(prompt, str) for prompt in prompts):
+            if any(isinstance(prompt, str) for prompt in prompts):
+                raise InputError("The prompts are both texts and chats. Give each kind in a call of its own.")
+            prompts, stops = list(map(tokenizer.decode, encoded)), [*stops, *self.chat.stop_ids]
+        known = dict(zip(prompts, encoded, strict=True))
+        note_unknown("The prompts", tokenizer.tally(list(known), list(chain.from_iterable(known.values()))))
         if (count := max(map(len, encoded), default=0)) > context:
             notice(f"A prompt has {count:,} tokens, and the model sees only the last {context:,}.")
         elif count + sampling.tokens - 1 > context:
             notice(f"The model sees {context:,} tokens at once. A longer text continues from its newer half.")
         if sampling.samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1):
             notice("The choice is greedy, so a prompt's samples are all the same.")
-        return generate_texts(self.decoder, tokenizer, completions, sampling, context, self.stop_ids)
+        completions = [Completion(prompt, sample) for prompt in prompts for sample in range(sampling.samples)]
+        pieces = generate_texts(self.decoder, tokenizer, completions, sampling, context, stops, known)
+        return completions, pieces
 
 
-def _blank(prompts: Sequence[str], sampling: Sampling) -> list[Completion]:
-    prompts = [prompts] if isinstance(prompts, str) else prompts
-    return [Completion(prompt, sample) for prompt in prompts for sample in range(sampling.samples)]
+def _is_one_prompt(given: Any) -> bool:
+    """Say whether this is a text or a list of messages, as opposed to several of either."""
+    return isinstance(given, str | dict) or (
+        isinstance(given, Sequence) and any(isinstance(item, dict) for item in given)
+    )
 
 
 def check_loops(arch: Architecture, loops: int | None) -> None:
@@ -150,12 +193,17 @@ def load_model(
 
 
 def generate(
-    model: TrainedModel | str | os.PathLike[str], prompt: str | Sequence[str] = "", **sampling: Any
+    model: TrainedModel | str | os.PathLike[str],
+    prompt: Prompt | Sequence[Prompt] = "",
+    *,
+    tools: Tools = None,
+    **sampling: Any,
 ) -> Any:
     """Return the text that follows the prompt, or a list of texts for a list of prompts or several samples.
 
-    The keywords are `Sampling`'s fields.
+    A list of messages is one prompt, which is answered in the model's chat template, with `tools` on offer.
+    The other keywords are `Sampling`'s fields.
     """
     model = model if isinstance(model, TrainedModel) else load_model(model)
-    texts = [completion.text for completion in model.complete(prompt, **sampling)]
-    return texts[0] if isinstance(prompt, str) and len(texts) == 1 else texts
+    texts = [completion.text for completion in model.complete(prompt, tools=tools, **sampling)]
+    return texts[0] if _is_one_prompt(prompt) and len(texts) == 1 else texts

@@ -100,7 +100,7 @@ def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
         "Started from": _named(config.init_from) if config.init_from else "random weights",
         "Data": ", ".join(sources),
         "Tokenizer": "that model's" if config.tokenizer.name == "auto" else _named(config.tokenizer.name),
-        "OptimizerParams": f"{tokens:,} tokens; step {step:,} of {config.train.steps:,}",
+        "Training": f"{tokens:,} tokens; step {step:,} of {config.train.steps:,}",
         "Batch": f"{batch:,} x {config.data.sequence_length:,} tokens",
         "Optimizer": f"{muon} at {optimizer.lr:g}; {config.schedule.decay} schedule",
         **(

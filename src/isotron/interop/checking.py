@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from isotron.config import Architecture
 from isotron.data import Tokenizer
+from isotron.data.general import general_text
 from isotron.errors import IsotronError, notice, reason_of, some
 from isotron.model import Decoder
 
 _TOKENS = 96
+_TEXT_TOKENS, _WINDOW = 2048, 256
 _TOLERANCE = 1e-3
 """The allowed difference, relative to the largest logit. Reordered fp32 sums stay 100 times below it."""
 _FLIPPED_SHARE = 0.04
@@ -43,8 +46,22 @@ class Probe:
         apart = ~(gaps <= _TOLERANCE * expected.abs().max())
         allowed = _FLIPPED_SHARE * len(gaps) if self.may_flip else 0
         if apart.sum() > allowed or not gaps.isfinite().all():
-            raise _failure(f"{what} gives logits that differ from the model's by up to {gaps.max():.3g}")
+            raise failure(f"{what} gives logits that differ from the model's by up to {gaps.max():.3g}")
         return float(gaps.max())
+
+
+@torch.no_grad()
+def text_scores(model: Decoder, tokenizer: Tokenizer, context: int) -> tuple[float, Tensor]:
+    """Return the mean loss on general text, and the likeliest token at each of its positions."""
+    ids = torch.tensor(tokenizer.encode(general_text(tokenizer))[:_TEXT_TOKENS] or [0, 0])
+    start = torch.tensor(tokenizer.start_ids, dtype=torch.int64)
+    losses, choices = [], []
+    for window in ids.split(max(1, min(context, _WINDOW) - len(start))):
+        row = torch.cat([start, window])
+        logits = model.logits(model(row[None]).hidden)[0, :-1]
+        losses.append(F.cross_entropy(logits, row[1:], reduction="none"))
+        choices.append(logits.argmax(1))
+    return float(torch.cat(losses).mean()), torch.cat(choices)
 
 
 def checksums(model: Decoder) -> dict[str, int]:
@@ -54,10 +71,10 @@ def checksums(model: Decoder) -> dict[str, int]:
 def check_weights_are(model: Decoder, expected: dict[str, int]) -> None:
     """Fail unless every weight has its checksum. The probe reaches only a few experts and embedding rows."""
     if changed := [name for name, checksum in checksums(model).items() if checksum != expected[name]]:
-        raise _failure(f"{some(changed)} came back changed")
+        raise failure(f"{some(changed)} came back changed")
 
 
-def _failure(reason: str) -> IsotronError:
+def failure(reason: str) -> IsotronError:
     return IsotronError(f"The export failed its check, and nothing is written: {reason}.")
 
 

@@ -18,9 +18,9 @@ from isotron.config.loading import user_path
 from isotron.config.stock import stock_form
 from isotron.data import Tokenizer
 from isotron.errors import InputError, IsotronError, needing_extra, notice, some, suggestion
-from isotron.interop import peft
+from isotron.interop import ollama, peft
 from isotron.interop.card import model_card
-from isotron.interop.checking import Probe, check_in_transformers, check_weights_are, checksums
+from isotron.interop.checking import Probe, check_in_transformers, check_weights_are, checksums, text_scores
 from isotron.interop.reading import load_decoder
 from isotron.interop.stored import StoredModel, find_model
 from isotron.interop.writing import write_folder, write_tokenizer
@@ -30,6 +30,7 @@ from isotron.model.attention import Attention
 from isotron.model.decoder import DTYPES
 
 _CPU = torch.device("cpu")
+_QUANTIZED = ("q8_0", "q4_0", "q4_k_m")
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,13 @@ class Exported:
     architecture: str
     """Hugging Face's `model_type` or llama.cpp's name. It is `isotron` if only isotron loads the model."""
     rounding: float
-    """The largest change in a logit of the check that comes from rounding the weights to 16 bits."""
+    """The largest change in a logit of the check that comes from rounding the weights to fewer bits."""
     differences: dict[str, float] = field(default_factory=dict)
     """The largest difference in a logit after loading the export again, by the library that loaded it."""
+    quantization: dict[str, float] = field(default_factory=dict)
+    """What quantising cost on general text: `loss_before`, `loss_after` and `same_choice`."""
+    modelfile: Path | None = None
+    """Ollama's Modelfile, which lies beside a GGUF file."""
 
 
 def export(
@@ -61,11 +66,14 @@ def export(
     """
     path = user_path(out)
     format = format or ("gguf" if path.suffix.lower() == ".gguf" else "hf")
-    for option, value, known in (("format", format, tuple(_WRITERS)), ("dtype", dtype, tuple(DTYPES))):
+    dtype, dtypes = dtype.lower(), (*DTYPES, *_QUANTIZED)
+    for option, value, known in (("format", format, tuple(_WRITERS)), ("dtype", dtype, dtypes)):
         if value not in known:
             raise InputError(
                 f"The {option} {value} is not one of {', '.join(known)}.{suggestion(value, known)}"
             )
+    if dtype in _QUANTIZED and format != "gguf":
+        raise InputError(f"The dtype {dtype} is only for GGUF. Name a file that ends in .gguf, or use bf16.")
     if format == "gguf" and (path.is_dir() or os.fspath(out).endswith(("/", os.sep))):
         path /= "model.gguf"
     _check_destination(path)
@@ -136,17 +144,36 @@ def _as_gguf(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype
         raise InputError(
             f"A GGUF file needs a tokenizer, and {stored.name} has none. Name one with --tokenizer."
         )
+    gguf_model.check_quantizer(dtype)
     name, arch = gguf_model.gguf_form(stored.arch)
-    vocabulary = gguf_vocabulary.describe(tokenizer, arch.vocab_size, stored.stop_ids(tokenizer))
+    stops = stored.stop_ids(tokenizer)
+    vocabulary = gguf_vocabulary.describe(tokenizer, arch.vocab_size, stops)
+    recipe = ollama.modelfile(path.name, tokenizer, stops, vocabulary["add_bos_token"])
+    modelfile = path.with_name(f"{path.name.removesuffix('.gguf')}.Modelfile")
+    if not (modelfile.is_file() and modelfile.read_bytes() == recipe.encode()):
+        _check_destination(modelfile)
     probe = Probe(arch, stored.context)
-    model, expected, rounding = _prepared(stored, arch, probe, dtype, gguf_model.is_rounded)
+    exact = "fp32" if dtype in _QUANTIZED else dtype
+    model, expected, rounding = _prepared(stored, arch, probe, exact, gguf_model.is_rounded)
+    result = Exported(path, name, rounding, modelfile=modelfile)
     with atomic.new_file(path) as file:
-        gguf_model.write(file, name, model, vocabulary, DTYPES[dtype], path.stem)
-        sums = checksums(model)
-        gguf_model.read_back(file, model)
-        check_weights_are(model, sums)
-        difference = probe.compare(probe.logits(model), expected, "the written file")
-    return Exported(path, name, rounding, {"isotron": difference})
+        gguf_model.write(file, name, model, vocabulary, dtype, path.stem)
+        if dtype in _QUANTIZED:
+            before, chosen = text_scores(model, tokenizer, stored.context)
+            gguf_model.read_back_quantized(file, model, dtype)
+            after, chosen_now = text_scores(model, tokenizer, stored.context)
+            same = float((chosen == chosen_now).float().mean())
+            cost = {"loss_before": before, "loss_after": after, "same_choice": same}
+            rounding = float((probe.logits(model) - expected).abs().max())
+            result = replace(result, rounding=rounding, quantization=cost)
+        else:
+            sums = checksums(model)
+            gguf_model.read_back(file, model)
+            check_weights_are(model, sums)
+            result.differences["isotron"] = probe.compare(probe.logits(model), expected, "the written file")
+        atomic.write_text(modelfile, recipe)
+    ollama.note_other_splitting(name, tokenizer, vocabulary.get("tokenizer_pre"))
+    return result
 
 
 def _as_adapters(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype: str) -> Exported:

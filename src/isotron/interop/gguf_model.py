@@ -1,18 +1,24 @@
 """Writes a model's settings and tensors to a GGUF file for llama.cpp, and reads the tensors back."""
 
+import math
+import shutil
+import subprocess
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
 from isotron.config import Architecture
 from isotron.config.model import RopeScaling
 from isotron.config.stock import stock_form
-from isotron.errors import InputError
+from isotron.errors import InputError, IsotronError, notice
+from isotron.interop.checking import failure
 from isotron.model import Decoder
 from isotron.model.context import frequencies, scaled
 
@@ -34,7 +40,11 @@ _NAMES = {
         for part in ("gate", "up", "down")
     },
 }
-_FILE_TYPES = {torch.float32: "ALL_F32", torch.float16: "MOSTLY_F16", torch.bfloat16: "MOSTLY_BF16"}
+_KINDS = {"fp32": Kind.F32, "fp16": Kind.F16, "bf16": Kind.BF16, "q8_0": Kind.Q8_0, "q4_0": Kind.Q4_0}
+_BLOCKS = {"q8_0": 32, "q4_0": 32, "q4_k_m": 256}
+_QUANTIZER = "llama-quantize"
+_LARGEST_ERROR = 0.4
+"""This bounds a quantised matrix's relative error. 4 bits give about 0.1, and a misplaced matrix 1.4."""
 
 
 def gguf_form(arch: Architecture) -> tuple[str, Architecture]:
@@ -92,33 +102,75 @@ def _tensors(model: Decoder) -> dict[str, tuple[str, Tensor]]:
     return found
 
 
-def write(
-    path: Path, name: str, model: Decoder, vocabulary: dict[str, Any], dtype: torch.dtype, title: str
-) -> None:
+def write(path: Path, name: str, model: Decoder, vocabulary: dict[str, Any], dtype: str, title: str) -> None:
     """Write the GGUF file. Each key of `vocabulary` names one of the GGUF writer's `add_` methods."""
-    arch, writer = model.arch, gguf.GGUFWriter(path, name)
+    if dtype == "q4_k_m":
+        with TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            write(whole := Path(folder, "fp16.gguf"), name, model, vocabulary, "fp16", title)
+            _run_quantizer(whole, path, dtype)
+        return
+    arch, writer = model.arch, _Writer(path, name)
     tensors = _tensors(model)
     if name == "qwen2moe":  # llama.cpp's qwen2moe cannot tie its head to the embedding.
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
     if arch.rope_scaling.rope_type == "llama3":
         plain = frequencies(arch, torch.device("cpu"))
         tensors["rope_freqs.weight"] = "", plain / scaled(plain, arch)
-    general = {"name": title, "file_type": gguf.LlamaFileType[_FILE_TYPES[dtype]]}
+    file_type = gguf.LlamaFileType["ALL_F32" if dtype == "fp32" else f"MOSTLY_{_KINDS[dtype].name}"]
+    general = {"name": title, "file_type": file_type, "quantization_version": gguf.GGML_QUANT_VERSION}
     for key, value in (general | _settings(arch) | vocabulary).items():
         getattr(writer, f"add_{key}")(value)
-    dtypes = {key: dtype if is_rounded(*tensors[key]) else torch.float32 for key in tensors}
+    head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
+    kinds = {key: _kind(*tensors[key], dtype, key == head) for key in tensors}
     for key, (_, tensor) in tensors.items():
-        kind = gguf.GGMLQuantizationType[_FILE_TYPES[dtypes[key]].partition("_")[2]]
-        size = tensor.numel() * dtypes[key].itemsize
-        writer.add_tensor_info(key, tuple(tensor.shape), np.dtype(np.float32), size, kind)
+        size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kinds[key]))
+        writer.add_tensor_info(key, tuple(tensor.shape), np.dtype(np.float32), size, kinds[key])
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for key, (_, tensor) in tensors.items():
-            writer.write_tensor_data(tensor.to(dtypes[key]).view(torch.uint8).numpy())
+            writer.write_tensor_data(gguf.quantize(tensor.numpy(), kinds[key]))
     finally:
         writer.close()
+
+
+class _Writer(gguf.GGUFWriter):
+    def add_eos_token_ids(self, ids: list[int]) -> None:
+        """Add all stop tokens. Ollama's own engine reads this key, and not llama.cpp's second and third."""
+        self.add_array("tokenizer.ggml.eos_token_ids", ids)
+
+
+def _kind(name: str, tensor: Tensor, dtype: str, is_head: bool) -> Kind:
+    """Return how a tensor is stored. The head suffers most from 4 bits, so it keeps 8."""
+    if not is_rounded(name, tensor):
+        return Kind.F32
+    kind = Kind.Q8_0 if is_head and dtype == "q4_0" else _KINDS[dtype]
+    return Kind.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
+
+
+def check_quantizer(dtype: str) -> None:
+    if dtype == "q4_k_m" and not shutil.which(_QUANTIZER):
+        raise InputError(
+            f"q4_k_m needs llama.cpp's {_QUANTIZER}, which is not on the PATH. "
+            "Install llama.cpp, or use --dtype q4_0 or q8_0, which need no other program."
+        )
+
+
+def _run_quantizer(source: Path, target: Path, dtype: str) -> None:
+    command = [
+        _QUANTIZER,
+        str(source.absolute()),
+        str(target.absolute()),
+        dtype,
+        str(torch.get_num_threads()),
+    ]
+    ended = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if ended.returncode:
+        said = " ".join(ended.stderr.strip().splitlines()[-2:]).rstrip(".")
+        raise IsotronError(
+            f"{_QUANTIZER} failed with exit code {ended.returncode}, and nothing is written: {said}."
+        )
 
 
 def _settings(arch: Architecture) -> dict[str, Any]:
@@ -158,3 +210,22 @@ def read_back(path: Path, model: Decoder) -> None:
         tensor.fill_(torch.nan)
         if key in written:
             tensor.numpy()[...] = gguf.dequantize(written[key].data, written[key].tensor_type)
+
+
+def read_back_quantized(path: Path, model: Decoder, dtype: str) -> None:
+    """Replace every weight with the file's, which must be as near to it as 4 bits allow."""
+    written = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    wider, matrices = 0, 0
+    for key, (name, tensor) in _tensors(model).items():
+        found = torch.tensor(gguf.dequantize(written[key].data, written[key].tensor_type)).view_as(tensor)
+        if not (found - tensor).norm() <= _LARGEST_ERROR * tensor.norm():
+            raise failure(f"{name} came back changed by more than quantising explains")
+        tensor.copy_(found)
+        if is_rounded(name, tensor):
+            matrices += 1
+            wider += tensor.shape[-1] % _BLOCKS[dtype] > 0
+    if wider:
+        notice(
+            f"{wider} of {matrices} matrices have rows that are no multiple of {_BLOCKS[dtype]} long, "
+            f"as {dtype} needs, so they are stored with more bits."
+        )

@@ -6,6 +6,7 @@ import tokenizers
 from gguf import TokenType
 
 from isotron.data import Tokenizer
+from isotron.data.chat.template import Chat, built_in_template
 from isotron.data.spelling import BYTE_TOKEN, only_splits, steps
 from isotron.data.vocabulary import MARKS_PATTERN, QWEN_PATTERN
 from isotron.errors import InputError, notice, some
@@ -20,6 +21,11 @@ _SPLITTERS = {
     (_LLAMA3_PATTERN, "ByteLevel"): "llama-bpe",
 }
 _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+_SHORT_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>' + '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 
 
 def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, Any]:
@@ -39,10 +45,14 @@ def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, 
         values = _sentencepiece(tokenizer, tokens, kinds)
     start = tokenizer.encode_prompt("")
     first = tokenizer.special_id("bos_token")
+    # llama.cpp gives a template the first stop token as its eos_token.
+    ending = tokenizer.vocabulary.get(tokenizer.named_tokens.get("eos_token", ""))
+    stop_ids = sorted(stop_ids, key=lambda token: token != ending)
     special = {
         "bos_token_id": next(i for i in (*start, first, tokenizer.separator_id, 0) if i is not None),
         "pad_token_id": tokenizer.special_id("pad_token"),
-        "chat_template": tokenizer.chat_template,
+        "chat_template": _templates(tokenizer.chat_template),
+        "eos_token_ids": stop_ids or None,
         **dict(zip(_STOP_KEYS, stop_ids, strict=False)),
     }
     if not stop_ids and values["tokenizer_model"] != "rwkv":
@@ -57,8 +67,22 @@ def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, 
         notice(
             f"GGUF has no lstrip, rstrip or single_word, so llama.cpp may give other ids beside {some(odd)}."
         )
+    if start and tokenizer.chat_template:  # A chat has a start token only if its template writes one.
+        asked = Chat(tokenizer).prompt_ids([{"role": "user", "content": "a"}])
+        start = start if asked[: len(start)] == start else []
     lists = {"token_list": tokens, "token_types": kinds, "add_bos_token": bool(start), "add_eos_token": False}
     return values | lists | {key: value for key, value in special.items() if value is not None}
+
+
+def _templates(source: str | None) -> str | list[dict[str, str]] | None:
+    """Return the file's chat templates. Our ChatML is kept for chats with tools, beside its short form.
+
+    Without a Modelfile's TEMPLATE, Ollama recognises only a template that is spelled much like a known one.
+    """
+    if not source or not source.endswith(ours := built_in_template("chatml")):
+        return source
+    short = source.removesuffix(ours) + _SHORT_CHATML
+    return [{"name": "default", "template": short}, {"name": "tool_use", "template": source}]
 
 
 def _refusal(reason: str = "does not split text as this model's tokenizer does") -> InputError:

@@ -1,13 +1,14 @@
-"""Measures a stored model: on its run's held-out data, on other data, and on tasks."""
+"""Measures a stored model: on its run's held-out data, on other data and on tasks, and beside its base."""
 
 import os
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from isotron import hardware
-from isotron.config import Config, either
+from isotron import atomic, hardware
+from isotron.config import Architecture, Config, either
 from isotron.config.layout import ParallelDims, choose_layout
 from isotron.config.loading import apply_overrides, user_path, with_template_text
 from isotron.config.resolved import System, sized, system_of
@@ -15,9 +16,10 @@ from isotron.config.schema import SystemConfig
 from isotron.config.shape import check_shape
 from isotron.config.syntax import Overrides, as_arguments, parse_override
 from isotron.config.validation import validate as validate_config
-from isotron.data import Corpus, Loader, open_corpus
+from isotron.data import Corpus, Loader, Tokenizer, cache, open_corpus
 from isotron.data.fingerprints import changed_fingerprints, data_fingerprints
-from isotron.errors import InputError, notice
+from isotron.data.general import general_text as built_in_text
+from isotron.errors import InputError, IsotronError, collected_notices, notice
 from isotron.eval.evaluator import Evaluator
 from isotron.infer.loading import check_loops
 from isotron.interop.reading import check_weights, load_weights, start_spare_rows
@@ -37,6 +39,7 @@ _KEYS = (
 _OF_A_RUN = ("eval.every", "eval.at_start", "eval.only", "eval.tasks_every")
 _SPLIT_KEYS = {"data.sequence_length", "data.val_fraction", "data.val_from", "data.test_size", "run.seed"}
 _USUAL_LENGTH = 1024
+_GENERAL_LENGTH = 256
 
 
 def evaluate(
@@ -46,11 +49,16 @@ def evaluate(
     best: bool = False,
     loops: int | None = None,
     answers: str | os.PathLike[str] | None = None,
+    base: str | os.PathLike[str] | bool = False,
+    general_text: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Evaluate a stored model, and return `step` and the metrics. `answers` is a new file for its answers.
 
     Validation gives `val_loss`, `val_perplexity`, `val_bits_per_byte` and `val_tokens`, also for each of
     `sources`. A test gives these with `test_` in front. The others are `answers`, and `tasks` by name.
+
+    `base` is a model to compare with, or True for the one that a run started from. Its metrics are under
+    `base`, and `forgetting` is how much higher `general_loss` is than its. `general_text` is a text for that.
     """
     overrides = as_arguments(overrides)
     given = dict(map(parse_override, overrides))
@@ -68,31 +76,126 @@ def evaluate(
     if corpus.train and not _holds_out_as_the_run(stored, corpus, given):
         notice("The held-out part is not the run's, so the model may have been trained on it.")
     settings, system = sized(corpus.config), _system(corpus.config, stored)
-    evaluator = Evaluator(settings, corpus, loader := Loader(corpus, settings), stored.context)
-    figures: dict[str, Any] = {"step": stored.checkpoint and stored.checkpoint.manifest.step}
+    evaluator = Evaluator(settings, corpus, Loader(corpus, settings), stored.context)
+    start = _base(stored, base, corpus)
+    general = _on_general_text(stored, general_text, corpus, overrides) if start or general_text else None
+    answers_file = answers_file or _free_file("answers")
     with configured(system):
         groups = ProcessGroups(ParallelDims(), hardware.pick_device(system.device))
-        model = Decoder(settings.model, system.precision)
-        held_out = partial(
-            evaluator.held_out, model, Objective(settings.model), groups, system.micro_batch_size
-        )
-        stops = corpus.tokenizer.stop_ids if corpus.tokenizer else ()
-        load_weights(model.to_empty(device=groups.device).train(False), stored, stops=stops)
-        if tokenizer and corpus.tokenizer and corpus.tokenizer.size > tokenizer.size:
-            start_spare_rows(stored, whole_shards(model), corpus.tokenizer, tokenizer.size)
-        model.loops = loops or model.loops
-        if loader.validation:
-            figures |= held_out()
-        if loader.test:
-            tested = held_out(test=True)
-            figures |= {"test_sources": tested.pop("sources")} | tested
-        if evaluator.has_tasks:
-            for kind, line in evaluator.tasks(model, groups, answers_file or _free_answers_file()):
-                if kind == "task":
-                    figures.setdefault("tasks", {})[line.pop("name")] = line
-                else:
-                    figures[kind] = line
+
+        def measured(which: StoredModel, arch: Architecture, file: Path) -> dict[str, Any]:
+            model = Decoder(arch, system.precision).to_empty(device=groups.device).train(False)
+            _load(model, which, tokenizer if which is stored else _own_tokenizer(which), corpus.tokenizer)
+            model.loops = loops or model.loops
+            return _figures(model, evaluator, general, groups, system.micro_batch_size, file)
+
+        figures: dict[str, Any] = {"step": stored.checkpoint and stored.checkpoint.manifest.step}
+        figures |= measured(stored, settings.model, answers_file)
+        if start:
+            arch = replace(start.arch, vocab_size=max(start.arch.vocab_size, settings.model.vocab_size))
+            file = _free_file(f"{answers_file.with_suffix('')}-base")
+            figures["base"] = {"name": start.name} | measured(start, arch, file)
+            if general:
+                figures["forgetting"] = figures["general_loss"] - figures["base"]["general_loss"]
     return figures
+
+
+def _load(model: Decoder, stored: StoredModel, own: Tokenizer | None, tokenizer: Tokenizer | None) -> None:
+    """Load the weights. Tokens that the stored model's `own` tokenizer lacks start as they would in a run."""
+    load_weights(model, stored, stops=tokenizer.stop_ids if tokenizer else ())
+    if own and tokenizer and tokenizer.size > own.size:
+        start_spare_rows(stored, whole_shards(model), tokenizer, own.size)
+
+
+def _figures(
+    model: Decoder,
+    evaluator: Evaluator,
+    general: Evaluator | None,
+    groups: ProcessGroups,
+    rows: int,
+    answers: Path,
+) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    objective = Objective(model.arch)
+    if evaluator.loader.validation:
+        figures |= evaluator.held_out(model, objective, groups, rows)
+    if evaluator.loader.test:
+        tested = evaluator.held_out(model, objective, groups, rows, test=True)
+        figures |= {"test_sources": tested.pop("sources")} | tested
+    if evaluator.has_tasks:
+        for kind, line in evaluator.tasks(model, groups, answers):
+            if kind == "task":
+                figures.setdefault("tasks", {})[line.pop("name")] = line
+            else:
+                figures[kind] = line
+    if general:
+        scores = general.held_out(model, objective, groups, rows)
+        figures |= {"general_loss": scores["val_loss"], "general_tokens": scores["val_tokens"]}
+    return figures
+
+
+def _base(stored: StoredModel, base: str | os.PathLike[str] | bool, corpus: Corpus) -> StoredModel | None:
+    """Find the model to compare with. If a run's or an adapter's own base cannot be used, say so."""
+    if not isinstance(base, bool):
+        return _comparable(find_model(base), corpus)
+    name = stored.checkpoint.config.model.init_from if stored.checkpoint else None
+    try:
+        start = base and (find_model(name) if name else stored.base)
+        return _comparable(start, corpus) if start else None
+    except IsotronError as error:
+        notice(f"The model is not compared with its base. {error} --base names a model to compare with.")
+        return None
+
+
+def _own_tokenizer(base: StoredModel) -> Tokenizer | None:
+    with collected_notices():  # They would be about a tokenizer that no text is encoded with.
+        return base.learned_tokenizer()
+
+
+def _comparable(base: StoredModel, corpus: Corpus) -> StoredModel:
+    theirs = _own_tokenizer(base)
+    if theirs and corpus.tokenizer and not theirs.vocabulary.items() <= corpus.tokenizer.vocabulary.items():
+        raise InputError(f"{base.name} has another tokenizer, so the losses would not be comparable.")
+    length = sized(corpus.config).data.sequence_length
+    if not base.arch.rotary and base.arch.max_position_embeddings < length:
+        raise InputError(f"{base.name} has fewer positions than data.sequence_length, {length:,}.")
+    check_weights(base)
+    return base
+
+
+def _on_general_text(
+    stored: StoredModel, path: str | os.PathLike[str] | None, corpus: Corpus, overrides: list[str]
+) -> Evaluator | None:
+    """Return an evaluator whose validation data is the user's general text, or else the built-in one."""
+    if not (tokenizer := corpus.tokenizer):
+        if path:
+            raise InputError(f"{stored.name} has no tokenizer, so it cannot read {path}.")
+        notice(f"{stored.name} has no tokenizer, so forgetting is not measured.")
+        return None
+    length = min(sized(corpus.config).data.sequence_length, _GENERAL_LENGTH)
+    source = os.fspath(path) if path else _built_in_file(tokenizer)
+    arguments = [one for one in overrides if one.startswith(("tokenizer.", "eval.sequences"))]
+    arguments += as_arguments({"data.val": [{"path": source}], "data.sequence_length": length})
+    try:
+        with nullcontext() if path else collected_notices():
+            config = _config(stored, arguments, dict(map(parse_override, arguments)))
+            config = config.updated({"eval.tasks": (), "eval.train": False})
+            text = open_corpus(config, tokenizer, resumed=not path)
+            settings = sized(text.config)
+            return Evaluator(settings, text, Loader(text, settings), stored.context)
+    except InputError as error:
+        reason = str(error).removeprefix("data.val: ")
+        if path:
+            raise InputError(f"--general-text: {reason}") from None
+        notice(f"Forgetting is not measured: {reason} --general-text can name a text.")
+        return None
+
+
+def _built_in_file(tokenizer: Tokenizer) -> str:
+    text = built_in_text(tokenizer)
+    if not (path := cache.entry("general", text).with_suffix(".txt")).exists():
+        atomic.write_text(path, text)
+    return str(path)
 
 
 def _answers_file(given: str | os.PathLike[str] | None, config: Config) -> Path | None:
@@ -106,8 +209,8 @@ def _answers_file(given: str | os.PathLike[str] | None, config: Config) -> Path 
     return path
 
 
-def _free_answers_file() -> Path:
-    names = ("answers.jsonl" if number == 1 else f"answers-{number}.jsonl" for number in count(1))
+def _free_file(stem: str) -> Path:
+    names = (f"{stem}.jsonl" if number == 1 else f"{stem}-{number}.jsonl" for number in count(1))
     return Path(next(name for name in names if not os.path.lexists(name)))
 
 

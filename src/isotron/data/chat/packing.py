@@ -89,14 +89,15 @@ class Packed:
             rows.starts[row, end] = True
 
     def last_turns(self) -> Iterator[tuple[list[int], list[int]]]:
-        """Yield each example's ids before its last answer, and that answer's ids. None is cut or dropped."""
+        return (answers[-1] for answers in self.answers())
+
+    def answers(self) -> Iterator[list[tuple[list[int], list[int]]]]:
+        """Yield each example's answers as (the ids before it, its ids). None is cut or dropped."""
         for start, end in self._examples.tolist():
             ids = self._ids()[start:end].tolist()
-            answers = self._answers()[start:end]
-            if answers.any():
-                stop = int(np.flatnonzero(answers)[-1]) + 1
-                begin = int(np.flatnonzero(~answers[:stop])[-1]) + 1
-                yield ids[:begin], ids[begin:stop]
+            edges = np.flatnonzero(np.diff(self._answers()[start:end], prepend=False, append=False))
+            if len(edges):
+                yield [(ids[:begin], ids[begin:stop]) for begin, stop in edges.reshape(-1, 2).tolist()]
 
 
 def _best_fit(sizes: Numbers, length: int) -> Numbers:

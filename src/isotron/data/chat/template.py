@@ -127,9 +127,12 @@ class Chat:
 
     def prompt_ids(self, messages: Sequence[dict], tools: list | None = None) -> list[int]:
         """Return the ids of a chat, followed by the generation prompt."""
+        return self.tokenizer.encode_rendered([self.prompt_text(messages, tools)])[0].ids
+
+    def prompt_text(self, messages: Sequence[dict], tools: list | None = None) -> str:
         try:
             text = self._render(conversation({"messages": list(messages), "tools": tools}), prompting=True)
-            return self.tokenizer.encode_rendered([text.encode().decode()])[0].ids
+            return text.encode().decode()
         except (RecordError, UnicodeError) as error:
             raise InputError(f"The chat cannot be used: {error}.") from None
 
