@@ -194,7 +194,8 @@ CODE = {"README.md": "# Adder\n", "src/sum.js": "export const add = (a, b) => a 
     [
         CODE | {"package.json": '{\n "name": "adder",\n "main": "src/sum.js"\n}'},
         CODE | {"src/settings.json": '{\n // A comment\n "strict": true' + " " * 99 + "}"},
-        CODE | {"go.mod": "module adder", "test/cases.csv": "a,b\n" + "1,2\n" * 99},
+        CODE | {"go.mod": "module adder", "test/cases.csv": "a,b\n1,2\n"},
+        CODE | {"package.json": "{}", "package-lock.json": json.dumps({"packages": {"a": "b" * 2**16}})},
         CODE | {"src/x.jsonl": '{"prompt":"a","completion":"b"}'},
     ],
 )
@@ -203,6 +204,27 @@ def test_a_folder_of_code_is_read_as_plain_text(files, caplog):
         write(f"repo/{name}", text)
     assert all_ids("repo") == byte_ids([files[name] for name in sorted(files)])
     assert "is a folder of code" in caplog.text
+
+
+PAIRS = [{"instruction": f"Say {number}.", "output": str(number)} for number in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("data.jsonl", "\n".join(map(json.dumps, PAIRS)), "setup.py has no records"),
+        ("data.json", "\n".join(map(json.dumps, PAIRS)), "setup.py has no records"),
+        ("data.json", json.dumps(PAIRS), "setup.py has no records"),
+        ("data.json", json.dumps({"version": 1, "data": PAIRS}), "data.json has no text column"),
+        ("data.csv", "a,b\n" + "1,2\n" * 20, "data.csv has no text column"),
+    ],
+    ids=["lines", "lines in .json", "array", "wrapped", "csv"],
+)
+def test_records_that_outweigh_the_code_are_never_plain_text(name, text, words):
+    write("repo/setup.py", "print(1)")
+    write(f"repo/{name}", text)
+    with pytest.raises(InputError, match=words):
+        plan("repo")
 
 
 def test_a_script_beside_records_does_not_make_them_plain_text():

@@ -19,12 +19,14 @@ _MANIFESTS = re.compile(
     r"build\.gradle(\.kts)?|CMakeLists\.txt|Gemfile|pubspec\.yaml|.*\.csproj"
 )
 _MOST_SETTINGS_BYTES = 2**16
+_WRAPPED_RECORDS = re.compile(r"\{[^{\[]*\[\s*\{")
+"""This matches the start of an object around a list of records, such as `{"data": [{`."""
 
 
 def is_code_folder(files: list[File], source: Source) -> bool:
     """Return whether the files are a program's, with JSON or CSV files among them that hold no documents.
 
-    A program has a manifest such as `package.json`, or more code than data.
+    A program has more code than data. Beside a manifest such as `package.json`, only records count as data.
     """
     names_columns = source.text_key or source.prompt_key or source.where or source.transform
     if names_columns or (source.format, source.shape) != ("auto", "auto"):
@@ -35,20 +37,30 @@ def is_code_folder(files: list[File], source: Source) -> bool:
     if not (tables and code):
         return False
     has_manifest = any(_MANIFESTS.fullmatch(file.path.name) for file in files)
-    if not has_manifest and code < sum(file.size for file in tables if not _is_settings(file, source)):
+    if code < sum(file.size for file in tables if not _is_settings(file, source, has_manifest)):
         return False
     return not all(_holds_documents(file, source) for file in tables)
 
 
-def _is_settings(file: File, source: Source) -> bool:
-    is_small_json = file.suffix == ".json" and file.size < _MOST_SETTINGS_BYTES
-    return is_small_json and first_text(file, source).lstrip().startswith("{")
+def _is_settings(file: File, source: Source, has_manifest: bool) -> bool:
+    if file.suffix != ".json" or not (has_manifest or file.size < _MOST_SETTINGS_BYTES):
+        return False
+    if _MANIFESTS.fullmatch(file.path.name):
+        return True
+    text = first_text(file, source).lstrip()
+    return text.startswith("{") and not (_WRAPPED_RECORDS.match(text) or _first_record(file, source))
 
 
 def _holds_documents(file: File, source: Source) -> bool:
+    selection = _first_record(file, source)
+    return bool(selection and not selection.shape)
+
+
+def _first_record(file: File, source: Source) -> Selection | None:
+    """Return the columns that the file's first record is read by, or None if it cannot be read."""
     selection = Selection(source, file)
     try:
         next(records(Part(file), Reading(source), selection), None)
     except InputError:
-        return False
-    return not selection.shape
+        return None
+    return selection
