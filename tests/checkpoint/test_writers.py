@@ -1,6 +1,7 @@
 """A remote has one writer and one history, and a command that is refused changes nothing."""
 
 import json
+import os
 import shutil
 import threading
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 
 import isotron
 from isotron.checkpoint import lease
@@ -93,6 +95,95 @@ def test_a_folder_that_takes_the_run_further_leaves_the_first_one_its_weights(on
     assert steps_saved("far") == [8, 10]
 
 
+@pytest.mark.parametrize(
+    "route", ["renamed", "stopped", "removed later", "removed without a lease", "cloned"]
+)
+def test_no_copy_takes_the_weights_that_its_original_has_only_on_the_remote(
+    saving, only_there, stop_at, route, caplog
+):
+    if route == "stopped":
+        stop_at(6)
+    if "removed" in route:
+        train(*saving)
+    last = train(*only_there).step
+    first, copy = weights("far"), "run" if route == "cloned" else "copy"
+    shutil.copytree("run", "original")
+    shutil.copytree("run", "copy")
+    if route == "cloned":
+        as_on_another_machine(folder=str(Path("run").resolve()))
+    elif route == "renamed":
+        Path("run").rename("renamed")
+    elif route == "removed without a lease":
+        shutil.rmtree("far/writer")
+        shutil.rmtree("run")
+    else:
+        as_on_another_machine()
+    if route == "removed later":  # Only the lease can tell a new folder what has happened.
+        shutil.rmtree("copy")
+    if route in ("renamed", "stopped"):
+        assert train(*only_there, f"run.dir={copy}", "checkpoint.keep_last=1").finished
+    assert train(*only_there, f"run.dir={copy}", "train.steps=16").finished
+    assert caplog.text.count(f"up to step {last}, stay until you remove them") == 1
+    assert steps_saved("far") == [last - 2, last, 14, 16]
+    torch.testing.assert_close(weights("far", step=last), first, rtol=0, atol=0)
+    assert isotron.evaluate("original")["step"] == last
+
+
+def test_a_run_that_keeps_moving_leaves_few_checkpoints_and_no_folder_gets_another_s(
+    only_there, stop_at, caplog
+):
+    stop_at(2, 4, 6, 8, 10)
+    for number in range(6):
+        train(*only_there, f"run.dir=run{number}", "train.steps=14", "checkpoint.keep_last=1")
+        as_on_another_machine()
+    assert steps_saved("far") == [2, 8, 10, 14]
+    assert "last step there, 10, stays until" in caplog.text
+    assert "Step 6, an earlier folder's, is no longer kept" in caplog.text
+    assert [isotron.evaluate(name)["step"] for name in ("run0", "run4")] == [2, 10]
+    result = cli("eval", "run2")
+    assert (result.code, "the last checkpoint of this folder, is gone" in result.err) == (2, True)
+
+
+def test_a_folder_from_before_leases_does_not_take_over_from_itself(only_there, caplog):
+    train(*only_there)
+    shutil.rmtree("far/writer")
+    Path("run/.writer").unlink()
+    assert train(*only_there, "train.steps=14").finished
+    assert (steps_saved("far"), "takes over" in caplog.text) == ([12, 14], False)
+
+
+@pytest.mark.parametrize("bad_transfers", [1, 2])
+def test_bad_downloads_cost_the_first_folder_nothing(only_there, bad_transfers, monkeypatch, caplog):
+    train(*only_there)
+    first, left, get_file = (
+        snapshot("far/checkpoints/step_000000010"),
+        [bad_transfers],
+        LocalFileSystem.get_file,
+    )
+
+    def cut(system, there, here):
+        get_file(system, there, here)
+        if "/model/" in there and left[0]:
+            left[0] -= 1
+            os.truncate(here, 100)
+
+    monkeypatch.setattr(LocalFileSystem, "get_file", cut)
+    changes = ["train.steps=16", "optimizer.eps=0.001", "checkpoint.allow_changes=optimizer"]
+    assert train(*only_there, *changes, "run.dir=other", "checkpoint.keep_last=all").finished
+    assert ("is damaged" in caplog.text, left) == (bad_transfers == 2, [0])
+    assert ("Step 10 is not uploaded" in caplog.text) == (bad_transfers == 2)
+    assert snapshot("far/checkpoints/step_000000010") == first
+    assert isotron.evaluate("run")["step"] == 10
+
+
+def test_a_kept_checkpoint_that_is_damaged_is_repaired_with_the_same_bytes(only_there):
+    train(*only_there)
+    first = weights("far")
+    next(Path("far/checkpoints/step_000000010/model").iterdir()).write_bytes(b"")
+    assert train(*only_there, "run.dir=other").finished
+    torch.testing.assert_close(weights("far", step=10), first, rtol=0, atol=0)
+
+
 def test_a_rollback_in_another_folder_spares_the_first_one_s_weights(only_there, poison):
     train(*only_there, "guard.max_skipped_steps=2")
     first = snapshot("far/checkpoints/step_000000010")
@@ -126,7 +217,6 @@ def test_a_running_writer_is_refused_and_a_dead_one_s_lease_blocks_nobody(saving
         assert "is in use by the run in" in refused(*saving, "run.dir=second")
     shutil.rmtree("run")
     assert train(*saving).step == 5
-    shutil.rmtree("run")
     as_on_another_machine(renewed=time.time())
 
     def renewing(seconds):
@@ -134,6 +224,9 @@ def test_a_running_writer_is_refused_and_a_dead_one_s_lease_blocks_nobody(saving
 
     with monkeypatch.context() as patch:
         patch.setattr(lease.time, "sleep", renewing)
+        clone = cli("train", *saving)  # It has the writer's token and inode.
+        assert (clone.code, "on elsewhere" in clone.err) == (2, True)
+        shutil.rmtree("run")
         result = cli("train", *saving)
     assert (result.code, "on elsewhere" in result.err, Path("run").exists()) == (2, True, False)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
@@ -155,7 +248,7 @@ def test_a_writer_that_was_taken_for_dead_stops_before_it_changes_anything(savin
         Path("second").mkdir()
         second = lease.Lease(Remote(f"file://{tmp_path}/far"), Path("second"))
         second.inspect(None, has_checkpoints=False)
-        second.take([], print)
+        second.take(set(), print)
         second.release()
         taken.append(snapshot("far"))
 

@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,8 @@ from isotron.outside import retried
 
 RENEW_SECONDS, EXPIRY_SECONDS = 10.0, 30.0
 _SECONDS_TO_RELEASE = 3
+_HANDOVERS = 2
+"""A run that moves from folder to folder keeps the last steps of this many of them."""
 _FOLDER = "writer"
 _TOKEN = ".writer"
 
@@ -45,6 +47,8 @@ class Writer(BaseModel, frozen=True):
     """A copy of a folder has its token, but another inode. A folder that was renamed has both."""
     renewed: float = 0.0
     """This is the time of the last renewal, in Unix seconds, or 0 once the run has ended."""
+    only_there: bool = False
+    """If true, the folder removes what it has uploaded, so its weights may lie only on the remote."""
 
     def is_at(self, folder: Path) -> bool:
         try:
@@ -57,16 +61,21 @@ class Writer(BaseModel, frozen=True):
 class _Listing:
     leases: list[str]
     """These are the names of the lease files. The last one counts."""
-    kept: frozenset[int]
+    for_good: frozenset[int]
+    handovers: frozenset[int]
+
+    @property
+    def kept(self) -> frozenset[int]:
+        return self.for_good | self.handovers
 
 
 class Lease:
     """One start's claim to a remote. Its methods raise whatever the file system's library raises."""
 
-    def __init__(self, remote: Remote, run_dir: Path) -> None:
-        self._remote, self._run_dir = remote, run_dir
+    def __init__(self, remote: Remote, run_dir: Path, only_there: bool = False) -> None:
+        self._remote, self._run_dir, self._only_there = remote, run_dir, only_there
         self.former: Writer | None = None
-        """This is the writer that `inspect` found, unless it was this folder."""
+        """This is the writer that `inspect` found, unless it was this folder on this host."""
         self.former_exists = False
         self.is_held = False
         self.kept = frozenset[int]()
@@ -83,13 +92,15 @@ class Lease:
         if self._seen == [self._name]:  # An outage has cut `take` short.
             return
         self._name = ""
-        writer = self._read(self._seen[0]) if self._seen else self._before_leases(newest)
+        writer = (self._read(self._seen[0]) if self._seen else None) or self._without_a_lease(newest)
         if not writer:
             return
-        if writer.is_at(self._run_dir):  # We hold that folder's lock, so its last run has ended.
+        if is_here := writer.is_at(self._run_dir):
             self._token = writer.token or self._token
-            return
-        self.former, self.former_exists = writer, writer.is_at(Path(writer.folder))
+            # We hold this folder's lock, so its last run has ended. Another host may have its clone.
+            if writer.host == socket.gethostname():
+                return
+        self.former, self.former_exists = writer, not is_here and writer.is_at(Path(writer.folder))
         instead = f"To train apart from it, branch: checkpoint.branch_from={self._remote.name} run.dir=NEW"
         if self._is_running(writer):
             raise WriterError(
@@ -107,21 +118,23 @@ class Lease:
         """Return whether another folder has held the lease since this one, or its original, last did."""
         return bool(self._seen and self.former and self.former.token != _text(self._run_dir / _TOKEN))
 
-    def _before_leases(self, newest: Manifest | None) -> Writer | None:
-        """Describe the writer of a remote that has no lease, by the folder that its last checkpoint names."""
+    def _without_a_lease(self, newest: Manifest | None) -> Writer | None:
+        """Describe the writer of a remote with no readable lease, unless its last checkpoint is from here."""
         if not newest:
             return None
         folder = Path(newest.config["run"]["dir"]).absolute()
-        if _text(folder / RUN_ID) != newest.run_id or not folder.is_dir() or folder.samefile(self._run_dir):
+        if _text(folder / RUN_ID) != newest.run_id or not folder.is_dir():
             return Writer(folder=str(folder))
+        if folder.samefile(self._run_dir):
+            return None
         return Writer(folder=str(folder), token=_text(folder / _TOKEN), inode=folder.stat().st_ino)
 
     def _is_running(self, writer: Writer) -> bool:
-        """Ask the writer's lock if its folder is in reach, and otherwise watch for a renewal."""
+        """Ask the writer's lock if its folder is in reach, and watch for a renewal from another host."""
         if not writer.renewed:
             return False
-        if self.former_exists:
-            return _is_locked(Path(writer.folder, LOCK))
+        if self.former_exists and _is_locked(Path(writer.folder, LOCK)):
+            return True
         if writer.host == socket.gethostname():
             return False
         seconds = min(EXPIRY_SECONDS, writer.renewed + EXPIRY_SECONDS - time.time())
@@ -134,18 +147,26 @@ class Lease:
                 return not now or bool(now.renewed)
         return False
 
-    def take(self, keep: Iterable[int], on_loss: Callable[[WriterError], None]) -> None:
-        """Take the lease, and renew it until `release`. The steps in `keep` stay on the remote for good."""
+    def take(self, keep: set[int], on_loss: Callable[[WriterError], None], for_good: bool = True) -> set[int]:
+        """Take the lease, and renew it until `release`. The steps in `keep` stay on the remote.
+
+        Unless `for_good`, they take the place of the oldest handovers, whose steps are returned.
+        """
         number = int(self._seen[0].partition("-")[0]) + 1 if self._seen else 1
         self._name = self._name or f"{number:09d}-{uuid.uuid4().hex[:8]}.json"
-        earlier = self._list().leases
+        earlier = (listing := self._list()).leases
         if earlier[-1:] not in (self._seen, [self._name]):
             raise WriterError(f"Another run has begun to write to {self._remote.name} meanwhile.")
-        for step in set(keep) - self.kept:
-            self._remote.write_file(f"{_FOLDER}/keep-{folder_name(step)}", b"")
+        for step in sorted(keep - listing.for_good, reverse=True):
+            self._remote.write_file(_marker("keep" if for_good else "handover", step), b"")
         self._write(time.time())
-        for step in self.kept and self.kept - set(self._remote.steps()):  # The user has removed it.
-            self._remote.remove_file(f"{_FOLDER}/keep-{folder_name(step)}")
+        removed = listing.kept and listing.kept - set(self._remote.steps())  # The user has removed these.
+        handovers = (listing.handovers | keep) - listing.for_good - removed
+        dropped = set() if for_good else set(sorted(handovers)[:-_HANDOVERS]) - keep
+        for step in listing.for_good & removed:
+            self._remote.remove_file(_marker("keep", step))
+        for step in listing.handovers & (removed | dropped):
+            self._remote.remove_file(_marker("handover", step))
         self.check()
         if _text(self._run_dir / _TOKEN) != self._token:
             atomic.write_text(self._run_dir / _TOKEN, self._token)
@@ -154,6 +175,7 @@ class Lease:
         self.is_held = True
         self._thread = threading.Thread(target=self._renew, args=[on_loss], name="isotron-lease", daemon=True)
         self._thread.start()
+        return dropped
 
     def check(self) -> None:
         """Raise WriterError if a later start has taken the lease."""
@@ -187,9 +209,14 @@ class Lease:
                 continue  # The uploads report an outage.
 
     def _write(self, renewed: float) -> None:
-        folder, host = self._run_dir.resolve(), socket.gethostname()
-        inode = folder.stat().st_ino
-        writer = Writer(folder=str(folder), host=host, token=self._token, inode=inode, renewed=renewed)
+        writer = Writer(
+            folder=str(self._run_dir.resolve()),
+            host=socket.gethostname(),
+            token=self._token,
+            inode=self._run_dir.stat().st_ino,
+            renewed=renewed,
+            only_there=self._only_there,
+        )
         self._remote.write_file(f"{_FOLDER}/{self._name}", writer.model_dump_json().encode())
 
     def _read(self, name: str) -> Writer | None:
@@ -199,11 +226,17 @@ class Lease:
 
     def _list(self) -> _Listing:
         names = self._remote.names(_FOLDER)
-        kept = (re.fullmatch(r"keep-step_(\d+)", name) for name in names)
-        return _Listing(
-            sorted(name for name in names if re.fullmatch(r"\d{9}-\w+\.json", name)),
-            frozenset(int(found[1]) for found in kept if found),
-        )
+
+        def steps(kind: str) -> frozenset[int]:
+            markers = (re.fullmatch(rf"{kind}-step_(\d+)", name) for name in names)
+            return frozenset(int(found[1]) for found in markers if found)
+
+        leases = sorted(name for name in names if re.fullmatch(r"\d{9}-\w+\.json", name))
+        return _Listing(leases, steps("keep"), steps("handover"))
+
+
+def _marker(kind: str, step: int) -> str:
+    return f"{_FOLDER}/{kind}-{folder_name(step)}"
 
 
 def _text(path: Path) -> str:

@@ -4,7 +4,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,11 @@ class Remote:
 
     def manifest(self, step: int) -> Manifest | None:
         """Return a step's manifest, or None if its upload has not finished."""
+        with suppress(DamagedError):  # The fault may be the transfer's.
+            return self._manifest_once(step)
+        return self._manifest_once(step)
+
+    def _manifest_once(self, step: int) -> Manifest | None:
         text = self.read(step, MANIFEST)
         return None if text is None else Manifest.parse(text, self.place(step))
 
@@ -137,10 +142,20 @@ class Remote:
         `there` is this step's manifest on the remote. If its checksums match, the files are not resent.
         `check` may raise to keep the checkpoint from being marked as complete.
         """
-        manifest, system, step = checkpoint.manifest, self._system, checkpoint.manifest.step
-        files = {} if there and there.sha256 and there.sha256 == manifest.sha256 else manifest.files
-        if files:
+        manifest, step = checkpoint.manifest, checkpoint.manifest.step
+        if not (there and there.sha256 and there.sha256 == manifest.sha256):
             self.unmark(step)
+            self.send_files(checkpoint)
+        texts = {name: (records / name).read_bytes() for name in RECORDS if (records / name).is_file()}
+        check()
+        for name, text in (texts | {MANIFEST: manifest.sealed().encode()}).items():
+            self.write_file(_relative(step, name), text)
+        if self.manifest(step) != manifest:
+            raise OSError(f"{MANIFEST} did not arrive whole")
+
+    def send_files(self, checkpoint: Checkpoint) -> None:
+        """Upload the files that a checkpoint's manifest lists, and check their sizes."""
+        files, system, step = checkpoint.manifest.files, self._system, checkpoint.manifest.step
         if self._has_folders:
             for parent in {self._path(step, name).rpartition("/")[0] for name in files}:
                 system.makedirs(parent, exist_ok=True)
@@ -152,14 +167,14 @@ class Remote:
                 raise OSError(f"{name} arrived with {size:,} bytes of {files[name]:,}")
 
         self._each(send, files)
-        texts = {name: (records / name).read_bytes() for name in RECORDS if (records / name).is_file()}
-        check()
-        for name, text in (texts | {MANIFEST: manifest.sealed().encode()}).items():
-            self.write_file(_relative(step, name), text)
-        if self.manifest(step) != manifest:
-            raise OSError(f"{MANIFEST} did not arrive whole")
 
     def download(self, manifest: Manifest, folder: Path) -> Checkpoint:
+        """Download and verify a checkpoint. It is damaged only if a second transfer is bad too."""
+        with suppress(DamagedError):
+            return self._download_once(manifest, folder)
+        return self._download_once(manifest, folder)
+
+    def _download_once(self, manifest: Manifest, folder: Path) -> Checkpoint:
         step = manifest.step
 
         def fetch(name: str) -> None:

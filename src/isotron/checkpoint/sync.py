@@ -54,12 +54,16 @@ class RemoteSync:
         self.on_loss: Callable[[str], None] = lambda reason: None
         if self.remote and self.remote.is_at(run_dir):
             raise InputError("checkpoint.remote is run.dir itself. It must be another place.")
-        self._lease = Lease(self.remote, run_dir) if self.remote else None
+        only_there = config.remove_after_upload or bool(last_upload(run_dir))
+        self._lease = Lease(self.remote, run_dir, only_there) if self.remote else None
         self._is_inspected = self._can_do_without = False
         self._resumed: Checkpoint | None = None
         self._continues: Callable[[Checkpoint], bool] = lambda checkpoint: True
         self._damaged: dict[int, str] = {}
         """These are the remote's checkpoints that cannot be read, each with its message."""
+        self._proven: set[int] = set()
+        """These are the remote's steps that this start has downloaded whole, or repaired."""
+        self._withheld: set[int] = set()
         self._lock = threading.RLock()
         self._wake, self._closed = threading.Event(), threading.Event()
         self._in_sync = threading.Event()
@@ -117,8 +121,10 @@ class RemoteSync:
             self._inspect()
 
     def _inspect(self) -> None:
-        assert self._lease
+        assert self._lease and self.remote
         self._lease.inspect(self._head(), bool(self.store.folders() or last_upload(self.run_dir)))
+        if self._lease.former:  # It may have uploaded more, and ended, while we watched its lease.
+            self._catalogue(self.remote, {})
         self._is_inspected = True
 
     def _head(self) -> Manifest | None:
@@ -164,20 +170,41 @@ class RemoteSync:
         if lease.is_held:
             lease.check()
             return lease
-        keep: list[int] = []
-        if lease.former and (head := self._head()):
-            theirs = Checkpoint(self.store.folder, head)
-            self._refuse_another_history(theirs, lease)
-            is_their_only_copy = theirs.config.checkpoint.remove_after_upload
-            if lease.former_exists or (is_their_only_copy and not self._continues(theirs)):
-                keep = [step for step in self.there if step not in lease.kept]
-        lease.take(keep, self._lose)
-        if keep and lease.former:
-            notice(
-                f"{self.run_dir} takes over {remote.name} from {lease.former.folder}. That folder's "
+        keep, for_good = self._to_keep(lease)
+        dropped = lease.take(keep, self._lose, for_good)
+        if keep and (former := lease.former):
+            fate = (
                 f"checkpoints there, up to step {max(keep):,}, stay until you remove them."
+                if for_good
+                else f"last step there, {max(keep):,}, stays until the run has moved twice more."
+            )
+            notice(
+                f"{self.run_dir} takes over {remote.name} from {former.folder}"
+                + f" on {former.host}" * bool(former.host)
+                + f". That folder's {fate}"
+                + "".join(
+                    f" Step {step:,}, an earlier folder's, is no longer kept." for step in sorted(dropped)
+                )
             )
         return lease
+
+    def _to_keep(self, lease: Lease) -> tuple[set[int], bool]:
+        """Return the former writer's steps that must stay on the remote, and whether they stay for good."""
+        if not (former := lease.former):
+            return set(), True
+        steps = self.there.keys() | self._damaged.keys()
+        # Without a lease, a copy's own record tells that its original has given up the local checkpoints.
+        only_there = former.only_there or bool(not former.host and last_upload(self.run_dir))
+        if head := self._head():
+            theirs = Checkpoint(self.store.folder, head)
+            self._refuse_another_history(theirs, lease)
+            only_there = only_there or theirs.config.checkpoint.remove_after_upload
+        if not (only_there or lease.former_exists):
+            return set(), True
+        # A run that is pre-empted again and again must not leave checkpoints behind each time.
+        if head and lease.kept and head.step != theirs.config.train.steps and self._continues(theirs):
+            return {step for step in steps - lease.kept if step == head.step or step in self._damaged}, False
+        return steps - lease.kept, True
 
     def _refuse_another_history(self, theirs: Checkpoint, lease: Lease) -> None:
         """Refuse a remote on which another folder has taken the run elsewhere than this one has."""
@@ -241,11 +268,13 @@ class RemoteSync:
         assert self.remote
         log.info("Downloading %s", self.remote.place(manifest.step))
         try:
-            return retried(partial(self.remote.download, manifest, folder), self.remote.name)
+            checkpoint = retried(partial(self.remote.download, manifest, folder), self.remote.name)
         except DamagedError as fault:
             self._damaged[manifest.step] = str(fault)
             self.there = {step: other for step, other in self.there.items() if step != manifest.step}
             raise
+        self._proven.add(manifest.step)
+        return checkpoint
 
     def manifests(self) -> list[Manifest]:
         """Return the manifests of the local and the remote checkpoints, in step order."""
@@ -357,10 +386,12 @@ class RemoteSync:
         self._refuse_another_run(remote)
         if not self._is_inspected:  # The run began during an outage.
             self._inspect()
-        for step in list(self._damaged):  # A later start would take its manifest for a finished upload.
-            self._hold_lease()
-            remote.unmark(step)
-            del self._damaged[step]
+        for step in list(self._damaged):
+            if step in self._hold_lease().kept:
+                self._repair(remote, step)
+            else:
+                remote.unmark(step)  # A later start would take its manifest for a finished upload.
+                del self._damaged[step]
         with self._lock:
             local = {found.manifest.step: found for found in self.store.whole()}
             ours = {step: found.manifest for step, found in local.items()}
@@ -370,11 +401,17 @@ class RemoteSync:
             remote.upload(local[due], self.run_dir, self.there.get(due), self._lease.check)
             self.there = self.there | {due: ours[due]}
             log.debug("Uploaded %s", remote.place(due))
+        for step in (ours.keys() & self._lease.kept) - self._withheld:
+            if step not in self.there or self.there[step].sha256 != ours[step].sha256:
+                self._withheld.add(step)
+                notice(f"Step {step:,} is not uploaded, since {remote.place(step)} is another folder's.")
         kept = self._retained(self.there)
         for step in set(steps) - kept - self._lease.kept:
             if (step in self.there or step < max(kept, default=0)) and step not in self._hold_lease().kept:
                 self.there = {other: manifest for other, manifest in self.there.items() if other != step}
                 remote.remove(step)
+        if self.config.remove_after_upload and self.store.folders():
+            self._hold_lease()  # The lease tells the next writer that these weights lie only on the remote.
         with self._lock:
             self._sending = None
             if not self._closed.is_set():  # The folder's lock may be another process's by now.
@@ -383,14 +420,28 @@ class RemoteSync:
                     self._remove_uploaded(remote, newest)
         return due is not None
 
+    def _repair(self, remote: Remote, step: int) -> None:
+        """Send a damaged checkpoint that is kept for another folder again, if ours has the same bytes."""
+        with suppress(DamagedError):
+            with self._lock:
+                ours = Checkpoint.read(self.store.folder / folder_name(step), verify=False)
+                self._sending = step
+            if (theirs := remote.manifest(step)) and theirs.sha256 == ours.manifest.sha256:
+                remote.send_files(ours)
+                del self._damaged[step]
+                self._proven.add(step)
+                self.there = self.there | {step: theirs}
+
     def _remove_uploaded(self, remote: Remote, newest: Manifest) -> None:
         """Remove the local checkpoints that the remote has, and those that it would drop at once."""
+        assert self._lease
         local = self.store.whole()
+        unproven = self._lease.kept - self._proven  # A kept step has its manifest even if it is damaged.
         last = {"remote": remote.name, "at": _recency(newest)[:2], "run_id": newest.run_id}
         atomic.write_text(self.run_dir / _UPLOADED, json.dumps(last))
         for found in local:
             manifest, step = found.manifest, found.manifest.step
-            uploaded = self.there.get(step) == manifest and manifest.assessed
+            uploaded = self.there.get(step) == manifest and manifest.assessed and step not in unproven
             if uploaded or step not in self._retained(self.there | {step: manifest}):
                 atomic.remove_folder(found.folder)
 

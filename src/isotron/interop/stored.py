@@ -471,8 +471,9 @@ def fetched(url: str, best: bool = False, own_step: int | None = None) -> Checkp
         if own_step is not None and own_step in steps:
             steps = [step for step in steps if step <= own_step]
         elif own_step is not None and steps:
-            notice(
-                f"{remote.place(own_step)} is gone, so this uses the run as another folder has continued it."
+            raise InputError(
+                f"{remote.place(own_step)}, the last checkpoint of this folder, is gone. "
+                f"To use the run as the remote has it now, name {remote.name} in place of the folder."
             )
         if not (there := remote.manifests(steps, {}, lambda step, fault: notice(fault))):
             remote.check_not_foreign()
