@@ -187,7 +187,9 @@ def test_what_gguf_cannot_say_of_a_token_is_noted(caplog):
     write_base("base", "llama")
     edit_json("base/generation_config.json", lambda values: values.update(eos_token_id=[256, 65, 66, 67]))
     edit_json("base/tokenizer.json", lambda values: values["added_tokens"][0].update(rstrip=True))
+    Path("base/chat_template.jinja").write_text("{{ raise_exception('no') }}")
     isotron.export("base", "model.gguf")
+    assert "Ollama will get bare prompts" in caplog.text
     assert "llama.cpp may not stop at C." in caplog.text
     assert "other ids beside <|endoftext|>" in caplog.text
 

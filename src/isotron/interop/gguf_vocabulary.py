@@ -1,5 +1,6 @@
 """Converts a tokenizer to GGUF metadata. llama.cpp has its own pre-tokenizers, so only known kinds fit."""
 
+from contextlib import suppress
 from typing import Any
 
 import tokenizers
@@ -68,8 +69,9 @@ def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, 
             f"GGUF has no lstrip, rstrip or single_word, so llama.cpp may give other ids beside {some(odd)}."
         )
     if start and tokenizer.chat_template:  # A chat has a start token only if its template writes one.
-        asked = Chat(tokenizer).prompt_ids([{"role": "user", "content": "a"}])
-        start = start if asked[: len(start)] == start else []
+        with suppress(InputError):  # The Modelfile's note reports a template that cannot be rendered.
+            asked = Chat(tokenizer).prompt_ids([{"role": "user", "content": "a"}])
+            start = start if asked[: len(start)] == start else []
     lists = {"token_list": tokens, "token_types": kinds, "add_bos_token": bool(start), "add_eos_token": False}
     return values | lists | {key: value for key, value in special.items() if value is not None}
 

@@ -39,7 +39,12 @@ _OWN_SPLITTING = ("qwen3", "qwen3moe")
 def modelfile(name: str, tokenizer: Tokenizer, stop_ids: Sequence[int], adds_start: bool) -> str:
     """Return the Modelfile for the GGUF file `name`. With `adds_start`, Ollama adds the start token."""
     start = tokenizer.decode(tokenizer.start_ids) if adds_start else ""
-    template = _template(Chat(tokenizer), start) if tokenizer.chat_template else "{{ .Prompt }}"
+    template = "{{ .Prompt }}"
+    try:
+        template = _template(Chat(tokenizer), start) if tokenizer.chat_template else template
+    except InputError as error:
+        reason = str(error).removeprefix("tokenizer.chat_template: ").partition(". ")[0].rstrip(".")
+        notice(f"The chat template cannot be translated, so Ollama will get bare prompts: {reason}.")
     stops = [tokenizer.decode([token]) for token in stop_ids if token < tokenizer.size]
     lines = [
         f"FROM ./{name}",
@@ -71,7 +76,7 @@ def note_other_splitting(architecture: str, tokenizer: Tokenizer, splitting: str
 def _template(chat: Chat, start: str) -> str:
     plain, regular = _joints(chat, _PLAIN + _LONGER, start)
     if ("user", "end") not in plain:
-        raise InputError("The model's chat template does not show a user's turn, so no chat can use it.")
+        raise InputError("it does not show a user's turn")
     if not regular:
         notice(
             "The chat template writes a turn differently by its place in the chat, and the Modelfile cannot. "

@@ -16,8 +16,16 @@ _SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _GAP = r"[-._ 0-9]"
 # A repository has one format: its commonest extension's, and of equally common ones the first here.
 _FORMATS = {
-    "parquet": "parquet", "arrow": "arrow", "jsonl": "json", "json": "json", "csv": "csv",
-    "zip": "archives", "txt": "text", "tsv": "csv", "tar": "archives", "ndjson": "json",
+    "parquet": "parquet",
+    "arrow": "arrow",
+    "jsonl": "json",
+    "json": "json",
+    "csv": "csv",
+    "zip": "archives",
+    "txt": "text",
+    "tsv": "csv",
+    "tar": "archives",
+    "ndjson": "json",
     **dict.fromkeys(("jpg", "jpeg", "png", "webp", "gif", "tif", "tiff", "bmp", "pdf"), "pictures"),
     **dict.fromkeys(("wav", "mp3", "flac", "ogg", "opus", "mp4", "mkv", "avi", "mov"), "recordings"),
     **dict.fromkeys(("bin", "ds"), "tokens"),
