@@ -11,7 +11,7 @@ import pytest
 from isotron import InputError, IsotronError, UnavailableError
 from isotron.data import checksums, corpus, store, stream, texts, tokens
 from isotron.data.readers import parts
-from isotron.data.sources import versions
+from isotron.data.sources import file, versions
 from tests.data.test_token_formats import IDS, NO_TOKENIZER, WRITERS, bare
 from tests.support import (
     all_ids,
@@ -39,9 +39,9 @@ def cached(name):
 def zero_half(path):
     """In place, and with the time of the last write kept, as a failing disk or a restored backup does."""
     stat = path.stat()
-    with path.open("r+b") as file:
-        file.seek(stat.st_size // 2)
-        file.write(bytes(stat.st_size - stat.st_size // 2))
+    with path.open("r+b") as handle:
+        handle.seek(stat.st_size // 2)
+        handle.write(bytes(stat.st_size - stat.st_size // 2))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
 
@@ -82,9 +82,9 @@ def test_damage_that_no_timestamp_shows_saves_the_run_and_is_mended_by_the_same_
     settings = *tiny, f"data.train={write_stories('a.txt', TEXTS)}", "data.val=false", "train.steps=60"
     train(*settings, "run.dir=calm")
     path = cached("ids")
-    with path.open("r+b") as file:
-        file.seek(-1, os.SEEK_END)
-        file.write(b"\0")
+    with path.open("r+b") as handle:
+        handle.seek(-1, os.SEEK_END)
+        handle.write(b"\0")
     sums = checksums.beside(path)
     sums.write_bytes(checksums._header(path) + sums.read_bytes()[checksums.HEADER.size :])
     with pytest.raises(UnavailableError, match=r"ids is damaged"):
@@ -175,3 +175,12 @@ def test_a_stream_that_is_edited_under_a_run_is_an_error(monkeypatch):
     os.utime(path, (2e9, 2e9))
     with pytest.raises(InputError, match=r"a\.jsonl has changed"):
         rows(planned, 100)
+
+
+def test_a_start_parses_each_files_path_once(monkeypatch):
+    for index in range(50):
+        write_stories(f"notes/{index % 5}/{index}.txt", TEXTS[index : index + 1])
+    parsed, parse = [], file.PurePosixPath
+    monkeypatch.setattr(file, "PurePosixPath", lambda text: parsed.append(text) or parse(text))
+    plan("notes")
+    assert sum(text.endswith("notes/3/8.txt") for text in parsed) == 1
