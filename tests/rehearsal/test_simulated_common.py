@@ -161,8 +161,9 @@ def assert_quiet_steps_never_wait(run):
 def assert_same_training(found, expected, of_figures, of_weights):
     """The limits are on relative errors: of the logged losses and norms, and of each saved tensor."""
     for kind, key in (("train", "loss"), ("train", "grad_norm"), ("eval", "val_loss")):
-        ours, theirs = ([line[key] for line in metrics(run, kind)] for run in (found, expected))
-        assert len(theirs) == STEPS // EVERY and ours == pytest.approx(theirs, rel=of_figures), key
+        ours, theirs = ({line["step"]: line[key] for line in metrics(run, kind)} for run in (found, expected))
+        assert theirs.keys() - {0} == set(range(EVERY, STEPS + 1, EVERY))  # Tuning also validates at step 0.
+        assert ours == pytest.approx(theirs, rel=of_figures), key
     for step in range(EVERY, STEPS + 1, EVERY):
         ours, theirs = (weights(run, step=step) for run in (found, expected))
         assert ours.keys() == theirs.keys()
