@@ -1,4 +1,4 @@
-"""The benchmark's model shapes. All have tied embeddings, and all but one have Qwen3's blocks."""
+"""The benchmark's model shapes. All have tied embeddings, and those without a family have Qwen3's blocks."""
 
 from typing import NamedTuple
 
@@ -17,11 +17,14 @@ class Shape(NamedTuple):
     num_experts_per_tok: int = 0
     moe_intermediate_size: int = 0
     family: str = ""
+    more: tuple[tuple[str, int], ...] = ()
+    """These are further `model` keys, which transformers names alike."""
 
     def model_keys(self) -> dict[str, int | str]:
+        given = self._asdict().items()
         return {
-            key: value for key, value in self._asdict().items() if value and key not in ("batch", "length")
-        }
+            key: value for key, value in given if value and key not in ("batch", "length", "more")
+        } | dict(self.more)
 
     def overrides(self) -> list[str]:
         sizes = [f"train.batch_size={self.batch}", f"data.sequence_length={self.length}"]
@@ -34,6 +37,10 @@ class Shape(NamedTuple):
         return Shape(64, 2, 2, 1 if grouped else 2, 32, 256, 257, 4, 32, *experts, self.family)
 
 
+_DELTA_NET = (
+    *(("linear_num_key_heads", 16), ("linear_num_value_heads", 16)),
+    *(("linear_key_head_dim", 128), ("linear_value_head_dim", 128)),
+)
 SHAPES = {
     "small": Shape(256, 4, 4, 2, 64, 768, 8192, 8, 256),
     "wide-vocab": Shape(512, 4, 8, 4, 64, 1536, 151_936, 2, 1024),
@@ -42,6 +49,13 @@ SHAPES = {
     "qwen3-0.6b": Shape(1024, 28, 16, 8, 128, 3072, 151_936, 1, 1024),
     "tiny": Shape(128, 4, 4, 2, 32, 384, 2048, 16, 128),
     "between": Shape(384, 6, 6, 2, 64, 1024, 32_000, 4, 512),
+    # The blocks of Gemma 3 270M and Qwen3.5 0.8B, once through their patterns of layers, and gpt-oss's at a
+    # quarter of the width. The small vocabulary lets the blocks decide the result.
+    "gemma3": Shape(
+        640, 6, 4, 1, 256, 2048, 32_768, 2, 1024, family="gemma3", more=(("sliding_window", 512),)
+    ),
+    "qwen3.5": Shape(1024, 4, 8, 2, 256, 3584, 32_768, 2, 1024, family="qwen3_5", more=_DELTA_NET),
+    "gpt-oss": Shape(720, 2, 16, 2, 64, 720, 32_768, 2, 1024, 32, 4, 720, family="gpt_oss"),
     "gpu-gpt2-124m": Shape(768, 12, 12, 12, 64, 3072, 50_257, 32, 1024, family="gpt2"),
     "gpu-qwen3-0.6b": Shape(1024, 28, 16, 8, 128, 3072, 151_936, 8, 2048),
     "gpu-experts": Shape(1024, 12, 16, 8, 128, 3072, 50_304, 8, 2048, 32, 4, 512),

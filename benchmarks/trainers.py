@@ -12,6 +12,7 @@ import torch
 
 from benchmarks.shapes import SHAPES, Shape
 from isotron import hardware
+from isotron.config.families import family_named
 from isotron.process import scheduled_gc, tune_process
 
 DEVICE = hardware.pick_device("auto")
@@ -68,6 +69,17 @@ def transformers_model(shape: Shape, options: list[str]) -> tuple[torch.nn.Modul
             use_cache=False,
         )
         model = transformers.GPT2LMHeadModel(config)
+    elif shape.family:
+        kind = family_named(keys.pop("family")).hugging_face[0].model_type
+        keys |= (
+            {"output_router_logits": True, "num_local_experts": shape.num_experts}
+            if shape.num_experts
+            else {}
+        )
+        chosen = {"experts_implementation": "eager"} if "loop" in options else {}
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(kind, **keys), **chosen
+        )
     elif shape.num_experts:
         config = transformers.Qwen3MoeConfig(**keys, norm_topk_prob=True, output_router_logits=True)
         chosen = {"experts_implementation": "eager"} if "loop" in options else {}

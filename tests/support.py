@@ -14,6 +14,7 @@ import torch
 from safetensors import safe_open
 
 import isotron
+from isotron import plugins
 from isotron.cli import main
 from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
@@ -31,6 +32,23 @@ LOOPED = [
     *("model.family=recurrent", "model.num_hidden_layers=null", "model.prelude_layers=1"),
     *("model.coda_layers=1", "model.max_loop_iters=3", "model.num_experts=6"),
 ]
+FAMILIES = dict.fromkeys(plugins.BUILT_IN["family"], "") | {
+    "gemma2": "sliding_window=5 attn_logit_softcapping=1 final_logit_softcapping=2",
+    "gemma3": "sliding_window=5",
+    "gemma4": "sliding_window=5 num_hidden_layers=4 full_attention_layers=[1,3] num_kv_shared_layers=2",
+    "gemma4 with experts": "sliding_window=5 hidden_size_per_layer_input=0 "
+    "attention_k_eq_v=true num_experts=4",
+    "qwen3_5": "linear_num_key_heads=2 linear_num_value_heads=4",
+    "gpt_oss": "sliding_window=5 swiglu_limit=0.3",
+    "phi3": "partial_rotary_factor=0.25 rope_scaling={rope_type:longrope,factor:8,"
+    "original_max_position_embeddings:12,short_factor:[1,2],long_factor:[3,5]}",
+    "lfm2": "conv_bias=true",
+    "olmo3": "sliding_window=5",
+    "olmoe": "clip_qkv=1.5",
+    "ministral3": "rope_scaling={rope_type:yarn,factor:4,original_max_position_embeddings:6}",
+    "deepseek_v3": "n_group=4 topk_group=2",
+}
+"""Every family, with the settings that make its own parts count in a model of `SHAPE` on a short text."""
 _WORDS = "the a fox owl café naïve river stone sees finds likes keeps green quiet small old and near".split()  # noqa: SIM905
 
 
@@ -200,6 +218,12 @@ def gradients(model, *arguments):
 def settings(text):
     """`a=1 b=2` as overrides of the model's keys."""
     return [f"model.{setting}" for setting in text.split()]
+
+
+def family(case):
+    """Return the overrides of one of `FAMILIES`."""
+    keys = [key.replace(":", ": ") for key in settings(f"family={case.split()[0]} {FAMILIES[case]}")]
+    return LOOPED if case == "recurrent" else keys
 
 
 def train(*overrides):

@@ -26,7 +26,11 @@ BUILT_IN = {
     "attention": ("gqa", "mla"),
     "mlp": ("gated", "plain"),
     "norm": ("rms_norm", "layer_norm"),
-    "family": ("qwen3", "qwen3_moe", "qwen2", "llama", "smollm3", "starcoder2", "gpt2", "recurrent"),
+    "family": (
+        *("qwen3", "qwen3_moe", "qwen2", "llama", "smollm3", "starcoder2", "gpt2", "recurrent"),
+        *("gemma2", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss", "phi3", "lfm2"),
+        *("granite", "olmo2", "olmo3", "olmoe", "ministral3", "gpt_neox", "mixtral", "deepseek_v3"),
+    ),
     "optimizer": ("muon", "adamw", "sgd"),
     "objective": ("lm",),
     "transform": (),

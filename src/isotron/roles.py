@@ -11,7 +11,7 @@ class Role(StrEnum):
     HIDDEN = "hidden"
     """A matrix that reads the residual stream: q, k, v, gate and up."""
     LATENT = "latent"
-    """A down-projection of latent attention (MLA), whose output all heads read."""
+    """A matrix that tensor parallelism does not split, such as a down-projection of latent attention."""
     OUTPUT = "output"
     """A matrix that writes to the residual stream."""
     HEAD = "head"
@@ -26,8 +26,9 @@ class Role(StrEnum):
     NORM_WEIGHT = "gain"
     """A norm weight, or a plugin's vector that is not a bias."""
     BIAS = "bias"
+    """A bias, or a number for each head: an attention sink, or one of Gated DeltaNet's decay parameters."""
     OTHER = "other"
-    """A plugin's tensor of two or more dimensions that is not a linear layer's weight in a block."""
+    """A tensor of two or more dimensions that is not a linear layer's weight in a block, such as a filter."""
 
 
 BLOCK_MATRICES = (Role.HIDDEN, Role.LATENT, Role.OUTPUT)

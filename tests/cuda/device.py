@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tests.support import LOOPED, metrics, relative_error, settings, weights
+from tests.support import LOOPED, family, metrics, relative_error, settings, weights
 
 DEVICE = os.environ.get("ISOTRON_TEST_DEVICE", "cuda")
 ON_GPU = DEVICE == "cuda"
@@ -28,6 +28,13 @@ MODELS = {
     # Every token takes every expert, since rounding would otherwise change some tokens' choices.
     "experts": settings("family=qwen3_moe num_experts=4 num_experts_per_tok=4 moe_intermediate_size=32"),
     "recurrent": [*LOOPED, *settings("num_experts=4 num_experts_per_tok=4 moe_intermediate_size=32")],
+    "soft caps": settings("family=gemma2 sliding_window=50 attn_logit_softcapping=0.5"),
+    "shared KV": [*family("gemma4"), "model.sliding_window=50"],
+    "sinks": settings(
+        "family=gpt_oss sliding_window=50 num_experts=4 num_experts_per_tok=4 moe_intermediate_size=32"
+    ),
+    "delta rule": [*settings("family=qwen3_5"), "data.mask_documents=true"],
+    "short convolution": settings("family=lfm2"),
 }
 
 

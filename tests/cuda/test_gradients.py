@@ -55,6 +55,7 @@ def assert_near_the_cpu(overrides, precision, compiled=False):
     [
         *(("qwen3", "bf16"), ("gpt2", "bf16"), ("documents", "bf16"), ("experts", "bf16")),
         *(("recurrent", "bf16"), ("qwen3", "fp32")),
+        *(("soft caps", "bf16"), ("sinks", "bf16"), ("delta rule", "bf16")),
     ],
 )
 def test_a_compiled_step_gives_the_cpus_gradients(small, model, precision):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import isotron
 from isotron.interop import export, writing
+from isotron.interop.layout import form_of
 from tests.interop.stock import CASES, in_transformers, stock_model
 from tests.support import LOOPED, cli, hub_tokenizer, logits, settings, train, unavailable
 
@@ -188,7 +189,7 @@ import json, sys, torch, transformers
 assert transformers.__version__.startswith("4."), transformers.__version__
 ids, text, *folders = json.loads(sys.argv[1])
 for folder in folders:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
     model.generate(**inputs, max_new_tokens=1)
     torch.save((model(torch.tensor(ids)).logits.detach(), inputs.input_ids[0].tolist()), f"{folder}.pt")
@@ -199,13 +200,14 @@ def test_every_architecture_loads_in_transformers_4():
     if not Path(packages := os.environ.get("TRANSFORMERS_4", "/nonexistent")).is_dir():
         unavailable("needs transformers 4 in the folder that TRANSFORMERS_4 names; `make test` installs it")
     ids, expected = torch.arange(90)[None], {}
-    for index, case in enumerate(CASES):
+    cases = [case for case in CASES if form_of(case.split()[0]).transformers_4]
+    for index, case in enumerate(cases):
         (theirs := stock_model(case, tied=bool(index % 2))).save_pretrained(f"in-{case}")
         isotron.export(f"in-{case}", case, tokenizer="bytes")
         expected[case] = theirs(ids).logits
-    command = [sys.executable, "-c", IN_VERSION_4, json.dumps([ids.tolist(), TEXT, *CASES])]
+    command = [sys.executable, "-c", IN_VERSION_4, json.dumps([ids.tolist(), TEXT, *cases])]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": packages}, check=True)
-    for case in CASES:
+    for case in cases:
         found, text_ids = torch.load(f"{case}.pt")
         torch.testing.assert_close(found, expected[case], **CLOSE, msg=case)
         assert text_ids == list(TEXT.encode())

@@ -74,6 +74,15 @@ def test_the_demos_model_gives_the_same_ids_and_greedy_text():
         ("family=qwen3 head_dim=24 rope_interleaved=true vocab_size=301", None, "bytes"),
         ("family=qwen3_moe", None, "bpe"),
         ("family=qwen2 num_experts=4 num_shared_experts=1 norm_topk_prob=false", None, "bpe"),
+        (
+            "family=gemma3 num_hidden_layers=7 sliding_window=9 head_dim=24 tie_word_embeddings=false",
+            "linear",
+            "bpe",
+        ),
+        ("family=phi3 partial_rotary_factor=0.5", None, "bpe"),
+        ("family=granite tie_word_embeddings=false", None, "bpe"),
+        ("family=qwen3_5 head_dim=32 linear_num_key_heads=2 linear_num_value_heads=6", None, "bpe"),
+        ("family=qwen3_5_moe head_dim=32 num_hidden_layers=5", None, "bpe"),
     ],
 )
 def test_each_family_and_tokenizer_gives_the_same_ids_and_greedy_text(keys, scaling, tokenizer, tiny):
@@ -86,6 +95,19 @@ def test_each_family_and_tokenizer_gives_the_same_ids_and_greedy_text(keys, scal
     model, text = isotron.load_model("run", device="cpu"), TEXT if tokenizer == "chars" else HARDER
     assert their_ids("model.gguf", text) == model.tokenizer.encode(text)
     assert len(set(assert_same_greedy_text("model.gguf", model, TEXT[:40]))) > 5
+
+
+@needs_llama_cpp
+def test_long_rope_gives_the_same_greedy_text_past_its_original_length(tiny):
+    factors = {"short_factor": [1] * 8, "long_factor": [1, 2, 3, 4, 6, 8, 10, 12]}
+    scaling = {"rope_type": "longrope", "factor": 4, "original_max_position_embeddings": 32} | factors
+    keys = [*settings("family=phi3 initializer_range=0.3 init_output=plain"), f"model.rope_scaling={scaling}"]
+    train(*tiny, *keys, "data.sequence_length=128", "train.steps=25")
+    assert "by its context size" in cli("export", "run", "model.gguf").err
+    assert (
+        len(set(assert_same_greedy_text("model.gguf", isotron.load_model("run", device="cpu"), TEXT[:40])))
+        > 5
+    )
 
 
 def llama_2_style():

@@ -12,7 +12,6 @@ import isotron
 from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
 from isotron.infer.generation import Row, Sampling, generate_ids
-from isotron.interop.layout import links
 from isotron.model import Decoder
 from isotron.model.parameters import parameter_counts
 from tests.interop.stock import CASES, in_transformers, rope, stock_model, write_base
@@ -23,7 +22,6 @@ from tests.support import (
     hub_model,
     logits,
     metrics,
-    relative_error,
     shared,
     train,
     training_loss,
@@ -53,11 +51,14 @@ def test_a_stock_model_comes_in_and_goes_out_unchanged(case, tied):
 
     expected.loss.backward()
     training_loss(ours, IDS[:, :-1], IDS[:, 1:], None, 1 / 180).backward()
-    for parameter in ours.parameters():
+    for parameter in theirs.parameters():
         parameter.data = parameter.grad
-    grads = links(ours, case.split()[0], stacked=True)
-    found = torch.cat([grads[name].joined().flatten() for name, _ in theirs.named_parameters()])
-    assert relative_error(found, torch.cat([p.grad.flatten() for p in theirs.parameters()])) < 1e-4
+    theirs.save_pretrained("gradients")
+    grads = dict(loaded("gradients").named_parameters())
+    whole = torch.cat([grad.flatten() for grad in grads.values()]).norm()
+    for name, parameter in ours.named_parameters():
+        # A gradient that nearly cancels is judged against a thousandth of the whole.
+        assert (parameter.grad - grads[name]).norm() < 1e-4 * max(grads[name].norm(), 1e-3 * whole), name
 
     assert isotron.export("in", "out").architecture == case.split()[0]
     torch.testing.assert_close(in_transformers("out")(IDS).logits, expected.logits, rtol=0, atol=0)

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from isotron.kernels import attention, build, matmul, native, rows
-from tests.support import decoder, gradients, relative_error
+from isotron.kernels import attention, blocked_attention, build, convolution, matmul, native, ops, rows
+from tests.support import decoder, gradients, positions_of, relative_error
 
 pytestmark = pytest.mark.skipif(not build.suits_this_cpu(), reason="the kernels need x86 Linux with AVX2")
 LIMITS = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
@@ -153,6 +153,69 @@ def test_heads_are_normalised_and_then_turned(size, angle_rows, normed, dtype):
 def test_swiglu_is_silu_times_the_other(spread, dtype):
     inputs = spread * torch.randn(300, 37, dtype=dtype), torch.randn(37, 300, dtype=dtype).T
     assert_agree(rows.swiglu, lambda gate, up: F.silu(gate) * up, inputs, LIMITS[dtype])
+    assert_agree(rows.geglu, lambda gate, up: F.gelu(gate, approximate="tanh") * up, inputs, LIMITS[dtype])
+
+    def clamped(gate, up):
+        gate = gate.clamp(max=1.1)
+        return (up.clamp(-1.1, 1.1) + 1) * gate * (1.702 * gate).sigmoid()
+
+    assert_agree(lambda *x: rows.clamped_swiglu(*x, 1.1), clamped, inputs, LIMITS[dtype])
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("sizes", "taps", "with_silu"), [([1], 4, True), ([1, 2, 60, 87], 4, True), ([3, 70], 1, False)]
+)
+def test_a_convolution_is_torchs_within_each_document(sizes, taps, with_silu, dtype):
+    def exact(x, weight):
+        padded = (F.pad(part.mT, (taps - 1, 0)) for part in x.split(sizes, 1))
+        mixed = torch.cat([F.conv1d(part, weight[:, None], groups=len(weight)).mT for part in padded], 1)
+        return F.silu(mixed) if with_silu else mixed
+
+    inputs = torch.randn(3, sum(sizes), 37, dtype=dtype), torch.randn(37, taps)
+    assert_agree(
+        lambda *x: convolution.by_kernel(*x, positions_of(sizes), with_silu), exact, inputs, LIMITS[dtype]
+    )
+
+
+@pytest.mark.parametrize(("sizes", "rate"), [([5], 0.1), ([200], 0.01), ([1, 63, 20, 130], 0.1), ([128], 20)])
+def test_the_chunked_delta_rule_is_the_recurrence(sizes, rate):
+    positions = positions_of(sizes, sizes[::-1])
+
+    def exact(q, k, v, strength, log_decay):
+        state, outputs = q.new_zeros(2, 3, 21, 38), []
+        for t in range(sum(sizes)):
+            state = state * (log_decay[:, t].exp() * (positions[:, t, None] > 0))[..., None, None]
+            error = v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state)
+            state = state + torch.einsum("bh,bhk,bhv->bhkv", strength[:, t], k[:, t], error)
+            outputs.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state))
+        return torch.stack(outputs, 1)
+
+    q, k = F.normalize(torch.randn(2, 2, sum(sizes), 3, 21) + 0.5, dim=-1)
+    inputs = q, k, torch.randn(*q.shape[:3], 38), torch.rand(q.shape[:3]), -rate * torch.rand(q.shape[:3])
+    for kernels in (True, False):
+        with native.using(kernels):
+            assert_agree(lambda *x: ops.gated_delta_rule(*x, positions, None)[0], exact, inputs, 2e-5)
+
+
+@pytest.mark.parametrize("soft_cap", [0.0, 2.0, 50.0])
+def test_attention_with_sinks_and_a_soft_cap_is_the_formula(soft_cap):
+    columns, first = torch.arange(150), torch.arange(150) - positions_of([70, 1, 79], [150])
+    mask = (columns <= columns[:, None]) & (columns >= first[:, None, :, None])
+
+    def exact(q, k, v, sinks):
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)) / 12**0.5
+        scores = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores).masked_fill(~mask, -math.inf)
+        weights = torch.cat([scores, sinks[:, None, None].expand(2, 4, 150, 1)], 3).softmax(3)[..., :-1]
+        return torch.einsum("bhqk,bkhd->bqhd", weights, v.repeat_interleave(2, 2))
+
+    inputs = *(2 * torch.randn(2, 150, heads, 12) for heads in (4, 2, 2)), torch.tensor([-30.0, 0, 3, 9])
+    for ours in (
+        lambda q, k, v, sinks: attention.causal_attention(q, k, v, first, soft_cap, sinks),
+        lambda q, k, v, sinks: blocked_attention.blocked_attention(q, k, v, first, 0.0, soft_cap, sinks),
+        lambda q, k, v, sinks: ops.attention(q, k, v, ops.Visibility(mask=mask), 0.0, True, soft_cap, sinks),
+    ):
+        assert_agree(ours, exact, inputs, 1e-5)
 
 
 @each_dtype

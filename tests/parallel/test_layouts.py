@@ -13,8 +13,12 @@ from isotron.tools.verify import INT16_LIMITS, compare_runs
 from tests.interop.stock import stock_model, write_base
 from tests.parallel.ranks import train_all
 from tests.support import (
+    FAMILIES,
     LOOPED,
+    architecture,
     assert_same_bits,
+    cli,
+    family,
     instructions,
     metrics,
     questions,
@@ -98,6 +102,34 @@ CASES = [
     for layout in layouts
     for model in MODELS
     if model in ONLY.get(layout, ("experts", "recurrent") if "ep=" in layout else MODELS)
+]
+# Between them, these layouts of 4 processes have every axis. A family takes the first of a pair that it fits.
+EVERY_AXIS = (
+    (f"dp=2 ep=2 tp=2 zero=1 {SEQUENCE}", f"dp=2 tp=2 zero=3 {SEQUENCE}"),
+    ("dp=2 pp=2 zero=1 micro_batch_size=2 recompute=block", "dp=4 zero=3 recompute=block"),
+)
+OLDER = ("qwen3", "qwen3_moe", "qwen2", "llama", "smollm3", "starcoder2", "gpt2", "recurrent")
+BY_FAMILY = {
+    case: [
+        *(
+            "model.num_hidden_layers=2",
+            *family(case),
+            "data.mask_documents=true",
+            "train.steps=4",
+            "sample.every=4",
+        ),
+        *["model.num_attention_heads=2"] * (case == "phi3"),
+    ]
+    for case in FAMILIES
+    if case not in OLDER
+}
+FAMILY_CASES = [
+    (case, layout)
+    for case in BY_FAMILY
+    for layout in (
+        EVERY_AXIS[0][not architecture(*family(case)).num_experts],
+        EVERY_AXIS[1][case == "gemma4"],
+    )
 ]
 QWEN, WRONG = MODELS["qwen3"], "dp=2 zero=1 sanity_checks=false"
 TUNED = [
@@ -217,6 +249,11 @@ def runs(tmp_path_factory):
                 for name, (processes, model, layout) in TUNINGS.items()
                 if processes == size
             }
+            wanted |= {
+                f"{case} {layout}": (BY_FAMILY[case], f"{layout} sanity_checks=true", None)
+                for case, layout in FAMILY_CASES
+                if size == 4
+            }
             errors[size] = None  # So that a crash is not run again for each test.
             errors[size] = train_all(
                 size, {name: (overrides(name, *rest), fault) for name, (*rest, fault) in wanted.items()}
@@ -252,6 +289,28 @@ def test_the_reference_runs_clip_and_leave_experts_idle(runs):
 def test_a_layout_is_the_run_of_one_process(runs, count, layout, model):
     assert runs(count)[f"{model} {layout}"] is None
     assert_same_run(f"{model} {layout}", model)
+
+
+@pytest.mark.parametrize(("case", "layout"), FAMILY_CASES)
+def test_every_family_is_the_run_of_one_process_on_every_axis(runs, case, layout):
+    assert runs(4)[f"{case} {layout}"] is None
+    if not Path(case).exists():
+        train(*overrides(case, BY_FAMILY[case]))
+    assert_same_run(f"{case} {layout}", case)
+
+
+@pytest.mark.parametrize(
+    ("keys", "layout", "reason"),
+    [
+        ("family=gemma4", "pp=2", "model.hidden_size_per_layer_input needs each layer's own embedding"),
+        ("num_kv_shared_layers=1", "pp=2", "model.num_kv_shared_layers needs an earlier layer's keys"),
+        ("family=qwen3_5 linear_num_key_heads=3", "tp=2", "2 does not divide model.linear_num_key_heads"),
+        ("family=gemma4 num_global_key_value_heads=1", "tp=2", "not divide model.num_global_key_value_heads"),
+    ],
+)
+def test_a_layout_that_a_family_cannot_take_is_refused_before_any_work(keys, layout, reason, tiny):
+    ended = cli("train", *tiny, *settings(keys), f"system.{layout}")
+    assert ended.code == 2 and reason in " ".join(ended.err.split()) and not Path("run").exists()
 
 
 def test_a_wrongly_scaled_gradient_is_noticed(runs):

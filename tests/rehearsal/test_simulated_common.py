@@ -72,6 +72,12 @@ CASES = {
     "dense in bf16": [*DENSE, "system.precision=bf16"],
     "experts in bf16": [*EXPERTS, "system.precision=bf16"],
 }
+BY_FAMILY = {
+    case: [*PRETRAINING, "model.num_hidden_layers=2", *support.family(case), "data.mask_documents=true"]
+    for case in support.FAMILIES
+    if case not in ("qwen3", "qwen3_moe", "gpt2", "recurrent")
+}
+"""These families have no case above. One pose runs them."""
 FP32 = [name for name in CASES if "bf16" not in name]
 GENERATE = ["--prompt", "the", "--prompt", "a quiet", "--tokens", 10, "--precision", "fp32", "--json"]
 
@@ -183,7 +189,7 @@ class Machine:
     def overrides(self, case):
         if case == "lora":
             self.on_cpu("dense")
-        return [override.replace("INPUTS", str(self.inputs)) for override in CASES[case]]
+        return [override.replace("INPUTS", str(self.inputs)) for override in (CASES | BY_FAMILY)[case]]
 
     def on_device(self, case):
         """No setting names the device, so isotron must find it."""

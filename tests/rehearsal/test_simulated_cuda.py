@@ -10,6 +10,7 @@ import pytest
 from isotron.kernels import fp8
 from rehearsal import guard
 from tests.rehearsal.test_simulated_common import (
+    BY_FAMILY,
     EveryPose,
     assert_quiet_steps_never_wait,
     assert_same_training,
@@ -45,6 +46,13 @@ class TestCuda(EveryPose):
     @pytest.mark.parametrize("case", ["documents", "lora"])
     def test_packed_documents_use_flex_attention(self, machine, case):
         assert "flex_attention" in operators(machine.on_device(case))
+
+    @pytest.mark.parametrize("case", BY_FAMILY)
+    def test_every_family_trains_as_on_the_cpu_and_never_waits(self, machine, case):
+        run, expected = machine.on_device(case), machine.on_cpu(case)
+        assert_same_training(run.folder, expected, of_figures=1e-5, of_weights=1e-3)
+        assert metrics(run.folder, "sample") == metrics(expected, "sample") != []
+        assert_quiet_steps_never_wait(run)
 
     def test_fp8_training_is_near_the_cpus_fp32(self, machine, tmp_path):
         wide = [*machine.overrides("dense"), f"model.hidden_size={fp8.SHORTEST_SIDE}"]

@@ -33,7 +33,7 @@ class Matrices(NamedTuple):
 
 
 def layer_matrices(arch: Architecture, layer: int) -> list[Matrices]:
-    width, heads = arch.hidden_size, arch.num_attention_heads
+    width = arch.hidden_size
 
     def mlp(inner: int, gated: bool, count: int = 1, top_k: int = 0) -> list[Matrices]:
         return [
@@ -44,37 +44,71 @@ def layer_matrices(arch: Architecture, layer: int) -> list[Matrices]:
             Matrices(Role.OUTPUT, width, inner, "down_proj", count, top_k),
         ]
 
-    if arch.latent:
-        found = [
-            Matrices(Role.LATENT, arch.q_lora_rank, width, "q_down"),
-            Matrices(Role.HIDDEN, heads * arch.qk_nope_head_dim, arch.q_lora_rank, "q_up_nope"),
-            Matrices(Role.HIDDEN, heads * arch.qk_rope_head_dim, arch.q_lora_rank, "q_up_rope"),
-            Matrices(Role.LATENT, arch.kv_lora_rank + arch.qk_rope_head_dim, width, "kv_down"),
-            Matrices(
-                Role.HIDDEN, heads * (arch.qk_nope_head_dim + arch.v_head_dim), arch.kv_lora_rank, "kv_up"
-            ),
-        ]
-    else:
-        found = [
-            Matrices(Role.HIDDEN, heads * arch.head_dim, width, "q_proj"),
-            *(
-                Matrices(Role.HIDDEN, arch.num_key_value_heads * arch.head_dim, width, name)
-                for name in ("k_proj", "v_proj")
-            ),
-        ]
-    found.append(Matrices(Role.OUTPUT, width, heads * arch.value_size, "o_proj"))
+    found = _linear_attention(arch) if arch.is_linear(layer) else _attention(arch, layer)
     if arch.has_experts(layer):
         found.append(Matrices(Role.ROUTER, arch.num_experts + arch.shared_expert_gate, width))
         found += mlp(arch.moe_intermediate_size, True, arch.num_experts, arch.num_experts_per_tok)
         found += mlp(arch.shared_expert_intermediate_size, True, arch.num_shared_experts)
-    else:
-        found += mlp(arch.intermediate_size, arch.gated_mlp)
+    if arch.has_dense_mlp(layer):
+        found += mlp(arch.mlp_size(layer), arch.gated_mlp)
+    if size := arch.hidden_size_per_layer_input:
+        found += [
+            Matrices(Role.OTHER, size, width),  # This is the layer's part of a projection before the blocks.
+            Matrices(Role.LATENT, size, width, "per_layer_input_gate"),
+            Matrices(Role.LATENT, width, size, "per_layer_projection"),
+        ]
     if arch.is_looped(layer):
         found += [
             Matrices(Role.ADAPTER, arch.loop_lora_rank, width, copies=2),
             Matrices(Role.ROUTER, 1, width, copies=arch.halting),
         ]
     return found
+
+
+def _attention(arch: Architecture, layer: int) -> list[Matrices]:
+    width, heads = arch.hidden_size, arch.num_attention_heads
+    if arch.latent:
+        rank, start = arch.q_lora_rank or width, "q_up" if arch.q_lora_rank else "q"
+        return [
+            *[Matrices(Role.LATENT, rank, width, "q_down")] * bool(arch.q_lora_rank),
+            Matrices(Role.HIDDEN, heads * arch.qk_nope_head_dim, rank, f"{start}_nope"),
+            Matrices(Role.HIDDEN, heads * arch.qk_rope_head_dim, rank, f"{start}_rope"),
+            Matrices(Role.LATENT, arch.kv_lora_rank + arch.qk_rope_head_dim, width, "kv_down"),
+            Matrices(
+                Role.HIDDEN, heads * (arch.qk_nope_head_dim + arch.v_head_dim), arch.kv_lora_rank, "kv_up"
+            ),
+            Matrices(Role.OUTPUT, width, heads * arch.v_head_dim, "o_proj"),
+        ]
+    size, count = (
+        arch.head_size(layer),
+        0 if arch.kv_source(layer) is not None else 2 - arch.keys_are_values(layer),
+    )
+    return [
+        *(
+            Matrices(Role.HIDDEN, heads * size, width, name)
+            for name in ("q_proj", "q_gate")[: 1 + arch.attention_gate]
+        ),
+        *(
+            Matrices(Role.HIDDEN, arch.kv_heads(layer) * size, width, name)
+            for name in ("k_proj", "v_proj")[:count]
+        ),
+        Matrices(Role.OUTPUT, width, heads * size, "o_proj"),
+    ]
+
+
+def _linear_attention(arch: Architecture) -> list[Matrices]:
+    width = values = arch.hidden_size
+    outputs = dict.fromkeys(("in_gate", "out_gate", "in_value"), width)
+    if arch.linear_attention == "gated_delta":
+        heads = arch.linear_num_value_heads
+        keys, values = (
+            arch.linear_num_key_heads * arch.linear_key_head_dim,
+            heads * arch.linear_value_head_dim,
+        )
+        outputs = {"in_q": keys, "in_k": keys, "in_v": values, "in_proj_z": values}
+        outputs |= {"in_proj_b": heads, "in_proj_a": heads}
+    inputs = [Matrices(Role.HIDDEN, size, width, name) for name, size in outputs.items()]
+    return [*inputs, Matrices(Role.OUTPUT, width, values, "out_proj")]
 
 
 def adaptable(arch: Architecture, layer: int) -> list[Matrices]:
@@ -96,7 +130,8 @@ def matrix_parameters(arch: Architecture) -> int:
     every = (one for layer in range(arch.num_hidden_layers) for one in layer_matrices(arch, layer))
     blocks = sum(one.outputs * one.inputs * one.copies for one in every if one.role != Role.ADAPTER)
     rows = arch.vocab_size * (2 - arch.tie_word_embeddings) + arch.max_position_embeddings * (not arch.rotary)
-    return blocks + rows * arch.hidden_size
+    per_layer = arch.vocab_size * arch.num_hidden_layers * arch.hidden_size_per_layer_input
+    return blocks + rows * arch.hidden_size + per_layer
 
 
 def block_weights_per_token(arch: Architecture) -> float:
@@ -132,13 +167,19 @@ def layer_flops(
     for layer in range(arch.num_hidden_layers):
         window = min(arch.window(layer) or length, length)
         keys = window - window**2 / (2 * length)
-        flops = 6 * arch.num_attention_heads * (arch.query_size + arch.value_size) * keys
+        flops = 6 * arch.num_attention_heads * _key_and_value_size(arch, layer) * keys
+        if arch.is_linear(layer):  # The delta rule reads its state twice, and writes it once.
+            flops = 18 * arch.linear_num_value_heads * arch.linear_key_head_dim * arch.linear_value_head_dim
         flops += _flops_a_weight(lora) * sum(one.per_token for one in layer_matrices(arch, layer))
         flops += (
             6 * lora.rank * sum((one.outputs + one.inputs) * one.copies for one in adapted(arch, layer, lora))
         )
         found.append(flops * _runs(arch, layer, loops))
     return found
+
+
+def _key_and_value_size(arch: Architecture, layer: int) -> int:
+    return arch.query_size + arch.value_size if arch.latent else 2 * arch.head_size(layer)
 
 
 def _flops_a_weight(lora: LoraConfig) -> int:
@@ -164,20 +205,27 @@ def activation_bytes(
     width = arch.hidden_size
     heads = arch.num_attention_heads
     looped = arch.is_looped(layer)
-    kv_heads = arch.num_key_value_heads or heads
-    attention = (heads + kv_heads) * (arch.query_size + arch.value_size)
-    inner, rows = arch.intermediate_size, 0
+    kv_heads = arch.kv_heads(layer) if arch.kv_source(layer) is None else 0
+    attention = (heads * (1 + arch.attention_gate) + kv_heads) * _key_and_value_size(arch, layer)
+    inner, rows = arch.mlp_size(layer) * arch.has_dense_mlp(layer), 0
     if arch.has_experts(layer):
-        inner = arch.num_experts_per_tok * arch.moe_intermediate_size
+        inner += arch.num_experts_per_tok * arch.moe_intermediate_size
         inner += arch.num_shared_experts * arch.shared_expert_intermediate_size
         rows = arch.num_experts_per_tok * width * size + 8 * arch.num_experts
     stream = (4 if looped else stream_size) * width / (tp if sequence_parallel else 1)
     latents = (4 + size) * (arch.q_lora_rank + arch.kv_lora_rank)
-    head_norms = 4 * (heads + kv_heads) * arch.query_size * arch.qk_norm
+    head_norms = 4 * (heads + kv_heads) * arch.head_size(layer) * arch.qk_norm
     probabilities = size * heads * scores_length / 2
+    if arch.is_linear(layer):  # Each projection's output is kept before and after its convolution and norm.
+        attention = sum(one.outputs for one in _linear_attention(arch)[:-1])
+        head_norms, probabilities = (2 if arch.linear_attention == "gated_delta" else 1) * size * attention, 0
+    # A norm after a branch keeps that branch's output, and per-layer inputs are one more branch.
+    branches = (
+        2 * (arch.norm_placement == "both") + 2 * bool(arch.hidden_size_per_layer_input) + arch.layer_scalar
+    )
     gated = 3 if kernels else 4  # Our SwiGLU does not keep the activation.
     shared = size * (attention + (gated if arch.gated_mlp else 2) * inner) + head_norms + probabilities
-    whole = (6 if looped else 2) * stream + 2 * size * width + rows + latents + shared / tp
+    whole = ((6 if looped else 2) + branches) * stream + 2 * size * width + rows + latents + shared / tp
     matmuls = stream + size * (2 * width + (attention + 2 * inner) / tp) + rows
     runs = max(arch.loop_counts or [arch.max_loop_iters]) if looped else 1
     return {"none": runs * whole, "selective": runs * matmuls, "block": runs * stream, "working": whole}

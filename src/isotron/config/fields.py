@@ -66,6 +66,7 @@ AsNumber = BeforeValidator(_number)
 Count = Annotated[int, Field(ge=1), AsNumber]
 Whole = Annotated[int, Field(ge=0), AsNumber]
 Width = Annotated[int, Field(ge=1, le=2**20), AsNumber]
+WidthOrNone = Annotated[int, Field(ge=0, le=2**20), AsNumber]
 Several = Annotated[int, Field(ge=1, le=MOST_PARTS), AsNumber]
 SeveralOrNone = Annotated[int, Field(ge=0, le=MOST_PARTS), AsNumber]
 Vocabulary = Annotated[int, Field(ge=1, le=2**24), AsNumber]

@@ -25,6 +25,19 @@ _ONLY = {
     "partial_rotary_factor": 1,
 }
 _ORIGINAL = "original_max_position_embeddings"
+_NULL_IS_OFF = ("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "q_lora_rank")
+# transformers refuses an integer for some of these.
+_FLOATS = (*_NULL_IS_OFF[:3], "routed_scaling_factor", "swiglu_limit", "partial_rotary_factor")
+WRAPPER = "wrapper_type"
+"""`text_settings` keeps a vision-language checkpoint's own `model_type` under this key."""
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+"""This maps a vision-language `model_type` to that of its text model, if `text_config` names none."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,10 +52,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return stored
 
 
+def text_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the config of a vision-language checkpoint's text model. Any other config stays as it is."""
+    if (kind := str(stored.get("model_type"))) not in WRAPPERS:
+        return stored
+    if not isinstance(text := stored.get("text_config"), dict):
+        raise ValueError("it lacks text_config")
+    outer = ("tie_word_embeddings", "eos_token_id", "quantization_config")
+    shared = {key: stored[key] for key in outer if stored.get(key) is not None}
+    return {"model_type": WRAPPERS[kind]} | text | shared | {WRAPPER: kind}
+
+
 def from_hugging_face(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the unvalidated `model` keys, or raise ValueError with a clause that gives the reason."""
     try:
-        return _read(stored)
+        return _read(text_settings(stored))
     except (AttributeError, TypeError, KeyError, IndexError, ArithmeticError) as error:
         raise ValueError(f"one of its values has the wrong type or size ({error})") from None
 
@@ -54,41 +78,67 @@ def _read(stored: dict[str, Any]) -> dict[str, Any]:
     if kind == OWN_TYPE:
         return dict(stored["model"])
     family, form = find_form(str(kind))
-    for key, only in _ONLY.items():
-        if stored.get(key) not in (None, only):
+    for key, only in (_ONLY | dict(form.only)).items():
+        if key not in form.keys and stored.get(key) not in (None, only):
             raise ValueError(f"it sets {key} to {json.dumps(stored[key])}, which isotron does not implement")
     if stored.get("rope_interleaved"):
         notice("rope_interleaved in config.json has no effect, as it has none in transformers.")
+    for key in ("num_hidden_layers", form.key_names.get("num_hidden_layers")):
+        if (stored.get(str(key)) or 0) > MOST_PARTS:
+            raise ValueError(f"it has {stored[str(key)]:,} layers, and the limit is {MOST_PARTS:,}")
     if "num_local_experts" in stored:
         stored = stored | {"num_experts": stored["num_local_experts"]}
+    stored = stored | form.read(stored)
     values: dict[str, Any] = {
         key: stored.get(form.key_names.get(key, key), stored.get(key, default) if key in _SHAPE else default)
         for key, default in (dict.fromkeys(_SHAPE) | form.all_keys).items()
     }
     if missing := [form.key_names.get(key, key) for key in _SHAPE if values[key] is None]:
         raise ValueError(f"it lacks {', '.join(missing)}")
-    if values["num_hidden_layers"] > MOST_PARTS:
-        raise ValueError(f"it has {values['num_hidden_layers']:,} layers, and the limit is {MOST_PARTS:,}")
+    values |= {key: 0 for key in _NULL_IS_OFF if values.get(key, 0) is None}
     layers = range(values["num_hidden_layers"])
     values |= {"family": family}
-    values["hidden_act"] = _ACTIVATIONS.get(values["hidden_act"], values["hidden_act"])
+    if "hidden_act" in values:
+        values["hidden_act"] = _ACTIVATIONS.get(values["hidden_act"], values["hidden_act"])
     if family_named(family).rotary:
-        values |= _read_rope(stored, values["max_position_embeddings"], form.rope_theta)
+        values |= _read_rope(stored, form, values)
     if form.skips_rope:
         values |= _read_layers_without_rope(stored, layers)
     if "num_experts" in values:
-        sparse = stored.get("decoder_sparse_step", 1)
-        dense = values["mlp_only_layers"] or ()
+        sparse = stored.get("decoder_sparse_step", 1) if "mlp_only_layers" in values else 1
+        dense = values.get("mlp_only_layers") or ()
         values["mlp_only_layers"] = [i for i in layers if i in dense or (i + 1) % sparse]
         values["num_shared_experts"] = int(form.shared_expert)
-    return values | _read_window(stored, form, values, layers)
+    types = _layer_types(stored, form, layers)
+    if form.other_layers != "sliding_attention":
+        return values | {"linear_attention_layers": [i for i in layers if types[i] != "full_attention"]}
+    return values | {"sliding_window": 0} | _read_window(stored, form, values, layers, types)
 
 
-def _read_rope(stored: dict[str, Any], positions: int, theta: float) -> dict[str, Any]:
+def _layer_types(stored: dict[str, Any], form: HuggingFace, layers: range) -> list[str]:
+    """Return each layer's type, or nothing if the architecture goes by other keys."""
+    types = stored.get("layer_types") or []
+    if unknown := set(types) - {"full_attention", form.other_layers}:
+        raise ValueError(f"it has layers of the type {unknown.pop()}, which isotron does not implement")
+    if types or not form.full_attention_every:
+        return types
+    every = stored.get(form.key_names.get("full_attention_every", ""), form.full_attention_every)
+    return [form.other_layers if (i + 1) % every else "full_attention" for i in layers]
+
+
+def _read_rope(stored: dict[str, Any], form: HuggingFace, known: dict[str, Any]) -> dict[str, Any]:
     """Read RoPE from transformers 4's rope_theta and rope_scaling, or from version 5's rope_parameters."""
     rope: dict[str, Any] = {}
+    values: dict[str, Any] = {}
+    positions, newer = known["max_position_embeddings"], stored.get("rope_parameters") or {}
+    if "rope_local_base_freq" in known and newer:
+        local = {"rope_type": "default", "rope_theta": known["rope_local_base_freq"]}
+        given = local | (newer.get("sliding_attention") or {})
+        if newer.keys() - {"full_attention", "sliding_attention"} or given["rope_type"] != "default":
+            raise ValueError("its rope_parameters must be by kind of layer, and scale only full_attention")
+        values["rope_local_base_freq"], newer = given["rope_theta"], newer.get("full_attention") or {}
     beside = {key: stored.get(key) for key in ("rope_theta", _ORIGINAL)}
-    for spelling in (beside, stored.get("rope_scaling") or {}, stored.get("rope_parameters") or {}):
+    for spelling in (beside, stored.get("rope_scaling") or {}, newer):
         for key, value in spelling.items():
             key = "rope_type" if key == "type" else key
             if isinstance(value, dict):
@@ -98,15 +148,21 @@ def _read_rope(stored: dict[str, Any], positions: int, theta: float) -> dict[str
     kind = rope.setdefault("rope_type", "default")
     if kind not in ROPE_KEYS:
         raise ValueError(f"its RoPE type is {kind}, and isotron implements {', '.join(ROPE_KEYS)}")
-    if rope.get("partial_rotary_factor", 1) != 1:
+    if "partial_rotary_factor" in known and kind != "proportional":
+        values["partial_rotary_factor"] = rope.get("partial_rotary_factor", known["partial_rotary_factor"])
+    elif "partial_rotary_factor" in known:
+        values["partial_rotary_factor"] = 1
+    elif rope.get("partial_rotary_factor", 1) != 1 and kind != "proportional":
         raise ValueError("it sets partial_rotary_factor, which isotron does not implement")
     rope.setdefault(_ORIGINAL, positions)
+    if kind == "longrope":
+        rope.setdefault("factor", max(1, positions / rope[_ORIGINAL]))
     if kind == "yarn":
         log = math.log(rope.setdefault("factor", positions / rope[_ORIGINAL]))
         if (own := rope.get("mscale")) and (overall := rope.get("mscale_all_dim")):
             rope.setdefault("attention_factor", (1 + own * log / 10) / (1 + overall * log / 10))
     scaling = {key: rope[key] for key in ("rope_type", *ROPE_KEYS[kind]) if key in rope}
-    values = {"rope_theta": rope.get("rope_theta", theta), "rope_scaling": scaling}
+    values |= {"rope_theta": rope.get("rope_theta", form.rope_theta), "rope_scaling": scaling}
     if kind == "dynamic":  # transformers scales from max_position_embeddings on, whatever else is stated.
         scaling[_ORIGINAL] = positions
         values["max_position_embeddings"] = int(positions * max(1, rope.get("factor", 1)))
@@ -124,13 +180,10 @@ def _read_layers_without_rope(stored: dict[str, Any], layers: range) -> dict[str
 
 
 def _read_window(
-    stored: dict[str, Any], form: HuggingFace, values: dict[str, Any], layers: range
+    stored: dict[str, Any], form: HuggingFace, values: dict[str, Any], layers: range, types: list[str]
 ) -> dict[str, Any]:
     size, kind = stored.get("sliding_window", form.default_window), form.model_type
     switched_on = stored.get("use_sliding_window")
-    types = stored.get("layer_types")
-    if unknown := set(types or ()) - {"full_attention", "sliding_attention"}:
-        raise ValueError(f"it has layers of the type {unknown.pop()}, which isotron does not implement")
     if form.window == "ambiguous" and switched_on:
         raise ValueError(f"it sets use_sliding_window, whose meaning for {kind} depends on the version")
     # transformers' SmolLM3 masks by its layer types, whatever use_sliding_window says.
@@ -138,7 +191,7 @@ def _read_window(
     if not (form.window and size and applies):
         return {}
     if form.window == "all":
-        if not form.window_switch and "full_attention" in (types or ()):
+        if not form.window_switch and "full_attention" in types:
             raise ValueError(f"it sets layer_types, whose meaning for {kind} depends on the version")
         full = []
     elif types:
@@ -153,38 +206,57 @@ def _read_window(
 
 def to_hugging_face(arch: Architecture, family: str, form: HuggingFace) -> dict[str, Any]:
     """Return the `config.json`, for transformers 4 and 5, with as much of `arch` as `form` can express."""
-    layers = range(arch.num_hidden_layers)
     stored: dict[str, Any] = {"architectures": [form.class_name], "model_type": form.model_type}
     for key in (*_SHAPE, *form.all_keys):
         name, value = form.key_names.get(key, key), getattr(arch, key)
         stored[name] = stored.get(name) or (list(value) if isinstance(value, tuple) else value)
+    stored |= {key: float(stored[key]) for key in _FLOATS if key in stored}
+    stored |= {key: None for key in _NULL_IS_OFF if stored.get(key) == 0}
     stored["initializer_range"] = arch.initializer_range or form.all_keys["initializer_range"]
     stored |= {name: getattr(arch, key) for key, name in form.dropout_names.items()}
-    if not family_named(family).rotary:
-        return stored
-    if arch.hidden_act == "gelu_new":
-        stored["hidden_act"] = "gelu_pytorch_tanh"
-    scaling = arch.rope_scaling.own_keys()
+    if family_named(family).rotary:
+        if arch.hidden_act == "gelu_new" and "hidden_act" in form.all_keys:
+            stored[form.key_names.get("hidden_act", "hidden_act")] = "gelu_pytorch_tanh"
+        stored |= _written_rope(arch, form) | _written_layers(arch, form)
+    if "mlp_only_layers" in stored:
+        stored["decoder_sparse_step"] = 1
+    if form.shared_expert:
+        stored["shared_expert_intermediate_size"] = arch.shared_expert_intermediate_size or 32
+    return {key: value for key, value in (stored | form.write(arch, stored)).items() if value is not ...}
+
+
+def _written_rope(arch: Architecture, form: HuggingFace) -> dict[str, Any]:
+    scaling, theta = arch.rope_scaling.own_keys(), float(arch.rope_theta)
+    stored: dict[str, Any] = {"rope_theta": theta}
     if arch.rope_scaling.rope_type == "dynamic":
         stored["max_position_embeddings"] = scaling.pop(_ORIGINAL)
-    stored |= {
-        "rope_theta": float(arch.rope_theta),
-        "rope_scaling": None if arch.rope_scaling.rope_type == "default" else scaling,
-        "rope_parameters": scaling | {"rope_theta": float(arch.rope_theta)},
-    }
+    stored["rope_scaling"] = None if arch.rope_scaling.rope_type == "default" else scaling
+    newer = scaling | {"rope_theta": theta}
+    if "partial_rotary_factor" in form.keys:
+        newer = {"partial_rotary_factor": float(arch.partial_rotary_factor)} | newer
+    if "rope_local_base_freq" in form.keys:
+        stored["rope_local_base_freq"] = local = float(arch.rope_local_base_freq or theta)
+        newer = {"full_attention": newer, "sliding_attention": {"rope_type": "default", "rope_theta": local}}
+    return stored | {"rope_parameters": newer}
+
+
+def _written_layers(arch: Architecture, form: HuggingFace) -> dict[str, Any]:
+    layers = range(arch.num_hidden_layers)
     windows = [bool(arch.window(layer)) for layer in layers]
+    stored: dict[str, Any] = {}
     if form.window in ("all", "listed"):
-        stored["sliding_window"] = arch.sliding_window if any(windows) else None
+        # These architectures build a window's mask even if no layer has one.
+        unused = form.default_window if form.full_attention_every else None
+        stored["sliding_window"] = arch.sliding_window if any(windows) else unused
         if form.window_switch:
             stored["use_sliding_window"] = any(windows)
     if form.window == "listed":
         stored["layer_types"] = ["sliding_attention" if window else "full_attention" for window in windows]
-        stored["max_window_layers"] = [*windows, True].index(True)
+        if form.window_switch:
+            stored["max_window_layers"] = [*windows, True].index(True)
+    if form.other_layers != "sliding_attention":
+        stored["layer_types"] = [form.other_layers if arch.is_linear(i) else "full_attention" for i in layers]
     if form.skips_rope:
         stored["no_rope_layers"] = [int(arch.has_rope(layer)) for layer in layers]
         stored["no_rope_layer_interval"] = arch.no_rope_layer_interval or len(layers) + 1
-    if "num_experts" in stored:
-        stored["decoder_sparse_step"] = 1
-    if form.shared_expert:
-        stored["shared_expert_intermediate_size"] = arch.shared_expert_intermediate_size or 32
     return stored

@@ -13,6 +13,11 @@ from isotron.config.model import PART_KINDS
 from isotron.config.schema import Config, SystemConfig
 from isotron.errors import InputError
 
+_BESIDE_THE_STREAM = {
+    "hidden_size_per_layer_input": "each layer's own embedding",
+    "num_kv_shared_layers": "an earlier layer's keys and values",
+}
+
 
 class Place(NamedTuple):
     """A rank's index along each axis."""
@@ -115,7 +120,12 @@ def obstacle(layout: ParallelDims, config: Config) -> str | None:
     for key in ("attn_type", "mlp_type") if tp > 1 else ():
         if plugins.is_plugin(PART_KINDS[key], name := with_defaults(model)[key]):
             return f"system.tp: tensor parallelism cannot split model.{key}={name}, which is a plugin's"
-    for key in ("num_attention_heads", "num_key_value_heads"):
+    for key in (
+        "num_attention_heads",
+        "num_key_value_heads",
+        "num_global_key_value_heads",
+        "linear_num_key_heads",
+    ):
         if (heads := getattr(model, key)) and heads % tp:
             return f"system.tp: {tp} does not divide model.{key} ({heads})"
     for key in (
@@ -129,6 +139,9 @@ def obstacle(layout: ParallelDims, config: Config) -> str | None:
     length = config.data.sequence_length
     if layout.sequence_parallel and isinstance(length, int) and length % tp:
         return f"system.sequence_parallel: system.tp ({tp}) does not divide data.sequence_length ({length})"
+    for key, passed in _BESIDE_THE_STREAM.items() if layout.pp > 1 else ():
+        if getattr(model, key):
+            return f"system.pp: stages pass on only the residual stream, and model.{key} needs {passed} too"
     if layers and layout.pp > layers + 2:
         return f"system.pp: {layers} layers, the embedding and the head cannot fill {layout.pp} stages"
     experts = with_defaults(model)["num_experts"]

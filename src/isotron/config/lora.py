@@ -1,6 +1,6 @@
 """Which projections `lora.targets` names: by role, by our name, or by a Hugging Face model's name."""
 
-from isotron.config.families import hugging_face_forms
+from isotron.config.families import family_named
 from isotron.roles import BLOCK_MATRICES, Role
 
 EVERY = "all-linear"
@@ -11,7 +11,7 @@ def spellings(name: str, role: Role, family: str) -> set[str]:
     """Return the targets that choose a projection."""
     if role not in BLOCK_MATRICES:
         return set()
-    theirs = (form.weight_names.get(name, name) for _, form in hugging_face_forms(family).values())
+    theirs = (form.weight_names.get(name, name) for form in family_named(family).hugging_face)
     return {name, role.value, EVERY, *theirs}
 
 

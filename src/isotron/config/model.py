@@ -23,6 +23,7 @@ from isotron.config.fields import (
     Vocabulary,
     Whole,
     Width,
+    WidthOrNone,
     as_list,
     part_name,
 )
@@ -40,13 +41,31 @@ ROPE_KEYS = {
     "dynamic": ("factor", _ORIGINAL),
     "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", _ORIGINAL, "beta_fast", "beta_slow", "attention_factor", "truncate"),
+    "longrope": ("factor", _ORIGINAL, "short_factor", "long_factor", "attention_factor"),
+    "proportional": ("factor", "partial_rotary_factor"),
 }
+WHEN_NULL: dict[str, Any] = {
+    "mlp_type": "gated",
+    "norm_type": "rms_norm",
+    "linear_attention_layers": (),
+    **dict.fromkeys(("use_parallel_residual", "attention_k_eq_v", "use_double_wide_mlp", "conv_bias"), False),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), 1),
+    **dict.fromkeys(("partial_rotary_factor", "n_group", "topk_group", "routed_scaling_factor"), 1),
+    **dict.fromkeys(("attention_multiplier", "attn_logit_softcapping", "final_logit_softcapping"), 0),
+    **dict.fromkeys(("rope_local_base_freq", "llama_4_scaling_beta", "clip_qkv", "swiglu_limit"), 0),
+    **dict.fromkeys(("global_head_dim", "num_global_key_value_heads", "num_kv_shared_layers"), 0),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim"), 0),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "hidden_size_per_layer_input"), 0),
+}
+"""These keys stay null at these values, so that a config matches the stored runs that lack them."""
 
 
 class RopeScaling(Section):
     """The RoPE scaling settings, with the keys of Hugging Face's `rope_scaling`."""
 
-    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"] = (
+        "default"
+    )
     factor: Annotated[Positive, Field(ge=1)] = 1.0
     original_max_position_embeddings: Count | None = None
     low_freq_factor: Positive = 1.0
@@ -55,6 +74,9 @@ class RopeScaling(Section):
     beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
     truncate: bool = True
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+    partial_rotary_factor: Share = 1.0
 
     @model_validator(mode="before")
     @classmethod
@@ -68,7 +90,7 @@ class RopeScaling(Section):
         kind = self.rope_type
         if foreign := sorted(self.model_fields_set - {"rope_type", *ROPE_KEYS[kind]}):
             raise ValueError(f"model.rope_scaling: the rope_type is {kind}, which has no {foreign[0]}.")
-        if kind != "default" and "factor" not in self.model_fields_set:
+        if kind not in ("default", "proportional") and "factor" not in self.model_fields_set:
             raise ValueError(f"model.rope_scaling: the rope_type {kind} needs a factor.")
         for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
             if getattr(self, low) >= getattr(self, high):
@@ -79,7 +101,8 @@ class RopeScaling(Section):
     def own_keys(self) -> dict[str, Any]:
         """Return the keys that apply to this `rope_type`, without the unset ones."""
         values = {key: getattr(self, key) for key in ("rope_type", *ROPE_KEYS[self.rope_type])}
-        return {key: value for key, value in values.items() if value is not None}
+        listed = {key: list(value) for key, value in values.items() if isinstance(value, tuple)}
+        return {key: value for key, value in (values | listed).items() if value is not None}
 
     def extending(self, length: int | None) -> Self:
         """Fill in `length` as the context length before scaling, if that is needed and unset."""
@@ -121,7 +144,7 @@ class ModelConfig(Section):
     head_dim: Width | None = None
     """The size of one attention head. By default width / heads."""
     intermediate_size: Width | None = None
-    """A dense MLP's width. By default 3 x width; 4 x for gpt2 and starcoder2; 4/3 x for recurrent."""
+    """A dense MLP's width. By default 3 x width; 4 x if it is plain; 4/3 x for recurrent."""
     vocab_size: Vocabulary | None = None
     """The vocabulary size. By default the preset's, or else the tokenizer's."""
     max_position_embeddings: Count | None = None
@@ -131,13 +154,13 @@ class ModelConfig(Section):
     hidden_act: Annotated[str, part_name("activation")] | None = None
     """The MLP's activation function. gelu_new is the tanh approximation."""
     mlp_type: Annotated[str, part_name("mlp")] | None = None
-    """The dense MLP. By default it is gated, and plain in gpt2 and starcoder2."""
+    """The dense MLP. By default it is gated, and plain in gpt2, gpt_neox and starcoder2."""
     norm_type: Annotated[str, part_name("norm")] | None = None
-    """The norm of the residual stream. By default RMSNorm, and LayerNorm in gpt2 and starcoder2."""
+    """The norm of the residual stream. By default RMSNorm, and LayerNorm in gpt2, gpt_neox and starcoder2."""
     rms_norm_eps: Positive | None = None
     """The norms' epsilon, also for LayerNorm."""
     bias: bool | None = None
-    """Biases in attention, dense MLPs and LayerNorm. By default gpt2 and starcoder2 have them."""
+    """Biases in attention, dense MLPs and LayerNorm. By default gpt2, gpt_neox and starcoder2 have them."""
     attention_bias: bool | None = None
     """Overrides `bias` for attention. qwen2 has them by default, and only on q, k and v."""
     mlp_bias: bool | None = None
@@ -150,13 +173,29 @@ class ModelConfig(Section):
     """Overrides `dropout` for the embeddings."""
     z_loss: NonNegative = 0.0
     """The weight of the z-loss, which is the squared log-sum-exp of each token's logits."""
+    use_parallel_residual: bool | None = None
+    """Attention and the MLP read the same input, and their outputs are added. On in gpt_neox."""
+    embedding_multiplier: Positive | None = None
+    """The embeddings are multiplied by this. 12 for granite, otherwise 1."""
+    residual_multiplier: Positive | None = None
+    """The output of each attention and MLP is multiplied by this. 0.22 for granite, otherwise 1."""
+    logits_scaling: Positive | None = None
+    """The logits are divided by this. 4 for granite, otherwise 1."""
+    final_logit_softcapping: NonNegative | None = None
+    """A soft cap c on the logits, which become c tanh(x / c). 30 for gemma2; 0 is off."""
+    hidden_size_per_layer_input: WidthOrNone | None = None
+    """The size of an embedding that each layer gets for itself. About width / 8 for gemma4; 0 is off."""
 
     rope_theta: Annotated[Positive, Field(gt=1)] | None = None
     """The base of the rotary angles."""
     rope_scaling: RopeScaling | None = None
     """RoPE scaling as in Hugging Face, such as `{rope_type: yarn, factor: 4}`. The type `default` is off."""
+    partial_rotary_factor: Share | None = None
+    """The share of each head that is rotated. 0.25 for gpt_neox and the Qwen hybrids, otherwise 1."""
+    llama_4_scaling_beta: NonNegative | None = None
+    """Queries grow by 1 + this x ln(1 + floor(position / original length)). 0.1 for ministral3; 0 is off."""
     rope_interleaved: bool | None = None
-    """Rotate adjacent pairs of features, not the two halves of a head. On by default for recurrent."""
+    """Rotate adjacent pairs of features, not the two halves of a head. On for recurrent and deepseek_v3."""
     no_rope_layer_interval: Whole | None = None
     """Every n-th layer has no rotary positions. 4 for smollm3; 0 is off."""
     layers_without_rope: Layers | None = None
@@ -165,13 +204,47 @@ class ModelConfig(Section):
     """Each token attends to this many tokens, itself included. 0 is off."""
     full_attention_layers: Layers | None = None
     """The layers that have no sliding window, counted from 0."""
+    rope_local_base_freq: NonNegative | None = None
+    """The layers with a window have this RoPE base, and no scaling. With 0 they are like the others."""
+
+    attention_multiplier: NonNegative | None = None
+    """The scale of the attention scores. 0 is the usual 1 / sqrt(head size)."""
+    attn_logit_softcapping: NonNegative | None = None
+    """A soft cap on the attention scores. 50 for gemma2; 0 is off."""
+    clip_qkv: NonNegative | None = None
+    """Queries, keys and values are clamped to this magnitude, before the rotation. 0 is off."""
+    global_head_dim: WidthOrNone | None = None
+    """The head size of the layers without a window. 2 x `head_dim` for gemma4; 0 is `head_dim`."""
+    num_global_key_value_heads: SeveralOrNone | None = None
+    """The KV heads of the layers without a window. 0 is `num_key_value_heads`."""
+    attention_k_eq_v: bool | None = None
+    """The layers without a window make their values with the keys' projection."""
+    num_kv_shared_layers: SeveralOrNone | None = None
+    """So many last layers reuse the keys and values of the last earlier layer that has the same window."""
+    use_double_wide_mlp: bool | None = None
+    """The layers that reuse keys and values have MLPs of twice the width."""
+
+    linear_attention_layers: Layers | None = None
+    """The layers that have Gated DeltaNet, or lfm2's short convolution, in place of attention."""
+    linear_conv_kernel_dim: Several | None = None
+    """The taps of those layers' causal convolution. By default 4, or 3 for lfm2."""
+    linear_num_key_heads: Several | None = None
+    """Gated DeltaNet: the heads of queries and keys. By default as many as attention has."""
+    linear_num_value_heads: Several | None = None
+    """Gated DeltaNet: the heads of values, a multiple of the key heads. By default as many."""
+    linear_key_head_dim: Width | None = None
+    """Gated DeltaNet: the size of a key head. By default `head_dim`."""
+    linear_value_head_dim: Width | None = None
+    """Gated DeltaNet: the size of a value head. By default `head_dim`."""
+    conv_bias: bool | None = None
+    """lfm2: biases in the short convolution and its projections."""
 
     attn_type: Annotated[str, part_name("attention")] | None = None
-    """Grouped-query or multi-head latent attention. mla for recurrent, otherwise gqa."""
+    """Grouped-query or multi-head latent attention. mla for recurrent and deepseek_v3, otherwise gqa."""
     kv_lora_rank: Width | None = None
     """mla: the width of the latent for keys and values. By default width / 4."""
-    q_lora_rank: Width | None = None
-    """mla: the width of the latent for queries. By default 3/4 of the width."""
+    q_lora_rank: WidthOrNone | None = None
+    """mla: the width of the latent for queries. By default 3/4 of the width; 0 has no latent."""
     qk_rope_head_dim: Width | None = None
     """mla: the rotated part of a head. By default half of width / heads."""
     qk_nope_head_dim: Width | None = None
@@ -180,23 +253,31 @@ class ModelConfig(Section):
     """mla: the size of a head's values. By default width / heads."""
 
     num_experts: SeveralOrNone | None = None
-    """Routed experts in a block; 0 is a dense MLP. By default 8 for qwen3_moe, 64 for recurrent, else 0."""
+    """Routed experts; 0 is a dense MLP. By default 8 where the family has them; recurrent has 64."""
     num_experts_per_tok: Several | None = None
     """The number of experts that each token is routed to (top-k). By default 2, or 4 for recurrent."""
     moe_intermediate_size: Width | None = None
     """A routed expert's width. By default 3 x width / top-k, or width / top-k for recurrent."""
     norm_topk_prob: bool | None = None
-    """Renormalize the top-k experts' probabilities to sum to 1. On by default."""
+    """Renormalize the top-k experts' probabilities to sum to 1. On by default, except for olmoe."""
+    routed_scaling_factor: Positive | None = None
+    """The routed experts' gates are multiplied by this. 2.5 for deepseek_v3, otherwise 1."""
+    n_group: Several | None = None
+    """The experts form so many equal groups, each scored by the sum of its two best. By default 1."""
+    topk_group: Several | None = None
+    """A token's experts are chosen from its best groups, of which this is the count. By default 1."""
+    swiglu_limit: NonNegative | None = None
+    """Routed experts use gpt-oss's SwiGLU, which clamps its inputs to this. 7 for gpt_oss; 0 is off."""
     mlp_only_layers: Layers | None = None
     """The layers that keep a dense MLP, counted from 0."""
     num_shared_experts: SeveralOrNone | None = None
-    """Experts that every token uses. By default 2 for recurrent, else 0."""
+    """Experts that every token uses. By default 2 for recurrent, and 1 where the family has one."""
     shared_expert_intermediate_size: Width | None = None
     """A shared expert's width. By default top-k x a routed expert's width."""
     shared_expert_gate: bool | None = None
-    """Multiply the shared experts by a learned sigmoid. By default only qwen2 does."""
+    """Multiply the shared experts by a learned sigmoid. By default the Qwen families do."""
     router_bias: bool | None = None
-    """Balance the experts' load by a bias on the top-k choice. By default only recurrent does."""
+    """Balance the experts' load by a bias on the top-k choice. On for recurrent and deepseek_v3."""
     router_bias_step: NonNegative | None = None
     """How far the router's bias moves after each step. By default 0.001."""
     router_aux_loss_coef: NonNegative | None = None

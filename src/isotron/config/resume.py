@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pydantic_core import to_json
 
 from isotron.config.fields import is_unset
+from isotron.config.model import WHEN_NULL
 from isotron.config.presets import PRESETS
 from isotron.config.schema import LENGTH_KEYS, Config
 from isotron.config.shape import has_grown
@@ -98,8 +99,7 @@ def settings_hash(given: Config) -> str:
     """Hash the settings that affect learning, so that a `train.minutes` run recognises its own command."""
     # Keys that config format 1 lacks count only when they are set, so that its hashes still match.
     later = {
-        "model.mlp_type": None,
-        "model.norm_type": None,
+        **{f"model.{key}": None for key in WHEN_NULL},
         "objective.name": "lm",
         "lora.init": "new",
         "lora.dropout": 0.0,

@@ -4,20 +4,28 @@ import json
 import math
 from typing import Any
 
+from isotron.config.architecture import Architecture
 from isotron.config.families import LAYER_LISTS, family_named, unused_keys, with_defaults
 from isotron.config.fields import either
-from isotron.config.model import DROPOUTS, PART_KINDS, ModelConfig, RopeScaling
+from isotron.config.model import DROPOUTS, PART_KINDS, WHEN_NULL, ModelConfig, RopeScaling
 from isotron.config.presets import PRESETS, preset_values
 from isotron.config.schema import Config
 from isotron.config.validation import validate
 from isotron.errors import InputError
 
-# These keys may differ from the stored model's, since its weights still fit.
 _MOST_EXPERTS = 2**17
+_BY_KIND_OF_LAYER = (
+    "global_head_dim",
+    "num_global_key_value_heads",
+    "attention_k_eq_v",
+    "num_kv_shared_layers",
+)
+# These keys may differ from the stored model's, since its weights still fit.
 _FREE_WITH_WEIGHTS = (
     *("preset", "init_from", "max_position_embeddings", "z_loss"),
     *DROPOUTS,
     *("rope_theta", "rope_scaling", "sliding_window", "full_attention_layers"),
+    *("rope_local_base_freq", "llama_4_scaling_beta", "attn_logit_softcapping", "final_logit_softcapping"),
     *("num_experts_per_tok", "router_bias_step", "router_aux_loss_coef"),
     *("loop_counts", "act_threshold", "halting_bias", "ponder_cost"),
     *("init", "initializer_range", "init_output"),
@@ -58,8 +66,13 @@ def with_preset(config: Config) -> Config:
 def with_stored_model(config: Config, stored: ModelConfig, name: str | None = None) -> Config:
     """Take the shape of the model that `init_from` names, and refuse keys that its weights do not fit."""
     name, unused = name or config.model.init_from, unused_keys(stored)
+    free = set(_FREE_WITH_WEIGHTS)
+    if any(
+        getattr(stored, key) for key in _BY_KIND_OF_LAYER
+    ):  # A layer's window decides its weights' shapes.
+        free -= {"full_attention_layers", *["sliding_window"] * (config.model.sliding_window == 0)}
     for key, value in config.model:
-        theirs = with_defaults(stored)[key] if key in PART_KINDS else getattr(stored, key)
+        theirs = with_defaults(stored)[key] if key in (*PART_KINDS, *WHEN_NULL) else getattr(stored, key)
         if (
             key == "family"
             and {value, theirs} == {"llama", "qwen2"}
@@ -68,7 +81,7 @@ def with_stored_model(config: Config, stored: ModelConfig, name: str | None = No
             continue  # The two families differ only in attention biases and experts.
         if key == "vocab_size" and has_grown(theirs, config):
             continue
-        if value not in (None, theirs) and key not in _FREE_WITH_WEIGHTS and key not in unused:
+        if value not in (None, theirs) and key not in free and key not in unused:
             raise InputError(
                 f"model.{key}: {json.dumps(value)} does not fit the weights of {name}, which has "
                 f"{json.dumps(theirs)}. Leave the key out, as with model.{key}=null."
@@ -154,11 +167,14 @@ def with_shape(config: Config, width: int, layers: int) -> Config:
     }
     chosen = {key: value for key, value in values.items() if value is not None}
     known = derived | chosen | {"num_experts_per_tok": top_k}
-    # These stay null unless the user sets them, so that they match stored runs that lack them.
+    known |= family.derive(known)
     del known["mlp_type"], known["norm_type"]
+    known = {key: value for key, value in known.items() if key not in WHEN_NULL or value != WHEN_NULL[key]}
     # Check without head_dim, so that a head count that does not divide the width gets its own error.
     check_shape(_filled(config, known | {"head_dim": None}))
-    return _filled(config, known)
+    config = _filled(config, known)
+    _check_layers(config.model)
+    return config
 
 
 def _width_and_heads(model: ModelConfig, width: int) -> tuple[int, int]:
@@ -183,6 +199,16 @@ def check_shape(config: Config) -> None:
     layers, top_k, experts = model.num_hidden_layers, model.num_experts_per_tok, values["num_experts"]
     if top_k and experts and top_k > experts:
         raise InputError(f"model.num_experts_per_tok: {top_k} is more than model.num_experts ({experts}).")
+    groups, kept = values["n_group"], values["topk_group"]
+    if experts and (kept > groups or (groups > 1 and (experts % groups or experts < 2 * groups))):
+        raise InputError(
+            f"model.n_group: {experts} experts do not form {groups} equal groups of two or more, "
+            f"of which model.topk_group keeps {kept}."
+        )
+    if top_k and experts and top_k > experts // groups * kept:
+        raise InputError(
+            f"model.num_experts_per_tok: {top_k} is more than model.topk_group ({kept}) groups hold."
+        )
     if layers and experts and layers * experts > _MOST_EXPERTS:
         raise InputError(
             f"model.num_experts: {layers:,} layers of {experts:,} experts "
@@ -210,6 +236,45 @@ def check_shape(config: Config) -> None:
                 else "Lower it."
             )
         )
+
+
+def _check_layers(model: ModelConfig) -> None:
+    """Refuse settings of single layers that do not fit together, once the whole shape is known."""
+    # The data gives these two sizes later, and no check here reads them.
+    arch = Architecture.of(model.model_copy(update={"vocab_size": 1, "max_position_embeddings": 1}))
+    if arch.linear_num_key_heads and arch.linear_num_value_heads % arch.linear_num_key_heads:
+        raise InputError(
+            f"model.linear_num_key_heads: {arch.linear_num_key_heads} does not divide "
+            f"model.linear_num_value_heads ({arch.linear_num_value_heads})."
+        )
+    if arch.num_attention_heads % (arch.num_global_key_value_heads or 1):
+        raise InputError(
+            f"model.num_global_key_value_heads: {arch.num_global_key_value_heads} does not divide "
+            f"model.num_attention_heads ({arch.num_attention_heads})."
+        )
+    if arch.attention_k_eq_v and arch.rope_interleaved:
+        raise InputError("model.attention_k_eq_v does not work with model.rope_interleaved. Turn one off.")
+    if 0 < arch.rope_local_base_freq <= 1:
+        raise InputError("model.rope_local_base_freq: a RoPE base must be more than 1, and 0 is off.")
+    for layer in range(max(0, arch.num_hidden_layers - arch.num_kv_shared_layers), arch.num_hidden_layers):
+        if arch.kv_source(layer) is None and not arch.is_linear(layer):
+            raise InputError(
+                f"model.num_kv_shared_layers: layer {layer} would reuse keys and values, but no earlier "
+                "layer with the same window makes its own. Lower it, or change model.full_attention_layers."
+            )
+    for rope in filter(None, set(map(arch.rope, range(arch.num_hidden_layers)))):
+        if rope.size % 2 or not rope.size:
+            key = "global_head_dim" if arch.partial_rotary_factor == 1 else "partial_rotary_factor"
+            raise InputError(
+                f"model.{key}: rotary positions need an even size, "
+                f"but {rope.size} of a head's {rope.head_size} features would be rotated."
+            )
+        lengths = {len(rope.scaling.short_factor), len(rope.scaling.long_factor)}
+        if rope.scaling.rope_type == "longrope" and lengths != {rope.size // 2}:
+            raise InputError(
+                f"model.rope_scaling: short_factor and long_factor each need {rope.size // 2} numbers, "
+                "one for each rotated pair."
+            )
 
 
 def _check_heads(model: ModelConfig) -> None:

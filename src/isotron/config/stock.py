@@ -16,7 +16,9 @@ _NOT_COMPARED = (
     *("router_aux_loss_coef", "router_bias_step", "mup", "rope_interleaved", "bias", "attention_bias"),
     *("no_rope_layer_interval", "layers_without_rope", "sliding_window", "full_attention_layers"),
     *("mlp_only_layers", "mlp_bias", "mlp_type", "norm_type", *FAMILY_FIELDS),
+    *("attention_multiplier", "global_head_dim", "num_global_key_value_heads"),
 )
+_FIXED_PARTS = [key for key in FAMILY_FIELDS if key not in ("rotary", "qk_norm", "attention_output_bias")]
 _SHARED = ("num_shared_experts", "shared_expert_intermediate_size", "shared_expert_gate")
 
 
@@ -38,17 +40,16 @@ def stock_form(arch: Architecture) -> StockForm | str:
     """
     if arch.looped:
         return "it has recurrent depth"
-    if arch.latent:
-        return "it has latent attention (model.attn_type)"
     fits, misfits = [], []
     for family, form in hugging_face_forms(arch.family).values():
         # transformers computes a plugin's part only in an architecture whose own family has that part.
         if not arch.plugin_parts.items() <= family_named(family).defaults.items():
             continue
-        stored = to_hugging_face(arch, family, form)
-        if ("num_experts" in stored) != (arch.num_experts > 0):
+        experts = form.keys.get("num_experts")  # A default of 0 means that they are optional.
+        if (experts != 0 and bool(experts) != bool(arch.num_experts)) or not _has_same_parts(arch, family):
             continue
         try:
+            stored = to_hugging_face(arch, family, form)
             other = Architecture.of(whole_model(from_hugging_face(stored)))
         except (ValueError, InputError):
             continue
@@ -64,10 +65,19 @@ def stock_form(arch: Architecture) -> StockForm | str:
     if not misfits and arch.plugin_parts:
         named = " and ".join(f"model.{key}={name}" for key, name in arch.plugin_parts.items())
         return f"it has {named}, from a plugin"
+    if not misfits and arch.latent and not arch.sigmoid_router:
+        return "it has latent attention (model.attn_type)"
     if not misfits:
         return "no stock architecture has these parts together"
     _, nearest, lost = min(misfits)
     return f"the nearest one, {nearest}, cannot have its {', '.join(lost)}"
+
+
+def _has_same_parts(arch: Architecture, family: str) -> bool:
+    """Return whether a family has the model's parts, of those that no setting adds or removes."""
+    record = family_named(family)
+    same = all(getattr(arch, key) == getattr(record, key) for key in _FIXED_PARTS)
+    return same and arch.latent == (record.defaults.get("attn_type") == "mla")
 
 
 def _differences(ours: Architecture, theirs: Architecture) -> tuple[list[str], int]:
@@ -93,7 +103,14 @@ def _function(arch: Architecture) -> tuple[dict[str, Any], dict[str, bool]]:
         "no_rope_layer_interval": list(map(arch.has_rope, layers)),
         "sliding_window": list(map(arch.window, layers)),
         "mlp_only_layers": list(map(arch.has_experts, layers)),
+        "attention_multiplier": [round(arch.score_scale(layer), 7) for layer in layers],
+        "global_head_dim": [arch.head_size(i) / arch.query_size for i in layers],
+        "num_global_key_value_heads": [arch.kv_heads(i) / (arch.num_key_value_heads or 1) for i in layers],
     }
+    if not any(map(arch.has_dense_mlp, layers)):
+        values["intermediate_size"] = 0
+    if not any(map(arch.window, layers)):
+        values["rope_local_base_freq"] = 0
     return values, {
         "bias": arch.bias and arch.layer_norm,
         "attention_bias": arch.attention_bias,

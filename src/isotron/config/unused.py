@@ -48,6 +48,7 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
     init_keys = ["model.init", "model.initializer_range", "model.init_output", "model.halting_bias"]
     shape_is_unset = config.model.init_from and not config.model.family
     unused = {} if shape_is_unset else unused_keys(config.model)
+    family = family_named(config.model.family)
     has_shape = config.model.hidden_size or config.model.size or config.model.init_from
     rules = [
         (not config.model.size_to_derive, "the width and the depth are given", ["model.size"]),
@@ -66,7 +67,7 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
         (config.objective.name != "lm", f"the objective is {config.objective.name}", ["model.z_loss"]),
         (
             bool(config.model.family and with_defaults(config.model)["num_experts"])
-            and not (config.model.mlp_only_layers or family_named(config.model.family).looped),
+            and not (config.model.mlp_only_layers or family.looped or family.experts_beside_mlp),
             "every layer has experts",
             ["model.mlp_type"],
         ),

@@ -101,6 +101,8 @@ def generate_ids(
                 # Cached keys hold their positions, so the window moves by starting again from its newer half.
                 row.start, cache = len(row.ids) - max(1, context // 2), None
         lengths = [len(row.ids) - row.start for row in rows]
+        if model.arch.rope_scaling.rope_type == "longrope" and model.arch.unscaled_length + 1 in lengths:
+            cache = None  # From this length on, every position has other angles.
         if cache and cache.length < cache.capacity:
             ids = [row.ids[-1:] for row in rows]
             positions = [[length - 1] for length in lengths]

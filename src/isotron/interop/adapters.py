@@ -12,9 +12,10 @@ from torch import Tensor
 from isotron.checkpoint import Checkpoint
 from isotron.checkpoint.tensors import read_whole
 from isotron.config import Architecture
+from isotron.config.hugging_face import WRAPPER
 from isotron.config.resolved import sized
 from isotron.errors import InputError, notice, some
-from isotron.interop.layout import DERIVED, EMBEDDING, HEAD, Link, links
+from isotron.interop.layout import DERIVED, EMBEDDING, HEAD, Link, links, unwrapped
 from isotron.interop.tensor_files import stored_tensors
 from isotron.model import Decoder
 from isotron.model.build import quantizable
@@ -44,6 +45,7 @@ _KNOWN = (
     *("bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "init_lora_weights"),
     *("eva_config", "loftq_config", "megatron_config", "megatron_core", "qalora_group_size", "velora_config"),
 )
+_TOKEN_MATRICES = (HEAD, EMBEDDING, ".wte.weight", ".embed_in.weight", "embed_out.weight")
 _PART = re.compile(
     r"(?P<module>.+?)(?:\.token_adapter)?\.(?:lora_(?P<factor>[AB])\.weight|lora_embedding_(?P<lookup>[AB])"
     r"|(?P<rows>trainable_tokens_delta)"
@@ -132,13 +134,19 @@ def check_peft_settings(name: str, settings: dict[str, Any]) -> None:
 
 
 def read_peft(
-    path: Path, settings: dict[str, Any], base: Architecture, model_type: str
+    path: Path, settings: dict[str, Any], base: Architecture, base_settings: dict[str, Any]
 ) -> tuple[Adapters, Architecture]:
     """Read PEFT's weights. The adapted model may have another vocabulary size, and a head of its own."""
     try:
         parts = _parts(path, settings)
+        if WRAPPER in base_settings:
+            parts, settings = _of_the_text_model(path, parts), dict(settings)
+            for key in ("rank_pattern", "alpha_pattern"):
+                settings[key] = {
+                    unwrapped(end) or end: value for end, value in (settings.get(key) or {}).items()
+                }
         untied = replace(base, tie_word_embeddings=False, vocab_size=_vocab_size(parts, settings, base))
-        adapters = _adapters(path, parts, settings, Decoder(untied), model_type)
+        adapters = _adapters(path, parts, settings, Decoder(untied), base_settings["model_type"])
     except (AttributeError, TypeError, ValueError, ArithmeticError, re.error) as error:
         raise InputError(f"A value of the adapter_config.json beside {path} is unusable: {error}.") from None
     is_tied = base.tie_word_embeddings and _stays_tied(adapters, parts)
@@ -178,9 +186,20 @@ def _parts(path: Path, settings: dict[str, Any]) -> _Parts:
     return parts
 
 
+def _of_the_text_model(path: Path, parts: _Parts) -> _Parts:
+    """Rename a vision-language model's parts. Its text model alone may have been loaded for training."""
+    names = {
+        name: name if name.startswith(("model.layers.", "model.embed_tokens")) else unwrapped(name)
+        for name in parts
+    }
+    if towers := [name for name in parts if names[name] is None]:
+        notice(f"{path} also adapts {some(towers)}, which is left out, as it is no part of the text model.")
+    return {new: parts[name] for name, new in names.items() if new}
+
+
 def _vocab_size(parts: _Parts, settings: dict[str, Any], base: Architecture) -> int:
     """Return the rows that the embedding had in training, which `resize_token_embeddings` may have set."""
-    ours = {name: kinds for name, kinds in parts.items() if name.endswith((HEAD, EMBEDDING, ".wte.weight"))}
+    ours = {name: kinds for name, kinds in parts.items() if name.endswith(_TOKEN_MATRICES)}
     sizes = [
         len(kinds[kind]) for kinds in ours.values() for kind in ("trained", "base", "B") if kind in kinds
     ]
@@ -202,6 +221,7 @@ def _adapters(
     path: Path, parts: _Parts, settings: dict[str, Any], model: Decoder, model_type: str
 ) -> Adapters:
     adapters, known, projections = Adapters(), links(model, model_type), set(quantizable(model))
+    known.setdefault(HEAD, next(reversed(known.values())))  # transformers 5 renames GPT-NeoX's head so.
     if experts := [name for name in parts if ".experts." in name]:
         raise InputError(f"{path} adapts routed experts, such as {experts[0]}, which is not read. {_MERGE}")
     if spare := [name for name in parts if name not in known]:
@@ -221,7 +241,7 @@ def _adapters(
         if ("A" in kinds) != ("B" in kinds):
             raise InputError(f"{path} holds only one of LoRA's two matrices for {name}.")
         if (whole := kinds.get("trained", kinds.get("base"))) is not None:
-            adapters.wholes.update(_by_piece(link, whole.T if link.transposed else whole))
+            adapters.wholes.update(_by_piece(link, link.parts(whole)))
         if ids:
             if max(ids) >= shape[0]:
                 raise ValueError(f"trainable_token_indices has {max(ids)}, and {name} has {shape[0]} rows")
@@ -231,7 +251,7 @@ def _adapters(
             scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
             if not 0 < scale < math.inf:
                 raise ValueError(f"lora_alpha is {alpha}")
-            for ours, up in _by_piece(link, kinds["B"].float()).items():
+            for ours, up in _by_piece(link, link.split(kinds["B"].float())).items():
                 # Of a fused matrix's adapter, each piece needs only the ranks that reach it.
                 used = up.any(0) if len(link.pieces) > 1 and kinds["B"].any() else slice(None)
                 if (pair := LowRank(kinds["A"].float()[used], up[:, used], scale)).down.numel():
@@ -239,9 +259,8 @@ def _adapters(
     return adapters
 
 
-def _by_piece(link: Link, tensor: Tensor) -> dict[str, Tensor]:
-    """Split the rows of a stored tensor, such as GPT-2's fused q, k and v, among our tensors."""
-    pieces = tensor.split([len(piece) for piece in link.pieces])
+def _by_piece(link: Link, pieces: list[Tensor]) -> dict[str, Tensor]:
+    """Name the pieces of a stored tensor, such as GPT-2's fused q, k and v, as our tensors."""
     return {name: piece for (name, _), piece in zip(link.places, pieces, strict=True)}
 
 
@@ -256,7 +275,7 @@ def _stays_tied(adapters: Adapters, parts: _Parts) -> bool:
 
     They share the base's saved weight and the trained rows. `modules_to_save` and LoRA change only one.
     """
-    sides = [kinds for name, kinds in parts.items() if name.endswith((HEAD, EMBEDDING, ".wte.weight"))]
+    sides = [kinds for name, kinds in parts.items() if name.endswith(_TOKEN_MATRICES)]
     for kinds in sides:
         for name in (EMBEDDING, HEAD) if "base" in kinds else ():
             adapters.wholes.setdefault(name, kinds["base"])

@@ -68,7 +68,8 @@ def model_card(
         kind = "These are LoRA adapters for the model that it started from."
     else:
         library, usage = "transformers", _usage(_LOAD_MODEL, chats)
-        kind = f"It is a `{find_form(model_type)[1].class_name}`, for transformers 4 or 5."
+        form = find_form(model_type)[1]
+        kind = f"It is a `{form.class_name}`, for transformers {'4 or ' * form.transformers_4}5."
     lines = [
         "---",
         f"library_name: {library}",

@@ -90,8 +90,12 @@ def check_in_transformers(
     try:
         with quiet_transformers() as transformers, torch.no_grad():
             name = f"transformers {transformers.__version__}"
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-            if "moe" in model.config.model_type and hasattr(model, "set_experts_implementation"):
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=torch.float32,
+                attn_implementation="eager",  # Its SDPA ignores a soft cap.
+            )
+            if probe.may_flip and hasattr(model, "set_experts_implementation"):
                 model.set_experts_implementation("eager")  # Its default takes only aligned sizes.
             found = model(probe.ids).logits[0]
             theirs = transformers.AutoTokenizer.from_pretrained(folder) if tokenizer else None

@@ -26,7 +26,7 @@ from isotron.interop.stored import StoredModel, find_model
 from isotron.interop.writing import write_folder, write_tokenizer
 from isotron.kernels.eager import half_split
 from isotron.model import Decoder
-from isotron.model.attention import Attention
+from isotron.model.attention import Attention, LatentAttention
 from isotron.model.decoder import DTYPES
 
 _CPU = torch.device("cpu")
@@ -127,6 +127,8 @@ def _as_folder(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dty
         notice(f"Only isotron loads this export. transformers has no architecture for it: {obstacle}.")
     if model_type == "qwen2_moe" and arch.head_dim * arch.num_attention_heads != arch.hidden_size:
         notice("This export needs transformers 5. Version 4's Qwen2-MoE has no head size of its own.")
+    if model_type == "olmo3" and arch.rope_local_base_freq not in (0, arch.rope_theta):
+        notice("This export needs transformers 5. Version 4's OLMo 3 has one RoPE base for all layers.")
     if not obstacle and arch.num_experts and (arch.hidden_size % 8 or arch.moe_intermediate_size % 8):
         notice(
             "The experts' widths are not multiples of 8, "
@@ -139,13 +141,13 @@ def _as_folder(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dty
 
 def _as_gguf(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype: str) -> Exported:
     with needing_extra("gguf", "Writing GGUF"):
-        from isotron.interop import gguf_model, gguf_vocabulary
+        from isotron.interop import gguf_layout, gguf_model, gguf_vocabulary
     if not tokenizer:
         raise InputError(
             f"A GGUF file needs a tokenizer, and {stored.name} has none. Name one with --tokenizer."
         )
     gguf_model.check_quantizer(dtype)
-    name, arch = gguf_model.gguf_form(stored.arch)
+    name, arch = gguf_layout.gguf_form(stored.arch)
     stops = stored.stop_ids(tokenizer)
     vocabulary = gguf_vocabulary.describe(tokenizer, arch.vocab_size, stops)
     recipe = ollama.modelfile(path.name, tokenizer, stops, vocabulary["add_bos_token"])
@@ -154,13 +156,13 @@ def _as_gguf(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype
         _check_destination(modelfile)
     probe = Probe(arch, stored.context)
     exact = "fp32" if dtype in _QUANTIZED else dtype
-    model, expected, rounding = _prepared(stored, arch, probe, exact, gguf_model.is_rounded)
+    model, expected, rounding = _prepared(stored, arch, probe, exact, gguf_layout.is_rounded)
     result = Exported(path, name, rounding, modelfile=modelfile)
     with atomic.new_file(path) as file:
         gguf_model.write(file, name, model, vocabulary, dtype, path.stem)
         if dtype in _QUANTIZED:
             before, chosen = text_scores(model, tokenizer, stored.context)
-            gguf_model.read_back_quantized(file, model, dtype)
+            gguf_model.read_back_quantized(file, name, model, dtype)
             after, chosen_now = text_scores(model, tokenizer, stored.context)
             same = float((chosen == chosen_now).float().mean())
             cost = {"loss_before": before, "loss_after": after, "same_choice": same}
@@ -168,7 +170,7 @@ def _as_gguf(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype
             result = replace(result, rounding=rounding, quantization=cost)
         else:
             sums = checksums(model)
-            gguf_model.read_back(file, model)
+            gguf_model.read_back(file, name, model)
             check_weights_are(model, sums)
             result.differences["isotron"] = probe.compare(probe.logits(model), expected, "the written file")
         atomic.write_text(modelfile, recipe)
@@ -249,16 +251,23 @@ def converted(model: Decoder, arch: Architecture) -> Decoder:
     old = model.arch
     for attention in (module for module in model.modules() if isinstance(module, Attention)):
         if old.mup and not arch.mup:
-            for parameter in (attention.q_norm or attention.q_proj).parameters():
+            scaled = attention.q_norm or attention.q_proj
+            for parameter in scaled.parameters():
                 parameter.mul_(old.head_dim**-0.5)
+                if getattr(scaled, "zero_centered", False):
+                    parameter.add_(old.head_dim**-0.5 - 1)
         if old.rope_interleaved != arch.rope_interleaved:
-            order = half_split(torch.arange(old.head_dim))
+            order, rotated = torch.arange(size := attention.head_dim), int(size * old.partial_rotary_factor)
+            order = torch.cat([half_split(order[:rotated]), order[rotated:]])
             order = order if old.rope_interleaved else order.argsort()
-            parts = attention.q_proj, attention.k_proj, attention.q_norm, attention.k_norm
-            for part in filter(None, parts):
-                for parameter in part.parameters():
-                    by_head = parameter.unflatten(0, (-1, old.head_dim))
+            for name in ("q_proj", "k_proj", "q_norm", "k_norm"):
+                for parameter in part.parameters() if (part := getattr(attention, name, None)) else ():
+                    by_head = parameter.unflatten(0, (-1, size))
                     by_head.copy_(by_head[:, order])
+    for latent in (module for module in model.modules() if isinstance(module, LatentAttention)):
+        queries = (latent.q_up_nope, latent.q_up_rope) if latent.q_down else (latent.q_nope, latent.q_rope)
+        for layer in queries if old.mup and not arch.mup else ():
+            layer.weight.mul_(old.query_size**-0.5)
     result = Decoder(replace(arch, dropout=old.dropout))
     have = model.state_dict()
     tensors = {name: have.pop(name, None) for name in result.state_dict()}

@@ -13,6 +13,16 @@ from isotron.data.vocabulary import MARKS_PATTERN, QWEN_PATTERN
 from isotron.errors import InputError, notice, some
 
 _LLAMA3_PATTERN = QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_O200K_PATTERN = "|".join(
+    [
+        *(
+            rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+        ),
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
 # The steps of each supported pre-tokenizer, and llama.cpp's name for it.
 _SPLITTERS = {
     ("ByteLevel with its pattern",): "gpt-2",
@@ -20,6 +30,7 @@ _SPLITTERS = {
     (QWEN_PATTERN, "ByteLevel"): "qwen2",
     (MARKS_PATTERN, "ByteLevel"): "qwen35",
     (_LLAMA3_PATTERN, "ByteLevel"): "llama-bpe",
+    (_O200K_PATTERN, "ByteLevel"): "gpt-4o",
 }
 _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _SHORT_CHATML = (
@@ -90,7 +101,7 @@ def _templates(source: str | None) -> str | list[dict[str, str]] | None:
 def _refusal(reason: str = "does not split text as this model's tokenizer does") -> InputError:
     return InputError(
         f"llama.cpp {reason}, and would give other ids. GGUF is written for isotron's own tokenizers "
-        "and those of GPT-2, SmolLM, Qwen and Llama. Use --format hf."
+        "and those of GPT-2, SmolLM, Qwen, Llama, Gemma, Phi and Granite. Use --format hf."
     )
 
 
@@ -136,13 +147,10 @@ def _step(step: dict[str, Any]) -> str:
             return "ByteLevel with its pattern" if step.get("use_regex", True) else "ByteLevel"
         case {"type": "Digits", "individual_digits": True}:
             return "Digits"
-        case {
-            "type": "Split",
-            "pattern": {"Regex": pattern},
-            "behavior": "Isolated",
-            "invert": False,
-        }:
-            return pattern
+        # The known patterns match all of any text, so keeping only the matches is the same as isolating them.
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}:
+            if (behavior, invert) in (("Isolated", False), ("Removed", True)):
+                return pattern
     return "unknown"
 
 

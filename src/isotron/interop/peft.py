@@ -4,6 +4,7 @@ Several rounds of LoRA become one adapter for the first round's base, whose rank
 """
 
 import json
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,11 +15,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from isotron.checkpoint.tensors import save_safetensors
+from isotron.config.families import unused_keys
+from isotron.config.hugging_face import WRAPPER
 from isotron.config.model import DROPOUTS
 from isotron.errors import InputError, IsotronError, notice, reason_of, some
 from isotron.interop.adapters import PREFIX, LowRank
 from isotron.interop.checking import Probe, quiet_transformers
-from isotron.interop.layout import EMBEDDING, HEAD, form_of, links
+from isotron.interop.layout import EMBEDDING, HEAD, WRAPPED_PREFIX, form_of, links
 from isotron.interop.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredModel
 from isotron.model import Decoder
 
@@ -51,7 +54,10 @@ class Rounds:
             for name, pair in adapters.pairs.items():
                 pairs.setdefault(name, []).append(pair)
             ids |= adapters.ids
-            wholes |= adapters.wholes.keys() | adapters.other_pairs.keys()
+            if (
+                not stored.checkpoint
+            ):  # A run's whole tensors are buffers, which training leaves as they were.
+                wholes |= adapters.wholes.keys() | adapters.other_pairs.keys()
             quantized = quantized or (stored.checkpoint.config.lora.quantize if stored.checkpoint else None)
             stored = base
         if wholes & {EMBEDDING, HEAD} or last.arch.tie_word_embeddings != stored.arch.tie_word_embeddings:
@@ -65,10 +71,12 @@ def check_base(stored: StoredModel, rounds: Rounds) -> None:
     if base.settings.get("model_type") in (None, "isotron"):
         raise InputError(f"The adapters belong to {base.name}, which transformers does not load. {advice}")
     for key, value in stored.model:
-        if key not in _UNSEEN and value != getattr(base.model, key):
+        if key not in (*_UNSEEN, *unused_keys(stored.model)) and value != getattr(base.model, key):
             raise InputError(f"The run has changed model.{key}, which an adapter cannot say. {advice}")
     trained = set(rounds.ids)
     new = range(base.arch.vocab_size, stored.arch.vocab_size)
+    if new and stored.arch.hidden_size_per_layer_input:
+        raise InputError(f"The run has added per-layer embeddings, which an adapter cannot hold. {advice}")
     if EMBEDDING not in rounds.wholes and not trained.issuperset(new):
         raise InputError(f"lora.tokens leaves out new rows, which an adapter then cannot hold. {advice}")
     if trained.intersection(base.generation_settings().get("suppress_tokens") or ()):
@@ -86,6 +94,8 @@ def write_adapters(
     ranks: dict[str, int] = {}
     saved, embeddings, has_biases = [], [], False
     for name, link in links(merged, model_type).items():
+        if WRAPPER in rounds.base.settings:
+            name = re.sub(r"^model\.", WRAPPED_PREFIX, name)
         module, _, kind = name.rpartition(".")
         ours = [place for place, _ in link.places]
         if ours[0] == EMBEDDING and EMBEDDING in rounds.wholes and merged.lm_head is None:
@@ -106,7 +116,9 @@ def write_adapters(
             tensors[f"{module}.lora_A.weight"] = down = torch.cat(
                 [pair.down for own in pairs for pair in own]
             )
-            tensors[f"{module}.lora_B.weight"] = torch.block_diag(*ups)
+            tensors[f"{module}.lora_B.weight"] = link.concatenated(
+                list(torch.block_diag(*ups).split(list(map(len, ups))))
+            )
             ranks[module] = len(down)
         elif ours[0] in (EMBEDDING, HEAD) and rounds.ids:
             tensors[f"{module}.token_adapter.trainable_tokens_delta"] = link.joined()[rounds.ids]
@@ -145,10 +157,7 @@ def write_adapters(
 
 def note_for_vllm(rounds: Rounds, rank: int) -> None:
     """Say if vLLM would refuse the adapter. It loads only LoRA's A and B, up to a rank that is set for it."""
-    model_type, wholes = (
-        rounds.base.settings["model_type"],
-        [n for n in rounds.wholes if "router.load" not in n],
-    )
+    model_type, wholes = rounds.base.settings["model_type"], rounds.wholes
     obstacles = {
         "it has no LoRA for GPT-2": model_type == "gpt2",
         f"it takes no trained token rows, and this has those of the id {some(rounds.ids)}": rounds.ids,
@@ -172,12 +181,13 @@ def peft_logits(folder: Path, probe: Probe, base: StoredModel, rows: int) -> tup
         with quiet_transformers() as transformers, torch.no_grad():
             import peft
 
-            model = transformers.AutoModelForCausalLM.from_pretrained(
+            kind = "ImageTextToText" if WRAPPER in base.settings else "CausalLM"
+            model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
                 base.name, revision=base.revision, dtype=torch.float32, experts_implementation="eager"
             )
             model.resize_token_embeddings(rows, mean_resizing=False)
             model = peft.PeftModel.from_pretrained(model, str(folder))
-            return f"PEFT {peft.__version__}", model.eval()(probe.ids).logits[0]
+            return f"PEFT {peft.__version__}", model.eval()(input_ids=probe.ids).logits[0]
     except Exception as error:  # Any version may be installed, and each fails in its own way.
         notice(f"The installed PEFT could not check the export: {reason_of(error)}.")
         return None

@@ -5,19 +5,29 @@ Loading is strict about names and shapes, and reads one tensor at a time.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from isotron.checkpoint import Checkpoint
 from isotron.checkpoint.tensors import read_tensors
+from isotron.config.hugging_face import WRAPPER
 from isotron.data import Tokenizer
-from isotron.errors import InputError, some
+from isotron.errors import InputError, notice, some
 from isotron.interop.foreign import Foreign, check_foreign
-from isotron.interop.layout import DERIVED, EMBEDDING, HEAD, Link, form_of, links
+from isotron.interop.layout import (
+    BY_TOKEN,
+    DERIVED,
+    EMBEDDING,
+    HEAD,
+    Link,
+    form_of,
+    head_name,
+    links,
+    unwrapped,
+)
 from isotron.interop.stored import StoredModel
-from isotron.interop.tensor_files import StoredTensor, stored_tensors
+from isotron.interop.tensor_files import StoredTensor, stored_tensors, with_mxfp4_expanded
 from isotron.kernels.quantized import QuantizedWeight
 from isotron.model import Decoder, parameter_roles
 from isotron.model.build import quantizable
@@ -49,7 +59,7 @@ def load_weights(
         load_weights(model, stored, {EMBEDDING: shards[HEAD]}, stops)
     shards = {name: shard for name, shard in shards.items() if name in names}
     if new := range(size, model.arch.vocab_size):
-        for name in {EMBEDDING, HEAD} & shards.keys():
+        for name in shards.keys() & BY_TOKEN:
             shard = shards[name]
             shard.fill(embedding_rows(stored, name, new, stops), (new, range(shard.shape[1])))
             old = shard.overlap((range(size), shard.region[1]))  # What is left to load.
@@ -97,7 +107,7 @@ def whole_matrices(model: Decoder, stored: StoredModel, names: Iterable[str]) ->
 def embedding_rows(
     stored: StoredModel, name: str, ids: Sequence[int], stops: Collection[int], first_new: int | None = None
 ) -> Tensor:
-    """Return the rows for these token ids of the stored embedding or head, whichever `name` is.
+    """Return the rows for these token ids of the stored embedding or head that `name` names.
 
     An id is new if its row is missing or all zeros, or from `first_new` on. It starts as the mean of the rows
     in use, which disturbs the model least. One in `stops`, which ends a turn, starts as the end-of-text row.
@@ -118,7 +128,7 @@ def embedding_rows(
 
 def _stored_rows(stored: StoredModel, name: str, ids: range) -> Tensor:
     model = Decoder(stored.arch)
-    size, width = model.head.shape
+    size, width = model.state_dict().get(name, model.head).shape
     shard = Shard(torch.empty(len(ids), width), (ids, range(width)), (size, width))
     load_weights(model, stored, {name: shard})
     return shard.tensor
@@ -132,7 +142,7 @@ def start_spare_rows(
     They are the ids from `first_new` on, and added tokens whose rows are zeros, except the padding token.
     """
     ids = range(min(first_new, tokenizer.size_without_added), min(tokenizer.size, stored.arch.vocab_size))
-    for name in sorted({EMBEDDING, HEAD} & shards.keys()) if ids else ():
+    for name in sorted(shards.keys() & BY_TOKEN) if ids else ():
         trained = _stored_rows(stored, name, ids).any(1).tolist()
         blank = {i for i, known in zip(ids, trained, strict=True) if not known} - {
             tokenizer.special_id("pad_token")
@@ -207,14 +217,14 @@ def _is_stacked(entries: dict[str, StoredTensor]) -> bool:
 def _matched(stored: StoredModel) -> dict[str, StoredTensor]:
     """Return the files' tensors by name, after checking their names and shapes against the config."""
     model_type = stored.settings["model_type"]
-    model = Decoder(stored.arch)
-    entries = _entries(stored.weight_files(), form_of(model_type).prefix)
+    model, entries = Decoder(stored.arch), _entries(stored)
+    head_key = head_name(form_of(model_type))
     expected = links(model, model_type, _is_stacked(entries))
-    if model.lm_head is None and (head := entries.pop(HEAD, None)):
+    if model.lm_head is None and (head := entries.pop(head_key, None)):
         embedding = entries.setdefault(next(iter(expected)), head)
         if embedding is not head and not torch.equal(embedding.read().float(), head.read().float()):
             raise InputError(
-                f"{stored.name} ties its embeddings, but holds an {HEAD} that differs from them. "
+                f"{stored.name} ties its embeddings, but holds an {head_key} that differs from them. "
                 "If that is its head, set tie_word_embeddings to false in its config.json."
             )
     if missing := [name for name in expected if name not in entries]:
@@ -230,12 +240,26 @@ def _matched(stored: StoredModel) -> dict[str, StoredTensor]:
     return entries
 
 
-def _entries(paths: list[Path], start: str) -> dict[str, StoredTensor]:
-    """Index the files' tensors. Names get the prefix `start`, which a model saved without its head lacks."""
+def _entries(stored: StoredModel) -> dict[str, StoredTensor]:
+    """Index the text model's tensors. Names get the prefix that a model saved without its head lacks."""
+    form = form_of(stored.settings["model_type"])
     entries: dict[str, StoredTensor] = {}
-    for entry in (entry for entry in stored_tensors(paths) if not DERIVED.fullmatch(entry.key)):
-        entry.check_dtype()
-        name = entry.key if entry.key.startswith((start, HEAD)) else start + entry.key
-        if (first := entries.setdefault(name, entry)) is not entry:
-            raise InputError(f"{entry.path} holds {entry.key}, and so does {first.path.name}.")
+    left_out = []
+    for entry in with_mxfp4_expanded(stored_tensors(stored.weight_files())):
+        name = unwrapped(entry.key) if WRAPPER in stored.settings else entry.key
+        if name is None or name.startswith("mtp."):
+            left_out.append(entry.key.removeprefix("model.").partition(".")[0])
+        elif form.unread(stored.arch, name):
+            left_out.append(entry.key.rpartition(".")[0])
+        elif not DERIVED.fullmatch(name):
+            entry.check_dtype()
+            name = head_name(form) if name == HEAD else name
+            name = name if name.startswith((form.prefix, head_name(form))) else form.prefix + name
+            if (first := entries.setdefault(name, entry)) is not entry:
+                raise InputError(f"{entry.path} holds {entry.key}, and so does {first.path.name}.")
+    if left_out:
+        notice(
+            f"Only the text model of {stored.name} is read. It does not use {some(sorted(set(left_out)))}, "
+            "which an export will lack."
+        )
     return entries

@@ -17,7 +17,8 @@ from isotron.checkpoint.manifest import DamagedError, best_first, folder_name
 from isotron.checkpoint.remote import Remote, is_url
 from isotron.checkpoint.sync import RemoteSync, last_upload
 from isotron.config import Architecture, Config
-from isotron.config.hugging_face import CONFIG, OWN_TYPE, from_hugging_face, read_json
+from isotron.config.families import family_named
+from isotron.config.hugging_face import CONFIG, OWN_TYPE, from_hugging_face, read_json, text_settings
 from isotron.config.loading import check_parts, read_run_file, user_path
 from isotron.config.model import ModelConfig
 from isotron.config.resolved import sized
@@ -60,7 +61,7 @@ class StoredModel:
     """The context length, in tokens, that the model was trained for."""
     checkpoint: Checkpoint | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    """The contents of `config.json`, for a Hugging Face model."""
+    """The contents of `config.json`, for a Hugging Face model. Of a vision-language one, its text model's."""
     on_hub: bool = False
     revision: str | None = None
     """This is the hub's revision, if an adapter has asked for one of its base."""
@@ -85,14 +86,22 @@ class StoredModel:
     def first_file(self, names: tuple[str, ...]) -> Path | None:
         return next(filter(None, map(self.file, names)), None)
 
+    @property
+    def unread_quantization(self) -> str | None:
+        """Return how the weights are quantised, if they are, and not in MXFP4, which is read."""
+        given = self.settings.get("quantization_config")
+        method = (
+            str(given.get("quant_method", "") if isinstance(given, dict) else "") or "by an unnamed method"
+        )
+        return method if given and method != "mxfp4" else None
+
     def weight_files(self) -> list[Path]:
         """Return the weight files of a Hugging Face or foreign model. A hub model's are downloaded now."""
         if self.foreign:
             return self.foreign.files
         if self.base:
             return list(filter(None, [self.first_file(_ADAPTER_FILES)]))
-        if quantised := self.settings.get("quantization_config"):
-            method = quantised.get("quant_method", "") if isinstance(quantised, dict) else ""
+        if method := self.unread_quantization:
             raise InputError(f"{self.name} is quantised ({method}). Use the model that it was made from.")
         if not (index := self.first_file(_WEIGHT_FILES)):
             raise InputError(f"{self.name} has no weights: none of {', '.join(_WEIGHT_FILES)} was found.")
@@ -170,10 +179,18 @@ class StoredModel:
         if name:
             raise InputError(f"{self.name} has a tokenizer of its own, which {name} cannot replace.")
         tokenizer = self._own_tokenizer(files, separator)
+        if self._lacks_its_bos(tokenizer):
+            tokenizer = tokenizer.with_bos()
         stops = {"eos_token_id": self.stop_ids(tokenizer)} if self.base else {}
         if settings := self.generation_settings() | stops:
             tokenizer.files[GENERATION] = json.dumps(settings).encode()
         return tokenizer
+
+    def _lacks_its_bos(self, tokenizer: Tokenizer) -> bool:
+        """Say whether a pretrained model needs BOS. isotron's own runs and exports state it themselves."""
+        is_ours = self.checkpoint or OWN_TYPE in self.settings
+        has_bos = tokenizer.special_id("bos_token") not in (None, tokenizer.separator_id)
+        return family_named(self.model.family).needs_bos and has_bos and not is_ours
 
     def learned_tokenizer(self) -> Tokenizer | None:
         """Return the tokenizer that says which ids the model has learned, if it has a readable one."""
@@ -398,7 +415,7 @@ def _with_any_adapter(
         base = _hugging_face_model(name, files.folder / CONFIG, on_hub)
     else:
         base = _base_for(name, settings, given_base, above)
-    adapters, arch = read_peft(weights, settings, base.arch, base.settings["model_type"])
+    adapters, arch = read_peft(weights, settings, base.arch, base.settings)
     changed = {"vocab_size": arch.vocab_size, "tie_word_embeddings": arch.tie_word_embeddings}
     return replace(
         files,
@@ -428,7 +445,7 @@ def _base_for(name: str, settings: dict[str, Any], given: str | None, above: tup
         raise InputError(
             f"{start} {error}" + f" If it is elsewhere, give BASE+{name}" * (not given)
         ) from None
-    if base.settings.get("quantization_config"):
+    if base.unread_quantization:
         raise InputError(f"{start} {unquantised}, as in BASE+{name}. {in_training}")
     if not base.settings:
         raise InputError(f"{start} It is not a Hugging Face model. Export it, and give the export.")
@@ -438,7 +455,7 @@ def _base_for(name: str, settings: dict[str, Any], given: str | None, above: tup
 def _hugging_face_model(name: str, config: Path, on_hub: bool) -> StoredModel:
     settings = _json(config)
     try:
-        model = whole_model(from_hugging_face(settings))
+        model = whole_model(from_hugging_face(settings := text_settings(settings)))
         if missing := [key for key in _ALWAYS_STATED if not getattr(model, key)]:
             raise ValueError(f"it has no {missing[0]}")
         if not isinstance((settings.get(OWN_TYPE) or {}).get("separator"), str | None):

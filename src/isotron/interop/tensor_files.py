@@ -15,6 +15,7 @@ from isotron.errors import InputError, refuse_lfs_file
 
 _FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _MOST_MAPPED = 2**28
+_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,40 @@ def stored_tensors(paths: Iterable[Path]) -> Iterator[StoredTensor]:
     pickles = _Pickles()
     for path in paths:
         yield from pickles.listed(path) if path.suffix == ".bin" else _listed(path)
+
+
+def with_mxfp4_expanded(tensors: Iterable[StoredTensor]) -> Iterator[StoredTensor]:
+    """Replace each pair of MXFP4 `_blocks` and `_scales` by its stack of (inputs, outputs) matrices."""
+    listed = list(tensors)
+    by_key = {one.key: one for one in listed}
+    for one in listed:
+        name, _, part = one.key.rpartition("_")
+        blocks, scales = by_key.get(f"{name}_blocks"), by_key.get(f"{name}_scales")
+        if not (blocks and scales and part in ("blocks", "scales")):
+            yield one
+        elif part == "blocks":
+            if (blocks.dtype, scales.dtype, blocks.shape) != ("U8", "U8", (*scales.shape[:3], 16)) or len(
+                scales.shape
+            ) != 3:
+                raise InputError(f"{one.path} holds {one.key}, which with its scales is not MXFP4.")
+            experts, outputs, count = scales.shape
+            yield StoredTensor(
+                one.path, name, (experts, 32 * count, outputs), "BF16", partial(_expanded, blocks, scales)
+            )
+
+
+def _expanded(blocks: StoredTensor, scales: StoredTensor) -> Tensor:
+    """Decode blocks of 32 4-bit floats, low nibble first, which share a power of two. bf16 is exact."""
+    values = torch.tensor([sign * size for sign in (1, -1) for size in _FP4_MAGNITUDES], dtype=torch.bfloat16)
+    by_byte = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1)
+    out = torch.empty(*scales.shape, 32, dtype=torch.bfloat16)
+    for matrix, codes, exponents in zip(out, blocks.read(), scales.read(), strict=True):
+        torch.mul(
+            by_byte[codes.int()].flatten(2),
+            (exponents.float() - 127).exp2().bfloat16()[..., None],
+            out=matrix,
+        )
+    return out.flatten(2).mT
 
 
 def _listed(path: Path) -> list[StoredTensor]:

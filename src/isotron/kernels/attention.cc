@@ -53,6 +53,7 @@ struct Problem {
     const Matrix &q, &k, &v;
     const int64_t* first_keys;
     Index length, size;
+    float cap;  // Of the scores, or 0.
     Index key_heads = k.columns / size, group = q.columns / k.columns, value_size = v.columns / key_heads;
     float scale = 1 / __builtin_sqrtf(size);
 };
@@ -118,6 +119,8 @@ struct Work {
 
     void score(Lines queries_across, Index first, Index count, Lines scores) const {
         multiply(keys.from(first), false, queries_across, scores, count, QUERIES, of.size, false);
+        for (Index i = 0; of.cap && i < count * QUERIES; i += LANES)
+            store(scores.data + i, of.cap * hyperbolic_tangent(load(scores.data + i) * (1 / of.cap)));
         for (Index key = first; key < first + count; key++)
             for (Index i = 0; i < VECTORS && (key > start || key < unbounded_from); i++) {
                 float* at = scores[key - first] + i * LANES;
@@ -147,20 +150,24 @@ void by_key_head(int threads, const Problem& problem, Visit visit) {
 }  // namespace
 
 // `log_sums` has a column for each query head, and gets the log of each softmax's denominator.
+// `sinks` may have one row, with a further logit for each head.
 extern "C" void attention(int threads, const Matrix& q, const Matrix& k, const Matrix& v, const int64_t* first_keys,
-                          const Matrix& out, const Matrix& log_sums, Index length, Index size) {
-    const Problem of{q, k, v, first_keys, length, size};
+                          const Matrix& sinks, const Matrix& out, const Matrix& log_sums, Index length, Index size,
+                          double cap) {
+    const Problem of{q, k, v, first_keys, length, size, (float)cap};
     by_key_head(threads, of, [&](Work& work) {
         work.by_block([&](Index head) {
             Lines queries = work.across(work.head(q, head, size, work.start, QUERIES, of.scale), size);
             Lines scores = work.take(work.padded, QUERIES), mixed = work.take_rows(QUERIES, of.value_size);
             Floats tops[VECTORS], sums[VECTORS] = {};
-            for (Floats& top : tops) top = filled(-INFINITE);
+            const float sink = sinks.data ? *sinks.at(0, head) : -INFINITE;
+            for (Floats& top : tops) top = filled(sink);
             work.by_keys([&](Index first, Index count) {
                 work.score(queries, first, count, scores.from(first));
                 for (Index key = first; key < first + count; key++)
                     UNROLLED for (Index i = 0; i < VECTORS; i++) tops[i] = maximum(tops[i], load(scores[key] + i * LANES));
             });
+            for (Index i = 0; sinks.data && i < VECTORS; i++) sums[i] = exponential(sink - tops[i]);
             work.by_keys([&](Index first, Index count) {
                 for (Index key = first; key < first + count; key++)
                     UNROLLED for (Index i = 0; i < VECTORS; i++) {
@@ -184,8 +191,8 @@ extern "C" void attention(int threads, const Matrix& q, const Matrix& k, const M
 extern "C" void attention_backward(int threads, const Matrix& grad, const Matrix& q, const Matrix& k, const Matrix& v,
                                    const int64_t* first_keys, const Matrix& out, const Matrix& log_sums,
                                    const Matrix& grad_q, const Matrix& grad_k, const Matrix& grad_v, Index length,
-                                   Index size) {
-    const Problem of{q, k, v, first_keys, length, size};
+                                   Index size, double cap) {
+    const Problem of{q, k, v, first_keys, length, size, (float)cap};
     by_key_head(threads, of, [&](Work& work) {
         Lines grad_keys = work.take_rows(work.padded, size), grad_values = work.take_rows(work.padded, of.value_size);
         memset(grad_keys.data, 0, 4 * (work.free - grad_keys.data));
@@ -207,8 +214,12 @@ extern "C" void attention_backward(int threads, const Matrix& grad, const Matrix
                 multiply(work.values.from(first), false, grads_across, grad_scores, count, QUERIES, of.value_size, false);
                 for (Index key = 0; key < count; key++)
                     UNROLLED for (Index i = 0; i < VECTORS; i++) {
-                        Floats weight = exponential(load(weights[key] + i * LANES) - logs[i]);
+                        Floats score = load(weights[key] + i * LANES), weight = exponential(score - logs[i]);
                         store(weights[key] + i * LANES, weight);
+                        if (of.cap) {  // A masked score counts as the lowest, where the cap's slope is 0.
+                            Floats squashed = maximum(score * (1 / of.cap), filled(-1));
+                            weight *= 1 - squashed * squashed;
+                        }
                         store(grad_scores[key] + i * LANES, weight * (load(grad_scores[key] + i * LANES) - means[i]));
                     }
                 multiply(weights, false, grads, grad_values.from(first), count, work.value_size, QUERIES, true);

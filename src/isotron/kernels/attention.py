@@ -14,13 +14,20 @@ def accepts(k: Tensor, dropout: float) -> bool:
     return native.accepts(k) and not dropout and 2 * k.shape[0] * k.shape[2] >= native.in_use.threads
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None) -> Tensor:
+def causal_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first_keys: Tensor | None,
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Compute causal attention with the C++ kernel.
 
     q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's head size may differ.
     first_keys: (batch, length), the earliest key that each query may see; None is the row's start.
     """
-    return _Attention.apply(q, k, v, first_keys)
+    return _Attention.apply(q, k, v, first_keys, soft_cap, sinks)
 
 
 def _by_token(*tensors: Tensor) -> list[Tensor]:
@@ -32,18 +39,21 @@ def _bounds(first_keys: Tensor | None, q: Tensor) -> Tensor | int:
     return 0 if first_keys is None else first_keys.long().expand(q.shape[:2]).contiguous()
 
 
-def _room(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None) -> tuple[Tensor, Tensor]:
+def _room(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     batch, length, heads, _ = q.shape
     log_sums = q.new_empty(batch * length, heads, dtype=torch.float32)
     return q.new_empty(batch, length, heads, v.shape[3]), log_sums
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None) -> tuple[Tensor, Tensor]:
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None, soft_cap: float, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     batch, length, heads, size = q.shape
     assert k.shape == (batch, length, v.shape[2], size) and v.shape[:2] == (batch, length)
     assert heads % k.shape[2] == 0
-    out, log_sums = _room(q, k, v, first_keys)
-    call("attention", *_by_token(q, k, v), _bounds(first_keys, q), *_by_token(out), log_sums, length, size)
+    out, log_sums = _room(q, k, v)
+    inputs = *_by_token(q, k, v), _bounds(first_keys, q), None if sinks is None else sinks[None]
+    call("attention", *inputs, *_by_token(out), log_sums, length, size, float(soft_cap))
     return out, log_sums
 
 
@@ -52,11 +62,18 @@ def _gradient_room(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tu
 
 
 def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None, out: Tensor, log_sums: Tensor
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first_keys: Tensor | None,
+    out: Tensor,
+    log_sums: Tensor,
+    soft_cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grads = _gradient_room(grad, q, k, v)
     inputs = *_by_token(grad, q, k, v), _bounds(first_keys, q), *_by_token(out), log_sums
-    call("attention_backward", *inputs, *_by_token(*grads), q.shape[1], q.shape[3])
+    call("attention_backward", *inputs, *_by_token(*grads), q.shape[1], q.shape[3], float(soft_cap))
     return grads
 
 
@@ -66,11 +83,26 @@ register("isotron::causal_attention_backward", _backward, _gradient_room)
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None) -> Tensor:
-        out, log_sums = torch.ops.isotron.causal_attention(q, k, v, first_keys)
-        ctx.save_for_backward(q, k, v, first_keys, out, log_sums)
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        first_keys: Tensor | None,
+        soft_cap: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        out, log_sums = torch.ops.isotron.causal_attention(q, k, v, first_keys, soft_cap, sinks)
+        ctx.save_for_backward(q, k, v, first_keys, out, log_sums, sinks)
+        ctx.soft_cap = soft_cap
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *torch.ops.isotron.causal_attention_backward(grad, *ctx.saved_tensors), None
+        *saved, out, log_sums, sinks = ctx.saved_tensors
+        grads = torch.ops.isotron.causal_attention_backward(grad, *saved, out, log_sums, ctx.soft_cap)
+        if sinks is None:
+            return *grads, None, None, None
+        # A sink is a key whose value is 0, and the log-sums count it, so the kernel need not know of it.
+        along = (grad.float() * out).sum(-1).view(log_sums.shape)
+        return *grads, None, None, -((sinks - log_sums).exp() * along).sum(0)

@@ -19,7 +19,15 @@ _BLOCK = 64
 KEEP_UP_TO = 1024
 
 
-def blocked_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None, dropout: float) -> Tensor:
+def blocked_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first_keys: Tensor | None,
+    dropout: float,
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Compute causal attention, one block of queries at a time.
 
     q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's head size may differ.
@@ -33,8 +41,10 @@ def blocked_attention(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None
     seed = torch.randint(2**62, (), device="cpu") if dropout else None
     ends = [(start, min(start + _BLOCK, length)) for start in range(0, length, _BLOCK)]
     scores = batch * heads * sum([(end - start) * end for start, end in ends])
-    keep = scores if torch.is_grad_enabled() and length <= KEEP_UP_TO else 0
-    out = _Attention.apply(q, k, v, first_keys, dropout, seed, keep)
+    keep = scores if torch.is_grad_enabled() and length <= KEEP_UP_TO and not soft_cap else 0
+    if sinks is not None:
+        sinks = sinks.view(kv_heads, 1, -1, 1).repeat(batch, 1, 1, 1)
+    out = _Attention.apply(q, k, v, first_keys, sinks, soft_cap, dropout, seed, keep)
     return out.unflatten(0, (batch, kv_heads)).transpose(1, 2).reshape(batch, length, heads, -1)
 
 
@@ -77,15 +87,26 @@ class _Blocks:
             offset += count
             yield slice(start, end), slice(earliest[start], end), room
 
-    def fill_probabilities(self, rows: slice, keys: slice, room: Tensor) -> None:
+    def fill_probabilities(
+        self, rows: slice, keys: slice, room: Tensor, sinks: Tensor | None, soft_cap: float
+    ) -> Tensor | None:
+        """Fill `room`, and return tanh(score / cap) if there is a cap. sinks: (matrices, 1, group, 1)."""
         count, group = rows.stop - rows.start, self.q.shape[2]
         room.baddbmm_(self.q[:, rows].flatten(1, 2), self.k[:, keys].mT, beta=0, alpha=self.scale)
+        squashed = (room / soft_cap).tanh_() if soft_cap else None
+        if squashed is not None:
+            torch.mul(squashed, soft_cap, out=room)
         room.view(-1, count, group, room.shape[-1])[..., -count:] += self.future[:count, :, :count]
         if self.first_keys is not None:
             earlier = torch.arange(keys.start, keys.stop, device=room.device) < self.first_keys[:, rows, None]
             bias = room.new_zeros(earlier.shape).masked_fill_(earlier, -torch.inf)
             room.view(len(earlier), -1, count, group, room.shape[-1]).add_(bias[:, None, :, None])
+        by_head = room.view(-1, count, group, room.shape[-1])
+        share = None if sinks is None else (by_head.float().logsumexp(-1, keepdim=True) - sinks).sigmoid_()
         torch.softmax(room, -1, out=room)
+        if share is not None:
+            by_head.mul_(share)
+        return squashed
 
     def dropout_factor(self, like: Tensor) -> Tensor:
         draws = torch.rand(like.shape, device=like.device, generator=self.generator)
@@ -102,6 +123,8 @@ def _forward(
     k: Tensor,
     v: Tensor,
     first_keys: Tensor | None,
+    sinks: Tensor | None,
+    soft_cap: float,
     dropout: float,
     seed: Tensor | None,
     keep: int,
@@ -109,7 +132,7 @@ def _forward(
     out, kept = _allocate(q, v, keep)
     blocks = _Blocks(q, k, first_keys, dropout, seed)
     for rows, keys, probabilities in blocks.walk(kept):
-        blocks.fill_probabilities(rows, keys, probabilities)
+        blocks.fill_probabilities(rows, keys, probabilities, sinks, soft_cap)
         weights = probabilities * blocks.dropout_factor(probabilities) if dropout else probabilities
         _write_matmul(out[:, rows].flatten(1, 2), weights, v[:, keys])
     return out, kept
@@ -121,18 +144,22 @@ def _backward(
     k: Tensor,
     v: Tensor,
     first_keys: Tensor | None,
+    sinks: Tensor | None,
     seed: Tensor | None,
     kept: Tensor,
+    soft_cap: float,
     dropout: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    grad_sinks = _sink_room(q).zero_()
     grad_q, sums = torch.empty_like(q), q.shape[1] > _BLOCK
     grad_k, grad_v = (
         torch.zeros_like(x, dtype=torch.float32) if sums else torch.empty_like(x) for x in (k, v)
     )
     blocks = _Blocks(q, k, first_keys, dropout, seed)
     for rows, keys, probabilities in blocks.walk(kept):
+        squashed = None
         if not kept.numel():
-            blocks.fill_probabilities(rows, keys, probabilities)
+            squashed = blocks.fill_probabilities(rows, keys, probabilities, sinks, soft_cap)
         grad_out = grad[:, rows].flatten(1, 2)
         weights, grad_weights = probabilities, grad_out @ v[:, keys].mT
         if dropout:
@@ -140,14 +167,27 @@ def _backward(
             weights = probabilities * factor
             grad_weights *= factor
         grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, probabilities, -1, q.dtype)
+        if sinks is not None:  # The gradients of a softmax's logits add up to 0.
+            by_query = grad_scores.sum(-1, dtype=torch.float32)
+            grad_sinks -= by_query.view(len(q), -1, q.shape[2], 1).sum(1, keepdim=True)
+        if squashed is not None:
+            grad_scores.addcmul_(grad_scores, squashed.square_(), value=-1)
         _write_matmul(grad_v[:, keys], weights.mT, grad_out, add=sums)
         _write_matmul(grad_k[:, keys], grad_scores.mT, q[:, rows].flatten(1, 2), blocks.scale, sums)
         _write_matmul(grad_q[:, rows].flatten(1, 2), grad_scores, k[:, keys], blocks.scale)
-    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
+    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), grad_sinks
+
+
+def _sink_room(q: Tensor) -> Tensor:
+    return q.new_empty(len(q), 1, q.shape[2], 1, dtype=torch.float32)
 
 
 register("isotron::attention", _forward, lambda q, _, v, *rest: _allocate(q, v, rest[-1]))
-register("isotron::attention_backward", _backward, lambda _, *rest: tuple(map(torch.empty_like, rest[:3])))
+register(
+    "isotron::attention_backward",
+    _backward,
+    lambda _, q, k, v, *__: (*map(torch.empty_like, (q, k, v)), _sink_room(q)),
+)
 
 
 class _Attention(torch.autograd.Function):
@@ -158,16 +198,20 @@ class _Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         first_keys: Tensor | None,
+        sinks: Tensor | None,
+        soft_cap: float,
         dropout: float,
         seed: Tensor | None,
         keep: int,
     ) -> Tensor:
-        out, kept = torch.ops.isotron.attention(q, k, v, first_keys, dropout, seed, keep)
-        ctx.save_for_backward(q, k, v, first_keys, seed, kept)
-        ctx.dropout = dropout
+        out, kept = torch.ops.isotron.attention(q, k, v, first_keys, sinks, soft_cap, dropout, seed, keep)
+        ctx.save_for_backward(q, k, v, first_keys, sinks, seed, kept)
+        ctx.settings, ctx.has_sinks = (soft_cap, dropout), sinks is not None
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = torch.ops.isotron.attention_backward(grad.contiguous(), *ctx.saved_tensors, ctx.dropout)
-        return *grads, None, None, None, None
+        *grads, sinks = torch.ops.isotron.attention_backward(
+            grad.contiguous(), *ctx.saved_tensors, *ctx.settings
+        )
+        return *grads, None, sinks if ctx.has_sinks else None, None, None, None, None

@@ -1,10 +1,12 @@
-"""RMSNorm and rotary positions in plain torch operators, with fewer passes over memory than autograd's."""
+"""RMSNorm, rotary positions and cached attention in plain torch operators, with few passes over memory."""
 
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_QUERIES_AT_ONCE = 128
 
 
 class RMSNorm(torch.autograd.Function):
@@ -48,8 +50,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Apply rotary positions to x: (batch, length, heads, size), and return fp32 in half-split order.
 
     Interleaved features are not put back, since attention scores are the same in any order that q and k
-    share.
+    share. The features that have no angles stay as they are.
     """
+    if (size := 2 * cos.shape[3]) < x.shape[3]:
+        turning, still = x.split([size, x.shape[3] - size], -1)
+        return torch.cat([rotate(turning, cos, sin, interleaved), still.float()], -1)
     if interleaved:
         x = half_split(x)
     if not torch.is_grad_enabled():
@@ -81,3 +86,24 @@ class _Rotation(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return _rotate(grad, cos, -sin), None, None
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, soft_cap: float, sinks: Tensor | None
+) -> Tensor:
+    """Attend to a KV cache with a soft cap or sinks. Without a mask, the queries are the last positions."""
+    (batch, length, heads, size), count = q.shape, k.shape[1]
+    if mask is None:
+        mask = torch.ones(length, count, dtype=torch.bool, device=q.device).tril(count - length)[None, None]
+    keys, values, parts = k.permute(0, 2, 3, 1), v.transpose(1, 2), []
+    for queries, visible in zip(q.split(_QUERIES_AT_ONCE, 1), mask.split(_QUERIES_AT_ONCE, 2), strict=True):
+        by_group = queries.transpose(1, 2).reshape(batch, k.shape[2], -1, size)
+        scores = (by_group @ keys).view(batch, heads, -1, count).float() * size**-0.5
+        if soft_cap:
+            scores = (scores / soft_cap).tanh() * soft_cap
+        weights = (scores := scores.masked_fill(~visible, -torch.inf)).softmax(-1)
+        if sinks is not None:
+            weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
+        mixed = weights.to(v.dtype).view(*by_group.shape[:3], count) @ values
+        parts.append(mixed.view(batch, heads, -1, v.shape[3]).transpose(1, 2))
+    return torch.cat(parts, 1)

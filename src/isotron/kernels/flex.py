@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from isotron.hardware import Backend, backend, missing_compiler
 
 _BLOCK = 128
-_SMALLEST_HEAD = 16
+_SMALLEST_HEAD, LARGEST_HEAD = 16, 256
 
 
 @cache
@@ -28,13 +28,15 @@ def unsuited(head_size: int, has_dropout: bool, kind: Backend) -> str | None:
         return "FlexAttention has no dropout"
     if head_size < _SMALLEST_HEAD:
         return f"FlexAttention needs a head size of {_SMALLEST_HEAD} or more"
+    if head_size > LARGEST_HEAD:
+        return f"FlexAttention has no tuned kernel for a head size above {LARGEST_HEAD}"
     return None
 
 
-def within_bounds(first_keys: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def within_bounds(first_keys: Tensor) -> Callable[..., Tensor]:
     """Build the block mask for first_keys: (batch, length), and return a function that attends with it.
 
-    The function takes q, k and v as (batch, length, heads, size).
+    The function takes q, k and v as (batch, length, heads, size), and then any soft cap and sinks.
     """
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -72,7 +74,16 @@ def _kernels() -> Any:
     return torch.compile(flex_attention)  # Uncompiled, it would hold every score.
 
 
-def _attend(mask: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    attend = torch.nn.attention.flex_attention.flex_attention if torch.compiler.is_compiling() else _kernels()
-    mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), block_mask=mask, enable_gqa=True)
-    return mixed.transpose(1, 2)
+def _attend(
+    mask: Any, q: Tensor, k: Tensor, v: Tensor, soft_cap: float = 0.0, sinks: Tensor | None = None
+) -> Tensor:
+    module = torch.nn.attention.flex_attention
+    attend = module.flex_attention if torch.compiler.is_compiling() else _kernels()
+    options: dict[str, Any] = {"block_mask": mask, "enable_gqa": True}
+    if soft_cap:
+        options["score_mod"] = lambda score, row, head, query, key: (score / soft_cap).tanh() * soft_cap
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if sinks is None:
+        return attend(q, k, v, **options).transpose(1, 2)
+    mixed, extras = attend(q, k, v, return_aux=module.AuxRequest(lse=True), **options)
+    return (mixed * (extras.lse - sinks[:, None]).sigmoid()[..., None]).to(q.dtype).transpose(1, 2)

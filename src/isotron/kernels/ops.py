@@ -14,15 +14,16 @@ from torch.nn import functional as F
 
 from isotron import hardware
 from isotron.kernels import attention as native_attention
-from isotron.kernels import eager, flex, gemv, grouped, matmul, rows
+from isotron.kernels import convolution, delta_rule, eager, flex, gemv, grouped, matmul, rows
 from isotron.kernels.blocked_attention import blocked_attention
 from isotron.kernels.native import in_use, register
 
 Rotary = tuple[Tensor, Tensor] | Tensor
-"""The cosines and sines of the rotary angles, each (batch or 1, length, 1, head size / 2).
+"""The cosines and sines of the rotary angles, each (batch or 1, length, 1, rotated features / 2).
 
 `prepared_rotary` may turn them into one matrix for each row.
 """
+Activation = Callable[[Tensor], Tensor]
 SoftmaxGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 _LOWEST_EXACT_LOG = -80  # Below it, a probability in fp32 loses digits and then becomes 0.
 _ADDED_AT_ONCE = 2**18
@@ -100,14 +101,14 @@ def rms_norm(x: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> 
     return F.rms_norm(x.float(), norm_weight.shape, norm_weight.float(), eps).to(dtype)
 
 
-def prepared_rotary(cos: Tensor, sin: Tensor, interleaved: bool) -> Rotary:
+def prepared_rotary(cos: Tensor, sin: Tensor, interleaved: bool, head_size: int) -> Rotary:
     """Put the rotation in the form that is quickest to apply, once for all layers.
 
     For one new token on a CPU, calls cost more than FLOPs, so that form is a matrix.
     """
     if not (cos.is_cpu and cos.shape[1] == 1 and torch.is_inference_mode_enabled()):
         return cos, sin
-    identity = torch.eye(2 * cos.shape[3]).expand(len(cos), 1, -1, -1)
+    identity = torch.eye(head_size).expand(len(cos), 1, -1, -1)
     matrices = eager.rotate(identity, cos, sin, interleaved)
     return matrices[0, 0] if len(matrices) == 1 else matrices
 
@@ -127,7 +128,7 @@ def norm_and_rotate(
         return rows.norm_and_rotate(x, None if norm_weight is None else norm_weight.float(), eps, *rotary)
     if rotary is not None and norm_weight is not None and torch.is_grad_enabled() and _on_hopper(x):
         size = x.shape[3]
-        if not interleaved and size >= 16 and size & (size - 1) == 0:
+        if not interleaved and size == 2 * rotary[0].shape[3] >= 16 and size & (size - 1) == 0:
             return _HopperNormAndRotate.apply(x, norm_weight.float(), *rotary, eps)
     if norm_weight is not None:
         x = rms_norm(x, norm_weight, eps, torch.float32)
@@ -167,8 +168,52 @@ class _HopperNormAndRotate(torch.autograd.Function):
         return grad_x, grad_weight, None, None, None
 
 
-def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-    return rows.swiglu(gate, up) if activation is F.silu and rows.accepts(gate) else activation(gate) * up
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    if (activation is F.silu or activation is gelu_tanh) and rows.accepts(gate):
+        return rows.swiglu(gate, up) if activation is F.silu else rows.geglu(gate, up)
+    return activation(gate) * up
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+    """Compute gpt-oss's SwiGLU, (u + 1) g sigmoid(1.702 g), with g at most `limit` and u within it."""
+    if rows.accepts(gate):
+        return rows.clamped_swiglu(gate, up, limit)
+    gate = gate.clamp(max=limit)
+    return (up.clamp(-limit, limit) + 1) * (gate * (1.702 * gate).sigmoid())
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor, activation: Activation | None
+) -> Tensor:
+    """Apply a causal depthwise convolution in fp32, which reaches back no further than each token's position.
+
+    x: (batch, length, channels); weight: (channels, taps); positions: (batch or 1, length).
+    """
+    if bias is None and (activation is None or activation is F.silu) and rows.accepts(x):
+        return convolution.by_kernel(x, weight.float(), positions, activation is not None)
+    mixed = convolution.by_shifts(x, weight, bias, positions)
+    return (mixed if activation is None else activation(mixed)).to(x.dtype)
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    strength: Tensor,
+    log_decay: Tensor,
+    positions: Tensor,
+    state: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Return the outputs and the last state. `delta_rule` has the formula and the shapes."""
+    if (group := v.shape[2] // k.shape[2]) > 1:
+        q, k = (x[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (q, k))
+    if state is not None and q.shape[1] == 1:
+        return delta_rule.one_token(q, k, v, strength, log_decay, positions, state)
+    return delta_rule.in_chunks(q, k, v, strength, log_decay, positions, state)
 
 
 @dataclass(frozen=True)
@@ -177,7 +222,7 @@ class Visibility:
 
     first_keys: Tensor | None = None
     """The earliest key that each token sees, as (batch, length), if a document or a window bounds it."""
-    flex: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    flex: Callable[..., Tensor] | None = None
     """FlexAttention with the block mask for `first_keys`, if the device supports it."""
     mask: Tensor | None = None
     """A dense mask of (batch, 1, length, keys), which is used only with a KV cache."""
@@ -190,14 +235,28 @@ def bounded(first_keys: Tensor, head_size: int, has_dropout: bool) -> Visibility
     return Visibility(first_keys, flex.within_bounds(first_keys))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, visible: Visibility, dropout: float, cached: bool) -> Tensor:
-    """Compute causal attention. q: (batch, length, heads, size); k, v: (batch, keys, KV heads, size)."""
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Visibility,
+    dropout: float,
+    cached: bool,
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Compute causal attention. q: (batch, length, heads, size); k, v: (batch, keys, KV heads, size).
+
+    A `soft_cap` c turns each score x into c tanh(x / c). `sinks` add one logit to each head's softmax.
+    """
     if visible.flex is not None:
-        return visible.flex(q, k, v)
+        return visible.flex(q, k, v, soft_cap, sinks)
     if not cached and native_attention.accepts(k, dropout):
-        return native_attention.causal_attention(q, k, v, visible.first_keys)
+        return native_attention.causal_attention(q, k, v, visible.first_keys, soft_cap, sinks)
     if not cached and (q.is_cpu or visible.first_keys is not None):
-        return blocked_attention(q, k, v, visible.first_keys, dropout)
+        return blocked_attention(q, k, v, visible.first_keys, dropout, soft_cap, sinks)
+    if soft_cap or sinks is not None:
+        return eager.attention(q, k, v, visible.mask, soft_cap, sinks)
     return sdpa(q, k, v, dropout, visible.mask)
 
 
@@ -212,7 +271,9 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -
     if value_size < size:  # The memory-efficient kernels need one head size for q, k and v.
         v = F.pad(v, (0, size - value_size))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if not hardware.attention_groups_heads(q.device, q.dtype, masked=mask is not None):
+    if size > flex.LARGEST_HEAD or not hardware.attention_groups_heads(
+        q.device, q.dtype, masked=mask is not None
+    ):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     grouped = q.shape[1] != k.shape[1]
     mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)

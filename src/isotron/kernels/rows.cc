@@ -1,23 +1,8 @@
-// What works on a row at a time: RMSNorm, rotary positions, SwiGLU and the softmax of the loss.
+// What works on a row at a time: RMSNorm, rotary positions, gated activations and the softmax of the loss.
 // Each makes one pass over memory, and computes in fp32.
 #include "vectors.h"
 
 namespace {
-
-// Calls `visit(row, group, room)` with `floats` of scratch. One thread takes each group's rows, in order.
-template <class Visit>
-void by_row(int threads, Index rows, Index group_size, Index floats, Visit visit) {
-    const Index groups = pieces(rows, group_size);
-#pragma omp parallel num_threads(threads) if (groups > 1)
-    {
-        NoSubnormals fast;
-        float* room = scratch.reserve(floats);
-#pragma omp for schedule(guided) nowait
-        for (Index group = 0; group < groups; group++)
-            for (Index row = group * group_size; row < smaller(rows, (group + 1) * group_size); row++)
-                visit(row, group, room);
-    }
-}
 
 Index rows_worth_a_thread(const Matrix& x) { return pieces(8192, x.columns); }
 
@@ -25,8 +10,9 @@ INLINE float inverse_rms(const float* x, Index size, float eps) {
     return 1 / __builtin_sqrtf(dot(x, x, size) / size + eps);
 }
 
-// Turns the pairs (i, i + half) forwards or, with a sign of -1, back.
-INLINE void turn(const float* x, float* y, const float* cos, const float* sin, Index half, float sign) {
+// Turns the pairs (i, i + half) forwards or, with a sign of -1, back. The rest of the `size` features stay.
+INLINE void turn(const float* x, float* y, const float* cos, const float* sin, Index half, Index size, float sign) {
+    if (x != y && 2 * half < size) memcpy(y + 2 * half, x + 2 * half, 4 * (size - 2 * half));
     by_vector(half, EACH_VECTOR(i, n) {
         Floats a = load(x + i, n), b = load(x + half + i, n), c = load(cos + i, n), s = load(sin + i, n) * sign;
         store(y + i, a * c - b * s, n);
@@ -34,7 +20,36 @@ INLINE void turn(const float* x, float* y, const float* cos, const float* sin, I
     });
 }
 
-INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(x < -88 ? filled(88) : -x)); }
+// Each gated activation is g * sigmoid(inner(g)) * other(u). `rows.py` numbers the kinds.
+struct SwiGLU {
+    Floats clamped(Floats g) const { return g; }
+    Floats inner(Floats g) const { return g; }
+    Floats other(Floats u) const { return u; }
+    // The derivative of g * sigmoid(inner(g)), divided by that sigmoid, which is `open`.
+    Floats slope(Floats g, Floats open) const { return 1 + g * (1 - open); }
+    Floats through_other(Floats grad, Floats) const { return grad; }
+};
+
+// GELU's tanh approximation, since 1 + tanh(x) is 2 * sigmoid(2 * x).
+struct GeGLU : SwiGLU {
+    static constexpr float LINEAR = 1.5957691216f, CUBIC = LINEAR * 0.044715f;
+    Floats inner(Floats g) const { return g * (LINEAR + CUBIC * g * g); }
+    Floats slope(Floats g, Floats open) const { return 1 + g * (1 - open) * (LINEAR + 3 * CUBIC * g * g); }
+};
+
+struct ClampedSwiGLU {
+    float limit;
+    Floats clamped(Floats g) const { return g > limit ? filled(limit) : g; }
+    Floats inner(Floats g) const { return 1.702f * g; }
+    Floats other(Floats u) const { return (u < -limit ? filled(-limit) : clamped(u)) + 1; }
+    Floats slope(Floats g, Floats open) const { return g > limit ? Floats{} : 1 + inner(g) * (1 - open); }
+    Floats through_other(Floats grad, Floats u) const { return u < -limit || u > limit ? Floats{} : grad; }
+};
+
+template <class Visit>
+void by_kind(Index kind, double limit, Visit visit) {
+    kind == 0 ? visit(SwiGLU{}) : kind == 1 ? visit(GeGLU{}) : visit(ClampedSwiGLU{(float)limit});
+}
 
 }  // namespace
 
@@ -57,7 +72,7 @@ extern "C" void norm_and_turn(int threads, const Matrix& x, const Matrix& gain, 
                 });
                 values = to + head;
             }
-            if (cos.data) turn(values, to + head, cos.at(place), sin.at(place), size / 2, 1);
+            if (cos.data) turn(values, to + head, cos.at(place), sin.at(place), cos.columns, size, 1);
         }
         out.write(row, 0, width, to);
     });
@@ -76,7 +91,7 @@ extern "C" void norm_and_turn_backward(int threads, const Matrix& grad, const Ma
         for (Index head = 0; head < width; head += size) {
             const float *grads = from + head, *values = inputs + head;
             if (cos.data) {
-                turn(grads, to + head, cos.at(place), sin.at(place), size / 2, -1);
+                turn(grads, to + head, cos.at(place), sin.at(place), cos.columns, size, -1);
                 grads = to + head;
             }
             if (!gains) continue;
@@ -96,33 +111,38 @@ extern "C" void norm_and_turn_backward(int threads, const Matrix& grad, const Ma
     });
 }
 
-extern "C" void swiglu(int threads, const Matrix& gate, const Matrix& up, const Matrix& out) {
+extern "C" void gated(int threads, const Matrix& gate, const Matrix& up, const Matrix& out, Index kind, double limit) {
     const Index width = gate.columns;
-    by_row(threads, gate.rows, rows_worth_a_thread(gate), 2 * width, [&](Index row, Index, float* room) {
-        const float *gates = gate.read(row, 0, width, room), *ups = up.read(row, 0, width, room + width);
-        float* to = out.place(row, 0, room);
-        by_vector(width, EACH_VECTOR(i, n) {
-            Floats g = load(gates + i, n);
-            store(to + i, g * sigmoid(g) * load(ups + i, n), n);
+    by_kind(kind, limit, [&](auto unit) {
+        by_row(threads, gate.rows, rows_worth_a_thread(gate), 2 * width, [&](Index row, Index, float* room) {
+            const float *gates = gate.read(row, 0, width, room), *ups = up.read(row, 0, width, room + width);
+            float* to = out.place(row, 0, room);
+            by_vector(width, EACH_VECTOR(i, n) {
+                Floats g = unit.clamped(load(gates + i, n));
+                store(to + i, g * sigmoid(unit.inner(g)) * unit.other(load(ups + i, n)), n);
+            });
+            out.write(row, 0, width, to);
         });
-        out.write(row, 0, width, to);
     });
 }
 
-extern "C" void swiglu_backward(int threads, const Matrix& grad, const Matrix& gate, const Matrix& up,
-                                const Matrix& grad_gate, const Matrix& grad_up) {
+extern "C" void gated_backward(int threads, const Matrix& grad, const Matrix& gate, const Matrix& up,
+                               const Matrix& grad_gate, const Matrix& grad_up, Index kind, double limit) {
     const Index width = gate.columns;
-    by_row(threads, gate.rows, rows_worth_a_thread(gate), 3 * width, [&](Index row, Index, float* room) {
-        const float *gates = gate.read(row, 0, width, room), *ups = up.read(row, 0, width, room + width);
-        const float* grads = grad.read(row, 0, width, room + 2 * width);
-        float *to_gate = grad_gate.place(row, 0, room), *to_up = grad_up.place(row, 0, room + width);
-        by_vector(width, EACH_VECTOR(i, n) {
-            Floats g = load(gates + i, n), u = load(ups + i, n), open = sigmoid(g), d = load(grads + i, n) * open;
-            store(to_gate + i, d * u * (1 + g * (1 - open)), n);
-            store(to_up + i, d * g, n);
+    by_kind(kind, limit, [&](auto unit) {
+        by_row(threads, gate.rows, rows_worth_a_thread(gate), 3 * width, [&](Index row, Index, float* room) {
+            const float *gates = gate.read(row, 0, width, room), *ups = up.read(row, 0, width, room + width);
+            const float* grads = grad.read(row, 0, width, room + 2 * width);
+            float *to_gate = grad_gate.place(row, 0, room), *to_up = grad_up.place(row, 0, room + width);
+            by_vector(width, EACH_VECTOR(i, n) {
+                Floats given = load(gates + i, n), g = unit.clamped(given), u = load(ups + i, n);
+                Floats open = sigmoid(unit.inner(g)), d = load(grads + i, n) * open;
+                store(to_gate + i, d * unit.other(u) * unit.slope(given, open), n);
+                store(to_up + i, unit.through_other(d * g, u), n);
+            });
+            grad_gate.write(row, 0, width, to_gate);
+            grad_up.write(row, 0, width, to_up);
         });
-        grad_gate.write(row, 0, width, to_gate);
-        grad_up.write(row, 0, width, to_up);
     });
 }
 

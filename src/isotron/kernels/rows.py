@@ -1,4 +1,4 @@
-"""One-pass CPU kernels for RMSNorm, rotary positions, SwiGLU and the loss's softmax. See `rows.cc`."""
+"""One-pass CPU kernels for RMSNorm, RoPE, gated activations and the loss's softmax. See `rows.cc`."""
 
 from typing import Any
 
@@ -23,11 +23,12 @@ def rms_norm(x: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> 
 def norm_and_rotate(x: Tensor, norm_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RMSNorm to each head if there is a norm weight, and then rotary positions in half-split order.
 
-    x: (batch, length, heads, size); cos, sin: (batch or 1, length, 1, size / 2).
+    x: (batch, length, heads, size); cos, sin: (batch or 1, length, 1, size / 2 or fewer).
     """
     batch, length, heads, size = x.shape
-    assert cos.shape == sin.shape and cos.shape[1:] == (length, 1, size / 2) and len(cos) in (1, batch)
-    angles = (as_rows(part.float(), size // 2) for part in (cos, sin))
+    assert cos.shape == sin.shape and cos.shape[1:3] == (length, 1) and len(cos) in (1, batch)
+    assert 2 * cos.shape[3] <= size
+    angles = (as_rows(part.float(), cos.shape[3]) for part in (cos, sin))
     return _NormAndRotate.apply(x, norm_weight, *angles, eps, heads * size, x.dtype)
 
 
@@ -65,25 +66,34 @@ class _NormAndRotate(torch.autograd.Function):
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    assert gate.shape == up.shape
-    return _SwiGLU.apply(gate, up)
+    return _Gated.apply(gate, up, 0, 0.0)
 
 
-class _SwiGLU(torch.autograd.Function):
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return _Gated.apply(gate, up, 1, 0.0)
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+    return _Gated.apply(gate, up, 2, float(limit))
+
+
+class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, kind: int, limit: float) -> Tensor:
+        assert gate.shape == up.shape
+        ctx.settings = kind, limit
         width, out = gate.shape[-1], activation(gate.shape, gate.dtype)
         gate, up = as_rows(gate, width), as_rows(up, width)
-        call("swiglu", gate, up, out.view(-1, width))
+        call("gated", gate, up, out.view(-1, width), kind, limit)
         ctx.save_for_backward(gate, up)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         gate, up = ctx.saved_tensors
         grad_gate, grad_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
-        call("swiglu_backward", as_rows(grad, gate.shape[1]), gate, up, grad_gate, grad_up)
-        return grad_gate.view(grad.shape), grad_up.view(grad.shape)
+        call("gated_backward", as_rows(grad, gate.shape[1]), gate, up, grad_gate, grad_up, *ctx.settings)
+        return grad_gate.view(grad.shape), grad_up.view(grad.shape), None, None
 
 
 def log_probabilities(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -90,6 +90,15 @@ INLINE Floats exponential(Floats x) {
     return x < -87 ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(x < -88 ? filled(88) : -x)); }
+
+// Near 0 it is a Taylor series, since the sigmoid's form would lose digits there.
+INLINE Floats hyperbolic_tangent(Floats x) {
+    Floats square = x * x;
+    Floats series = (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3) * square * x + x;
+    return square < 0.09f ? series : 2 * sigmoid(2 * x) - 1;
+}
+
 // A tensor of two dimensions, in fp32 or bf16. A missing one has no data. `native.py` has the same fields.
 struct Matrix {
     void* data;
@@ -148,3 +157,18 @@ struct Scratch {
     }
 };
 static thread_local Scratch scratch;
+
+// Calls `visit(row, group, room)` with `floats` of scratch. One thread takes each group's rows, in order.
+template <class Visit>
+static void by_row(int threads, Index rows, Index group_size, Index floats, Visit visit) {
+    const Index groups = pieces(rows, group_size);
+#pragma omp parallel num_threads(threads) if (groups > 1)
+    {
+        NoSubnormals fast;
+        float* room = scratch.reserve(floats);
+#pragma omp for schedule(guided) nowait
+        for (Index group = 0; group < groups; group++)
+            for (Index row = group * group_size; row < smaller(rows, (group + 1) * group_size); row++)
+                visit(row, group, room);
+    }
+}

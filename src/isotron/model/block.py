@@ -15,41 +15,82 @@ from isotron.errors import InputError
 from isotron.model import attention  # noqa: F401  It registers the built-in kinds.
 from isotron.model.context import Context, LayerCache
 from isotron.model.layers import normalise
-from isotron.model.moe import MoE
+from isotron.model.linear_attention import LINEAR_ATTENTION
+from isotron.model.moe import MoE, SideExperts
+from isotron.model.per_layer_inputs import PerLayerBranch
 
 Extras = dict[str, Tensor]
-"""These are a layer's statistics. They are returned, so activation checkpointing counts them once."""
+"""These are a layer's statistics, and any keys and values that it shares.
+
+They are returned, so activation checkpointing counts them once.
+"""
 _REBUILD = "_isotron_rebuild"
 
 
 class Block(nn.Module):
-    """Pre-norm attention, and then a pre-norm dense MLP or MoE. Training and generation both run this."""
+    """Attention or its stand-in, and then a dense MLP or MoE. Training and generation both run this."""
+
+    layer_scalar: Tensor | None
 
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
-        self.dropout = arch.dropout
-        self.input_layernorm = build_norm(arch)
-        self.self_attn = build_part("attention", arch.attn_type, arch, layer)
-        self.post_attention_layernorm = build_norm(arch)
-        self.mlp = MoE(arch) if arch.has_experts(layer) else build_part("mlp", arch.mlp_type, arch, layer)
+        self.dropout, self.multiplier = arch.dropout, arch.residual_multiplier
+        self.is_parallel = arch.use_parallel_residual
+        before, after = arch.norm_placement != "after", arch.norm_placement != "before"
+        is_linear, has_experts, is_dense = (
+            arch.is_linear(layer),
+            arch.has_experts(layer),
+            arch.has_dense_mlp(layer),
+        )
+        self.input_layernorm = build_norm(arch) if before else None
+        self.self_attn = None if is_linear else build_part("attention", arch.attn_type, arch, layer)
+        self.linear_attn = LINEAR_ATTENTION[str(arch.linear_attention)](arch) if is_linear else None
+        self.attention_output_norm = build_norm(arch) if after else None
+        self.post_attention_layernorm = build_norm(arch) if before else None
+        self.mlp = build_part("mlp", arch.mlp_type, arch, layer) if is_dense else MoE(arch)
+        self.side_experts = SideExperts(arch) if is_dense and has_experts else None
+        self.mlp_output_norm = build_norm(arch) if after else None
+        self.per_layer = PerLayerBranch(arch) if arch.hidden_size_per_layer_input else None
+        self.register_buffer("layer_scalar", torch.empty(1, device="meta") if arch.layer_scalar else None)
         self.autocast_attention = hasattr(self.self_attn, _REBUILD)
         self.autocast_mlp = hasattr(self.mlp, _REBUILD)
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None = None) -> tuple[Tensor, Extras]:
         """x: (batch, length, width) is the residual stream, which keeps its dtype."""
-        enter, leave, dtype = context.tp.enter, context.tp.leave, context.dtype
-        normed = enter(normalise(self.input_layernorm, x, dtype))
-        x = x + self._dropped(leave(_call(self.self_attn, self.autocast_attention, normed, context, cache)))
-        normed = enter(normalise(self.post_attention_layernorm, x, dtype))
-        result = _call(self.mlp, self.autocast_mlp, normed)
-        mixed, extras = result if isinstance(result, tuple) else (result, {})
-        return x + self._dropped(leave(mixed)), extras
+        mixer = self.linear_attn if self.self_attn is None else self.self_attn
+        normed = _branch_input(self.input_layernorm, x, context)
+        branch, shared = _with_extras(_call(mixer, self.autocast_attention, normed, context, cache))
+        attended = self._added(x, self.attention_output_norm, context.tp.leave(branch))
 
-    def _dropped(self, branch: Tensor) -> Tensor:
-        return F.dropout(branch, self.dropout) if self.dropout and self.training else branch
+        x = x if self.is_parallel else attended
+        normed = _branch_input(self.post_attention_layernorm, x, context)
+        branch, extras = _with_extras(_call(self.mlp, self.autocast_mlp, normed))
+        branch = context.tp.leave(branch)
+        if self.side_experts:
+            branch, extras = self.side_experts(x, branch, context)
+        x = self._added(attended, self.mlp_output_norm, branch)
+
+        if self.per_layer:
+            x = x + self.per_layer(x, context)
+        return x if self.layer_scalar is None else x * self.layer_scalar.to(x.dtype), {**shared, **extras}
+
+    def _added(self, x: Tensor, norm: nn.Module | None, branch: Tensor) -> Tensor:
+        if norm is not None:
+            branch = normalise(norm, branch, x.dtype)
+        if self.dropout and self.training:
+            branch = F.dropout(branch, self.dropout)
+        return x + branch if self.multiplier == 1 else x.add(branch, alpha=self.multiplier)
 
 
-def _call(part: nn.Module, autocast: bool, x: Tensor, *arguments: Any) -> Any:
+def _branch_input(norm: nn.Module | None, x: Tensor, context: Context) -> Tensor:
+    return context.tp.enter(x.to(context.dtype) if norm is None else normalise(norm, x, context.dtype))
+
+
+def _with_extras(result: Tensor | tuple[Tensor, Extras]) -> tuple[Tensor, Extras]:
+    return result if isinstance(result, tuple) else (result, {})
+
+
+def _call(part: Any, autocast: bool, x: Tensor, *arguments: Any) -> Any:
     """Call a block's attention or MLP. A plugin's runs under autocast, as torch's modules do not cast."""
     if not autocast:
         return part(x, *arguments)

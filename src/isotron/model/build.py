@@ -10,11 +10,15 @@ from isotron.config import Architecture, SizedConfig
 from isotron.config.lora import is_target
 from isotron.hardware import total_memory
 from isotron.kernels import gemv
-from isotron.model.attention import Attention
+from isotron.model.attention import Attention, ReusingAttention, SharingAttention
 from isotron.model.decoder import Decoder
 from isotron.model.layers import MLP, Linear, Weighted
+from isotron.model.linear_attention import GatedDeltaNet, ShortConv
 from isotron.model.parameters import parameter_roles, weighted_modules
+from isotron.model.per_layer_inputs import PerLayerBranch
 from isotron.roles import BLOCK_MATRICES, MATRICES, Role
+
+_EACH_LAYER_ALONE = (SharingAttention, ReusingAttention, GatedDeltaNet, ShortConv, PerLayerBranch)
 
 
 def decoder_of(config: SizedConfig, precision: str = "fp32") -> Decoder:
@@ -71,8 +75,13 @@ def use_gemvs(model: Decoder, make: Callable[..., gemv.Gemv]) -> None:
     for module in model.modules():
         # A plugin's subclass may call these layers in another way.
         if type(module) is Attention:
-            _join(make, module.q_proj, module.k_proj, module.v_proj)
-            _alone(make, module.o_proj)
+            _join(make, *filter(None, (module.q_proj, module.k_proj, module.v_proj)))
+            for layer in filter(None, (module.q_gate, module.o_proj)):
+                _alone(make, layer)
+        elif type(module) in _EACH_LAYER_ALONE:
+            for child in module.children():
+                if isinstance(child, Linear):
+                    _alone(make, child)
         elif type(module) is MLP:
             if module.gate_proj:
                 _join(make, module.gate_proj, module.up_proj)

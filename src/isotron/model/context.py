@@ -3,7 +3,7 @@
 The single-process defaults of the tensor-parallel and pipeline interfaces are here too.
 """
 
-import math
+import functools
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from isotron import hardware
 from isotron.config import Architecture
+from isotron.config.architecture import Rope
 from isotron.kernels import ops
+from isotron.model.rotary import rotary_angles
 
 
 class TensorParallel:
@@ -36,6 +38,10 @@ class TensorParallel:
 
     def leave(self, x: Tensor) -> Tensor:
         """Sum the ranks' partial outputs: an all-reduce, or a reduce-scatter under sequence parallelism."""
+        return x
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sum x over the ranks."""
         return x
 
     def own(self, x: Tensor) -> Tensor:
@@ -78,7 +84,10 @@ class LayerCache:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         self.buffers: list[Tensor] = []
-        """Each is a view of (batch, capacity, heads, size), and lies in memory head by head."""
+        """Each is a view of (batch, capacity, heads, size), and lies in memory head by head.
+
+        A recurrent layer keeps its states here instead, each as (batch, two or more dimensions).
+        """
 
     def extend(self, *new: Tensor) -> list[Tensor]:
         """Append tensors of (batch, new positions, heads, size), and return them for all positions so far.
@@ -123,6 +132,14 @@ class Context:
     tp: TensorParallel
     rotary: ops.Rotary | None
     visible: ops.Visibility
+    positions: Tensor | None = None
+    """Each token's place in its document, as (batch or 1, length), for a layer that keeps a state."""
+    query_scale: Tensor | None = None
+    """This factor on the queries grows with the position, as (batch or 1, length, 1, 1)."""
+    shared_kv: tuple[Tensor, Tensor] | None = None
+    """These are an earlier layer's keys and values, for a layer that makes none of its own."""
+    per_layer_input: Tensor | None = None
+    """This is the layer's own embedding of each token, as (batch, length, its size)."""
 
 
 def layer_contexts(
@@ -138,19 +155,28 @@ def layer_contexts(
     start, length = cache.length if cache else 0, shape[1]
     static = hardware.backend(device).static_shapes
     columns = torch.arange(start, start + length, device=device)[None]
-    rotary = None
-    if arch.rotary:
-        rotary = ops.prepared_rotary(
-            *rotary_angles(columns if positions is None else positions, arch), arch.rope_interleaved
+    places, query_scale = columns if positions is None else positions, None
+    if arch.llama_4_scaling_beta:
+        query_scale = (
+            1 + arch.llama_4_scaling_beta * (places // arch.unscaled_length)[..., None, None].log1p()
         )
 
-    def visibility(window: int) -> ops.Visibility:
+    @functools.cache
+    def rotary(rope: Rope | None) -> ops.Rotary | None:
+        return rope and ops.prepared_rotary(
+            *rotary_angles(places, rope), arch.rope_interleaved, rope.head_size
+        )
+
+    @functools.cache
+    def visibility(window: int, head_size: int) -> ops.Visibility:
         first_keys = None if positions is None else columns - positions
         if 0 < window < (cache.capacity if cache and static else start + length):
             nearest = (columns - window + 1).clamp(min=0).expand(shape)
             first_keys = nearest.contiguous() if first_keys is None else first_keys.maximum(nearest)
+        if cache is None and first_keys is None and arch.changes_scores:
+            first_keys = columns.new_zeros(shape)  # On a GPU, only the kernels for bounds can change scores.
         if cache is None and first_keys is not None:
-            return ops.bounded(first_keys, arch.smallest_head, bool(arch.attention_dropout))
+            return ops.bounded(first_keys, head_size, bool(arch.attention_dropout))
         if cache is None or (first_keys is None and (start == 0 or length == 1) and not static):
             return ops.Visibility()
         keys = torch.arange(cache.capacity if static else start + length, device=device)
@@ -159,58 +185,11 @@ def layer_contexts(
             mask=mask if first_keys is None else mask & (keys >= first_keys[:, None, :, None])
         )
 
-    layers = range(arch.num_hidden_layers)
-    by_window = {window: visibility(window) for window in set(map(arch.window, layers))}
-    return [
-        Context(dtype, tp, rotary if arch.has_rope(i) else None, by_window[arch.window(i)]) for i in layers
-    ]
+    def context(layer: int) -> Context:
+        if arch.is_linear(layer):
+            return Context(dtype, tp, None, ops.Visibility(), places)
+        head_size = arch.smallest_head if arch.latent else arch.head_size(layer)
+        visible = visibility(arch.window(layer), head_size)
+        return Context(dtype, tp, rotary(arch.rope(layer)), visible, query_scale=query_scale)
 
-
-def rotary_angles(positions: Tensor, arch: Architecture) -> tuple[Tensor, Tensor]:
-    """Return cos and sin, each (batch or 1, length, 1, pairs), for positions of (batch or 1, length)."""
-    plain, scaling = frequencies(arch, positions.device), arch.rope_scaling
-    used = _stretched(plain, positions, arch) if scaling.rope_type == "dynamic" else scaled(plain, arch)
-    angles = positions[..., None, None].float() * used
-    if scaling.rope_type != "yarn":
-        return angles.cos(), angles.sin()
-    length = scaling.attention_factor or 1 + math.log(scaling.factor) / 10
-    return angles.cos() * length, angles.sin() * length
-
-
-def frequencies(arch: Architecture, device: torch.device) -> Tensor:
-    """Return each rotary pair's unscaled frequency, in radians per position."""
-    size = arch.qk_rope_head_dim if arch.latent else arch.head_dim
-    return 1.0 / arch.rope_theta ** (torch.arange(0, size, 2, device=device, dtype=torch.float32) / size)
-
-
-def _stretched(plain: Tensor, positions: Tensor, arch: Architecture) -> Tensor:
-    """Return dynamic NTK scaling's frequencies, (batch or 1, 1, 1, pairs), for each row's own length.
-
-    Past the original length, the base grows so that the lowest frequency falls by `stretch`.
-    """
-    scaling = arch.rope_scaling
-    assert scaling.original_max_position_embeddings
-    excess = ((positions.amax(1).float() + 1) / scaling.original_max_position_embeddings - 1).clamp(min=0)
-    stretch = 1 + scaling.factor * excess[:, None, None, None]
-    return plain / stretch ** torch.linspace(0, 1, len(plain), device=plain.device)
-
-
-def scaled(plain: Tensor, arch: Architecture) -> Tensor:
-    """Apply RoPE scaling to the frequencies. Linear scaling lowers all, and the others spare high ones."""
-    scaling, pairs = arch.rope_scaling, len(plain)
-    if scaling.rope_type in ("default", "linear"):
-        return plain / scaling.factor
-    assert scaling.original_max_position_embeddings
-    circles = scaling.original_max_position_embeddings / (2 * math.pi)
-    if scaling.rope_type == "llama3":
-        low, high = scaling.low_freq_factor, scaling.high_freq_factor
-        slowed = (high - plain * circles) / (high - low)
-    else:  # YaRN's ramp is over the pairs' numbers, between those that make beta_fast and beta_slow turns.
-        low, high = (
-            pairs * math.log(circles / n, arch.rope_theta) for n in (scaling.beta_fast, scaling.beta_slow)
-        )
-        if scaling.truncate:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, 2 * pairs - 1)
-        slowed = (torch.arange(pairs, device=plain.device) - low) / (high - low or 0.001)
-    return plain.lerp(plain / scaling.factor, slowed.clamp(0, 1))
+    return list(map(context, range(arch.num_hidden_layers)))

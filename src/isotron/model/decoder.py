@@ -1,6 +1,8 @@
 """The one decoder, which maps tokens to hidden states. A family is a choice among its parts."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,8 +15,9 @@ from isotron.kernels import ops
 from isotron.kernels.gemv import Gemv
 from isotron.model.block import Block, Extras, build_norm, initial_tensors, plugin_modules
 from isotron.model.context import KVCache, PipelineLinks, TensorParallel, layer_contexts
-from isotron.model.layers import Embedding, Weighted, normalise
+from isotron.model.layers import Embedding, Weighted, looked_up, normalise
 from isotron.model.moe import Router
+from isotron.model.per_layer_inputs import PerLayerInputs
 from isotron.model.recurrence import Loop
 from isotron.roles import Role
 from isotron.seeds import derive_seed
@@ -31,6 +34,11 @@ def dtype_of(precision: str) -> torch.dtype:
 def stream_dtype_of(compute_dtype: torch.dtype) -> torch.dtype:
     """Return the residual stream's dtype. A trained model's stream can outgrow fp16, so that gets fp32."""
     return compute_dtype if compute_dtype == torch.bfloat16 else torch.float32
+
+
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    step = 2 ** math.floor(math.log2(value)) * torch.finfo(dtype).eps
+    return round(value / step) * step
 
 
 class DecoderOutput(NamedTuple):
@@ -70,6 +78,10 @@ class Decoder(nn.Module):
         positions = arch.max_position_embeddings, arch.hidden_size
         self.embed_tokens = Embedding(vocabulary, Role.EMBEDDING)
         self.embed_positions = None if arch.rotary else Embedding(positions, Role.POSITION)
+        self.embedding_scale = arch.embedding_multiplier
+        if arch.scaled_embedding:  # Gemma's factor is rounded to the dtype, as in its training.
+            self.embedding_scale *= _rounded(arch.hidden_size**0.5, self.compute_dtype)
+        self.per_layer_inputs = PerLayerInputs(arch) if arch.hidden_size_per_layer_input else None
         self.layers = nn.ModuleDict(
             {str(i): (Loop if arch.is_looped(i) else Block)(arch, i) for i in range(arch.num_hidden_layers)}
         )
@@ -109,11 +121,17 @@ class Decoder(nn.Module):
             if cache.loops not in (None, loops):
                 raise ValueError(f"A cache that was filled with {cache.loops} loops cannot take {loops}.")
             cache.loops, cache.length = loops, cache.length + shape[1]
-        extras = {}
+        if self.per_layer_inputs:
+            own = self.per_layer_inputs(inputs, x.to(self.compute_dtype), tp)
+            contexts = [replace(one, per_layer_input=u) for one, u in zip(contexts, own, strict=True)]
+        extras: dict[str, Extras] = {}
         for key, layer in self.layers.items():
+            context = contexts[int(key)]
+            if shared := extras.get(str(self.arch.kv_source(int(key)))):
+                context = replace(context, shared_kv=(shared["keys"], shared["values"]))
             looped = isinstance(layer, Loop)
             caches = [cache.layers[key, index] if cache else None for index in range(loops if looped else 1)]
-            x, extras[key] = layer(x, contexts[int(key)], caches if looped else caches[0])
+            x, extras[key] = layer(x, context, caches if looped else caches[0])
         if cache and any(layer.length != cache.length for layer in cache.layers.values()):
             raise InputError(
                 f"The attention {self.arch.attn_type} does not extend its KV cache, so it cannot generate. "
@@ -123,18 +141,17 @@ class Decoder(nn.Module):
         if self.pipeline_links.last:
             norm = self.training_norm if training else normalise
             x = tp.enter(norm(self.norm, x, self.compute_dtype))
+            if self.arch.logits_scaling != 1:  # This is cheaper here than on the logits.
+                x = x / self.arch.logits_scaling
         elif not training:
             self.pipeline_links.send(x)
         return DecoderOutput(x, extras)
 
     def embed(self, ids: Tensor, positions: Tensor | None, tp: TensorParallel, start: int = 0) -> Tensor:
         """Return the token and position embeddings. Without `positions`, they count from `start`."""
-        if tp.size == 1:
-            x = self._looked_up(ids, ids)
-        else:
-            rows = ids - tp.vocabulary_start
-            nearest = rows.clamp(0, len(self.embed_tokens.weight) - 1)
-            x = tp.leave(self._looked_up(nearest, ids) * (rows == nearest)[..., None])
+        x = looked_up(lambda rows: self._looked_up(rows, ids), ids, len(self.embed_tokens.weight), tp)
+        if self.embedding_scale != 1:
+            x = x * self.embedding_scale
         if self.embed_positions is not None:
             if positions is None:
                 positions = torch.arange(start, start + ids.shape[1], device=ids.device)[None]
@@ -160,9 +177,11 @@ class Decoder(nn.Module):
         """Apply the head, and return fp32 logits. Every tensor-parallel rank gets the whole vocabulary's."""
         hidden = hidden.to(self.head.dtype)
         if self.head_gemv and torch.is_inference_mode_enabled():
-            return self.head_gemv(hidden).float()
-        self.write_tuned_rows()
-        return self.tp.whole_vocabulary(ops.linear(hidden, self.head).float())
+            logits = self.head_gemv(hidden).float()
+        else:
+            self.write_tuned_rows()
+            logits = self.tp.whole_vocabulary(ops.linear(hidden, self.head).float())
+        return (logits / cap).tanh() * cap if (cap := self.arch.final_logit_softcapping) else logits
 
     @property
     def head(self) -> Tensor:

@@ -1,8 +1,7 @@
 """The modules that own parameters. Each declares its parameters' roles, and none initialises them."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +12,12 @@ from isotron.config import Architecture
 from isotron.kernels import fp8, ops
 from isotron.kernels.gemv import Gemv
 from isotron.kernels.quantized import QuantizedWeight
+from isotron.model.context import TensorParallel
 from isotron.roles import Role
 
 plugins.register("activation", "silu")(F.silu)
 plugins.register("activation", "gelu")(F.gelu)
-plugins.register("activation", "gelu_new")(partial(F.gelu, approximate="tanh"))
+plugins.register("activation", "gelu_new")(ops.gelu_tanh)
 plugins.register("activation", "relu")(F.relu)
 
 
@@ -36,11 +36,24 @@ class Weighted(nn.Module):
         self.fan_out = fan_out
         """muP counts matrices that read one input as one matrix with so many outputs."""
         self.weight = nn.Parameter(torch.empty(shape, device="meta"))
-        self.bias = nn.Parameter(torch.empty(shape[0], device="meta")) if bias else None
+        self.bias = nn.Parameter(torch.empty(shape[:-1] or shape, device="meta")) if bias else None
+        self.by_head = False
+        """If true, tensor parallelism shards the first dimension, which follows the heads or channels."""
+        self.draw: Callable[[Tensor, torch.Generator], Tensor] | None = None
+        """If set, this fills an empty tensor with the weight's initial values, whatever the role."""
         self.tuned_rows: Weighted | None = None
         """In a frozen embedding or head, these trained rows take the place of a few of its own."""
         self.quantized: QuantizedWeight | None = None
         """Under QLoRA, this takes the place of the weight."""
+
+    def split_by_head(self) -> Self:
+        self.by_head = True
+        return self
+
+    def bias_as(self, dtype: torch.dtype) -> Tensor | None:
+        if self.bias is None:
+            return None
+        return (self.bias if self.bias_share == 1 else self.bias * self.bias_share).to(dtype)
 
 
 class Embedding(Weighted):
@@ -50,6 +63,15 @@ class Embedding(Weighted):
         if self.weight.dtype != torch.float32 and self.weight.requires_grad:
             return _Lookup.apply(self.weight, ids, sparse)
         return F.embedding(ids, self.weight, sparse=sparse)
+
+
+def looked_up(lookup: Callable[[Tensor], Tensor], ids: Tensor, held: int, tp: TensorParallel) -> Tensor:
+    """Look ids up in an embedding of which this rank holds `held` rows. `lookup` takes their numbers."""
+    if tp.size == 1:
+        return lookup(ids)
+    rows = ids - tp.vocabulary_start
+    nearest = rows.clamp(0, held - 1)
+    return tp.leave(lookup(nearest) * (rows == nearest)[..., None])
 
 
 class _Lookup(torch.autograd.Function):
@@ -74,8 +96,11 @@ class _Lookup(torch.autograd.Function):
 class Linear(Weighted):
     """A linear layer that multiplies in its input's dtype, while the weight and its gradient stay fp32."""
 
-    inert_bias = False
-    """This marks a bias with no effect. Its gradient is then exactly 0, not noise for Adam to magnify."""
+    inert_bias: tuple[int, int] | None = None
+    """In each head of this size, the bias has no effect from this feature on.
+
+    Its gradient there is then exactly 0, and not noise for Adam to magnify.
+    """
 
     def __init__(self, inputs: int, outputs: int, role: Role, bias: bool, fan_out: int = 0) -> None:
         super().__init__((outputs, inputs), role, bias, fan_out=fan_out)
@@ -90,10 +115,11 @@ class Linear(Weighted):
         """This does the same for all the layers that share this one's input, in one matmul."""
 
     def bias_as(self, dtype: torch.dtype) -> Tensor | None:
-        if self.bias is None:
-            return None
-        bias = self.bias if self.bias_share == 1 else self.bias * self.bias_share
-        return (bias.detach() + 0 * bias if self.inert_bias else bias).to(dtype)
+        if (bias := super().bias_as(dtype)) is None or not self.inert_bias:
+            return bias
+        size, first = self.inert_bias
+        is_live = torch.arange(len(bias), device=bias.device) % size < first
+        return torch.where(is_live, bias, bias.detach())
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gemv and is_new_token(x):
@@ -151,8 +177,17 @@ class Norm(Weighted):
 
 @plugins.register("norm", "rms_norm")
 class RMSNorm(Norm):
+    def __init__(self, size: int, arch: Architecture, may_be_zero_centered: bool = True) -> None:
+        super().__init__(size, arch)
+        self.zero_centered = arch.zero_centered_norm and may_be_zero_centered
+        self.start -= self.zero_centered
+
+    def scale(self) -> Tensor:
+        """Return what the normalised features are multiplied by."""
+        return 1 + self.weight.float() if self.zero_centered else self.weight
+
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return ops.rms_norm(x, self.weight, self.eps, dtype)
+        return ops.rms_norm(x, self.scale(), self.eps, dtype)
 
 
 @plugins.register("norm", "layer_norm")
@@ -163,6 +198,11 @@ class LayerNorm(Norm):
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         weight, bias = self.weight.float(), None if self.bias is None else self.bias.float()
         return F.layer_norm(x.float(), weight.shape, weight, bias, self.eps).to(dtype)
+
+
+def without_weight(x: Tensor, eps: float, scale: float = 1.0) -> Tensor:
+    """Apply an RMSNorm whose weight is a constant."""
+    return ops.rms_norm(x, x.new_full(x.shape[-1:], scale, dtype=torch.float32), eps, x.dtype)
 
 
 def normalise(norm: nn.Module, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -190,9 +230,9 @@ class MLP(nn.Module):
 
 @plugins.register("mlp", "gated")
 def gated_mlp(arch: Architecture, layer: int) -> MLP:
-    return MLP(arch, arch.intermediate_size, gated=True, bias=arch.mlp_bias)
+    return MLP(arch, arch.mlp_size(layer), gated=True, bias=arch.mlp_bias)
 
 
 @plugins.register("mlp", "plain")
 def plain_mlp(arch: Architecture, layer: int) -> MLP:
-    return MLP(arch, arch.intermediate_size, gated=False, bias=arch.mlp_bias)
+    return MLP(arch, arch.mlp_size(layer), gated=False, bias=arch.mlp_bias)

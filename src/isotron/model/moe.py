@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from isotron import plugins
 from isotron.config import Architecture
 from isotron.kernels import ops
-from isotron.model.layers import MLP, Linear, Weighted
+from isotron.model.context import Context
+from isotron.model.layers import MLP, Linear, RMSNorm, Weighted
 from isotron.roles import Role
 
 
@@ -18,14 +19,21 @@ class Router(Weighted):
     """A top-k router. Its buffers change only between steps, so no micro-batch affects another's routing."""
 
     choice_bias: Tensor | None
-    """This is added to the logits when experts are chosen, but never for their gates."""
+    """This is added to the scores when experts are chosen, but never for their gates."""
     load: Tensor
     """This is each expert's token count in the previous step, as a multiple of the mean."""
 
     def __init__(self, arch: Architecture) -> None:
-        super().__init__((arch.num_experts, arch.hidden_size), Role.ROUTER)
+        super().__init__((arch.num_experts, arch.hidden_size), Role.ROUTER, arch.expert_bias)
         self.top_k, self.renormalise = arch.num_experts_per_tok, arch.norm_topk_prob
-        self.bias_step = arch.router_bias_step
+        self.bias_step, self.is_sigmoid = arch.router_bias_step, arch.sigmoid_router
+        self.groups, self.top_groups, self.gate_scale = (
+            arch.n_group,
+            arch.topk_group,
+            arch.routed_scaling_factor,
+        )
+        scales = Weighted((arch.num_experts,), Role.NORM_WEIGHT, start=1.0)
+        self.expert_scale = scales if arch.experts_beside_mlp else None
         self.register_buffer("load", torch.empty(arch.num_experts, device="meta"))
         self.register_buffer("choice_bias", torch.empty_like(self.load) if arch.router_bias else None)
 
@@ -34,13 +42,32 @@ class Router(Weighted):
 
         x: (tokens, width). The balance term is the experts' load, weighted by the token's probabilities.
         """
-        logits = F.linear(x.float(), self.weight.float())
-        scores = logits.detach() if self.choice_bias is None else logits.detach() + self.choice_bias
-        chosen = scores.topk(self.top_k, sorted=False).indices
+        logits = F.linear(x.float(), self.weight.float(), self.bias_as(torch.float32))
+        scores = logits.sigmoid() if self.is_sigmoid else logits
+        chosen = self._chosen(scores.detach())
+        if self.is_sigmoid:  # A softmax of these divides each sigmoid by their sum.
+            logits = F.logsigmoid(logits)
         probabilities = logits.softmax(-1)
-        gates = logits.gather(1, chosen).softmax(-1) if self.renormalise else probabilities.gather(1, chosen)
+        if self.renormalise:
+            gates = logits.gather(1, chosen).softmax(-1)
+        else:
+            gates = (scores if self.is_sigmoid else probabilities).gather(1, chosen)
+        if self.gate_scale != 1:
+            gates = gates * self.gate_scale
+        if self.expert_scale:
+            gates = gates * self.expert_scale.weight.expand(len(x), -1).gather(1, chosen)
         # Around 1, so that an even load gives no gradient at all, and not rounding noise for Adam to magnify.
         return chosen, gates, 1 + probabilities @ (self.load.float() - 1)
+
+    def _chosen(self, scores: Tensor) -> Tensor:
+        if self.choice_bias is not None:
+            scores = scores + self.choice_bias
+        if self.top_groups < self.groups:
+            by_group = scores.unflatten(1, (self.groups, -1))
+            best = by_group.topk(2).values.sum(-1).topk(self.top_groups, sorted=False).indices
+            barred = scores.new_full(by_group.shape[:2], -torch.inf).scatter(1, best, 0.0)
+            scores = (by_group + barred[..., None]).flatten(1)
+        return scores.topk(self.top_k, sorted=False).indices
 
     def rebalance(self, counts: Tensor, applies: Tensor) -> None:
         """Update the load and the bias from a step's tokens per expert, but only if `applies` is true."""
@@ -54,10 +81,18 @@ class Router(Weighted):
 class ExpertLinear(Weighted):
     """One matrix for each expert, in one tensor, so that an expert without tokens has a gradient too."""
 
-    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, ends: Tensor, gates: Tensor | None = None) -> Tensor:
+        """Multiply each expert's rows. `gates`, (count, 1), have scaled the rows, and scale the bias."""
         if self.quantized:
-            return self.quantized.matmul(rows, ends)
-        return ops.grouped_linear(rows, self.weight.to(rows.dtype), ends)
+            out = self.quantized.matmul(rows, ends)
+        else:
+            out = ops.grouped_linear(rows, self.weight.to(rows.dtype), ends)
+        if (bias := self.bias_as(rows.dtype)) is None:
+            return out
+        # A matmul picks each row's bias, since a lookup's gradient would add in 16 bits and in any order.
+        before_end = (torch.arange(len(rows), device=rows.device)[:, None] < ends).to(rows.dtype)
+        picks = before_end - F.pad(before_end[:, :-1], (1, 0))
+        return torch.addmm(out, picks if gates is None else picks * gates, bias)
 
 
 class Experts(nn.Module):
@@ -66,15 +101,22 @@ class Experts(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         count, width, inner = arch.num_experts, arch.hidden_size, arch.moe_intermediate_size
-        self.gate_proj = ExpertLinear((count, inner, width), Role.HIDDEN, fan_out=2 * inner)
-        self.up_proj = ExpertLinear((count, inner, width), Role.HIDDEN, fan_out=2 * inner)
-        self.down_proj = ExpertLinear((count, width, inner), Role.OUTPUT)
+        self.gate_proj = ExpertLinear((count, inner, width), Role.HIDDEN, arch.expert_bias, fan_out=2 * inner)
+        self.up_proj = ExpertLinear((count, inner, width), Role.HIDDEN, arch.expert_bias, fan_out=2 * inner)
+        self.down_proj = ExpertLinear((count, width, inner), Role.OUTPUT, arch.expert_bias)
+        self.limit = float(arch.swiglu_limit)
         self.activation = plugins.get("activation", arch.hidden_act)
 
     def forward(self, rows: Tensor, gates: Tensor | None, ends: Tensor) -> Tensor:
         """rows: (count, width), sorted by expert; gates: (count, 1); ends: where each expert's rows end."""
-        inner = ops.gated(self.activation, self.gate_proj(rows, ends), self.up_proj(rows, ends))
-        return self.down_proj(inner if gates is None else inner * gates.to(rows.dtype), ends)
+        gate, up = self.gate_proj(rows, ends), self.up_proj(rows, ends)
+        inner = (
+            ops.clamped_swiglu(gate, up, self.limit) if self.limit else ops.gated(self.activation, gate, up)
+        )
+        if gates is None:
+            return self.down_proj(inner, ends)
+        gates = gates.to(rows.dtype)
+        return self.down_proj(inner * gates, ends, gates)
 
 
 class MoE(nn.Module):
@@ -93,10 +135,13 @@ class MoE(nn.Module):
         has_gate = arch.shared_expert_gate
         self.shared_expert_gate = Linear(arch.hidden_size, 1, Role.ROUTER, False) if has_gate else None
 
-    def forward(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """x: (batch, length, width). Also returns `tokens_per_expert` by row, and `balance` by token."""
+    def forward(self, x: Tensor, routed_by: Tensor | None = None) -> tuple[Tensor, dict[str, Tensor]]:
+        """x: (batch, length, width). Also returns `tokens_per_expert` by row, and `balance` by token.
+
+        The router reads `routed_by`, if that is given, and otherwise x.
+        """
         tokens = x.flatten(0, 1)
-        chosen, gates, balance = self.router(tokens)
+        chosen, gates, balance = self.router(tokens if routed_by is None else routed_by.flatten(0, 1))
         experts, order = chosen.flatten().sort(stable=True)
         numbers = torch.arange(len(self.router.load), device=x.device)
         ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
@@ -112,6 +157,23 @@ class MoE(nn.Module):
         by_row = chosen.view(len(x), -1)
         counts = by_row.new_zeros(len(x), len(numbers)).scatter_add(1, by_row, torch.ones_like(by_row))
         return mixed, {"tokens_per_expert": counts, "balance": balance.view(x.shape[:2])}
+
+
+class SideExperts(nn.Module):
+    """Gemma 4's experts, which run beside the dense MLP. The router and the experts have their own norms."""
+
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.router_norm, self.input_norm, self.output_norm, self.dense_norm = (
+            RMSNorm(arch.hidden_size, arch) for _ in range(4)
+        )
+        self.moe = MoE(arch)
+
+    def forward(self, x: Tensor, dense: Tensor, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the experts' output for the residual stream x, added to the `dense` MLP's."""
+        tp, routed_by = context.tp, self.router_norm(x) * x.shape[2] ** -0.5
+        mixed, extras = self.moe(tp.enter(self.input_norm(x, context.dtype)), tp.enter(routed_by))
+        return self.dense_norm(dense, x.dtype) + self.output_norm(tp.leave(mixed), x.dtype), extras
 
 
 def _unpermute(rows: Tensor, places: Tensor) -> Tensor:

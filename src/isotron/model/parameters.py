@@ -58,14 +58,16 @@ def active_parameters(model: Decoder) -> int:
     """Count the parameters that one token uses."""
     unused = model.arch.num_experts - model.arch.num_experts_per_tok
     stacks = [module for module in model.modules() if isinstance(module, ExpertLinear)]
-    return parameter_counts(model).total() - unused * sum(stack.weight[0].numel() for stack in stacks)
+    return parameter_counts(model).total() - unused * sum(
+        one[0].numel() for stack in stacks for one in stack.parameters()
+    )
 
 
 def describe_model(model: Decoder) -> list[str]:
     arch, counts = model.arch, parameter_counts(model)
     embeddings = counts[Role.EMBEDDING] + counts[Role.POSITION] + counts[Role.HEAD]
     keys = f"latent, {arch.kv_lora_rank} wide" if arch.latent else f"{arch.num_key_value_heads} KV"
-    mlp = f"MLP {arch.intermediate_size}, " if len(model.routers()) < arch.num_hidden_layers else ""
+    mlp = f"MLP {arch.intermediate_size}, " * any(map(arch.has_dense_mlp, range(arch.num_hidden_layers)))
     tied = "tied " if arch.tie_word_embeddings else ""
     lines = [
         f"{arch.family}, {counts.total():,} parameters ({embeddings:,} in {tied}embeddings)",
@@ -73,6 +75,9 @@ def describe_model(model: Decoder) -> list[str]:
         f"{counted(arch.num_attention_heads, 'head')} of {arch.query_size} ({keys}), {mlp}vocabulary "
         f"{arch.vocab_size:,}",
     ]
+    if count := len(arch.linear_attention_layers):
+        kind = "Gated DeltaNet" if arch.linear_attention == "gated_delta" else "a short convolution"
+        lines.append(f"{kind} in place of attention in {counted(count, 'layer')}")
     if arch.num_experts:
         shared = f", and {arch.num_shared_experts} shared" if arch.num_shared_experts else ""
         lines.append(
@@ -103,6 +108,9 @@ def initialise(model: Decoder, seed: int, shards: dict[str, Shard] | None = None
                     shard.fill(values, whole_region(values.shape))
     for name, shard in shards.items():
         path, _, kind = name.rpartition(".")
+        if kind == "layer_scalar":
+            shard.tensor.fill_(1)
+            continue
         module, matrix = modules[path], whole_region(shard.shape[-2:])
         if module.role == Role.LORA:
             shard.fill(_adapter(module, name, seed), matrix)
@@ -130,7 +138,9 @@ def lr_multipliers(model: Decoder) -> dict[str, float]:
 
 
 def _is_matrix(module: Weighted) -> bool:
-    return module.weight.ndim > 1 and not isinstance(module, Embedding) and module.role != Role.LORA
+    return module.weight.ndim > 1 and not (
+        isinstance(module, Embedding) or module.by_head or module.role == Role.LORA
+    )
 
 
 def _fan_ratio(module: Weighted) -> float:
@@ -140,14 +150,16 @@ def _fan_ratio(module: Weighted) -> float:
 def _draw(module: Weighted, arch: Architecture, seed: int) -> Tensor:
     """Draw a weight's initial values on the CPU, since each kind of device has its own random numbers."""
     shape, role = module.weight.shape[-2:], module.role
-    if role in (Role.NORM_WEIGHT, Role.INJECTION) or (role == Role.OUTPUT and arch.init_output == "zero"):
+    generator = torch.Generator().manual_seed(seed)
+    if module.draw:
+        return module.draw(torch.empty(shape), generator)
+    if len(shape) == 1 or (role == Role.OUTPUT and arch.init_output == "zero"):
         return torch.full(shape, module.start)
     std = arch.initializer_range
     if arch.mup:  # Yang, Simon and Bernstein, "A Spectral Condition for Feature Learning".
         std = math.sqrt(min(1, _fan_ratio(module)) / shape[-1]) if _is_matrix(module) else 1.0
     if role == Role.OUTPUT and arch.init_output == "scaled":
         std /= math.sqrt(2 * arch.num_hidden_layers)
-    generator = torch.Generator().manual_seed(seed)
     if arch.init == "truncated_normal":
         bound = _TRUNCATION_SIGMAS * std
         return torch.nn.init.trunc_normal_(torch.empty(shape), 0, std, -bound, bound, generator)

@@ -49,7 +49,20 @@ def chunked_loss(
     """
     hidden, targets = _supervised(hidden.flatten(0, 1), targets.flatten())
     local_targets, values = model.write_tuned_rows() or (None, None)
+    if cap := model.arch.final_logit_softcapping:
+        chunk_loss = partial(_under_soft_cap, cap, chunk_loss)
     return _ChunkedLoss.apply(hidden, model.head, values, local_targets, targets, scale, chunk_loss, model.tp)
+
+
+def _capped(logits: Tensor, cap: float) -> Tensor:
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _under_soft_cap(cap: float, chunk_loss: ChunkLoss, chunk: Chunk) -> tuple[Tensor, Tensor]:
+    """Take the loss of cap x tanh(logits / cap), and carry its gradient back through that."""
+    squashed = chunk.logits.div_(cap).tanh_()
+    sums, grad = chunk_loss(chunk._replace(logits=squashed * cap, recompute_logits=lambda: squashed * cap))
+    return sums, grad.addcmul_(grad, squashed.square_(), value=-1)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -110,7 +123,7 @@ def summed_cross_entropy(
     tp, size = model.tp, len(model.head)
     matrix, sums = _compute_copy(model.head, hidden.dtype), []
     for rows in _chunks(hidden, tp.vocabulary or size):
-        logits = multiply(hidden[rows], matrix.T)
+        logits = _capped(multiply(hidden[rows], matrix.T), model.arch.final_logit_softcapping)
         if tp.size == 1:
             sums.append(ops.cross_entropy(logits, targets[rows], size, plain))
             continue

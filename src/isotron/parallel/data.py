@@ -76,6 +76,7 @@ def _sum_repeated_uses_in_fp32(model: Decoder) -> None:
     embeddings: list[nn.Module] = [
         embedding for embedding in (model.embed_tokens, model.lm_head) if embedding
     ]
+    embeddings += [model.per_layer_inputs.embedding] if model.per_layer_inputs else []
     model.register_forward_pre_hook(partial(widen, embeddings))
     for loop in (layer for layer in model.layers.values() if isinstance(layer, Loop)):
         # The loop, and any experts that are gathered on their own. No hook may lie in a compiled block.

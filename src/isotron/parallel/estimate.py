@@ -64,7 +64,7 @@ class Estimator:
         self.backend = hardware.backend(device_type)
         self.kernels = self.backend.is_host and either(config.written.system.kernels, suits_this_cpu())
         arch = self.model.arch
-        bounded = config.data.has_bounds or 0 < arch.sliding_window < self.length
+        bounded = config.data.has_bounds or arch.changes_scores or 0 < arch.sliding_window < self.length
         falls_back = self.backend.is_host or (
             bounded and flex.unsuited(arch.smallest_head, bool(arch.attention_dropout), self.backend)
         )
@@ -225,6 +225,7 @@ class Estimator:
         if self.size == 2:  # Its 16-bit copy, and a chunk's gradient.
             heads += 1
         logits = chunk * vocabulary * (self.size if in_place else 4 + 2 * self.size)
+        logits += chunk * vocabulary * self.size * bool(self.model.arch.final_logit_softcapping)
         return logits + heads * 4 * vocabulary * self.model.arch.hidden_size
 
     def traffic(self, setup: Setup) -> dict[str, float]:

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 from isotron.config.layout import ParallelDims
 from isotron.model import Decoder, parameter_roles
+from isotron.model.layers import Weighted
 from isotron.model.moe import ExpertLinear
 from isotron.roles import BLOCK_MATRICES, Role
 from isotron.shards import Region, even_part, volume, whole_region
@@ -73,16 +74,22 @@ def placements(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Placement]:
         else:
             stages = {0 if role == Role.POSITION else last}
         tp_dim = _TP_DIM.get(role) if kind == "weight" else -1 if role == Role.HIDDEN else None
+        module = model.get_submodule(path)
+        if isinstance(module, Weighted) and module.by_head:
+            tp_dim = 0
         if adapts and tp_dim != _ADAPTED_SIDE.get(path.rpartition(".")[2]):
             tp_dim = None
+        is_experts = isinstance(module, ExpertLinear)  # Their biases are sharded as their matrices are.
         found[name] = Placement(
             shape=tuple(tensor.shape),
             stages=tuple(sorted(stages)),
             tp_dim=tp_dim,
             trained=name in roles,
             frozen=name in roles and not tensor.requires_grad,
-            is_gathered=kind == "weight" and role in _GATHERED and not path.endswith(".tuned_rows"),
-            is_experts=isinstance(model.get_submodule(path), ExpertLinear),
+            is_gathered=(kind == "weight" or is_experts)
+            and role in _GATHERED
+            and not path.endswith(".tuned_rows"),
+            is_experts=is_experts,
         )
     return found
 

@@ -71,6 +71,9 @@ class TensorParallelRank(TensorParallel):
     def leave(self, x: Tensor) -> Tensor:
         return _Collective.apply(x, "cut" if self.sequence_parallel else "sum", self.group, self.size)
 
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return _Collective.apply(x, "sum", self.group, self.size)
+
     def own(self, x: Tensor) -> Tensor:
         return x.chunk(self.size, 1)[self.tp_rank] if self.sequence_parallel else x
 

@@ -201,8 +201,11 @@ def _fallbacks(
     if dtype != torch.float32 and not config.lora.rank and not has.fp32_matmul_output:
         found.append("the matmul that adds to the head's fp32 gradient")
     bounded = config.data.has_bounds or 0 < arch.sliding_window < config.data.sequence_length
-    if bounded and (obstacle := flex.obstacle(arch.smallest_head, bool(arch.attention_dropout), device)):
-        found.append(f"attention within documents or windows ({obstacle})")
+    heads = (arch.smallest_head, arch.global_head_dim or arch.smallest_head)
+    obstacles = (flex.obstacle(size, bool(arch.attention_dropout), device) for size in heads)
+    if (bounded or arch.changes_scores) and (obstacle := next(filter(None, obstacles), None)):
+        kind = "within documents or windows" if bounded else "with a soft cap or sinks"
+        found.append(f"attention {kind} ({obstacle})")
     widths = arch.hidden_size, arch.moe_intermediate_size // layout.tp
     if arch.num_experts and not ops.has_grouped_kernel(device, dtype, widths):
         found.append(
