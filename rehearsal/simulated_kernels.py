@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -89,7 +90,9 @@ def flex_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     kernel_options: dict[str, Any] | None = None,
-) -> Tensor:
+    score_mod: Callable[..., Tensor] = lambda score, *place: score,
+    return_aux: Any = None,
+) -> Any:
     """Attend as FlexAttention's kernel does: to all of a full block, and by `mask_mod` in a partial one.
 
     query: (batch, heads, length, size). Unlike the others, this takes device tensors and is differentiable.
@@ -112,4 +115,9 @@ def flex_attention(
     visible = visible & block_mask.mask_mod(rows, heads, queries, keys)
     if block_mask.full_kv_num_blocks is not None:
         visible = visible | listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
-    return F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=enable_gqa)
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query.float() @ key.float().mT * (scale or query.shape[3] ** -0.5)
+    scores = score_mod(scores, rows, heads, queries, keys).masked_fill(~visible, -torch.inf)
+    mixed = (scores.softmax(3) @ value.float()).to(query.dtype)
+    return (mixed, SimpleNamespace(lse=scores.logsumexp(3))) if return_aux else mixed

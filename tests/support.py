@@ -38,7 +38,7 @@ FAMILIES = dict.fromkeys(plugins.BUILT_IN["family"], "") | {
     "gemma4": "sliding_window=5 num_hidden_layers=4 full_attention_layers=[1,3] num_kv_shared_layers=2",
     "gemma4 with experts": "sliding_window=5 hidden_size_per_layer_input=0 "
     "attention_k_eq_v=true num_experts=4",
-    "qwen3_5": "linear_num_key_heads=2 linear_num_value_heads=4",
+    "qwen3_5": "linear_num_key_heads=4 linear_num_value_heads=8",
     "gpt_oss": "sliding_window=5 swiglu_limit=0.3",
     "phi3": "partial_rotary_factor=0.25 rope_scaling={rope_type:longrope,factor:8,"
     "original_max_position_embeddings:12,short_factor:[1,2],long_factor:[3,5]}",

@@ -154,7 +154,10 @@ def stock_config(case, tied=True, **keys):
 
 def randomised(model):
     for name, tensor in model.state_dict().items():
-        tensor.copy_(torch.randn_like(tensor) * 0.2 + (tensor.ndim == 1))
+        is_zero_centered = name.endswith("norm.weight") and not tensor.any()
+        tensor.copy_(torch.randn_like(tensor) * 0.2 + (tensor.ndim == 1 and not is_zero_centered))
+        if name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+            tensor.mul_(len(tensor) ** -0.5)  # It has no other scale for its scores.
         if name.endswith("A_log"):  # Otherwise Gated DeltaNet would forget everything within a few tokens.
             tensor.copy_(torch.linspace(-5, -1, len(tensor)))
     return model.eval()

@@ -1,5 +1,7 @@
 """What every family must do, over the table of families. tests/interop compares them with transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from isotron.kernels import build, native
 from isotron.model import Decoder
 from isotron.model.context import KVCache
 from isotron.model.layers import Linear
+from isotron.model.transforms import apply_transforms
 from tests.interop.stock import in_transformers
 from tests.support import (
     BATCH,
@@ -75,6 +78,15 @@ def test_the_cpu_kernels_give_the_plain_gradients(case):
     expected = gradients(model, *batch)
     with native.using(kernels=True):
         assert 0 < relative_error(gradients(model, *batch), expected) < 2e-5
+
+
+@every_family
+def test_each_block_is_one_graph_also_under_activation_checkpointing(case):
+    model, batch = lively(decoder(*family(case))), (IDS, IDS.roll(1), positions_of(*DOCUMENTS))
+    expected = gradients(model, *batch)
+    torch.compiler.reset()
+    apply_transforms(model, "selective", partial(torch.compile, backend="eager"))
+    assert relative_error(gradients(model, *batch), expected) < 2e-5
 
 
 @every_family

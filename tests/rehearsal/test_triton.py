@@ -13,6 +13,7 @@ from rehearsal.checks import faults
 from rehearsal.h100 import H100
 from rehearsal.steps import trace_isotron, trace_steps
 from rehearsal.worker import RehearsalError, Worker
+from tests.support import family
 
 ROWS, WIDTH = 4096, 1024
 ELEMENTS = ROWS * WIDTH
@@ -104,6 +105,15 @@ def test_the_kernels_of_a_step_compile_for_an_h100(worker, case):
     assert {binary.target for binary in trace.binaries} <= {"sm_90", "sm_90a"}
     flex = [op for op in trace.ops if op.kind == "attention" and op.name in launched]
     assert len(flex) == (2 * SHAPES[shape].num_hidden_layers if "documents" in case else 0)
+
+
+@pytest.mark.parametrize("case", ["gemma2", "gemma4", "gpt_oss", "qwen3_5", "lfm2", "deepseek_v3"])
+def test_the_parts_of_other_families_compile_for_an_h100(worker, case):
+    shape = SHAPES["gpu-qwen3-0.6b"]._replace(num_hidden_layers=2, vocab_size=8192)
+    overrides = [*shape.overrides(), *family(case), "data.mask_documents=true", "optimizer.name=adamw"]
+    trace = worker.call(trace_isotron, overrides, "triton")
+    assert faults(trace.ops) == [] and trace.graph_breaks == []
+    assert any(op.kind == "attention" and op.name.startswith("triton_") for op in trace.ops)
 
 
 def test_tensor_parallelism_overlaps_an_all_reduce_with_each_layers_weight_gradients(worker):

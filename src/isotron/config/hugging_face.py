@@ -83,9 +83,9 @@ def _read(stored: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"it sets {key} to {json.dumps(stored[key])}, which isotron does not implement")
     if stored.get("rope_interleaved"):
         notice("rope_interleaved in config.json has no effect, as it has none in transformers.")
-    for key in ("num_hidden_layers", form.key_names.get("num_hidden_layers")):
-        if (stored.get(str(key)) or 0) > MOST_PARTS:
-            raise ValueError(f"it has {stored[str(key)]:,} layers, and the limit is {MOST_PARTS:,}")
+    for key in ("num_hidden_layers", form.key_names.get("num_hidden_layers", "")):
+        if (stored.get(key) or 0) > MOST_PARTS:
+            raise ValueError(f"it has {stored[key]:,} layers, and the limit is {MOST_PARTS:,}")
     if "num_local_experts" in stored:
         stored = stored | {"num_experts": stored["num_local_experts"]}
     stored = stored | form.read(stored)

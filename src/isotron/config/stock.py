@@ -59,7 +59,8 @@ def stock_form(arch: Architecture) -> StockForm | str:
         if lost:
             misfits.append(((len(lost), family != arch.family), form.class_name, lost))
         else:
-            fits.append(((added, family != arch.family), StockForm(form, stored, other)))
+            is_other = family != arch.family  # Another family wins only if it needs no added weights.
+            fits.append(((is_other and added > 0, added, is_other), StockForm(form, stored, other)))
     if fits:
         return min(fits, key=lambda fit: fit[0])[1]
     if not misfits and arch.plugin_parts:

@@ -39,7 +39,7 @@ def _bounds(first_keys: Tensor | None, q: Tensor) -> Tensor | int:
     return 0 if first_keys is None else first_keys.long().expand(q.shape[:2]).contiguous()
 
 
-def _room(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _room(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     batch, length, heads, _ = q.shape
     log_sums = q.new_empty(batch * length, heads, dtype=torch.float32)
     return q.new_empty(batch, length, heads, v.shape[3]), log_sums

@@ -78,7 +78,7 @@ def _attend(
     mask: Any, q: Tensor, k: Tensor, v: Tensor, soft_cap: float = 0.0, sinks: Tensor | None = None
 ) -> Tensor:
     module = torch.nn.attention.flex_attention
-    attend = module.flex_attention if torch.compiler.is_compiling() else _kernels()
+    attend: Any = module.flex_attention if torch.compiler.is_compiling() else _kernels()
     options: dict[str, Any] = {"block_mask": mask, "enable_gqa": True}
     if soft_cap:
         options["score_mod"] = lambda score, row, head, query, key: (score / soft_cap).tanh() * soft_cap

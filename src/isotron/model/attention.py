@@ -36,7 +36,8 @@ class _BaseAttention(nn.Module):
             q = q * self.extra_scale
         if context.query_scale is not None:
             q = q * context.query_scale.to(q.dtype)
-        dropout, sinks = self.dropout if self.training else 0.0, self.sinks and self.sinks.weight.float()
+        dropout = self.dropout if self.training else 0.0
+        sinks = self.sinks.weight.float() if self.sinks else None
         return ops.attention(q, k, v, context.visible, dropout, cached, self.soft_cap, sinks)
 
 
@@ -147,7 +148,7 @@ class ReusingAttention(Attention):
         self.v_proj = self.k_norm = None
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None = None) -> Tensor:
-        assert context.shared_kv
+        assert context.shared_kv is not None
         q = self.finish(self.q_proj(x).unflatten(2, (-1, self.head_dim)), context, self.q_norm)
         if cache:
             cache.length += x.shape[1]

@@ -47,7 +47,7 @@ class CausalConv(Weighted):
 
 def _states(cache: LayerCache | None, count: int) -> list[list[Tensor] | None]:
     """Return a holder for each of a layer's states. It is empty at first, and None without a cache."""
-    return [cache and cache.buffers[index : index + 1] for index in range(count)]
+    return [cache.buffers[index : index + 1] if cache else None for index in range(count)]
 
 
 def _keep(cache: LayerCache | None, states: list[list[Tensor] | None], length: int) -> None:

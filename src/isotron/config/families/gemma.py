@@ -97,7 +97,7 @@ def _global_heads(stored: Values, types: list[str]) -> Values:
         return {"num_global_key_value_heads": heads or 0}
     given = {int(layer): own for layer, own in (stored["per_layer_config"] or {}).items()}
     last = given.get(len(types) - 1, {})
-    wanted = [last if kind == "full_attention" else {} for kind in types]
+    wanted: list[Values] = [last if kind == "full_attention" else {} for kind in types]
     if [given.get(i, {}) for i in range(len(types))] != wanted or last.keys() - {
         "head_dim",
         "num_key_value_heads",

@@ -35,7 +35,7 @@ _GPT_OSS_ROPE = {
 
 
 def _read_lfm2(stored: Values) -> Values:
-    inner = stored.get("block_ff_dim", stored.get("intermediate_size", 12_288))
+    inner = stored.get("block_ff_dim") or stored.get("intermediate_size", 12_288)
     if stored.get("block_auto_adjust_ff_dim", True):
         inner = int(2 * inner / 3)
         if (multiplier := stored.get("block_ffn_dim_multiplier", 1.0)) is not None:

@@ -133,7 +133,6 @@ FAMILIES = {
             | experts(256, 8, 512)
             | {"shared_expert_intermediate_size": 512},
             shared_expert=True,
-            experts="stacked",
             gguf="qwen35moe",
             **_QWEN3_5,
         ),
