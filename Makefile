@@ -49,6 +49,7 @@ test-install:
 .PHONY: docs picture
 docs: .venv/.base
 	$(BIN)/python -m scripts.config_page
+	$(BIN)/python -m scripts.models_page
 
 picture: .venv/.base
 	$(BIN)/python -m scripts.picture

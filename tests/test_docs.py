@@ -12,7 +12,7 @@ import pytest
 
 import isotron
 from isotron.config.validation import KEYS
-from scripts import config_page
+from scripts import config_page, models_page
 from tests.support import cli, instructions, metrics, train, write_jsonl, write_stories
 
 ROOT = Path(__file__).parent.parent
@@ -120,5 +120,6 @@ def test_the_keys_that_the_pages_name_exist():
     assert found - files == set(KEYS)
 
 
-def test_the_config_page_is_current():
-    assert config_page.PAGE.read_text("utf-8") == config_page.page(), "Run `make docs`."
+@pytest.mark.parametrize("script", [config_page, models_page])
+def test_a_generated_page_is_current(script):
+    assert script.PAGE.read_text("utf-8") == script.page(), "Run `make docs`."

@@ -129,6 +129,33 @@ def llama_2_style():
     return "tokenizer.json"
 
 
+def gemma_style():
+    """No space is added, and runs of spaces and of line ends are added tokens."""
+    definition = json.loads(Path(llama_2_style()).read_text())
+    model = definition["model"]
+    model["vocab"]["▁▁"] = len(model["vocab"])
+    model["merges"].insert(0, ["▁", "▁"])
+    backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "merged_with_previous")
+    backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("▁▁", "\n\n")])
+    backend.save("tokenizer.json")
+    return "tokenizer.json"
+
+
+def phi_4_mini_style():
+    """Its pattern is tiktoken's o200k_base, of which it keeps the matches, as converted tokenizers do."""
+    word = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s"
+    word += "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    rest = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    pattern = tokenizers.Regex("|".join([word % ("*", "+"), word % ("+", "*"), rest]))
+    backend, splitters = tokenizers.Tokenizer.from_file(llama_3_style()), tokenizers.pre_tokenizers
+    words = splitters.Split(pattern, "removed", invert=True)
+    backend.pre_tokenizer = splitters.Sequence([words, splitters.ByteLevel(False, use_regex=False)])
+    backend.save("tokenizer.json")
+    return "tokenizer.json"
+
+
 def llama_3_style():
     backend, splitters = (
         tokenizers.Tokenizer.from_file(hub_tokenizer("openai-community/gpt2")),
@@ -142,7 +169,15 @@ def llama_3_style():
 
 @needs_llama_cpp
 @pytest.mark.parametrize(
-    "make", [llama_2_style, llama_3_style, lambda: hub_tokenizer("HuggingFaceTB/SmolLM2-135M")]
+    "make",
+    [
+        llama_2_style,
+        llama_3_style,
+        gemma_style,
+        phi_4_mini_style,
+        lambda: hub_tokenizer("HuggingFaceTB/SmolLM2-135M"),
+        lambda: hub_tokenizer("ibm-granite/granite-4.0-350m"),
+    ],
 )
 def test_other_peoples_tokenizers_give_the_same_ids(make, tiny):
     train(*tiny, f"tokenizer.name={make()}", "train.steps=1", "data.val=false")

@@ -33,11 +33,11 @@ WRAPPER = "wrapper_type"
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
-    "mistral3": "mistral",
+    "mistral3": "ministral3",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-"""This maps a vision-language `model_type` to that of its text model, if `text_config` names none."""
+"""This maps a vision-language `model_type` to that of its text model."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -60,7 +60,8 @@ def text_settings(stored: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("it lacks text_config")
     outer = ("tie_word_embeddings", "eos_token_id", "quantization_config")
     shared = {key: stored[key] for key in outer if stored.get(key) is not None}
-    return {"model_type": WRAPPERS[kind]} | text | shared | {WRAPPER: kind}
+    usual = "mistral" if kind == "mistral3" else WRAPPERS[kind]  # Mistral Small 3.1 has the older text model.
+    return {"model_type": usual} | text | shared | {WRAPPER: kind}
 
 
 def from_hugging_face(stored: dict[str, Any]) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class _Chunks:
         self.strength, logs = _chunked(strength[..., None]), _chunked(log_decay[..., None])
         documents = _chunked((positions == 0)[:, :, None, None].expand(*q.shape[:3], 1)).cumsum(2)
         self.sees = sees = (documents == documents.mT).tril_()
-        # Each span is summed by itself. Differences of running totals would lose digits, also across documents.
+        # Each span is summed by itself. Differences of running totals would lose digits.
         self.decay = _decayed(logs.expand_as(sees).tril(-1).cumsum(2), sees)
         """This is how much of token j's write is left at token i."""
         self.entering = _decayed(logs.cumsum(2), documents == 0)
