@@ -6,8 +6,7 @@ from pathlib import Path
 from isotron import plugins
 from isotron.config import Architecture, load_config
 from isotron.config.derive import without_data
-from isotron.config.families import family_named
-from isotron.config.hugging_face import WRAPPERS
+from isotron.config.families import WRAPPERS, family_named
 from isotron.config.layout import ParallelDims, obstacle
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"

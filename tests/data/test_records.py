@@ -92,8 +92,23 @@ def test_every_spelling_of_an_agents_turns_gives_openais_messages(record):
     assert chat.tools == [{"type": "function", "function": BARE}]
 
 
+@pytest.mark.parametrize(
+    ("call", "result"),
+    [
+        ({"functionCall": {"name": "f", "args": {"a": 1}}}, {"functionResponse": {"response": {"r": 2}}}),
+        ({"toolUse": {"name": "f", "input": {"a": 1}}}, {"toolResult": {"content": [{"text": '{"r": 2}'}]}}),
+    ],
+)
+def test_geminis_and_bedrocks_parts_and_a_refusal_are_read(call, result):
+    refusal = answer([{"type": "refusal", "refusal": "No."}])
+    chat = conversation({"messages": [ASKED, answer([call]), {"role": "user", "parts": [result]}, refusal]})
+    called = answer(tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}])
+    assert chat.messages == [ASKED, called, {"role": "tool", "content": '{"r": 2}'}, answer("No.")]
+
+
 def test_what_is_marked_as_bad_gets_no_loss(caplog):
     flags = {"loss": False}, {"loss_weight": 0.0}, {"training": "false"}, {"masked": True}, {"weight": -1}
+    flags += {"masked": 1}, {"mask": "true"}, {"loss_mask": 0}, {"label": "incorrect"}
     records = [{"messages": [ASKED, answer("BAD", **flag), ASKED, answer("ok", loss=True)]} for flag in flags]
     parts = [{"type": "text", "text": "BAD", "train": False}, {"type": "text", "text": "ok"}]
     ranges = [{"begin_offset": 0, "end_offset": 2, "train": False}]
@@ -101,8 +116,8 @@ def test_what_is_marked_as_bad_gets_no_loss(caplog):
     records += [{"messages": turns("Q", "ok"), "label": True}] * 100
     records += [{"messages": turns("Q", "BAD"), key: False} for key in ("label", "kto_tag")]
     found = texts(records)
-    assert [spans for _, spans in found] == [["ok<|im_end|>"]] * 107
-    assert all("BAD" in text for text, _ in found[:7])
+    assert [spans for _, spans in found] == [["ok<|im_end|>"]] * 111
+    assert all("BAD" in text for text, _ in found[:11])
     assert "such as KTO can use, skipped for their label: 1." in caplog.text
     Path("a.csv").write_text("prompt,completion,label\nQ,BAD,False\nQ,ok,True\n")
     assert [spans for _, spans in examples("a.csv")[0]] == [["ok<|im_end|>"]]

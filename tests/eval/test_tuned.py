@@ -136,6 +136,8 @@ def test_calls_are_read_in_a_templates_own_form(name):
     def read(turn):
         return CallReader(chat)(chat.prompt_text([asked, turn]))
 
+    swapped = [read(calling(("f", arguments))) for arguments in ({"a": 1, "b": "x"}, {"b": "x", "a": 1})]
+    assert call_scores(*swapped) == {"tool_name": 1, "tool_arguments": 1}
     right = read(calling(("get_time", {"city": "Oslo"})))
     assert [call.name for call in right] == ["get_time"]
     for turn, scores in [

@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 import isotron
 from isotron.config import Architecture
 from isotron.config.hugging_face import from_hugging_face
+from isotron.config.schema import TokenizerConfig
 from isotron.config.shape import whole_model
+from isotron.data.vocabulary import fixed_tokenizer
 from tests.data.scripts import edit_json
 from tests.interop.stock import (
     CASES,
@@ -22,6 +24,7 @@ from tests.interop.stock import (
     randomised,
     stock_config,
     stock_model,
+    write_base,
 )
 from tests.support import BATCH, cli, hub_model, logits, plan, rows, shared, train, write_stories
 
@@ -57,18 +60,31 @@ def test_a_vision_language_checkpoint_gives_its_text_model_and_takes_its_adapter
     )
     theirs = randomised(transformers.AutoModelForImageTextToText.from_config(config, **EAGER))
     theirs.save_pretrained("in")
+    fixed_tokenizer(TokenizerConfig(name="bytes")).save(Path("in"))
     expected = theirs(input_ids=IDS).logits
     torch.testing.assert_close(logits(loaded("in"), IDS), expected, **CLOSE)
     assert "Only the text model of" in cli("export", "in", "out").err
     torch.testing.assert_close(in_transformers("out")(IDS).logits, expected, **CLOSE)
 
     train(
-        *BATCH, f"data.train={stories}", "model.init_from=in", "lora.rank=2", "train.steps=2", "run.dir=run"
+        *BATCH,
+        f"data.train={stories}",
+        "model.init_from=in",
+        "lora.rank=2",
+        "train.steps=2",
+        "data.val=false",
+        "run.dir=run",
     )
     assert any(
         reader.startswith("PEFT") for reader in isotron.export("run", "peft", format="peft").differences
     )
     torch.testing.assert_close(logits(loaded("peft"), IDS), logits(loaded("run"), IDS), **CLOSE)
+    loading = Path("peft/README.md").read_text().split("```python")[1].partition("inputs =")[0]
+    exec(loading.replace('"."', '"peft"'), names := {})
+    names["model"].set_experts_implementation("eager")
+    torch.testing.assert_close(
+        names["model"](input_ids=IDS).logits, logits(loaded("run"), IDS), rtol=1e-3, atol=1e-3
+    )
 
 
 def test_mxfp4_experts_are_read_as_transformers_expands_them():
@@ -126,6 +142,7 @@ def test_a_model_saved_under_transformers_own_names_loads_too(case):
         ("mixtral", {"router_jitter_noise": 0.1}),
         ("deepseek_v3", {"attention_bias": True}),
         ("deepseek_v3", {"scoring_func": "softmax"}),
+        ("llama", {"is_causal": False}),
         ("olmo2", {"partial_rotary_factor": 0.5}),
     ],
 )
@@ -153,19 +170,48 @@ def test_a_key_that_a_config_omits_has_transformers_default(kind):
     assert Architecture.of(found) == Architecture.of(expected)
 
 
-def test_a_gemma_gets_its_bos_although_its_tokenizer_adds_none():
-    stock_model("gemma4_text").save_pretrained("in")
+def test_gpt_oss_is_tuned_with_a_usual_list_of_targets_and_without_its_large_balance_loss(stories):
+    write_base("in", "gpt_oss", router_aux_loss_coef=0.9)
+    given = "tokenizer.name=auto", "model.init_from=in", "lora.rank=2"
+    assert plan(stories, *given, "lora.targets=[q_proj,gate_proj]").config.model.router_aux_loss_coef == 0.001
+    with pytest.raises(isotron.InputError, match="Routed experts get no adapters"):
+        plan(stories, *given, "lora.targets=[gate_proj]")
+
+
+def test_peft_loads_the_trained_rows_of_a_head_that_transformers_renames(stories):
+    write_base("in", "gpt_neox", tied=False)
+    train(
+        *BATCH,
+        f"data.train={stories}",
+        "tokenizer.name=auto",
+        "model.init_from=in",
+        "lora.rank=2",
+        "lora.tokens=[97]",
+        "run.dir=run",
+    )
+    assert any(
+        reader.startswith("PEFT") for reader in isotron.export("run", "peft", format="peft").differences
+    )
+    torch.testing.assert_close(logits(loaded("peft"), IDS), logits(loaded("run"), IDS), **CLOSE)
+
+
+def test_a_gemma_gets_its_bos_although_its_tokenizer_adds_none_and_no_row_for_its_image_token():
+    stock_model("gemma4_text", vocab_size=5).save_pretrained("in")
     vocabulary = {"<pad>": 0, "<bos>": 1, "<eos>": 2, "fox": 3, "owl": 4}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     fast = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>"
+        tokenizer_object=backend,
+        bos_token="<bos>",
+        eos_token="<eos>",
+        extra_special_tokens={"image_token": "<image_soft_token>"},
     )
     fast.save_pretrained("in")
     assert isotron.load_model("in", device="cpu").tokenizer.encode_prompt("owl") == [1, 4]
     source = write_stories("a.txt", ["fox owl"] * 40)
     planned = plan(source, "tokenizer.name=auto", "model.init_from=in", "data.val=false")
     assert set(np.concatenate(rows(planned, 1)).tolist()) == {1, 2, 3, 4}
+    assert len(fast) == 6 and planned.config.model.vocab_size == 5
 
 
 @pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "ibm-granite/granite-4.0-350m"])

@@ -79,6 +79,7 @@ def test_the_demos_model_gives_the_same_ids_and_greedy_text():
             "linear",
             "bpe",
         ),
+        ("family=gemma3 tie_word_embeddings=false", None, "bpe"),
         ("family=phi3 partial_rotary_factor=0.5", None, "bpe"),
         ("family=granite tie_word_embeddings=false", None, "bpe"),
         ("family=qwen3_5 head_dim=32 linear_num_key_heads=2 linear_num_value_heads=6", None, "bpe"),
@@ -95,6 +96,21 @@ def test_each_family_and_tokenizer_gives_the_same_ids_and_greedy_text(keys, scal
     model, text = isotron.load_model("run", device="cpu"), TEXT if tokenizer == "chars" else HARDER
     assert their_ids("model.gguf", text) == model.tokenizer.encode(text)
     assert len(set(assert_same_greedy_text("model.gguf", model, TEXT[:40]))) > 5
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("name", "strips"), [("my-Phi-3.gguf", False), ("assistant.gguf", True)])
+def test_the_tokenizer_and_not_the_files_name_decides_whether_spaces_are_stripped_as_for_phi_3(
+    name, strips, tiny
+):
+    backend = tokenizers.Tokenizer.from_file(llama_2_style())
+    if strips:
+        marks = [tokenizers.AddedToken(text, rstrip=True, normalized=False) for text in ("</s>", "<|user|>")]
+        backend.add_special_tokens([*marks, "<|endoftext|>"])
+    backend.save("tokenizer.json")
+    train(*tiny, "tokenizer.name=tokenizer.json", "train.steps=1", "data.val=false")
+    isotron.export("run", name)
+    assert their_ids(name, text := "<|user|>\nthe fox") == backend.encode(text).ids
 
 
 @needs_llama_cpp

@@ -6,19 +6,24 @@ import pytest
 import torch
 
 import isotron
-from isotron.config import cost
+from isotron.config import cost, load_config
+from isotron.config.derive import without_data
 from isotron.config.families import family_named
+from isotron.config.layout import ParallelDims
+from isotron.config.resolved import sized
 from isotron.infer.generation import Row, Sampling, generate_ids
 from isotron.kernels import build, native
 from isotron.model import Decoder
 from isotron.model.context import KVCache
 from isotron.model.layers import Linear
+from isotron.model.parameters import parameter_counts
 from isotron.model.transforms import apply_transforms
+from isotron.parallel.estimate import Estimator, Setup
 from tests.interop.stock import in_transformers
 from tests.support import (
     BATCH,
     FAMILIES,
-    architecture,
+    SHAPE,
     decoder,
     family,
     gradients,
@@ -90,8 +95,11 @@ def test_each_block_is_one_graph_also_under_activation_checkpointing(case):
 
 
 @every_family
-def test_the_cost_model_lists_each_projection(case):
-    arch = architecture(*family(case))
+def test_the_cost_model_lists_each_projection_and_the_plan_counts_every_weight(case):
+    config = sized(without_data(load_config(None, [*SHAPE, *BATCH, "model.vocab_size=4000", *family(case)])))
+    arch, estimator = config.model, Estimator(config, "cpu", "fp32")
+    memory = estimator.memory(Setup(ParallelDims(), 1, "none"))
+    assert memory["weights"] == pytest.approx(4 * parameter_counts(estimator.model).total(), rel=0.01)
     for key, layer in Decoder(arch).layers.items():
         found = [
             (path.rpartition(".")[2], *module.weight.shape)
@@ -125,6 +133,10 @@ def test_a_family_trains_from_scratch_and_is_tuned_in_full_with_lora_and_with_ql
     quick = ["train.steps=4", "eval.every=2", "eval.sequences=8", "sample.every=0", "schedule.warmup_steps=0"]
     train(*tiny, *family(case), *quick)
     assert_learns_and_exports("run")
+    (completion,) = isotron.load_model("run", device="cpu", precision="bf16").complete(
+        ["a"], tokens=3, ignore_eos=True
+    )
+    assert completion.text
     tuning = [*BATCH, *quick, "tokenizer.name=auto", f"data.train={stories}", "model.init_from=run-export"]
     for name, keys in {
         "full": [],

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.config.architecture import Architecture
-from isotron.config.families import HuggingFace, family_named, find_form
+from isotron.config.families import WRAPPERS, HuggingFace, family_named, find_form
 from isotron.config.fields import MOST_PARTS
 from isotron.config.model import ROPE_KEYS
 from isotron.errors import notice, refuse_lfs_file
@@ -22,6 +22,7 @@ _ONLY = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
     "add_cross_attention": False,
+    "is_causal": True,
     "partial_rotary_factor": 1,
 }
 _ORIGINAL = "original_max_position_embeddings"
@@ -30,14 +31,6 @@ _NULL_IS_OFF = ("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv",
 _FLOATS = (*_NULL_IS_OFF[:3], "routed_scaling_factor", "swiglu_limit", "partial_rotary_factor")
 WRAPPER = "wrapper_type"
 """`text_settings` keeps a vision-language checkpoint's own `model_type` under this key."""
-WRAPPERS = {
-    "gemma3": "gemma3_text",
-    "gemma4": "gemma4_text",
-    "mistral3": "ministral3",
-    "qwen3_5": "qwen3_5_text",
-    "qwen3_5_moe": "qwen3_5_moe_text",
-}
-"""This maps a vision-language `model_type` to that of its text model."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

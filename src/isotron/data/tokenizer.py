@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -55,6 +56,18 @@ def files_to_import(find: Callable[[str], Path | None]) -> dict[str, bytes]:
     given = files | read(sentencepiece.MODEL, CONFIG)
     saved = sentencepiece.converted(tuple(given.items()), str(model.parent))
     return read(GENERATION) | {name: saved[name] for name in FILES if name in saved}
+
+
+@contextmanager
+def reading_added_tokens(origin: str) -> Iterator[None]:
+    """Turn the failures that a malformed list of added tokens causes into an InputError."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"tokenizer.name: the added or special tokens in the {SETTINGS} or {ADDED_TOKENS} "
+            f"of {origin} cannot be read ({reason_of(error)})."
+        ) from None
 
 
 def added_tokens_by_id(definition: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -134,16 +147,11 @@ class Tokenizer:
     def imported(cls, files: dict[str, bytes], separator: str | None, origin: str) -> "Tokenizer":
         """Read a user's tokenizer as transformers does, with the tokens that only its other files list."""
         tokenizer = cls({name: files[name] for name in files if name != ADDED_TOKENS}, None, origin)
-        try:
+        with reading_added_tokens(origin):
             if listed := tokenizer.tokens_only_in_settings(files.get(ADDED_TOKENS)):
                 backend = tokenizers.Tokenizer.from_buffer(files[DEFINITION])
                 backend.add_tokens(listed)
                 return cls(tokenizer._files_with(backend.to_str()), separator, origin)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"tokenizer.name: the added or special tokens in the {SETTINGS} or {ADDED_TOKENS} "
-                f"of {origin} cannot be read ({reason_of(error)})."
-            ) from None
         tokenizer._set_separator(separator, origin)
         return tokenizer
 

@@ -10,6 +10,7 @@ from isotron.data.chat.template import Chat
 from isotron.errors import InputError
 
 _NAME, _SAID, _ARGUMENTS = "name7351", "said7351", {"key": "7351"}
+_TAGGED_ARGUMENT = re.compile(r"<parameter[= ].*?</parameter>|<arg_key>.*?</arg_value>")
 _JSON = json.JSONDecoder()
 
 
@@ -54,7 +55,13 @@ class CallReader:
         return [Call(body[1], self._arguments(body[2])) for body in bodies if body]
 
     def _arguments(self, text: str) -> Any:
-        return _objects(text)[:1] if self._has_json_arguments else " ".join(text.split())
+        """Return the arguments in a form that does not depend on their order."""
+        if self._has_json_arguments:
+            return _objects(text)[:1]
+        text = " ".join(text.split())
+        if text.startswith("{") and "}" in text:  # Gemma writes {a:1,b:2}.
+            return sorted(re.split(r",(?=[\w-]+:)", text[1 : text.rindex("}")]))
+        return sorted(_TAGGED_ARGUMENT.findall(text)) or text
 
 
 def _objects(text: str) -> list[dict[str, Any]]:

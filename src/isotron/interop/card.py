@@ -6,6 +6,7 @@ from pathlib import PurePath
 from isotron import __version__
 from isotron.config import PortableConfig
 from isotron.config.families import find_form
+from isotron.config.hugging_face import WRAPPER
 from isotron.config.resolved import portable
 from isotron.data import Tokenizer
 from isotron.errors import printable, without_secrets
@@ -25,6 +26,16 @@ from transformers import AutoTokenizer, GenerationConfig
 
 model = AutoPeftModelForCausalLM.from_pretrained(path)
 tokenizer = AutoTokenizer.from_pretrained(path)
+model.generation_config = GenerationConfig.from_pretrained(path)"""
+_LOAD_WRAPPED = """\
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+
+base = AutoModelForImageTextToText.from_pretrained(PeftConfig.from_pretrained(path).base_model_name_or_path)
+tokenizer = AutoTokenizer.from_pretrained(path)
+if len(tokenizer) > base.get_input_embeddings().num_embeddings:
+    base.resize_token_embeddings(len(tokenizer))
+model = PeftModel.from_pretrained(base, path)
 model.generation_config = GenerationConfig.from_pretrained(path)"""
 _CHAT = """\
 chat = [{"role": "user", "content": "Hello!"}]
@@ -64,7 +75,10 @@ def model_card(
         library, usage = "isotron", _WITH_ISOTRON
         kind = f"transformers cannot load this model, since {obstacle}. isotron loads it."
     elif model_type == "peft":
-        library, usage = "peft", _usage(_LOAD_ADAPTERS, chats)
+        base = stored
+        while base.adapted:
+            base = base.adapted
+        library, usage = "peft", _usage(_LOAD_WRAPPED if WRAPPER in base.settings else _LOAD_ADAPTERS, chats)
         kind = "These are LoRA adapters for the model that it started from."
     else:
         library, usage = "transformers", _usage(_LOAD_MODEL, chats)

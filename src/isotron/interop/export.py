@@ -3,6 +3,7 @@
 The result appears under its final name only after it has been read back and compared with the model.
 """
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from isotron.config.hugging_face import OWN_TYPE
 from isotron.config.loading import user_path
 from isotron.config.stock import stock_form
 from isotron.data import Tokenizer
+from isotron.data.tokenizer import GENERATION
 from isotron.errors import InputError, IsotronError, needing_extra, notice, some, suggestion
 from isotron.interop import ollama, peft
 from isotron.interop.card import model_card
@@ -159,7 +161,9 @@ def _as_gguf(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, dtype
     model, expected, rounding = _prepared(stored, arch, probe, exact, gguf_layout.is_rounded)
     result = Exported(path, name, rounding, modelfile=modelfile)
     with atomic.new_file(path) as file:
-        gguf_model.write(file, name, model, vocabulary, dtype, path.stem)
+        gguf_model.write(
+            file, name, model, vocabulary, dtype, gguf_vocabulary.model_name(path.stem, tokenizer)
+        )
         if dtype in _QUANTIZED:
             before, chosen = text_scores(model, tokenizer, stored.context)
             gguf_model.read_back_quantized(file, name, model, dtype)
@@ -202,6 +206,9 @@ def _as_adapters(stored: StoredModel, tokenizer: Tokenizer | None, path: Path, d
         (folder / "README.md").write_text(card, "utf-8")
         if tokenizer:
             write_tokenizer(folder, tokenizer, stored.arch.max_position_embeddings)
+        if not (folder / GENERATION).exists():  # The README's code reads it.
+            stops = {"eos_token_id": stored.stop_ids(tokenizer) or None}
+            (folder / GENERATION).write_text(json.dumps(stops), "utf-8")
         if found := peft.peft_logits(folder, probe, base, rows):
             reader, logits = found
             if dtype == "fp32":

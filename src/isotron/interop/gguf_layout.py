@@ -107,7 +107,7 @@ def _obstacles(name: str, arch: Architecture) -> dict[str, Any]:
         "sliding_window": arch.sliding_window and name not in ("gemma3", "phi3"),
         "full_attention_layers": is_gemma
         and arch.sliding_window
-        and any(bool(arch.window(i)) != (i % 6 < 5) for i in layers),
+        and (len(layers) < 6 or any(bool(arch.window(i)) != (i % 6 < 5) for i in layers)),
         "rope_local_base_freq": is_gemma and arch.sliding_window and arch.rope_local_base_freq != 1e4,
         "attention_multiplier": is_gemma
         and abs(arch.score_scale(0) ** 2 * gemma_head / arch.head_dim - 1) > 1e-6,
@@ -118,7 +118,7 @@ def _obstacles(name: str, arch: Architecture) -> dict[str, Any]:
         "mlp_bias": name != "llama" and arch.mlp_bias,
         "no_rope_layer_interval": any(arch.has_rope(i) != (name != "smollm3" or i % 4 < 3) for i in layers),
         "linear_attention_layers": name.startswith("qwen35")
-        and any(arch.is_linear(i) != bool((i + 1) % every) for i in layers),
+        and (not 1 < every <= len(layers) or any(arch.is_linear(i) != bool((i + 1) % every) for i in layers)),
         "linear_value_head_dim": arch.linear_value_head_dim != arch.linear_key_head_dim,
         "mlp_only_layers": arch.mlp_only_layers,
         "norm_topk_prob": arch.num_experts and arch.norm_topk_prob != (name != "qwen2moe"),

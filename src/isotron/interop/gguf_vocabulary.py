@@ -1,5 +1,6 @@
 """Converts a tokenizer to GGUF metadata. llama.cpp has its own pre-tokenizers, so only known kinds fit."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -75,7 +76,8 @@ def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, 
             "Give the rest as stop strings, with --special so that they are seen."
         )
     added = tokenizer.definition.get("added_tokens", [])
-    if odd := [one["content"] for one in added if one["lstrip"] or one["rstrip"] or one["single_word"]]:
+    odd = [one["content"] for one in added if one["lstrip"] or one["rstrip"] or one["single_word"]]
+    if odd and not _strips_as_phi3(tokenizer):
         notice(
             f"GGUF has no lstrip, rstrip or single_word, so llama.cpp may give other ids beside {some(odd)}."
         )
@@ -85,6 +87,23 @@ def describe(tokenizer: Tokenizer, size: int, stop_ids: list[int]) -> dict[str, 
             start = start if asked[: len(start)] == start else []
     lists = {"token_list": tokens, "token_types": kinds, "add_bos_token": bool(start), "add_eos_token": False}
     return values | lists | {key: value for key, value in special.items() if value is not None}
+
+
+def model_name(title: str, tokenizer: Tokenizer) -> str:
+    """Return the file's `general.name`. llama.cpp changes its tokenizer for a name with certain words."""
+    plain = re.sub(
+        r"(?i)(phi)-?(3)|(modern)-(bert)", lambda found: " ".join(filter(None, found.groups())), title
+    )
+    return f"{plain} (phi3)" if _strips_as_phi3(tokenizer) else plain
+
+
+def _strips_as_phi3(tokenizer: Tokenizer) -> bool:
+    """Say whether all added tokens but three take the spaces after them, as llama.cpp assumes for Phi-3."""
+    added, plain = tokenizer.definition.get("added_tokens", []), {"<unk>", "<s>", "<|endoftext|>"}
+    has_all = plain | {"</s>"} <= {one["content"] for one in added}
+    return has_all and all(
+        one["rstrip"] == (one["content"] not in plain) and not one["lstrip"] for one in added
+    )
 
 
 def _templates(source: str | None) -> str | list[dict[str, str]] | None:

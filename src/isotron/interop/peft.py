@@ -94,6 +94,7 @@ def write_adapters(
     ranks: dict[str, int] = {}
     saved, embeddings, has_biases = [], [], False
     for name, link in links(merged, model_type).items():
+        name = HEAD if link.places[0][0] == HEAD else name  # transformers 5 gives every head this name.
         if WRAPPER in rounds.base.settings:
             name = re.sub(r"^model\.", WRAPPED_PREFIX, name)
         module, _, kind = name.rpartition(".")

@@ -179,6 +179,9 @@ class StoredModel:
         if name:
             raise InputError(f"{self.name} has a tokenizer of its own, which {name} cannot replace.")
         tokenizer = self._own_tokenizer(files, separator)
+        # Gemma 3's text models have no row for their tokenizer's last token, which stands for an image.
+        if tokenizer.special_id("image_token") == self.arch.vocab_size == tokenizer.size - 1:
+            tokenizer = tokenizer.within(self.arch.vocab_size)
         if self._lacks_its_bos(tokenizer):
             tokenizer = tokenizer.with_bos()
         stops = {"eos_token_id": self.stop_ids(tokenizer)} if self.base else {}

@@ -15,10 +15,9 @@ from isotron.model.decoder import Decoder
 from isotron.model.layers import MLP, Linear, Weighted
 from isotron.model.linear_attention import GatedDeltaNet, ShortConv
 from isotron.model.parameters import parameter_roles, weighted_modules
-from isotron.model.per_layer_inputs import PerLayerBranch
 from isotron.roles import BLOCK_MATRICES, MATRICES, Role
 
-_EACH_LAYER_ALONE = (SharingAttention, ReusingAttention, GatedDeltaNet, ShortConv, PerLayerBranch)
+_EACH_LAYER_ALONE = (SharingAttention, ReusingAttention, GatedDeltaNet, ShortConv)
 
 
 def decoder_of(config: SizedConfig, precision: str = "fp32") -> Decoder:

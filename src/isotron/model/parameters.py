@@ -84,6 +84,8 @@ def describe_model(model: Decoder) -> list[str]:
             f"{arch.num_experts_per_tok} of {arch.num_experts} experts of width {arch.moe_intermediate_size}"
             f"{shared}; a token uses {active_parameters(model):,} parameters"
         )
+    if arch.router_aux_loss_coef:
+        lines.append(f"the experts' balance loss has a weight of {arch.router_aux_loss_coef:g}")
     if arch.plugin_parts:
         lines.append("from plugins: " + ", ".join(f"{key}={name}" for key, name in arch.plugin_parts.items()))
     if adapters := counts[Role.LORA]:

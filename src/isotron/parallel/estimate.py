@@ -131,7 +131,7 @@ class Estimator:
         """Return a stage's layers, and one rank's weight counts: outside the layers, and then in each."""
         layout = setup.layout
         layers = stage_layers(setup.cuts, self.model.arch.num_hidden_layers)[stage]
-        outer = {"embed_tokens", "embed_positions"} if stage == 0 else set()
+        outer = {"embed_tokens", "embed_positions", "per_layer_inputs"} if stage == 0 else set()
         if stage == layout.pp - 1:
             outer |= {"norm", "lm_head" if self.model.lm_head else "embed_tokens"}
         return layers, [self._on_a_rank(units, layout) for units in (outer, *({str(i)} for i in layers))]

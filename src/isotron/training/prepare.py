@@ -14,6 +14,7 @@ from isotron.checkpoint import Checkpoint, Store
 from isotron.config import Config, PortableConfig, either
 from isotron.config.cost import adaptable
 from isotron.config.derive import is_timed, with_length, with_length_for_size, with_sizes
+from isotron.config.families import family_named
 from isotron.config.loading import read_run_file, with_run_dir
 from isotron.config.lora import spellings
 from isotron.config.resolved import EVAL_EVERY, portable, sized
@@ -32,7 +33,7 @@ from isotron.config.unused import unused_settings
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
 from isotron.data.fingerprints import changed_fingerprints, data_fingerprints
-from isotron.data.tokenizer import ADDED_TOKENS
+from isotron.data.tokenizer import ADDED_TOKENS, reading_added_tokens
 from isotron.errors import InputError, collected_notices, notice, suggestion
 from isotron.interop.stored import StoredModel, as_frozen_by, find_model
 from isotron.training.start import (
@@ -356,6 +357,9 @@ def _accepted_changes(prepared: PreparedRun, source: Checkpoint) -> dict[str, st
     return changes
 
 
+_EXPERT_TARGETS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3"}
+
+
 def _check_lora(config: PortableConfig) -> None:
     model, lora = config.model, config.lora
     if (last := max(lora.tokens, default=0)) >= model.vocab_size:
@@ -364,6 +368,10 @@ def _check_lora(config: PortableConfig) -> None:
         )
     matrices = [one for layer in range(model.num_hidden_layers) for one in adaptable(model, layer)]
     known = {word for one in matrices for word in spellings(one.name, one.role, model.family)}
+    if model.num_experts and not all(word in _EXPERT_TARGETS for word in lora.targets):
+        known |= (
+            _EXPERT_TARGETS  # Lists that are written for any model name them, and the note below applies.
+        )
     # The default names latent attention's role too, which most models lack.
     unknown = [
         word for word in lora.targets if word not in known and (word != "latent" or len(lora.targets) == 1)
@@ -372,9 +380,18 @@ def _check_lora(config: PortableConfig) -> None:
         hint = suggestion(unknown[0], known)
         if unknown[0] in ("embed_tokens", "lm_head"):
             hint = " To train rows of the embedding and the head, list their ids in lora.tokens."
+        elif model.num_experts and unknown[0] in _EXPERT_TARGETS:
+            hint = " Routed experts get no adapters."
+        forms = family_named(model.family).hugging_face
+        theirs = forms[0].weight_names if forms else {}
         raise InputError(
             f"lora.targets: this model has no projection {unknown[0]}.{hint} "
-            f"It has {', '.join(dict.fromkeys(one.name for one in matrices))}."
+            f"It has {', '.join(dict.fromkeys(theirs.get(one.name, one.name) for one in matrices))}."
+        )
+    if model.hidden_size_per_layer_input and config.written.tokenizer.add_tokens not in ("auto", ()):
+        notice(
+            "The new tokens' per-layer embeddings stay frozen. If they are new rows, "
+            "--format peft is refused."
         )
     if model.num_experts:
         notice("The routed experts and their routers stay frozen, and get no adapters.")
@@ -394,4 +411,5 @@ def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
     # A run that began without the tokens which only the settings list would now read other ids from the file.
     legacy = (Path(name) if Path(name).is_dir() else Path(name).parent) / ADDED_TOKENS
     listed = legacy.read_bytes() if names_a_file and legacy.is_file() else None
-    return None if names_a_file and not stored.tokens_only_in_settings(listed) else stored
+    with reading_added_tokens(name):
+        return None if names_a_file and not stored.tokens_only_in_settings(listed) else stored

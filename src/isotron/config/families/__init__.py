@@ -49,6 +49,14 @@ _FAMILIES = {name: _RECORDS[name] for name in ("llama", "smollm3", "qwen2", *plu
 for _name, _family in _FAMILIES.items():
     plugins.register("family", _name)(_family)
 
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "ministral3",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+"""This maps a vision-language `model_type` to that of its text model."""
 LAYER_LISTS = ("layers_without_rope", "full_attention_layers", "mlp_only_layers", "linear_attention_layers")
 _NOT_LATENT = ["num_key_value_heads", "head_dim", "attention_bias", "partial_rotary_factor", "clip_qkv"]
 _ONLY_GQA = ["global_head_dim", "num_global_key_value_heads", "attention_k_eq_v", "num_kv_shared_layers"]
@@ -76,7 +84,7 @@ def find_form(model_type: str) -> tuple[str, HuggingFace]:
         forms = hugging_face_forms(*plugins.names("family"))
     if model_type not in forms:
         raise ValueError(
-            f"its model_type is {model_type}, and isotron reads {', '.join(sorted(forms))}. "
+            f"its model_type is {model_type}, and isotron reads {', '.join(sorted({*forms, *WRAPPERS}))}. "
             "docs/extending.md shows how to add a family"
         )
     return forms[model_type]

@@ -124,6 +124,12 @@ def _is_replaced_by_shared_kv(arch: "Architecture", name: str) -> bool:
     return bool(found and arch.kv_source(int(found[1])) is not None)
 
 
+def _gemma3_shape(values: Values) -> Values:
+    """A model that is too shallow for the pattern of six layers gets no window, so that llama.cpp runs it."""
+    window = {"sliding_window": 0} if values["num_hidden_layers"] < 6 else {}
+    return window | {"full_attention_layers": every_nth(6, values)}
+
+
 def _gemma4_shape(values: Values) -> Values:
     return {
         "full_attention_layers": tuple(
@@ -166,7 +172,7 @@ FAMILIES = {
         ),
         qk_norm=True,
         zero_centered_norm=True,
-        derive=lambda values: {"full_attention_layers": every_nth(6, values)},
+        derive=_gemma3_shape,
         **_PARTS,
     ),
     "gemma4": Family(

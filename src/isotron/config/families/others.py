@@ -34,6 +34,14 @@ _GPT_OSS_ROPE = {
 }
 
 
+def _read_gpt_oss(stored: Values) -> Values:
+    changes: Values = {} if rope_of(stored) else {"rope_parameters": _GPT_OSS_ROPE}
+    # The released configs say 0.9, which would swamp the loss. transformers applies it only on request.
+    if not stored.get("output_router_logits"):
+        changes["router_aux_loss_coef"] = min(stored.get("router_aux_loss_coef", 0.001), 0.001)
+    return changes
+
+
 def _read_lfm2(stored: Values) -> Values:
     inner = stored.get("block_ff_dim") or stored.get("intermediate_size", 12_288)
     if stored.get("block_auto_adjust_ff_dim", True):
@@ -159,7 +167,7 @@ FAMILIES = {
                 interleaved=dict.fromkeys(("gate_up_proj", "gate_up_proj_bias"), "moe_intermediate_size"),
                 experts="transposed",
                 only={"swiglu_alpha": 1.702},
-                read=lambda stored: {} if rope_of(stored) else {"rope_parameters": _GPT_OSS_ROPE},
+                read=_read_gpt_oss,
                 # An export states even plain RoPE, or transformers would add its default YaRN.
                 write=lambda arch, stored: {"rope_scaling": arch.rope_scaling.own_keys()},
             ),

@@ -13,7 +13,10 @@ Span = tuple[int, int]
 THOUGHT = "reasoning_content"
 """This is the key of a message's reasoning, whatever its record calls it."""
 THINK_BLOCK = re.compile(r"\s*(?:<think>)?(.*?)</think>", re.DOTALL)
-LOSS_FLAGS = ("weight", "loss_weight", "loss_scale", "loss", "train", "training", "trainable", "label")
+LOSS_FLAGS = (
+    *("weight", "loss_weight", "loss_scale", "loss", "train", "training", "trainable", "label"),
+    *("loss_mask", "step_loss_mask", "kto_tag", "correct", "is_correct"),
+)
 """A turn or a part of it is not learned if one of these is false or zero."""
 TOOL_LISTS = ("tools", "functions", "available_tools")
 
@@ -27,12 +30,17 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "ipython", "environment", *_RESULTS), "tool"),
 }
 _THOUGHTS = (THOUGHT, "reasoning", "thinking", "thought", "thoughts", "think", "reasoning_text", "analysis")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+# Gemini and Bedrock give a part no type, and wrap it in one of these keys.
+_WRAPPED_PARTS = {
+    **dict.fromkeys(("functioncall", "function_call", "tooluse"), "tool_call"),
+    **dict.fromkeys(("functionresponse", "function_response", "toolresult"), "tool_result"),
+}
 _MEDIA = re.compile(r"(input_|output_)?(image|audio|video|file|document)(_url)?")
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs")
-_CALL_IDS = ("tool_call_id", "tool_use_id", "call_id")
+_CALL_IDS = ("tool_call_id", "tool_use_id", "tooluseid", "call_id")
 _CALL_TAGS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_NO = ("false", "no", "bad", "rejected", "undesirable")
+_NO = ("false", "no", "bad", "rejected", "undesirable", "negative", "incorrect", "wrong")
 
 
 class RecordError(Exception):
@@ -146,8 +154,11 @@ class TurnReader:
 
     def _is_learned(self, fields: _Fields, role: str) -> bool:
         flags = {key: fields.take(key) for key in LOSS_FLAGS if key in fields.left}
-        if fields.take("masked") is True or any(map(says_no, flags.values())):
+        masked = str(fields.take("masked", "mask") or False)
+        if masked.lower() in ("true", "yes", "1", "1.0") or any(map(says_no, flags.values())):
             return False
+        if not says_no(masked):
+            self.notes.add("unused:a turn's mask")
         for key, value in flags.items():
             if role != "assistant" or str(value).lower() not in ("1", "1.0", "true"):
                 self.notes.add(f"unused:a turn's {key}")
@@ -171,7 +182,7 @@ class TurnReader:
             return results
         role = turn.message["role"]
         for part in content:
-            fields = _Fields({"text": part} if isinstance(part, str) else part)
+            fields = _Fields({"text": part} if isinstance(part, str) else _with_type(part))
             kind = str(fields.take("type") or ("thinking" if "thinking" in fields.left else "text")).lower()
             learned = self._is_learned(fields, role)
             if kind in _CALLERS:
@@ -252,11 +263,22 @@ def roles_of(values: Iterable[Any]) -> list[str | None]:
     return [_ROLES.get(str(one.take("role", "from", "speaker")).strip().lower()) for one in fields]
 
 
+def _with_type(part: dict[str, Any]) -> dict[str, Any]:
+    """Return a content part that one of `_WRAPPED_PARTS` wraps in the usual form, and any other as it is."""
+    fields = _Fields(part)
+    key = next((key for key in _WRAPPED_PARTS if isinstance(fields.left.get(key), dict)), None)
+    if key is None or "type" in fields.left:
+        return part
+    inner = _Fields(fields.take(key))
+    result = {"content": inner.take("response", "content")} if _WRAPPED_PARTS[key] == "tool_result" else {}
+    return fields.left | inner.left | result | {"type": _WRAPPED_PARTS[key]}
+
+
 def _are_parts(content: Any) -> bool:
     """Return whether a list holds content parts. Any other list is an answer or a result in JSON."""
 
     def is_part(part: Any) -> bool:
-        fields = _Fields(part if isinstance(part, dict) else {}).left
+        fields = _Fields(_with_type(part) if isinstance(part, dict) else {}).left
         kind = str(fields.get("type")).lower()
         if kind in (*_TEXT_PARTS, *_THOUGHTS, *_CALLERS, *_RESULTS) or _MEDIA.fullmatch(kind):
             return True

@@ -20,6 +20,8 @@ LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant
 _VERDICTS = (
     "label",
     "kto_tag",
+    "correct",
+    "is_correct",
     "desirable",
     "is_desirable",
     "is_good",
