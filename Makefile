@@ -68,6 +68,9 @@ bench: $(TRL)
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.generation
 	PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.tuning
+	PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.tuning_defaults --processes 2
+	$(BIN)/python -m benchmarks.qlora 1b none nf4 int8 none nf4 int8
+	$(BIN)/python -m benchmarks.qlora 7b nf4 --steps 2
 	$(BIN)/python -m benchmarks.tasks
 	$(BIN)/python -m benchmarks.shakespeare
 	$(BIN)/python -m benchmarks.saving

@@ -3,7 +3,7 @@
 PYTHONPATH=.venv/trl python -m benchmarks.tuning_defaults [TRIAL...] [--log FILE]
 
 A trial is TASK,METHOD,LIBRARY and then settings: `dolly,lora,trl,learning_rate=1e-3` has one of SFTConfig,
-and `tasks,full,isotron,optimizer.name=adamw` an override. The method `none` scores the model as it is.
+and `tasks,full,isotron,optimizer.name=muon` an override. The method `none` scores the model as it is.
 """
 
 import argparse
@@ -25,14 +25,21 @@ TASKS = {
 }
 TRAINED, HELD_OUT, MOST_CHARACTERS, LENGTH, RANK, EPOCHS = 80, 48, 700, 256, 16, 2
 GENERAL_TOKENS = 1024
-TRL_RATES = {"full": (1e-4, 3e-4, 1e-3), "lora": (1e-3, 3e-3, 1e-2)}
+TRL_RATES = {
+    "dolly": {"full": (1e-4, 3e-4, 1e-3), "lora": (1e-3, 3e-3, 1e-2)},
+    "tasks": {"full": (3e-5, 1e-4, 3e-4), "lora": (3e-4, 1e-3, 3e-3)},
+}
 TRIALS = [
     trial
     for task in TASKS
     for trial in (
         f"{task},none,trl",
-        *(f"{task},{method},isotron" for method in TRL_RATES),
-        *(f"{task},{method},trl,learning_rate={lr}" for method in TRL_RATES for lr in TRL_RATES[method]),
+        *(f"{task},{method},isotron" for method in TRL_RATES[task]),
+        *(
+            f"{task},{method},trl,learning_rate={lr}"
+            for method, rates in TRL_RATES[task].items()
+            for lr in rates
+        ),
     )
 ]
 

@@ -19,6 +19,7 @@ from isotron.training.state import build_state
 from isotron.training.system import with_system
 from tests.interop.stock import in_transformers, write_base
 from tests.support import (
+    BATCH,
     assert_same_bits,
     batches,
     cli,
@@ -300,3 +301,14 @@ def test_a_short_run_validates_from_step_0_and_one_key_scales_every_learning_rat
     assert "Muon trains the blocks' matrices at optimizer.muon_lr" in caplog.text
     train(*muon, "run.dir=asked", "eval.every=5", "eval.at_start=false")
     assert [line["step"] for line in metrics("asked", "eval")] == [5, 8]
+
+
+def test_tuning_takes_adamw_unless_muon_is_asked_for_and_a_stored_run_keeps_its_own(stories, caplog):
+    write_base("base", "llama")
+    given = [*BATCH, f"data.train={stories}", "tokenizer.name=auto", "model.init_from=base", "run.dir=run"]
+    keys = [], ["optimizer.name=muon"], ["optimizer.muon_lr=0.001"]
+    chosen = [prepare_run(load_config(None, [*given, *more])).config.optimizer.name for more in keys]
+    assert chosen == ["adamw", "muon", "muon"]
+    train(*given, "optimizer.name=muon", "train.steps=2")
+    assert prepare_run(load_config(None, given)).config.optimizer.name == "muon"
+    assert 'A new run would have "adamw"' in caplog.text

@@ -97,7 +97,9 @@ def _step_tokens(config: Config, width: int, budget: int) -> int:
     """Return the batch size in tokens. The best one grows about as the square root of the run's length."""
     tokens = 2048 * math.sqrt(budget / 2e6)
     if not is_tuned_case(config):
-        return 1 << round(math.log2(max(2048, tokens)))
+        # Few examples need many steps, which are cheap unless Muon takes them.
+        is_small = config.model.init_from and (config.lora.rank or config.optimizer.name != "muon")
+        return 1 << round(math.log2(max(512 if is_small else 2048, tokens)))
     # Per weight, Muon's FLOPs grow with the width and the model's with the batch, so big batches hide Muon.
     hides_muon = 1 << round(math.log2(32 * width))
     while hides_muon and (config.train.steps or budget / hides_muon) < _FEWEST_STEPS_OF_A_RAISED_BATCH:

@@ -11,15 +11,29 @@ MOST_ROUTER_LR = 0.001  # A faster router outruns load balancing, which reacts a
 TUNED_DECAY_KEYS = ("schedule.plateau_steps", "schedule.decay")
 _MUON_LR = 0.02
 _MUP_LR = 0.001
-_LORA_LR = 0.0005
+_TUNING_MUON_LR = 0.002
 _SGD_LR = 0.1
-_TUNING_SHARE = 0.05  # This scales learning rates for fine-tuning, where full ones would undo pretraining.
+_TUNING_SHARE = 0.05  # This scales SGD's and muP's learning rates, where full ones would undo pretraining.
 _DECAY_SHARE = 0.6
 
 
 def is_tuned_case(config: Config) -> bool:
-    """Return whether Muon trains from random weights, the only case that the defaults were tuned on."""
+    """Return whether Muon trains from random weights, which has tuned defaults of its own."""
     return config.optimizer.name == "muon" and not config.model.init_from
+
+
+def with_tuning_optimizer(config: Config) -> Config:
+    """Choose AdamW for full tuning, unless the config names an optimizer or sets a key of Muon's."""
+    given = config.optimizer.model_fields_set
+    if (
+        not config.model.init_from
+        or config.lora.is_on
+        or any(key.startswith(("name", "muon_")) for key in given)
+    ):
+        return config
+    config = config.updated({"optimizer.name": "adamw"})
+    config.optimizer.model_fields_set.discard("name")  # It is still a default, so a stored run keeps its own.
+    return config
 
 
 def with_learning_rates(config: Config, width: int) -> Config:
@@ -29,13 +43,15 @@ def with_learning_rates(config: Config, width: int) -> Config:
     if optimizer.name == "sgd":
         lr = _SGD_LR * share
     elif config.lora.rank:
-        lr = _LORA_LR
+        lr = min(0.001, 0.024 / math.sqrt(width))
     elif model.mup:
         lr = _MUP_LR * share
+    elif model.init_from:
+        lr = min(0.0005, 0.06 / width)
     elif optimizer.name != "muon":  # A plugin's optimizer gets AdamW's learning rate.
-        lr = min(0.004, 0.5 / width) * share
+        lr = min(0.004, 0.5 / width)
     else:
-        lr = min(0.012 if tuned else 0.008, 0.003 * math.sqrt(1024 / width)) * share
+        lr = min(0.012, 0.003 * math.sqrt(1024 / width))
     lr = either(optimizer.lr, float(f"{lr:.2g}"))
     iterations = (3 if width <= 256 else 4) if tuned else USUAL["optimizer.muon_iterations"]
     values = {"optimizer.lr": lr, "optimizer.muon_iterations": iterations}
@@ -44,7 +60,7 @@ def with_learning_rates(config: Config, width: int) -> Config:
     if model.num_experts or model.halting:
         values["optimizer.router_lr"] = lr if optimizer.name == "sgd" else min(MOST_ROUTER_LR, lr)
     if optimizer.name == "muon":
-        values["optimizer.muon_lr"] = _MUON_LR * share
+        values["optimizer.muon_lr"] = _TUNING_MUON_LR if model.init_from else _MUON_LR
     return _where_unset(config, values)
 
 

@@ -122,7 +122,7 @@ class ObjectiveConfig(Section):
 
 class OptimizerConfig(Section):
     name: Annotated[str, part_name("optimizer")] = "muon"
-    """muon trains the hidden matrices and leaves the rest to AdamW."""
+    """muon trains the hidden matrices, and AdamW the rest. With `model.init_from`, the default is adamw."""
     lr: NonNegative | Auto = "auto"
     """The peak learning rate of AdamW or SGD. auto follows the width, and is lower with `model.init_from`."""
     lr_scale: Positive = 1.0
@@ -138,7 +138,7 @@ class OptimizerConfig(Section):
     momentum: BelowOne = 0.0
     """SGD's momentum."""
     muon_lr: NonNegative | Auto = "auto"
-    """Muon's peak learning rate. auto is 0.02, or 0.001 with `model.init_from`."""
+    """Muon's peak learning rate. auto is 0.02, or 0.002 with `model.init_from`."""
     muon_weight_decay: NonNegative = 0.1
     """Muon's weight decay."""
     muon_momentum: BelowOne | Auto = "auto"

@@ -15,6 +15,7 @@ from isotron.config import Config, PortableConfig, either
 from isotron.config.cost import adaptable
 from isotron.config.derive import is_timed, with_length, with_length_for_size, with_sizes
 from isotron.config.families import family_named
+from isotron.config.learning_rates import with_tuning_optimizer
 from isotron.config.loading import read_run_file, with_run_dir
 from isotron.config.lora import spellings
 from isotron.config.resolved import EVAL_EVERY, portable, sized
@@ -188,7 +189,8 @@ def prepare_from(
         raise InputError(
             f"data.train is not set. {advice if checkpoint else 'Name some text, as in data.train=notes/'}"
         )
-    given, mark, tokenizer, start = config, settings_hash(config), None, None
+    mark, tokenizer, start = settings_hash(config), None, None
+    given = config = with_tuning_optimizer(config)
     named = config.checkpoint.branch_from
     config, parent = with_parent(config, named) if named and not checkpoint else (config, None)
     if parent and config.train.minutes not in (None, parent.config.train.minutes):

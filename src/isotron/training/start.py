@@ -12,7 +12,7 @@ from isotron.checkpoint.remote import is_url
 from isotron.config import Config, either
 from isotron.config.cost import adaptable
 from isotron.config.families import family_named
-from isotron.config.learning_rates import TUNED_DECAY_KEYS, has_tuned_decay
+from isotron.config.learning_rates import TUNED_DECAY_KEYS, has_tuned_decay, with_tuning_optimizer
 from isotron.config.loading import based_on, with_run_dir
 from isotron.config.lora import is_target
 from isotron.config.presets import ON_THE_HUB, PRESETS
@@ -108,6 +108,7 @@ def _with_adapters_of(config: Config, stored: StoredModel) -> Config:
 
 def with_shape_of_start(config: Config) -> Config:
     """Fill in the starting model's architecture, for planning. A model that has a preset needs no network."""
+    config = with_tuning_optimizer(config)
     if not (config.model.init_from or config.model.family or config.model.hidden_size):
         parent = config.checkpoint.branch_from
         if own := Store(Path(with_run_dir(config).run.dir)).whole():
