@@ -63,7 +63,7 @@ lint: .venv/.dev
 bench: $(TRL)
 	$(BIN)/python -m benchmarks.throughput small between wide-vocab experts
 	$(BIN)/python -m benchmarks.throughput qwen3-0.6b --apart --turns 2
-	$(BIN)/python -m benchmarks.throughput gemma3 qwen3.5 gpt-oss
+	$(BIN)/python -m benchmarks.throughput gemma3 qwen3.5 gpt-oss --turns 3
 	$(BIN)/python -m benchmarks.muon
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.generation
