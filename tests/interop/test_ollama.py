@@ -143,6 +143,7 @@ def assert_same_answers(model, chats, result, ollama):
         ("llama", "instruction", ["fp32"]),
         ("qwen3", "chatml", ["bf16"]),
         ("qwen3", "instruction", ["q8_0"]),
+        *((family, "chatml", ["q8_0"]) for family in ("gemma3", "phi3", "granite", "qwen3_5")),
     ],
 )
 def test_a_tuned_base_gives_the_trainers_answers_and_stops(family, template, dtypes, ollama):

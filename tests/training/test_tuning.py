@@ -292,8 +292,11 @@ def test_bad_input_is_refused_before_any_work(arguments, message):
 
 
 def test_a_short_run_validates_from_step_0_and_one_key_scales_every_learning_rate(caplog):
-    muon = [one for one in TUNING if not one.startswith("optimizer.")] + ["train.steps=8"]
-    train(*muon, "optimizer.lr=0.002", "optimizer.muon_lr=0.004")
+    muon = [one for one in TUNING if not one.startswith("optimizer.")] + [
+        "train.steps=8",
+        "optimizer.name=muon",
+    ]
+    train(*muon, "optimizer.lr=0.002", "optimizer.muon_lr=0.008")
     assert [line["step"] for line in metrics("run", "eval")] == [0, 2, 4, 6, 8]
     assert "lr_scale" not in caplog.text
     train(*muon, "run.dir=scaled", "optimizer.lr=0.0005", "optimizer.lr_scale=4")
