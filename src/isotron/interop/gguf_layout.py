@@ -170,6 +170,7 @@ def settings_of(name: str, arch: Architecture) -> dict[str, Any]:
             "final_logit_softcapping": arch.final_logit_softcapping,
         }
         settings |= {key: value for key, value in optional.items() if value}
+        settings["gemma3_rope_bases"] = arch.rope_local_base_freq or arch.rope_theta, arch.rope_theta
     if name == "granite":
         settings["attention_scale"] = arch.attention_multiplier
         settings["embedding_scale"] = arch.embedding_multiplier

@@ -58,6 +58,11 @@ class _Writer(gguf.GGUFWriter):
         """Add all stop tokens. Ollama's own engine reads this key, and not llama.cpp's second and third."""
         self.add_array("tokenizer.ggml.eos_token_ids", ids)
 
+    def add_gemma3_rope_bases(self, bases: tuple[float, float]) -> None:
+        """Add the RoPE bases under the keys that Ollama's own engine reads."""
+        for kind, base in zip(("local", "global"), bases, strict=True):
+            self.add_float32(f"gemma3.rope.{kind}.freq_base", base)
+
 
 def _kind(tensor: GgufTensor, dtype: str, is_head: bool) -> Kind:
     """Return how a tensor is stored. The head suffers most from 4 bits, so it keeps 8."""
