@@ -24,6 +24,8 @@ from tests.support import (
     BATCH,
     FAMILIES,
     SHAPE,
+    assert_same_bits,
+    cli,
     decoder,
     family,
     gradients,
@@ -32,6 +34,7 @@ from tests.support import (
     metrics,
     positions_of,
     relative_error,
+    steps_saved,
     train,
 )
 
@@ -148,3 +151,14 @@ def test_a_family_trains_from_scratch_and_is_tuned_in_full_with_lora_and_with_ql
     assert any(name.startswith("PEFT") for name in isotron.export("lora", "peft", format="peft").differences)
     adapted = isotron.load_model("peft", device="cpu", precision="fp32")
     torch.testing.assert_close(adapted.logits(IDS[:, :16]), tuned.logits(IDS[:, :16]), **CLOSE)
+
+
+@pytest.mark.parametrize("case", ["gemma4", "qwen3_next", "gpt_oss", "deepseek_v3"])
+def test_a_family_with_buffers_or_parts_of_its_own_resumes_bit_for_bit(case, tiny, stop_at):
+    given = [*tiny, *family(case), "train.steps=4", "data.mask_documents=true", "sample.every=0"]
+    train(*given, "run.dir=whole")
+    stop_at(2)
+    cli("train", *given)
+    assert steps_saved("run") == [2]
+    train(*given)
+    assert_same_bits("run", "whole")
