@@ -32,6 +32,11 @@ def tune_process(frugal: bool = False) -> None:
     if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         # A GPU's allocator then grows its segments, and leaves no gaps between blocks of odd sizes.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    tune_heap(frugal)
+
+
+def tune_heap(frugal: bool) -> None:
+    """Keep freed memory for reuse, or if `frugal`, hand each large block back at once."""
     # By default glibc unmaps each large tensor, and the page faults that follow take half a step's time.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -11,7 +11,7 @@ from torch import Tensor
 from isotron import plugins
 from isotron.checkpoint import Checkpoint
 from isotron.checkpoint.tensors import read_tensors, stored_shapes
-from isotron.config import ResolvedConfig
+from isotron.config import ResolvedConfig, cost
 from isotron.data import Cursor
 from isotron.errors import notice, some
 from isotron.interop.reading import (
@@ -31,12 +31,15 @@ from isotron.optim import Optimizer, OptimizerParams, build_optimizer
 from isotron.optim.spikes import SpikeDetector
 from isotron.parallel.groups import ProcessGroups
 from isotron.parallel.model import ParallelModel
+from isotron.process import tune_heap
 from isotron.progress import progress
 from isotron.roles import Role
 from isotron.shards import Shard, whole_region
 from isotron.training.cuda_graph import StepGraph, step_graph
 from isotron.training.prepare import PreparedRun
 from isotron.training.start import first_new_id
+
+_PARAMETERS_THAT_HIDE_PAGE_FAULTS = 2 * 10**9
 
 
 @dataclass
@@ -81,6 +84,9 @@ class TrainState:
 
 def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGroups) -> TrainState:
     """Build the model and the optimizer, of which each rank makes or reads only what it holds."""
+    is_short_of_memory = config.lora.quantize and config.system.recompute == "block"
+    if is_short_of_memory and cost.matrix_parameters(config.model) > _PARAMETERS_THAT_HIDE_PAGE_FAULTS:
+        tune_heap(frugal=True)  # Gaps in the heap would add a quarter to the peak.
     objective = objective_of(config.objective.name, config.model)
     parallel_model, whole = ParallelModel(config, groups), decoder_of(config)  # Both are on the meta device.
     parallel_model.allocate(groups.device)
