@@ -24,6 +24,7 @@ from tests.support import (
     BATCH,
     FAMILIES,
     SHAPE,
+    architecture,
     assert_same_bits,
     cli,
     decoder,
@@ -162,3 +163,9 @@ def test_a_family_with_buffers_or_parts_of_its_own_resumes_bit_for_bit(case, tin
     assert steps_saved("run") == [2]
     train(*given)
     assert_same_bits("run", "whole")
+
+
+def test_an_activation_that_clamped_experts_would_ignore_is_refused():
+    with pytest.raises(isotron.InputError, match="would ignore relu"):
+        architecture("model.family=gpt_oss", "model.hidden_act=relu")
+    assert architecture("model.family=gpt_oss", "model.hidden_act=relu", "model.swiglu_limit=0").num_experts

@@ -229,9 +229,9 @@ class ModelConfig(Section):
     linear_conv_kernel_dim: Several | None = None
     """The taps of those layers' causal convolution. By default 4, or 3 for lfm2."""
     linear_num_key_heads: Several | None = None
-    """Gated DeltaNet: the heads of queries and keys. By default as many as attention has."""
+    """Gated DeltaNet: the number of query and key heads. By default `num_attention_heads`."""
     linear_num_value_heads: Several | None = None
-    """Gated DeltaNet: the heads of values, a multiple of the key heads. By default as many."""
+    """Gated DeltaNet: the number of value heads. By default `linear_num_key_heads`, which must divide it."""
     linear_key_head_dim: Width | None = None
     """Gated DeltaNet: the size of a key head. By default `head_dim`."""
     linear_value_head_dim: Width | None = None

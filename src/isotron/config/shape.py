@@ -252,6 +252,11 @@ def _check_layers(model: ModelConfig) -> None:
             f"model.num_global_key_value_heads: {arch.num_global_key_value_heads} does not divide "
             f"model.num_attention_heads ({arch.num_attention_heads})."
         )
+    if arch.swiglu_limit and arch.hidden_act != "silu":
+        raise InputError(
+            f"model.hidden_act: experts with model.swiglu_limit have a fixed activation, and would ignore "
+            f"{arch.hidden_act}. Leave the key out, or set model.swiglu_limit=0."
+        )
     if arch.attention_k_eq_v and arch.rope_interleaved:
         raise InputError("model.attention_k_eq_v does not work with model.rope_interleaved. Turn one off.")
     if 0 < arch.rope_local_base_freq <= 1:

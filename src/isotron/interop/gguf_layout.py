@@ -239,7 +239,7 @@ def tensors_of(name: str, model: Decoder) -> dict[str, GgufTensor]:
         elif names[path] == "ssm_a":
             tensor.convert = lambda log: -log.exp()
         if (dim := _BY_VALUE_HEAD.get(path.removeprefix("linear_attn."))) is not None:
-            # llama.cpp's value heads take the key heads in turn, where ours share one with their neighbours.
+            # llama.cpp tiles the value heads over the QK heads (0, 1, 0, 1), and we group them (0, 0, 1, 1).
             keys = arch.linear_num_key_heads
             view = view.unflatten(dim, (keys, arch.linear_num_value_heads // keys, -1)).transpose(
                 dim, dim + 1
