@@ -67,7 +67,7 @@ def isotron_passes(data: Path, options: list[str]) -> Iterator[int]:
 
     steps = isotron_steps([*overrides(data), "optimizer.name=adamw", *options])
     while True:
-        yield sum(next(steps).supervised for _ in range(STEPS))
+        yield sum(next(steps).normaliser for _ in range(STEPS))
 
 
 def trl_passes(data: Path, options: list[str], between) -> None:

@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from isotron.config import Config
+from isotron.config.objective import Reward
 from isotron.config.sources import Source, Stage
 
 PAGE = Path(__file__).parent.parent / "docs" / "config.md"
@@ -65,6 +66,8 @@ def page() -> str:
         _table(Source),
         "## Stages\n\nEach item of `data.stages` has these keys.\n",
         _table(Stage),
+        "## Rewards\n\nEach item of `objective.rewards` is a name, or has these keys.\n",
+        _table(Reward),
     ]
     return "\n".join([PAGE.read_text("utf-8").partition(MARK)[0] + MARK, *parts])
 

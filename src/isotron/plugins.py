@@ -32,7 +32,8 @@ BUILT_IN = {
         *("granite", "olmo2", "olmo3", "olmoe", "ministral3", "gpt_neox", "mixtral", "deepseek_v3"),
     ),
     "optimizer": ("muon", "adamw", "sgd"),
-    "objective": ("lm",),
+    "objective": ("lm", "dpo", "distill", "grpo"),
+    "reward": ("exact", "numeric", "regex", "json", "length"),
     "transform": (),
     "callback": (),
 }
@@ -214,7 +215,7 @@ def explained(error: Exception) -> Exception:
     return IsotronError(f"A plugin failed.\n{users_traceback(error, files)}")
 
 
-def users_traceback(error: Exception, files: set[str] | None = None) -> str:
+def users_traceback(error: BaseException, files: set[str] | None = None) -> str:
     """Format a traceback from the first frame in `files`, without the frames of isotron and torch."""
     frames = traceback.extract_tb(error.__traceback__)
     first = next((index for index, frame in enumerate(frames) if frame.filename in (files or ())), 0)

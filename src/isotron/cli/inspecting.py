@@ -1,10 +1,12 @@
 """The commands that inspect a config or a run: plan, verify, report, prepare, peek, config and recipes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict
 from itertools import groupby
+from operator import itemgetter
+from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +21,7 @@ from isotron.report.metrics import as_json as dump
 
 if TYPE_CHECKING:
     from isotron.config import Config
-    from isotron.data import Tokenizer
+    from isotron.data import Batch, Tokenizer
     from isotron.training.prepare import PreparedRun
 
 
@@ -172,6 +174,9 @@ def peek_command(
     cursor = prepared.loader.seek(prepared.cursor_before(step, before_rollback), step - 1)
     with closing(prepared.loader.batches(cursor, step)) as batches:
         batch, _ = next(batches)
+    if batch.groups and not as_json:
+        _peek_at_groups(batch, step, prepared.corpus.tokenizer, color)
+        return
     for row, source in enumerate(batch.sources):
         ids, targets = batch.ids[row].tolist(), batch.targets[row].tolist()
         positions = list(range(len(ids))) if batch.positions is None else batch.positions[row].tolist()
@@ -182,13 +187,41 @@ def peek_command(
             f"step {step:,}, row {row + 1} of {len(batch.sources)}, from {source}: "
             f"loss on {sum(t >= 0 for t in targets):,} of {len(ids):,} tokens"
         )
-        text = Text("    | ")
-        for part, counted in _marked(ids, targets, positions, prepared.corpus.tokenizer):
-            first, *others = printable(part).split("\n")
-            text.append(first, "green" if counted else "dim")
-            for line in others:
-                text.append("\n    | ").append(line, "green" if counted else "dim")
-        say_styled(text, color)
+        say_styled(_indented("", _marked(ids, targets, positions, prepared.corpus.tokenizer)), color)
+
+
+def _peek_at_groups(batch: "Batch", step: int, tokenizer: "Tokenizer | None", color: bool | None) -> None:
+    """Show each pair or prompt whole, since a row holds several, and no answer's last token."""
+    for number, group in enumerate(batch.groups, 1):
+        source, texts = group.origin, [text.ids.tolist() for text in group.shown]
+        say(f"step {step:,}, {source.unit[:-1]} {number} of {len(batch.groups)}, from {source.listed.name}")
+        shared = min(int(text.loss_mask.argmax()) or len(text.ids) for text in group.shown)
+        shared = len(commonprefix([ids[:shared] for ids in texts]))
+        say_styled(_indented("prompt", [(f"⟦{_decoded(texts[0][:shared], tokenizer)}⟧", False)]), color)
+        for label, text in zip(
+            ("chosen", "rejected") if source.unit == "pairs" else ("", "answer"), group.texts, strict=True
+        ):
+            if label and text:
+                marked = zip(text.ids[shared:].tolist(), text.loss_mask[shared:].tolist(), strict=True)
+                spans = (
+                    (_decoded([i for i, _ in run], tokenizer), on)
+                    for on, run in groupby(marked, itemgetter(1))
+                )
+                say_styled(_indented(label, [(part if on else f"⟦{part}⟧", on) for part, on in spans]), color)
+        if source.unit == "prompts":
+            columns = source.record(group.number)[1]["columns"]
+            say_styled(_indented("columns", [(json.dumps(columns, ensure_ascii=False), False)]), color)
+
+
+def _indented(label: str, parts: Iterable[tuple[str, bool]]) -> Text:
+    margin = f"    {label:<9}| " if label else "    | "
+    text = Text(margin)
+    for part, counted in parts:
+        first, *others = printable(part).split("\n")
+        text.append(first, "green" if counted else "dim")
+        for line in others:
+            text.append("\n" + "| ".rjust(len(margin))).append(line, "green" if counted else "dim")
+    return text
 
 
 def _prepared(config: "Config") -> "PreparedRun":

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -226,10 +226,10 @@ def evaluate_command(
         return
     step = f"step {figures['step']:,}, " if figures["step"] else ""
     if "val_loss" in figures:
-        say(f"{step}{figures['val_tokens']:,} tokens: {scores(figures)}")
+        say(f"{step}{_scored(figures, 'val')}: {scores(figures)}")
     if "test_loss" in figures:
         tested = scores(figures | {"sources": figures["test_sources"]}, test=True)
-        say(f"{step}{figures['test_tokens']:,} tokens: {tested}")
+        say(f"{step}{_scored(figures, 'test')}: {tested}")
     if "answers" in figures:
         say(task_scores(figures["answers"]))
     for name, task in figures.get("tasks", {}).items():
@@ -238,6 +238,11 @@ def evaluate_command(
         say(f"\n{beside_base(figures)}")
     elif "general_loss" in figures:
         say(f"{figures['general_tokens']:,} tokens of general text: loss {figures['general_loss']:.4f}")
+
+
+def _scored(figures: dict[str, Any], prefix: str) -> str:
+    unit = next(unit for unit in ("tokens", "pairs", "prompts") if f"{prefix}_{unit}" in figures)
+    return f"{figures[f'{prefix}_{unit}']:,} {unit}"
 
 
 def export_command(

@@ -10,6 +10,7 @@ from functools import partial
 from isotron.config import size
 from isotron.config.fields import either
 from isotron.config.learning_rates import is_tuned_case, with_learning_rates, with_schedule
+from isotron.config.objective import KEYS_OF
 from isotron.config.schema import Config
 from isotron.config.shape import with_shape
 from isotron.errors import InputError
@@ -21,16 +22,23 @@ _FEWEST_STEPS = 50
 _FEWEST_STEPS_OF_A_RAISED_BATCH = 500
 _LONGEST_FOR_EXAMPLES = 4096
 _EPOCHS_OF_EXAMPLES = 2
+_NEW_TOKENS = 256
+_FEWEST_RECORDS, _MOST_RECORDS = 8, 128
 
 
 def with_sizes(
-    config: Config, corpus_tokens: int | None, example_length: int | None = None, flops: float | None = None
+    config: Config,
+    corpus_tokens: int | None,
+    example_length: int | None = None,
+    flops: float | None = None,
+    records: int | None = None,
 ) -> Config:
     """Resolve the model shape, sequence length, batch size and learning rates, as far as they are known.
 
     `example_length` is a length that few of the instructions or chats exceed, if the data has any.
-    `flops` is the number of FLOPs that fit into `train.minutes`.
+    `flops` is the number of FLOPs that fit into `train.minutes`. `records` counts pairs or prompts.
     """
+    config = _with_objective(config, records)
     model, budget = config.model, _token_budget(config, corpus_tokens)
     shaped = partial(_shaped, config, example_length)
     if model.size_to_derive:
@@ -48,9 +56,28 @@ def with_sizes(
     if flops and config.train.minutes and not config.train.has_length:
         budget = math.ceil(flops / size.token_flops(config))
         config = config.updated({"train.tokens": budget})
-    if budget is not None:
+    if budget is not None and not config.objective.records:
         config = config.updated({"train.batch_size": _batch(config, budget)})
     return with_learning_rates(config, _width_and_length(config)[0])
+
+
+def _with_objective(config: Config, records: int | None) -> Config:
+    """Resolve the objective's settings, and a batch of pairs or prompts, which grows with their number."""
+    objective, given = config.objective, config.flat()
+    values = {
+        f"objective.{key}": value
+        for key, value in objective.defaults().items()
+        if key in KEYS_OF.get(objective.name, ())
+    }
+    if objective.name == "dpo" and records is None and objective.loss == "auto":
+        return config  # The data says whether there are pairs.
+    if objective.loss != "simpo":
+        values.pop("objective.margin", None)
+    if objective.records and records:
+        completions = objective.group_size if objective.name == "grpo" else 1
+        usual = 1 << round(math.log2(math.sqrt(records / completions) / 2 + 1))
+        values["train.batch_size"] = min(records, _MOST_RECORDS, max(_FEWEST_RECORDS, usual))
+    return config.updated({key: either(given[key], value) for key, value in values.items()})
 
 
 def _width_and_length(shaped: Config) -> tuple[int, int]:
@@ -64,9 +91,14 @@ def _shaped(config: Config, example_length: int | None, width: int, layers: int)
     given, config = config.model, with_shape(config, width, layers)
     model = config.model
     usual = min(2048, max(128, 2 ** int(math.log2(model.hidden_size or width))))
-    if example_length:
+    objective = config.objective
+    if example_length and objective.samples:  # A prompt needs room for its completion.
+        usual = 2 ** math.ceil(math.log2(example_length + either(objective.max_new_tokens, _NEW_TOKENS)))
+    elif example_length:
         usual = min(_LONGEST_FOR_EXAMPLES, max(usual, 2 ** math.ceil(math.log2(example_length))))
     length = either(config.data.sequence_length, min(usual, model.max_position_embeddings or usual))
+    if example_length or config.data.sequence_length != "auto":
+        config = with_new_tokens(config, length)
     longest, tied = either(model.max_position_embeddings, length), model.tie_word_embeddings
     if given.hidden_size is None and given.tie_word_embeddings is None and tied:
         tied = size.should_tie(config.model_copy(update={"model": given}))
@@ -78,6 +110,18 @@ def _shaped(config: Config, example_length: int | None, width: int, layers: int)
             "model.tie_word_embeddings": tied,
         }
     )
+
+
+def with_new_tokens(config: Config, length: int) -> Config:
+    """Resolve `objective.max_new_tokens` for this sequence length, if the objective samples."""
+    if not config.objective.samples:
+        return config
+    if (new := either(config.objective.max_new_tokens, max(1, min(_NEW_TOKENS, length // 2)))) >= length:
+        raise InputError(
+            f"objective.max_new_tokens: {new:,} leave no room for a prompt in a sequence of {length:,} "
+            "tokens. Lower it, or raise data.sequence_length if the model's context allows."
+        )
+    return config.updated({"objective.max_new_tokens": new})
 
 
 def _tokens_for(budget: int | None, shaped: Config) -> int | None:
@@ -117,7 +161,12 @@ def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int 
         elif epoch_sequences and corpus_tokens and (budget := _token_budget(config, corpus_tokens)):
             epochs = train.epochs or budget / corpus_tokens
             steps = math.ceil(round(epochs * epoch_sequences / batch, 6))
-            steps = max(steps, 1 if train.epochs or _tunes_on_examples(config) else _FEWEST_STEPS)
+            steps = max(
+                steps,
+                1
+                if train.epochs or config.objective.records or _tunes_on_examples(config)
+                else _FEWEST_STEPS,
+            )
     if steps is None:
         return config
     return with_schedule(
@@ -155,7 +204,7 @@ def with_length_for_size(config: Config, corpus_tokens: int | None) -> Config:
 
 def without_data(config: Config, flops: float | None = None) -> Config:
     """Derive everything that can be known before the data is read."""
-    if config.tokenizer.name == "auto" and not config.model.init_from:
+    if config.tokenizer.name == "auto" and not (config.model.init_from or config.objective.teacher):
         config = config.updated({"tokenizer.name": "bpe"})
     return with_length(with_sizes(config, None, None, flops), None, None)
 
@@ -173,6 +222,8 @@ def _token_budget(config: Config, corpus_tokens: int | None) -> int | None:
         return None
     if train.epochs:
         return math.ceil(train.epochs * corpus_tokens)
+    if config.objective.records:
+        return corpus_tokens
     epochs = _EPOCHS_OF_EXAMPLES if _tunes_on_examples(config) else MOST_EPOCHS
     return max(corpus_tokens, min(epochs * corpus_tokens, _REPEAT_UP_TO_TOKENS))
 

@@ -15,6 +15,8 @@ _TUNING_MUON_LR = 0.002
 _SGD_LR = 0.1
 _TUNING_SHARE = 0.05  # This scales SGD's and muP's learning rates, where full ones would undo pretraining.
 _DECAY_SHARE = 0.6
+_POST_TRAINING_SHARES = {"dpo": (0.05, 0.1), "grpo": (0.1, 0.2)}
+"""These scale the learning rates of supervised tuning: for all weights, and for LoRA."""
 
 
 def is_tuned_case(config: Config) -> bool:
@@ -52,7 +54,9 @@ def with_learning_rates(config: Config, width: int) -> Config:
         lr = min(0.004, 0.5 / width)
     else:
         lr = min(0.012, 0.003 * math.sqrt(1024 / width))
-    lr = either(optimizer.lr, float(f"{lr:.2g}"))
+    shares = _POST_TRAINING_SHARES.get(config.objective.name) if model.init_from else None
+    gentler = shares[bool(config.lora.rank)] if shares else 1
+    lr = either(optimizer.lr, float(f"{lr * gentler:.2g}"))
     iterations = (3 if width <= 256 else 4) if tuned else USUAL["optimizer.muon_iterations"]
     values = {"optimizer.lr": lr, "optimizer.muon_iterations": iterations}
     if config.lora.rank:
@@ -60,7 +64,7 @@ def with_learning_rates(config: Config, width: int) -> Config:
     if model.num_experts or model.halting:
         values["optimizer.router_lr"] = lr if optimizer.name == "sgd" else min(MOST_ROUTER_LR, lr)
     if optimizer.name == "muon":
-        values["optimizer.muon_lr"] = _TUNING_MUON_LR if model.init_from else _MUON_LR
+        values["optimizer.muon_lr"] = round(_TUNING_MUON_LR * gentler, 9) if model.init_from else _MUON_LR
     return _where_unset(config, values)
 
 

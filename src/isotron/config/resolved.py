@@ -12,12 +12,14 @@ from typing import Any, Literal, TypeVar
 from isotron.config import schema
 from isotron.config.architecture import Architecture
 from isotron.config.fields import Section, either, is_unset
+from isotron.config.objective import ObjectiveConfig
 from isotron.config.schema import Config
 from isotron.config.sources import DataConfig
 
 S = TypeVar("S", bound=Section)
 
 EVAL_EVERY = 250
+_ROW_OF_SAMPLES = 2048
 USUAL: dict[str, Any] = {
     "optimizer.muon_momentum": 0.95,
     "optimizer.muon_iterations": 5,
@@ -52,6 +54,15 @@ class Train(schema.TrainConfig):
     steps: int
     batch_size: int
     first_step: int
+
+
+class ObjectiveSettings(ObjectiveConfig):
+    """The resolved `objective` section."""
+
+    beta: float
+    margin: float
+    cross_entropy: float
+    max_new_tokens: int
 
 
 class OptimizerSettings(schema.OptimizerConfig):
@@ -129,13 +140,47 @@ class SizedConfig:
     tokenizer: schema.TokenizerConfig
     data: Data
     batch_size: int
-    objective: schema.ObjectiveConfig
+    objective: ObjectiveSettings
     guard: schema.GuardConfig
     checkpoint: schema.CheckpointConfig
     eval: Eval
     sample: Sample
     log: schema.LogConfig
     profile: schema.ProfileConfig
+
+    @property
+    def row_length(self) -> int:
+        """Return the tokens in a row of a batch. Any pair fits one, and so does a group of short samples."""
+        length, objective = self.data.sequence_length, self.objective
+        if objective.name == "grpo":
+            group = length + (objective.group_size - 1) * objective.max_new_tokens
+            return length * max(1, min(-(-group // length), _ROW_OF_SAMPLES // length))
+        return 2 * length if objective.name == "dpo" else length
+
+    @property
+    def most_rows(self) -> int:
+        """Return the rows that a step fills, if all of its pairs or samples are as long as they may be."""
+        if self.objective.name != "grpo":
+            return self.batch_size
+        in_a_row = 1 + (self.row_length - self.data.sequence_length) // self.objective.max_new_tokens
+        return self.batch_size * -(-self.objective.group_size // in_a_row)
+
+    @property
+    def shares_prompts(self) -> bool:
+        """Return whether several answers can attend to one copy of their prompt.
+
+        A recurrent state cannot branch, and a plugin's attention has not been tried with branches.
+        """
+        arch = self.model
+        is_recurrent = any(map(arch.is_linear, range(arch.num_hidden_layers)))
+        has_branches = self.objective.name in ("dpo", "grpo")
+        return has_branches and not (is_recurrent or "attn_type" in arch.plugin_parts or self.rope_by_length)
+
+    @property
+    def rope_by_length(self) -> bool:
+        """Return whether a prompt's rotary angles depend on how many tokens follow it."""
+        by_length = self.model.rope_scaling.rope_type in ("dynamic", "longrope")
+        return by_length and self.data.sequence_length > self.model.unscaled_length
 
 
 @dataclass(frozen=True)
@@ -154,6 +199,39 @@ class ResolvedConfig(PortableConfig):
     system: System
 
 
+def described(objective: ObjectiveSettings, named: Callable[[str], str] = str) -> str:
+    """Describe an objective and its settings in a line. `named` shortens a teacher's path."""
+    beta, name = objective.beta, objective.name
+    parts = [name]
+    if name == "dpo":
+        parts += [
+            f"{objective.loss} loss",
+            f"beta {beta:g}",
+            *[f"margin {objective.margin:g}"] * bool(objective.margin),
+        ]
+    elif name == "distill":
+        parts = [f"distill from {named(objective.teacher or '')}"]
+        parts += [
+            {0.0: "forward KL", 1.0: "reverse KL"}.get(beta, f"Jensen-Shannon divergence at beta {beta:g}")
+        ]
+        parts += [f"on own samples for {objective.on_policy:.0%} of the prompts"] * objective.samples
+    elif name == "grpo":
+        rewards = (
+            reward.name + f" x {reward.weight:g}" * (reward.weight != 1) for reward in objective.rewards
+        )
+        parts += [
+            f"rewarded by {' + '.join(rewards)}",
+            f"{objective.loss} loss",
+            f"groups of {objective.group_size}",
+        ]
+        parts += [f"KL penalty {beta:g}"] * bool(beta)
+    parts += [f"temperature {objective.temperature:g}"] * (name in ("distill", "grpo"))
+    parts += [f"cross-entropy {objective.cross_entropy:g}"] * (
+        name in ("dpo", "distill") and objective.cross_entropy > 0
+    )
+    return ", ".join(parts + [f"up to {objective.max_new_tokens:,} new tokens"] * objective.samples)
+
+
 def sized(config: Config) -> SizedConfig:
     every = either(config.eval.every, EVAL_EVERY)
     assert config.train.batch_size != "auto", "the batch has not been derived"
@@ -166,7 +244,9 @@ def sized(config: Config) -> SizedConfig:
         tokenizer=config.tokenizer,
         data=narrowed(Data, config.data, seed=config.run.seed),
         batch_size=config.train.batch_size,
-        objective=config.objective,
+        objective=narrowed(
+            ObjectiveSettings, config.objective, max_new_tokens=1, **config.objective.defaults()
+        ),
         guard=config.guard,
         checkpoint=config.checkpoint,
         eval=narrowed(Eval, config.eval, every=every, at_start=False, tasks_every=every),

@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from isotron.config.fields import is_unset
 from isotron.config.model import WHEN_NULL
+from isotron.config.objective import ObjectiveConfig
 from isotron.config.presets import PRESETS
 from isotron.config.schema import LENGTH_KEYS, Config
 from isotron.config.shape import has_grown
@@ -100,7 +101,7 @@ def settings_hash(given: Config) -> str:
     # Keys that config format 1 lacks count only when they are set, so that its hashes still match.
     later = {
         **{f"model.{key}": None for key in WHEN_NULL},
-        "objective.name": "lm",
+        **{f"objective.{key}": value for key, value in ObjectiveConfig()},
         "lora.init": "new",
         "lora.dropout": 0.0,
         "lora.quantize": None,

@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and meaning. `model` and `data` have files of their own."""
+"""Every config key, with its type, default and meaning. `model`, `data` and `objective` have files of their own."""
 
 from datetime import date
 from typing import Annotated, Any, Literal, Self
@@ -24,6 +24,7 @@ from isotron.config.fields import (
     part_name,
 )
 from isotron.config.model import PART_KINDS, ModelConfig
+from isotron.config.objective import ObjectiveConfig
 from isotron.config.sources import DataConfig
 from isotron.roles import Role
 
@@ -96,7 +97,7 @@ class TrainConfig(Section):
     minutes: Annotated[Positive, Field(le=1e6)] | None = None
     """A time budget. The first start times a few steps, and derives the model shape and length if unset."""
     batch_size: Count | Auto = "auto"
-    """The global batch size, in sequences. auto grows with the run's length and the model's width."""
+    """The global batch size, in sequences, or in pairs or prompts. auto grows with the run's length."""
     first_step: Count | Auto = "auto"
     """The step at which the schedule and the data start. auto is 1, or follows an imported checkpoint."""
 
@@ -113,11 +114,6 @@ class TrainConfig(Section):
 
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
-
-
-class ObjectiveConfig(Section):
-    name: Annotated[str, part_name("objective")] = "lm"
-    """The training loss. lm is next-token prediction, which validation measures under any objective."""
 
 
 class OptimizerConfig(Section):
@@ -279,7 +275,7 @@ class EvalConfig(Section):
     answer_tokens: Annotated[Count, Field(le=2**20)] = 128
     """The most tokens in one answer."""
     temperature: NonNegative = 0.0
-    """The sampling temperature for answers. 0 is greedy."""
+    """The sampling temperature for answers, and for GRPO's held-out reward. 0 is greedy."""
     top_k: Whole = 0
     """Top-k sampling for answers. 0 is off."""
     top_p: Share = 1.0
@@ -385,6 +381,15 @@ class Config(Section):
     def _empty_section(cls, value: Any) -> Any:
         return {} if value is None else value
 
+    @model_validator(mode="after")
+    def _check_data_for_the_objective(self) -> Self:
+        if (records := self.objective.records) and self.data.packing not in ("auto", "whole"):
+            raise ValueError(f"data.packing: {records} are always packed whole. Leave the key out.")
+        for source in () if records else self.data.sources():
+            if source.prompt_key and not source.answer_key:
+                raise ValueError(f"data: {source.path} needs both prompt_key and answer_key, or neither.")
+        return self
+
     def flat(self) -> dict[str, Any]:
         """Return every value, keyed by `section.key`."""
         return {f"{name}.{key}": value for name, section in self for key, value in section}
@@ -393,11 +398,10 @@ class Config(Section):
         """List each registered part that the config names, as its key, its kind and its name."""
         keys = {f"model.{key}": kind for key, kind in ({"family": "family"} | PART_KINDS).items()}
         keys |= {"optimizer.name": "optimizer", "objective.name": "objective"}
-        values, data = self.flat(), self.data
-        sources = [source for stage in data.timeline() for source in stage.train]
-        sources += [*(data.val or ()), *(data.test or ())]
+        values, sources = self.flat(), self.data.sources()
         return [
             *((key, kind, values[key]) for key, kind in keys.items() if values[key]),
+            *(("objective.rewards", "reward", reward.name) for reward in self.objective.rewards),
             *(("log.callbacks", "callback", name) for name in self.log.callbacks),
             *(("data", "transform", source.transform) for source in sources if source.transform),
         ]

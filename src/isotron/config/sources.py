@@ -23,6 +23,8 @@ from isotron.config.fields import (
 )
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+Records = Literal["pairs", "prompts", "answered prompts"]
+"""An objective may read a source as such records, and not as text or examples."""
 READ_VERSION = 2
 """This versions the rules by which files become tokens and loss masks. docs/formats.md compares them."""
 
@@ -45,7 +47,9 @@ class Source(Section):
     prompt_key: Text | None = None
     """The column of prompts, for records in no known dataset format."""
     answer_key: Text | None = None
-    """The column of answers that goes with `prompt_key`."""
+    """The column of answers that goes with `prompt_key`. For DPO, it has the chosen ones."""
+    rejected_key: Text | None = None
+    """For DPO, the column of rejected answers, if its name does not show that."""
     where: dict[str, Texts] = Field(default={})
     """Keep only the records whose column holds this value, or one of these values."""
     transform: Text | None = None
@@ -73,10 +77,11 @@ class Source(Section):
     token_bytes: Annotated[Literal[1, 2, 4, 8], AsNumber] | None = None
     """Bytes per token id, for a token file that does not record it. By default 2."""
     _read_version: int = PrivateAttr(READ_VERSION)
+    _records: Records | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
-        if bool(self.prompt_key) != bool(self.answer_key):
+        if self.answer_key and not (self.prompt_key or self.rejected_key):
             raise ValueError(f"data: {self.path} needs both prompt_key and answer_key, or neither.")
         if sum(map(bool, (self.text_key, self.prompt_key, self.shape != "auto"))) > 1:
             raise ValueError(
@@ -93,10 +98,14 @@ class Source(Section):
     def read_version(self) -> int:
         return self._read_version
 
-    def read_as(self, version: int | Auto) -> Self:
-        """Return a copy that is read by the rules of this `data.read_version`."""
+    @property
+    def records(self) -> Records | None:
+        return self._records
+
+    def read_as(self, version: int | Auto, records: Records | None = None) -> Self:
+        """Return a copy that is read by the rules of this `data.read_version`, and perhaps as records."""
         copy = self.model_copy()
-        copy._read_version = either(version, READ_VERSION)
+        copy._read_version, copy._records = either(version, READ_VERSION), records
         return copy
 
     def code_hash(self) -> list[str]:
@@ -165,7 +174,7 @@ class DataConfig(Section):
     test_size: Whole | Annotated[Share, Field(lt=1)] = 0
     """Examples or sequences held out of each training source as a test set. Below 1, it is a fraction."""
     sequence_length: Count | Auto = "auto"
-    """Tokens in one training sequence."""
+    """Tokens in one training sequence. For pairs and prompts, the most in a prompt with one answer."""
     mask_documents: bool = False
     """Positions restart at each document, and attention stays inside it."""
     mask_first_tokens: bool = False
@@ -207,6 +216,11 @@ class DataConfig(Section):
                 key = "data.train" if stage.train is self.train else "data.stages"
                 raise ValueError(f"{key}: give a weight to every source of a blend, or to none.")
         return self
+
+    def sources(self) -> list[Source]:
+        """Return the sources of every stage, of validation and of the test."""
+        trained = (source for stage in self.timeline() for source in stage.train)
+        return [*trained, *(self.val or ()), *(self.test or ())]
 
     def timeline(self) -> tuple[Stage, ...]:
         """Return every stage in order, with `train` as the first."""

@@ -2,6 +2,7 @@
 
 from isotron.config.families import family_named, unused_keys, with_defaults
 from isotron.config.fields import either
+from isotron.config.objective import KEYS_OF
 from isotron.config.resolved import USUAL
 from isotron.config.schema import Config
 
@@ -9,6 +10,7 @@ _EXAMPLE_KEYS = (
     *("tokenizer.chat_template", "tokenizer.add_tokens", "tokenizer.chat_date"),
     *("data.loss_on", "data.packing", "data.long_examples"),
 )
+_NOT_FOR_RECORDS = ["data.loss_on", "data.mask_documents", "data.mask_first_tokens"]
 
 
 def unused_settings(config: Config, examples: bool | None = None, steps: int | None = None) -> list[str]:
@@ -39,18 +41,46 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
     muon_keys = [f"optimizer.{key}" for key, _ in config.optimizer if key.startswith("muon_")]
     sample_keys = [f"sample.{key}" for key, _ in config.sample if key != "every"]
     decay_keys = ["schedule.min_lr_ratio", "schedule.plateau_steps", "schedule.decay_steps"]
-    answer_keys = ["eval.answer_tokens", "eval.temperature", "eval.top_k", "eval.top_p"]
+    answer_keys = ["eval.answer_tokens", "eval.top_k", "eval.top_p"] + ["eval.temperature"] * (
+        config.objective.name != "grpo"
+    )
     upload_keys = [
         f"checkpoint.{key}" for key in ("upload_concurrency", "upload_retry_minutes", "remove_after_upload")
     ]
     has_tasks = config.eval.answers or config.eval.tasks
-    trains_bpe = config.tokenizer.name in ("bpe", None if config.model.init_from else "auto")
+    trains_bpe = config.tokenizer.name in (
+        "bpe",
+        None if config.model.init_from or config.objective.teacher else "auto",
+    )
     init_keys = ["model.init", "model.initializer_range", "model.init_output", "model.halting_bias"]
     shape_is_unset = config.model.init_from and not config.model.family
     unused = {} if shape_is_unset else unused_keys(config.model)
     family = family_named(config.model.family)
     has_shape = config.model.hidden_size or config.model.size or config.model.init_from
+    objective = config.objective
+    own_keys = ("name", *KEYS_OF.get(objective.name, ()))
     rules = [
+        (
+            True,
+            f"the objective is {objective.name}",
+            [f"objective.{key}" for key, _ in objective if key not in own_keys],
+        ),
+        (
+            objective.name == "dpo" and objective.loss != "simpo",
+            "the loss is not simpo",
+            ["objective.margin"],
+        ),
+        (
+            objective.name == "distill" and not objective.on_policy,
+            "objective.on_policy is 0",
+            ["objective.max_new_tokens"],
+        ),
+        (
+            objective.name == "distill" and objective.on_policy == 1 and objective.cross_entropy != 0,
+            "no answer of the data's is trained on",
+            ["objective.cross_entropy"],
+        ),
+        (bool(objective.records), f"the batch is made of {objective.records}", _NOT_FOR_RECORDS),
         (not config.model.size_to_derive, "the width and the depth are given", ["model.size"]),
         (
             bool(has_shape and config.train.has_length),

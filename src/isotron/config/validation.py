@@ -8,7 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from isotron.config.fields import Section
 from isotron.config.model import RopeScaling
+from isotron.config.objective import Reward
 from isotron.config.schema import Config
 from isotron.config.sources import Source, Stage
 from isotron.errors import InputError, suggestion
@@ -32,6 +34,13 @@ _OTHER_NAMES = {
     "model.name": "model.init_from",
     "model.path": "model.init_from",
     "data.chat_template": "tokenizer.chat_template",
+    "objective.loss_type": "objective.loss",
+    "objective.num_generations": "objective.group_size",
+    "objective.max_completion_length": "objective.max_new_tokens",
+    "objective.max_length": "data.sequence_length",
+    "objective.reward_funcs": "objective.rewards",
+    "objective.lmbda": "objective.on_policy",
+    "objective.simpo_gamma": "objective.margin",
 }
 """These are other trainers' names for our keys."""
 
@@ -74,7 +83,8 @@ def unknown_key(key: str) -> str:
     """Return the error message for an unknown key, with a suggestion."""
     section, _, last = key.rpartition(".")
     if "[" in section or section == "model.rope_scaling":
-        item = Stage if re.fullmatch(r"data\.stages\[\d+]", section) else Source
+        items: dict[str, type[Section]] = {"data.stages": Stage, "objective.rewards": Reward}
+        item = items.get(re.sub(r"\[\d+]$", "", section), Source)
         names = list((item if "[" in section else RopeScaling).model_fields)
         if last in names:
             return f"{key} is not a key. Write '{section}={{{last}: VALUE, ...}}'."

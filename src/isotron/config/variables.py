@@ -9,7 +9,7 @@ from isotron.config.sources import Source
 from isotron.errors import InputError, notice, without_secrets
 
 _PATH_KEYS = (
-    *("run.dir", "model.init_from", "tokenizer.name", "system.stop_file", "profile.dir"),
+    *("run.dir", "model.init_from", "objective.teacher", "tokenizer.name", "system.stop_file", "profile.dir"),
     *("checkpoint.remote", "checkpoint.branch_from", "log.tensorboard", "log.results", "log.benchmark_csv"),
 )
 _VARIABLE = re.compile(r"\$\{([^}]*)\}|\$([A-Za-z_]\w*)", re.ASCII)

@@ -15,6 +15,7 @@ from isotron.config.sources import READ_VERSION, Source
 from isotron.data.arrays import DamagedCacheError
 from isotron.data.chat.examples import examples_summary, tokenized_examples
 from isotron.data.chat.packing import example_lengths
+from isotron.data.chat.records import tokenized_records
 from isotron.data.chat.template import Chat, for_chats
 from isotron.data.chunks import Chunks
 from isotron.data.encoding import DocumentEncoder
@@ -58,6 +59,13 @@ class OpenSource:
             return self.content.count
         return None
 
+    @property
+    def examples(self) -> int:
+        """Return the number of examples, pairs or prompts that the source keeps."""
+        assert isinstance(self.content, Tokens)
+        source = self.listed.source
+        return source.kept(len(example_lengths(self.content)) // (2 if source.records else 1))
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -92,7 +100,15 @@ class Corpus:
         """Return the 98th percentile of the training examples' lengths, or None if there are no examples."""
         tokens = [opened.content for opened in self.train.values() if opened.listed.kind == "examples"]
         lengths = np.concatenate([[], *(example_lengths(one) for one in tokens if isinstance(one, Tokens))])
+        if records := self.config.objective.records:
+            lengths = lengths.reshape(-1, 2).max(1) if records == "pairs" else lengths[::2]
         return int(np.quantile(lengths, 0.98)) if len(lengths) else None
+
+    @property
+    def records(self) -> int | None:
+        """Return the number of pairs or prompts in the training sources, or None for other data."""
+        counts = [opened.examples for opened in self.train.values() if opened.listed.source.records]
+        return sum(counts) if counts else None
 
     @property
     def count(self) -> int | None:
@@ -106,7 +122,7 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None, resumed: boo
     if config.tokenizer.name == "auto" and not tokenizer:
         config = config.updated({"tokenizer.name": "bpe"})
     config = config.updated({"data.read_version": either(config.data.read_version, READ_VERSION)})
-    train, val = list_sources(config.data)
+    train, val = list_sources(config.data, config.objective.records)
     all_listed = [*train.values(), *val]
     _check_length(config, list(train.values()))
     stated = stated_vocabulary(all_listed)
@@ -115,7 +131,7 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None, resumed: boo
         config = with_vocabulary(config, tokenizer.size).updated({"tokenizer.separator": tokenizer.separator})
         config, tokenizer = _with_bos(config, tokenizer)
         if any(listed.kind == "examples" for listed in train.values() or val):
-            config, tokenizer = _for_examples(config, tokenizer)
+            config, tokenizer = _for_examples(_for_records(config, tokenizer, all_listed), tokenizer)
     elif config.model.vocab_size is None and isinstance(stated, int):
         config = with_vocabulary(config, stated)
     elif config.model.vocab_size is None and any(listed.kind == "random" for listed in all_listed):
@@ -145,6 +161,22 @@ def _with_bos(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
     expected = tokenizer.start_ids not in ([], [tokenizer.separator_id]) and config.data.read_version != 1
     adds = either(config.tokenizer.add_bos, expected)
     return config.updated({"tokenizer.add_bos": adds}), tokenizer.with_bos() if adds else tokenizer
+
+
+def _for_records(config: Config, tokenizer: Tokenizer, all_listed: list[ListedSource]) -> Config:
+    """Resolve what the columns of pairs or prompts decide: DPO's loss, and whether they get a template."""
+    selections = {listed.name: listed.selection for listed in all_listed if listed.selection}
+    is_bare = selections and all(selection.is_plain for selection in selections.values())
+    if is_bare and config.tokenizer.chat_template == "auto" and not tokenizer.chat_template:
+        config = config.updated({"tokenizer.chat_template": "plain"})
+    if labelled := next((name for name, one in selections.items() if one.shape == "labelled"), None):
+        if (loss := either(config.objective.loss, "apo_zero")) != "apo_zero":
+            raise InputError(
+                f"objective.loss: {loss} compares two answers, and {labelled} has single ones with a label. "
+                "Those need objective.loss=apo_zero."
+            )
+        return config.updated({"objective.loss": loss})
+    return config
 
 
 def _for_examples(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
@@ -233,7 +265,8 @@ def _open_tokens(listed: ListedSource, config: Config, tokenizer: Tokenizer | No
         if listed.kind == "text":
             shard, tally = tokenized(listed, _encoder(listed, config, tokenizer))
         else:
-            shard, tally = tokenized_examples(listed, Chat.of(config, tokenizer))
+            read = tokenized_records if source.records else tokenized_examples
+            shard, tally = read(listed, Chat.of(config, tokenizer))
         if shard.count <= IN_MEMORY_TOKENS:
             shard = replace(shard, ids=partial(np.asarray, shard.ids()[:]))
         tokens = Tokens([shard], separator)
@@ -243,7 +276,7 @@ def _open_tokens(listed: ListedSource, config: Config, tokenizer: Tokenizer | No
     for sentence in tally_sentences(listed.name, tally).values():
         notice(sentence)
     if source.first and listed.kind in ("text", "examples") and shard.ends:
-        ends = [0, *shard.ends().tolist()]
+        ends = [0, *shard.ends().tolist()][:: 2 if source.records else 1]
         tokens.count = ends[source.kept(len(ends) - 1)]
     else:
         tokens.count = source.kept(tokens.count)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from isotron.config import SizedConfig, either
-from isotron.data.chat.packing import Numbers, Packed, example_lengths, permutation
+from isotron.data.chat.packing import Numbers, Packed, permutation
 from isotron.data.chunks import Chunks
 from isotron.data.corpus import OpenSource
+from isotron.data.groups import Groups
 from isotron.data.stream import Stream
 from isotron.data.tokens import Tokens
 from isotron.data.windows import AUTO_MOST_TOKENS, AUTO_SHARE, Epochs, HeldOut, held_out, window_count
@@ -29,8 +30,8 @@ class Dataset:
     test: HeldOut | None = None
 
     @property
-    def examples(self) -> Packed | None:
-        if isinstance(self.sequences, Epochs) and isinstance(self.sequences.tokens, Packed):
+    def examples(self) -> Packed | Groups | None:
+        if isinstance(self.sequences, Epochs) and isinstance(self.sequences.tokens, Packed | Groups):
             return self.sequences.tokens
         return None
 
@@ -62,7 +63,7 @@ def whole_held_out(opened: OpenSource, config: SizedConfig, name: str | None = N
     length = config.data.sequence_length
     assert isinstance(tokens, Tokens)
     if opened.listed.kind == "examples":
-        order = permutation(opened.listed.source.kept(len(example_lengths(tokens))), 0)
+        order = permutation(opened.examples, 0)
         return _held(name, _packed(opened, tokens, order, config, _USES[opened.listed.key]))
     _check_held(opened.listed.key, name, tokens.count, fewest, length)
     windows = _RANDOM_HELD_OUT if opened.count is None else -(-(tokens.count - 1) // length)
@@ -133,11 +134,11 @@ def _text(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool
 def _examples(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool, seed: int) -> _Splits:
     """Split examples by the seed and their count alone, so that all models and templates share a split."""
     listed = opened.listed
-    count = opened.listed.source.kept(len(example_lengths(tokens)))
+    count = opened.examples
     fewest = 2 if holding else 1
     if count < fewest:
         raise InputError(
-            f"{listed.key}: {listed.name} has {count} examples with an answer, so there is nothing to "
+            f"{listed.key}: {listed.name} has {count} {listed.source.records or 'examples with an answer'}, so there is nothing to "
             + ("learn." if not count else "validate on. Add more, or set data.val=false.")
         )
     if holding and config.data.val_from == "end":
@@ -157,16 +158,20 @@ def _examples(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: 
     return Epochs(training, config.data.sequence_length, [], seed), validation, test
 
 
-def _held(name: str, packed: Packed) -> HeldOut:
+def _held(name: str, packed: Packed | Groups) -> HeldOut:
     return HeldOut(name, packed, [range(packed.rows)])
 
 
-def _packed(opened: OpenSource, tokens: Tokens, chosen: Numbers, config: SizedConfig, use: str) -> Packed:
+def _packed(
+    opened: OpenSource, tokens: Tokens, chosen: Numbers, config: SizedConfig, use: str
+) -> Packed | Groups:
     listed = opened.listed
     data = config.data
     length = config.data.sequence_length
     if not len(chosen):
         raise InputError(f"{listed.key}: {listed.name} has no example with an answer.")
+    if listed.source.records:
+        return _groups(opened, tokens, chosen, config, use)
     packed = Packed(tokens, chosen, length, data)
     why = "are dropped" if data.long_examples == "drop" else "are dropped, since no answer starts within that"
     if not packed.rows:
@@ -182,3 +187,28 @@ def _packed(opened: OpenSource, tokens: Tokens, chosen: Numbers, config: SizedCo
             f"examples are longer than {length:,} tokens. Of them, {' and '.join(fates)}."
         )
     return packed
+
+
+def _groups(opened: OpenSource, tokens: Tokens, chosen: Numbers, config: SizedConfig, use: str) -> Groups:
+    listed, length = opened.listed, config.data.sequence_length
+    groups = Groups(listed, tokens, opened.summary.fingerprint, chosen, config)
+    too_long = (
+        f"are longer than {length:,} tokens"
+        if config.data.long_examples == "drop"
+        else f"have no answer within {length:,} tokens"
+    )
+    if groups.unit == "prompts":
+        too_long = f"leave no room for {config.objective.max_new_tokens:,} new tokens in {length:,}"
+    counts = {
+        f"{too_long} and are dropped": groups.too_long.sum(),
+        f"have equal answers within {length:,} tokens and are dropped": groups.equal.sum(),
+        f"are cut to {length:,} tokens": groups.cut,
+    }
+    fates = "; ".join(f"{count:,} {fate}" for fate, count in counts.items() if count)
+    sentence = f"{listed.name}: of {len(chosen):,} {use} {groups.unit}, {fates}."
+    if not groups.kept:
+        advice = " Raise data.sequence_length." * bool(groups.too_long.any())
+        raise InputError(f"{listed.key}: {sentence} None is left.{advice}")
+    if fates:
+        notice(sentence)
+    return groups

@@ -22,6 +22,7 @@ class TokenBlock(NamedTuple):
     loss_mask: NDArray[np.bool_] | None = None
     tally: Mapping[str, int] = {}
     """This counts what the tokenizer has lost of the block's text."""
+    notes: bytes = b""
 
 
 def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,15 +13,15 @@ from numpy.typing import NDArray
 from isotron.config import SizedConfig
 from isotron.data.corpus import Corpus
 from isotron.data.datasets import Dataset, training_dataset, whole_held_out
+from isotron.data.groups import Group, Groups, Packing, Rows
 from isotron.data.readers.reading import tally_sentences
 from isotron.data.sources.listed import source_id
 from isotron.data.stream import Stream
-from isotron.data.tokens import Sequences
+from isotron.data.tokens import IGNORED, Sequences
 from isotron.data.windows import Epochs, HeldOut, ReadPosition, blend_counts
 from isotron.errors import InputError
 from isotron.shards import even_part
 
-IGNORED = -100
 _MOST_STEP_TOKENS = 2**27
 
 
@@ -45,6 +46,17 @@ class Batch:
     """Positions restart at each document. They are None if each row is one sequence, counted from 0."""
     sources: list[str]
     """This names each row's source."""
+    groups: tuple[Group, ...] = ()
+    """These are the pairs or prompts that the batch counts, if it is not one of text or examples."""
+    values: NDArray[np.float32] | None = None
+    """An objective may give each token some numbers of its own, as (rows, length, count)."""
+    tokens: int = 0
+    """A step on this batch counts as so many tokens seen."""
+
+    @classmethod
+    def packed(cls, rows: Rows, values: NDArray[Any] | None = None) -> "Batch":
+        floats = None if values is None else values.astype(np.float32)
+        return cls(rows.ids, rows.targets, rows.positions, [""] * len(rows.ids), (), floats, rows.tokens)
 
     @classmethod
     def of(cls, rows: Sequences, sources: list[str], mask_first_tokens: bool = False) -> "Batch":
@@ -56,18 +68,19 @@ class Batch:
             columns = np.arange(rows.ids.shape[1] - 1)
             positions = columns - np.maximum.accumulate(rows.starts[:, :-1] * columns, axis=1)
         targets = np.where(rows.loss_mask[:, 1:], rows.ids[:, 1:], IGNORED)
-        return cls(rows.ids[:, :-1].copy(), targets, positions, sources)
+        return cls(rows.ids[:, :-1].copy(), targets, positions, sources, tokens=targets.size)
 
     def part(self, index: int, parts: int, rows: int) -> "Batch":
         """Return shard `index` of `parts` even shards, padded to `rows` with rows that have no target."""
         span = even_part(len(self.ids), parts, index)
         ours = slice(span.start, span.stop)
 
-        def cut(array: NDArray[np.int64], filler: int) -> NDArray[np.int64]:
-            return np.pad(array[ours], ((0, rows - len(span)), (0, 0)), constant_values=filler)
+        def cut(array: NDArray[Any], filler: int) -> NDArray[Any]:
+            widths = [(0, rows - len(span))] + [(0, 0)] * (array.ndim - 1)
+            return np.pad(array[ours], widths, constant_values=filler)
 
-        positions = None if self.positions is None else cut(self.positions, 0)
-        return Batch(cut(self.ids, 0), cut(self.targets, IGNORED), positions, self.sources[ours])
+        positions, values = (x if x is None else cut(x, 0) for x in (self.positions, self.values))
+        return Batch(cut(self.ids, 0), cut(self.targets, IGNORED), positions, self.sources[ours], (), values)
 
 
 @dataclass(frozen=True)
@@ -117,7 +130,7 @@ class Loader:
             while cursor.step < last_step:
                 rows = Sequences.blank(self.batch_size, self.length, self.config.data.has_bounds)
                 sources, cursor = self._advance(cursor, 1, rows)
-                yield Batch.of(rows, sources, self.config.data.mask_first_tokens), cursor
+                yield self._batch(rows, sources), cursor
         finally:
             self.close()
 
@@ -157,7 +170,30 @@ class Loader:
             rows = Sequences.blank(len(group), self.length, self.config.data.has_bounds)
             for row, start in enumerate(group):
                 held.tokens.fill(self._as_seen_by(rows, bool(held.examples)), row, start)
-            yield Batch.of(rows, [held.name] * len(group), self.config.data.mask_first_tokens)
+            yield self._batch(rows, [held.name] * len(group))
+
+    def records_until(self, cursor: Cursor, last_step: int) -> list[tuple[Groups, list[int]]]:
+        """Return the numbers of the pairs or prompts that the steps after the cursor train on, by source."""
+        end, found = self.seek(cursor, last_step), []
+        for dataset in self.datasets:
+            if isinstance(epochs := dataset.sequences, Epochs) and isinstance(epochs.tokens, Groups):
+                low, high = (one.sources.get(dataset.key, {}).get("taken", 0) for one in (cursor, end))
+                places = set(epochs.order(low, min(high, low + 2 * epochs.size)))
+                found.append((epochs.tokens, epochs.tokens.numbers[sorted(places)].tolist()))
+        return found
+
+    def held_out_records(self) -> list[tuple[Groups, list[int]]]:
+        """Return the numbers of the pairs or prompts that evaluations score, by source."""
+        every = [
+            *self.validation,
+            *self.test,
+            *(self.trained_on if self.config.eval.train and self.validation else ()),
+        ]
+        return [
+            (held.tokens, [int(held.tokens.numbers[start // self.length]) for start in self.starts(held)])
+            for held in every
+            if isinstance(held.tokens, Groups)
+        ]
 
     def news(self, cursor: Cursor) -> dict[str, str]:
         """Return notices of what the streams have met so far, keyed by labels that omit the counts."""
@@ -175,6 +211,15 @@ class Loader:
         for dataset in self.datasets:
             if isinstance(dataset.sequences, Stream):
                 dataset.sequences.close()
+
+    def _batch(self, rows: Sequences, sources: list[str]) -> Batch:
+        """Make the batch. Pairs and prompts are packed as the data has them, and their objective packs anew."""
+        if not rows.groups:
+            return Batch.of(rows, sources, self.config.data.mask_first_tokens)
+        packing = Packing(self.config.row_length, self.config.shares_prompts)
+        packed = packing.pack([group.shown for group in rows.groups])
+        names = [", ".join(dict.fromkeys(sources[number] for number in row)) for row in packed.bundles]
+        return replace(Batch.packed(packed), sources=names, groups=tuple(rows.groups))
 
     def _as_seen_by(self, rows: Sequences, examples: bool) -> Sequences:
         """Hide `starts` from plain text unless `mask_documents` is set, even in a blend with examples."""

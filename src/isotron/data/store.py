@@ -1,8 +1,8 @@
 """The token cache. One process writes a source's entry once, and an interrupted write resumes.
 
 An entry is a folder with `ids` (unsigned, little-endian), `ends` (int64, one per document), an optional loss
-mask `counted` (one byte per token), and `state.json`, which says how much of them is valid and whether the
-entry is complete. A complete entry's files have checksums beside them.
+mask `counted` (one byte per token), optional `notes` (a line of text per prompt), and `state.json`, which
+says how much of them is valid and whether the entry is complete. A complete entry's files have checksums.
 """
 
 import json
@@ -39,9 +39,11 @@ class _State:
     tally: dict[str, int] = field(default_factory=dict)
     crc32: dict[str, int] = field(default_factory=dict)
     """While the entry is incomplete, this has the checksum of each file's valid part."""
+    note_bytes: int | None = None
 
     def sizes(self) -> dict[str, int]:
         sizes = {"ids": self.tokens * self.token_bytes, "ends": self.documents * 8}
+        sizes |= {} if self.note_bytes is None else {"notes": self.note_bytes}
         return sizes | ({"counted": self.tokens} if self.with_mask else {})
 
 
@@ -60,6 +62,7 @@ def stored(
     token_bytes: int,
     with_mask: bool = False,
     earlier_key: object = None,
+    with_notes: bool = False,
 ) -> tuple[TokenArray, dict[str, int]]:
     """Return the cached tokens for `key` and their tally, after writing whatever the entry still lacks.
 
@@ -72,7 +75,9 @@ def stored(
     state = _read_state(folder, locked=False)
     if not state:
         with cache.building(folder):
-            state = _read_state(folder, locked=True) or _State(token_bytes, with_mask)
+            state = _read_state(folder, locked=True) or _State(
+                token_bytes, with_mask, note_bytes=0 if with_notes else None
+            )
             if not state.complete:
                 if state.tokens:
                     log.info("Resuming %s after %s tokens", listed, f"{state.tokens:,}")
@@ -80,7 +85,8 @@ def stored(
     ids = sliced(folder / "ids", f"<u{state.token_bytes}", state.tokens)
     loss_mask = sliced(folder / "counted", "?", state.tokens) if state.with_mask else None
     ends = mapped(folder / "ends", "<i8", state.documents)
-    return TokenArray(listed, state.tokens, ids, ends, loss_mask), state.tally
+    notes = mapped(folder / "notes", "u1", state.note_bytes) if state.note_bytes else None
+    return TokenArray(listed, state.tokens, ids, ends, loss_mask, notes), state.tally
 
 
 def _read_state(folder: Path, locked: bool) -> _State | None:
@@ -137,9 +143,9 @@ def _write(folder: Path, state: _State, runs: Iterator[TokenBlock], tally: dict[
                 os.fsync(file.fileno())
                 if state.complete:
                     checksums.record(folder / name)
-            fields = {
-                key: value for key, value in asdict(state).items() if key != "crc32" or not state.complete
-            }
+            fields = {key: value for key, value in asdict(state).items() if value is not None}
+            if state.complete:
+                del fields["crc32"]
             atomic.write_text(folder / "state.json", json.dumps(fields))
             return time.monotonic()
 
@@ -149,6 +155,9 @@ def _write(folder: Path, state: _State, runs: Iterator[TokenBlock], tally: dict[
             append("ends", (run.ends + state.tokens).astype("<i8"))
             if state.with_mask:
                 append("counted", np.ones(len(run.ids), bool) if run.loss_mask is None else run.loss_mask)
+            if state.note_bytes is not None:
+                append("notes", np.frombuffer(run.notes, np.uint8))
+                state.note_bytes += len(run.notes)
             state.tally = dict(Counter(state.tally) + Counter(run.tally))
             state.runs += 1
             state.tokens += len(run.ids)

@@ -6,6 +6,7 @@ from itertools import islice
 from isotron.config.schema import TokenizerConfig
 from isotron.data.background import overlapped
 from isotron.data.chat.examples import example_texts
+from isotron.data.chat.records import record_texts
 from isotron.data.encoding import DocumentEncoder, TokenBlock, batched, encode_pieces
 from isotron.data.readers.documents import Encode, Piece, pieces
 from isotron.data.readers.reading import Part, Reading
@@ -42,6 +43,8 @@ def sample_texts(all_listed: list[ListedSource], settings: TokenizerConfig) -> I
         with progress(f"Reading {listed.name}", _size(listed)) as report:
             if listed.kind == "stream":
                 yield from _start_of(listed)
+            elif listed.source.records:
+                yield from record_texts(listed)
             elif listed.kind == "examples":
                 yield from example_texts(listed, settings)
             else:

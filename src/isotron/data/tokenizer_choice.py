@@ -112,4 +112,4 @@ def _identity(listed: ListedSource) -> list[object]:
             *listed.source.code_hash(),
             *((file.location, file.size, file.version) for file in listed.files),
         ]
-    return listed.identity
+    return listed.identity + [listed.source.records] * bool(listed.source.records)

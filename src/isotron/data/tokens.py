@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -14,6 +14,8 @@ from isotron.errors import InputError
 
 Lazy = Callable[[], NDArray[Any]]
 
+IGNORED = -100
+"""This is the target of a token that has no loss."""
 _SCAN_CHUNK = 2**16
 _SCANNED_CHUNKS = 2048
 
@@ -31,6 +33,8 @@ class TokenArray:
     """This returns the offset at which each document ends, if those are recorded."""
     loss_mask: Callable[[], Any] | None = None
     """This returns the loss mask, likewise to be sliced. It is None if every token enters the loss."""
+    notes: Lazy | None = None
+    """This returns the bytes of a line for each prompt, with its place in its file and its other columns."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Sequences:
     loss_mask: NDArray[np.bool_]
     starts: NDArray[np.bool_] | None
     """This is true where a document starts. It is None if document boundaries are not needed."""
+    groups: list[Any] = field(default_factory=list)
+    """A source of pairs or prompts adds each `Group` here, and leaves the arrays alone."""
 
     @classmethod
     def blank(cls, rows: int, length: int, with_starts: bool) -> "Sequences":

@@ -1,7 +1,7 @@
 """Cuts tokens into sequences, holds some out, reshuffles the rest each epoch, and apportions a blend."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -11,6 +11,7 @@ import numpy as np
 
 from isotron.config.sources import DataConfig
 from isotron.data.chat.packing import Packed
+from isotron.data.groups import Groups
 from isotron.data.tokens import Sequences, Tokens, scrambled
 from isotron.seeds import derive_seed
 from isotron.shards import even_part
@@ -92,12 +93,12 @@ class HeldOut:
     """A fixed set of one source's sequences, for evaluation."""
 
     name: str
-    tokens: Tokens | Packed
+    tokens: Tokens | Packed | Groups
     windows: list[range]
 
     @property
-    def examples(self) -> Packed | None:
-        return self.tokens if isinstance(self.tokens, Packed) else None
+    def examples(self) -> Packed | Groups | None:
+        return self.tokens if isinstance(self.tokens, Packed | Groups) else None
 
     def starts(self, length: int, most: int | str) -> list[int]:
         """Return the token offsets of the sequences to score: all, or up to `most`, evenly spaced."""
@@ -114,7 +115,7 @@ class HeldOut:
 class Epochs:
     """One source's training sequences, repeated without end and reshuffled each epoch."""
 
-    def __init__(self, tokens: Tokens | Packed, length: int, held: list[range], seed: int) -> None:
+    def __init__(self, tokens: Tokens | Packed | Groups, length: int, held: list[range], seed: int) -> None:
         self.tokens, self.length, self.seed = tokens, length, seed
         self._held_before = [0, *accumulate(map(len, held))]
         self._gaps_at = [
@@ -128,14 +129,18 @@ class Epochs:
 
     def take(self, state: ReadPosition, count: int, rows: Sequences | None, first_row: int) -> ReadPosition:
         """Write the next `count` sequences into `rows`, or skip them if it is None. Return the new state."""
-        taken, seeds = state.get("taken", 0), {}
-        if rows is None:
-            return {"taken": taken + count}
-        for offset in range(count):
-            epoch, position = divmod(taken + offset, self.size)
+        taken = state.get("taken", 0)
+        if rows is not None:
+            for offset, window in enumerate(self.order(taken, taken + count)):
+                self.tokens.fill(rows, first_row + offset, window * self.length)
+        return {"taken": taken + count}
+
+    def order(self, start: int, end: int) -> Iterator[int]:
+        """Yield the windows that are taken from the `start`th on, and before the `end`th."""
+        seeds = {}
+        for taken in range(start, end):
+            epoch, position = divmod(taken, self.size)
             if epoch not in seeds:
                 seeds[epoch] = derive_seed(self.seed, "epoch", epoch)
             index = shuffled(position, self.size, seeds[epoch])
-            window = index + self._held_before[bisect_right(self._gaps_at, index)]
-            self.tokens.fill(rows, first_row + offset, window * self.length)
-        return {"taken": taken + count}
+            yield index + self._held_before[bisect_right(self._gaps_at, index)]

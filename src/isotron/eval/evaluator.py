@@ -3,8 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,10 @@ from isotron import atomic
 from isotron.config import SizedConfig
 from isotron.data import Corpus, Loader, Tokenizer
 from isotron.data.chat.template import Chat
-from isotron.data.loader import IGNORED
+from isotron.data.groups import Groups
 from isotron.data.spelling import check_unknown, note_unknown
+from isotron.data.tokens import IGNORED
+from isotron.data.windows import HeldOut
 from isotron.errors import InputError, notice
 from isotron.eval.answers import answer, held_out_prompts
 from isotron.eval.likelihood import EvalModel, Splitter
@@ -25,6 +26,8 @@ from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.text import Completion, generate_texts, prompt_ids
 from isotron.model import Decoder
 from isotron.objectives import DeviceBatch, Objective
+from isotron.objectives.base import Means, divided
+from isotron.objectives.rewards import Rewards
 from isotron.parallel.groups import ProcessGroups
 from isotron.report.metrics import as_json
 from isotron.seeds import derive_seed
@@ -32,6 +35,7 @@ from isotron.seeds import derive_seed
 Line = tuple[str, dict[str, Any]]
 """The kind of a line of `metrics.jsonl`, and its figures."""
 _LARGEST_LOG = 709
+_RECORDS_A_REPLICA = 64
 
 
 class Evaluator:
@@ -46,6 +50,11 @@ class Evaluator:
             raise InputError(
                 "eval.tasks: tasks are text, and there is no tokenizer. tokenizer.name can name one."
             )
+        rewards = Rewards(config) if config.objective.name == "grpo" else None
+        held = (one.examples for one in loader.validation + loader.test)
+        for source in (*(dataset.examples for dataset in loader.datasets), *held):
+            if rewards and isinstance(source, Groups):
+                rewards.check(source)
         self._prompts = held_out_prompts(loader, config, self.tokenizer)
         self._byte_scales, self._tasks = corpus.byte_scales, []
         if self.tokenizer:
@@ -67,11 +76,17 @@ class Evaluator:
         self, model: Decoder, objective: Objective, groups: ProcessGroups, rows: int, test: bool = False
     ) -> dict[str, Any]:
         """Compute the loss on the validation or the test set, in micro-batches of `rows` sequences."""
-        score = partial(validate, model, objective, self.loader)
-        split = "test" if test else "val"
-        figures = score(self.tokenizer, rows, groups, split, self._byte_scales(split))
+
+        def score(split: str, tokenizer: Tokenizer | None) -> dict[str, Any]:
+            if self.config.objective.records:
+                return validate_records(objective, self.loader, groups, split)
+            return validate(
+                model, objective, self.loader, tokenizer, rows, groups, split, self._byte_scales(split)
+            )
+
+        figures = score("test" if test else "val", self.tokenizer)
         if self.config.eval.train and not test and self.loader.trained_on:
-            figures["train_loss"] = score(None, rows, groups, "train")["train_loss"]
+            figures["train_loss"] = score("train", None)["train_loss"]
         return figures
 
     def tasks(self, model: Decoder, groups: ProcessGroups, answers: Path) -> Iterator[Line]:
@@ -142,6 +157,16 @@ class _Sums:
     nats: float = 0.0
     tokens: int = 0
     bytes: float = 0
+    others: Counter[str] = field(default_factory=Counter)
+    """These are the sums of the objective's own metrics."""
+
+    def add(self, other: "_Sums") -> None:
+        self.nats, self.tokens, self.bytes = (
+            self.nats + other.nats,
+            self.tokens + other.tokens,
+            self.bytes + other.bytes,
+        )
+        self.others.update(other.others)
 
     def figures(self, prefix: str) -> dict[str, Any]:
         loss = self.nats / self.tokens if self.tokens else None
@@ -153,6 +178,7 @@ class _Sums:
             f"{prefix}_perplexity": perplexity,
             f"{prefix}_bits_per_byte": self.nats / math.log(2) / self.bytes if self.bytes else None,
             f"{prefix}_tokens": self.tokens,
+            **{f"{prefix}_{name}": total / max(1, self.tokens) for name, total in self.others.items()},
         }
 
 
@@ -174,7 +200,7 @@ def validate(
     device, total, by_source = groups.device, _Sums(), {}
     replicas = groups.layout.dp
     with evaluating(model):
-        for held in {"val": loader.validation, "test": loader.test, "train": loader.trained_on}[prefix]:
+        for held in _split(loader, prefix):
             sums, losses, before = _Sums(), [], np.empty(0, np.int64)
             for batch in loader.held_out_batches(held, micro_batch_size * replicas):
                 groups.pulse()
@@ -187,7 +213,37 @@ def validate(
                     sums.bytes += count(targets) - count(before)
                     before = targets[-2:]
             sums.bytes *= (byte_scales or {}).get(held.name, 1)
-            sums.nats = math.fsum(groups.all_reduce(torch.stack(losses)).tolist())
+            by_batch = groups.all_reduce(torch.stack(losses)).view(len(losses), -1).tolist()
+            sums.nats, *others = map(math.fsum, zip(*by_batch, strict=True))
+            sums.others.update(dict(zip(objective.validation_metrics, others, strict=True)))
             by_source[held.name] = sums.figures(prefix)
-            total = _Sums(total.nats + sums.nats, total.tokens + sums.tokens, total.bytes + sums.bytes)
+            total.add(sums)
     return total.figures(prefix) | {"sources": by_source}
+
+
+def validate_records(
+    objective: Objective, loader: Loader, groups: ProcessGroups, prefix: str
+) -> dict[str, Any]:
+    """Compute the objective's own metrics on a split of pairs or prompts, in total and for each source."""
+
+    def figures(parts: list[Means], count: int) -> dict[str, Any]:
+        means = {
+            name: (math.fsum(p[name][0] for p in parts), sum(p[name][1] for p in parts)) for name in parts[0]
+        }
+        unit = "pairs" if loader.config.objective.records == "pairs" else "prompts"
+        own = objective.held_out_figures(divided(means)) | {unit: count}
+        return {f"{prefix}_{name}": value for name, value in own.items()}
+
+    every, total, by_source = list[Means](), 0, {}
+    for held in _split(loader, prefix):
+        parts = []
+        for batch in loader.held_out_batches(held, _RECORDS_A_REPLICA * groups.layout.dp):
+            groups.pulse()
+            parts.append(objective.held_out(batch.groups))
+        by_source[held.name] = figures(parts, count := len(loader.starts(held)))
+        every, total = every + parts, total + count
+    return figures(every, total) | {"sources": by_source}
+
+
+def _split(loader: Loader, prefix: str) -> list[HeldOut]:
+    return {"val": loader.validation, "test": loader.test, "train": loader.trained_on}[prefix]

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from isotron import hardware
 from isotron.data import Tokenizer
-from isotron.data.loader import IGNORED
+from isotron.data.tokens import IGNORED
 from isotron.errors import InputError, notice
 from isotron.infer.generation import evaluating
 from isotron.infer.text import prompt_ids

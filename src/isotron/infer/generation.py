@@ -92,7 +92,24 @@ def generate_ids(
     model: Decoder, rows: list[Row], sampling: Sampling, context: int, usable: int
 ) -> Iterator[tuple[Row, int]]:
     """Yield each new token with its row. The model sees `context` tokens, and samples ids below `usable`."""
-    cache = None
+    for going, on_device in decoding_steps(model, rows, sampling, context):
+        logits = on_device.cpu()[:, :usable]
+        if sampling.repetition_penalty != 1:
+            logits = _penalised(logits, going, sampling.repetition_penalty)
+        for row, token in zip(going, draw(logits, sampling, [row.generator for row in going]), strict=True):
+            row.ids.append(token)
+            if not row.done:
+                yield row, token
+
+
+def decoding_steps(
+    model: Decoder, rows: list[Row], sampling: Sampling, context: int
+) -> Iterator[tuple[list[Row], Tensor]]:
+    """Yield the rows that are in the batch with their next logits, after one forward pass each time.
+
+    The caller appends a token to each of those rows. Rows with the same prompt share its computation.
+    """
+    cache, static = None, hardware.backend(model.device).static_shapes
     for row in rows:
         row.start = max(0, len(row.ids) - context)
     for left in range(sampling.tokens, 0, -1):
@@ -104,35 +121,50 @@ def generate_ids(
         if model.arch.rope_scaling.rope_type == "longrope" and model.arch.unscaled_length + 1 in lengths:
             cache = None  # From this length on, every position has other angles.
         if cache and cache.length < cache.capacity:
-            ids = [row.ids[-1:] for row in rows]
-            positions = [[length - 1] for length in lengths]
-            padded = min(lengths) <= cache.length
+            positions = [[length - 1] for length in lengths] if min(lengths) <= cache.length else None
+            logits = _next_logits(model, [row.ids[-1:] for row in rows], positions, cache, sampling.loops)
         else:
-            # Padding goes on the left, at position 0, where each token is a document of its own.
-            gaps = [[0] * (max(lengths) - length) for length in lengths]
-            ids = [gap + row.ids[row.start :] for gap, row in zip(gaps, rows, strict=True)]
-            positions = [[*gap, *range(length)] for gap, length in zip(gaps, lengths, strict=True)]
-            padded = any(gaps)
             # Refilling a full cache would change the angles that dynamic RoPE has given its keys.
             ahead = left if model.arch.rope_scaling.rope_type == "dynamic" else max(256, *lengths)
             room = min(context, max(lengths) + min(left, ahead))
             cache = KVCache(room) if sampling.cache else None
-        logits = _next_logits(model, ids, positions if padded else None, cache, sampling.loops)[:, :usable]
-        if sampling.repetition_penalty != 1:
-            logits = _penalised(logits, rows, sampling.repetition_penalty)
-        for row, token in zip(rows, draw(logits, sampling, [row.generator for row in rows]), strict=True):
-            row.ids.append(token)
-            if not row.done:
-                yield row, token
+            logits = _prefilled(model, [tuple(row.ids[row.start :]) for row in rows], cache, sampling.loops)
+        yield rows, logits
         going = [index for index, row in enumerate(rows) if not row.done]
         if not going:
             return
-        if hardware.backend(model.device).static_shapes:  # Finished rows stay, and their tokens are dropped.
+        if static or len(going) == len(rows):  # With static shapes, finished rows stay.
             continue
-        if cache and len(going) < len(rows):
-            with torch.inference_mode(model.head_gemv is not None), torch.no_grad():
+        if cache:
+            with _generating(model):
                 cache.keep_rows(going)
         rows = [rows[index] for index in going]
+
+
+@contextmanager
+def _generating(model: Decoder) -> Iterator[None]:
+    # A model in training may all-gather its weights here. They need gradients later, so no inference mode.
+    with evaluating(model), torch.inference_mode(model.head_gemv is not None), torch.no_grad():
+        yield
+
+
+def _prefilled(
+    model: Decoder, texts: list[tuple[int, ...]], cache: KVCache | None, loops: int | None
+) -> Tensor:
+    """Fill the cache with the texts, and return their next logits. Equal texts are computed once."""
+    places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+    # Padding goes on the left, at position 0, where each token is a document of its own.
+    gaps = [[0] * (max(map(len, places)) - len(text)) for text in places]
+    ids = [[*gap, *text] for gap, text in zip(gaps, places, strict=True)]
+    positions = [[*gap, *range(len(text))] for gap, text in zip(gaps, places, strict=True)]
+    logits = _next_logits(model, ids, positions if any(gaps) else None, cache, loops)
+    if len(places) == len(texts):
+        return logits
+    copies = [places[text] for text in texts]
+    with _generating(model):
+        if cache:
+            cache.keep_rows(copies)
+        return logits[copies]
 
 
 def _next_logits(
@@ -143,16 +175,13 @@ def _next_logits(
     loops: int | None,
 ) -> Tensor:
     device = model.device
-    # A model in training may all-gather its weights here. They need gradients later, so no inference mode.
-    with evaluating(model), torch.inference_mode(model.head_gemv is not None), torch.no_grad():
+    with _generating(model):
         places = None if positions is None else torch.tensor(positions, device=device)
         with hardware.changing_attention_shapes(device):
             hidden = model(torch.tensor(ids, device=device), places, cache, loops).hidden[:, -1]
         if model.pipeline_links.last:
-            return model.pipeline_links.from_last(model.logits(hidden)).cpu()
-        return model.pipeline_links.from_last(
-            torch.empty(len(ids), model.arch.vocab_size, device=device)
-        ).cpu()
+            return model.pipeline_links.from_last(model.logits(hidden))
+        return model.pipeline_links.from_last(torch.empty(len(ids), model.arch.vocab_size, device=device))
 
 
 def _penalised(logits: Tensor, rows: list[Row], penalty: float) -> Tensor:

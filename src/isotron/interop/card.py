@@ -7,7 +7,7 @@ from isotron import __version__
 from isotron.config import PortableConfig
 from isotron.config.families import find_form
 from isotron.config.hugging_face import WRAPPER
-from isotron.config.resolved import portable
+from isotron.config.resolved import described, portable
 from isotron.data import Tokenizer
 from isotron.errors import printable, without_secrets
 from isotron.interop.stored import StoredModel
@@ -65,7 +65,9 @@ def model_card(
     if checkpoint := stored.checkpoint:
         manifest = checkpoint.manifest
         facts |= _training(portable(checkpoint.config), manifest.step, manifest.tokens_seen)
-        if manifest.val_loss is not None:
+        if manifest.val_loss is not None and checkpoint.config.objective.name == "grpo":
+            facts["Validation reward"] = f"{0 - manifest.val_loss:.4f}"
+        elif manifest.val_loss is not None:
             facts["Validation loss"] = f"{manifest.val_loss:.4f}"
         facts["Hardware"] = f"{_literal(manifest.hardware)}, {checkpoint.config.system.precision}"
     else:
@@ -114,9 +116,16 @@ def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
     return {
         "Started from": _named(config.init_from) if config.init_from else "random weights",
         "Data": ", ".join(sources),
-        "Tokenizer": "that model's" if config.tokenizer.name == "auto" else _named(config.tokenizer.name),
+        "Tokenizer": ("that model's" if config.init_from else "the teacher's")
+        if config.tokenizer.name == "auto"
+        else _named(config.tokenizer.name),
         "Training": f"{tokens:,} tokens; step {step:,} of {config.train.steps:,}",
-        "Batch": f"{batch:,} x {config.data.sequence_length:,} tokens",
+        **(
+            {"Objective": _literal(described(config.objective, _bare_name))}
+            if config.objective.name != "lm"
+            else {}
+        ),
+        "Batch": f"{batch:,} {config.objective.records + ' of up to' if config.objective.records else 'x'} {config.data.sequence_length:,} tokens",
         "Optimizer": f"{muon} at {optimizer.lr:g}; {config.schedule.decay} schedule",
         **(
             {
@@ -131,14 +140,17 @@ def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
 
 
 def _named(location: str) -> str:
-    """Format a path or URL for a card, which is published: without the user's folders or a URL's secrets."""
+    return " + ".join(_literal(_bare_name(one)) for one in re.split(r"\+(?=/)", location))
+
+
+def _bare_name(location: str) -> str:
+    """Shorten a path or URL for a card, which is published: without the user's folders or a URL's secrets."""
     if "+/" in location:  # An adapter follows its base.
-        return " + ".join(map(_named, re.split(r"\+(?=/)", location)))
+        return " + ".join(map(_bare_name, re.split(r"\+(?=/)", location)))
     path = PurePath(location)
     if path.parent.name == "checkpoints":
-        return _literal(f"{path.parent.parent.name}, {path.name}")
-    shown = path.name if path.is_absolute() else without_secrets(location)
-    return _literal(shown)
+        return f"{path.parent.parent.name}, {path.name}"
+    return path.name if path.is_absolute() else without_secrets(location)
 
 
 def _literal(text: str) -> str:

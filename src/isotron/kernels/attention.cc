@@ -51,7 +51,7 @@ void multiply(Lines left, bool transposed, Lines right, Lines out, Index rows, I
 // Tensors have a row for each token, in which the heads follow each other.
 struct Problem {
     const Matrix &q, &k, &v;
-    const int64_t* first_keys;
+    const int64_t *first_keys, *gaps;  // A token's gap is the start and the end of the keys that it skips.
     Index length, size;
     float cap;  // Of the scores, or 0.
     Index key_heads = k.columns / size, group = q.columns / k.columns, value_size = v.columns / key_heads;
@@ -67,7 +67,8 @@ struct Work {
     float* free = scratch.reserve((4 * padded + 4 * QUERIES) * (widest + 16) + (padded + 2 * widest + 2 * KEYS) * QUERIES);
     Lines keys = head(of.k, key_head, of.size, 0, padded, 1), values = head(of.v, key_head, of.value_size, 0, padded, 1);
     Index start = 0, end = 0, earliest = 0, unbounded_from = 0;
-    Floats places[VECTORS] = {}, firsts[VECTORS] = {};
+    Index skip_start = 0, skip_end = 0, gaps_start = 0, gaps_end = 0;  // What all of the block's gaps cover, and any.
+    Floats places[VECTORS] = {}, firsts[VECTORS] = {}, gap_starts[VECTORS] = {}, gap_ends[VECTORS] = {};
 
     Lines take(Index count, Index step) { return {(free += count * step) - count * step, step}; }
     // An odd number of cache lines apart, or a column would crowd into a few of the cache's sets.
@@ -91,6 +92,18 @@ struct Work {
         return to;
     }
 
+    void find_gaps() {
+        skip_start = earliest, skip_end = start, gaps_start = end, gaps_end = 0;
+        for (Index i = 0; i < QUERIES; i++) {
+            const int64_t* gap = of.gaps + 2 * (top + smaller(start + i, end - 1));
+            gap_starts[i / LANES][i % LANES] = gap[0], gap_ends[i / LANES][i % LANES] = gap[1];
+            skip_start = larger(skip_start, rounded_up(gap[0], 4)), skip_end = smaller(skip_end, gap[1] / 4 * 4);
+            if (gap[0] < gap[1]) gaps_start = smaller(gaps_start, gap[0]), gaps_end = larger(gaps_end, gap[1]);
+        }
+        if (skip_start == earliest) earliest = larger(earliest, skip_end);
+        if (skip_start >= skip_end || earliest == skip_end) skip_start = skip_end = 0;
+    }
+
     // Calls `visit(query head)` for each block, and takes back the memory that it took.
     template <class Visit>
     void by_block(Visit visit) {
@@ -102,6 +115,7 @@ struct Work {
                 places[i / LANES][i % LANES] = place, firsts[i / LANES][i % LANES] = first;
                 earliest = smaller(earliest, first / 4 * 4), unbounded_from = larger(unbounded_from, first);
             }
+            if (of.gaps) find_gaps();
             for (Index index = key_head * of.group; index < (key_head + 1) * of.group; index++) {
                 float* before = free;
                 visit(index);
@@ -114,7 +128,8 @@ struct Work {
     template <class Visit>
     void by_keys(Visit visit) const {
         const Index last = rounded_up(end, 4);
-        for (Index first = earliest; first < last; first += KEYS) visit(first, smaller(KEYS, last - first));
+        for (Index first = earliest, count; first < last; first = first + count == skip_start ? skip_end : first + count)
+            visit(first, count = smaller(KEYS, (first < skip_start ? skip_start : last) - first));
     }
 
     void score(Lines queries_across, Index first, Index count, Lines scores) const {
@@ -125,6 +140,11 @@ struct Work {
             for (Index i = 0; i < VECTORS && (key > start || key < unbounded_from); i++) {
                 float* at = scores[key - first] + i * LANES;
                 store(at, (float)key <= places[i] && (float)key >= firsts[i] ? load(at) : filled(-INFINITE));
+            }
+        for (Index key = larger(first, gaps_start); key < smaller(first + count, gaps_end); key++)
+            for (Index i = 0; i < VECTORS; i++) {
+                float* at = scores[key - first] + i * LANES;
+                store(at, (float)key >= gap_starts[i] && (float)key < gap_ends[i] ? filled(-INFINITE) : load(at));
             }
     }
 
@@ -152,9 +172,9 @@ void by_key_head(int threads, const Problem& problem, Visit visit) {
 // `log_sums` has a column for each query head, and gets the log of each softmax's denominator.
 // `sinks` may have one row, with a further logit for each head.
 extern "C" void attention(int threads, const Matrix& q, const Matrix& k, const Matrix& v, const int64_t* first_keys,
-                          const Matrix& sinks, const Matrix& out, const Matrix& log_sums, Index length, Index size,
-                          double cap) {
-    const Problem of{q, k, v, first_keys, length, size, (float)cap};
+                          const int64_t* gaps, const Matrix& sinks, const Matrix& out, const Matrix& log_sums,
+                          Index length, Index size, double cap) {
+    const Problem of{q, k, v, first_keys, gaps, length, size, (float)cap};
     by_key_head(threads, of, [&](Work& work) {
         work.by_block([&](Index head) {
             Lines queries = work.across(work.head(q, head, size, work.start, QUERIES, of.scale), size);
@@ -189,10 +209,10 @@ extern "C" void attention(int threads, const Matrix& q, const Matrix& k, const M
 }
 
 extern "C" void attention_backward(int threads, const Matrix& grad, const Matrix& q, const Matrix& k, const Matrix& v,
-                                   const int64_t* first_keys, const Matrix& out, const Matrix& log_sums,
-                                   const Matrix& grad_q, const Matrix& grad_k, const Matrix& grad_v, Index length,
-                                   Index size, double cap) {
-    const Problem of{q, k, v, first_keys, length, size, (float)cap};
+                                   const int64_t* first_keys, const int64_t* gaps, const Matrix& out,
+                                   const Matrix& log_sums, const Matrix& grad_q, const Matrix& grad_k,
+                                   const Matrix& grad_v, Index length, Index size, double cap) {
+    const Problem of{q, k, v, first_keys, gaps, length, size, (float)cap};
     by_key_head(threads, of, [&](Work& work) {
         Lines grad_keys = work.take_rows(work.padded, size), grad_values = work.take_rows(work.padded, of.value_size);
         memset(grad_keys.data, 0, 4 * (work.free - grad_keys.data));

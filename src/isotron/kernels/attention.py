@@ -21,22 +21,24 @@ def causal_attention(
     first_keys: Tensor | None,
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,
+    gaps: Tensor | None = None,
 ) -> Tensor:
     """Compute causal attention with the C++ kernel.
 
     q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's head size may differ.
     first_keys: (batch, length), the earliest key that each query may see; None is the row's start.
+    gaps: (batch, length, 2), the start and the end of the keys that each query skips.
     """
-    return _Attention.apply(q, k, v, first_keys, soft_cap, sinks)
+    return _Attention.apply(q, k, v, first_keys, gaps, soft_cap, sinks)
 
 
 def _by_token(*tensors: Tensor) -> list[Tensor]:
     return [as_rows(x, x.shape[2] * x.shape[3]) for x in tensors]
 
 
-def _bounds(first_keys: Tensor | None, q: Tensor) -> Tensor | int:
-    """Return `first_keys` in the form that the kernel takes. Without them it is 0, a null pointer."""
-    return 0 if first_keys is None else first_keys.long().expand(q.shape[:2]).contiguous()
+def _bounds(q: Tensor, *given: Tensor | None) -> list[Tensor | int]:
+    """Return `first_keys` and `gaps` in the form that the kernel takes. A missing one is a null pointer."""
+    return [0 if x is None else x.long().expand(*q.shape[:2], *x.shape[2:]).contiguous() for x in given]
 
 
 def _room(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -46,13 +48,19 @@ def _room(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor | None, soft_cap: float, sinks: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first_keys: Tensor | None,
+    gaps: Tensor | None,
+    soft_cap: float,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     batch, length, heads, size = q.shape
     assert k.shape == (batch, length, v.shape[2], size) and v.shape[:2] == (batch, length)
     assert heads % k.shape[2] == 0
     out, log_sums = _room(q, k, v)
-    inputs = *_by_token(q, k, v), _bounds(first_keys, q), None if sinks is None else sinks[None]
+    inputs = *_by_token(q, k, v), *_bounds(q, first_keys, gaps), None if sinks is None else sinks[None]
     call("attention", *inputs, *_by_token(out), log_sums, length, size, float(soft_cap))
     return out, log_sums
 
@@ -67,12 +75,13 @@ def _backward(
     k: Tensor,
     v: Tensor,
     first_keys: Tensor | None,
+    gaps: Tensor | None,
     out: Tensor,
     log_sums: Tensor,
     soft_cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grads = _gradient_room(grad, q, k, v)
-    inputs = *_by_token(grad, q, k, v), _bounds(first_keys, q), *_by_token(out), log_sums
+    inputs = *_by_token(grad, q, k, v), *_bounds(q, first_keys, gaps), *_by_token(out), log_sums
     call("attention_backward", *inputs, *_by_token(*grads), q.shape[1], q.shape[3], float(soft_cap))
     return grads
 
@@ -89,11 +98,12 @@ class _Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         first_keys: Tensor | None,
+        gaps: Tensor | None,
         soft_cap: float,
         sinks: Tensor | None,
     ) -> Tensor:
-        out, log_sums = torch.ops.isotron.causal_attention(q, k, v, first_keys, soft_cap, sinks)
-        ctx.save_for_backward(q, k, v, first_keys, out, log_sums, sinks)
+        out, log_sums = torch.ops.isotron.causal_attention(q, k, v, first_keys, gaps, soft_cap, sinks)
+        ctx.save_for_backward(q, k, v, first_keys, gaps, out, log_sums, sinks)
         ctx.soft_cap = soft_cap
         return out
 
@@ -102,7 +112,7 @@ class _Attention(torch.autograd.Function):
         *saved, out, log_sums, sinks = ctx.saved_tensors
         grads = torch.ops.isotron.causal_attention_backward(grad, *saved, out, log_sums, ctx.soft_cap)
         if sinks is None:
-            return *grads, None, None, None
+            return *grads, None, None, None, None
         # A sink is a key whose value is 0, and the log-sums count it, so the kernel need not know of it.
         along = (grad.float() * out).sum(-1).view(log_sums.shape)
-        return *grads, None, None, -((sinks - log_sums).exp() * along).sum(0)
+        return *grads, None, None, None, -((sinks - log_sums).exp() * along).sum(0)

@@ -27,11 +27,13 @@ def blocked_attention(
     dropout: float,
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,
+    gaps: Tensor | None = None,
 ) -> Tensor:
     """Compute causal attention, one block of queries at a time.
 
     q: (batch, length, heads, size); k, v: (batch, length, kv_heads, size). v's head size may differ.
     first_keys: (batch, length), the earliest key that each query may see; None is the row's start.
+    gaps: (batch, length, 2), the start and the end of the keys that each query skips. It needs `first_keys`.
     """
     batch, length, heads, size = q.shape
     kv_heads = k.shape[2]
@@ -44,7 +46,7 @@ def blocked_attention(
     keep = scores if torch.is_grad_enabled() and length <= KEEP_UP_TO and not soft_cap else 0
     if sinks is not None:
         sinks = sinks.view(kv_heads, 1, -1, 1).repeat(batch, 1, 1, 1)
-    out = _Attention.apply(q, k, v, first_keys, sinks, soft_cap, dropout, seed, keep)
+    out = _Attention.apply(q, k, v, first_keys, gaps, sinks, soft_cap, dropout, seed, keep)
     return out.unflatten(0, (batch, kv_heads)).transpose(1, 2).reshape(batch, length, heads, -1)
 
 
@@ -66,8 +68,16 @@ def _write_matmul(out: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, 
 class _Blocks:
     """The walk over query blocks that the forward and backward passes share."""
 
-    def __init__(self, q: Tensor, k: Tensor, first_keys: Tensor | None, dropout: float, seed: Tensor | None):
-        self.q, self.k, self.first_keys, self.dropout = q, k, first_keys, dropout
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        first_keys: Tensor | None,
+        gaps: Tensor | None,
+        dropout: float,
+        seed: Tensor | None,
+    ):
+        self.q, self.k, self.first_keys, self.gaps, self.dropout = q, k, first_keys, gaps, dropout
         self.scale = q.shape[-1] ** -0.5
         self.generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
         self.future = _future(q.dtype, q.device)
@@ -81,11 +91,12 @@ class _Blocks:
         offset = 0
         for start in range(0, length, _BLOCK):
             end = min(start + _BLOCK, length)
-            shape = (matrices, (end - start) * group, end - earliest[start])
+            first = min(earliest[start:end])
+            shape = (matrices, (end - start) * group, end - first)
             count = shape[0] * shape[1] * shape[2]
             room = kept[offset : offset + count].view(shape) if kept.numel() else self.q.new_empty(shape)
             offset += count
-            yield slice(start, end), slice(earliest[start], end), room
+            yield slice(start, end), slice(first, end), room
 
     def fill_probabilities(
         self, rows: slice, keys: slice, room: Tensor, sinks: Tensor | None, soft_cap: float
@@ -98,9 +109,12 @@ class _Blocks:
             torch.mul(squashed, soft_cap, out=room)
         room.view(-1, count, group, room.shape[-1])[..., -count:] += self.future[:count, :, :count]
         if self.first_keys is not None:
-            earlier = torch.arange(keys.start, keys.stop, device=room.device) < self.first_keys[:, rows, None]
-            bias = room.new_zeros(earlier.shape).masked_fill_(earlier, -torch.inf)
-            room.view(len(earlier), -1, count, group, room.shape[-1]).add_(bias[:, None, :, None])
+            columns = torch.arange(keys.start, keys.stop, device=room.device)
+            hidden = columns < self.first_keys[:, rows, None]
+            if self.gaps is not None:
+                hidden |= (columns >= self.gaps[:, rows, :1]) & (columns < self.gaps[:, rows, 1:])
+            bias = room.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            room.view(len(hidden), -1, count, group, room.shape[-1]).add_(bias[:, None, :, None])
         by_head = room.view(-1, count, group, room.shape[-1])
         share = None if sinks is None else (by_head.float().logsumexp(-1, keepdim=True) - sinks).sigmoid_()
         torch.softmax(room, -1, out=room)
@@ -123,6 +137,7 @@ def _forward(
     k: Tensor,
     v: Tensor,
     first_keys: Tensor | None,
+    gaps: Tensor | None,
     sinks: Tensor | None,
     soft_cap: float,
     dropout: float,
@@ -130,7 +145,7 @@ def _forward(
     keep: int,
 ) -> tuple[Tensor, Tensor]:
     out, kept = _allocate(q, v, keep)
-    blocks = _Blocks(q, k, first_keys, dropout, seed)
+    blocks = _Blocks(q, k, first_keys, gaps, dropout, seed)
     for rows, keys, probabilities in blocks.walk(kept):
         blocks.fill_probabilities(rows, keys, probabilities, sinks, soft_cap)
         weights = probabilities * blocks.dropout_factor(probabilities) if dropout else probabilities
@@ -144,6 +159,7 @@ def _backward(
     k: Tensor,
     v: Tensor,
     first_keys: Tensor | None,
+    gaps: Tensor | None,
     sinks: Tensor | None,
     seed: Tensor | None,
     kept: Tensor,
@@ -155,7 +171,7 @@ def _backward(
     grad_k, grad_v = (
         torch.zeros_like(x, dtype=torch.float32) if sums else torch.empty_like(x) for x in (k, v)
     )
-    blocks = _Blocks(q, k, first_keys, dropout, seed)
+    blocks = _Blocks(q, k, first_keys, gaps, dropout, seed)
     for rows, keys, probabilities in blocks.walk(kept):
         squashed = None
         if not kept.numel():
@@ -198,14 +214,17 @@ class _Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         first_keys: Tensor | None,
+        gaps: Tensor | None,
         sinks: Tensor | None,
         soft_cap: float,
         dropout: float,
         seed: Tensor | None,
         keep: int,
     ) -> Tensor:
-        out, kept = torch.ops.isotron.attention(q, k, v, first_keys, sinks, soft_cap, dropout, seed, keep)
-        ctx.save_for_backward(q, k, v, first_keys, sinks, seed, kept)
+        out, kept = torch.ops.isotron.attention(
+            q, k, v, first_keys, gaps, sinks, soft_cap, dropout, seed, keep
+        )
+        ctx.save_for_backward(q, k, v, first_keys, gaps, sinks, seed, kept)
         ctx.settings, ctx.has_sinks = (soft_cap, dropout), sinks is not None
         return out
 
@@ -214,4 +233,4 @@ class _Attention(torch.autograd.Function):
         *grads, sinks = torch.ops.isotron.attention_backward(
             grad.contiguous(), *ctx.saved_tensors, *ctx.settings
         )
-        return *grads, None, sinks if ctx.has_sinks else None, None, None, None, None
+        return *grads, None, None, sinks if ctx.has_sinks else None, None, None, None, None

@@ -33,8 +33,8 @@ def unsuited(head_size: int, has_dropout: bool, kind: Backend) -> str | None:
     return None
 
 
-def within_bounds(first_keys: Tensor) -> Callable[..., Tensor]:
-    """Build the block mask for first_keys: (batch, length), and return a function that attends with it.
+def within_bounds(first_keys: Tensor, gaps: Tensor | None = None) -> Callable[..., Tensor]:
+    """Build the block mask for the bounds of `ops.Visibility`, and return a function that attends with it.
 
     The function takes q, k and v as (batch, length, heads, size), and then any soft cap and sinks.
     """
@@ -42,20 +42,34 @@ def within_bounds(first_keys: Tensor) -> Callable[..., Tensor]:
 
     length = first_keys.shape[1]
     padded = F.pad(first_keys, (0, -length % _BLOCK), value=length - 1)
-    by_block = padded.unflatten(1, (-1, _BLOCK))
-    blocks = torch.arange(by_block.shape[1], device=first_keys.device)
-    # (batch, query block, key block). first_keys never decreases, so a block's two ends bound it.
-    touched = (blocks <= blocks[:, None]) & (blocks >= by_block[:, :, :1] // _BLOCK)
-    whole = (blocks < blocks[:, None]) & (blocks * _BLOCK >= by_block[:, :, -1:])
+    blocks = torch.arange(padded.shape[1] // _BLOCK, device=first_keys.device)
+    low, high = blocks * _BLOCK, (blocks + 1) * _BLOCK
 
-    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    def extremes(bounds: Tensor) -> tuple[Tensor, Tensor]:
+        return bounds.unflatten(1, (-1, _BLOCK)).aminmax(dim=2, keepdim=True)
+
+    # These are (batch, query block, key block).
+    earliest, latest = extremes(padded)
+    touched = (blocks <= blocks[:, None]) & (high > earliest)
+    whole = (blocks < blocks[:, None]) & (low >= latest)
+
+    def in_bounds(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= padded[row, query])
+
+    def outside_gaps(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return in_bounds(row, head, query, key) & ((key < starts[row, query]) | (key >= ends[row, query]))
+
+    if gaps is not None:
+        starts, ends = (F.pad(side, (0, -length % _BLOCK)).contiguous() for side in gaps.unbind(2))
+        touched = touched & ((low < extremes(starts)[1]) | (high > extremes(ends)[0]))
+        first_skipped = extremes(starts.masked_fill(starts == ends, length))[0]
+        whole = whole & ((high <= first_skipped) | (low >= extremes(ends)[1]))
 
     mask = BlockMask.from_kv_blocks(
         *_listed(touched & ~whole),
         *_listed(whole),
         BLOCK_SIZE=_BLOCK,
-        mask_mod=visible,
+        mask_mod=in_bounds if gaps is None else outside_gaps,
         seq_lengths=(length, length),
     )
     return partial(_attend, mask)

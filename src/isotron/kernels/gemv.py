@@ -56,6 +56,13 @@ def halved(weight: Tensor, bias: Tensor | None = None) -> Gemv:
     return lambda x: chosen()(x)
 
 
+def prepacked(weight: Tensor, bias: Tensor | None, rows: int) -> Gemv:
+    """Return a CPU's GEMV on a copy of the weights in oneDNN's layout, which a matmul would make anew."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x, packed, bias, "none", [], "")
+
+
 def _is_large_on_a_cpu(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE
 

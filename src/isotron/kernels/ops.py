@@ -4,6 +4,7 @@ The choice follows the tensor's device and dtype, whether the call is being comp
 gradients. Every kernel of one operation computes the same function.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ Rotary = tuple[Tensor, Tensor] | Tensor
 """
 Activation = Callable[[Tensor], Tensor]
 SoftmaxGradient = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
+Divergence = Callable[..., tuple[Tensor, Tensor, Tensor]]
+_LOGITS_IN_CACHE = 2**19
 _LOWEST_EXACT_LOG = -80  # Below it, a probability in fp32 loses digits and then becomes 0.
 _ADDED_AT_ONCE = 2**18
 
@@ -52,6 +55,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled() or matmul.in_integers(x, x.shape[:-1].numel(), *weight.shape):
         return matmul.linear(x, weight, bias)
     return gemv.sliced(weight, bias)(x)
+
+
+def fixed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> gemv.Gemv:
+    """Return a GEMV for about `rows` new tokens at a time, by weights that stay as they are while it lives."""
+    is_large = weight.is_cpu and weight.numel() >= 2**16 and torch.backends.mkldnn.is_available()
+    is_native_bf16 = weight.dtype == torch.bfloat16 and hardware.fastest_precision(weight.device) == "bf16"
+    if is_large and (weight.dtype == torch.float32 or is_native_bf16):
+        return gemv.prepacked(weight, bias, rows)
+    return gemv.sliced(weight, bias)
 
 
 def joins_projections(x: Tensor, outputs: int) -> bool:
@@ -226,13 +238,15 @@ class Visibility:
     """FlexAttention with the block mask for `first_keys`, if the device supports it."""
     mask: Tensor | None = None
     """A dense mask of (batch, 1, length, keys), which is used only with a KV cache."""
+    gaps: Tensor | None = None
+    """Each token skips the keys from a start to an end, as (batch, length, 2): a prompt's other answers."""
 
 
-def bounded(first_keys: Tensor, head_size: int, has_dropout: bool) -> Visibility:
+def bounded(first_keys: Tensor, head_size: int, has_dropout: bool, gaps: Tensor | None = None) -> Visibility:
     """Prepare attention within documents or windows, once for all the layers that share these bounds."""
     if flex.obstacle(head_size, has_dropout, first_keys.device):
-        return Visibility(first_keys)
-    return Visibility(first_keys, flex.within_bounds(first_keys))
+        return Visibility(first_keys, gaps=gaps)
+    return Visibility(first_keys, flex.within_bounds(first_keys, gaps), gaps=gaps)
 
 
 def attention(
@@ -252,9 +266,9 @@ def attention(
     if visible.flex is not None:
         return visible.flex(q, k, v, soft_cap, sinks)
     if not cached and native_attention.accepts(k, dropout):
-        return native_attention.causal_attention(q, k, v, visible.first_keys, soft_cap, sinks)
+        return native_attention.causal_attention(q, k, v, visible.first_keys, soft_cap, sinks, visible.gaps)
     if not cached and (q.is_cpu or visible.first_keys is not None):
-        return blocked_attention(q, k, v, visible.first_keys, dropout, soft_cap, sinks)
+        return blocked_attention(q, k, v, visible.first_keys, dropout, soft_cap, sinks, visible.gaps)
     if soft_cap or sinks is not None:
         return eager.attention(q, k, v, visible.mask, soft_cap, sinks)
     return sdpa(q, k, v, dropout, visible.mask)
@@ -339,6 +353,80 @@ def cross_entropy(
         target_log_probs = rows.log_probabilities(logits[:, :vocab_size], targets[:, None])
         return -target_log_probs[targets[:, None] >= 0].sum()
     return plain(logits, targets, vocab_size)
+
+
+def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each target's log-probability in fp32. The targets and the result are (tokens, 1)."""
+    if rows.accepts(logits):
+        return rows.log_probabilities(logits, targets)
+    return torch.log_softmax(logits, -1, dtype=torch.float32).gather(1, targets)
+
+
+def plain_divergence(
+    logits: Tensor,
+    teachers: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    mixed: Tensor | None,
+    beta: float,
+    temperature: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute `divergence` with plain torch operators, which can be compiled."""
+
+    def softened(x: Tensor) -> Tensor:
+        return torch.log_softmax(x if temperature == 1 else x.float() / temperature, -1, dtype=torch.float32)
+
+    cut = logits.shape[1] - teachers.shape[1]
+    log_q, log_p = softened(logits[:, : teachers.shape[1]]), softened(teachers)
+    q = log_q.exp()
+    if beta == 0:
+        p = log_p.exp()
+        losses, grad = (p * (log_p - log_q)).sum(1), q - p
+    else:
+        log_m = log_p if beta == 1 else torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
+        terms = q * (log_q - log_m)
+        losses = terms.sum(1)
+        grad = terms - q * losses[:, None]
+        if beta < 1:
+            losses = beta * (log_p.exp() * (log_p - log_m)).sum(1) + (1 - beta) * losses
+            weights = weights * (1 - beta)
+    grad = grad * (weights / temperature)
+    grad = F.pad(grad, (0, cut)) if cut else grad
+    if mixed is None:
+        return losses, torch.zeros_like(losses), grad.to(logits.dtype)
+    if cut or temperature != 1:
+        log_q = torch.log_softmax(logits, -1, dtype=torch.float32)
+        q = log_q.exp()
+    grad = grad.addcmul(q, mixed).scatter_add(1, targets, -mixed)
+    return losses, -log_q.gather(1, targets)[:, 0], grad.to(logits.dtype)
+
+
+def divergence(
+    logits: Tensor,
+    teachers: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    mixed: Tensor | None,
+    beta: float,
+    temperature: float,
+    plain: Divergence = plain_divergence,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each token's divergence from a teacher, its cross-entropy, and the gradient of their weighted sum.
+
+    beta goes from KL(teacher, student) at 0, through the generalised Jensen-Shannon divergence, to the reverse
+    at 1. logits: (tokens, vocabulary), which may be overwritten; teachers: the logits of its first ids. The
+    targets, the divergence's `weights` and the cross-entropy's, `mixed`, are (tokens, 1).
+    """
+    if not logits.is_cpu or plain is not plain_divergence:
+        return plain(logits, teachers, targets, weights, mixed, beta, temperature)
+    size, losses = (
+        max(1, _LOGITS_IN_CACHE // logits.shape[1]),
+        logits.new_empty(2, len(logits), dtype=torch.float32),
+    )
+    for part in (slice(start, start + size) for start in range(0, len(logits), size)):
+        given = (x if x is None else x[part] for x in (logits, teachers, targets, weights, mixed))
+        losses[0, part], losses[1, part], logits[part] = plain(*given, beta, temperature)
+    return losses[0], losses[1], logits
 
 
 def _masked(logits: Tensor, vocab_size: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Builds the decoder that a config describes: with LoRA's adapters for training, or ready to generate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from isotron.config import Architecture, SizedConfig
 from isotron.config.lora import is_target
 from isotron.hardware import total_memory
-from isotron.kernels import gemv
+from isotron.kernels import gemv, ops
 from isotron.model.attention import Attention, ReusingAttention, SharingAttention
 from isotron.model.decoder import Decoder
 from isotron.model.layers import MLP, Linear, Weighted
@@ -55,6 +56,12 @@ def _cast_matrices(model: Decoder) -> None:
             weight.data = torch.empty_like(weight, dtype=model.compute_dtype)
 
 
+def frozen_decoder(arch: Architecture, precision: str, device: torch.device) -> Decoder:
+    """Build a model that only scores, with its matrices in the compute dtype. Its weights are not loaded."""
+    _cast_matrices(model := Decoder(arch, precision).requires_grad_(False))
+    return model.to_empty(device=device).train(False)
+
+
 def decoder_to_generate(arch: Architecture, precision: str, device: torch.device) -> Decoder:
     """Build a model for inference, whose weights are still to be loaded.
 
@@ -71,22 +78,49 @@ def decoder_to_generate(arch: Architecture, precision: str, device: torch.device
 def use_gemvs(model: Decoder, make: Callable[..., gemv.Gemv]) -> None:
     """Give the head and the built-in attention and MLP layers the GEMVs that `make` builds."""
     model.head_gemv = make(model.head.data)
+    for layers in _by_input(model):
+        _set_gemv(layers, _as_one_matrix(make, *layers))
+
+
+@contextmanager
+def ready_to_sample(model: Decoder, rows: int) -> Iterator[None]:
+    """Give a model in training GEMVs for `rows` texts, on copies of its weights in the compute dtype.
+
+    The weights must be whole on this rank, and stay as they are. Quantised ones get no copy.
+    """
+
+    def joined(*tensors: Tensor) -> Tensor:
+        parts = [tensor.detach().to(model.compute_dtype) for tensor in tensors]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    try:
+        model.head_gemv = (
+            nn.Identity()
+        )  # An earlier pipeline stage has no head, and generates as the last does.
+        if model.pipeline_links.last:
+            model.write_tuned_rows()
+            model.head_gemv = ops.fixed_linear(joined(model.head), None, rows)
+        for layers in (layers for layers in _by_input(model) if not layers[0].quantized):
+            biases = [bias for layer in layers if (bias := layer.bias_as(model.compute_dtype)) is not None]
+            weight = joined(*(layer.weight for layer in layers))
+            _set_gemv(layers, ops.fixed_linear(weight, joined(*biases) if biases else None, rows))
+        yield
+    finally:
+        drop_gemvs(model)
+
+
+def _by_input(model: Decoder) -> Iterator[list[Linear]]:
+    """Yield the linear layers of built-in attention and MLPs, with those that read one input together."""
     for module in model.modules():
         # A plugin's subclass may call these layers in another way.
         if type(module) is Attention:
-            _join(make, *filter(None, (module.q_proj, module.k_proj, module.v_proj)))
-            for layer in filter(None, (module.q_gate, module.o_proj)):
-                _alone(make, layer)
+            yield list(filter(None, (module.q_proj, module.k_proj, module.v_proj)))
+            yield from ([layer] for layer in filter(None, (module.q_gate, module.o_proj)))
         elif type(module) in _EACH_LAYER_ALONE:
-            for child in module.children():
-                if isinstance(child, Linear):
-                    _alone(make, child)
+            yield from ([child] for child in module.children() if isinstance(child, Linear))
         elif type(module) is MLP:
-            if module.gate_proj:
-                _join(make, module.gate_proj, module.up_proj)
-            else:
-                _alone(make, module.up_proj)
-            _alone(make, module.down_proj)
+            yield list(filter(None, (module.gate_proj, module.up_proj)))
+            yield [module.down_proj]
 
 
 def drop_gemvs(model: Decoder) -> None:
@@ -97,13 +131,11 @@ def drop_gemvs(model: Decoder) -> None:
             module.gemv = module.joint_gemv = None
 
 
-def _alone(make: Callable[..., gemv.Gemv], layer: Linear) -> None:
-    layer.gemv = _as_one_matrix(make, layer)
-
-
-def _join(make: Callable[..., gemv.Gemv], *layers: Linear) -> None:
-    sizes = [len(layer.weight) for layer in layers]
-    layers[0].joint_gemv = partial(_split, _as_one_matrix(make, *layers), sizes)
+def _set_gemv(layers: list[Linear], multiply: gemv.Gemv) -> None:
+    if len(layers) == 1:
+        layers[0].gemv = multiply
+    else:
+        layers[0].joint_gemv = partial(_split, multiply, [len(layer.weight) for layer in layers])
 
 
 def _split(multiply: gemv.Gemv, sizes: list[int], x: Tensor) -> list[Tensor]:

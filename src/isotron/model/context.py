@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from isotron import hardware
 from isotron.config import Architecture
@@ -150,6 +151,7 @@ def layer_contexts(
     device: torch.device,
     positions: Tensor | None,
     cache: KVCache | None,
+    shares_prompts: bool = False,
 ) -> list[Context]:
     """Return each layer's context for a batch of (rows, length), which follows what the cache holds."""
     start, length = cache.length if cache else 0, shape[1]
@@ -169,6 +171,9 @@ def layer_contexts(
 
     @functools.cache
     def visibility(window: int, head_size: int) -> ops.Visibility:
+        if shares_prompts and positions is not None:
+            earliest, gaps = _branch_bounds(columns, positions, window)
+            return ops.bounded(earliest, head_size, bool(arch.attention_dropout), gaps)
         first_keys = None if positions is None else columns - positions
         if 0 < window < (cache.capacity if cache and static else start + length):
             nearest = (columns - window + 1).clamp(min=0).expand(shape)
@@ -193,3 +198,18 @@ def layer_contexts(
         return Context(dtype, tp, rotary(arch.rope(layer)), visible, query_scale=query_scale)
 
     return list(map(context, range(arch.num_hidden_layers)))
+
+
+def _branch_bounds(columns: Tensor, positions: Tensor, window: int) -> tuple[Tensor, Tensor]:
+    """Return each token's earliest key and its gap, in rows where several answers follow one prompt.
+
+    A position p that does not follow its neighbour's starts a branch, which sees its document's first p tokens.
+    """
+    restarts = positions != F.pad(positions[:, :-1], (1, 0)) + 1
+    document, branch = ((columns * starts).cummax(1).values for starts in (positions == 0, restarts))
+    prompt_end = document + positions - (columns - branch)
+    nearest = columns - window + 1
+    first_keys = document
+    if window:
+        first_keys = torch.where(nearest >= branch, nearest, document + (positions - window + 1).clamp(min=0))
+    return first_keys, torch.stack([prompt_end, branch], -1)

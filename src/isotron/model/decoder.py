@@ -94,12 +94,14 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         cache: KVCache | None = None,
         loops: int | None = None,
+        shares_prompts: bool = False,
     ) -> DecoderOutput:
         """Map token ids of (batch, length) to hidden states. With a cache, they follow what it holds.
 
-        With `positions`, attention stays inside the documents that start where they are 0. In a pipeline's
-        training step, a later stage's `inputs` are the residual stream. Without gradients, every stage takes
-        the ids, and the stages pass the stream on themselves.
+        With `positions`, attention stays inside the documents that start where they are 0. With
+        `shares_prompts`, a position that falls back to p starts another answer to its document's first p
+        tokens. In a pipeline's training step, a later stage's `inputs` are the residual stream. Without
+        gradients, every stage takes the ids, and the stages pass the stream on themselves.
         """
         training = torch.is_grad_enabled()
         tp = self.tp if training else self.tp.without_sequence()
@@ -116,7 +118,9 @@ class Decoder(nn.Module):
             x = x.requires_grad_()
 
         loops = loops or self.loops
-        contexts = layer_contexts(self.arch, self.compute_dtype, tp, shape, x.device, positions, cache)
+        contexts = layer_contexts(
+            self.arch, self.compute_dtype, tp, shape, x.device, positions, cache, shares_prompts
+        )
         if cache:
             if cache.loops not in (None, loops):
                 raise ValueError(f"A cache that was filled with {cache.loops} loops cannot take {loops}.")
@@ -175,12 +179,12 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Apply the head, and return fp32 logits. Every tensor-parallel rank gets the whole vocabulary's."""
-        hidden = hidden.to(self.head.dtype)
         if self.head_gemv and torch.is_inference_mode_enabled():
-            logits = self.head_gemv(hidden).float()
+            logits = self.head_gemv(hidden)
         else:
             self.write_tuned_rows()
-            logits = self.tp.whole_vocabulary(ops.linear(hidden, self.head).float())
+            logits = ops.linear(hidden.to(self.head.dtype), self.head)
+        logits = self.tp.whole_vocabulary(logits.float())
         return (logits / cap).tanh() * cap if (cap := self.arch.final_logit_softcapping) else logits
 
     @property

@@ -123,7 +123,7 @@ class Linear(Weighted):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gemv and is_new_token(x):
-            return self.gemv(x)
+            return self.adapted(x, self.gemv(x))
         bias = self.bias_as(x.dtype)
         if self.quantized:
             y = self.quantized.matmul(x) if bias is None else self.quantized.matmul(x) + bias
@@ -131,6 +131,10 @@ class Linear(Weighted):
             y = fp8.linear(x, self.weight.to(x.dtype), bias, self.fp8_formats)
         else:
             y = ops.linear(x, self.weight.to(x.dtype), bias)
+        return self.adapted(x, y)
+
+    def adapted(self, x: Tensor, y: Tensor) -> Tensor:
+        """Add LoRA's term for the input `x`, if there is an adapter, to the weight's output `y`."""
         if self.lora_a is None or self.lora_b is None:
             return y
         if self.lora_dropout:
@@ -154,7 +158,7 @@ def is_plain(module: Any, kind: type) -> bool:
 def projections(x: Tensor, *layers: Any, may_join: bool = True) -> Sequence[Tensor]:
     """Apply linear layers that read the same input, in one matmul where that is quicker."""
     if (joint := getattr(layers[0], "joint_gemv", None)) and is_new_token(x):
-        return joint(x)
+        return [layer.adapted(x, y) for layer, y in zip(layers, joint(x), strict=True)]
     plain = all(
         is_plain(one, Linear) and one.lora_a is None and not (one.fp8_formats or one.quantized)
         for one in layers

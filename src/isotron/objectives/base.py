@@ -1,7 +1,7 @@
 """What the training step asks of every objective, and the auxiliary losses that the model's layers add."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,25 +9,39 @@ from torch import Tensor
 from isotron import hardware
 from isotron.config import Architecture
 from isotron.data import Batch
-from isotron.data.loader import IGNORED
+from isotron.data.groups import Group
+from isotron.data.tokens import IGNORED
 from isotron.kernels import ops
 from isotron.model import Decoder
 from isotron.model.block import Extras
 from isotron.objectives.head import reserve_buffers, summed_cross_entropy
+
+if TYPE_CHECKING:
+    from isotron.infer.policy import Policy
+
+Means = dict[str, tuple[float, int]]
+"""These are metrics that are still to be averaged, each as a sum and a count."""
+
+
+def divided(means: Means) -> dict[str, float | None]:
+    return {name: total / count if count else None for name, (total, count) in means.items()}
 
 
 class DeviceBatch(NamedTuple):
     """Some rows of a batch as tensors, each of (rows, length)."""
 
     inputs: Tensor
-    """These are token ids. On a pipeline's later stage, the residual stream takes their place."""
     targets: Tensor
     positions: Tensor | None
+    values: Tensor | None = None
+    """These are the objective's own numbers for each token, as (rows, length, count)."""
+    stream: Tensor | None = None
+    """A pipeline's later stage reads this residual stream, and not the token ids."""
 
     @classmethod
     def pinned(cls, batch: Batch, device: torch.device) -> "DeviceBatch":
         """Keep the rows on the host, in pinned memory where the device allows, so that `on` need not wait."""
-        arrays = batch.ids, batch.targets, batch.positions
+        arrays = batch.ids, batch.targets, batch.positions, batch.values, None
         tensors = [array if array is None else torch.from_numpy(array) for array in arrays]
         pins = hardware.backend(device).pins_memory
         return cls._make(t.pin_memory() if t is not None and pins else t for t in tensors)
@@ -36,8 +50,13 @@ class DeviceBatch(NamedTuple):
         queued = hardware.backend(device).is_discrete
         return DeviceBatch._make(t if t is None else t.to(device, non_blocking=queued) for t in self)
 
-    def rows(self, chosen: slice) -> "DeviceBatch":
-        return DeviceBatch._make(t if t is None else t[chosen] for t in self)
+    def rows(self, chosen: slice, multiple: int = 0) -> "DeviceBatch":
+        """Return some rows. With a `multiple`, they end at the first multiple of it after their last target."""
+        if not multiple:
+            return DeviceBatch._make(t if t is None else t[chosen] for t in self)
+        used = ((self.targets[chosen] != IGNORED) * torch.arange(self.targets.shape[1])).max()
+        end = (int(used) // multiple + 1) * multiple
+        return DeviceBatch._make(t if t is None else t[chosen, :end].contiguous() for t in self)
 
 
 class StepStats:
@@ -69,10 +88,34 @@ class Objective:
     """The base of all objectives. A subclass implements `loss`, and names its `metrics`."""
 
     metrics: tuple[str, ...] = ("loss",)
+    validation_metrics: tuple[str, ...] = ()
+    """`validation_loss` gives the sums of these after the cross-entropy's."""
+    shares_prompts = False
+    policy: "Policy"
+    """This runs the model between steps. It is set once the model exists."""
 
     def __init__(self, arch: Architecture) -> None:
         self.arch = arch
+        self.scores: dict[str, Tensor] = {}
+        """These are a reference's scores of the data, by source, which a checkpoint holds."""
         self._cross_entropy: dict[tuple[int, ...], Callable[..., Tensor]] = {}
+
+    def completed(self, batch: Batch, step: int) -> tuple[Batch, dict[str, Any]]:
+        """Return what a step trains on, given the loader's batch, and the metrics that are known by then."""
+        return batch, {}
+
+    def held_out(self, groups: Sequence[Group]) -> Means:
+        """Measure some held-out pairs or prompts, if the objective reads such."""
+        raise NotImplementedError
+
+    def held_out_figures(self, means: dict[str, float | None]) -> dict[str, Any]:
+        """Return the validation metrics, from the means of what `held_out` has measured."""
+        return means
+
+    def blank(self, rows: int, length: int, device: torch.device, has_bounds: bool) -> DeviceBatch:
+        """Return a batch of zeros with the fields of a step's, to compile with."""
+        ids = torch.zeros(rows, length, dtype=torch.int64, device=device)
+        return DeviceBatch(ids, ids.clone(), ids.clone() if has_bounds else None)
 
     def normaliser(self, batch: Batch) -> int:
         """Return what the global batch's summed loss is divided by, which is its supervised tokens."""
@@ -92,7 +135,8 @@ class Objective:
         That is the loss with its auxiliary terms. On an earlier pipeline stage, it is the residual stream.
         """
         buffers = reserve_buffers(model, batch.targets.numel())
-        hidden, extras = model(batch.inputs, batch.positions, loops=loops)
+        inputs = batch.inputs if batch.stream is None else batch.stream
+        hidden, extras = model(inputs, batch.positions, loops=loops, shares_prompts=self.shares_prompts)
         del buffers
         auxiliary = _auxiliary_loss(model, extras, batch.targets != IGNORED, scale, stats)
         if not model.pipeline_links.last:

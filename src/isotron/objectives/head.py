@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from isotron import hardware
-from isotron.data.loader import IGNORED
+from isotron.data.tokens import IGNORED
 from isotron.kernels import ops
 from isotron.kernels.matmul import multiply
 from isotron.kernels.native import activation
@@ -34,24 +34,85 @@ class Chunk(NamedTuple):
     tp: TensorParallel
     recompute_logits: Callable[[], Tensor]
     """This computes the logits anew."""
+    extras: tuple[Tensor, ...] = ()
+    """These are the chunk's rows of whatever else the objective has given for each token."""
 
 
 ChunkLoss = Callable[[Chunk], tuple[Tensor, Tensor]]
 """This returns a vector of the loss terms' weighted sums, and their total's gradient for the logits."""
 
 
+class Head(NamedTuple):
+    """A model's head in its compute dtype, for logits without gradients."""
+
+    matrix: Tensor
+    cap: float
+
+    @classmethod
+    def of(cls, model: Decoder) -> "Head":
+        model.write_tuned_rows()
+        return cls(
+            _compute_copy(model.head.detach(), model.compute_dtype), model.arch.final_logit_softcapping
+        )
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return _capped(multiply(hidden, self.matrix.T), self.cap)
+
+
 def chunked_loss(
-    model: Decoder, hidden: Tensor, targets: Tensor, scale: Tensor, chunk_loss: ChunkLoss
+    model: Decoder,
+    hidden: Tensor,
+    targets: Tensor,
+    scale: Tensor,
+    chunk_loss: ChunkLoss,
+    *extras: Tensor,
+    in_loss: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the summed loss times `scale`, and its terms. The scale enters before any rounding to 16 bits.
 
-    hidden: (batch, length, width); targets: (batch, length).
+    hidden: (batch, length, width); targets: (batch, length), as `scale` may be. Each of `extras` starts with
+    those two dimensions too. Only the first `in_loss` terms add up to the loss, and the others are metrics.
     """
-    hidden, targets = _supervised(hidden.flatten(0, 1), targets.flatten())
+    weights = ((targets != IGNORED) * scale)[..., None]
+    _, (hidden, targets, weights, *rest) = _supervised(targets, hidden, targets, weights, *extras)
     local_targets, values = model.write_tuned_rows() or (None, None)
     if cap := model.arch.final_logit_softcapping:
         chunk_loss = partial(_under_soft_cap, cap, chunk_loss)
-    return _ChunkedLoss.apply(hidden, model.head, values, local_targets, targets, scale, chunk_loss, model.tp)
+    return _ChunkedLoss.apply(
+        hidden, model.head, values, local_targets, targets, weights, rest, chunk_loss, model.tp, in_loss
+    )
+
+
+@torch.no_grad()
+def chunked_scores(
+    model: Decoder, hidden: Tensor, targets: Tensor, score: Callable[[Chunk], Tensor], *extras: Tensor
+) -> Tensor:
+    """Return a score of each token's logits, as (batch, length), without gradients. It is 0 without a target."""
+    kept, (hidden, own, *rest) = _supervised(targets, hidden, targets, *extras)
+    head, size, scores = Head.of(model), len(model.head), []
+    for rows in _chunks(hidden, model.tp.vocabulary or size):
+        logits, weights = partial(head.logits, hidden[rows]), (own[rows] != IGNORED)[:, None].float()
+        chunk = Chunk(logits(), own[rows], weights, size, model.tp, logits, tuple(x[rows] for x in rest))
+        scores.append(score(chunk) * weights[:, 0])
+    if kept is None:
+        return torch.cat(scores).view(targets.shape)
+    return scores[0].new_zeros(targets.numel()).index_copy_(0, kept, torch.cat(scores)).view(targets.shape)
+
+
+def log_probs(model: Decoder, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    """Return each target's log-probability at a temperature, as `chunked_scores` does."""
+
+    def score(chunk: Chunk) -> Tensor:
+        logits = chunk.logits[:, : chunk.vocab_size]
+        logits = logits if temperature == 1 else logits.div_(temperature)
+        local_targets, owned = own_targets(chunk.targets, chunk.vocab_size, chunk.tp)
+        found = ops.log_probabilities(logits, local_targets)
+        if chunk.tp.size > 1:
+            target_logits = logits.gather(1, local_targets).float()
+            _, found = across_ranks(target_logits - found, target_logits * owned, chunk.tp)
+        return found[:, 0]
+
+    return chunked_scores(model, hidden, targets, score)
 
 
 def _capped(logits: Tensor, cap: float) -> Tensor:
@@ -74,12 +135,13 @@ class _ChunkedLoss(torch.autograd.Function):
         tuned_values: Tensor | None,
         tuned_places: Tensor | None,
         targets: Tensor,
-        scale: Tensor,
+        weights: Tensor,
+        extras: list[Tensor],
         chunk_loss: ChunkLoss,
         tp: TensorParallel,
+        in_loss: int | None,
     ) -> tuple[Tensor, Tensor]:
         matrix = _compute_copy(head, hidden.dtype)
-        weights = (targets != IGNORED)[:, None] * scale
         grad_hidden = torch.empty_like(hidden)
         grad_head = head.new_empty(matrix.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_tuned = None if tuned_values is None else torch.zeros_like(tuned_values)
@@ -91,7 +153,15 @@ class _ChunkedLoss(torch.autograd.Function):
             recompute_logits = partial(multiply, hidden[rows], matrix.T)
             logits = recompute_logits(buffer[: len(hidden[rows])])
             sums, grad_logits = chunk_loss(
-                Chunk(logits, targets[rows], weights[rows], len(head), tp, recompute_logits)
+                Chunk(
+                    logits,
+                    targets[rows],
+                    weights[rows],
+                    len(head),
+                    tp,
+                    recompute_logits,
+                    tuple(x[rows] for x in extras),
+                )
             )
             terms = sums if terms is None else terms + sums
             multiply(grad_logits, matrix, grad_hidden[rows])
@@ -102,7 +172,7 @@ class _ChunkedLoss(torch.autograd.Function):
             del grad_logits  # Otherwise it would stay allocated beside the next chunk's.
         ctx.grads = grad_hidden, grad_head if grad_head is None else grad_head[: len(head)], grad_tuned
         ctx.mark_non_differentiable(terms := terms / tp.size)
-        return terms.sum(), terms
+        return terms[:in_loss].sum(), terms
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -110,7 +180,7 @@ class _ChunkedLoss(torch.autograd.Function):
         del ctx.grads  # As their only owner, autograd can add to them in place.
         if not (grad.is_cpu and grad == 1):
             grads = [None if each is None else each.mul_(grad) for each in grads]
-        return *grads, *[None] * 5
+        return *grads, *[None] * 7
 
 
 @torch.no_grad()
@@ -118,20 +188,14 @@ def summed_cross_entropy(
     model: Decoder, hidden: Tensor, targets: Tensor, plain: Callable[..., Tensor] = ops.plain_cross_entropy
 ) -> Tensor:
     """Return the sum of the tokens' cross-entropies, without gradients."""
-    model.write_tuned_rows()
-    hidden, targets = _supervised(hidden.flatten(0, 1), targets.flatten())
-    tp, size = model.tp, len(model.head)
-    matrix, sums = _compute_copy(model.head, hidden.dtype), []
-    for rows in _chunks(hidden, tp.vocabulary or size):
-        logits = _capped(multiply(hidden[rows], matrix.T), model.arch.final_logit_softcapping)
-        if tp.size == 1:
-            sums.append(ops.cross_entropy(logits, targets[rows], size, plain))
-            continue
-        logits, (local_targets, owned) = logits[:, :size].float(), own_targets(targets[rows], size, tp)
-        _, target_log_probs = across_ranks(
-            logits.logsumexp(1, keepdim=True), logits.gather(1, local_targets) * owned, tp
-        )
-        sums.append(-(target_log_probs[:, 0] * (targets[rows] != IGNORED)).sum() / tp.size)
+    if model.tp.size > 1:
+        return -log_probs(model, hidden, targets).sum() / model.tp.size
+    _, (hidden, targets) = _supervised(targets, hidden, targets)
+    head, size = Head.of(model), len(model.head)
+    sums = [
+        ops.cross_entropy(head.logits(hidden[rows]), targets[rows], size, plain)
+        for rows in _chunks(hidden, size)
+    ]
     return torch.stack(sums).sum()
 
 
@@ -175,10 +239,14 @@ def _chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
-def _supervised(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Drop the tokens without a loss, on a CPU. A GPU keeps them, since counting them would stall it."""
-    if not hidden.is_cpu or (loss_mask := targets != IGNORED).all():
-        return hidden, targets
+def _supervised(targets: Tensor, *by_token: Tensor) -> tuple[Tensor | None, list[Tensor]]:
+    """Flatten the tensors' tokens, and on a CPU drop those without a loss. Also return the places of the rest.
+
+    A GPU keeps them all, since counting them would stall it.
+    """
+    flat = [x.flatten(0, 1) for x in by_token]
+    if not targets.is_cpu or (loss_mask := targets.flatten() != IGNORED).all():
+        return None, flat
     loss_mask[0] = True  # So that there is a chunk.
     rows = loss_mask.nonzero()[:, 0]
-    return hidden.index_select(0, rows), targets[rows]
+    return rows, [x.index_select(0, rows) for x in flat]

@@ -1,6 +1,7 @@
 """Next-token prediction: cross-entropy with its gradient written out, or any loss that a plugin gives."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,12 +9,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from isotron import plugins
-from isotron.config import Architecture
+from isotron.config import Architecture, SizedConfig
 from isotron.errors import InputError
 from isotron.kernels import ops
 from isotron.model import Decoder
 from isotron.objectives.base import DeviceBatch, Objective, StepStats
-from isotron.objectives.head import Chunk, across_ranks, chunked_loss, own_targets
+from isotron.objectives.head import Chunk, across_ranks, chunked_loss, log_probs, own_targets
 
 _TRIAL_TOKENS = 3
 
@@ -24,7 +25,7 @@ class NextToken(Objective):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__(arch)
-        self.metrics = ("loss", "z_loss") if arch.z_loss else ("loss",)
+        self.metrics = ("loss", "z_loss") if arch.z_loss else type(self).metrics
         self._softmax: ops.SoftmaxGradient = ops.plain_softmax_gradient
 
     def loss(
@@ -64,6 +65,34 @@ class NextToken(Objective):
         super().compile(compiler, validation_shape)
         plain = ops.plain_softmax_gradient
         self._softmax = compiler(plain, fullgraph=True) if compiler else plain
+
+
+class ByLogProbs(NextToken):
+    """The base of objectives whose gradient is that of the targets' log-probabilities, each with a weight."""
+
+    temperature = 1.0
+
+    def __init__(self, config: SizedConfig) -> None:
+        super().__init__(replace(config.model, z_loss=0.0))
+        self.config, self.settings, self.shares_prompts = config, config.objective, config.shares_prompts
+
+    def token_log_probs(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+        return log_probs(model, hidden, batch.targets, self.temperature)
+
+    def weighted(self, model: Decoder, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """Return the sum of the targets' negative log-probabilities times `weights`, (batch, length)."""
+        return chunked_loss(model, hidden, targets, weights, self._tempered)[0]
+
+    def _tempered(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        if (temperature := self.temperature) == 1:
+            return self._chunk_loss(chunk)
+        return self._chunk_loss(
+            chunk._replace(
+                logits=chunk.logits.div_(temperature),
+                weights=chunk.weights / temperature,
+                recompute_logits=lambda: chunk.recompute_logits() / temperature,
+            )
+        )
 
 
 class TokenLoss(Objective):
@@ -119,10 +148,3 @@ class TokenLoss(Objective):
                     f'tokens its {key} {found}. Use reduction="none": isotron takes the global mean.'
                 )
         return terms
-
-
-def objective_of(name: str, arch: Architecture) -> Objective:
-    """Build the registered objective. A plain loss function is wrapped in `TokenLoss`."""
-    part = plugins.get("objective", name)
-    is_class = isinstance(part, type) and issubclass(part, Objective)
-    return part(arch) if is_class else TokenLoss(arch, name, part)

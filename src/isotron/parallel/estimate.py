@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from isotron import hardware
-from isotron.config import SizedConfig, cost, either
+from isotron.config import Architecture, SizedConfig, cost, either
 from isotron.config.layout import ParallelDims
 from isotron.kernels import flex
 from isotron.kernels.blocked_attention import KEEP_UP_TO
@@ -51,13 +51,35 @@ class _Kind(NamedTuple):
     is_quantized: bool = False
 
 
+def _bytes_a_sample(config: SizedConfig, size: int) -> int:
+    """Count one sampled text's KV cache, and its logits and probabilities."""
+    arch = config.model
+    loops = [arch.max_loop_iters if arch.is_looped(layer) else 1 for layer in range(arch.num_hidden_layers)]
+    keys = sum(count * arch.kv_heads(layer) * arch.head_size(layer) for layer, count in enumerate(loops))
+    return 2 * size * keys * config.data.sequence_length + 12 * arch.vocab_size
+
+
+def sampled_at_once(config: SizedConfig, size: int, memory: float) -> int:
+    """Return how many completions a replica samples together, in an eighth of its device's memory."""
+    return max(1, min(1024, int(memory / 8 // _bytes_a_sample(config, size))))
+
+
 class Estimator:
     """Estimates what one model and batch cost under any `Setup`."""
 
-    def __init__(self, config: SizedConfig, device_type: str, precision: str) -> None:
+    def __init__(
+        self,
+        config: SizedConfig,
+        device_type: str,
+        precision: str,
+        teacher: Architecture | None = None,
+        memory: float = 80 * GIB,
+    ) -> None:
+        self.config, self.teacher = config, teacher
         self.model, self.device_type = decoder_of(config), device_type
-        self.length: int = config.data.sequence_length
-        self.batch_size: int = config.batch_size
+        self.length: int = config.row_length
+        self.batch_size: int = config.most_rows
+        """This counts rows, of which pairs and samples fill at most so many."""
         self.size = dtype_of(precision).itemsize
         self.stream_size = stream_dtype_of(dtype_of(precision)).itemsize
         self.muon_size = muon_dtype(precision).itemsize
@@ -69,9 +91,11 @@ class Estimator:
             bounded and flex.unsuited(arch.smallest_head, bool(arch.attention_dropout), self.backend)
         )
         self.keeps_attention_scores = bool(falls_back) and not self.kernels and self.length <= KEEP_UP_TO
-        self.flops = cost.layer_flops(arch, self.length, config.lora)
+        self.flops = cost.layer_flops(arch, config.data.sequence_length, config.lora)
         self.head_flops = cost.head_flops(arch, config.lora)
+        self.teacher_flops = cost.flops_per_token(teacher, self.length) / 3 if teacher else 0
         self.cuts = cache(lambda stages: balanced_cuts(self.flops, self.head_flops, stages))
+        self._sampled_at_once = sampled_at_once(config, self.size, memory)
         optimizer, roles = config.written.optimizer, parameter_roles(self.model)
         slots = int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2  # A plugin's counts as AdamW.
         self._weights: dict[str, Counter[_Kind]] = {}
@@ -113,7 +137,11 @@ class Estimator:
         """Return the largest useful micro-batch size that fits, evened out over the step. 1 if none fits."""
         rows, stages = setup.layout.rows(self.batch_size), setup.layout.pp
         # More micro-batches make a smaller pipeline bubble.
-        most = min(rows // (4 * stages if stages > 1 else 1), self.backend.micro_batch_tokens // self.length)
+        varies = self.config.objective.records and not self.backend.is_host  # It may have far fewer rows.
+        most = min(
+            rows // (4 * stages if stages > 1 or varies else 1),
+            self.backend.micro_batch_tokens // self.length,
+        )
         sizes = sorted({-(-rows // passes) for passes in range(1, rows + 1)}, reverse=True)
         for size in (size for size in sizes if size <= most and (stages == 1 or rows % size == 0)):
             if sum(self.memory(replace(setup, micro_batch_size=size)).values()) <= USABLE_MEMORY * memory:
@@ -175,7 +203,26 @@ class Estimator:
         # One quantised matrix at a time is expanded. Without our kernel, that takes its indices and fp32 too.
         expanded = (self.size + (0 if self.kernels else 6)) * self._largest_quantized / layout.tp
         quantized = total["quantized"] * bytes_a_weight(self.lora.quantize or "") + expanded
-        return {
+        is_last, objective = stage == layout.pp - 1, self.config.objective
+        others: dict[str, float] = {}
+        if self.teacher and is_last:
+            others["teacher"] = self.size * cost.matrix_parameters(self.teacher)
+        if objective.name == "grpo" and objective.beta:
+            others["reference"] = 4 * total["held"]
+        if (
+            objective.samples
+        ):  # Sampling's copy of the weights, and its KV cache, are gone before the backward pass.
+            rows = layout.rows(self.config.batch_size) * (
+                objective.group_size if objective.name == "grpo" else 1
+            )
+            copies = self.size * (total["held"] + total["frozen"]) * (layout.dp == 1)
+            caches = (
+                min(rows, self._sampled_at_once)
+                * _bytes_a_sample(self.config, self.size)
+                / (layout.tp * layout.pp)
+            )
+            others["sampling"] = max(0, copies + caches - activations - 4 * total["held"])
+        return others | {
             "weights": 4 * total["held"] + self.size * (gathered + total["frozen"] + frozen) + quantized,
             "gradients": 4 * (total["held"] + unreduced),
             "optimizer": 4 * total["slots"] + self._muon_scratch(layout, total["muon"]),
@@ -226,6 +273,8 @@ class Estimator:
             heads += 1
         logits = chunk * vocabulary * (self.size if in_place else 4 + 2 * self.size)
         logits += chunk * vocabulary * self.size * bool(self.model.arch.final_logit_softcapping)
+        if self.teacher:  # Its logits, and off a CPU the distributions of a whole chunk in fp32.
+            logits += chunk * self.teacher.vocab_size * (self.size + 8 * (not on_cpu))
         return logits + heads * 4 * vocabulary * self.model.arch.hidden_size
 
     def traffic(self, setup: Setup) -> dict[str, float]:
@@ -280,7 +329,10 @@ class Estimator:
         stages = [
             again * sum(self.flops[i] for i in part) for part in stage_layers(setup.cuts, len(self.flops))
         ]
+        objective = self.config.objective
         stages[-1] += self.head_flops
+        stages = [flops * (1 + (objective.samples + objective.has_reference) / 3) for flops in stages]
+        stages[-1] += self.teacher_flops * layout.tp
         return (
             (self.passes(setup) + layout.pp - 1)
             * setup.micro_batch_size

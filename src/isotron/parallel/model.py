@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from isotron import hardware
 from isotron.config import ResolvedConfig
+from isotron.data.groups import Packing
 from isotron.errors import IsotronError, notice, some
 from isotron.model.build import decoder_of, quantizable
 from isotron.model.layers import Weighted
@@ -38,12 +40,19 @@ class ParallelModel:
         self.model = decoder_of(config, system.precision)
         self._cuts = system.pipeline_cuts if layout.pp > 1 else ()
         self.placements = placements(self.model, self._cuts)
-        self.micro_batch_size: int = system.micro_batch_size
-        self.rows = layout.rows(config.train.batch_size)
-        """This rank computes so many sequences in one step, padding included."""
+        kind = hardware.backend(groups.device)
+        self.packing = Packing.of(
+            config, layout, system.micro_batch_size, kind.is_host and not system.compile
+        )
+        self.micro_batch_size: int = 1 if self.packing.ragged_tokens else system.micro_batch_size
+        self.has_two_shapes = bool(config.objective.records) and (system.compile or kind.static_shapes)
+        """Pairs and samples fill another number of rows in each step. If true, any that are left over run singly."""
+        self._fewest_passes = layout.pp if system.pipeline_schedule == "1f1b" else 1
+        self.rows = self.rows_of(config.most_rows)
+        """This rank computes at most so many rows in one step, padding included."""
         self._has_noted_unused = False
         self.collectives: Collectives | None = None
-        self._pipeline: Callable[[], Pipeline] | None = None
+        self._pipeline: Callable[[int], Pipeline] | None = None
         self._replicated: list[tuple[dist.ProcessGroup, list[str]]] = []
         """These weights' gradients must be all-reduced over their group, since FSDP does not do it."""
         if not groups.alone:
@@ -69,6 +78,12 @@ class ParallelModel:
         self.parameters: dict[str, Tensor] = {}
         """These are the trainable parameters."""
         self.shards: dict[str, Shard] = {}
+
+    def rows_of(self, total: int) -> int:
+        """Return this rank's rows of a global batch, with padding. A pipeline takes only whole micro-batches."""
+        layout, size = self.groups.layout, self.micro_batch_size
+        rows = layout.rows(total)
+        return rows if layout.pp == 1 else size * max(self._fewest_passes, -(-rows // size))
 
     def allocate(self, device: torch.device) -> None:
         self.model.to_empty(device=device)
@@ -154,11 +169,9 @@ class ParallelModel:
         model, layout = self.model, self.groups.layout
         group = self.groups.mesh("stage", stage=layout.pp, rest=layout.size // layout.pp).get_group()
         model.pipeline_links = pipeline_links = StageLinks(group)
-        passes = -(-self.rows // self.micro_batch_size)
-        self.rows = passes * self.micro_batch_size  # A schedule takes only whole micro-batches.
-        shape = self.micro_batch_size, config.data.sequence_length
+        shape = self.micro_batch_size, config.row_length
         schedule = config.system.pipeline_schedule
-        self._pipeline = cache(lambda: Pipeline(model, pipeline_links, schedule, passes, shape))
+        self._pipeline = lru_cache(1)(lambda passes: Pipeline(model, pipeline_links, schedule, passes, shape))
         if len(self.placements["embed_tokens.weight"].stages) > 1:  # It is also the last stage's head.
             pairs = list(map(list, zip(layout.ranks_of(0), layout.ranks_of(layout.pp - 1), strict=True)))
             ends, _ = dist.new_subgroups_by_enumeration(pairs)
@@ -182,14 +195,15 @@ class ParallelModel:
     def micro_batches(self, rows: int) -> Iterator[slice]:
         """Yield the rows of each call of `forward_backward`. A pipeline's schedule takes them all at once."""
         layout, size = self.groups.layout, rows if self._pipeline else self.micro_batch_size
-        for start in range(0, rows, size):
+        whole = rows - rows % size if self.has_two_shapes else rows
+        for start, end in pairwise([*range(0, whole, size), *range(whole, rows + 1)]):
             if layout.dp > 1 and not self._pipeline:
-                data.before_micro_batch(self.model, layout.zero, last=start + size >= rows)
-            yield slice(start, start + size)
+                data.before_micro_batch(self.model, layout.zero, last=end == rows)
+            yield slice(start, end)
 
     def forward_backward(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
         if self._pipeline:
-            self._pipeline().run(forward, batch)
+            self._pipeline(len(batch.targets) // self.micro_batch_size).run(forward, batch)
         else:
             forward(batch).backward()
 

@@ -44,8 +44,8 @@ class Pipeline:
         class Stage(PipelineStage):
             """This stage runs the objective around the model. The model stays its module, as FSDP needs."""
 
-            def forward_maybe_with_nosync(self, inputs: Tensor, **rest: Tensor | None) -> Tensor:
-                return pipeline._forward(inputs, rest)
+            def forward_maybe_with_nosync(self, given: Tensor, **rest: Tensor | None) -> Tensor:
+                return pipeline._forward(given, rest)
 
         rows, length = shape
         tp, device = model.tp, model.device
@@ -71,6 +71,6 @@ class Pipeline:
 
     def run(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
         """Run a whole step. The schedule cuts `batch`, a named tuple of tensors, into micro-batches."""
-        self._forward = lambda inputs, rest: forward(batch._replace(inputs=inputs, **rest))
-        rest = {name: tensor for name, tensor in batch._asdict().items() if name != "inputs"}
+        self._forward = lambda given, rest: forward(type(batch)(**rest, stream=None if self.first else given))
+        rest = {name: tensor for name, tensor in batch._asdict().items() if name != "stream"}
         self.schedule.step(*[batch.inputs] * self.first, target=batch.targets, return_outputs=False, **rest)

@@ -5,6 +5,11 @@ from typing import Any
 _LOSSES = {
     "val_loss": "validation loss",
     "test_loss": "test loss",
+    **{
+        f"{prefix}_{key}": f"{split} {key.replace('_', ' ')}"
+        for prefix, split in (("val", "validation"), ("test", "test"))
+        for key in ("reward", "completion_length", "reward_accuracy", "reward_margin", "kl")
+    },
     "train_loss": "training loss",
     "general_loss": "general text loss",
 }
@@ -35,6 +40,9 @@ def beside_base(figures: dict[str, Any]) -> str:
 
 def _rows(figures: dict[str, Any]) -> dict[str, float]:
     rows = {label: figures[key] for key, label in _LOSSES.items() if figures.get(key) is not None}
+    for split in ("validation", "test"):
+        if f"{split} reward" in rows:  # The loss is only its negative.
+            del rows[f"{split} loss"]
     for name, scores in [("answers", figures.get("answers", {})), *figures.get("tasks", {}).items()]:
         rows |= {
             f"{name} {key}": value

@@ -21,6 +21,16 @@ from rich.text import Text
 
 from isotron.errors import log, printable
 
+_OBJECTIVE_METRICS = {
+    "reward_accuracy": "accuracy {:.3f}",
+    "reward_margin": "margin {:.3f}",
+    "reward": "reward {:.3f}",
+    "completion_length": "length {:.1f}",
+    "no_signal_share": "no signal {:.0%}",
+    "kl": "kl {:.4f}",
+}
+_SHOWN_CHARACTERS = 200
+
 
 def say(text: str = "", end: str = "\n", stream: TextIO | None = None) -> None:
     """Print text with control characters escaped. An unencodable character or a closed pipe is no error."""
@@ -87,14 +97,25 @@ def scores(figures: dict[str, Any], test: bool = False) -> str:
     prefix, label = ("test", "test") if test else ("val", "validation")
 
     def one(part: dict[str, Any]) -> str:
-        loss, perplexity, bits = (part[f"{prefix}_{key}"] for key in ("loss", "perplexity", "bits_per_byte"))
-        text = "no tokens" if loss is None else f"{loss:.4f}, perplexity {perplexity:.4g}"
-        return text + (f", {bits:.3f} bits per byte" if bits else "")
+        loss, perplexity, bits = (
+            part.get(f"{prefix}_{key}") for key in ("loss", "perplexity", "bits_per_byte")
+        )
+        texts = (
+            [] if f"{prefix}_reward" in part else ["loss no tokens" if loss is None else f"loss {loss:.4f}"]
+        )
+        texts += [f"perplexity {perplexity:.4g}"] if perplexity else []
+        texts += [f"{bits:.3f} bits per byte"] if bits else []
+        return ", ".join(texts + _objective_metrics(part, f"{prefix}_"))
 
     trained = f"; training loss {figures['train_loss']:.4f}" if figures.get("train_loss") is not None else ""
     sources = figures["sources"] if len(figures["sources"]) > 1 else {}
-    by_source = [f"    {name}: {one(part)}" for name, part in sources.items()]
-    return "\n".join([f"{label} loss {one(figures)}{trained}", *by_source])
+    by_source = [f"    {name}: {one(part).removeprefix('loss ')}" for name, part in sources.items()]
+    return "\n".join([f"{label} {one(figures)}{trained}", *by_source])
+
+
+def _objective_metrics(figures: dict[str, Any], prefix: str = "") -> list[str]:
+    found = {key: figures.get(prefix + key) for key in _OBJECTIVE_METRICS}
+    return [_OBJECTIVE_METRICS[key].format(value) for key, value in found.items() if value is not None]
 
 
 def task_scores(figures: dict[str, Any]) -> str:
@@ -115,6 +136,11 @@ def _routing(line: dict[str, Any]) -> str:
     if "expert_load" in line:
         text += f"load {line['expert_load_min']:.2f}-{line['expert_load_max']:.2f}  "
     return text
+
+
+def _shortened(text: str) -> str:
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
 
 
 class RunConsole:
@@ -151,7 +177,12 @@ class RunConsole:
         if line["kind"] == "train":
             left = timedelta(seconds=round((self._steps - line["step"]) * line["step_seconds"]))
             speed = f"{line['tokens_per_second']:,.0f} tokens/s  {left} left"
-            self._status = f"loss {line['loss']:.4f}  lr {line['lr']:.2e}  {_routing(line)}{speed}"
+            loss = (
+                [] if "reward" in line else [f"loss {line['loss']:.4f}"]
+            )  # GRPO's is near 0 by construction.
+            self._status = "  ".join(
+                [*loss, *_objective_metrics(line), f"lr {line['lr']:.2e}", _routing(line) + speed]
+            )
             if not self._live:
                 say(f"{label}  {self._status}")
         elif line["kind"] in ("eval", "test"):
@@ -160,6 +191,9 @@ class RunConsole:
             say(f"{label}  {task_scores(line)}")
         elif line["kind"] == "stage":
             say(f"{label}  stage {line['name'] or 'change'}: now training on {', '.join(line['sources'])}")
+        elif line["kind"] == "completion":
+            score = "no reward" if line["reward"] is None else f"reward {line['reward']:.3g}"
+            say(f"    | {score}: {_shortened(line['prompt'])!r} -> {_shortened(line['text'])!r}")
         elif line["kind"] == "sample":
             text = textwrap.indent(printable(line["prompt"] + line["text"]), "    | ", lambda _: True)
             say(f"{label}  sample\n{text}")

@@ -15,6 +15,8 @@ from isotron.errors import IsotronError, in_words, log
 
 METRICS, DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
 EVENTS = "events.jsonl"
+SAMPLE_KINDS = ("sample", "completion")
+"""Lines of these kinds hold a prompt, and a text that the model has written."""
 
 
 def as_json(value: Any, readable: bool = False) -> str:

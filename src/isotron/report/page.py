@@ -12,6 +12,7 @@ from isotron import atomic
 from isotron.config.loading import user_path
 from isotron.errors import InputError, printable, without_secrets
 from isotron.report.history import History, Line, read_histories
+from isotron.report.metrics import SAMPLE_KINDS
 from isotron.report.plots import colour, plots
 
 _SIGNATURE = "<!doctype html>\n<!-- isotron report -->"
@@ -53,7 +54,8 @@ def _facts(run: History) -> dict[str, Any]:
     validated = [line for line in run.of("eval") if line.get("val_loss") is not None]
     best = min(validated, key=lambda line: line["val_loss"], default=None)
     rates = sorted(line["tokens_per_second"] for line in train)
-    samples = [(step, list(lines)) for step, lines in groupby(run.of("sample"), lambda line: line["step"])]
+    written = [line for line in run.lines if line["kind"] in SAMPLE_KINDS]
+    samples = [(step, list(lines)) for step, lines in groupby(written, lambda line: line["step"])]
     stride = max(1, -(-len(samples) // _MOST_SAMPLED_STEPS))  # Counted from the last, which always stays.
     events = _events(run)
     return {

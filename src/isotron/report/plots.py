@@ -58,6 +58,20 @@ def _held_out(key: str) -> Callable[[History], Series]:
     return series
 
 
+def _with_validation(key: str) -> Callable[[History], Series]:
+    return lambda run: (
+        _fields("train", **{key: "training"})(run) | _fields("eval", **{f"val_{key}": "validation"})(run)
+    )
+
+
+def _rewards(run: History) -> Series:
+    found = _with_validation("reward")(run)
+    for line in (line for line in run.of("train") if len(line.get("rewards", ())) > 1):
+        for name, mean in line["rewards"].items():
+            found.setdefault(f"from {name}", []).append((line["step"], mean))
+    return found
+
+
 def _scores(run: History) -> Series:
     found = _fields("answers", rougeL="ROUGE-L", stopped="answers that stop")(run)
     for line in run.of("task"):
@@ -86,6 +100,22 @@ _LOSS = _Chart(
 _CHARTS = [
     _LOSS,
     _Chart("Validation loss", _held_out("loss"), {}),
+    _Chart("Reward", _rewards, {}),
+    _Chart("Completion length", _with_validation("completion_length"), _FROM_ZERO, "In tokens."),
+    _Chart(
+        "Shares of the samples",
+        _fields("train", no_signal_share="groups with no signal", truncated_share="completions cut off"),
+        _FROM_ZERO,
+    ),
+    _Chart(
+        "Reward accuracy",
+        _with_validation("reward_accuracy"),
+        _FROM_ZERO,
+        "How often the chosen answer wins.",
+    ),
+    _Chart("Reward margin", _with_validation("reward_margin"), {}),
+    _Chart("Implicit rewards", _fields("train", reward_chosen="chosen", reward_rejected="rejected"), {}),
+    _Chart("KL divergence", _with_validation("kl"), _FROM_ZERO, "From the teacher or the reference."),
     _Chart("Bits per byte", _held_out("bits_per_byte"), {}, "It compares across tokenizers."),
     _Chart("Answers and tasks", _scores, _FROM_ZERO),
     _Chart("Gradient norm", _fields("train", grad_norm=""), {"type": "log"}, "Before clipping."),

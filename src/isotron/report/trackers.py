@@ -13,7 +13,7 @@ from isotron.config import Config
 from isotron.config.loading import user_path
 from isotron.config.schema import LogConfig
 from isotron.errors import InputError, notice, printable, reason_of, without_secrets
-from isotron.report.metrics import METRICS, read_lines
+from isotron.report.metrics import METRICS, SAMPLE_KINDS, read_lines
 
 _SECONDS_TO_CONNECT = 45
 _SECONDS_TO_FINISH = 15.0
@@ -37,7 +37,8 @@ def scalars(line: dict[str, Any]) -> dict[str, float]:
         elif isinstance(value, int | float):
             yield name, value
 
-    kind = line["kind"]
+    if (kind := line["kind"]) in SAMPLE_KINDS:
+        return {}
     figures = {key: value for key, value in line.items() if key != "step"}
     if kind == "skipped":
         figures["count"] = 1
@@ -80,11 +81,11 @@ class _Wandb:
         # wandb's own step can only increase, so it would drop the steps that run again after a kill.
         self._run.define_metric("*", step_metric="step")
         lines = read_lines(Path(config.run.dir, METRICS))
-        self._samples = [_sample_row(line) for line in lines if line["kind"] == "sample"]
+        self._samples = [_sample_row(line) for line in lines if line["kind"] in SAMPLE_KINDS]
 
     def write(self, line: dict[str, Any]) -> None:
         values: dict[str, Any] = scalars(line)
-        if line["kind"] == "sample":
+        if line["kind"] in SAMPLE_KINDS:
             self._samples.append(_sample_row(line))
             values["samples"] = self._table(["step", "prompt", "text"], self._samples[-200:])
         if values:
@@ -119,7 +120,7 @@ class _TensorBoard:
         event = self._events.Event(wall_time=time.time(), step=line["step"])
         for tag, number in scalars(line).items():
             event.summary.value.add(tag=printable(tag), simple_value=number)
-        if line["kind"] == "sample":
+        if line["kind"] in SAMPLE_KINDS:
             value = event.summary.value.add(tag=f"samples/{printable(line['prompt'][:40])}".rstrip("/"))
             value.metadata.plugin_data.plugin_name, value.tensor.dtype = "text", "DT_STRING"
             # TensorBoard renders text as Markdown, which leaves only a code block as it is.

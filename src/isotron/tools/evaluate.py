@@ -1,16 +1,20 @@
 """Measures a stored model: on its run's held-out data, on other data and on tasks, and beside its base."""
 
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from isotron import atomic, hardware
-from isotron.config import Architecture, Config, either
+from isotron.checkpoint.tensors import read_whole
+from isotron.config import Config, SizedConfig, either
+from isotron.config.derive import with_new_tokens
 from isotron.config.layout import ParallelDims, choose_layout
 from isotron.config.loading import apply_overrides, user_path, with_template_text
+from isotron.config.objective import KEYS_OF, ObjectiveConfig
 from isotron.config.resolved import System, sized, system_of
 from isotron.config.schema import SystemConfig
 from isotron.config.shape import check_shape
@@ -19,16 +23,24 @@ from isotron.config.validation import validate as validate_config
 from isotron.data import Corpus, Loader, Tokenizer, cache, open_corpus
 from isotron.data.fingerprints import changed_fingerprints, data_fingerprints
 from isotron.data.general import general_text as built_in_text
+from isotron.data.groups import Packing
+from isotron.data.readers.record_columns import OtherDataError
 from isotron.errors import InputError, IsotronError, collected_notices, notice
 from isotron.eval.evaluator import Evaluator
 from isotron.infer.loading import check_loops
+from isotron.infer.policy import Policy
 from isotron.interop.reading import check_weights, load_weights, start_spare_rows
 from isotron.interop.stored import StoredModel, find_model
 from isotron.model import Decoder
 from isotron.model.parameters import whole_shards
-from isotron.objectives import Objective
+from isotron.objectives import Objective, objective_of
+from isotron.objectives.distill import Distillation
+from isotron.objectives.dpo import DPO
 from isotron.parallel.groups import ProcessGroups
+from isotron.training.reference import unscored
+from isotron.training.state import SCORES
 from isotron.training.system import choose_kernels, configured, machine
+from isotron.training.teacher import check_teacher, load_teacher, with_teacher
 
 _SYSTEM_KEYS = ("device", "precision", "kernels", "micro_batch_size", "threads")
 _KEYS = (
@@ -68,7 +80,12 @@ def evaluate(
     answers_file = _answers_file(answers, config)
     tokenizer = stored.tokenizer(given.get("tokenizer.name"))
     check_weights(stored)
-    corpus = open_corpus(config, tokenizer, resumed=bool(stored.checkpoint) and not overrides)
+    try:
+        corpus = open_corpus(config, tokenizer, resumed=bool(stored.checkpoint) and not overrides)
+    except OtherDataError:  # A post-trained model can be scored on text and chats too.
+        if any(key.startswith("objective.") for key in given):
+            raise
+        corpus = open_corpus(_as_next_token(config), tokenizer)
     if corpus.tokenizer and not tokenizer:
         raise InputError(
             f"{path} has no tokenizer. To score text, name the one that made its tokens with tokenizer.name."
@@ -83,21 +100,91 @@ def evaluate(
     with configured(system):
         groups = ProcessGroups(ParallelDims(), hardware.pick_device(system.device))
 
-        def measured(which: StoredModel, arch: Architecture, file: Path) -> dict[str, Any]:
+        objective = _objective(settings, corpus, system.precision, groups, "objective.teacher" in given)
+        packing = Packing.of(
+            settings, groups.layout, system.micro_batch_size, hardware.backend(groups.device).is_host
+        )
+
+        @contextmanager
+        def loaded(which: StoredModel) -> Iterator[Decoder]:
+            rows = max(which.arch.vocab_size, settings.model.vocab_size)
+            arch = settings.model if which is stored else replace(which.arch, vocab_size=rows)
             model = Decoder(arch, system.precision).to_empty(device=groups.device).train(False)
             _load(model, which, tokenizer if which is stored else _own_tokenizer(which), corpus.tokenizer)
-            model.loops = loops or model.loops
-            return _figures(model, evaluator, general, groups, system.micro_batch_size, file)
+            model.loops, size = loops or model.loops, 1 if packing.ragged_tokens else system.micro_batch_size
+            shares = packing.shares_prompts and replace(settings, model=arch).shares_prompts
+            objective.policy = Policy(
+                model, groups, settings, corpus.tokenizer, replace(packing, shares_prompts=shares), size
+            )
+            yield model
+            del objective.policy  # Only one model is in memory at a time.
 
+        def measured(which: StoredModel, file: Path) -> dict[str, Any]:
+            with loaded(which) as model:
+                return _figures(model, objective, evaluator, general, groups, system.micro_batch_size, file)
+
+        if isinstance(objective, DPO) and settings.objective.has_reference:
+            named = None if isinstance(base, bool) else start
+            if (
+                not named
+                and stored.checkpoint
+                and stored.checkpoint.config.system.precision == system.precision
+            ):
+                objective.scores = read_whole(stored.checkpoint.folder / SCORES)
+            if blocks := unscored(objective, evaluator.loader.held_out_records()):
+                with loaded(named or _reference(stored, corpus)):
+                    for source, numbers in blocks:
+                        objective.reference_of(source)[numbers] = objective.scored(
+                            list(map(source.group, numbers))
+                        )
         figures: dict[str, Any] = {"step": stored.checkpoint and stored.checkpoint.manifest.step}
-        figures |= measured(stored, settings.model, answers_file)
+        figures |= measured(stored, answers_file)
         if start:
-            arch = replace(start.arch, vocab_size=max(start.arch.vocab_size, settings.model.vocab_size))
             file = _free_file(f"{answers_file.with_suffix('')}-base")
-            figures["base"] = {"name": start.name} | measured(start, arch, file)
+            figures["base"] = {"name": start.name} | measured(start, file)
             if general:
                 figures["forgetting"] = figures["general_loss"] - figures["base"]["general_loss"]
     return figures
+
+
+def _as_next_token(config: Config) -> Config:
+    return config.model_copy(update={"objective": ObjectiveConfig()})
+
+
+def _objective(
+    config: SizedConfig, corpus: Corpus, precision: str, groups: ProcessGroups, needs_teacher: bool
+) -> Objective:
+    """Build what measures the held-out data. On text and chats, a teacher that is gone leaves only the loss."""
+    has_data = corpus.train or corpus.val or corpus.test
+    if config.objective.name not in KEYS_OF or not has_data:
+        return Objective(config.model)
+    if isinstance(objective := objective_of(config), Distillation):
+        try:
+            _, teacher = with_teacher(config.written)
+            assert teacher
+            check_teacher(config, teacher, corpus)
+            load_teacher(objective, teacher, corpus.tokenizer, precision, groups.device)
+        except InputError as error:
+            if needs_teacher or config.objective.records:
+                raise
+            notice(f"The divergence from the teacher is not measured. {error}")
+            return Objective(config.model)
+    return objective
+
+
+def _reference(stored: StoredModel, corpus: Corpus) -> StoredModel:
+    """Find the model that DPO compares with, which is the one that the stored model was tuned from."""
+    run = stored.checkpoint.config if stored.checkpoint else None
+    if run and run.lora.quantize and run.lora.init == "new":  # Its base, as the run has rounded it.
+        return replace(stored, is_continued=True)
+    advice = "DPO's metrics need the model that it was tuned from, which --base can name."
+    try:
+        start = find_model(run.model.init_from) if run and run.model.init_from else stored.base
+    except InputError as error:
+        raise InputError(f"{error} {advice}") from None
+    if not start:
+        raise InputError(f"{stored.name} names no reference. {advice}")
+    return _comparable(start, corpus)
 
 
 def _load(model: Decoder, stored: StoredModel, own: Tokenizer | None, tokenizer: Tokenizer | None) -> None:
@@ -109,6 +196,7 @@ def _load(model: Decoder, stored: StoredModel, own: Tokenizer | None, tokenizer:
 
 def _figures(
     model: Decoder,
+    objective: Objective,
     evaluator: Evaluator,
     general: Evaluator | None,
     groups: ProcessGroups,
@@ -116,7 +204,6 @@ def _figures(
     answers: Path,
 ) -> dict[str, Any]:
     figures: dict[str, Any] = {}
-    objective = Objective(model.arch)
     if evaluator.loader.validation:
         figures |= evaluator.held_out(model, objective, groups, rows)
     if evaluator.loader.test:
@@ -129,7 +216,7 @@ def _figures(
             else:
                 figures[kind] = line
     if general:
-        scores = general.held_out(model, objective, groups, rows)
+        scores = general.held_out(model, Objective(model.arch), groups, rows)
         figures |= {"general_loss": scores["val_loss"], "general_tokens": scores["val_tokens"]}
     return figures
 
@@ -179,7 +266,7 @@ def _on_general_text(
     try:
         with nullcontext() if path else collected_notices():
             config = _config(stored, arguments, dict(map(parse_override, arguments)))
-            config = config.updated({"eval.tasks": (), "eval.train": False})
+            config = _as_next_token(config).updated({"eval.tasks": (), "eval.train": False})
             text = open_corpus(config, tokenizer, resumed=not path)
             settings = sized(text.config)
             return Evaluator(settings, text, Loader(text, settings), stored.context)
@@ -216,13 +303,21 @@ def _free_file(stem: str) -> Path:
 
 def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) -> Config:
     """Return the evaluation's config. Data or tasks in the overrides replace all of the run's data."""
-    config = with_template_text(
-        validate_config(apply_overrides(_own_config(stored) | {"system": {}}, overrides))
+    own: dict[str, Any] = _own_config(stored) | {"system": {}}
+    before = own.get("objective", {}).get("name")
+    implied = (
+        "grpo" if "objective.rewards" in given else "distill" if "objective.teacher" in given else before
     )
+    if given.get("objective.name", implied) != before:
+        own["objective"] = {}
+    config = with_template_text(validate_config(apply_overrides(own, overrides)))
+    if missing := config.objective.missing():
+        raise InputError(missing)
+    config = with_new_tokens(config, either(config.data.sequence_length, _USUAL_LENGTH))
     for key in given:
-        if key in _OF_A_RUN or (key not in _KEYS and not key.startswith(("data.", "eval."))):
+        if key in _OF_A_RUN or (key not in _KEYS and not key.startswith(("data.", "eval.", "objective."))):
             raise InputError(
-                f"{key} has no effect on an evaluation. These do: data.*, eval.*, {', '.join(_KEYS)}."
+                f"{key} has no effect on an evaluation. These do: data.*, eval.*, objective.*, {', '.join(_KEYS)}."
             )
     check_shape(config)
     data, values = config.data, dict[str, Any]()

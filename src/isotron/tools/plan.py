@@ -8,7 +8,7 @@ from typing import Any
 from isotron import hardware
 from isotron.config import Config, either
 from isotron.config.cost import flops_per_token
-from isotron.config.derive import MOST_EPOCHS, is_timed, with_length_for_size, without_data
+from isotron.config.derive import MOST_EPOCHS, is_timed, with_length_for_size, with_new_tokens, without_data
 from isotron.config.layout import ParallelDims, check_layout, choose_layout, workable_layouts
 from isotron.config.resolved import sized
 from isotron.config.size import expected_vocabulary
@@ -18,6 +18,7 @@ from isotron.model.parameters import active_parameters, parameter_counts
 from isotron.parallel.estimate import GIB, USABLE_MEMORY, Estimator, Setup
 from isotron.training.start import with_shape_of_start
 from isotron.training.system import choose_kernels, choose_setup, no_fp8, usual_flops
+from isotron.training.teacher import teacher_shape
 
 _NETWORK = 50e9  # Bytes a second for each GPU: 400 Gb/s.
 _ASSUMED_VOCABULARY = 32_768
@@ -87,9 +88,14 @@ def forecast(
                 either(config.system.threads, max(1, hardware.default_threads() // layout.size)),
             )
         )
+        if missing := config.objective.missing():
+            raise InputError(missing)
+        teacher = teacher_shape(config)
+        if teacher and not (config.model.init_from or config.model.vocab_size):
+            config = config.updated({"model.vocab_size": teacher.vocab_size})
         config = _with_guesses(config, layout.size * flops_per_second)
         check_layout(layout, config)
-        estimator = Estimator(sized(config), kind, precision)
+        estimator = Estimator(sized(config), kind, precision, teacher, memory)
         figures = _figures(estimator, choose_setup(config.system, estimator, layout, memory), cluster, config)
         if figures["memory_gib"] * GIB > memory:
             notice(f"This layout does not fit: each device has {memory / GIB:,.1f} GiB.")
@@ -151,8 +157,15 @@ def _with_guesses(config: Config, flops_a_second: float) -> Config:
         )
     if config.train.steps is None:
         notice("The number of steps follows the size of the data, which plan does not read.")
+    if records := config.objective.records:
+        notice(
+            f"The tokens, memory and times are the most that the {records} can take, if all fill data.sequence_length."
+        )
+        config = with_new_tokens(config, either(config.data.sequence_length, 0))
     if config.train.batch_size == "auto" and config.data.sequence_length != "auto":
-        config = config.updated({"train.batch_size": max(1, 2048 // config.data.sequence_length)})
+        config = config.updated(
+            {"train.batch_size": 8 if records else max(1, 2048 // config.data.sequence_length)}
+        )
         notice(f"The batch size follows the size of the data too, and is taken as {config.train.batch_size}.")
     return config
 

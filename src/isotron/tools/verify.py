@@ -21,12 +21,13 @@ from isotron.config import Config, PortableConfig, to_yaml
 from isotron.config.cost import flops_per_token, matrix_parameters
 from isotron.config.layout import ParallelDims, check_layout
 from isotron.config.loading import used_parts
+from isotron.config.objective import Reward
 from isotron.config.resolved import portable
 from isotron.config.schema import CheckpointConfig, EvalConfig, LogConfig, ProfileConfig, SampleConfig
 from isotron.errors import InputError, IsotronError, log, notice, with_exit_code
 from isotron.kernels import fp8, matmul
 from isotron.parallel.world import find_world
-from isotron.report.metrics import METRICS
+from isotron.report.metrics import METRICS, read_lines
 from isotron.training.prepare import prepare_run
 from isotron.training.system import choose_kernels, device_and_layout
 from isotron.training.trials import check_plugins
@@ -44,6 +45,7 @@ _LIMITS = {
     "bf16": (2e-2, 3e-2),
     "fp8": (5e-2, 0.1),
 }
+_BY_CHANCE = Reward(name="regex", pattern=r"^[^a-z]*[a-m]")
 INT16_LIMITS = (1e-3, 1e-2)
 """In int16, a layout's loss and gradient norm may be this far from one process's, at any of the steps."""
 
@@ -108,8 +110,11 @@ def verify(config: Config, shrink: bool = True) -> Verification:
             checks += _near(reference, on_cpu, "against the CPU", *_LIMITS["fp32"])
         if precision != "fp32":
             unbroken = trained(own, "own", f"in {precision}")
-            checks += _near(unbroken, reference, f"in {precision}", *_LIMITS[precision])
-        if precision == "int16":
+            if own.objective.samples:
+                notice(f"Rounding changes what is sampled, so in {precision} only the resume is checked.")
+            else:
+                checks += _near(unbroken, reference, f"in {precision}", *_LIMITS[precision])
+        if precision == "int16" and not own.objective.samples:
             alone = alone.updated({"system.precision": precision})
             checks += _in_int16(unbroken, trained(alone, "own-one", "in int16 on one process"), reference)
         log.info("Training %d steps in %s again, with a kill and a resume", STEPS, precision)
@@ -133,6 +138,9 @@ def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Pa
         smaller = _smaller(prepared.config, layout)
         notice("Shrunk to " + " ".join(f"{key}={json.dumps(value)}" for key, value in smaller.items()))
         config = config.updated(smaller)
+        if config.objective.name == "grpo":
+            notice("The small model has random weights, so it also gets a reward that it meets by chance.")
+            config = config.updated({"objective.rewards": (*config.objective.rewards, _BY_CHANCE)})
     if prepared.config.model.drops:
         notice("Each layout draws its own dropout, so the runs are tried without it.")
     if prepared.corpus.tokenizer:  # The runs must not train one each.
@@ -202,6 +210,10 @@ def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
         "system.micro_batch_size": 1 if layout.size > 1 else 2,
         "system.pipeline_cuts": "auto",
     }
+    if config.objective.records:  # A shorter sequence would drop the pairs and prompts.
+        del wanted["data.sequence_length"]
+    if config.objective.samples:
+        wanted["objective.max_new_tokens"] = min(config.objective.max_new_tokens, 8)
     before = config.written.flat()
     return {key: value for key, value in wanted.items() if value != before[key]}
 
@@ -250,10 +262,11 @@ def compare_runs(found: Path, expected: Path) -> list[Check]:
         ("gradient norm", "grad_norm", 1e-3),
         ("validation loss", "val_loss", 1e-4),
     ):
-        if gaps := [(_gap(ours[key], theirs[key]), ours["step"]) for ours, theirs in pairs if key in ours]:
+        if gaps := [(_line_gap(ours, theirs, key), ours["step"]) for ours, theirs in pairs if key in ours]:
             checks.append(Check(name, max(gaps)[0], limit, f"at step {max(gaps)[1]}"))
     for key, what, differ in (
         ("expert_load", "its experts", lambda ours, theirs: ours != theirs),
+        ("completion_length", "its successor", lambda ours, theirs: ours != theirs),
         ("loops_used", "when to halt", lambda ours, theirs: _gap(ours, theirs) > 1e-5),
     ):
         flips = (ours["step"] for ours, theirs in pairs if key in ours and differ(ours[key], theirs[key]))
@@ -289,7 +302,7 @@ def _near(found: Path, expected: Path, label: str, loss_limit: float, norm_limit
     steps = ([line for line in _metrics(run) if line["kind"] == "train"] for run in (found, expected))
     pairs, gaps = list(zip(*steps, strict=True)), []
     for ours, theirs in pairs:
-        gaps.append((_gap(ours["loss"], theirs["loss"]), ours["step"]))
+        gaps.append((_line_gap(ours, theirs, "loss"), ours["step"]))
         if ours["grad_norm"] is None:
             break
     checks = [Check(f"loss {label}", max(gaps)[0], loss_limit, f"at step {max(gaps)[1]}")]
@@ -301,7 +314,14 @@ def _near(found: Path, expected: Path, label: str, loss_limit: float, norm_limit
 
 
 def _metrics(run: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (run / METRICS).read_bytes().splitlines()]
+    return [line for line in read_lines(run / METRICS) if line["kind"] != "completion"]
+
+
+def _line_gap(ours: dict[str, Any], theirs: dict[str, Any], key: str) -> float:
+    """GRPO's loss is a sum of advantages near 1 that cancel, so its difference is relative to 1."""
+    if key == "loss" and "reward" in ours and None not in (ours[key], theirs[key]):
+        return abs(ours[key] - theirs[key])
+    return _gap(ours[key], theirs[key])
 
 
 def _gap(found: Any, expected: Any) -> float:

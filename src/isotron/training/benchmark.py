@@ -11,6 +11,7 @@ from isotron.config.loading import user_path
 from isotron.parallel.world import World
 from isotron.report.benchmark import append_row, forward_flops
 from isotron.training.prepare import PreparedRun
+from isotron.training.reference import prepare_reference
 from isotron.training.state import TrainState
 from isotron.training.step import step_inputs, train_step
 
@@ -19,11 +20,13 @@ _WARM_UP_STEPS = 2
 
 def run_benchmark(state: TrainState, prepared: PreparedRun, config: ResolvedConfig, world: World) -> None:
     """Time `log.benchmark_steps` steps after a warm-up, and append the result to `log.benchmark_csv`."""
-    steps, ends = config.log.benchmark_steps, []
+    steps, ends, tokens = config.log.benchmark_steps, [], []
     warm_up = _WARM_UP_STEPS + bool(state.graph)  # One more records the CUDA graph.
+    prepare_reference(state, prepared, config, state.step + warm_up + steps)
     with closing(step_inputs(prepared.loader, state, state.step + warm_up + steps)) as coming:
         for step_input in coming:
-            train_step(state, step_input, config).status.tolist()  # It waits for the device.
+            (output := train_step(state, step_input, config)).status.tolist()  # It waits for the device.
+            tokens.append(output.tokens)
             ends.append(time.perf_counter())
     arch, layout, system, parallel_model = (
         state.model.arch,
@@ -32,7 +35,7 @@ def run_benchmark(state: TrainState, prepared: PreparedRun, config: ResolvedConf
         state.parallel_model,
     )
     length, batch = prepared.loader.length, prepared.loader.batch_size
-    tokens_per_second = batch * length * steps / (ends[-1] - ends[warm_up - 1]) / layout.size
+    tokens_per_second = sum(tokens[warm_up:]) / (ends[-1] - ends[warm_up - 1]) / layout.size
     teraflops = 3 * forward_flops(arch, length) * tokens_per_second / 1e12
     allocated, reserved = map(
         max, zip(*state.groups.all_gather(hardware.peak_memories_gib(state.device)), strict=True)

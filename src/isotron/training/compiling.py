@@ -70,22 +70,23 @@ def _compile(state: TrainState, config: ResolvedConfig) -> None:
         {"options": options} if kind.compiler == "inductor" else {"backend": kind.compiler}
     )
     compiler = partial(torch.compile, dynamic=False, **chosen)
-    size, length = parallel_model.micro_batch_size, config.data.sequence_length
+    size, length = parallel_model.micro_batch_size, config.row_length
     validates = not kind.is_host and 0 < config.eval.every < config.train.steps
-    validation_shape = (size, length) if validates else None
+    scores = not kind.is_host and config.objective.has_reference
+    validation_shape = (size, length) if validates or scores else None
     apply_transforms(state.model, config.system.recompute, compiler, layout.ep == 1, validation_shape)
     state.objective.compile(compiler, validation_shape)
 
     def blank(rows: int) -> DeviceBatch:
-        ids = torch.zeros(rows, length, dtype=torch.int64, device=state.device)
-        return DeviceBatch(ids, ids.clone(), ids.clone() if config.data.has_bounds else None)
+        return state.objective.blank(rows, length, state.device, config.data.has_bounds)
 
     # Each shape has a pass of its own: Dynamo refuses a gathered bf16 weight that has an fp32 gradient.
-    for rows in filter(None, [parallel_model.rows] if layout.pp > 1 else [size, parallel_model.rows % size]):
+    rest = int(size > 1) if parallel_model.has_two_shapes else parallel_model.rows % size
+    for rows in filter(None, [parallel_model.rows] if layout.pp > 1 else [size, rest]):
         forward_backward(state, blank(rows), state.optimizer.loss_scale / (rows * length), 2, config, 0)
     if not kind.is_host:
         state.optimizer.compile(compiler)
-    if validates:
+    if validates and not config.objective.records:
         with evaluating(state.model):
             state.objective.validation_loss(state.model, blank(size))
         parallel_model.release()

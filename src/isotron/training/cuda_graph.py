@@ -77,6 +77,7 @@ def step_graph(
 ) -> StepGraph | None:
     """Return a graph if every step of this run launches the same kernels on one GPU."""
     varies = draws_random_numbers or config.model.loop_counts or config.optimizer.name == "sgd"
+    varies = varies or bool(config.objective.records)
     can_record = (
         config.system.cuda_graph and groups.alone and hardware.capabilities(groups.device).cuda_graphs
     )

@@ -6,8 +6,10 @@ from contextlib import closing, suppress
 from itertools import chain
 
 from isotron.errors import IsotronError, UnavailableError, notice
+from isotron.objectives.rewards import RewardError
 from isotron.process import scheduled_gc
 from isotron.training.meter import Meter, Profiler
+from isotron.training.reference import prepare_reference
 from isotron.training.stability import Diverged, check_steps, roll_back
 from isotron.training.step import StepInput, step_inputs, train_step
 from isotron.training.stopping import Interrupted
@@ -23,6 +25,7 @@ def run_steps(trainer: Trainer) -> bool:
     with suppress(Interrupted):
         while True:
             try:
+                prepare_reference(trainer.state, trainer.prepared, trainer.config, trainer.config.train.steps)
                 if owed:
                     trainer.follow_up(owed)
                 _train(trainer, data_faults)
@@ -31,12 +34,19 @@ def run_steps(trainer: Trainer) -> bool:
             except Diverged as failure:
                 owed = None
                 roll_back(trainer, failure)
+            except RewardError as failure:
+                if trainer.is_unsaved:
+                    trainer.save()
+                data_faults.append(failure)
+                break
     trainer.checkpoint_manager.wait()
     if fault := next(chain(*trainer.state.groups.all_gather(data_faults)), None):
         if trainer.state.step == first_step:
             raise fault
         kind = UnavailableError if isinstance(fault, UnavailableError) else IsotronError
-        raise kind(f"{fault} The run is saved at step {trainer.state.step:,}.") from fault
+        raise kind(
+            f"{fault} The run is saved at step {trainer.state.step:,}.".replace("\n The run", "\nThe run")
+        ) from fault
     if finished and (bad := int(trainer.state.optimizer.state["skipped_in_a_row"])):
         notice(
             f"The run ends after {bad:,} steps in a row that were skipped or had diverged. "
@@ -83,7 +93,11 @@ def _wait_and_check(trainer: Trainer, meter: Meter, logs: bool = False) -> None:
     """Wait for the queued steps and check them. Raise Diverged if too many in a row were bad."""
     statuses = meter.pause()
     if logs:
-        trainer.report("train", meter.figures())
+        figures = meter.figures()
+        completions = figures.pop("completions", ())
+        trainer.report("train", figures)
+        for completion in completions:
+            trainer.report("completion", completion)
     if good := [status.cursor.step for status in statuses if not status.bad_in_a_row]:
         # A good step shows that the weights before it were sound. The final step has no later one.
         trainer.checkpoint_manager.mark_good(

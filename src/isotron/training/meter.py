@@ -41,6 +41,7 @@ class _Sums:
     steps: int = 0
     seconds: float = 0.0
     loops: int = 0
+    tokens: int = 0
     supervised: int = 0
     waited: float = 0.0
     """These are the seconds spent waiting for data."""
@@ -84,6 +85,7 @@ class Meter:
         self._sums.steps += len(pending)
         self._sums.seconds += time.perf_counter() - self._since
         self._sums.loops += sum(output.loops for output in pending)
+        self._sums.tokens += sum(output.tokens for output in pending)
         self._sums.supervised += sum(output.normaliser for output in pending)
         return statuses
 
@@ -96,7 +98,7 @@ class Meter:
         sums, self._sums = self._sums, _Sums()
         length = config.data.sequence_length
         seconds = sums.seconds / sums.steps
-        tokens_per_second = config.train.batch_size * length / seconds
+        tokens_per_second = sums.tokens / sums.seconds
         peak = hardware.peak_flops(state.device, config.system.precision)
         flops = flops_per_token(config.model, length, config.lora, sums.loops / sums.steps) if peak else 0
         ranks = state.groups.all_gather((hardware.peak_memory_gib(state.device) or 0, sums.waited))
@@ -136,7 +138,7 @@ def _status(
 
 def _step_figures(output: StepOutput, grad_norm: float) -> dict[str, Any]:
     figures: dict[str, Any] = {name: mean.item() for name, mean in output.means.items()}
-    figures["grad_norm"] = grad_norm
+    figures |= output.figures | {"grad_norm": grad_norm}
     if output.loops:
         figures["loops"] = output.loops
     figures |= _expert_load(output.tokens_per_expert)

@@ -16,6 +16,7 @@ from isotron.parallel.groups import ProcessGroups
 from isotron.training.compiling import with_transforms
 from isotron.training.cuda_graph import WARM_UP_STEPS
 from isotron.training.prepare import PreparedRun
+from isotron.training.reference import prepare_reference
 from isotron.training.startup import RunSetup
 from isotron.training.state import TrainState, build_state
 from isotron.training.step import step_inputs, train_step
@@ -53,7 +54,9 @@ def paced(setup: RunSetup, minutes: float, groups: ProcessGroups, on_node: int, 
         return groups.all_gather(max(30 * minutes, 60 * minutes - (time.time() - started)))[0]
 
     def on_this_machine(trial: PreparedRun) -> ResolvedConfig:
-        ours = with_system(trial.config, groups.device, groups.layout, on_node)
+        ours = with_system(
+            trial.config, groups.device, groups.layout, on_node, trial.teacher_arch
+        )
         return resolved(groups.all_gather(ours.written)[0])
 
     # FLOP/s grow with the model and the batch, so each trial's measurement sizes the next trial.
@@ -126,6 +129,7 @@ def _step_seconds(state: TrainState, prepared: PreparedRun, config: ResolvedConf
 
         def seconds_for(steps: int) -> float:
             began = time.perf_counter()
+            prepare_reference(state, prepared, config, state.step + steps)
             statuses = [train_step(state, step_input, config).status for step_input in islice(coming, steps)]
             statuses[-1].tolist()  # It waits for the device.
             return time.perf_counter() - began

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.checkpoint import Checkpoint, Store
-from isotron.config import Config, PortableConfig, either
+from isotron.config import Architecture, Config, PortableConfig, either
 from isotron.config.cost import adaptable
 from isotron.config.derive import is_timed, with_length, with_length_for_size, with_sizes
 from isotron.config.families import family_named
@@ -47,9 +47,18 @@ from isotron.training.start import (
     with_rows_for,
     with_start,
 )
+from isotron.training.teacher import (
+    check_teacher,
+    check_tokenizer,
+    for_a_new_student,
+    naming_the_teacher,
+    with_teacher,
+)
 
 ASSUMED_FLOPS = 5e10
 """These FLOP/s, a small laptop's, are assumed until the steps have been timed for `train.minutes`."""
+REFERENCE = "reference"
+"""A run that compares with its starting weights has their fingerprint under this key."""
 _VALIDATIONS_OF_A_SHORT_RUN = 4
 # Which of the user's other keys have an effect depends on these.
 _PARTS_KEYS = (
@@ -78,6 +87,11 @@ class PreparedRun:
     """This is the checkpoint that `checkpoint.branch_from` names, unless the run resumes."""
     has_new_data: bool = False
     """This is true if the run continues with other data than its checkpoint or its parent had."""
+    teacher: StoredModel | None = None
+
+    @property
+    def teacher_arch(self) -> Architecture | None:
+        return self.teacher.arch if self.teacher else None
 
     @property
     def awaits_timing(self) -> bool:
@@ -206,6 +220,11 @@ def prepare_from(
             start = as_frozen_by(source, find_model(base)) if base else None
     else:
         config, start = with_start(config)
+    if missing := config.objective.missing():
+        raise InputError(missing)
+    config, teacher = with_teacher(config)
+    if teacher and not (start or source):
+        config, tokenizer = for_a_new_student(config, teacher)
     if start and not source:
         tokenizer = start_tokenizer(config, start)
         config = with_rows_for(config, start, tokenizer)
@@ -213,11 +232,13 @@ def prepare_from(
         if check_start:
             with naming_init_from():
                 check_start(start)
+    if teacher:  # Before the data is tokenized.
+        check_tokenizer(config, teacher, tokenizer)
     corpus = open_corpus(config, tokenizer, resumed=bool(checkpoint))
     if start and not source and config.lora.rank and config.lora.tokens == "auto":
         corpus = replace(corpus, config=with_new_rows_tuned(corpus.config, start, corpus.tokenizer))
     corpus = replace(corpus, config=_as_timed_before(corpus.config, mark))
-    return _prepared(given, corpus, checkpoint, parent, start)
+    return _prepared(given, corpus, checkpoint, parent, start, teacher)
 
 
 def _prepared(
@@ -226,6 +247,7 @@ def _prepared(
     checkpoint: Checkpoint | None,
     parent: Checkpoint | None,
     start: StoredModel | None,
+    teacher: StoredModel | None,
 ) -> PreparedRun:
     """Resolve the config against its data, and check the result against the run that it continues."""
     source = checkpoint or parent
@@ -240,7 +262,17 @@ def _prepared(
                 "An export is a base that stays."
             )
         fingerprints["model.init_from"] = start.fingerprint()
-    prepared = PreparedRun(config, corpus, loader, checkpoint, fingerprints, start, parent)
+    if teacher:
+        check_teacher(config, teacher, corpus)
+        with naming_the_teacher():
+            fingerprints["objective.teacher"] = teacher.fingerprint()
+    if source and REFERENCE in source.manifest.fingerprints:
+        fingerprints[REFERENCE] = source.manifest.fingerprints[REFERENCE]
+    elif start and not source and config.objective.name in ("dpo", "grpo"):
+        fingerprints[REFERENCE] = start.fingerprint()
+    prepared = PreparedRun(config, corpus, loader, checkpoint, fingerprints, start, parent, teacher=teacher)
+    if config.objective.name in ("dpo", "grpo") and not (config.init_from or source):
+        notice(f"model.init_from is not set, so {config.objective.name.upper()} starts from random weights.")
     if config.train.first_step > config.train.steps and not config.eval.only:
         raise InputError(
             f"train.steps: the run starts at step {config.train.first_step:,}, so it cannot end before that."
@@ -257,7 +289,7 @@ def _prepared(
 
 def _resolved(corpus: Corpus, flops: float, steps: int | None = None) -> tuple[PortableConfig, Loader]:
     given = with_length_for_size(corpus.config, corpus.count)
-    config = with_sizes(given, corpus.count, corpus.example_length, flops)
+    config = with_sizes(given, corpus.count, corpus.example_length, flops, corpus.records)
     loader = Loader(corpus, sized(config))
     if given.train.minutes and not given.train.has_length:
         steps = steps or max(1, (config.train.tokens or 0) // (loader.batch_size * loader.length))
@@ -325,8 +357,9 @@ def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Co
 
 
 def _changes(config: Config, source: Checkpoint) -> dict[str, str]:
-    """Return the changed settings. LoRA's frozen weights may move, since their fingerprint is compared."""
+    """Return the changed settings. A teacher and LoRA's base may move, as their fingerprints are compared."""
     changes = changed_settings(config, source.config)
+    changes.pop("objective.teacher", None)
     return {key: text for key, text in changes.items() if key != "model.init_from" or not config.lora.rank}
 
 
@@ -336,9 +369,9 @@ def _accepted_changes(prepared: PreparedRun, source: Checkpoint) -> dict[str, st
     changes = _changes(config.written, source) | differing
     if not prepared.parent:
         refuse_changes(config.written, changes)
-    elif misfits := [key for key in differing if not key.startswith("data.")] + ["model.vocab_size"] * (
-        "model.vocab_size" in changes
-    ):
+    elif misfits := [key for key in differing if not key.startswith(("data.", "objective."))] + [
+        "model.vocab_size"
+    ] * ("model.vocab_size" in changes):
         raise InputError(
             f"{misfits[0]}: a branch must keep its parent's. For new tokens, use model.init_from."
         )

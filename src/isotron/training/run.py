@@ -33,6 +33,7 @@ from isotron.training.compiling import with_transforms
 from isotron.training.loop import run_steps
 from isotron.training.pacing import paced
 from isotron.training.prepare import PreparedRun
+from isotron.training.reference import prepare_reference
 from isotron.training.startup import RunSetup, agree, begin, with_stored_config
 from isotron.training.state import TrainState, build_state
 from isotron.training.stopping import Stop, stop_file
@@ -182,6 +183,7 @@ def _only_evaluate(
 ) -> float | None:
     """Print the metrics and return the validation loss. The run's logs and checkpoints do not change."""
     model, groups, loader = state.model, state.groups, prepared.loader
+    prepare_reference(state, prepared, config, state.step)
     held_out = partial(evaluator.held_out, model, state.objective, groups, config.system.micro_batch_size)
     lines = [("eval", held_out())] if loader.validation else []
     lines += [("test", held_out(test=True))] if loader.test else []

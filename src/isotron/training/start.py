@@ -55,12 +55,7 @@ def with_start(config: Config) -> tuple[Config, StoredModel | None]:
             f"The position embedding keeps its {rows:,} rows. "
             f"model.max_position_embeddings={length} crops it."
         )
-    # Name the checkpoint and not its run, whose weights change if it trains further.
-    name = str(stored.folder) if stored.checkpoint else stored.name
-    if stored.checkpoint and is_url(stored.name):
-        remote = given.partition("/checkpoints/step_")[0].rstrip("/")
-        name = f"{remote}/checkpoints/{stored.folder.name}"
-    config = config.updated({"model.init_from": name})
+    config = config.updated({"model.init_from": pinned_name(given, stored)})
     if config.lora.init == "adapter":
         return _with_adapters_of(config, stored), replace(stored, is_continued=True)
     if stored.base or stored.is_adapters:
@@ -70,6 +65,13 @@ def with_start(config: Config) -> tuple[Config, StoredModel | None]:
             "lora.init=adapter goes on training that adapter instead."
         )
     return config, stored
+
+
+def pinned_name(given: str, stored: StoredModel) -> str:
+    """Name a checkpoint and not its run, whose weights change if it trains further."""
+    if stored.checkpoint and is_url(stored.name):
+        return f"{given.partition('/checkpoints/step_')[0].rstrip('/')}/checkpoints/{stored.folder.name}"
+    return str(stored.folder) if stored.checkpoint else stored.name
 
 
 def _with_adapters_of(config: Config, stored: StoredModel) -> Config:
@@ -195,6 +197,10 @@ def as_at_the_start(config: Config, stored: Config) -> Config:
 
     Without LoRA, a resume reads nothing from it, so it may since have moved with its project or been deleted.
     """
+    teacher, earlier = config.objective.teacher, stored.objective.teacher
+    is_gone = earlier and PurePath(earlier).is_absolute() and not os.path.lexists(earlier)
+    if teacher and earlier and _names(teacher, earlier) and not is_gone:  # Its fingerprint tells any other.
+        config = config.updated({"objective.teacher": earlier})
     given, before = config.model.init_from, stored.model.init_from
     if not (given and before):
         return config
@@ -270,6 +276,12 @@ def branched(config: Config, parent: Checkpoint) -> Config:
     given_values = config.flat()
     inherited = inherit(config, parent.config, same_hardware=False)
     config = inherited.updated({key: given_values[key] for key in _derived_anew(config, parent.config)})
+    objectives = config.objective, parent.config.objective
+    if objectives[0].name != objectives[1].name and any(one.name in ("dpo", "grpo") for one in objectives):
+        raise InputError(
+            f"objective.name: a branch cannot go from {objectives[1].name} to {objectives[0].name}. "
+            "Start a new run from those weights, with model.init_from."
+        )
     if config.lora != parent.config.lora:
         raise InputError(
             "lora: a branch keeps its parent's adapters. To start new ones, use model.init_from."

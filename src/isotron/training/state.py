@@ -10,10 +10,11 @@ from torch import Tensor
 
 from isotron import plugins
 from isotron.checkpoint import Checkpoint
-from isotron.checkpoint.tensors import read_tensors, stored_shapes
+from isotron.checkpoint.tensors import read_tensors, read_whole, stored_shapes
 from isotron.config import ResolvedConfig, cost
 from isotron.data import Cursor
 from isotron.errors import notice, some
+from isotron.infer.policy import Policy
 from isotron.interop.reading import (
     embedding_rows,
     load_checkpoint,
@@ -27,6 +28,7 @@ from isotron.model import Decoder, initialise, parameter_roles
 from isotron.model.build import decoder_of
 from isotron.model.parameters import lr_multipliers
 from isotron.objectives import Objective, objective_of
+from isotron.objectives.distill import Distillation
 from isotron.optim import Optimizer, OptimizerParams, build_optimizer
 from isotron.optim.spikes import SpikeDetector
 from isotron.parallel.groups import ProcessGroups
@@ -38,7 +40,10 @@ from isotron.shards import Shard, whole_region
 from isotron.training.cuda_graph import StepGraph, step_graph
 from isotron.training.prepare import PreparedRun
 from isotron.training.start import first_new_id
+from isotron.training.teacher import load_teacher
 
+SCORES = "reference"
+"""This folder of a checkpoint holds the reference's scores of DPO's pairs."""
 _PARAMETERS_THAT_HIDE_PAGE_FAULTS = 2 * 10**9
 
 
@@ -87,7 +92,7 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
     is_short_of_memory = config.lora.quantize and config.system.recompute == "block"
     if is_short_of_memory and cost.matrix_parameters(config.model) > _PARAMETERS_THAT_HIDE_PAGE_FAULTS:
         tune_heap(frugal=True)  # Gaps in the heap would add a quarter to the peak.
-    objective = objective_of(config.objective.name, config.model)
+    objective = objective_of(config)
     parallel_model, whole = ParallelModel(config, groups), decoder_of(config)  # Both are on the meta device.
     parallel_model.allocate(groups.device)
     params = OptimizerParams(
@@ -102,7 +107,9 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
         if not fnmatch.filter(parallel_model.placements, pattern):
             notice(f"optimizer.no_decay_names: {pattern} matches no parameter.")
     in_a_step = (
-        part[1:] for part in config.written.named_parts() if part[1] not in ("transform", "callback")
+        part[1:]
+        for part in config.written.named_parts()
+        if part[1] not in ("transform", "callback", "reward")
     )
     draws_random_numbers = (
         config.model.drops
@@ -119,6 +126,10 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
         step_graph(config, groups, optimizer, draws_random_numbers),
         detours=prepared.detours,
     )
+    tokenizer, size = prepared.corpus.tokenizer, parallel_model.micro_batch_size
+    objective.policy = Policy(parallel_model.model, groups, config, tokenizer, parallel_model.packing, size)
+    if prepared.teacher and isinstance(objective, Distillation) and parallel_model.model.pipeline_links.last:
+        load_teacher(objective, prepared.teacher, tokenizer, config.system.precision, groups.device)
     if prepared.start and config.lora.rank:
         load_weights(whole, prepared.start, parallel_model.shards, _stops(prepared))
     if prepared.start and (kind := config.lora.quantize):
@@ -154,18 +165,33 @@ def load_state(
     state.spike_detector.reset()
     if source:
         load_checkpoint(whole, source, shards)
-    elif config.lora.rank and prepared.start:
-        _start_adapters(whole, state.parallel_model, prepared, prepared.start)
-    elif start := prepared.start or (find_model(config.init_from) if config.init_from else None):
-        load_weights(whole, start, shards, _stops(prepared))
-        if tokenizer := prepared.corpus.tokenizer:
-            start_spare_rows(start, shards, tokenizer, first_new_id(prepared.corpus.config, start))
+        state.objective.scores = read_whole(source.folder / SCORES) | state.objective.scores
     else:
-        initialise(whole, config.run.seed, shards)
+        load_start(
+            state,
+            prepared,
+            config,
+            prepared.start or (find_model(config.init_from) if config.init_from else None),
+        )
     if source and (checkpoint or config.checkpoint.load_optimizer):
         _load_optimizer(state, source.folder / "optimizer", parameter_roles(whole))
         most = config.guard.max_skipped_steps - 1 if checkpoint else 0
         state.optimizer.state["skipped_in_a_row"].clamp_(max=most)
+
+
+def load_start(
+    state: TrainState, prepared: PreparedRun, config: ResolvedConfig, start: StoredModel | None
+) -> None:
+    """Set the weights that are not frozen as they are before the first step. `start` is `model.init_from`."""
+    whole, shards = decoder_of(config), state.parallel_model.changing
+    if not start:
+        initialise(whole, config.run.seed, shards)
+    elif config.lora.rank:
+        _start_adapters(whole, state.parallel_model, prepared, start)
+    else:
+        load_weights(whole, start, shards, _stops(prepared))
+        if tokenizer := prepared.corpus.tokenizer:
+            start_spare_rows(start, shards, tokenizer, first_new_id(prepared.corpus.config, start))
 
 
 def _load_optimizer(state: TrainState, folder: Path, roles: dict[str, Role]) -> None:
@@ -237,7 +263,8 @@ def own_shards(state: TrainState) -> dict[str, dict[str, Shard]]:
         return bool(copies) and counts and copies[turns[name] % len(copies)] == groups.rank
 
     optimizer = _optimizer_shards(state, state.optimizer.saved_state() | state.spike_detector.state)
-    return {
+    scores = {key: Shard.whole(table) for key, table in state.objective.scores.items() if groups.is_main}
+    return ({SCORES: scores} if scores else {}) | {
         "model": {name: shard for name, shard in parallel_model.changing.items() if is_ours(name)},
         "optimizer": {
             key: shard

@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from functools import partial
 from threading import Event
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,7 @@ class StepOutput(NamedTuple):
 
     cursor: Cursor
     normaliser: int
+    tokens: int
     loops: int
     """This is how often a looped block ran, and 0 without one."""
     status: Tensor
@@ -46,6 +47,8 @@ class StepOutput(NamedTuple):
     tokens_per_expert: dict[str, Tensor]
     layer_norms: dict[str, Tensor]
     """Each layer's gradient norm is here, if `log.grad_norms` asks for it."""
+    figures: dict[str, Any]
+    """These are the objective's metrics that are on the host, such as rewards."""
 
 
 def step_inputs(
@@ -53,19 +56,23 @@ def step_inputs(
 ) -> Generator[StepInput, None, None]:
     """Yield the inputs of the steps to come, which a thread prepares ahead."""
 
-    def prepared(batch: Batch, cursor: Cursor) -> StepInput:
-        rows = batch.part(state.groups.place.dp_rank, state.groups.layout.dp, state.parallel_model.rows)
-        return StepInput(
-            batch, DeviceBatch.pinned(rows, state.device), state.objective.normaliser(batch), cursor
-        )
-
     batches = loader.batches(state.cursor, last_step)
-    return prefetched((prepared(*item) for item in batches), _PREFETCHED_STEPS, stop)
+    return prefetched((_step_input(state, *item) for item in batches), _PREFETCHED_STEPS, stop)
+
+
+def _step_input(state: TrainState, batch: Batch, cursor: Cursor) -> StepInput:
+    groups = state.groups
+    rows = batch.part(groups.place.dp_rank, groups.layout.dp, state.parallel_model.rows_of(len(batch.ids)))
+    return StepInput(batch, DeviceBatch.pinned(rows, state.device), state.objective.normaliser(batch), cursor)
 
 
 def train_step(state: TrainState, step_input: StepInput, config: ResolvedConfig) -> StepOutput:
     """Take one step, and advance `state`. It returns before the device has finished the step."""
-    step, batch = step_input.cursor.step, step_input.local_batch
+    step = step_input.cursor.step
+    completed, figures = state.objective.completed(step_input.batch, step)  # It may sample from the model.
+    if completed is not step_input.batch:
+        step_input = _step_input(state, completed, step_input.cursor)
+    batch = step_input.local_batch
     if any(stage.start_step == step for stage in config.data.stages):
         state.spike_detector.reset()  # New data has losses of its own.
     loops = loops_at(config.model, config.run.seed, step) or state.model.loops  # For recurrent depth.
@@ -87,9 +94,17 @@ def train_step(state: TrainState, step_input: StepInput, config: ResolvedConfig)
         ids = torch.from_numpy(step_input.batch.ids), batch.inputs
         check_ranks(state.parallel_model, state.optimizer.state, *ids, step)
     state.cursor = step_input.cursor
-    state.tokens_seen += step_input.batch.ids.size
+    state.tokens_seen += completed.tokens
     return StepOutput(
-        state.cursor, step_input.normaliser, loops, status, means, tokens_per_expert, layer_norms
+        state.cursor,
+        step_input.normaliser,
+        completed.tokens,
+        loops,
+        status,
+        means,
+        tokens_per_expert,
+        layer_norms,
+        figures,
     )
 
 
@@ -138,7 +153,7 @@ def forward_backward(
         for index, rows in enumerate(parallel_model.micro_batches(len(batch.targets))):
             if state.draws_random_numbers:
                 torch.manual_seed(derive_seed(config.run.seed, "dropout", step, index, state.dropout_rank))
-            parallel_model.forward_backward(forward, batch.rows(rows))
+            parallel_model.forward_backward(forward, batch.rows(rows, parallel_model.packing.multiple))
     for total in stats.totals:
         state.groups.all_reduce(total)
     return stats

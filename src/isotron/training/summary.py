@@ -7,12 +7,14 @@ from isotron.config import Architecture, ResolvedConfig
 from isotron.config.cost import matrix_parameters
 from isotron.config.derive import MOST_EPOCHS
 from isotron.config.layout import ParallelDims
+from isotron.config.resolved import described
 from isotron.config.schema import TEMPLATES
 from isotron.config.stock import stock_form
 from isotron.data import Tokenizer
 from isotron.data.chat.template import Chat, built_in_template
 from isotron.data.corpus import Corpus
 from isotron.data.datasets import Dataset
+from isotron.data.groups import Groups
 from isotron.errors import counted, without_secrets
 from isotron.training.prepare import PreparedRun
 
@@ -27,7 +29,8 @@ def data_rows(prepared: PreparedRun) -> list[Row]:
     config, loader, tokenizer = prepared.config, prepared.loader, prepared.corpus.tokenizer
     rows = [("tokenizer", f"none; ids below {config.model.vocab_size:,}")]
     if tokenizer:
-        name = "the starting model's" if config.tokenizer.name == "auto" else config.tokenizer.name
+        whose = "the starting model's" if config.init_from else "the teacher's"
+        name = whose if config.tokenizer.name == "auto" else config.tokenizer.name
         separator = (
             "no separator"
             if tokenizer.separator is None
@@ -41,7 +44,9 @@ def data_rows(prepared: PreparedRun) -> list[Row]:
     for (dataset, taken), opened in zip(_taken(prepared), prepared.corpus.train.values(), strict=True):
         files = counted(len(opened.listed.files), "file")
         used = f"trains on {taken * loader.length:,}"
-        if (packed := dataset.examples) and dataset.size:
+        if isinstance(packed := dataset.examples, Groups):
+            text = f"{packed.kept:,} {_unit(packed)} in {files}; trains on {taken / packed.kept:,.2f} epochs"
+        elif packed and dataset.size:
             text = f"{packed.kept:,} examples in {files}, as {packed.rows:,} rows with "
             text += f"{packed.padding:.1%} padding; trains on {taken / dataset.size:,.2f} epochs"
         elif dataset.size and opened.count:
@@ -70,11 +75,18 @@ def data_rows(prepared: PreparedRun) -> list[Row]:
     ):
         for held in group:
             count = len(loader.starts(held))
-            examples = f" of {held.examples.kept:,} examples" if held.examples else ""
-            rows.append(
-                (label, f"{held.name}: {counted(count, 'sequence')}{examples}{' held out' * (named is None)}")
+            text = counted(count, "sequence") + (
+                f" of {held.examples.kept:,} examples" if held.examples else ""
             )
+            if isinstance(held.examples, Groups):
+                text = counted(count, _unit(held.examples)[:-1])
+            rows.append((label, f"{held.name}: {text}{' held out' * (named is None)}"))
     return rows if loader.validation else [*rows, ("validation", "off")]
+
+
+def _unit(records: Groups) -> str:
+    selection = records.listed.selection
+    return "labelled answers" if selection and selection.shape == "labelled" else records.unit
 
 
 def _guessed_encodings(corpus: Corpus) -> list[Row]:
@@ -103,6 +115,11 @@ def _chat(prepared: PreparedRun, tokenizer: Tokenizer) -> str:
         data.packing
     ]
     learned = data.loss_on.replace("all", "all tokens")
+    if prepared.config.objective.records:
+        learned, packing = (
+            "answers",
+            packing + ", with one copy of each prompt" * prepared.config.shares_prompts,
+        )
     return f"{template}, whose turns end with {ends}; loss on {learned}; {packing}"
 
 
@@ -155,6 +172,9 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
     length = config.data.sequence_length
     micro = system.micro_batch_size
     passes = -(-layout.rows(batch) // micro)
+    size = f"{micro:,}, {passes:,} a step"
+    if records := config.objective.records:
+        size = f"up to {micro * config.row_length:,} tokens"
     rule = {"sgd": "SGD", "adamw": "AdamW", "muon": "AdamW"}.get(optimizer.name, optimizer.name)
     updates = f"{rule} at {optimizer.lr:g}, decay {optimizer.weight_decay:g}"
     if config.lora.rank:
@@ -179,10 +199,12 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
         *[("weights", f"start from {config.init_from}")] * bool(config.init_from),
         *[("aim", " and ".join(aims))] * bool(aims),
         ("export", _export(model.arch)),
-        *[("objective", config.objective.name)] * (config.objective.name != "lm"),
+        *[("objective", described(config.objective, without_secrets))] * (config.objective.name != "lm"),
         (
             "length",
-            f"{counted(steps, 'step')} of {batch:,} x {length:,} tokens, "
+            f"{counted(steps, 'step')} of {batch:,} {records.split()[-1]}, with up to {length:,} tokens in a prompt and its answer"
+            if records
+            else f"{counted(steps, 'step')} of {batch:,} x {length:,} tokens, "
             f"{steps * batch * length:,} in all{', documents masked' * config.data.mask_documents}",
         ),
         ("optimizer", f"{updates}; {f'clipped at {optimizer.clip:g}' if optimizer.clip else 'not clipped'}"),
@@ -192,7 +214,7 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
             f"{describe(groups.device)}; {counted(system.threads, 'thread')}, {system.precision}, "
             f"{'own kernels, ' if system.kernels else ''}{'' if system.compile else 'not '}compiled",
         ),
-        ("", f"micro-batches of {micro:,}, {passes:,} a step; recompute {system.recompute}"),
+        ("", f"micro-batches of {size}; recompute {system.recompute}"),
         ("saves", _saves(config)),
         *[("layout", _layout(layout, config))] * (layout.size > 1),
     ]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from isotron import hardware
-from isotron.config import Config, PortableConfig, ResolvedConfig, either
+from isotron.config import Architecture, Config, PortableConfig, ResolvedConfig, either
 from isotron.config.derive import without_data
 from isotron.config.layout import ParallelDims, check_layout, choose_layout
 from isotron.config.resolved import System, resolved, sized
@@ -142,7 +142,11 @@ def machine(device: torch.device, layout: ParallelDims) -> str:
 
 
 def with_system(
-    config: PortableConfig, device: torch.device, layout: ParallelDims = _ONE_PROCESS, on_node: int = 1
+    config: PortableConfig,
+    device: torch.device,
+    layout: ParallelDims = _ONE_PROCESS,
+    on_node: int = 1,
+    teacher: Architecture | None = None,
 ) -> ResolvedConfig:
     """Resolve the `system` section. Each choice follows from the config and the hardware, never a timing."""
     system = config.written.system
@@ -150,7 +154,13 @@ def with_system(
     precision = kernels.precision
     cores = hardware.default_threads() if on_node == 1 else hardware.own_cores(on_node)
     threads = either(system.threads, cores)
-    estimator = Estimator(sized(config.written.updated(kernels.settings())), device.type, precision)
+    estimator = Estimator(
+        sized(config.written.updated(kernels.settings())),
+        device.type,
+        precision,
+        teacher,
+        hardware.total_memory(device),
+    )
     memory = hardware.total_memory(device) / (on_node if hardware.backend(device).is_host else 1)
     setup = choose_setup(system, estimator, layout, memory)
     _check_memory(estimator, setup, memory, device)
@@ -259,7 +269,8 @@ def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDim
         notice(f"system.micro_batch_size is cut to {whose}, {rows}.")
     setup = replace(setup, micro_batch_size=min(size, rows))
     passes = estimator.passes(setup)
-    if padding := layout.dp * (passes * setup.micro_batch_size if layout.pp > 1 else rows) - batch_size:
+    padding = layout.dp * (passes * setup.micro_batch_size if layout.pp > 1 else rows) - batch_size
+    if padding and not estimator.config.objective.records:
         notice(
             f"A batch of {batch_size:,} does not divide evenly over this layout, "
             f"so each step also computes {padding:,} rows of padding. They change nothing that is learned."
@@ -277,10 +288,12 @@ def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDim
 
 def _check_memory(estimator: Estimator, setup: Setup, memory: float, device: torch.device) -> None:
     needs = estimator.memory(setup)
-    if (state := needs["weights"] + needs["gradients"] + needs["optimizer"]) > memory:
+    if (
+        state := needs["weights"] + needs["gradients"] + needs["optimizer"] + needs.get("teacher", 0)
+    ) > memory:
         raise InputError(
             f"model: {parameter_counts(estimator.model).total():,} parameters need {state / GIB:,.1f} GiB "
-            "in each process with their gradients and optimizer state, "
+            f"in each process with their gradients and optimizer state{' and the teacher' * ('teacher' in needs)}, "
             f"and each has {memory / GIB:,.1f} GiB on this {device.type} device. "
             "Choose a smaller model, or ask `isotron plan` for a layout that fits."
             + _qlora_advice(estimator.lora, estimator.is_tuning)

@@ -11,6 +11,7 @@ from isotron.config import ResolvedConfig
 from isotron.data.arrays import DamagedCacheError
 from isotron.errors import InputError
 from isotron.eval.evaluator import Evaluator
+from isotron.objectives.rewards import RewardError
 from isotron.report.logger import MetricsLogger
 from isotron.training.checkpointing import CheckpointManager
 from isotron.training.prepare import PreparedRun
@@ -105,7 +106,12 @@ class Trainer:
         """Evaluate, and then save if that is due or the step is one of the best."""
         try:
             loss = self._evaluate(due)
-        except (Interrupted, InputError, DamagedCacheError):  # All ranks get these at the same point.
+        except (
+            Interrupted,
+            InputError,
+            DamagedCacheError,
+            RewardError,
+        ):  # All ranks get these at the same point.
             if self.is_unsaved or due.save:
                 self.save(assessed=False)
             raise

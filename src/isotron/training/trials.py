@@ -39,7 +39,7 @@ _LONGEST_SIDE, _STEPS, _SAVED_AFTER = 512, 12, 5
 
 def check_plugins(config: PortableConfig, device: torch.device, precision: str, layout: ParallelDims) -> None:
     with _trying("objective", config.objective.name, "a few tokens' logits"):
-        objective_of(config.objective.name, config.model)
+        objective_of(config)
     for key, name in config.model.plugin_parts.items():
         with _trying(PART_KINDS[key], name, f"one layer and 2 x {_LENGTH} tokens"), _own_rng(device):
             _check_part(config, key, device, precision, layout)
@@ -113,7 +113,8 @@ def _check_part(
         )
     if layout.size > 1 and differ(hidden(seed=1), whole, 0):
         notice(f"{title} draws random numbers. Each layout draws its own, so `isotron verify` will fail.")
-    if (config.sample.every or config.eval.answers or config.eval.tasks) and not _follows_cache(model, ids):
+    generates = config.sample.every or config.eval.answers or config.eval.tasks or config.objective.samples
+    if generates and not _follows_cache(model, ids):
         raise InputError(
             f"{title} gives other results with a KV cache, so it cannot generate. Mix tokens only in "
             "self.attend, or set sample.every=0 and leave out eval.answers and eval.tasks."

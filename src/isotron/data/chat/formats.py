@@ -89,7 +89,7 @@ def conversation(record: dict[str, Any]) -> Conversation:
 
 def _asked_and_answered(record: dict[str, Any], reader: TurnReader) -> list[Turn]:
     """Return the turns of a record that has a prompt and an answer. Only the answer's are learned."""
-    asked = _unpacked(record.get("instruction", record.get("prompt")), CHAT_AS_TEXT)
+    asked = unpacked(record.get("instruction", record.get("prompt")), CHAT_AS_TEXT)
     if isinstance(asked, dict) and isinstance(asked.get("messages"), list):  # As OpenAI's pairs have it.
         reader.add_tools(asked.get("tools"))
         reader.notes |= {f"unused:the prompt's {key}" for key in asked.keys() - {"messages", "tools"}}
@@ -98,7 +98,7 @@ def _asked_and_answered(record: dict[str, Any], reader: TurnReader) -> list[Turn
     prompt = reader.turns(asked) if is_chat else reader.turn("user", asked, "the prompt")
     key = next(key for key in ("response", "output", "completion") if key in record)
     # After a question in plain text, an answer that is JSON text is what the model is to write.
-    answer = _unpacked(record[key], _TURN_AS_TEXT) if is_chat else record[key]
+    answer = unpacked(record[key], _TURN_AS_TEXT) if is_chat else record[key]
     listed = answer if isinstance(answer, list) else [answer]
     roles = roles_of(listed)
     is_turns = "assistant" in roles and (key == "completion" or is_chat or roles[0] == "assistant")
@@ -112,7 +112,7 @@ def _asked_and_answered(record: dict[str, Any], reader: TurnReader) -> list[Turn
     return [Turn(turn.message, learned=False) for turn in prompt] + rest
 
 
-def _unpacked(value: Any, pattern: re.Pattern[str]) -> Any:
+def unpacked(value: Any, pattern: re.Pattern[str]) -> Any:
     """Parse turns that a table holds as JSON text, and return any other value as it is."""
     if isinstance(value, str) and pattern.match(value):
         with suppress(RecordError):

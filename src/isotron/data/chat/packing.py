@@ -52,7 +52,7 @@ class Packed:
         elif config.packing == "none":
             places = np.arange(len(sizes)) * length
         else:
-            places = _best_fit(sizes, length)
+            places = best_fit(sizes, length)
         order = np.argsort(places)
         self._places = places[order]
         self._starts = starts[order]
@@ -100,7 +100,7 @@ class Packed:
                 yield [(ids[:begin], ids[begin:stop]) for begin, stop in edges.reshape(-1, 2).tolist()]
 
 
-def _best_fit(sizes: Numbers, length: int) -> Numbers:
+def best_fit(sizes: Numbers, length: int) -> Numbers:
     """Return each example's offset. From the longest down, each goes into the fullest row that fits it."""
     places, rows = np.empty_like(sizes), 0
     gaps: list[int] = []  # The distinct amounts of free space in the rows, sorted.

@@ -16,7 +16,7 @@ from isotron.config import Config, SizedConfig, either
 from isotron.config.schema import TEMPLATES, TokenizerConfig
 from isotron.config.sources import READ_VERSION
 from isotron.data import cache
-from isotron.data.chat.formats import conversation
+from isotron.data.chat.formats import Conversation, conversation
 from isotron.data.chat.rendering import Renderer
 from isotron.data.chat.spans import Spans
 from isotron.data.chat.turns import RecordError, Span
@@ -131,10 +131,14 @@ class Chat:
 
     def prompt_text(self, messages: Sequence[dict], tools: list | None = None) -> str:
         try:
-            text = self._render(conversation({"messages": list(messages), "tools": tools}), prompting=True)
+            text = self.prompting(conversation({"messages": list(messages), "tools": tools}))
             return text.encode().decode()
         except (RecordError, UnicodeError) as error:
             raise InputError(f"The chat cannot be used: {error}.") from None
+
+    def prompting(self, chat: Conversation) -> str:
+        """Render a chat with the generation prompt, or raise RecordError."""
+        return self._render(chat, prompting=True)
 
     def encode(self, rendered: list[tuple[str, list[Span]]]) -> TokenBlock:
         """Encode rendered chats. The loss covers every token that overlaps an answer, but no chat's first."""

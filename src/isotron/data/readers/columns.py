@@ -17,19 +17,8 @@ USUAL_NAMES = ("text", "content", "clean_content")
 TOKENS = "input_ids"
 _BESIDE_TOKENS = ("attention_mask", "labels")
 LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
-_VERDICTS = (
-    "label",
-    "kto_tag",
-    "correct",
-    "is_correct",
-    "desirable",
-    "is_desirable",
-    "is_good",
-    "weight",
-    "loss_weight",
-    "loss",
-    "train",
-)
+LABELS = ("label", "kto_tag", "correct", "is_correct", "desirable", "is_desirable", "is_good")
+_VERDICTS = (*LABELS, "weight", "loss_weight", "loss", "train")
 """An example is never learned if one of these columns is false or zero."""
 _OF_AN_ANSWER = r"([_ -]?(response|answer|output|completion|message|conversation|text|input_id)s?)?"
 _CHOSEN = re.compile(
@@ -43,7 +32,7 @@ _BETTER, _WORSE = (
     for words in ("good|better|positive|pos|correct", "bad|worse|negative|neg|wrong|incorrect")
 )
 """These words mean a pair only if both name a text, in records of no dataset format."""
-_PROMPTS = (
+PROMPTS = (
     "prompt",
     "instruction",
     "question",
@@ -80,11 +69,26 @@ def evident_format(columns: dict[str, bool]) -> str | None:
     return "messages" if other and not columns[other] else None
 
 
+def pair_columns(columns: dict[str, bool]) -> tuple[list[str], list[str]]:
+    """Return the columns of chosen answers, and those of rejected ones."""
+    chosen, rejected = (
+        [n for n in columns if kind.fullmatch(plain_name(n))] for kind in (_CHOSEN, _REJECTED)
+    )
+    if rejected or evident_format(columns):
+        return chosen, rejected
+    texts = [name for name in columns if columns[name]]
+    better, worse = ([n for n in texts if kind.fullmatch(plain_name(n))] for kind in (_BETTER, _WORSE))
+    return better, worse if better else []
+
+
 class Selection:
     """The columns to read from a file. A reader passes those it finds to `choose`, and reads the result."""
 
     takes_whole_records = False
     """If this is true, a reader whose records differ in their keys yields each record as one value."""
+
+    is_plain = False
+    """This is true for pairs or prompts of bare text, which a model without a chat template reads as it is."""
 
     def __init__(self, source: Source, file: File) -> None:
         self.source, self.file = source, file
@@ -164,15 +168,7 @@ class Selection:
     def refuse_pairs(self, columns: dict[str, bool]) -> None:
         """Refuse preference data, unless the source says which of its columns, but the rejected, to learn."""
         source = self.source
-        chosen, rejected = (
-            [n for n in columns if kind.fullmatch(plain_name(n))] for kind in (_CHOSEN, _REJECTED)
-        )
-        if not rejected and not evident_format(columns):
-            texts = [name for name in columns if columns[name]]
-            chosen, worse = (
-                [n for n in texts if kind.fullmatch(plain_name(n))] for kind in (_BETTER, _WORSE)
-            )
-            rejected = worse if chosen else []
+        chosen, rejected = pair_columns(columns)
         if not rejected or source.read_version == 1:
             return
         if named := source.answer_key or source.text_key:
@@ -180,7 +176,7 @@ class Selection:
                 return
         elif source.shape != "auto" or first_column((*USUAL_NAMES, TOKENS), columns):
             return
-        shape, prompt = evident_format(columns), first_column(_PROMPTS, columns)
+        shape, prompt = evident_format(columns), first_column(PROMPTS, columns)
         if chosen and prompt:
             keys = f"prompt_key: {prompt}, answer_key: {chosen[0]}"
         elif chosen:
@@ -191,7 +187,7 @@ class Selection:
             return
         raise InputError(
             f"{self.file} is preference data, with {some([*chosen, *rejected])}. "
-            "That is for an objective such as DPO, and next-token prediction cannot use it. "
+            "That is for DPO: set objective.name=dpo. "
             f"To learn only the preferred answers, give {{path: {source.path}, {keys}}}."
         )
 

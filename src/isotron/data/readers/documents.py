@@ -17,6 +17,7 @@ from isotron.data.readers.decoding import detect_format, undecoded
 from isotron.data.readers.json_records import read_json
 from isotron.data.readers.plain import Fragment, read_plain
 from isotron.data.readers.reading import RECORD_LIMIT, BrokenRecordError, Part, Reading, too_large
+from isotron.data.readers.record_columns import selection_for
 from isotron.data.readers.transforms import AllColumns, Reader, read_documents, read_transformed
 from isotron.errors import InputError, some
 
@@ -104,7 +105,7 @@ def _counting_unused(rows: Records, reading: Reading, selection: Selection) -> R
 
 def first_selection(part: Part, reading: Reading) -> Selection:
     """Return the columns that are selected from a file's first records. Plain text has none."""
-    selection = Selection(reading.source, part.file)
+    selection = selection_for(reading.source, part.file)
     if reader := _reader(part, reading.source):
         next(reader[0](part, reading, selection), None)
     return selection

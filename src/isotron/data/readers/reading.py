@@ -33,7 +33,7 @@ _SENTENCES = {
     "dropped": "examples in which the chat template leaves out ",
     "rewritten": "examples with text that the chat template cuts or changes",
     "nulls": "examples with nulls in a tool call or definition, kept though a table may have added them",
-    "bad": "answers marked as bad, which only an objective such as KTO can use, skipped for their ",
+    "bad": "answers marked as bad, which only objective.name=dpo can use, skipped for their ",
     "markers": "special tokens in the text, which train as letters unless the source has parse_special: true",
     "spelled": "examples whose text spells a special token, which is read as that token",
     "unknown": "characters that the tokenizer lacks, dropped or read as unknown",

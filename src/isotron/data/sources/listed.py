@@ -1,17 +1,18 @@
 """Finds each source's files and what they hold, before anything is tokenized."""
 
 import codecs
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, combinations
 from pathlib import Path
 from typing import Literal
 
-from isotron.config.sources import DataConfig, Source
-from isotron.data.readers.columns import TOKENS, evident_format
+from isotron.config.sources import DataConfig, Records, Source
+from isotron.data.readers.columns import TOKENS, Selection, evident_format
 from isotron.data.readers.decoding import detect_format
 from isotron.data.readers.documents import first_selection
 from isotron.data.readers.reading import Part, Reading
+from isotron.data.readers.record_columns import OtherDataError, needs_records
 from isotron.data.sources.file import File
 from isotron.data.sources.listing import RANDOM, Listing, list_files
 from isotron.errors import InputError, notice, some
@@ -31,6 +32,8 @@ class ListedSource:
     source: Source
     listing: Listing
     kind: Kind
+    selection: Selection | None = field(default=None, compare=False)
+    """These are the columns of the first file, if it has pairs or prompts."""
 
     @property
     def files(self) -> list[File]:
@@ -82,7 +85,9 @@ def source_id(source: Source) -> str:
     return f"{Path(source.path).absolute()} {source.reading()}"
 
 
-def list_sources(data: DataConfig) -> tuple[dict[str, ListedSource], list[ListedSource]]:
+def list_sources(
+    data: DataConfig, records: Records | None = None
+) -> tuple[dict[str, ListedSource], list[ListedSource]]:
     """Return the training sources by `source_id`, and a list of the validation and test sources."""
     train: dict[str, ListedSource] = {}
     for stage in data.timeline():
@@ -90,13 +95,15 @@ def list_sources(data: DataConfig) -> tuple[dict[str, ListedSource], list[Listed
         for source in stage.train:
             if source_id(source) not in train:
                 train[source_id(source)] = _find(
-                    key, source.read_as(data.read_version), [listed.name for listed in train.values()]
+                    key,
+                    source.read_as(data.read_version, records),
+                    [listed.name for listed in train.values()],
                 )
     val: list[ListedSource] = []
     for key, sources in (("data.val", data.val), ("data.test", data.test)):
         for source in sources or ():
             taken = [listed.name for listed in val if listed.key == key]
-            val.append(_find(key, source.read_as(data.read_version), taken))
+            val.append(_find(key, source.read_as(data.read_version, records), taken))
     for first, second in combinations(train.values(), 2):
         if data.val is None and _shared(first, second):
             notice(
@@ -117,9 +124,12 @@ def _find(key: str, source: Source, taken: list[str]) -> ListedSource:
             Listing([], [], {}) if source.path == RANDOM else list_files(source, _SPLITS.get(key, "train"))
         )
         source = source.model_copy(update={"format": "text"}) if listing.is_code else source
-        kind = _kind(source, listing) if listing.files else "random"
+        selection = _record_columns(source, listing) if source.records else None
+        kind: Kind = "examples" if selection else _kind(source, listing) if listing.files else "random"
     except InputError as error:
-        raise InputError(f"{key}: {error}") from None
+        raise (OtherDataError if isinstance(error, OtherDataError) else InputError)(
+            f"{key}: {error}"
+        ) from None
     if source.stream and key not in _SPLITS:
         if kind == "text":
             kind = "stream"
@@ -132,7 +142,7 @@ def _find(key: str, source: Source, taken: list[str]) -> ListedSource:
                 "Without stream, they are downloaded once."
             )
     _note_unused_settings(key, source, kind, {detect_format(file, source) for file in listing.files[:100]})
-    return ListedSource(key, _unique_name(source, taken), source, listing, kind)
+    return ListedSource(key, _unique_name(source, taken), source, listing, kind, selection)
 
 
 def _first_files(files: list[File]) -> list[File]:
@@ -146,6 +156,14 @@ def _unique_name(source: Source, taken: list[str]) -> str:
     base = source.name or next((word for word in reversed(words) if "*" not in word), "data")
     names = (base, *(f"{base} ({number})" for number in range(2, len(taken) + 2)))
     return next(name for name in names if name not in taken)
+
+
+def _record_columns(source: Source, listing: Listing) -> Selection:
+    first = next((file for file in listing.files if file.size), None)
+    is_tokens = not first or detect_format(first, source) == "tokens"
+    if first and not is_tokens and (selection := first_selection(Part(first), Reading(source))).shape:
+        return selection
+    raise needs_records(source, f"{first or source.path} has no records with columns.")
 
 
 def _kind(source: Source, listing: Listing) -> Kind:
@@ -180,7 +198,8 @@ def _note_unused_settings(key: str, source: Source, kind: Kind, formats: set[str
         "stream": kind != "stream",
         "first": kind in ("stream", "random"),
         "token_bytes": kind != "tokens",
-        "text_key": formats <= {"text", "tokens"} and not source.transform,
+        "text_key": (formats <= {"text", "tokens"} and not source.transform) or source.records,
+        "rejected_key": source.records != "pairs",
         "delimiter": not formats & {"text", "csv", "tsv"},
         "encoding": formats <= {"parquet", "arrow", "tokens"},
         "parse_special": kind not in ("text", "stream"),

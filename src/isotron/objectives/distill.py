@@ -1,0 +1,145 @@
+"""Distillation: the student learns a teacher's distribution of each next token, a chunk at a time."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from isotron import plugins
+from isotron.config import SizedConfig
+from isotron.data import Batch
+from isotron.data.groups import Group, Text
+from isotron.data.tokens import IGNORED
+from isotron.kernels import ops
+from isotron.model import Decoder
+from isotron.model.transforms import apply_transforms
+from isotron.objectives.base import DeviceBatch, Means, Objective, StepStats
+from isotron.objectives.head import Chunk, Head, chunked_loss, chunked_scores, summed_cross_entropy
+from isotron.seeds import derive_seed
+
+
+@plugins.register("objective", "distill")
+class Distillation(Objective):
+    """A divergence from the teacher, mixed with cross-entropy on the data's tokens."""
+
+    metrics = ("loss", "kl")
+    validation_metrics = ("kl",)
+
+    def __init__(self, config: SizedConfig) -> None:
+        super().__init__(config.model)
+        self.config, self.settings = config, config.objective
+        self.teacher: Decoder | None = None
+        """Every rank that computes the loss holds the whole teacher."""
+        self.shared_ids = 0
+        """Both models' logits are cut to so many ids, since their vocabularies may be padded differently."""
+        self._divergence: ops.Divergence = ops.plain_divergence
+
+    def completed(self, batch: Batch, step: int) -> tuple[Batch, dict[str, Any]]:
+        if not batch.groups:
+            return batch, {}
+        seeds = [derive_seed(self.config.run.seed, "completion", step, n) for n in range(len(batch.groups))]
+        batch, lengths = self._with_samples(batch.groups, seeds)
+        return batch, {"completion_length": float(np.mean(lengths))} if lengths else {}
+
+    def loss(
+        self, model: Decoder, hidden: Tensor, batch: DeviceBatch, scale: Tensor, stats: StepStats
+    ) -> Tensor:
+        shares = hidden.new_full(batch.targets.shape, self.settings.cross_entropy, dtype=torch.float32)
+        shares = shares if batch.values is None else shares * batch.values[..., 0]
+        teachers, head = self._taught(batch)
+        chunk_loss = partial(self._chunk_loss, head)
+        loss, (_, kl) = chunked_loss(
+            model, hidden, batch.targets, scale, chunk_loss, teachers, shares, in_loss=1
+        )
+        stats.add("loss", loss)
+        stats.add("kl", kl)
+        return loss
+
+    @torch.no_grad()
+    def validation_loss(self, model: Decoder, batch: DeviceBatch) -> Tensor:
+        """Return this rank's share of the summed cross-entropy, and of the summed divergence."""
+        hidden = model(batch.inputs, batch.positions).hidden
+        if not model.pipeline_links.last:
+            return hidden.new_zeros(2, dtype=torch.float32)
+        divergence = self._by_token(model, hidden, batch).sum() / model.tp.size
+        return torch.stack([summed_cross_entropy(model, hidden, batch.targets), divergence])
+
+    def held_out(self, groups: Sequence[Group]) -> Means:
+        seeds = [derive_seed(self.config.run.seed, "held-out completion", group.number) for group in groups]
+        batch, lengths = self._with_samples(groups, seeds)
+        divergence = float(self.policy.by_token(batch, self._by_token).sum(dtype=np.float64))
+        mean = divergence, int((batch.targets != IGNORED).sum())
+        return {"loss": mean, "kl": mean, "completion_length": (sum(lengths), len(lengths))}
+
+    def blank(self, rows: int, length: int, device: torch.device, has_bounds: bool) -> DeviceBatch:
+        values = torch.zeros(rows, length, 1, device=device) if self.settings.on_policy else None
+        return super().blank(rows, length, device, has_bounds)._replace(values=values)
+
+    def compile(self, compiler: Callable[..., Any] | None, validation_shape: tuple[int, ...] | None) -> None:
+        self._divergence = (
+            compiler(ops.plain_divergence, fullgraph=True) if compiler else ops.plain_divergence
+        )
+        if self.teacher:
+            shape = self.policy.micro_batch_size, self.config.row_length
+            apply_transforms(self.teacher, "none", compiler, True, shape if compiler else None)
+
+    def _with_samples(self, groups: Sequence[Group], seeds: list[int]) -> tuple[Batch, list[int]]:
+        """Answer `on_policy` of the prompts, and any without an answer. A token's value is 1 if it is the data's."""
+        texts = [group.texts[1] for group in groups]
+        own = [
+            index
+            for index, text in enumerate(texts)
+            if not (text and text.loss_mask.any())
+            or derive_seed(seeds[index]) < 2**63 * self.settings.on_policy
+        ]
+        prompts = [groups[index].prompt for index in own]
+        samples = self.policy.sample(prompts, [[seeds[index]] for index in own], self.settings.temperature)
+        for index, prompt, (sample,) in zip(own, prompts, samples, strict=True):
+            texts[index] = Text.of(prompt, sample)
+        rows = self.policy.packing.pack([[text] for text in texts if text])
+        return Batch.packed(rows, ~np.isin(rows.texts, own)[..., None]), [
+            len(sample) for (sample,) in samples
+        ]
+
+    def _taught(self, batch: DeviceBatch) -> tuple[Tensor, Head]:
+        """Return the teacher's hidden states, and its head."""
+        assert self.teacher
+        with torch.no_grad():
+            return self.teacher(batch.inputs, batch.positions).hidden, Head.of(self.teacher)
+
+    def _by_token(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+        teachers, head = self._taught(batch)
+        return chunked_scores(
+            model, hidden, batch.targets, lambda chunk: self._compared(head, chunk)[0], teachers
+        )
+
+    def _compared(self, head: Head, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each token's divergence and cross-entropy, and the gradient for the whole vocabulary's logits."""
+        logits = chunk.tp.whole_vocabulary(chunk.logits[:, : chunk.vocab_size])
+        teachers, *shares = chunk.extras
+        settings, weights = self.settings, chunk.weights
+        mixed = shares[0][:, None] * weights if shares and settings.cross_entropy else None
+        return ops.divergence(
+            logits,
+            head.logits(teachers)[:, : self.shared_ids],
+            chunk.targets.clamp(min=0)[:, None],
+            weights if mixed is None else weights - mixed,
+            mixed,
+            settings.beta,
+            settings.temperature,
+            self._divergence,
+        )
+
+    def _chunk_loss(self, head: Head, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        """Each tensor-parallel rank takes the loss of all the logits, and keeps its slice's gradient."""
+        divergence, cross_entropy, grad = self._compared(head, chunk)
+        weights, size = chunk.weights[:, 0], chunk.vocab_size
+        losses = divergence.lerp(cross_entropy, chunk.extras[1])
+        ours = grad[:, chunk.tp.vocabulary_start :][:, :size]
+        padding = chunk.logits.shape[1] - size
+        sums = torch.stack([(losses * weights).sum(), (divergence * weights).sum()])
+        return sums, F.pad(ours, (0, padding)) if padding else ours
