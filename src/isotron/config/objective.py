@@ -66,7 +66,8 @@ class Reward(Section):
                 )
         if self.name == "regex" and not self.pattern:
             raise ValueError(
-                "objective.rewards: regex needs a pattern, as in \"objective.rewards={name: regex, pattern: '^Yes'}\"."
+                'objective.rewards: regex needs a pattern, as in "objective.rewards={name: regex, '
+                "pattern: '^Yes'}\"."
             )
         try:
             re.compile(self.pattern or "")
@@ -99,9 +100,9 @@ class ObjectiveConfig(Section):
     loss: Literal[
         "auto", "sigmoid", "sigmoid_norm", "apo_zero", "ipo", "simpo", "orpo", "dapo", "dr_grpo", "grpo"
     ] = "auto"
-    """DPO's loss, or one of the last three for GRPO. auto is sigmoid, apo_zero for labelled answers, or dapo."""
+    """DPO's loss, or GRPO's from dapo on. auto is sigmoid, apo_zero for labelled answers, or dapo."""
     beta: NonNegative | Auto = "auto"
-    """DPO's scale, the mix from forward KL (0) to reverse (1), or GRPO's KL penalty. auto follows the loss."""
+    """DPO's scale, the mix from forward KL (0) to reverse KL (1), or GRPO's KL penalty."""
     margin: NonNegative | Auto = "auto"
     """The margin that SimPO asks for, gamma. auto is 0.55 times `beta`."""
     cross_entropy: NonNegative | Auto = "auto"
@@ -186,7 +187,8 @@ class ObjectiveConfig(Section):
             return "objective.teacher is not set. Name the model to distil: a hub id, a folder or a run."
         if self.name == "grpo" and not self.rewards:
             return (
-                "objective.rewards is not set. Name exact, numeric, regex, json, length or a plugin's reward, "
+                "objective.rewards is not set. Name exact, numeric, regex, json, length or a "
+                "plugin's reward, "
                 "as in objective.rewards=numeric"
             )
         return None

@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and meaning. `model`, `data` and `objective` have files of their own."""
+"""Every config key, with its type, default and meaning. The larger sections have files of their own."""
 
 from datetime import date
 from typing import Annotated, Any, Literal, Self

@@ -138,7 +138,8 @@ def _examples(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: 
     fewest = 2 if holding else 1
     if count < fewest:
         raise InputError(
-            f"{listed.key}: {listed.name} has {count} {listed.source.records or 'examples with an answer'}, so there is nothing to "
+            f"{listed.key}: {listed.name} has {count} "
+            f"{listed.source.records or 'examples with an answer'}, so there is nothing to "
             + ("learn." if not count else "validate on. Add more, or set data.val=false.")
         )
     if holding and config.data.val_from == "end":

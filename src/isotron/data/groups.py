@@ -65,7 +65,7 @@ class Group(NamedTuple):
 
 
 class Groups:
-    """Some of a source's records, read like one array of tokens with a record at each multiple of `length`."""
+    """Some of a source's records, read like an array that has one at each sequence's start."""
 
     def __init__(
         self, listed: ListedSource, tokens: Tokens, key: str, chosen: Numbers, config: SizedConfig
@@ -163,7 +163,7 @@ class Packing:
     ) -> "Packing":
         """Choose ragged rows if a device takes `any_shape` at no cost, and rows cannot affect the result.
 
-        They would through the load of experts, which counts padding, or through RoPE that follows a row's length.
+        They would through the load of experts, which counts padding, or RoPE that follows a row's length.
         """
         packing = cls(config.row_length, config.shares_prompts)
         matters = config.model.num_experts or config.rope_by_length

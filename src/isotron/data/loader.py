@@ -213,7 +213,7 @@ class Loader:
                 dataset.sequences.close()
 
     def _batch(self, rows: Sequences, sources: list[str]) -> Batch:
-        """Make the batch. Pairs and prompts are packed as the data has them, and their objective packs anew."""
+        """Make the batch. Pairs and prompts are packed as they stand, and their objective packs anew."""
         if not rows.groups:
             return Batch.of(rows, sources, self.config.data.mask_first_tokens)
         packing = Packing(self.config.row_length, self.config.shares_prompts)

@@ -31,7 +31,7 @@ _BLOCK = 256
 
 @dataclass
 class Policy:
-    """The model as an objective sees it between steps. All ranks make the same calls, and get the same results."""
+    """The model as an objective sees it between steps. All ranks make the same calls, with one result."""
 
     model: Decoder
     groups: ProcessGroups

@@ -110,6 +110,7 @@ def _usage(loading: str, chats: bool) -> str:
 
 def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
     optimizer, batch = config.optimizer, config.batch_size
+    records, length = config.objective.records, config.data.sequence_length
     sources = dict.fromkeys(_named(source.path) for stage in config.data.timeline() for source in stage.train)
     rule = "adamw" if config.lora.rank and optimizer.name == "muon" else optimizer.name
     muon = f"Muon at {optimizer.muon_lr:g}, and AdamW" if rule == "muon" else rule
@@ -125,7 +126,7 @@ def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
             if config.objective.name != "lm"
             else {}
         ),
-        "Batch": f"{batch:,} {config.objective.records + ' of up to' if config.objective.records else 'x'} {config.data.sequence_length:,} tokens",
+        "Batch": f"{batch:,} {f'{records} of up to' if records else 'x'} {length:,} tokens",
         "Optimizer": f"{muon} at {optimizer.lr:g}; {config.schedule.decay} schedule",
         **(
             {

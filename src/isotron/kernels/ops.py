@@ -58,7 +58,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def fixed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> gemv.Gemv:
-    """Return a GEMV for about `rows` new tokens at a time, by weights that stay as they are while it lives."""
+    """Return a GEMV for about `rows` new tokens at a time, by weights that will not change."""
     is_large = weight.is_cpu and weight.numel() >= 2**16 and torch.backends.mkldnn.is_available()
     is_native_bf16 = weight.dtype == torch.bfloat16 and hardware.fastest_precision(weight.device) == "bf16"
     if is_large and (weight.dtype == torch.float32 or is_native_bf16):
@@ -411,9 +411,9 @@ def divergence(
     temperature: float,
     plain: Divergence = plain_divergence,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each token's divergence from a teacher, its cross-entropy, and the gradient of their weighted sum.
+    """Return each token's divergence from a teacher and cross-entropy, and their weighted sum's gradient.
 
-    beta goes from KL(teacher, student) at 0, through the generalised Jensen-Shannon divergence, to the reverse
+    beta goes from KL(teacher, student) at 0, through the Jensen-Shannon divergence, to the reverse
     at 1. logits: (tokens, vocabulary), which may be overwritten; teachers: the logits of its first ids. The
     targets, the divergence's `weights` and the cross-entropy's, `mixed`, are (tokens, 1).
     """

@@ -203,7 +203,7 @@ def layer_contexts(
 def _branch_bounds(columns: Tensor, positions: Tensor, window: int) -> tuple[Tensor, Tensor]:
     """Return each token's earliest key and its gap, in rows where several answers follow one prompt.
 
-    A position p that does not follow its neighbour's starts a branch, which sees its document's first p tokens.
+    A position p that does not follow the last one starts a branch, which sees its document's first p tokens.
     """
     restarts = positions != F.pad(positions[:, :-1], (1, 0)) + 1
     document, branch = ((columns * starts).cummax(1).values for starts in (positions == 0, restarts))

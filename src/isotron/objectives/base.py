@@ -51,7 +51,7 @@ class DeviceBatch(NamedTuple):
         return DeviceBatch._make(t if t is None else t.to(device, non_blocking=queued) for t in self)
 
     def rows(self, chosen: slice, multiple: int = 0) -> "DeviceBatch":
-        """Return some rows. With a `multiple`, they end at the first multiple of it after their last target."""
+        """Return some rows. With a `multiple`, they end at the first one after their last target."""
         if not multiple:
             return DeviceBatch._make(t if t is None else t[chosen] for t in self)
         used = ((self.targets[chosen] != IGNORED) * torch.arange(self.targets.shape[1])).max()

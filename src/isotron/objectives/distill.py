@@ -88,7 +88,7 @@ class Distillation(Objective):
             apply_transforms(self.teacher, "none", compiler, True, shape if compiler else None)
 
     def _with_samples(self, groups: Sequence[Group], seeds: list[int]) -> tuple[Batch, list[int]]:
-        """Answer `on_policy` of the prompts, and any without an answer. A token's value is 1 if it is the data's."""
+        """Answer `on_policy` of the prompts, and any without an answer. The data's tokens get the value 1."""
         texts = [group.texts[1] for group in groups]
         own = [
             index
@@ -118,7 +118,7 @@ class Distillation(Objective):
         )
 
     def _compared(self, head: Head, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each token's divergence and cross-entropy, and the gradient for the whole vocabulary's logits."""
+        """Return each token's divergence and cross-entropy, and the gradient of all the logits."""
         logits = chunk.tp.whole_vocabulary(chunk.logits[:, : chunk.vocab_size])
         teachers, *shares = chunk.extras
         settings, weights = self.settings, chunk.weights

@@ -34,7 +34,7 @@ class DPO(ByLogProbs):
         self.cross_entropy = self.settings.cross_entropy + (self.settings.loss == "orpo")
 
     def reference_of(self, source: Groups) -> Tensor:
-        """Return the starting model's log-probabilities, as (records, 2). They are NaN until they are scored."""
+        """Return the starting model's log-probabilities, as (records, 2), with NaN for unscored ones."""
         if source.key not in self.scores:
             self.scores[source.key] = torch.full((source.total, 2), torch.nan)
         return self.scores[source.key]
@@ -105,7 +105,7 @@ class DPO(ByLogProbs):
         )
 
     def _terms(self, sums: Tensor, reference: Tensor, lengths: Tensor) -> dict[str, Tensor]:
-        """Return each pair's loss and metrics. The arguments are (..., 2), and a missing answer has length 0."""
+        """Return each pair's loss and metrics. Arguments are (..., 2). A missing answer has length 0."""
         kind, beta, present = self.settings.loss, self.settings.beta, lengths > 0
         lengths = lengths.clamp(min=1)
         ratios = sums - reference if self.settings.has_reference else sums / lengths
@@ -131,7 +131,7 @@ class DPO(ByLogProbs):
         )
 
     def _packed(self, groups: Sequence[Group]) -> tuple[Rows, NDArray[np.int64]]:
-        """Return the rows, and each text's place among the pairs' sides: twice its pair's number, or 1 more."""
+        """Return the rows, and each text's place among the sides: twice its pair's number, or 1 more."""
         places = np.flatnonzero([text is not None for group in groups for text in group.texts])
         return self.policy.packing.pack([group.shown for group in groups]), places
 

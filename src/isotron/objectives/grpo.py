@@ -39,7 +39,7 @@ class GRPO(ByLogProbs):
         self.metrics = ("loss", "kl") if self.settings.beta else ("loss",)
 
     def completed(self, batch: Batch, step: int) -> tuple[Batch, dict[str, Any]]:
-        """Sample and score. A token's values are its advantage, its weight and the reference's log-probability."""
+        """Sample and score. A token's values are its advantage, weight and reference log-probability."""
         settings, policy, groups = self.settings, self.policy, batch.groups
         seeds = [
             [

@@ -87,7 +87,7 @@ def chunked_loss(
 def chunked_scores(
     model: Decoder, hidden: Tensor, targets: Tensor, score: Callable[[Chunk], Tensor], *extras: Tensor
 ) -> Tensor:
-    """Return a score of each token's logits, as (batch, length), without gradients. It is 0 without a target."""
+    """Return a score of each token's logits, as (batch, length). It is 0 without a target."""
     kept, (hidden, own, *rest) = _supervised(targets, hidden, targets, *extras)
     head, size, scores = Head.of(model), len(model.head), []
     for rows in _chunks(hidden, model.tp.vocabulary or size):
@@ -240,7 +240,7 @@ def _chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
 
 
 def _supervised(targets: Tensor, *by_token: Tensor) -> tuple[Tensor | None, list[Tensor]]:
-    """Flatten the tensors' tokens, and on a CPU drop those without a loss. Also return the places of the rest.
+    """Flatten the tensors' tokens, and on a CPU drop those without a loss. Also return the kept places.
 
     A GPU keeps them all, since counting them would stall it.
     """

@@ -138,14 +138,16 @@ class Rewards:
                 ]
                 if missing := [one for one in required if one not in (*_OWN_ARGUMENTS, *columns)]:
                     raise InputError(
-                        f"objective.rewards: {reward.name} takes {some(missing)}, which is not a column of {name}, "
+                        f"objective.rewards: {reward.name} takes {some(missing)}, which is not a "
+                        f"column of {name}, "
                         f"nor one of {', '.join(_OWN_ARGUMENTS)}. {has}"
                     )
             elif reward.name in ("exact", "numeric"):
                 blank = sum(
                     not _right_answers(reward, source.record(n)[1]["columns"]) for n in source.numbers
                 )
-                what = f"{'number' if reward.name == 'numeric' else 'answer'} in the column {reward.column or 'answer'}"
+                kind = "number" if reward.name == "numeric" else "answer"
+                what = f"{kind} in the column {reward.column or 'answer'}"
                 if blank == source.kept:
                     raise InputError(
                         f"objective.rewards: {reward.name} finds no {what} of {name}. {has} "
@@ -153,7 +155,8 @@ class Rewards:
                     )
                 if blank:
                     notice(
-                        f"{name}: {blank:,} of {source.kept:,} prompts have no {what}, so {reward.name} skips them."
+                        f"{name}: {blank:,} of {source.kept:,} prompts have no {what}, so "
+                        f"{reward.name} skips them."
                     )
 
     def of_a_group(

@@ -46,7 +46,7 @@ class ParallelModel:
         )
         self.micro_batch_size: int = 1 if self.packing.ragged_tokens else system.micro_batch_size
         self.has_two_shapes = bool(config.objective.records) and (system.compile or kind.static_shapes)
-        """Pairs and samples fill another number of rows in each step. If true, any that are left over run singly."""
+        """Pairs and samples fill a varying number of rows. If true, any that are left over run singly."""
         self._fewest_passes = layout.pp if system.pipeline_schedule == "1f1b" else 1
         self.rows = self.rows_of(config.most_rows)
         """This rank computes at most so many rows in one step, padding included."""
@@ -80,7 +80,7 @@ class ParallelModel:
         self.shards: dict[str, Shard] = {}
 
     def rows_of(self, total: int) -> int:
-        """Return this rank's rows of a global batch, with padding. A pipeline takes only whole micro-batches."""
+        """Return this rank's rows of a global batch, with padding. A pipeline takes whole micro-batches."""
         layout, size = self.groups.layout, self.micro_batch_size
         rows = layout.rows(total)
         return rows if layout.pp == 1 else size * max(self._fewest_passes, -(-rows // size))

@@ -154,7 +154,7 @@ def _as_next_token(config: Config) -> Config:
 def _objective(
     config: SizedConfig, corpus: Corpus, precision: str, groups: ProcessGroups, needs_teacher: bool
 ) -> Objective:
-    """Build what measures the held-out data. On text and chats, a teacher that is gone leaves only the loss."""
+    """Build what measures the held-out data. On text and chats, a missing teacher leaves the loss."""
     has_data = corpus.train or corpus.val or corpus.test
     if config.objective.name not in KEYS_OF or not has_data:
         return Objective(config.model)
@@ -317,7 +317,8 @@ def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) ->
     for key in given:
         if key in _OF_A_RUN or (key not in _KEYS and not key.startswith(("data.", "eval.", "objective."))):
             raise InputError(
-                f"{key} has no effect on an evaluation. These do: data.*, eval.*, objective.*, {', '.join(_KEYS)}."
+                f"{key} has no effect on an evaluation. These do: data.*, eval.*, objective.*, "
+                f"{', '.join(_KEYS)}."
             )
     check_shape(config)
     data, values = config.data, dict[str, Any]()

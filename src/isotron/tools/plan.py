@@ -159,7 +159,8 @@ def _with_guesses(config: Config, flops_a_second: float) -> Config:
         notice("The number of steps follows the size of the data, which plan does not read.")
     if records := config.objective.records:
         notice(
-            f"The tokens, memory and times are the most that the {records} can take, if all fill data.sequence_length."
+            f"The tokens, memory and times are the most that the {records} can take, if all fill "
+            "data.sequence_length."
         )
         config = with_new_tokens(config, either(config.data.sequence_length, 0))
     if config.train.batch_size == "auto" and config.data.sequence_length != "auto":

@@ -54,9 +54,7 @@ def paced(setup: RunSetup, minutes: float, groups: ProcessGroups, on_node: int, 
         return groups.all_gather(max(30 * minutes, 60 * minutes - (time.time() - started)))[0]
 
     def on_this_machine(trial: PreparedRun) -> ResolvedConfig:
-        ours = with_system(
-            trial.config, groups.device, groups.layout, on_node, trial.teacher_arch
-        )
+        ours = with_system(trial.config, groups.device, groups.layout, on_node, trial.teacher_arch)
         return resolved(groups.all_gather(ours.written)[0])
 
     # FLOP/s grow with the model and the batch, so each trial's measurement sizes the next trial.

@@ -107,7 +107,8 @@ def _score(
             scores = objective.scored(list(map(source.group, numbers)))
             if not scores.isfinite().all():
                 raise IsotronError(
-                    f"The starting model's log-probabilities are not finite in {system.precision}. Try system.precision=fp32."
+                    f"The starting model's log-probabilities are not finite in {system.precision}. Try "
+                    "system.precision=fp32."
                 )
             objective.reference_of(source)[numbers] = scores
             if path:

@@ -197,9 +197,7 @@ def _as_main_rank(
         precision = choose_kernels(prepared.config.written.system, device).precision
     check_plugins(prepared.config, device, precision, layout)
     with collected_notices() if prepared.awaits_timing else nullcontext():  # Both are then made again.
-        config = with_system(
-            prepared.config, device, layout, on_node, prepared.teacher_arch
-        )
+        config = with_system(prepared.config, device, layout, on_node, prepared.teacher_arch)
         evaluator = _evaluator(prepared)
     note_unused_kernels(given.system, prepared.config.written.system, device)
     return RunSetup(prepared, config, evaluator, run_id, remote_sync)

@@ -202,7 +202,8 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
         *[("objective", described(config.objective, without_secrets))] * (config.objective.name != "lm"),
         (
             "length",
-            f"{counted(steps, 'step')} of {batch:,} {records.split()[-1]}, with up to {length:,} tokens in a prompt and its answer"
+            f"{counted(steps, 'step')} of {batch:,} {records.split()[-1]}, with up to {length:,} "
+            "tokens in a prompt and its answer"
             if records
             else f"{counted(steps, 'step')} of {batch:,} x {length:,} tokens, "
             f"{steps * batch * length:,} in all{', documents masked' * config.data.mask_documents}",

@@ -293,7 +293,8 @@ def _check_memory(estimator: Estimator, setup: Setup, memory: float, device: tor
     ) > memory:
         raise InputError(
             f"model: {parameter_counts(estimator.model).total():,} parameters need {state / GIB:,.1f} GiB "
-            f"in each process with their gradients and optimizer state{' and the teacher' * ('teacher' in needs)}, "
+            "in each process with their gradients and optimizer "
+            f"state{' and the teacher' * ('teacher' in needs)}, "
             f"and each has {memory / GIB:,.1f} GiB on this {device.type} device. "
             "Choose a smaller model, or ask `isotron plan` for a layout that fits."
             + _qlora_advice(estimator.lora, estimator.is_tuning)

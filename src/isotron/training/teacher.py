@@ -58,12 +58,13 @@ def for_a_new_student(config: Config, teacher: StoredModel) -> tuple[Config, Tok
 
 
 def check_tokenizer(config: Config, teacher: StoredModel, ours: Tokenizer | None) -> None:
-    """Refuse a student whose ids mean other tokens than the teacher's. The teacher may have more added ones."""
+    """Refuse a student whose ids mean other tokens than the teacher's, which may have more added ones."""
     with collected_notices():
         theirs = teacher.learned_tokenizer()
     if theirs and not ours and config.tokenizer.name in LEARNED:
         raise InputError(
-            f"tokenizer.name: a new {config.tokenizer.name} tokenizer would not match the ids of the teacher, "
+            f"tokenizer.name: a new {config.tokenizer.name} tokenizer would not match the ids "
+            "of the teacher, "
             f"{teacher.name}. Leave the key out, and the student gets the teacher's."
         )
     if not (theirs and ours):
@@ -75,13 +76,15 @@ def check_tokenizer(config: Config, teacher: StoredModel, ours: Tokenizer | None
         and theirs.vocabulary.items() <= ours.vocabulary.items()
     ):
         raise InputError(
-            f"objective.teacher: {teacher.name} lacks the student's tokens {some(sorted(unknown))}. If the chat "
+            f"objective.teacher: {teacher.name} lacks the student's tokens "
+            f"{some(sorted(unknown))}. If the chat "
             "template has added them, tokenizer.chat_template=instruction needs none."
         )
     if unknown or theirs.vocabulary.keys() - ours.vocabulary.keys() - theirs.special_tokens:
         raise InputError(
             f"objective.teacher: {teacher.name} has another tokenizer than the student, with {theirs.size:,} "
-            f"tokens against {ours.size:,}, and distillation compares them id by id. Choose models that share a "
+            f"tokens against {ours.size:,}, and distillation compares them id by id. Choose "
+            "models that share a "
             "tokenizer, or leave out model.init_from and tokenizer.name for a new student with the teacher's."
         )
 
@@ -93,7 +96,8 @@ def check_teacher(config: SizedConfig, teacher: StoredModel, corpus: Corpus) -> 
     if not corpus.tokenizer and config.model.vocab_size > arch.vocab_size:
         raise InputError(
             f"objective.teacher: {teacher.name} has {arch.vocab_size:,} ids, and the student has "
-            f"{config.model.vocab_size:,}. Name the tokenizer that made the tokens, or lower model.vocab_size."
+            f"{config.model.vocab_size:,}. Name the tokenizer that made the tokens, or lower "
+            "model.vocab_size."
         )
     if corpus.tokenizer and corpus.tokenizer.size_without_added > arch.vocab_size:
         raise InputError(

@@ -88,7 +88,7 @@ class Selection:
     """If this is true, a reader whose records differ in their keys yields each record as one value."""
 
     is_plain = False
-    """This is true for pairs or prompts of bare text, which a model without a chat template reads as it is."""
+    """This is true for pairs or prompts of bare text, which need no chat template."""
 
     def __init__(self, source: Source, file: File) -> None:
         self.source, self.file = source, file

@@ -34,7 +34,8 @@ def needs_records(source: Source, found: str) -> OtherDataError:
     """Return the error for data of another kind. `found` says what it is."""
     if source.records == "pairs":
         return OtherDataError(
-            f"{found} DPO needs a prompt with a chosen and a rejected answer, or answers with a label of true or "
+            f"{found} DPO needs a prompt with a chosen and a rejected answer, or answers with a "
+            "label of true or "
             "false. prompt_key, answer_key and rejected_key can name the columns. For supervised tuning, "
             "leave objective.name out."
         )
