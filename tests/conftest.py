@@ -14,6 +14,7 @@ tune_process()
 
 import torch  # noqa: E402
 
+from isotron import plugins  # noqa: E402
 from isotron.training import loop  # noqa: E402
 from tests.support import TINY, write_stories  # noqa: E402
 
@@ -32,6 +33,13 @@ def _own_folders(tmp_path, tmp_path_factory, monkeypatch, caplog):
     monkeypatch.setenv("ISOTRON_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "isotron")
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Parts that the test registers are forgotten after it."""
+    monkeypatch.setattr(plugins, "_registry", {kind: dict(one) for kind, one in plugins._registry.items()})
+    monkeypatch.setattr(plugins, "_loaded", {})
 
 
 @pytest.fixture(scope="session")

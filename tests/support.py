@@ -132,6 +132,19 @@ def instructions(count=40):
     ]
 
 
+def pairs(count=40):
+    """Prompts of several lengths, with answers that differ in length, and that sometimes start alike."""
+    records = instructions(count)
+    return [
+        {
+            "prompt": f"{record['instruction']} {record['context']}".strip(),
+            "chosen": record["response"],
+            "rejected": record["response"][:3] * (index % 2) + "no " + records[index - 1]["response"],
+        }
+        for index, record in enumerate(records)
+    ]
+
+
 def questions(count=12):
     draw = random.Random(2)
     return [
@@ -291,6 +304,18 @@ def assert_same_bits(first_run, second_run):
 
 def relative_error(found, expected):
     return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def branches(length=400):
+    """Return the earliest keys, gaps and dense mask of a row with two prompts, and several answers to each."""
+    parts = [(0, 0, 140), (0, 140, 200), (0, 200, 330), (0, 330, 335), (335, 335, 340), (335, 340, 370)]
+    first, gaps = torch.zeros(1, length, dtype=torch.int64), torch.zeros(1, length, 2, dtype=torch.int64)
+    mask = torch.zeros(1, 1, length, length, dtype=torch.bool)
+    for document, start, end in [*parts, (335, 370, length)]:
+        prompt_end = 340 if document else 140
+        first[0, start:end], gaps[0, start:end] = document, torch.tensor([min(prompt_end, start), start])
+        mask[..., start:end, document:prompt_end] = mask[..., start:end, start:end] = True
+    return first, gaps, mask.tril()
 
 
 def positions_of(*rows):

@@ -9,26 +9,29 @@ from isotron.infer.generation import Sampling
 from isotron.kernels.flex import within_bounds
 from tests.cuda.device import DEVICE, MODELS, NEEDS_THE_DEVICE, ON_GPU
 from tests.infer.test_generation import FAMILIES, PROMPTS, continued
-from tests.support import decoder, gradients, logits, positions_of, relative_error, settings, train
+from tests.support import branches, decoder, gradients, logits, positions_of, relative_error, settings, train
 
 pytestmark = NEEDS_THE_DEVICE
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 0.02)])
-def test_flex_attention_within_documents_and_windows_is_attention_under_a_dense_mask(dtype, limit):
+def test_flex_attention_within_documents_windows_and_branches_is_attention_under_a_dense_mask(dtype, limit):
     torch.manual_seed(0)
     columns = torch.arange(400)
     documents = columns - positions_of([5, 300, 95], [128, 128, 144], [400])
     inputs = [torch.randn(3, 400, heads, 32).to(dtype) for heads in (4, 2, 2)]
     grad = torch.randn(3, 400, 4, 32).to(dtype)
-    for window in (400, 150):
-        first_keys = documents.maximum(columns - window + 1)
-        mask = (columns <= columns[:, None]) & (columns >= first_keys[:, None, :, None])
+    for window in (400, 150, None):
+        if window:
+            first_keys, gaps = documents.maximum(columns - window + 1), None
+            mask = (columns <= columns[:, None]) & (columns >= first_keys[:, None, :, None])
+        else:  # Answers share their prompts.
+            first_keys, gaps, mask = (torch.cat([x] * 3) for x in branches())
         exact = [x.double().requires_grad_() for x in inputs]
         by_head = [x.transpose(1, 2) for x in exact]
         expected = F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(1, 2)
         ours = [x.to(DEVICE).requires_grad_(ON_GPU) for x in inputs]  # A CPU's Flex has no backward pass.
-        found = within_bounds(first_keys.to(DEVICE))(*ours)
+        found = within_bounds(first_keys.to(DEVICE), gaps if gaps is None else gaps.to(DEVICE))(*ours)
         assert relative_error(found.detach().cpu(), expected.detach()) < limit
         if ON_GPU:
             found.backward(grad.to(DEVICE))

@@ -1,11 +1,11 @@
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from isotron.kernels import blocked_attention as blocked
 from isotron.kernels import flex, gemv
-from tests.support import positions_of
+from tests.support import branches, positions_of
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -47,6 +47,22 @@ def test_the_flex_mask_lists_the_blocks_that_a_dense_mask_has(length):
     assert torch.equal(ours.to_dense(), theirs.to_dense())
     whole = length // 128
     assert torch.equal(ours.full_kv_num_blocks[..., :whole], theirs.full_kv_num_blocks[..., :whole])
+
+
+def test_the_flex_mask_and_blocked_attention_skip_a_prompts_other_answers():
+    first, gaps, mask = branches(640)
+    ours = flex.within_bounds(first, gaps).args[0]
+    theirs = create_block_mask(lambda b, h, q, k: mask[b, 0, q, k], 1, None, 640, 640, "cpu")
+    assert torch.equal(ours.to_dense(), theirs.to_dense())
+    assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
+    assert torch.equal(create_mask(ours.mask_mod, 1, 1, 640, 640, "cpu"), mask)
+    inputs = [torch.randn(1, 640, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    by_head = [x.transpose(1, 2) for x in inputs]
+    expected = F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(1, 2)
+    found = blocked.blocked_attention(*inputs, first, 0.0, gaps=gaps)
+    torch.testing.assert_close(found, expected)
+    grad = torch.randn_like(found)
+    torch.testing.assert_close(*(torch.autograd.grad(out, inputs, grad) for out in (found, expected)))
 
 
 @pytest.mark.slow

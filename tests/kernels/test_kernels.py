@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from isotron.kernels import attention, blocked_attention, build, convolution, matmul, native, ops, rows
-from tests.support import decoder, gradients, positions_of, relative_error
+from tests.support import branches, decoder, gradients, positions_of, relative_error
 
 pytestmark = pytest.mark.skipif(not build.suits_this_cpu(), reason="the kernels need x86 Linux with AVX2")
 LIMITS = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
@@ -257,6 +257,19 @@ def test_attention_is_torchs(length, heads, size, value_size, bounded, dtype):
     inputs = q, k, torch.randn(2, length, heads[1], value_size, dtype=dtype)
     limit = {torch.float32: 1e-5, torch.bfloat16: 1e-2}[dtype]
     assert_agree(lambda *x: attention.causal_attention(*x, first if bounded else None), exact, inputs, limit)
+
+
+@each_dtype
+def test_attention_skips_a_prompts_other_answers(dtype):
+    first, gaps, mask = branches()
+
+    def exact(*inputs):
+        by_head = (x.transpose(1, 2) for x in inputs)
+        return F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(1, 2)
+
+    inputs = [torch.randn(1, 400, heads, 16, dtype=dtype) for heads in (6, 3, 3)]
+    limit = {torch.float32: 1e-5, torch.bfloat16: 1e-2}[dtype]
+    assert_agree(lambda *x: attention.causal_attention(*x, first, gaps=gaps), exact, inputs, limit)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama", "gpt2", "qwen3_moe", "recurrent"])

@@ -21,6 +21,7 @@ from tests.support import (
     family,
     instructions,
     metrics,
+    pairs,
     questions,
     relative_error,
     settings,
@@ -155,6 +156,33 @@ TUNINGS = {
     "adapted dp x tp": (4, ADAPTED, f"dp=2 tp=2 zero=2 {SEQUENCE}"),
     "adapted tp x pp": (4, ADAPTED, "tp=2 pp=2 micro_batch_size=2"),
 }
+POST_TRAINED = [
+    *TUNED[:3],
+    "data.sequence_length=72",
+    "optimizer.lr=0.001",
+    "train.steps=4",
+    "sample.every=4",
+]
+DPO = [*POST_TRAINED, "data.train=pairs.jsonl", "objective.name=dpo", "objective.cross_entropy=0.1"]
+DISTILLED = [*POST_TRAINED, "objective.teacher=mixture", "objective.cross_entropy=0.2", "objective.beta=0.3"]
+SAMPLED = ["data.train=answered.jsonl", "objective.max_new_tokens=6"]
+GRPO = [
+    *POST_TRAINED,
+    *SAMPLED,
+    "objective.rewards={name: regex, pattern: '[a-z]'}",
+    "objective.group_size=3",
+]
+POST_TRAININGS = {
+    "dpo dp": (2, DPO, "dp=2 zero=3"),
+    "dpo tp x pp": (4, DPO, f"tp=2 pp=2 {SEQUENCE} micro_batch_size=2"),
+    "dpo experts": (4, [*DPO, "model.init_from=mixture", "lora.rank=2"], "dp=2 ep=2 tp=2"),
+    "distill tp x pp": (4, DISTILLED, f"tp=2 pp=2 {SEQUENCE} micro_batch_size=2"),
+    "on-policy dp x tp": (4, [*DISTILLED, *SAMPLED, "objective.on_policy=0.5"], "dp=2 tp=2 zero=2"),
+    "grpo dp": (2, [*GRPO, "objective.beta=0.1"], "dp=2 zero=3"),
+    "grpo tp x pp": (4, [*GRPO, "objective.beta=0.1"], f"tp=2 pp=2 {SEQUENCE} micro_batch_size=2"),
+    "grpo experts": (2, [*GRPO, "model.init_from=mixture"], "dp=2 ep=2"),
+    "grpo quantised": (4, [*GRPO, "lora.rank=2", "lora.quantize=nf4", "train.batch_size=3"], "dp=4"),
+}
 GUARDED = [
     *QWEN,
     "guard.max_skipped_steps=2",
@@ -231,6 +259,8 @@ def runs(tmp_path_factory):
     write_base(folder / "base", "llama", num_key_value_heads=2)
     write_base(folder / "mixture", "qwen3_moe", tied=False, num_experts=4)
     write_jsonl(folder / "dolly.jsonl", instructions())
+    write_jsonl(folder / "pairs.jsonl", pairs())
+    write_jsonl(folder / "answered.jsonl", [{"prompt": p["prompt"], "answer": p["chosen"]} for p in pairs()])
     write_jsonl(folder / "quiz.jsonl", questions(150))
 
     def after(count):
@@ -246,7 +276,7 @@ def runs(tmp_path_factory):
             } | OTHERS.get(size, {})
             wanted |= {
                 name: (model, f"{layout} sanity_checks=true", None)
-                for name, (processes, model, layout) in TUNINGS.items()
+                for name, (processes, model, layout) in (TUNINGS | POST_TRAININGS).items()
                 if processes == size
             }
             wanted |= {
@@ -403,6 +433,15 @@ def test_tuning_and_its_evaluation_are_the_same_on_any_layout(runs, name):
         Path(name, "answers/step_000000010.jsonl").read_text()
         == Path(alone, "answers/step_000000010.jsonl").read_text()
     )
+
+
+@pytest.mark.parametrize("name", POST_TRAININGS)
+def test_post_training_and_its_samples_are_the_same_on_any_layout(runs, name):
+    count, model, _ = POST_TRAININGS[name]
+    assert runs(count)[name] is None
+    train(*overrides(alone := f"{name} alone", model))
+    assert_same_run(name, alone)
+    assert metrics(name, "completion") == metrics(alone, "completion")
 
 
 def test_frozen_weights_in_bf16_are_sharded_beside_adapters_in_fp32(runs):

@@ -39,9 +39,7 @@ AWKWARD = [
 
 
 @pytest.fixture(autouse=True)
-def _own_registry(monkeypatch):
-    monkeypatch.setattr(plugins, "_registry", {kind: dict(one) for kind, one in plugins._registry.items()})
-    monkeypatch.setattr(plugins, "_loaded", {})
+def _own_registry(own_registry, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("ideas.py").write_text(parts.IDEAS)
     yield

@@ -78,6 +78,19 @@ BY_FAMILY = {
     if case not in ("qwen3", "qwen3_moe", "gpt2", "recurrent")
 }
 """These families have no case above. One pose runs them."""
+TUNED = [*RUN, "tokenizer.name=auto", "model.init_from=INPUTS/dense", "data.sequence_length=80"]
+SAMPLING = [*TUNED, "data.train=INPUTS/pairs.jsonl", "objective.max_new_tokens=5"]
+POST_TRAINING = {
+    "dpo": [*TUNED, "data.train=INPUTS/pairs.jsonl", "objective.name=dpo", "optimizer.lr=0.001"],
+    "distill": [*DENSE, "objective.teacher=INPUTS/dense", "objective.cross_entropy=0.2"],
+    "on-policy": [*SAMPLING, "objective.teacher=INPUTS/experts", "objective.on_policy=1"],
+    "grpo": [
+        *SAMPLING,
+        "objective.rewards={name: regex, pattern: '[a-z]'}",
+        "objective.beta=0.1",
+        "lora.rank=2",
+    ],
+}
 FP32 = [name for name in CASES if "bf16" not in name]
 GENERATE = ["--prompt", "the", "--prompt", "a quiet", "--tokens", 10, "--precision", "fp32", "--json"]
 
@@ -187,9 +200,11 @@ class Machine:
         return self.worker.submit(function, *arguments).result()
 
     def overrides(self, case):
-        if case == "lora":
-            self.on_cpu("dense")
-        return [override.replace("INPUTS", str(self.inputs)) for override in (CASES | BY_FAMILY)[case]]
+        overrides = (CASES | BY_FAMILY | POST_TRAINING)[case]
+        for earlier in ("dense", "experts"):
+            if any(override.endswith(f"INPUTS/{earlier}") for override in overrides):
+                self.on_cpu(earlier)
+        return [override.replace("INPUTS", str(self.inputs)) for override in overrides]
 
     def on_device(self, case):
         """No setting names the device, so isotron must find it."""
@@ -216,6 +231,7 @@ def write_inputs(folder):
                 folder / "long.txt", [" ".join(texts[i : i + 1 + i % 7]) for i in range(200)]
             )
             support.write_jsonl(folder / "chats.jsonl", support.instructions(80))
+            support.write_jsonl(folder / "pairs.jsonl", support.pairs(80))
             support.write_jsonl(folder / "questions.jsonl", support.questions(6))
 
 
@@ -281,6 +297,14 @@ class EveryPose:
     @pytest.mark.parametrize("case", CASES)
     def test_a_step_with_nothing_due_never_waits_for_the_device(self, machine, case):
         assert_quiet_steps_never_wait(machine.on_device(case))
+
+    @pytest.mark.parametrize("case", POST_TRAINING)
+    def test_post_training_is_the_cpus_and_only_sampling_waits(self, machine, case):
+        found, expected = machine.on_device(case), machine.on_cpu(case)
+        assert_same_training(found.folder, expected, of_figures=1e-4, of_weights=1e-3)
+        assert metrics(found.folder, "completion") == metrics(expected, "completion")
+        if case in ("dpo", "distill"):
+            assert_quiet_steps_never_wait(found)
 
     def test_a_planted_host_read_is_caught_with_its_call_site(self, machine, tmp_path):
         run = machine.call(training_with_a_planted_read, tmp_path / "run", machine.overrides("dense"))

@@ -94,9 +94,7 @@ def ready_to_sample(model: Decoder, rows: int) -> Iterator[None]:
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     try:
-        model.head_gemv = (
-            nn.Identity()
-        )  # An earlier pipeline stage has no head, and generates as the last does.
+        model.head_gemv = torch.clone  # An earlier pipeline stage never calls it, but generates in its mode.
         if model.pipeline_links.last:
             model.write_tuned_rows()
             model.head_gemv = ops.fixed_linear(joined(model.head), None, rows)

@@ -89,7 +89,8 @@ class GRPO(ByLogProbs):
         if beta := self.settings.beta:  # Schulman's estimate of the KL divergence is e^d - d - 1.
             gap = reference - log_probs(model, hidden, batch.targets, self.temperature)
             penalty = gap.expm1() - gap
-            losses, advantages = losses + beta * penalty, advantages + beta * gap.expm1()
+            # With the probability ratio as its factor, its gradient is the divergence's own, -d.
+            losses, advantages = losses + beta * penalty, advantages + beta * gap
             stats.add("kl", (penalty * scale).sum() / model.tp.size)
         stats.add("loss", (losses * weights).sum() / model.tp.size)
         return self.weighted(model, hidden, batch.targets, advantages * weights)

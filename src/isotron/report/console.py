@@ -177,9 +177,10 @@ class RunConsole:
         if line["kind"] == "train":
             left = timedelta(seconds=round((self._steps - line["step"]) * line["step_seconds"]))
             speed = f"{line['tokens_per_second']:,.0f} tokens/s  {left} left"
-            loss = (
-                [] if "reward" in line else [f"loss {line['loss']:.4f}"]
-            )  # GRPO's is near 0 by construction.
+            if "completion_length" in line:  # Most of the time goes into sampling.
+                speed = f"{line['step_seconds']:.1f} s/step  {left} left"
+            # GRPO's loss is near 0 by construction.
+            loss = [] if "reward" in line else [f"loss {line['loss']:.4f}"]
             self._status = "  ".join(
                 [*loss, *_objective_metrics(line), f"lr {line['lr']:.2e}", _routing(line) + speed]
             )
