@@ -25,13 +25,14 @@ def isotron_step(shape: Shape, overrides: list[str]) -> Callable[[], object]:
         return isotron_steps([*given, *overrides]).__next__
 
 
-def isotron_steps(overrides: list[str]) -> Iterator:
-    """The set-up and the steps of `isotron train`."""
+def isotron_steps(overrides: list[str], ready: Callable[[], object] = lambda: None) -> Iterator:
+    """The set-up and the steps of `isotron train`. `ready` is called once the model is loaded."""
     from isotron.config import load_config
     from isotron.config.layout import ParallelDims
     from isotron.parallel.groups import ProcessGroups
     from isotron.training.compiling import with_transforms
     from isotron.training.prepare import prepare_run
+    from isotron.training.reference import prepare_reference
     from isotron.training.state import build_state
     from isotron.training.step import step_inputs, train_step
     from isotron.training.system import configured, with_system
@@ -44,6 +45,8 @@ def isotron_steps(overrides: list[str]) -> Iterator:
         with configured(config.system), scheduled_gc():
             state = build_state(prepared, config, ProcessGroups(ParallelDims(), DEVICE))
             final = with_transforms(state, config)
+            ready()
+            prepare_reference(state, prepared, final, config.train.steps)
             for step_input in step_inputs(prepared.loader, state, config.train.steps):
                 yield train_step(state, step_input, final)
 

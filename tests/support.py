@@ -307,7 +307,7 @@ def relative_error(found, expected):
 
 
 def branches(length=400):
-    """Return the earliest keys, gaps and dense mask of a row with two prompts, and several answers to each."""
+    """Return the earliest keys, gaps and dense mask of a row with two prompts and their answers."""
     parts = [(0, 0, 140), (0, 140, 200), (0, 200, 330), (0, 330, 335), (335, 335, 340), (335, 340, 370)]
     first, gaps = torch.zeros(1, length, dtype=torch.int64), torch.zeros(1, length, 2, dtype=torch.int64)
     mask = torch.zeros(1, 1, length, length, dtype=torch.bool)

@@ -107,7 +107,7 @@ def test_pairs_that_are_equal_after_the_cut_are_counted_and_dropped(caplog):
     same = {"prompt": "a", "chosen": "b" * 30 + "c", "rejected": "b" * 30 + "d"}
     records = [same, same | {"rejected": same["chosen"]}, same | {"prompt": "a" * 20}, same | {"chosen": "c"}]
     assert read(records, "data.sequence_length=20") == [(("a", "c<|endoftext|>"), ("a", "b" * 19))]
-    assert "2 are dropped" in caplog.text and "equal" in caplog.text
+    assert "1 dropped for no answer within 20 tokens; 2 dropped for equal answers" in caplog.text
 
 
 @pytest.mark.parametrize(

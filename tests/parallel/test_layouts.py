@@ -175,7 +175,7 @@ GRPO = [
 POST_TRAININGS = {
     "dpo dp": (2, DPO, "dp=2 zero=3"),
     "dpo tp x pp": (4, DPO, f"tp=2 pp=2 {SEQUENCE} micro_batch_size=2"),
-    "dpo experts": (4, [*DPO, "model.init_from=mixture", "lora.rank=2"], "dp=2 ep=2 tp=2"),
+    "dpo experts": (4, [*DPO, "model.init_from=mixture", "lora.rank=2"], "dp=2 ep=2 pp=2"),
     "distill tp x pp": (4, DISTILLED, f"tp=2 pp=2 {SEQUENCE} micro_batch_size=2"),
     "on-policy dp x tp": (4, [*DISTILLED, *SAMPLED, "objective.on_policy=0.5"], "dp=2 tp=2 zero=2"),
     "grpo dp": (2, [*GRPO, "objective.beta=0.1"], "dp=2 zero=3"),
@@ -293,14 +293,14 @@ def runs(tmp_path_factory):
     return after
 
 
-def assert_same_run(found, expected):
+def assert_same_run(found, expected, zero=1e-12):
     for kind, key, limit in (
         ("train", "loss", 1e-4),
         ("train", "grad_norm", 1e-3),
         ("eval", "val_loss", 1e-4),
     ):
         ours, theirs = ({line["step"]: line[key] for line in metrics(run, kind)} for run in (found, expected))
-        assert {step: ours[step] for step in theirs} == pytest.approx(theirs, rel=limit), key
+        assert {step: ours[step] for step in theirs} == pytest.approx(theirs, rel=limit, abs=zero), key
     ours, theirs = weights(found), weights(expected)
     assert ours.keys() == theirs.keys()
     for name in theirs:
@@ -440,7 +440,7 @@ def test_post_training_and_its_samples_are_the_same_on_any_layout(runs, name):
     count, model, _ = POST_TRAININGS[name]
     assert runs(count)[name] is None
     train(*overrides(alone := f"{name} alone", model))
-    assert_same_run(name, alone)
+    assert_same_run(name, alone, zero=1e-7)  # GRPO's loss is a sum of advantages that cancel.
     assert metrics(name, "completion") == metrics(alone, "completion")
 
 

@@ -193,17 +193,14 @@ def _packed(
 def _groups(opened: OpenSource, tokens: Tokens, chosen: Numbers, config: SizedConfig, use: str) -> Groups:
     listed, length = opened.listed, config.data.sequence_length
     groups = Groups(listed, tokens, opened.summary.fingerprint, chosen, config)
-    too_long = (
-        f"are longer than {length:,} tokens"
-        if config.data.long_examples == "drop"
-        else f"have no answer within {length:,} tokens"
-    )
+    is_dropping = config.data.long_examples == "drop"
+    too_long = f"{'more than' if is_dropping else 'no answer within'} {length:,} tokens"
     if groups.unit == "prompts":
-        too_long = f"leave no room for {config.objective.max_new_tokens:,} new tokens in {length:,}"
+        too_long = f"no room for {config.objective.max_new_tokens:,} new tokens in {length:,}"
     counts = {
-        f"{too_long} and are dropped": groups.too_long.sum(),
-        f"have equal answers within {length:,} tokens and are dropped": groups.equal.sum(),
-        f"are cut to {length:,} tokens": groups.cut,
+        f"dropped for {too_long}": groups.too_long.sum(),
+        f"dropped for equal answers within {length:,} tokens": groups.equal.sum(),
+        f"cut to {length:,} tokens": groups.cut,
     }
     fates = "; ".join(f"{count:,} {fate}" for fate, count in counts.items() if count)
     sentence = f"{listed.name}: of {len(chosen):,} {use} {groups.unit}, {fates}."
