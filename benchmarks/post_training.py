@@ -20,10 +20,10 @@ PAIRS = DATA / "instruct/preference_pairs.json"
 BATCH, GROUP, NEW_TOKENS, LENGTH = 8, 8, 64, 512
 STUDENT = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
 SETTINGS = {
-    "dpo": ["rows=1", "rows=1,precomputed", "defaults"],
-    "distill": ["rows=1", "rows=8"],
-    "on-policy": ["rows=8"],
-    "grpo": ["rows=8", "rows=64"],
+    "dpo": ["rows=1", "rows=1,precomputed,heap", "defaults"],
+    "distill": ["rows=1", "rows=1,heap"],
+    "on-policy": ["rows=8", "rows=8,heap"],
+    "grpo": ["rows=8", "rows=8,heap"],
 }
 """`rows` is TRL's micro-batch, without recomputation and with fused AdamW."""
 

@@ -1,7 +1,8 @@
 // Causal attention in fp32 that never holds more than one block of queries' scores.
 //
 // Scores lie by key, with the block's queries across the lanes, so a softmax needs no sum across a vector.
-// A thread takes one key head of one sequence with all its query heads, so no sum depends on the threads.
+// A task is one key head of one sequence with all its query heads, or one of its `parts`, which take turns
+// at the blocks of queries. The caller adds up the parts' gradients, so no sum depends on the threads.
 #include "vectors.h"
 
 namespace {
@@ -52,7 +53,7 @@ void multiply(Lines left, bool transposed, Lines right, Lines out, Index rows, I
 struct Problem {
     const Matrix &q, &k, &v;
     const int64_t *first_keys, *gaps;  // A token's gap is the start and the end of the keys that it skips.
-    Index length, size;
+    Index length, size, parts;
     float cap;  // Of the scores, or 0.
     Index key_heads = k.columns / size, group = q.columns / k.columns, value_size = v.columns / key_heads;
     float scale = 1 / __builtin_sqrtf(size);
@@ -61,7 +62,7 @@ struct Problem {
 // A thread's copies of one key head, and of one block of queries. All are padded with zeros.
 struct Work {
     const Problem& of;
-    Index top, key_head;  // The sequence's first row.
+    Index top, key_head, part;  // The sequence's first row.
     Index padded = rounded_up(of.length, QUERIES), size = rounded_up(of.size, TILE);
     Index value_size = rounded_up(of.value_size, TILE), widest = larger(size, value_size);
     float* free = scratch.reserve((4 * padded + 4 * QUERIES) * (widest + 16) + (padded + 2 * widest + 2 * KEYS) * QUERIES);
@@ -107,7 +108,7 @@ struct Work {
     // Calls `visit(query head)` for each block, and takes back the memory that it took.
     template <class Visit>
     void by_block(Visit visit) {
-        for (start = 0; start < of.length; start += QUERIES) {
+        for (start = part * QUERIES; start < of.length; start += of.parts * QUERIES) {
             end = smaller(start + QUERIES, of.length), earliest = start, unbounded_from = 0;
             for (Index i = 0; i < QUERIES; i++) {
                 Index place = smaller(start + i, end - 1);
@@ -160,9 +161,10 @@ INLINE void scale_row(float* row, Index width, float factor) {
 template <class Visit>
 void by_key_head(int threads, const Problem& problem, Visit visit) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (Index task = 0; task < problem.q.rows / problem.length * problem.key_heads; task++) {
+    for (Index task = 0; task < problem.q.rows / problem.length * problem.key_heads * problem.parts; task++) {
         NoSubnormals fast;
-        Work work{problem, task / problem.key_heads * problem.length, task % problem.key_heads};
+        const Index head = task / problem.parts;
+        Work work{problem, head / problem.key_heads * problem.length, head % problem.key_heads, task % problem.parts};
         visit(work);
     }
 }
@@ -173,8 +175,8 @@ void by_key_head(int threads, const Problem& problem, Visit visit) {
 // `sinks` may have one row, with a further logit for each head.
 extern "C" void attention(int threads, const Matrix& q, const Matrix& k, const Matrix& v, const int64_t* first_keys,
                           const int64_t* gaps, const Matrix& sinks, const Matrix& out, const Matrix& log_sums,
-                          Index length, Index size, double cap) {
-    const Problem of{q, k, v, first_keys, gaps, length, size, (float)cap};
+                          Index length, Index size, Index parts, double cap) {
+    const Problem of{q, k, v, first_keys, gaps, length, size, parts, (float)cap};
     by_key_head(threads, of, [&](Work& work) {
         work.by_block([&](Index head) {
             Lines queries = work.across(work.head(q, head, size, work.start, QUERIES, of.scale), size);
@@ -208,11 +210,12 @@ extern "C" void attention(int threads, const Matrix& q, const Matrix& k, const M
     });
 }
 
+// `grad_k` and `grad_v` have all the rows once for each part.
 extern "C" void attention_backward(int threads, const Matrix& grad, const Matrix& q, const Matrix& k, const Matrix& v,
                                    const int64_t* first_keys, const int64_t* gaps, const Matrix& out,
                                    const Matrix& log_sums, const Matrix& grad_q, const Matrix& grad_k,
-                                   const Matrix& grad_v, Index length, Index size, double cap) {
-    const Problem of{q, k, v, first_keys, gaps, length, size, (float)cap};
+                                   const Matrix& grad_v, Index length, Index size, Index parts, double cap) {
+    const Problem of{q, k, v, first_keys, gaps, length, size, parts, (float)cap};
     by_key_head(threads, of, [&](Work& work) {
         Lines grad_keys = work.take_rows(work.padded, size), grad_values = work.take_rows(work.padded, of.value_size);
         memset(grad_keys.data, 0, 4 * (work.free - grad_keys.data));
@@ -250,6 +253,7 @@ extern "C" void attention_backward(int threads, const Matrix& grad, const Matrix
             for (Index i = 0; i < QUERIES; i++) scale_row(grad_queries[i], work.size, of.scale);
             work.write(grad_q, head, size, work.start, work.end, grad_queries);
         });
+        work.top += work.part * q.rows;
         work.write(grad_k, work.key_head, size, 0, length, grad_keys);
         work.write(grad_v, work.key_head, of.value_size, 0, length, grad_values);
     });

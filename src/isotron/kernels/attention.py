@@ -8,6 +8,8 @@ from torch import Tensor
 from isotron.kernels import native
 from isotron.kernels.native import as_rows, call, register
 
+_SHORTEST_HALVED = 256
+
 
 def accepts(k: Tensor, dropout: float) -> bool:
     """Say whether the kernel applies. A thread takes a whole KV head, so too few leave threads unused."""
@@ -41,6 +43,11 @@ def _bounds(q: Tensor, *given: Tensor | None) -> list[Tensor | int]:
     return [0 if x is None else x.long().expand(*q.shape[:2], *x.shape[2:]).contiguous() for x in given]
 
 
+def _parts(k: Tensor) -> int:
+    """Halve a few KV heads that two threads cannot share evenly. That moves bits, so only shapes decide."""
+    return 2 if k.shape[0] * k.shape[2] in (1, 3, 5, 7) and k.shape[1] >= _SHORTEST_HALVED else 1
+
+
 def _room(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     batch, length, heads, _ = q.shape
     log_sums = q.new_empty(batch * length, heads, dtype=torch.float32)
@@ -61,7 +68,7 @@ def _forward(
     assert heads % k.shape[2] == 0
     out, log_sums = _room(q, k, v)
     inputs = *_by_token(q, k, v), *_bounds(q, first_keys, gaps), None if sinks is None else sinks[None]
-    call("attention", *inputs, *_by_token(out), log_sums, length, size, float(soft_cap))
+    call("attention", *inputs, *_by_token(out), log_sums, length, size, _parts(k), float(soft_cap))
     return out, log_sums
 
 
@@ -80,10 +87,12 @@ def _backward(
     log_sums: Tensor,
     soft_cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grads = _gradient_room(grad, q, k, v)
+    parts = _parts(k)
+    grad_q, *by_part = q.new_empty(q.shape), *(x.new_empty(parts * len(x), *x.shape[1:]) for x in (k, v))
     inputs = *_by_token(grad, q, k, v), *_bounds(q, first_keys, gaps), *_by_token(out), log_sums
-    call("attention_backward", *inputs, *_by_token(*grads), q.shape[1], q.shape[3], float(soft_cap))
-    return grads
+    call("attention_backward", *inputs, *_by_token(grad_q, *by_part), *q.shape[1::2], parts, float(soft_cap))
+    grad_k, grad_v = (x if parts == 1 else torch.add(*x.chunk(2)) for x in by_part)
+    return grad_q, grad_k, grad_v
 
 
 register("isotron::causal_attention", _forward, _room)
