@@ -69,6 +69,8 @@ bench: $(TRL)
 	$(BIN)/python -m benchmarks.generation
 	PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.tuning
 	PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.tuning_defaults --processes 2
+	for case in dpo distill on-policy grpo; do PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.post_training $$case || exit; done
+	for case in dpo distill smollm2 grpo; do PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.post_training_defaults $$case || exit; done
 	$(BIN)/python -m benchmarks.qlora 1b none nf4 int8 none nf4 int8
 	$(BIN)/python -m benchmarks.qlora 7b nf4 --steps 2
 	$(BIN)/python -m benchmarks.tasks
@@ -104,7 +106,7 @@ gpu-check:
 $(OLDER): | .venv/.dev
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
 
-# A benchmark's peer. The tests read its copies of models' chat templates.
+# A benchmark's peer, and the tests' oracle for post-training and for models' chat templates.
 $(TRL): | .venv/.dev
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==1.20.0
 

@@ -13,7 +13,7 @@ import pytest
 import isotron
 from isotron.config.validation import KEYS
 from scripts import config_page, models_page
-from tests.support import cli, instructions, metrics, train, write_jsonl, write_stories
+from tests.support import cli, instructions, metrics, pairs, train, write_jsonl, write_stories
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -25,7 +25,9 @@ SMALLER = {
     "train.minutes=10": "",
     "{preset: qwen3-0.6b}": "{preset: qwen3-0.6b, hidden_size: 16, num_hidden_layers: 1, vocab_size: 257}",
     "Qwen/Qwen3-0.6B": "bytes",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "base",
     "HuggingFaceTB/SmolLM2-135M": "base",
+    "{size: 10M}": "{size: 50k}",
     "sequence_length: 2048": "sequence_length: 16",
     "s3://bucket": "file://bucket",
     "--prompt": "--tokens 5 --prompt",
@@ -55,7 +57,7 @@ def smaller(text):
 
 def follow(page):
     """Does what the page says, and returns the commands that really ran. It installs nothing."""
-    for text in blocks(page, "yaml"):
+    for text in [*blocks(page, "yaml"), *(text for text in blocks(page, "python") if text.startswith("# "))]:
         Path(text.partition("\n")[0].removeprefix("# ")).write_text(smaller(text))
     lines = [line for text in blocks(page, "sh") for line in text.splitlines() if line.strip()]
     return [command for line in lines for command in run(line)]
@@ -88,14 +90,17 @@ def test_the_readmes_commands_run():
 
 
 @pytest.mark.parametrize("page", sorted((ROOT / "docs" / "guides").glob("*.md")), ids=lambda page: page.stem)
-def test_a_guides_commands_run(page, tiny, monkeypatch):
+def test_a_guides_commands_run(page, tiny, monkeypatch, own_registry):
     shutil.copytree(write_stories("notes/stories.txt").parent, "corpus")
     write_jsonl("chats.jsonl", instructions())
+    write_jsonl("pairs.jsonl", pairs())
+    write_jsonl("words.jsonl", [{"prompt": pair["prompt"], "word": "a"} for pair in pairs()])
     train(*tiny, "train.steps=1", "model.max_position_embeddings=128", "run.dir=base")
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     assert "train" in follow(page)
     for text in blocks(page, "python"):
-        exec(text, {})
+        if not text.startswith("# "):  # That one is a file, which a command has loaded.
+            exec(text, {})
 
 
 @each_page

@@ -1,0 +1,143 @@
+"""What DPO, distillation and GRPO reach on held-out data. docs/defaults.md gives the method.
+
+PYTHONPATH=.venv/trl python -m benchmarks.post_training_defaults dpo|distill|smollm2|grpo [RUN...]
+
+A run is some overrides, apart by blanks. `trl` repeats the run before it in TRL, and `alone` has no teacher.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.post_training import BASE, DATA, INSTRUCT, preference_pairs, trl_settings, write_records
+from isotron.process import tune_process
+
+STORIES = f"data.train={DATA / 'text/tinystories_2MiB.txt'} data.sequence_length=128 train.batch_size=8"
+COMMON = {
+    "dpo": f"model.init_from={INSTRUCT} objective.name=dpo data.train=pairs.jsonl data.val=held.jsonl "
+    "data.sequence_length=128",
+    "distill": f"{STORIES} model.size=500k train.steps=200",
+    "smollm2": f"{STORIES} tokenizer.name={BASE} model.hidden_size=128 model.num_hidden_layers=4 train.steps=100",
+    "grpo": f"model.init_from={INSTRUCT} data.train=sums.jsonl data.val=held.jsonl objective.rewards=numeric "
+    "objective.max_new_tokens=16 train.steps=20",
+}
+TEACHER = f"{STORIES} model.size=3M tokenizer.vocab_size=2048 train.steps=1000"
+RUNS = {
+    "dpo": ["optimizer.lr=1e-6", "", "trl", "optimizer.lr=2e-5", "lora.rank=16"],
+    "distill": ["alone", "", "objective.cross_entropy=0.5", "objective.beta=0.5", "objective.temperature=2"],
+    "smollm2": ["alone", ""],
+    "grpo": ["optimizer.lr=2e-6", "", "optimizer.lr=5e-5", "lora.rank=16"],
+}
+SHOWN = {
+    "dpo": ("val_loss", "val_reward_accuracy", "val_cross_entropy"),
+    "grpo": ("val_reward", "val_completion_length"),
+}
+
+
+def word_problems(count: int) -> list[dict]:
+    draw, records = random.Random(0), []
+    for first, second in draw.sample([(a, b) for a in range(20, 70) for b in range(2, 20)], count):
+        verb, answer = draw.choice([("finds", first + second), ("loses", first - second)])
+        name, things = draw.choice(["Ann", "Ben", "Mia", "Tom"]), draw.choice(["coins", "shells", "stamps"])
+        question = f"{name} has {first} {things} and {verb} {second}. How many does {name} have now?"
+        records.append({"question": question, "answer": f"#### {answer}"})
+    return records
+
+
+def trained(name: str, overrides: str) -> list[dict]:
+    """Return the run's validations."""
+    import isotron
+
+    quiet = ["eval.every=0", "eval.sequences=200", "sample.every=0", "log.every=1", f"run.dir={name}"]
+    with contextlib.redirect_stdout(sys.stderr):
+        isotron.train(isotron.load_config(None, [*quiet, *overrides.split()]))
+    lines = map(json.loads, Path(name, "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["kind"] == "eval"]
+
+
+def dpo_in_trl(run: str) -> dict:
+    """Give TRL a run's pairs in the same order, and its settings."""
+    import datasets
+    import trl
+
+    from isotron.config import load_config
+    from isotron.data import Cursor
+    from isotron.training.prepare import prepare_run
+
+    prepared = prepare_run(load_config(f"{run}/config.yaml", ["run.dir=unused"]))
+    config, loader = prepared.config, prepared.loader
+
+    def data(file: str, numbers: list[int]) -> datasets.Dataset:
+        lines = Path(file).read_text("utf-8").splitlines()
+        return datasets.Dataset.from_list([json.loads(lines[number]) for number in numbers])
+
+    order = [one.number for batch, _ in loader.batches(Cursor(), config.train.steps) for one in batch.groups]
+    same = {
+        "learning_rate": config.optimizer.lr,
+        "adam_beta2": config.optimizer.betas[1],
+        "weight_decay": config.optimizer.weight_decay,
+        "warmup_steps": config.schedule.warmup_steps,
+        "lr_scheduler_type": "cosine_with_min_lr",
+        "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
+        "max_length": config.data.sequence_length,
+        "num_train_epochs": 1,
+        "train_sampling_strategy": "sequential",
+    }
+    settings = trl.DPOConfig(**trl_settings(Path(), config.train.batch_size, ["rows=2"]) | same)
+    trainer = trl.DPOTrainer(INSTRUCT, args=settings, train_dataset=data("pairs.jsonl", order))
+    with contextlib.redirect_stdout(sys.stderr):
+        trainer.train()
+        found = trainer.evaluate(data("held.jsonl", loader.held_out_records()[0][1]))
+    return {"val_loss": found["eval_loss"], "val_reward_accuracy": found["eval_rewards/accuracies"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=RUNS)
+    parser.add_argument("runs", nargs="*")
+    arguments = parser.parse_args()
+    case, teacher = arguments.case, ""
+    tune_process()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        os.environ["ISOTRON_CACHE"] = folder
+        if case == "dpo":
+            write_records(Path("pairs.jsonl"), (pairs := preference_pairs())[:200])
+            write_records(Path("held.jsonl"), pairs[200:])
+        elif case == "grpo":
+            write_records(Path("sums.jsonl"), (problems := word_problems(900))[:700])
+            write_records(Path("held.jsonl"), problems[700:])
+        elif case == "distill":
+            print(f"The teacher's validation loss is {trained('teacher', TEACHER)[-1]['val_loss']:.3f}.")
+            teacher = "objective.teacher=teacher"
+        else:
+            teacher = f"objective.teacher={BASE}"
+        for number, run in enumerate(arguments.runs or RUNS[case]):
+            started = time.perf_counter()
+            if run == "trl":
+                lines = [dpo_in_trl(str(number - 1))]
+            else:
+                own = (
+                    "tokenizer.vocab_size=2048" * (case == "distill")
+                    if run == "alone"
+                    else f"{teacher} {run}"
+                )
+                lines = trained(str(number), f"{COMMON[case]} {own}")
+            figures = [
+                f"{key} " + " to ".join(f"{line[key]:.3f}" for line in lines)
+                for key in SHOWN.get(case, ["val_loss"])
+                if key in lines[0]
+            ]
+            print(
+                f"{run or 'defaults'}: {', '.join(figures)}; {time.perf_counter() - started:.0f} s",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
