@@ -23,7 +23,7 @@ COMMON = {
     "dpo": f"model.init_from={INSTRUCT} objective.name=dpo data.train=pairs.jsonl data.val=held.jsonl "
     "data.sequence_length=128",
     "distill": f"{STORIES} model.size=500k train.steps=200",
-    "smollm2": f"{STORIES} tokenizer.name={BASE} model.hidden_size=128 model.num_hidden_layers=4 train.steps=100",
+    "smollm2": f"{STORIES} tokenizer.name={BASE} model.hidden_size=128 train.steps=100",
     "grpo": f"model.init_from={INSTRUCT} data.train=sums.jsonl data.val=held.jsonl objective.rewards=numeric "
     "objective.max_new_tokens=16 train.steps=20",
 }

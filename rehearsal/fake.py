@@ -129,7 +129,11 @@ def _collective(operator: OpOverload, arguments: dict[str, Any], result: Any) ->
     handle = tree_leaves(result)[-1]
     is_async = isinstance(handle, torch.ScriptObject) and arguments.get("async_op", True)
     work = dist.Work.unbox(handle).seq_id if is_async else None
-    return Op(name, "collective", max(sizes), arguments=described, work=work)
+    if "group_name" in arguments:
+        group = dist.distributed_c10d._resolve_process_group(arguments["group_name"])
+    else:
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+    return Op(name, "collective", max(sizes), arguments=described, work=work, ranks=group.size())
 
 
 def _caller() -> str:

@@ -49,6 +49,16 @@ class Op:
     """The default stream is 0."""
     work: int | None = None
     """The number that an asynchronous collective shares with the wait for it."""
+    ranks: int = 1
+    """The size of a collective's group."""
+
+    @property
+    def sent(self) -> float:
+        """The bytes that leave this rank in a collective, by a ring or straight to each peer."""
+        if self.kind != "collective" or "recv" in self.name:
+            return 0
+        share = 1 if "send" in self.name else (self.ranks - 1) / self.ranks
+        return self.bytes * share * (2 if self.name.startswith(("allreduce", "all_reduce")) else 1)
 
     @property
     def is_kernel(self) -> bool:

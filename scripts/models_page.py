@@ -56,6 +56,7 @@ def _row(name: str) -> str:
     axes = {
         "dp": ParallelDims(dp=2),
         "tp": ParallelDims(tp=2),
+        "cp": ParallelDims(cp=2),
         "pp": ParallelDims(pp=2),
         "ep": ParallelDims(dp=2, ep=2),
     }

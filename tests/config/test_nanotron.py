@@ -121,10 +121,7 @@ def test_published_models_have_their_published_sizes_and_notes():
     assert (
         "moe_config is repeated. The last value counts" in cli("config", shared("nanotron/qwen_moe.yaml")).err
     )
-    assert (
-        "context_parallel_size: 4 runs as 1"
-        in cli("config", shared("nanotron/smollm3_long_context.yaml")).err
-    )
+    assert load_config(shared("nanotron/smollm3_long_context.yaml")).system.cp == 4
 
 
 @pytest.mark.slow

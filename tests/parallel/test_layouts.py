@@ -67,7 +67,7 @@ MODELS = {
         *settings("num_experts=8 loop_counts=[1,3] ponder_cost=0.01 router_aux_loss_coef=0.1"),
     ],
 }
-SEQUENCE = "sequence_parallel=true"
+SEQUENCE, INTERLEAVED = "sequence_parallel=true", "pipeline_schedule=interleaved"
 LAYOUTS = {
     2: [
         "dp=2",
@@ -78,6 +78,8 @@ LAYOUTS = {
         "pp=2 micro_batch_size=2",
         "pp=2 micro_batch_size=4 pipeline_schedule=afab pipeline_cuts=[2] recompute=block",
         "dp=2 ep=2 zero=1 micro_batch_size=2",
+        "cp=2 zero=3 micro_batch_size=4 recompute=selective",
+        f"pp=2 {INTERLEAVED} micro_batch_size=2",
     ],
     4: [
         "dp=4 zero=3 shard_size=2",
@@ -87,6 +89,10 @@ LAYOUTS = {
         "dp=4 ep=2 zero=3 recompute=selective",
         "dp=2 ep=2 tp=2",
         "dp=2 ep=2 pp=2 micro_batch_size=2",
+        "cp=4",
+        "dp=2 cp=2 ep=4 zero=1",
+        f"cp=2 tp=2 {SEQUENCE} recompute=block",
+        f"cp=2 pp=2 zero=1 {INTERLEAVED} micro_batch_size=1 pipeline_cuts=[0,1,3]",
     ],
     8: ["dp=2 tp=2 pp=2 zero=1 micro_batch_size=2"],
 }
@@ -96,6 +102,9 @@ ONLY = {
     LAYOUTS[2][4]: ["gpt2"],
     LAYOUTS[2][6]: ["qwen3"],
     LAYOUTS[4][0]: ["qwen3"],
+    LAYOUTS[4][7]: ["qwen3"],  # It has two KV heads, and some slices have no target.
+    LAYOUTS[4][9]: ["qwen3", "gpt2"],
+    LAYOUTS[4][10]: ["qwen3"],
 }
 CASES = [
     (count, layout, model)
@@ -132,6 +141,10 @@ FAMILY_CASES = [
         EVERY_AXIS[1][case == "gemma4"],
     )
 ]
+FAMILY_CASES += [
+    (case, "dp=2 cp=2")
+    for case in ("gemma2", "gemma4", "gpt_oss", "phi3", "ministral3", "deepseek_v3", "olmoe")
+]
 QWEN, WRONG = MODELS["qwen3"], "dp=2 zero=1 sanity_checks=false"
 TUNED = [
     *(
@@ -154,6 +167,7 @@ TUNINGS = {
     "quantised dp x tp": (4, [*ADAPTED, "lora.quantize=nf4", "lora.targets=[q_proj,output]"], "dp=2 tp=2"),
     "quantised pp": (2, [*ADAPTED, "lora.quantize=nf4"], "pp=2 micro_batch_size=2"),
     "adapted dp x tp": (4, ADAPTED, f"dp=2 tp=2 zero=2 {SEQUENCE}"),
+    "adapted cp, interleaved": (4, ADAPTED, f"cp=2 pp=2 {INTERLEAVED} micro_batch_size=2"),
     "adapted tp x pp": (4, ADAPTED, "tp=2 pp=2 micro_batch_size=2"),
 }
 POST_TRAINED = [
@@ -172,6 +186,7 @@ GRPO = [
     "objective.rewards={name: regex, pattern: '[a-z]'}",
     "objective.group_size=3",
 ]
+EXTENDED = [*QWEN, "data.stages=[{start_step: 5, sequence_length: 32, rope_theta: 50000}]"]
 POST_TRAININGS = {
     "dpo dp": (2, DPO, "dp=2 zero=3"),
     "dpo tp x pp": (4, DPO, f"tp=2 pp=2 {SEQUENCE} micro_batch_size=2"),
@@ -181,6 +196,10 @@ POST_TRAININGS = {
     "grpo dp": (2, [*GRPO, "objective.beta=0.1"], "dp=2 zero=3"),
     "grpo tp x pp": (4, [*GRPO, "objective.beta=0.1"], f"tp=2 pp=2 {SEQUENCE} micro_batch_size=2"),
     "grpo experts": (2, [*GRPO, "model.init_from=mixture"], "dp=2 ep=2"),
+    "dpo cp": (2, DPO, "cp=2"),
+    "distill cp": (2, [*DISTILLED, "eval.by_position=true"], "cp=2 zero=1"),
+    "grpo cp, interleaved": (4, [*GRPO, "objective.beta=0.1"], f"cp=2 pp=2 {INTERLEAVED} micro_batch_size=2"),
+    "extended": (4, EXTENDED, f"cp=2 pp=2 {INTERLEAVED} micro_batch_size=2"),
     "grpo quantised": (4, [*GRPO, "lora.rank=2", "lora.quantize=nf4", "train.batch_size=3"], "dp=4"),
 }
 GUARDED = [
@@ -231,7 +250,7 @@ OTHERS = {
         "overflow": ([*QWEN, "system.precision=fp16", "model.initializer_range=0.5"], "pp=2", None),
     },
     4: {
-        "moving to tp x pp": ([*MODELS["experts"], "run.dir=moving", "train.steps=7"], "tp=2 pp=2", None),
+        "moving to cp x pp": ([*MODELS["experts"], "run.dir=moving", "train.steps=7"], "cp=2 pp=2", None),
         "imported": (
             ["model.init_from=stock", "model.hidden_size=null", "model.intermediate_size=null"],
             "dp=2 tp=2 zero=3",
@@ -335,6 +354,10 @@ def test_every_family_is_the_run_of_one_process_on_every_axis(runs, case, layout
         ("family=gemma4", "pp=2", "model.hidden_size_per_layer_input needs each layer's own embedding"),
         ("num_kv_shared_layers=1", "pp=2", "model.num_kv_shared_layers needs an earlier layer's keys"),
         ("family=qwen3_5 linear_num_key_heads=3", "tp=2", "2 does not divide model.linear_num_key_heads"),
+        ("family=qwen3_5", "cp=2", "gated_delta layers of qwen3_5 carry a state along the sequence"),
+        ("family=lfm2", "cp=2", "carry a state along the sequence"),
+        ("family=llama", "cp=4", "4 does not divide model.num_attention_heads (2)"),
+        ("family=llama", "cp=3", "data.sequence_length (16) cannot be cut into 3 equal slices"),
         ("family=gemma4 num_global_key_value_heads=1", "tp=2", "not divide model.num_global_key_value_heads"),
     ],
 )

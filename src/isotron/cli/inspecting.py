@@ -62,7 +62,7 @@ def _say_plan(plan: dict[str, Any], with_time: bool) -> None:
         if plan["steps"]
         else "the steps follow the data"
     )
-    layout = ", ".join(f"{key} {plan['layout'][key]}" for key in ("dp", "tp", "pp", "ep", "zero"))
+    layout = ", ".join(f"{key} {plan['layout'][key]}" for key in ("dp", "cp", "tp", "pp", "ep", "zero"))
     layout += f", micro-batches of {plan['micro_batch_size']}"
     rows = [
         ("parameters", f"{plan['parameters']:,}{used}"),
@@ -73,8 +73,8 @@ def _say_plan(plan: dict[str, Any], with_time: bool) -> None:
     ]
     if sent := plan["sent_gib_per_step"]:
         rows.append(("traffic", f"{sum(sent.values()):,.2f} GiB from a device in a step: {_by_kind(sent)}"))
-    if with_time:
-        rows.append(("time", _time(plan)))
+    if with_time and plan["fits"]:
+        rows.append(("time", f"{_time(plan)}: {_by_kind(plan['step_seconds_by_kind'])}"))
     say_table(rows)
     if plan["layouts"]:
         say("\nLayouts that fit, the fastest first:")

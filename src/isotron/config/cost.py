@@ -4,6 +4,7 @@ It serves `plan`, `model.size`, `train.minutes`, the pipeline's cuts and MFU. A 
 counted as the built-in one.
 """
 
+import math
 from statistics import mean
 from typing import NamedTuple
 
@@ -137,10 +138,10 @@ def matrix_parameters(arch: Architecture) -> int:
 def block_weights_per_token(arch: Architecture) -> float:
     """Count the block weights that one token is multiplied by, with a looped block once per loop."""
     layers = range(arch.num_hidden_layers)
-    return sum(_runs(arch, layer) * one.per_token for layer in layers for one in layer_matrices(arch, layer))
+    return sum(runs(arch, layer) * one.per_token for layer in layers for one in layer_matrices(arch, layer))
 
 
-def _runs(arch: Architecture, layer: int, loops: float | None = None) -> float:
+def runs(arch: Architecture, layer: int, loops: float | None = None) -> float:
     """Return how often a layer runs per token. A looped one defaults to training's mean loop count."""
     return (loops or mean(arch.loop_counts or [arch.max_loop_iters])) if arch.is_looped(layer) else 1
 
@@ -174,8 +175,15 @@ def layer_flops(
         flops += (
             6 * lora.rank * sum((one.outputs + one.inputs) * one.copies for one in adapted(arch, layer, lora))
         )
-        found.append(flops * _runs(arch, layer, loops))
+        found.append(flops * runs(arch, layer, loops))
     return found
+
+
+def exchanged_features(arch: Architecture, layer: int, tp: int, cp: int) -> int:
+    """Count a token's queries, keys, values and outputs on a rank, with the copies of too few KV heads."""
+    heads = arch.num_attention_heads // tp
+    kv_heads = heads if arch.latent else math.lcm(arch.kv_heads(layer) // tp, cp)
+    return (heads + kv_heads) * _key_and_value_size(arch, layer)
 
 
 def _key_and_value_size(arch: Architecture, layer: int) -> int:
@@ -227,5 +235,5 @@ def activation_bytes(
     shared = size * (attention + (gated if arch.gated_mlp else 2) * inner) + head_norms + probabilities
     whole = ((6 if looped else 2) + branches) * stream + 2 * size * width + rows + latents + shared / tp
     matmuls = stream + size * (2 * width + (attention + 2 * inner) / tp) + rows
-    runs = max(arch.loop_counts or [arch.max_loop_iters]) if looped else 1
-    return {"none": runs * whole, "selective": runs * matmuls, "block": runs * stream, "working": whole}
+    loops = max(arch.loop_counts or [arch.max_loop_iters]) if looped else 1
+    return {"none": loops * whole, "selective": loops * matmuls, "block": loops * stream, "working": whole}

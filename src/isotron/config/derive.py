@@ -8,11 +8,13 @@ import math
 from functools import partial
 
 from isotron.config import size
+from isotron.config.families import family_named
 from isotron.config.fields import either
 from isotron.config.learning_rates import is_tuned_case, with_learning_rates, with_schedule
 from isotron.config.objective import KEYS_OF
 from isotron.config.schema import Config
 from isotron.config.shape import with_shape
+from isotron.config.stages import steps_for
 from isotron.errors import InputError
 
 MOST_EPOCHS = 4
@@ -99,7 +101,9 @@ def _shaped(config: Config, example_length: int | None, width: int, layers: int)
     length = either(config.data.sequence_length, min(usual, model.max_position_embeddings or usual))
     if example_length or config.data.sequence_length != "auto":
         config = with_new_tokens(config, length)
-    longest, tied = either(model.max_position_embeddings, length), model.tie_word_embeddings
+    # RoPE's context grows with a stage, but learned positions must all be there from the start.
+    later = () if family_named(model.family).rotary else (s.sequence_length or 0 for s in config.data.stages)
+    longest, tied = either(model.max_position_embeddings, max([length, *later])), model.tie_word_embeddings
     if given.hidden_size is None and given.tie_word_embeddings is None and tied:
         tied = size.should_tie(config.model_copy(update={"model": given}))
     return config.updated(
@@ -157,7 +161,7 @@ def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int 
     steps, batch, length = train.steps, train.batch_size, config.data.sequence_length
     if steps is None and batch != "auto" and length != "auto":
         if train.tokens:
-            steps = -(-train.tokens // (batch * length))
+            steps = steps_for(config, train.tokens)
         elif epoch_sequences and corpus_tokens and (budget := _token_budget(config, corpus_tokens)):
             epochs = train.epochs or budget / corpus_tokens
             steps = math.ceil(round(epochs * epoch_sequences / batch, 6))

@@ -7,12 +7,13 @@ from itertools import product
 from typing import NamedTuple
 
 from isotron import plugins
-from isotron.config.families import with_defaults
+from isotron.config.families import family_named, with_defaults
 from isotron.config.fields import either
 from isotron.config.model import PART_KINDS
 from isotron.config.schema import Config, SystemConfig
 from isotron.errors import InputError
 
+_AXES = ("tp", "pp", "ep", "cp")
 _BESIDE_THE_STREAM = {
     "hidden_size_per_layer_input": "each layer's own embedding",
     "num_kv_shared_layers": "an earlier layer's keys and values",
@@ -24,12 +25,15 @@ class Place(NamedTuple):
 
     pp_rank: int
     dp_rank: int
+    cp_rank: int
     tp_rank: int
+    replica: int
+    """This counts along `dp` and `cp` together."""
 
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """The size of each parallel axis. `tp` varies fastest, so the ranks that talk the most share a node."""
+    """The size of each parallel axis. `tp` varies fastest and `cp` next, so their ranks share a node."""
 
     dp: int = 1
     tp: int = 1
@@ -39,10 +43,16 @@ class ParallelDims:
     shard_size: int = 1
     """This is the number of replicas that one copy of the weights and optimizer state is sharded over."""
     sequence_parallel: bool = False
+    cp: int = 1
+
+    @property
+    def replicas(self) -> int:
+        """Return how many ranks compute with the same weights, each on its own rows or its slice of them."""
+        return self.dp * self.cp
 
     @property
     def size(self) -> int:
-        return self.dp * self.tp * self.pp
+        return self.replicas * self.tp * self.pp
 
     @property
     def expert_shard_size(self) -> int:
@@ -50,10 +60,11 @@ class ParallelDims:
         return self.shard_size // math.gcd(self.shard_size, self.ep)
 
     def place(self, rank: int) -> Place:
-        return Place(rank // (self.dp * self.tp), rank // self.tp % self.dp, rank % self.tp)
+        stage, replica = divmod(rank // self.tp, self.replicas)
+        return Place(stage, *divmod(replica, self.cp), rank % self.tp, replica)
 
     def ranks_of(self, stage: int) -> range:
-        return range(stage * self.dp * self.tp, (stage + 1) * self.dp * self.tp)
+        return range(stage * self.replicas * self.tp, (stage + 1) * self.replicas * self.tp)
 
     def rows(self, batch_size: int) -> int:
         """Return the number of sequences that each replica gets from a global batch, including padding."""
@@ -65,12 +76,18 @@ class ParallelDims:
 
         Sharded experts all-gather their weights inside a block, which torch cannot replay in part.
         """
-        return not 1 < self.ep < self.dp
+        return not 1 < self.ep < self.replicas
+
+    def passes(self, wanted: int, schedule: str) -> int:
+        """Round a step's micro-batches up to a count that the pipeline's schedule takes."""
+        while schedule == "interleaved" and wanted % max(1, wanted // self.pp):
+            wanted += 1
+        return max(wanted, self.pp) if schedule == "1f1b" else wanted
 
     def overrides(self, given: SystemConfig | None = None) -> str:
         """Return the command-line overrides that turn `given`, or the defaults, into this layout."""
         before = dict(given or SystemConfig())
-        wanted = asdict(self) | {"shard_size": "all" if self.shard_size == self.dp else self.shard_size}
+        wanted = asdict(self) | {"shard_size": "all" if self.shard_size == self.replicas else self.shard_size}
         keys = [key for key in wanted if wanted[key] != before[key] and (self.zero or key != "shard_size")]
         return " ".join(f"system.{key}={str(wanted[key]).lower()}" for key in keys)
 
@@ -81,37 +98,73 @@ def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> P
     `launched` is the number of processes, if they are already running. `on_node` is the number of processes
     on one node, or else of its GPUs.
     """
-    copy = system.tp * system.pp
-    free = (launched or on_node) // copy
-    dp = either(system.dp, max(1, free // system.ep) * system.ep)
+    cp, copy = system.cp, system.cp * system.tp * system.pp
+    free, for_experts = (launched or on_node) // copy, system.ep // math.gcd(system.ep, cp)
+    dp = either(system.dp, max(1, free // for_experts) * for_experts)
     if launched and dp * copy != launched:
         tp = math.gcd(system.tp, launched)
-        fitting = f"system.dp={launched // tp} system.tp={tp} system.pp=1 system.ep=1"
+        fitting = f"system.dp={launched // tp} system.tp={tp} system.pp=1 system.ep=1" + " system.cp=1" * (
+            cp > 1
+        )
+        axes = {"dp": dp, **({"cp": cp} if cp > 1 else {}), "tp": system.tp, "pp": system.pp}
         raise InputError(
-            f"system: dp x tp x pp is {dp} x {system.tp} x {system.pp} = {dp * copy}, "
+            f"system: {' x '.join(axes)} is {' x '.join(map(str, axes.values()))} = {dp * copy}, "
             f"but there are {launched} processes. Have {dp * copy}, or use {fitting}"
         )
-    if dp % system.ep:
+    replicas, named = dp * cp, "system.dp" + " x system.cp" * (cp > 1)
+    if replicas % system.ep:
         raise InputError(
-            f"system.ep: {system.ep} does not divide system.dp ({dp}). "
-            f"Use system.ep={math.gcd(dp, system.ep)}"
+            f"system.ep: {system.ep} does not divide {named} ({replicas}). "
+            f"Use system.ep={math.gcd(replicas, system.ep)}"
         )
-    zero = system.zero if dp > 1 else 0
+    zero = system.zero if replicas > 1 else 0
     if system.shard_size == "all":
-        shard_size = dp
+        shard_size = replicas
     elif system.shard_size == "node":
-        shard_size = math.gcd(dp, max(1, on_node // system.tp)) if on_node else dp
+        shard_size = math.gcd(replicas, max(1, on_node // system.tp)) if on_node else replicas
     else:
         shard_size = system.shard_size
-    if zero and dp % shard_size:
+    if zero and replicas % shard_size:
         raise InputError(
-            f"system.shard_size: {shard_size} does not divide system.dp ({dp}). "
-            f"Use system.shard_size={math.gcd(dp, shard_size)}"
+            f"system.shard_size: {shard_size} does not divide {named} ({replicas}). "
+            f"Use system.shard_size={math.gcd(replicas, shard_size)}"
         )
     sequence_parallel = system.sequence_parallel and system.tp > 1
     return ParallelDims(
-        dp, system.tp, system.pp, system.ep, zero, shard_size if zero else 1, sequence_parallel
+        dp, system.tp, system.pp, system.ep, zero, shard_size if zero else 1, sequence_parallel, cp
     )
+
+
+def stage_count(system: SystemConfig, pp: int) -> int:
+    """Return the number of a pipeline's stages. Interleaved, a rank has two unless the cuts say otherwise."""
+    if pp == 1 or system.pipeline_schedule != "interleaved":
+        return pp
+    return 2 * pp if system.pipeline_cuts == "auto" else pp * max(2, (len(system.pipeline_cuts) + 1) // pp)
+
+
+def _obstacle_to_splitting(layout: ParallelDims, config: Config) -> str | None:
+    """Return why a sequence cannot be split among ranks, or None."""
+    model, cp = config.model, layout.cp
+    slices = cp * (layout.tp if layout.sequence_parallel else 1)
+    lengths: list[tuple[str, object]] = [("data.sequence_length", config.data.sequence_length)]
+    lengths += [("a stage's sequence_length", stage.sequence_length) for stage in config.data.stages]
+    for name, length in lengths:
+        if isinstance(length, int) and length % slices:
+            if cp == 1:
+                return f"system.sequence_parallel: system.tp ({slices}) does not divide {name} ({length})"
+            return f"system.cp: {name} ({length}) cannot be cut into {slices} equal slices"
+    if cp == 1:
+        return None
+    values = with_defaults(model)
+    if (kind := family_named(model.family).linear_attention) and model.linear_attention_layers != ():
+        return f"system.cp: the {kind} layers of {model.family} carry a state along the sequence"
+    for key in ("attn_type", "mlp_type"):
+        if plugins.is_plugin(PART_KINDS[key], name := values[key]):
+            return f"system.cp: model.{key}={name} is a plugin's, and may need the whole sequence"
+    if (heads := model.num_attention_heads) and heads % (cp * layout.tp):
+        ways = f"{cp} x system.tp ({layout.tp})" if layout.tp > 1 else cp
+        return f"system.cp: {ways} does not divide model.num_attention_heads ({heads})"
+    return None
 
 
 def obstacle(layout: ParallelDims, config: Config) -> str | None:
@@ -136,9 +189,8 @@ def obstacle(layout: ParallelDims, config: Config) -> str | None:
     ):
         if (size := getattr(model, key)) and size < tp:
             return f"system.tp: {tp} is more than model.{key} ({size})"
-    length = config.data.sequence_length
-    if layout.sequence_parallel and isinstance(length, int) and length % tp:
-        return f"system.sequence_parallel: system.tp ({tp}) does not divide data.sequence_length ({length})"
+    if reason := _obstacle_to_splitting(layout, config):
+        return reason
     for key, passed in _BESIDE_THE_STREAM.items() if layout.pp > 1 else ():
         if getattr(model, key):
             return f"system.pp: stages pass on only the residual stream, and model.{key} needs {passed} too"
@@ -155,19 +207,26 @@ def check_layout(layout: ParallelDims, config: Config) -> None:
     if reason := obstacle(layout, config):
 
         def distance(other: ParallelDims) -> tuple[bool, int]:
-            gaps = (abs(getattr(other, key) - getattr(layout, key)) for key in ("tp", "pp", "ep"))
-            return other.tp > layout.tp or other.pp > layout.pp or other.ep > layout.ep, sum(gaps)
+            gaps = [getattr(other, key) - getattr(layout, key) for key in _AXES]
+            return max(gaps) > 0, sum(map(abs, gaps))
 
         best = min(workable_layouts(layout.size, config), key=distance)
-        keys = " ".join(f"system.{key}={getattr(best, key)}" for key in ("dp", "tp", "pp", "ep"))
+        named = ("dp", *(key for key in _AXES if key != "cp" or layout.cp > 1))
+        keys = " ".join(f"system.{key}={getattr(best, key)}" for key in named)
         plain = " system.sequence_parallel=false" if layout.sequence_parallel and best.tp > 1 else ""
         raise InputError(f"{reason}. On {layout.size} processes, this works: {keys}{plain}")
     cuts, layers = config.system.pipeline_cuts, config.model.num_hidden_layers
+    stages = stage_count(config.system, layout.pp)
+    if layers and stages > layers + 2:
+        raise InputError(
+            f"system.pipeline_schedule: interleaving needs {stages} stages, which {layers} layers, the "
+            "embedding and the head cannot fill. Use system.pipeline_schedule=auto"
+        )
     if cuts != "auto" and layout.pp > 1:
         rising = list(cuts) == sorted(set(cuts)) and (not layers or max(cuts, default=0) <= layers)
-        if len(cuts) != layout.pp - 1 or not rising:
+        if len(cuts) != stages - 1 or not rising:
             raise InputError(
-                f"system.pipeline_cuts: {layout.pp} stages need {layout.pp - 1} rising layer numbers, "
+                f"system.pipeline_cuts: {stages} stages need {stages - 1} rising layer numbers, "
                 f"up to the count of layers, but it is {list(cuts)}. Use system.pipeline_cuts=auto"
             )
 
@@ -175,8 +234,10 @@ def check_layout(layout: ParallelDims, config: Config) -> None:
 def workable_layouts(size: int, config: Config) -> Iterator[ParallelDims]:
     """Yield each layout of `size` processes that fits the model, without ZeRO."""
     divisors = [n for n in range(1, size + 1) if size % n == 0]
-    for tp, pp, ep in product(divisors, repeat=3):
-        if size % (tp * pp * ep) == 0:
-            layout = ParallelDims(size // (tp * pp), tp, pp, ep)
-            if not obstacle(layout, config):
+    for tp, pp in product(divisors, repeat=2):
+        if size % (tp * pp) or obstacle(ParallelDims(tp=tp, pp=pp), config):
+            continue
+        replicas = size // (tp * pp)
+        for cp, ep in product((n for n in divisors if replicas % n == 0), repeat=2):
+            if not obstacle(layout := ParallelDims(replicas // cp, tp, pp, ep, cp=cp), config):
                 yield layout

@@ -123,7 +123,7 @@ class System(schema.SystemConfig):
     recompute: Literal["none", "selective", "block"]
     threads: int
     dp: int
-    pipeline_schedule: Literal["1f1b", "afab"]
+    pipeline_schedule: Literal["1f1b", "afab", "interleaved"]
     pipeline_cuts: tuple[int, ...]
 
 

@@ -199,7 +199,7 @@ class SystemConfig(Section):
     deterministic: bool = False
     """Makes GPU runs reproducible bit for bit, at some cost in speed. CPU runs always are."""
     dp: Annotated[Count, Field(le=2**20)] | Auto = "auto"
-    """The data-parallel size. auto is a launcher's process count, or else the GPUs', over `tp` x `pp`."""
+    """The data-parallel size. auto is a launcher's process count, or else the GPUs', over the other axes."""
     zero: Annotated[Literal[0, 1, 2, 3], AsNumber] = 0
     """The ZeRO stage: shard the optimizer state (1), also the gradients (2), and also the weights (3)."""
     shard_size: Count | Literal["all", "node"] = "all"
@@ -208,14 +208,16 @@ class SystemConfig(Section):
     """Tensor parallelism: how many processes each matrix is sharded over."""
     sequence_parallel: bool = False
     """The tensor-parallel ranks also shard the residual stream along the sequence."""
+    cp: Annotated[Count, Field(le=1024)] = 1
+    """Context parallelism: how many processes each sequence is split among."""
     pp: Annotated[Count, Field(le=1024)] = 1
-    """Pipeline parallelism: the number of stages."""
-    pipeline_schedule: Literal["auto", "1f1b", "afab"] = "auto"
-    """afab runs all forward passes first. auto is 1f1b, which saves memory, given enough micro-batches."""
+    """Pipeline parallelism: how many processes the layers are divided among."""
+    pipeline_schedule: Literal["auto", "1f1b", "afab", "interleaved"] = "auto"
+    """afab runs all forward passes first. interleaved gives a process several stages. auto prefers 1f1b."""
     pipeline_cuts: Auto | Annotated[tuple[Whole, ...], BeforeValidator(as_list)] = "auto"
     """The first layer of each stage after the first, counted from 0. auto balances the stages' FLOPs."""
     ep: Annotated[Count, Field(le=4096)] = 1
-    """Expert parallelism: how many replicas the experts are sharded over. It must divide `dp`."""
+    """Expert parallelism: how many replicas the experts are sharded over. It must divide `dp` x `cp`."""
     timeout_minutes: Annotated[Positive, Field(le=1e6)] = 30.0
     """In a distributed run, a process that stalls this long prints its stack and ends the run."""
     time_limit: Seconds | None = None
@@ -268,6 +270,8 @@ class EvalConfig(Section):
     """Also run every evaluation before the first step, as step 0. auto validates a `model.init_from`."""
     only: bool = False
     """Run every evaluation once on the current weights, and do not train."""
+    by_position: bool = False
+    """Also report the held-out loss by a token's position, in ranges that double."""
     train: bool = False
     """At each validation, also score the same number of training sequences, as `train_loss`."""
     answers: Whole | Literal["all"] = 0

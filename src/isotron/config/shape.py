@@ -10,6 +10,7 @@ from isotron.config.fields import either
 from isotron.config.model import DROPOUTS, PART_KINDS, WHEN_NULL, ModelConfig, RopeScaling
 from isotron.config.presets import PRESETS, preset_values
 from isotron.config.schema import Config
+from isotron.config.stages import check_stages
 from isotron.config.validation import validate
 from isotron.errors import InputError
 
@@ -226,6 +227,7 @@ def check_shape(config: Config) -> None:
     for key in LAYER_LISTS:
         if layers and (last := max(getattr(model, key) or [0])) >= layers:
             raise InputError(f"model.{key}: there is no layer {last}. They count from 0 to {layers - 1}.")
+    check_stages(config)
     length, longest = config.data.sequence_length, model.max_position_embeddings
     if isinstance(length, int) and longest and length > longest:
         raise InputError(

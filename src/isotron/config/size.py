@@ -112,7 +112,7 @@ def for_flops(
 
     options = sorted(_options(config, shaped, is_too_large), key=lambda option: option.token_flops)
     # The choice depends on the machine anyway, so prefer a shape that fits the parallel layout.
-    layout = ParallelDims(tp=config.system.tp, pp=config.system.pp, ep=config.system.ep)
+    layout = ParallelDims(tp=config.system.tp, pp=config.system.pp, ep=config.system.ep, cp=config.system.cp)
     options = [option for option in options if not obstacle(layout, option.config)] or options
     return ([option for option in options if not is_too_large(option)] or options[:1])[-1].config
 

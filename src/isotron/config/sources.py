@@ -1,10 +1,12 @@
 """The `data` section of the schema, and how a source of text or tokens is written in it."""
 
 import os
+from collections.abc import Callable
 from fractions import Fraction
+from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PrivateAttr, model_serializer, model_validator
 
 from isotron import plugins
 from isotron.config.fields import (
@@ -21,6 +23,7 @@ from isotron.config.fields import (
     as_list,
     either,
 )
+from isotron.config.model import RopeScaling
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
 Records = Literal["pairs", "prompts", "answered prompts"]
@@ -149,15 +152,46 @@ ValidationSources = Annotated[
 ]
 
 
+_OF_A_SHAPE = ("sequence_length", "batch_size", "rope_theta", "rope_scaling")
+
+
 class Stage(Section):
-    """A blend of sources that takes over training at a given step."""
+    """A blend of sources, or a sequence length with its RoPE, that takes over training at a given step."""
 
     name: Text | None = None
     """The stage's name in reports."""
     start_step: Count
     """The first step that trains on this stage."""
-    train: Sources
-    """A source, or a list of sources to blend."""
+    train: Sources = ()
+    """A source, or a list of sources to blend. By default the blend stays."""
+    sequence_length: Count | None = None
+    """The tokens in a sequence from here on."""
+    batch_size: Count | None = None
+    """The sequences in a step from here on. By default as many as keep a step's tokens."""
+    rope_theta: Annotated[Positive, Field(gt=1)] | None = None
+    """RoPE's base from here on."""
+    rope_scaling: RopeScaling | None = None
+    """RoPE's scaling from here on, as in `model.rope_scaling`. It extends the context before it."""
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """Return what the stage sets beside its data."""
+        return {key: value for key in _OF_A_SHAPE if (value := getattr(self, key)) is not None}
+
+    @model_serializer(mode="wrap")
+    def _without_unset_keys(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value or key == "name"}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.train or self.shape):
+            raise ValueError(f"data.stages: a stage needs train, or one of {', '.join(_OF_A_SHAPE)}.")
+        if self.start_step == 1 and self.shape:
+            raise ValueError(
+                f"data.stages: the first step's {next(iter(self.shape))} is set by data.sequence_length, "
+                "train.batch_size or the model's keys, and not by a stage."
+            )
+        return self
 
 
 class DataConfig(Section):
@@ -182,7 +216,7 @@ class DataConfig(Section):
     seed: Whole | None = None
     """Fixes the data's order and its split. By default `run.seed`."""
     stages: tuple[Stage, ...] = ()
-    """Blends that take over at later steps."""
+    """Blends or sequence lengths that take over at later steps."""
     loss_on: Literal["answers", "all"] = "answers"
     """The loss mask of instructions and chats: the answers and their end-of-turn tokens, or all tokens."""
     packing: Literal["auto", "whole", "concatenate", "none"] = "auto"
@@ -225,4 +259,8 @@ class DataConfig(Section):
     def timeline(self) -> tuple[Stage, ...]:
         """Return every stage in order, with `train` as the first."""
         first = (Stage.model_construct(name=None, start_step=1, train=self.train),) if self.train else ()
-        return first + self.stages
+        return tuple(accumulate(first + self.stages, _with_a_blend))
+
+
+def _with_a_blend(before: Stage, stage: Stage) -> Stage:
+    return stage if stage.train else stage.model_copy(update={"train": before.train})

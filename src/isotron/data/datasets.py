@@ -9,7 +9,15 @@ from isotron.data.corpus import OpenSource
 from isotron.data.groups import Groups
 from isotron.data.stream import Stream
 from isotron.data.tokens import Tokens
-from isotron.data.windows import AUTO_MOST_TOKENS, AUTO_SHARE, Epochs, HeldOut, held_out, window_count
+from isotron.data.windows import (
+    AUTO_MOST_TOKENS,
+    AUTO_SHARE,
+    Epochs,
+    HeldOut,
+    Spliced,
+    held_out,
+    window_count,
+)
 from isotron.errors import InputError, notice
 from isotron.seeds import derive_seed
 
@@ -37,7 +45,10 @@ class Dataset:
 
 
 def training_dataset(opened: OpenSource, key: str, config: SizedConfig) -> Dataset:
-    """Build a training source's dataset, and hold out the splits that the config asks for."""
+    """Build a training source's dataset, and hold out the splits that the config asks for.
+
+    The splits are those of the run's first sequence length, so no later stage trains on held-out tokens.
+    """
     data = config.data
     name = opened.listed.name
     seed = derive_seed(config.data.seed, "data", key)
@@ -47,18 +58,23 @@ def training_dataset(opened: OpenSource, key: str, config: SizedConfig) -> Datas
     if own and (data.val_fraction != "auto" or data.val_from != "spread"):
         notice(f"data.val_fraction and data.val_from have no effect on {name}, which has a validation split.")
     if isinstance(opened.content, Chunks):
-        stream = Stream(name, opened.content, length, seed, data if holding else None)
+        stream = Stream(name, opened.content, length, seed, data if holding else None, _first_length(config))
         return _streamed(stream, key, config, own)
     divide = _examples if opened.listed.kind == "examples" else _text
     epochs, validation, test = divide(opened, opened.content, config, holding, seed)
+    key += f"@{length}" * (length != _first_length(config))  # Other sequences have a position of their own.
     return Dataset(name, key, epochs, opened.count and epochs.size, validation or own, test)
+
+
+def _first_length(config: SizedConfig) -> int:
+    return either(config.written.data.sequence_length, config.data.sequence_length)
 
 
 def whole_held_out(opened: OpenSource, config: SizedConfig, name: str | None = None) -> HeldOut:
     """Return all of a validation or test source for evaluation. Its last sequence is padded."""
     tokens = opened.content
     # A split that came with the source is padded however short it is, since the user did not choose it.
-    fewest = 2 if name else config.data.sequence_length + 1
+    fewest = 2 if name else _first_length(config) + 1
     name = name or opened.listed.name
     length = config.data.sequence_length
     assert isinstance(tokens, Tokens)
@@ -113,7 +129,7 @@ _Splits = tuple[Epochs, HeldOut | None, HeldOut | None]
 
 
 def _text(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool, seed: int) -> _Splits:
-    listed, length = opened.listed, config.data.sequence_length
+    listed, length = opened.listed, _first_length(config)
     windows = window_count(tokens.count, length)
     fewest = 2 if holding else 1
     if windows < fewest:
@@ -128,7 +144,17 @@ def _text(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool
     if holding:
         held = held_out(rest, length, config.data) if opened.count else [range(rest - _RANDOM_HELD_OUT, rest)]
     validation, tested = (HeldOut(listed.name, tokens, part) if part else None for part in (held, test))
-    return Epochs(tokens, length, held + test, seed), validation, tested
+    epochs = Epochs(tokens, length, held + test, seed)
+    if (now := config.data.sequence_length) == length:
+        return epochs, validation, tested
+
+    def cut_anew(part: list[range]) -> HeldOut | None:
+        if not part:
+            return None
+        joined = Spliced(tokens, part, length)
+        return HeldOut(listed.name, joined, [range(-(-(joined.count - 1) // now))])
+
+    return Epochs(Spliced(tokens, epochs.windows, length), now, [], seed), cut_anew(held), cut_anew(test)
 
 
 def _examples(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool, seed: int) -> _Splits:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from isotron.config.sources import Source
 from isotron.data.corpus import Corpus
 from isotron.data.sources.listed import source_id
@@ -32,7 +34,10 @@ def data_fingerprints(corpus: Corpus) -> dict[str, Any]:
     return {
         "tokenizer.name": corpus.tokenizer and corpus.tokenizer.fingerprint,
         "data.train": blend(data.train),
-        "data.stages": [[stage.start_step, blend(stage.train)] for stage in data.stages],
+        "data.stages": [
+            [stage.start_step, blend(stage.train), *[to_jsonable_python(stage.shape)] * bool(stage.shape)]
+            for stage in data.stages
+        ],
         "data.val": False if data.val == () else [opened.summary.fingerprint for opened in validation],
         _SOURCES: {"streams": streams, "commits": commits},
     }

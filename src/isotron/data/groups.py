@@ -171,7 +171,10 @@ class Packing:
             return packing
         tokens = min(_RAGGED_TOKENS, micro_batch_size * config.row_length)
         return replace(
-            packing, ragged_tokens=tokens, replicas=layout.dp, multiple=math.lcm(_RAGGED_STEP, layout.tp)
+            packing,
+            ragged_tokens=tokens,
+            replicas=layout.dp,
+            multiple=math.lcm(_RAGGED_STEP, layout.tp * layout.cp),
         )
 
     def split(self, texts: list[Text]) -> list[list[Text]]:

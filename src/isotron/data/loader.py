@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -11,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isotron.config import SizedConfig
+from isotron.config.stages import at_step, shape_starts
 from isotron.data.corpus import Corpus
 from isotron.data.datasets import Dataset, training_dataset, whole_held_out
 from isotron.data.groups import Group, Groups, Packing, Rows
@@ -19,7 +22,7 @@ from isotron.data.sources.listed import source_id
 from isotron.data.stream import Stream
 from isotron.data.tokens import IGNORED, Sequences
 from isotron.data.windows import Epochs, HeldOut, ReadPosition, blend_counts
-from isotron.errors import InputError
+from isotron.errors import InputError, collected_notices
 from isotron.shards import even_part
 
 _MOST_STEP_TOKENS = 2**27
@@ -91,12 +94,37 @@ class Blend:
     start_step: int
     datasets: list[Dataset]
     weights: list[int]
+    length: int
+    batch_size: int
 
 
 class Loader:
     """The data loader, which yields the training batches and those for evaluation."""
 
     def __init__(self, corpus: Corpus, config: SizedConfig) -> None:
+        """The attributes are those of the first step. `at` gives a later stage's."""
+        self.blends: list[Blend] = []
+        self._by_start: dict[int, Loader] = {}
+        starts = shape_starts(config.written)
+        for start in starts:
+            view = self._by_start[start] = self if start == 1 else copy(self)
+            with collected_notices() if start > 1 else nullcontext():  # They would repeat the first stage's.
+                view._open(corpus, at_step(config, start))
+        for stage in config.data.timeline():
+            view = self.at(stage.start_step)
+            blended = [view._by_id[source_id(source)] for source in stage.train]
+            if short := next((dataset for dataset in blended if dataset.size == 0), None):
+                raise InputError(
+                    f"data.stages: {short.name} has too few tokens to train on for one sequence of "
+                    f"{view.length:,}, from step {stage.start_step:,}. Add text, or lower its "
+                    "sequence_length."
+                )
+            weights = _whole_weights([source.weight for source in stage.train], blended)
+            self.blends.append(
+                Blend(stage.name, stage.start_step, blended, weights, view.length, view.batch_size)
+            )
+
+    def _open(self, corpus: Corpus, config: SizedConfig) -> None:
         self.config, self.length = config, config.data.sequence_length
         self.batch_size: int = config.batch_size
         if self.batch_size * self.length > _MOST_STEP_TOKENS:
@@ -104,22 +132,31 @@ class Loader:
                 f"train.batch_size: {self.batch_size:,} sequences of {self.length:,} are more "
                 f"than {_MOST_STEP_TOKENS:,} tokens a step. The batch counts sequences, not tokens."
             )
-        by_id: dict[str, Dataset] = {}
+        self._by_id: dict[str, Dataset] = {}
         for name, opened in corpus.train.items():
             key = opened.summary.fingerprint.partition(":")[0]
             # Sources with the same tokens each need a position of their own.
-            twins = sum(dataset.key.startswith(key) for dataset in by_id.values())
-            by_id[name] = training_dataset(opened, key + "+" * twins, config)
-        self.datasets = list(by_id.values())
+            twins = sum(dataset.key.startswith(key) for dataset in self._by_id.values())
+            self._by_id[name] = training_dataset(opened, key + "+" * twins, config)
+        self.datasets = list(self._by_id.values())
         self.validation = [whole_held_out(opened, config) for opened in corpus.val]
         self.validation += [dataset.validation for dataset in self.datasets if dataset.validation]
         self.test = [whole_held_out(opened, config) for opened in corpus.test]
         self.test += [dataset.test for dataset in self.datasets if dataset.test]
-        self.blends = []
-        for stage in config.data.timeline():
-            blended = [by_id[source_id(source)] for source in stage.train]
-            weights = _whole_weights([source.weight for source in stage.train], blended)
-            self.blends.append(Blend(stage.name, stage.start_step, blended, weights))
+
+    def at(self, step: int) -> "Loader":
+        """Return the loader whose length, batch size and held-out sequences are those of a step's stage."""
+        return self._by_start[max(start for start in self._by_start if start <= max(1, step))]
+
+    def tokens_taken(self, cursor: Cursor, last_step: int) -> list[int]:
+        """Return how many tokens each of `datasets` has given by the last step, at whatever lengths."""
+        totals = [cursor.sources.get(one.key, {}).get("taken", 0) * self.length for one in self.datasets]
+        for end in sorted({last_step, *(start - 1 for start in self._by_start if start <= last_step)}):
+            before, cursor, view = cursor, self.seek(cursor, end, streams=False), self.at(end)
+            for index, dataset in enumerate(view.datasets):
+                low, high = (one.sources.get(dataset.key, {}).get("taken", 0) for one in (before, cursor))
+                totals[index] += (high - low) * view.length
+        return totals
 
     def blend_at(self, step: int) -> Blend:
         return next(blend for blend in reversed(self.blends) if blend.start_step <= step)
@@ -128,7 +165,8 @@ class Loader:
         """Yield the global batch of each step after the cursor, with the cursor that follows it."""
         try:
             while cursor.step < last_step:
-                rows = Sequences.blank(self.batch_size, self.length, self.config.data.has_bounds)
+                blend = self.blend_at(cursor.step + 1)
+                rows = Sequences.blank(blend.batch_size, blend.length, self.config.data.has_bounds)
                 sources, cursor = self._advance(cursor, 1, rows)
                 yield self._batch(rows, sources), cursor
         finally:
@@ -208,7 +246,7 @@ class Loader:
         return sentences
 
     def close(self) -> None:
-        for dataset in self.datasets:
+        for dataset in (dataset for view in self._by_start.values() for dataset in view.datasets):
             if isinstance(dataset.sequences, Stream):
                 dataset.sequences.close()
 
@@ -231,7 +269,7 @@ class Loader:
         """Advance by `steps` steps within one stage. Return each filled row's source, and the new cursor."""
         blend = self.blend_at(cursor.step + 1)
         before = 0 if blend.start_step == cursor.step + 1 else cursor.blended
-        after = before + steps * self.batch_size
+        after = before + steps * blend.batch_size
         states = dict(cursor.sources)
         sources: list[str] = []
         had = blend_counts(blend.weights, before)

@@ -71,7 +71,16 @@ def stream_fingerprint(chunks: Chunks) -> str:
 class Stream:
     """A streamed source's training sequences, repeated without end and shuffled within each round."""
 
-    def __init__(self, name: str, chunks: Chunks, length: int, seed: int, holding: DataConfig | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        chunks: Chunks,
+        length: int,
+        seed: int,
+        holding: DataConfig | None,
+        first_length: int | None = None,
+    ) -> None:
+        self._first_length = first_length or length
         self.name, self.chunks, self.length, self.seed = name, chunks, length, seed
         # With fewer files than lanes, each file's parts are dealt into several shares.
         self._shares_a_file = -(-LANES // len(chunks.files))
@@ -86,6 +95,8 @@ class Stream:
             return state
         start = state.get("round") or _first_start()
         used, current = state.get("used", 0), self._round_at(start)
+        if used and state.get("length", self._first_length) != self.length:
+            used = current.size  # A round that was begun at another length is left, so that nothing repeats.
         for row in range(first_row, first_row + count):
             while used >= current.size:
                 used, current = 0, self._round_at(current.after)
@@ -94,6 +105,7 @@ class Stream:
                 current.tokens.fill(rows, row, shuffled(used, current.size, seed) * self.length)
             used += 1
         facts = {"pass": current.after["pass"], "tally": current.after["tally"]}
+        facts |= {"length": self.length} if self.length != self._first_length else {}
         return {"taken": state.get("taken", 0) + count, "round": current.start, "used": used} | facts
 
     def close(self) -> None:
@@ -189,7 +201,7 @@ class Stream:
         expected = sum(file.size for file in files) * self.chunks.source.fraction / _BYTES_A_TOKEN
         share = config.val_fraction
         amount = min(expected * AUTO_SHARE, AUTO_MOST_TOKENS / 4) if share == "auto" else expected * share
-        wanted = max(self.length + 1, round(amount))
+        wanted = max(self._first_length + 1, round(amount))
         count = min(len(files), _MOST_HELD_CHUNKS)
         spread = [index * len(files) // count for index in range(count)]
         addresses = (
@@ -207,7 +219,7 @@ class Stream:
             self._held[address] = taken = int(choices[0])
             runs.append(TokenBlock(ids[:taken], np.append(ends[ends < taken], taken)))
             wanted -= taken
-            if wanted <= self.length or taken < most < len(ids) // 2:
+            if wanted <= self._first_length or taken < most < len(ids) // 2:
                 break
         return self._tokens(*_joined(runs))
 

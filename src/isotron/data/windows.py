@@ -88,12 +88,38 @@ def held_out(windows: int, length: int, config: DataConfig) -> list[range]:
     return stretches
 
 
+class Spliced:
+    """Some windows of a source's tokens, joined so that they can be cut into sequences of another length."""
+
+    def __init__(self, tokens: Tokens, windows: list[range], length: int) -> None:
+        self.tokens, self._spans = tokens, [range(w.start * length, w.stop * length) for w in windows if w]
+        self._spans[-1] = range(self._spans[-1].start, min(tokens.count, self._spans[-1].stop + 1))
+        self._offsets = [0, *accumulate(map(len, self._spans))]
+        self.count = self._offsets[-1]
+
+    def fill(self, rows: Sequences, row: int, start: int) -> None:
+        """Fill a row as `Tokens.fill` does. A seam starts a document, whose first token has no loss."""
+        end = start + rows.ids.shape[1]
+        for span, offset in zip(self._spans, self._offsets, strict=False):
+            if (low := max(start, offset)) < (high := min(end, offset + len(span))):
+                part = np.s_[:, low - start : high - start]
+                starts = None if rows.starts is None else rows.starts[part]
+                self.tokens.fill(
+                    Sequences(rows.ids[part], rows.loss_mask[part], starts), row, span[low - offset]
+                )
+                if low > start:
+                    rows.loss_mask[row, low - start] = False
+                if low > start and starts is not None:
+                    starts[row, 0] = True
+        rows.loss_mask[row, self.count - start :] = False
+
+
 @dataclass(frozen=True)
 class HeldOut:
     """A fixed set of one source's sequences, for evaluation."""
 
     name: str
-    tokens: Tokens | Packed | Groups
+    tokens: Tokens | Spliced | Packed | Groups
     windows: list[range]
 
     @property
@@ -115,7 +141,9 @@ class HeldOut:
 class Epochs:
     """One source's training sequences, repeated without end and reshuffled each epoch."""
 
-    def __init__(self, tokens: Tokens | Packed | Groups, length: int, held: list[range], seed: int) -> None:
+    def __init__(
+        self, tokens: Tokens | Spliced | Packed | Groups, length: int, held: list[range], seed: int
+    ) -> None:
         self.tokens, self.length, self.seed = tokens, length, seed
         self._held_before = [0, *accumulate(map(len, held))]
         self._gaps_at = [

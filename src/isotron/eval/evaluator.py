@@ -3,12 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from isotron import atomic
 from isotron.config import SizedConfig
@@ -71,6 +74,13 @@ class Evaluator:
             notice(f"eval.answers: only {examples:,} prompts are held out.")
         self.samples = Sampler(config, corpus, loader) if sampling else None
         self.has_tasks = bool(self._prompts or self._tasks)
+
+    def at(self, step: int) -> "Evaluator":
+        """Return the evaluator for the sequence length of a step's stage."""
+        other = copy(self)
+        other.loader = self.loader.at(step)
+        other.context = max(self.context, other.loader.length)
+        return other
 
     def held_out(
         self, model: Decoder, objective: Objective, groups: ProcessGroups, rows: int, test: bool = False
@@ -198,14 +208,19 @@ def validate(
     `byte_scales` turns the bytes that a source's tokens spell into those of its text.
     """
     device, total, by_source = groups.device, _Sums(), {}
-    replicas = groups.layout.dp
+    replicas, counts = groups.layout.dp, np.zeros(loader.length)
+    by_position = torch.zeros(loader.length, device=device) if loader.config.eval.by_position else None
     with evaluating(model):
         for held in _split(loader, prefix):
             sums, losses, before = _Sums(), [], np.empty(0, np.int64)
             for batch in loader.held_out_batches(held, micro_batch_size * replicas):
                 groups.pulse()
                 ours = batch.part(groups.place.dp_rank, replicas, groups.layout.rows(len(batch.ids)))
-                losses.append(objective.validation_loss(model, DeviceBatch.pinned(ours, device).on(device)))
+                rows = DeviceBatch.pinned(ours, device).on(device)
+                losses.append(objective.validation_loss(model, rows, by_position))
+                if by_position is not None:
+                    places = np.indices(batch.ids.shape)[1] if batch.positions is None else batch.positions
+                    counts += np.bincount(places[batch.targets != IGNORED], minlength=loader.length)
                 targets = batch.targets[batch.targets != IGNORED]
                 sums.tokens += len(targets)
                 if tokenizer:  # A space may be spelled by three byte tokens, which a batch may cut.
@@ -218,7 +233,20 @@ def validate(
             sums.others.update(dict(zip(objective.validation_metrics, others, strict=True)))
             by_source[held.name] = sums.figures(prefix)
             total.add(sums)
-    return total.figures(prefix) | {"sources": by_source}
+    figures = total.figures(prefix)
+    if by_position is not None:
+        figures[f"{prefix}_loss_by_position"] = _in_ranges(groups.all_reduce(by_position).tolist(), counts)
+    return figures | {"sources": by_source}
+
+
+def _in_ranges(sums: list[float], counts: NDArray[Any]) -> dict[str, float]:
+    """Return the mean loss in ranges of positions that double, by names such as 64-127."""
+    edges = [0, *(2**power for power in range(4, (len(sums) - 1).bit_length())), len(sums)]
+    return {
+        f"{low}-{high - 1}": math.fsum(sums[low:high]) / float(count)
+        for low, high in pairwise(edges)
+        if (count := counts[low:high].sum())
+    }
 
 
 def validate_records(

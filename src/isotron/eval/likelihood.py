@@ -91,13 +91,13 @@ class EvalModel:
             )
         ordered = sorted(by_context.items(), key=lambda group: (len(group[0]) // 8, _longest(group)))
         batches = list(_batches(ordered, hardware.backend(groups.device).scoring_tokens))
-        replicas = groups.layout.dp
+        replicas = groups.layout.replicas
         # So that no replica idles, one-token batches fill the last round. Their scores go to a spare row.
         found = torch.zeros(len(pairs) + 1, 2, device=groups.device)
         filler: _Group = (0,), [(len(pairs), [0])]
         batches += [[filler]] * (-len(batches) % replicas)
         with evaluating(self.model), progress(label, len(batches)) as report:
-            for index in range(groups.place.dp_rank, len(batches), replicas):
+            for index in range(groups.place.replica, len(batches), replicas):
                 groups.pulse()
                 numbers = [number for _, members in batches[index] for number, _ in members]
                 found[numbers] = self._scored(batches[index])

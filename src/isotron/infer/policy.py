@@ -61,9 +61,12 @@ class Policy:
         with evaluating(model):
             for start in range(0, rows, size):
                 part = ours.rows(slice(start, start + size), self.packing.multiple)
-                hidden = model(part.inputs, part.positions, shares_prompts=self.packing.shares_prompts).hidden
+                shares = self.packing.shares_prompts
+                hidden = model(part.inputs, part.positions, shares_prompts=shares, split=True).hidden
                 if model.pipeline_links.last:
-                    scores[start : start + size, : hidden.shape[1]] = score(model, hidden, part)
+                    ours_from = model.cp.rank * hidden.shape[1]
+                    found = score(model, hidden, part.own(model.cp))
+                    scores[start : start + size, ours_from : ours_from + hidden.shape[1]] = found
         whole = scores.new_zeros(batch.ids.shape)
         if not groups.place.tp_rank:
             whole[span.start : span.stop] = scores[: len(span)]
@@ -74,7 +77,7 @@ class Policy:
     ) -> list[list[list[int]]]:
         """Return a completion of each prompt for each of its seeds, with the stop token if it came to one."""
         groups, layout = self.groups, self.groups.layout
-        span = even_part(len(prompts), layout.dp, groups.place.dp_rank)
+        span = even_part(len(prompts), layout.replicas, groups.place.replica)
         ours = [[Row(prompts[index], seed) for seed in seeds[index]] for index in span]
         # Prompts of like lengths share a batch, since all are padded to the longest.
         rows = list(chain(*sorted(ours, key=lambda own: len(own[0].ids))))
@@ -87,9 +90,13 @@ class Policy:
         # FSDP holds a replica's weights, and its collectives need every replica in every forward pass.
         with (
             evaluating(self.model),
-            ready_to_sample(self.model, min(most, len(rows))) if layout.dp == 1 and rows else nullcontext(),
+            ready_to_sample(self.model, min(most, len(rows)))
+            if layout.replicas == 1 and rows
+            else nullcontext(),
         ):
-            while (is_busy := not all(row.done for row in rows)) | (layout.dp > 1 and groups.any(is_busy)[0]):
+            while (is_busy := not all(row.done for row in rows)) | (
+                layout.replicas > 1 and groups.any(is_busy)[0]
+            ):
                 next(passes if is_busy else self._passes([Row([0], 0)], 0))
         completions = [
             [row.ids[len(prompts[index]) :] for row in own] for index, own in zip(span, ours, strict=True)

@@ -25,6 +25,7 @@ from isotron.config.resolved import sized
 from isotron.config.run_file import is_run_folder
 from isotron.config.schema import TokenizerConfig
 from isotron.config.shape import whole_model
+from isotron.config.stages import staged
 from isotron.data import Tokenizer, cache
 from isotron.data.cache import digest
 from isotron.data.hub_files import first_hub_file, hub_file
@@ -347,9 +348,9 @@ def as_frozen_by(checkpoint: Checkpoint, start: StoredModel) -> StoredModel:
 
 
 def _of_a_run(name: str, checkpoint: Checkpoint) -> StoredModel:
-    run = sized(checkpoint.config)
+    run = sized(config := staged(checkpoint.config, checkpoint.manifest.step))
     context = run.model.max_position_embeddings if run.init_from else run.data.sequence_length
-    return StoredModel(name, checkpoint.folder.absolute(), checkpoint.config.model, context, checkpoint)
+    return StoredModel(name, checkpoint.folder.absolute(), config.model, context, checkpoint)
 
 
 def _of_another_trainer(foreign: Foreign) -> StoredModel:

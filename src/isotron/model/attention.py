@@ -38,7 +38,11 @@ class _BaseAttention(nn.Module):
             q = q * context.query_scale.to(q.dtype)
         dropout = self.dropout if self.training else 0.0
         sinks = self.sinks.weight.float() if self.sinks else None
-        return ops.attention(q, k, v, context.visible, dropout, cached, self.soft_cap, sinks)
+
+        def attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+            return ops.attention(q, k, v, context.visible, dropout, cached, self.soft_cap, sinks)
+
+        return context.cp.attend(attention, q, k, v, sinks)
 
 
 class NormOverHeads(Norm):

@@ -1,11 +1,13 @@
 """What a block gets beside the residual stream: rotary angles, attention masks and the KV cache.
 
-The single-process defaults of the tensor-parallel and pipeline interfaces are here too.
+The single-process defaults of the tensor-parallel, context-parallel and pipeline interfaces are here too.
 """
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,10 +64,50 @@ class TensorParallel:
         return x[None]
 
 
+class ContextParallel:
+    """The model's interface to context parallelism. This base class is for a rank with whole sequences."""
+
+    size, rank = 1, 0
+
+    def own(self, x: Tensor) -> Tensor:
+        """Return this rank's slice of x, (batch, length, ...)."""
+        return x
+
+    def joined(self, x: Tensor) -> Tensor:
+        """All-gather the slices of x into whole sequences. The result has no gradient."""
+        return x
+
+    def attend(
+        self, attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        """Return this rank's slice of `attention(q, k, v, sinks)` over whole sequences."""
+        return attention(q, k, v, sinks)
+
+
+UNSPLIT = ContextParallel()
+
+
+class Stage(NamedTuple):
+    """A run of layers, and whether the embedding comes before it and the head after it."""
+
+    layers: range
+    first: bool
+    last: bool
+
+
 class PipelineLinks:
     """The links between pipeline stages in passes without gradients. This base class is for one stage."""
 
-    first = last = True
+    stages: tuple[Stage, ...] = (Stage(range(2**31), True, True),)
+    """A forward pass runs these. They are all of this rank's, except while a schedule runs one of them."""
+
+    @property
+    def first(self) -> bool:
+        return self.stages[0].first
+
+    @property
+    def last(self) -> bool:
+        return self.stages[-1].last
 
     def receive(self, room: Tensor) -> Tensor:
         """Fill `room` with the previous stage's output, and return it."""
@@ -141,6 +183,8 @@ class Context:
     """These are an earlier layer's keys and values, for a layer that makes none of its own."""
     per_layer_input: Tensor | None = None
     """This is the layer's own embedding of each token, as (batch, length, its size)."""
+    cp: ContextParallel = UNSPLIT
+    """`visible` covers whole sequences, and all else is for this rank's slice of them."""
 
 
 def layer_contexts(
@@ -152,6 +196,7 @@ def layer_contexts(
     positions: Tensor | None,
     cache: KVCache | None,
     shares_prompts: bool = False,
+    cp: ContextParallel = UNSPLIT,
 ) -> list[Context]:
     """Return each layer's context for a batch of (rows, length), which follows what the cache holds."""
     start, length = cache.length if cache else 0, shape[1]
@@ -160,14 +205,15 @@ def layer_contexts(
     places, query_scale = columns if positions is None else positions, None
     if arch.llama_4_scaling_beta:
         query_scale = (
-            1 + arch.llama_4_scaling_beta * (places // arch.unscaled_length)[..., None, None].log1p()
+            1 + arch.llama_4_scaling_beta * (cp.own(places) // arch.unscaled_length)[..., None, None].log1p()
         )
 
     @functools.cache
     def rotary(rope: Rope | None) -> ops.Rotary | None:
-        return rope and ops.prepared_rotary(
-            *rotary_angles(places, rope), arch.rope_interleaved, rope.head_size
-        )
+        if not rope:
+            return None
+        cos, sin = map(cp.own, rotary_angles(places, rope))
+        return ops.prepared_rotary(cos, sin, arch.rope_interleaved, rope.head_size)
 
     @functools.cache
     def visibility(window: int, head_size: int) -> ops.Visibility:
@@ -195,7 +241,7 @@ def layer_contexts(
             return Context(dtype, tp, None, ops.Visibility(), places)
         head_size = arch.smallest_head if arch.latent else arch.head_size(layer)
         visible = visibility(arch.window(layer), head_size)
-        return Context(dtype, tp, rotary(arch.rope(layer)), visible, query_scale=query_scale)
+        return Context(dtype, tp, rotary(arch.rope(layer)), visible, query_scale=query_scale, cp=cp)
 
     return list(map(context, range(arch.num_hidden_layers)))
 

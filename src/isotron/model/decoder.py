@@ -14,7 +14,14 @@ from isotron.errors import InputError
 from isotron.kernels import ops
 from isotron.kernels.gemv import Gemv
 from isotron.model.block import Block, Extras, build_norm, initial_tensors, plugin_modules
-from isotron.model.context import KVCache, PipelineLinks, TensorParallel, layer_contexts
+from isotron.model.context import (
+    UNSPLIT,
+    ContextParallel,
+    KVCache,
+    PipelineLinks,
+    TensorParallel,
+    layer_contexts,
+)
 from isotron.model.layers import Embedding, Weighted, looked_up, normalise
 from isotron.model.moe import Router
 from isotron.model.per_layer_inputs import PerLayerInputs
@@ -67,7 +74,7 @@ class Decoder(nn.Module):
         self.stream_dtype = stream_dtype_of(self.compute_dtype)
         self.training_norm: Callable[[nn.Module, Tensor, torch.dtype], Tensor] = normalise
         """This applies the final norm in training, and is compiled along with the blocks."""
-        self.tp, self.pipeline_links = TensorParallel(), PipelineLinks()
+        self.tp, self.cp, self.pipeline_links = TensorParallel(), UNSPLIT, PipelineLinks()
         self.head_gemv: Gemv | None = None
         """A model that is loaded to generate gets its logits from this."""
         self.tuned_ids: tuple[int, ...] = ()
@@ -95,71 +102,88 @@ class Decoder(nn.Module):
         cache: KVCache | None = None,
         loops: int | None = None,
         shares_prompts: bool = False,
+        split: bool = False,
     ) -> DecoderOutput:
         """Map token ids of (batch, length) to hidden states. With a cache, they follow what it holds.
 
         With `positions`, attention stays inside the documents that start where they are 0. With
         `shares_prompts`, a position that falls back to p starts another answer to its document's first p
-        tokens. In a pipeline's training step, a later stage's `inputs` are the residual stream. Without
-        gradients, every stage takes the ids, and the stages pass the stream on themselves.
-        """
-        training = torch.is_grad_enabled()
-        tp = self.tp if training else self.tp.without_sequence()
-        shape = len(inputs), inputs.shape[1]
-        if self.pipeline_links.first:
-            x = self.embed(inputs, positions, tp, cache.length if cache else 0)
-        elif training:
-            x, shape = inputs, (len(inputs), tp.whole_length(inputs.shape[1]))
-        else:
-            x = self.pipeline_links.receive(
-                inputs.new_empty(*shape, self.arch.hidden_size, dtype=self.stream_dtype)
-            )
-        if training and not x.requires_grad:  # The embedding is frozen, and all blocks share one graph.
-            x = x.requires_grad_()
+        tokens. With `split`, a context-parallel rank returns only its slice of the rows that it is given.
 
-        loops = loops or self.loops
+        In a pipeline's training step, a later stage's `inputs` are the residual stream. Without gradients,
+        every rank takes the ids, and the stages pass the stream on themselves.
+        """
+        training, links = torch.is_grad_enabled(), self.pipeline_links
+        tp, cp = self.tp if training else self.tp.without_sequence(), self.cp if split else UNSPLIT
+        rows, length = inputs.shape[:2]
+        if training and not links.first:
+            length = tp.whole_length(length) * cp.size
+        loops, start = loops or self.loops, cache.length if cache else 0
         contexts = layer_contexts(
-            self.arch, self.compute_dtype, tp, shape, x.device, positions, cache, shares_prompts
+            self.arch,
+            self.compute_dtype,
+            tp,
+            (rows, length),
+            inputs.device,
+            positions,
+            cache,
+            shares_prompts,
+            cp,
         )
         if cache:
             if cache.loops not in (None, loops):
                 raise ValueError(f"A cache that was filled with {cache.loops} loops cannot take {loops}.")
-            cache.loops, cache.length = loops, cache.length + shape[1]
-        if self.per_layer_inputs:
-            own = self.per_layer_inputs(inputs, x.to(self.compute_dtype), tp)
-            contexts = [replace(one, per_layer_input=u) for one, u in zip(contexts, own, strict=True)]
-        extras: dict[str, Extras] = {}
-        for key, layer in self.layers.items():
-            context = contexts[int(key)]
-            if shared := extras.get(str(self.arch.kv_source(int(key)))):
-                context = replace(context, shared_kv=(shared["keys"], shared["values"]))
-            looped = isinstance(layer, Loop)
-            caches = [cache.layers[key, index] if cache else None for index in range(loops if looped else 1)]
-            x, extras[key] = layer(x, context, caches if looped else caches[0])
+            cache.loops, cache.length = loops, start + length
+        x, extras = inputs, dict[str, Extras]()
+        for stage in links.stages:
+            if stage.first:
+                x = self.embed(inputs, positions, tp, start, cp)
+            elif not training:
+                size = rows, length // cp.size, self.arch.hidden_size
+                x = links.receive(inputs.new_empty(size, dtype=self.stream_dtype))
+            if training and not x.requires_grad:  # The embedding is frozen, and all blocks share one graph.
+                x = x.requires_grad_()
+            if self.per_layer_inputs:
+                own = self.per_layer_inputs(cp.own(inputs), x.to(self.compute_dtype), tp)
+                contexts = [replace(one, per_layer_input=u) for one, u in zip(contexts, own, strict=True)]
+            for key, layer in (item for item in self.layers.items() if int(item[0]) in stage.layers):
+                context = contexts[int(key)]
+                if shared := extras.get(str(self.arch.kv_source(int(key)))):
+                    context = replace(context, shared_kv=(shared["keys"], shared["values"]))
+                looped = isinstance(layer, Loop)
+                caches = [cache.layers[key, n] if cache else None for n in range(loops if looped else 1)]
+                x, extras[key] = layer(x, context, caches if looped else caches[0])
+            if not (stage.last or training):
+                links.send(x)
         if cache and any(layer.length != cache.length for layer in cache.layers.values()):
             raise InputError(
                 f"The attention {self.arch.attn_type} does not extend its KV cache, so it cannot generate. "
                 "Pass its keys and values through self.attend or cache.extend."
             )
-
-        if self.pipeline_links.last:
+        if links.last:
             norm = self.training_norm if training else normalise
             x = tp.enter(norm(self.norm, x, self.compute_dtype))
             if self.arch.logits_scaling != 1:  # This is cheaper here than on the logits.
                 x = x / self.arch.logits_scaling
-        elif not training:
-            self.pipeline_links.send(x)
         return DecoderOutput(x, extras)
 
-    def embed(self, ids: Tensor, positions: Tensor | None, tp: TensorParallel, start: int = 0) -> Tensor:
+    def embed(
+        self,
+        ids: Tensor,
+        positions: Tensor | None,
+        tp: TensorParallel,
+        start: int = 0,
+        cp: ContextParallel = UNSPLIT,
+    ) -> Tensor:
         """Return the token and position embeddings. Without `positions`, they count from `start`."""
-        x = looked_up(lambda rows: self._looked_up(rows, ids), ids, len(self.embed_tokens.weight), tp)
+        own = cp.own(ids)
+        x = looked_up(lambda rows: self._looked_up(rows, own), own, len(self.embed_tokens.weight), tp)
         if self.embedding_scale != 1:
             x = x * self.embedding_scale
         if self.embed_positions is not None:
             if positions is None:
                 positions = torch.arange(start, start + ids.shape[1], device=ids.device)[None]
-            x = x + self.embed_positions(tp.own(positions))
+            x = x + self.embed_positions(tp.own(cp.own(positions)))
         return F.dropout(x, self.arch.embedding_dropout, self.training).to(self.stream_dtype)
 
     def _looked_up(self, rows: Tensor, ids: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ An initial value is a function of the seed and of the parameter's name, shape an
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +19,9 @@ from isotron.model.layers import Embedding, Weighted
 from isotron.model.moe import ExpertLinear
 from isotron.roles import Role
 from isotron.seeds import derive_seed
-from isotron.shards import Shard, whole_region
+from isotron.shards import Region, Shard, whole_region
 
+_LARGEST_UNTILED, _TILE = 2**21, (32, 2048)
 _TRUNCATION_SIGMAS = 3
 
 
@@ -100,7 +103,7 @@ def describe_model(model: Decoder) -> list[str]:
 
 
 def initialise(model: Decoder, seed: int, shards: dict[str, Shard] | None = None) -> None:
-    """Initialise the model, or only the given shards of it. Only one matrix is whole at a time."""
+    """Initialise the model, or only the given shards of it. The values do not depend on the sharding."""
     modules = weighted_modules(model)
     shards = dict(whole_shards(model) if shards is None else shards)
     for path, part in plugin_modules(model):
@@ -113,17 +116,31 @@ def initialise(model: Decoder, seed: int, shards: dict[str, Shard] | None = None
         if kind == "layer_scalar":
             shard.tensor.fill_(1)
             continue
-        module, matrix = modules[path], whole_region(shard.shape[-2:])
-        if module.role == Role.LORA:
-            shard.fill(_adapter(module, name, seed), matrix)
+        if (module := modules[path]).role == Role.LORA:
+            shard.fill(_adapter(module, name, seed), whole_region(shard.shape))
         elif kind != "weight":
             shard.tensor.fill_({"bias": module.bias_start, "choice_bias": 0, "load": 1}[kind])
-        elif len(shard.shape) < 3:
-            shard.fill(_draw(module, model.arch, derive_seed(seed, "init", name)), matrix)
         else:
-            for expert in shard.region[0]:
-                drawn = _draw(module, model.arch, derive_seed(seed, "init", name, expert))
-                shard.fill(drawn[None], (range(expert, expert + 1), *matrix))
+            for numbers, tile in _tiles(shard):
+                drawn = _draw(module, model.arch, derive_seed(seed, "init", name, *numbers), tile[-2:])
+                shard.fill(drawn.view(tuple(map(len, tile))), tile)
+
+
+def _tiles(shard: Shard) -> Iterator[tuple[tuple[int, ...], Region]]:
+    """Yield the numbers and regions of the separately drawn pieces that a shard overlaps.
+
+    Each expert is one. A large matrix has many, so that a rank draws little more than what it holds.
+    """
+    is_large = len(shard.shape) > 1 and math.prod(shard.shape[-2:]) > _LARGEST_UNTILED
+    experts = shard.shape[:-2]
+    sides = (*(1 for _ in experts), *(_TILE if is_large else shard.shape[-2:]))
+    ranges = (
+        range(own.start // side, -(-own.stop // side)) for own, side in zip(shard.region, sides, strict=True)
+    )
+    for numbers in product(*ranges) if shard.tensor.numel() else ():
+        edges = zip(numbers, sides, shard.shape, strict=True)
+        tile = tuple(range(number * side, min(size, (number + 1) * side)) for number, side, size in edges)
+        yield numbers if is_large else numbers[: len(experts)], tile
 
 
 def _adapter(module: Weighted, name: str, seed: int) -> Tensor:
@@ -149,9 +166,9 @@ def _fan_ratio(module: Weighted) -> float:
     return (module.fan_out or module.weight.shape[-2]) / module.weight.shape[-1]
 
 
-def _draw(module: Weighted, arch: Architecture, seed: int) -> Tensor:
-    """Draw a weight's initial values on the CPU, since each kind of device has its own random numbers."""
-    shape, role = module.weight.shape[-2:], module.role
+def _draw(module: Weighted, arch: Architecture, seed: int, tile: Region) -> Tensor:
+    """Draw some of a weight's initial values on the CPU, as each device has its own random numbers."""
+    shape, role = tuple(map(len, tile)), module.role
     generator = torch.Generator().manual_seed(seed)
     if module.draw:
         return module.draw(torch.empty(shape), generator)
@@ -159,7 +176,7 @@ def _draw(module: Weighted, arch: Architecture, seed: int) -> Tensor:
         return torch.full(shape, module.start)
     std = arch.initializer_range
     if arch.mup:  # Yang, Simon and Bernstein, "A Spectral Condition for Feature Learning".
-        std = math.sqrt(min(1, _fan_ratio(module)) / shape[-1]) if _is_matrix(module) else 1.0
+        std = math.sqrt(min(1, _fan_ratio(module)) / module.weight.shape[-1]) if _is_matrix(module) else 1.0
     if role == Role.OUTPUT and arch.init_output == "scaled":
         std /= math.sqrt(2 * arch.num_hidden_layers)
     if arch.init == "truncated_normal":

@@ -14,7 +14,8 @@ from isotron.data.tokens import IGNORED
 from isotron.kernels import ops
 from isotron.model import Decoder
 from isotron.model.block import Extras
-from isotron.objectives.head import reserve_buffers, summed_cross_entropy
+from isotron.model.context import ContextParallel
+from isotron.objectives.head import log_probs, reserve_buffers, summed_cross_entropy
 
 if TYPE_CHECKING:
     from isotron.infer.policy import Policy
@@ -49,6 +50,11 @@ class DeviceBatch(NamedTuple):
     def on(self, device: torch.device) -> "DeviceBatch":
         queued = hardware.backend(device).is_discrete
         return DeviceBatch._make(t if t is None else t.to(device, non_blocking=queued) for t in self)
+
+    def own(self, cp: ContextParallel) -> "DeviceBatch":
+        """Cut the targets and values to a context-parallel rank's slice. The model reads whole inputs."""
+        values = None if self.values is None else cp.own(self.values)
+        return self._replace(targets=cp.own(self.targets), values=values)
 
     def rows(self, chosen: slice, multiple: int = 0) -> "DeviceBatch":
         """Return some rows. With a `multiple`, they end at the first one after their last target."""
@@ -134,22 +140,39 @@ class Objective:
 
         That is the loss with its auxiliary terms. On an earlier pipeline stage, it is the residual stream.
         """
+        loss_mask, batch = batch.targets != IGNORED, batch.own(model.cp)
         buffers = reserve_buffers(model, batch.targets.numel())
         inputs = batch.inputs if batch.stream is None else batch.stream
-        hidden, extras = model(inputs, batch.positions, loops=loops, shares_prompts=self.shares_prompts)
+        hidden, extras = model(
+            inputs, batch.positions, loops=loops, shares_prompts=self.shares_prompts, split=True
+        )
         del buffers
-        auxiliary = _auxiliary_loss(model, extras, batch.targets != IGNORED, scale, stats)
+        auxiliary = _auxiliary_loss(model, extras, loss_mask, scale, stats)
         if not model.pipeline_links.last:
             return hidden if auxiliary is None else _WithLoss.apply(hidden, auxiliary)
         loss = self.loss(model, hidden, batch, scale, stats)
         return loss if auxiliary is None else loss + auxiliary
 
     @torch.no_grad()
-    def validation_loss(self, model: Decoder, batch: DeviceBatch) -> Tensor:
-        """Return this rank's share of the batch's summed next-token cross-entropy."""
-        hidden = model(batch.inputs, batch.positions).hidden
+    def validation_loss(
+        self, model: Decoder, batch: DeviceBatch, by_position: Tensor | None = None
+    ) -> Tensor:
+        """Return this rank's share of the batch's summed cross-entropy, and of any `validation_metrics`.
+
+        It also adds each token's cross-entropy to its position's entry of `by_position`.
+        """
+        hidden, batch = model(batch.inputs, batch.positions, split=True).hidden, batch.own(model.cp)
         if not model.pipeline_links.last:
-            return hidden.new_zeros((), dtype=torch.float32)
+            shape = [1 + len(self.validation_metrics)] * bool(self.validation_metrics)
+            return hidden.new_zeros(shape, dtype=torch.float32)
+        if by_position is not None:
+            columns = torch.arange(batch.inputs.shape[1], device=hidden.device).expand_as(batch.inputs)
+            places = model.cp.own(columns if batch.positions is None else batch.positions)
+            losses = -log_probs(model, hidden, batch.targets) / model.tp.size
+            by_position.index_add_(0, places.flatten(), losses.flatten())
+        return self.validation_sums(model, hidden, batch)
+
+    def validation_sums(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
         plain = self._cross_entropy.get(batch.targets.shape, ops.plain_cross_entropy)
         return summed_cross_entropy(model, hidden, batch.targets, plain)
 
@@ -165,7 +188,7 @@ def _auxiliary_loss(
 ) -> Tensor | None:
     """Sum the MoE layers' balance losses and the ponder cost, and record what the layers have reported."""
     arch, tp, terms = model.arch, model.tp, []
-    weights = loss_mask * scale
+    weights = model.cp.own(loss_mask) * scale
 
     def total(by_token: Tensor) -> Tensor:
         local_weights = weights / tp.size if by_token.shape == weights.shape else tp.own(weights)

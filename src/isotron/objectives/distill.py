@@ -16,6 +16,7 @@ from isotron.data.groups import Group, Text
 from isotron.data.tokens import IGNORED
 from isotron.kernels import ops
 from isotron.model import Decoder
+from isotron.model.context import ContextParallel
 from isotron.model.transforms import apply_transforms
 from isotron.objectives.base import DeviceBatch, Means, Objective, StepStats
 from isotron.objectives.head import Chunk, Head, chunked_loss, chunked_scores, summed_cross_entropy
@@ -50,7 +51,7 @@ class Distillation(Objective):
     ) -> Tensor:
         shares = hidden.new_full(batch.targets.shape, self.settings.cross_entropy, dtype=torch.float32)
         shares = shares if batch.values is None else shares * batch.values[..., 0]
-        teachers, head = self._taught(batch)
+        teachers, head = self._taught(batch, model.cp)
         chunk_loss = partial(self._chunk_loss, head)
         loss, (_, kl) = chunked_loss(
             model, hidden, batch.targets, scale, chunk_loss, teachers, shares, in_loss=1
@@ -59,12 +60,7 @@ class Distillation(Objective):
         stats.add("kl", kl)
         return loss
 
-    @torch.no_grad()
-    def validation_loss(self, model: Decoder, batch: DeviceBatch) -> Tensor:
-        """Return this rank's share of the summed cross-entropy, and of the summed divergence."""
-        hidden = model(batch.inputs, batch.positions).hidden
-        if not model.pipeline_links.last:
-            return hidden.new_zeros(2, dtype=torch.float32)
+    def validation_sums(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
         divergence = self._by_token(model, hidden, batch).sum() / model.tp.size
         return torch.stack([summed_cross_entropy(model, hidden, batch.targets), divergence])
 
@@ -84,7 +80,7 @@ class Distillation(Objective):
             compiler(ops.plain_divergence, fullgraph=True) if compiler else ops.plain_divergence
         )
         if self.teacher:
-            shape = self.policy.micro_batch_size, self.config.row_length
+            shape = self.policy.micro_batch_size, self.policy.config.row_length // self.policy.model.cp.size
             apply_transforms(self.teacher, "none", compiler, True, shape if compiler else None)
 
     def _with_samples(self, groups: Sequence[Group], seeds: list[int]) -> tuple[Batch, list[int]]:
@@ -105,14 +101,19 @@ class Distillation(Objective):
             len(sample) for (sample,) in samples
         ]
 
-    def _taught(self, batch: DeviceBatch) -> tuple[Tensor, Head]:
-        """Return the teacher's hidden states, and its head."""
-        assert self.teacher
+    def _taught(self, batch: DeviceBatch, cp: ContextParallel) -> tuple[Tensor, Head]:
+        """Return the teacher's hidden states for this rank's tokens, and its head."""
+        teacher = self.teacher
+        assert teacher
+        arch = teacher.arch
+        can_split = not (arch.num_attention_heads % cp.size or arch.linear_attention or arch.plugin_parts)
+        teacher.cp = cp
         with torch.no_grad():
-            return self.teacher(batch.inputs, batch.positions).hidden, Head.of(self.teacher)
+            hidden = teacher(batch.inputs, batch.positions, split=can_split).hidden
+        return hidden if can_split else cp.own(hidden), Head.of(teacher)
 
     def _by_token(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
-        teachers, head = self._taught(batch)
+        teachers, head = self._taught(batch, model.cp)
         return chunked_scores(
             model, hidden, batch.targets, lambda chunk: self._compared(head, chunk)[0], teachers
         )

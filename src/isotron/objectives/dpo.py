@@ -66,24 +66,26 @@ class DPO(ByLogProbs):
     ) -> Tensor:
         """Score the answers, and then backpropagate each token's log-probability by its answer's weight."""
         assert batch.values is not None
-        slots, reference = batch.values[..., 0].long(), batch.values[..., 1:3]
-        per_pair, per_chosen_token, *per_side = (batch.values[:, :1, 3:] * scale).unbind(2)
+        cp, ranks = model.cp, model.tp.size * model.cp.size  # Each of them finds the whole rows' loss.
+        values, targets = cp.joined(batch.values), cp.joined(batch.targets)
+        slots, reference = values[..., 0].long(), values[..., 1:3]
+        per_pair, per_chosen_token, *per_side = (values[:, :1, 3:] * scale).unbind(2)
 
         def by_answer(by_token: Tensor) -> Tensor:
             totals = by_token.new_zeros(len(slots), 2 * slots.shape[1]).scatter_add_(1, slots, by_token)
             return totals.view(reference.shape)
 
-        by_token = log_probs(model, hidden, batch.targets)
+        by_token = cp.joined(log_probs(model, hidden, batch.targets))
         coarse = (16 * by_token).round() / 16  # Sums of these are exact, and the rest stays small.
         sums = (by_answer(coarse) + by_answer(by_token - coarse)).requires_grad_()
-        terms = self._terms(sums, reference, by_answer((batch.targets != IGNORED).float()))
+        terms = self._terms(sums, reference, by_answer((targets != IGNORED).float()))
         loss = (terms["loss"] * per_pair - self.cross_entropy * sums[..., 0] * per_chosen_token).sum()
         (weights,) = torch.autograd.grad(-loss, sums)
-        stats.add("loss", loss / model.tp.size)
+        stats.add("loss", loss / ranks)
         for name in self.metrics[1:]:
             share = per_pair if name in _OF_A_PAIR else per_side[name.endswith("rejected")]
-            stats.add(name, (terms[name] * share).sum() / model.tp.size)
-        return self.weighted(model, hidden, batch.targets, weights.flatten(1).gather(1, slots))
+            stats.add(name, (terms[name] * share).sum() / ranks)
+        return self.weighted(model, hidden, batch.targets, cp.own(weights.flatten(1).gather(1, slots)))
 
     def held_out(self, groups: Sequence[Group]) -> Means:
         sums, lengths = self.scored(groups), _lengths(groups)

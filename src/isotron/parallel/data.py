@@ -31,7 +31,7 @@ def shard(model: Decoder, groups: ProcessGroups, whole: set[str]) -> None:
     # A layer's extras are views, and nothing changes them in place.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     layout = groups.layout
-    mesh = _mesh(groups, layout.dp, layout.shard_size, layout.tp)
+    mesh = _mesh(groups, layout.replicas, layout.shard_size, layout.tp)
     options: dict[str, Any] = {
         # A pipeline would gather each layer again for every micro-batch.
         "reshard_after_forward": layout.zero == 3 and layout.pp == 1,
@@ -39,8 +39,8 @@ def shard(model: Decoder, groups: ProcessGroups, whole: set[str]) -> None:
         "ignored_params": {weight for name, weight in model.named_parameters() if name in whole},
     }
     stacks = [module for module in model.modules() if isinstance(module, Experts)] if layout.ep > 1 else []
-    if 1 < layout.ep < layout.dp:
-        among = _mesh(groups, layout.dp // layout.ep, layout.expert_shard_size, layout.ep * layout.tp)
+    if 1 < layout.ep < layout.replicas:
+        among = _mesh(groups, layout.replicas // layout.ep, layout.expert_shard_size, layout.ep * layout.tp)
         for experts in stacks:
             fully_shard(experts, mesh=among, **options)
     else:  # No other rank has these experts.
@@ -98,3 +98,10 @@ def before_micro_batch(model: Any, zero: int, last: bool) -> None:
     model.set_requires_all_reduce(last)
     model.set_reshard_after_backward(last or zero == 3)
     model.set_is_last_backward(last)
+
+
+def before_a_schedule(model: Any) -> None:
+    """Defer FSDP's reductions and resharding, which a pipeline's schedule asks for at its end."""
+    model.set_requires_gradient_sync(False)
+    model.set_reshard_after_backward(False)
+    model.set_is_last_backward(False)

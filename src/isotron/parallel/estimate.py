@@ -1,8 +1,9 @@
-"""Estimates one device's memory, communication and FLOPs under a layout, from tensor shapes alone."""
+"""Estimates one device's memory and FLOPs under a layout, from tensor shapes alone."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,21 @@ class Setup:
     recompute: str = "none"
     cuts: tuple[int, ...] = ()
     schedule: str = "1f1b"
+
+    @property
+    def stages_a_rank(self) -> int:
+        return max(1, (len(self.cuts) + 1) // self.layout.pp)
+
+
+class Holding(NamedTuple):
+    """One rank's layers, and its weight counts by what they cost."""
+
+    layers: tuple[int, ...]
+    outer: Counter[str]
+    """These are the weights outside the layers."""
+    largest: Counter[str]
+    """These are the most that any one layer has."""
+    total: Counter[str]
 
 
 class _Kind(NamedTuple):
@@ -95,11 +111,14 @@ class Estimator:
         self.head_flops = cost.head_flops(arch, config.lora)
         self.teacher_flops = cost.flops_per_token(teacher, self.length) / 3 if teacher else 0
         self.cuts = cache(lambda stages: balanced_cuts(self.flops, self.head_flops, stages))
+        self._holding, self._on_a_rank = cache(self._count_holding), cache(self._count_on_a_rank)
+        self._layer_bytes = cache(self._count_layer_bytes)
         self._sampled_at_once = sampled_at_once(config, self.size, memory)
         optimizer, roles = config.written.optimizer, parameter_roles(self.model)
         slots = int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2  # A plugin's counts as AdamW.
         self._weights: dict[str, Counter[_Kind]] = {}
         """These are weight counts, by a layer's number or the name of a module outside the layers."""
+        self._muon_flops = 0
         self.is_tuning = bool(config.written.model.init_from)
         self.lora, quantized = config.lora, set(quantizable(self.model) if config.lora.quantize else ())
         self._largest_quantized = max(
@@ -124,6 +143,11 @@ class Estimator:
                 kind = kind._replace(is_muons=True, slots=1)
             unit = name.removeprefix("layers.").partition(".")[0]
             self._weights.setdefault(unit, Counter())[kind] += torch.Size(placement.shape).numel()
+            if (
+                kind.is_muons
+            ):  # Each of five iterations takes two matmuls of the matrix, and one of its Gram's.
+                self._muon_flops += 25 * torch.Size(placement.shape).numel() * min(placement.shape[-2:])
+        self._kinds = {unit: frozenset(kinds.items()) for unit, kinds in self._weights.items()}
 
     def checkpoint_bytes(self) -> int:
         kinds = sum(self._weights.values(), Counter[_Kind]())
@@ -131,7 +155,12 @@ class Estimator:
 
     def passes(self, setup: Setup) -> int:
         """Return the number of micro-batches in a step."""
-        return -(-setup.layout.rows(self.batch_size) // setup.micro_batch_size)
+        wanted = -(-setup.layout.rows(self.batch_size) // setup.micro_batch_size)
+        return setup.layout.passes(wanted, setup.schedule) if setup.schedule == "interleaved" else wanted
+
+    def tokens(self, setup: Setup) -> int:
+        """Return the tokens that a rank has of a micro-batch."""
+        return setup.micro_batch_size * self.length // setup.layout.cp
 
     def largest_micro_batch(self, setup: Setup, memory: float) -> int:
         """Return the largest useful micro-batch size that fits, evened out over the step. 1 if none fits."""
@@ -140,7 +169,7 @@ class Estimator:
         varies = self.config.objective.records and not self.backend.is_host  # It may have far fewer rows.
         most = min(
             rows // (4 * stages if stages > 1 or varies else 1),
-            self.backend.micro_batch_tokens // self.length,
+            self.backend.micro_batch_tokens * setup.layout.cp // self.length,
         )
         sizes = sorted({-(-rows // passes) for passes in range(1, rows + 1)}, reverse=True)
         for size in (size for size in sizes if size <= most and (stages == 1 or rows % size == 0)):
@@ -151,71 +180,84 @@ class Estimator:
     def memory(self, setup: Setup) -> dict[str, float]:
         """Return the peak bytes of the fullest device, by kind."""
         return max(
-            (self._stage_memory(setup, stage) for stage in range(setup.layout.pp)),
+            (self.rank_memory(setup, rank) for rank in range(setup.layout.pp)),
             key=lambda m: sum(m.values()),
         )
 
-    def _counts(self, setup: Setup, stage: int) -> tuple[range, list[Counter[str]]]:
-        """Return a stage's layers, and one rank's weight counts: outside the layers, and then in each."""
-        layout = setup.layout
-        layers = stage_layers(setup.cuts, self.model.arch.num_hidden_layers)[stage]
-        outer = {"embed_tokens", "embed_positions", "per_layer_inputs"} if stage == 0 else set()
-        if stage == layout.pp - 1:
-            outer |= {"norm", "lm_head" if self.model.lm_head else "embed_tokens"}
-        return layers, [self._on_a_rank(units, layout) for units in (outer, *({str(i)} for i in layers))]
+    def holding(self, setup: Setup, rank: int) -> Holding:
+        """Return what a rank of the pipeline holds."""
+        return self._holding(setup.layout, setup.cuts, rank)
 
-    def _on_a_rank(self, units: set[str], layout: ParallelDims) -> Counter[str]:
+    def _count_holding(self, layout: ParallelDims, cuts: tuple[int, ...], rank: int) -> Holding:
+        layers = tuple(chain(*stage_layers(cuts, self.model.arch.num_hidden_layers)[rank :: layout.pp]))
+        units = {"embed_tokens", "embed_positions", "per_layer_inputs"} if rank == 0 else set()
+        if rank == layout.pp - 1:
+            units |= {"norm", "lm_head" if self.model.lm_head else "embed_tokens"}
+        outer = sum(
+            (self._on_a_rank(self._kinds[u], layout) for u in units & self._kinds.keys()), Counter[str]()
+        )
+        if "embed_tokens" in units and not self.model.lm_head:
+            outer["tied"] = self._on_a_rank(self._kinds["embed_tokens"], layout)["held"]
+        largest, total = Counter[str](), outer.copy()
+        for kinds, alike in Counter(self._kinds[str(layer)] for layer in layers).items():
+            largest |= (one := self._on_a_rank(kinds, layout))
+            total.update({name: alike * count for name, count in one.items()})
+        return Holding(layers, outer, largest, total)
+
+    def _count_on_a_rank(self, kinds: frozenset[tuple[_Kind, int]], layout: ParallelDims) -> Counter[str]:
         counts = Counter[str]()
-        for kind, count in sum(
-            (self._weights.get(unit, Counter()) for unit in units), Counter[_Kind]()
-        ).items():
+        for kind, count in kinds:
             experts = layout.ep if kind.is_experts else 1
             computed = count // (experts * (layout.tp if kind.is_tp_sharded else 1))
             shards = layout.expert_shard_size if kind.is_experts else layout.shard_size
             held = computed // shards if kind.is_gathered else computed
-            shared = computed if layout.dp > experts and kind.is_gathered else 0
+            shared = computed if layout.replicas > experts and kind.is_gathered else 0
+            among = "experts_" if experts > 1 else ""
             if kind.is_quantized:
                 counts.update(quantized=computed)
             elif kind.is_frozen:
-                counts.update(frozen=held, frozen_shared=shared)
+                counts.update({"frozen": held, f"{among}frozen_shared": shared})
             else:
-                counts.update(computed=computed, held=held, shared=shared, slots=held * kind.slots)
+                counts.update(
+                    {f"{among}shared": shared}, computed=computed, held=held, slots=held * kind.slots
+                )
                 counts.update(muon=held if kind.is_muons else 0, whole=0 if kind.is_gathered else computed)
+                counts.update(unsplit=0 if kind.is_tp_sharded else held)
         return counts
 
-    def _stage_memory(self, setup: Setup, stage: int) -> dict[str, float]:
+    def rank_memory(self, setup: Setup, rank: int) -> dict[str, float]:
+        """Return the peak bytes of one rank of the pipeline, by kind."""
         layout, passes = setup.layout, self.passes(setup)
-        layers, (outer, *inner) = self._counts(setup, stage)
-        total = sum(inner, outer)
+        layers, outer, largest, total = self.holding(setup, rank)
+
+        def shared(counts: Counter[str], kind: str = "shared") -> int:
+            return counts[kind] + counts[f"experts_{kind}"]
+
         # FSDP has a copy of the weights that it has gathered, and whole gradients until it reduces them.
-        passing = outer["shared"] + 2 * max((counts["shared"] for counts in inner), default=0)
-        gathered, frozen, unreduced = total["shared"], total["frozen_shared"], total["shared"]
+        passing = shared(outer) + 2 * shared(largest)
+        gathered, frozen, unreduced = shared(total), shared(total, "frozen_shared"), shared(total)
         if layout.zero == 3 and layout.pp == 1:
-            gathered = passing
-            frozen = outer["frozen_shared"] + 2 * max(counts["frozen_shared"] for counts in inner)
+            gathered, frozen = passing, outer["frozen_shared"] + 2 * shared(largest, "frozen_shared")
         if layout.pp == 1 and (layout.zero >= 2 or passes == 1):
             unreduced = min(passing, unreduced)
-        # How many micro-batches wait for their backward pass.
-        at_once = passes if layout.pp > 1 and setup.schedule == "afab" else min(passes, layout.pp - stage)
-        activations = self._activations(setup, stage, layers, at_once)
+        at_once = self._in_flight(setup, rank)
+        activations = self._activations(setup, rank, layers, at_once)
         if self.size == 2 and setup.recompute == "none":  # The 16-bit copies that are not FSDP's.
-            activations += 2 * sum(counts["computed"] - counts["shared"] for counts in inner)
+            activations += 2 * (total["computed"] - shared(total) - outer["computed"] + shared(outer))
         # One quantised matrix at a time is expanded. Without our kernel, that takes its indices and fp32 too.
         expanded = (self.size + (0 if self.kernels else 6)) * self._largest_quantized / layout.tp
         quantized = total["quantized"] * bytes_a_weight(self.lora.quantize or "") + expanded
-        is_last, objective = stage == layout.pp - 1, self.config.objective
+        is_last, objective = rank == layout.pp - 1, self.config.objective
         others: dict[str, float] = {}
         if self.teacher and is_last:
             others["teacher"] = self.size * cost.matrix_parameters(self.teacher)
         if objective.name == "grpo" and objective.beta:
             others["reference"] = 4 * total["held"]
-        if (
-            objective.samples
-        ):  # Sampling's copy of the weights, and its KV cache, are gone before the backward pass.
+        if objective.samples:  # Its copy of the weights and its KV cache are gone before the backward pass.
             rows = layout.rows(self.config.batch_size) * (
                 objective.group_size if objective.name == "grpo" else 1
             )
-            copies = self.size * (total["held"] + total["frozen"]) * (layout.dp == 1)
+            copies = self.size * (total["held"] + total["frozen"]) * (layout.replicas == 1)
             caches = (
                 min(rows, self._sampled_at_once)
                 * _bytes_a_sample(self.config, self.size)
@@ -227,45 +269,59 @@ class Estimator:
             "gradients": 4 * (total["held"] + unreduced),
             "optimizer": 4 * total["slots"] + self._muon_scratch(layout, total["muon"]),
             "activations": activations,
-            "loss": self._loss_memory(setup, at_once) if stage == layout.pp - 1 else 0.0,
+            "loss": self._loss_memory(setup, at_once) if is_last else 0.0,
             "runtime": self.backend.runtime_bytes,
         }
 
     def _muon_scratch(self, layout: ParallelDims, held: int) -> float:
         """Count the Newton-Schulz iterations' five temporaries, and the buffers of two rounds in flight."""
-        if layout.dp * layout.tp == 1:
+        if layout.replicas * layout.tp == 1:
             return self.muon_size * min(5 * BATCH_ELEMENTS, held)
-        sent = min(ROUND_COPIES, ROUND_ELEMENTS * layout.dp // layout.shard_size)
+        sent = min(ROUND_COPIES, ROUND_ELEMENTS * layout.replicas // layout.shard_size)
         return self.muon_size * min(9 * ROUND_ELEMENTS + 2 * sent, 2 * held)
 
-    def _activations(self, setup: Setup, stage: int, layers: range, at_once: int) -> float:
-        layout, arch = setup.layout, self.model.arch
-        blocked = self.length if self.keeps_attention_scores else 0
-        sizes = self.size, self.stream_size
-        each = [
-            cost.activation_bytes(
-                arch, layer, *sizes, blocked, layout.tp, layout.sequence_parallel, self.kernels
-            )
-            for layer in layers
-        ]
-        kept = at_once * sum(one[setup.recompute] for one in each)
-        if self.lora.dropout and setup.recompute == "none":  # Each adapter keeps a mask and its own input.
-            inputs = sum(
-                one.inputs * one.copies for layer in layers for one in cost.adapted(arch, layer, self.lora)
-            )
-            kept += at_once * inputs * (self.size + (self.size if self.backend.is_host else 1))
-        working = max((one["working"] for one in each), default=0)
-        # torch's stages keep receive buffers for each micro-batch's activations and gradients.
-        neighbours = (stage > 0) + (stage < layout.pp - 1)
-        stream = self.stream_size * arch.hidden_size / (layout.tp if layout.sequence_parallel else 1)
-        return (
-            setup.micro_batch_size * self.length * (kept + working + neighbours * self.passes(setup) * stream)
-        )
+    def _in_flight(self, setup: Setup, rank: int) -> float:
+        """Return how many micro-batches wait for their backward pass through all of a rank's layers."""
+        ranks, passes, stages = setup.layout.pp, self.passes(setup), setup.stages_a_rank
+        if ranks > 1 and setup.schedule == "interleaved":
+            a_round = passes // max(1, passes // ranks)
+            return min(passes, ((stages - 1) * a_round + 2 * (ranks - 1 - rank) + 1) / stages)
+        return passes if ranks > 1 and setup.schedule == "afab" else min(passes, ranks - rank)
 
-    def _loss_memory(self, setup: Setup, at_once: int) -> float:
+    def _count_layer_bytes(self, tp: int, cp: int, sequence_parallel: bool) -> list[dict[str, float]]:
+        arch, blocked = self.model.arch, self.length if self.keeps_attention_scores else 0
+        found = []
+        for layer in range(arch.num_hidden_layers):
+            sizes = self.size, self.stream_size, blocked
+            each = cost.activation_bytes(arch, layer, *sizes, tp, sequence_parallel, self.kernels)
+            if cp > 1:  # Attention's output is kept before and after its exchange, and KV heads as copied.
+                copies = cost.exchanged_features(arch, layer, tp, cp) - cost.exchanged_features(
+                    arch, layer, tp, 1
+                )
+                more = self.size * (copies + arch.num_attention_heads * arch.value_size / tp)
+                each |= {kind: each[kind] + more for kind in ("none", "working")}
+            if self.lora.dropout:  # Each adapter keeps a mask and its own input.
+                inputs = sum(one.inputs * one.copies for one in cost.adapted(arch, layer, self.lora))
+                each["none"] += inputs * (self.size + (self.size if self.backend.is_host else 1))
+            found.append(each)
+        return found
+
+    def _activations(self, setup: Setup, rank: int, layers: tuple[int, ...], at_once: float) -> float:
+        layout = setup.layout
+        each = self._layer_bytes(layout.tp, layout.cp, layout.sequence_parallel)
+        kept = at_once * sum(each[layer][setup.recompute] for layer in layers)
+        working = max((each[layer]["working"] for layer in layers), default=0)
+        # torch's stages keep receive buffers for each micro-batch's activations and gradients.
+        neighbours = 2 * setup.stages_a_rank - (rank == 0) - (rank == layout.pp - 1)
+        stream = (
+            self.stream_size * self.model.arch.hidden_size / (layout.tp if layout.sequence_parallel else 1)
+        )
+        return self.tokens(setup) * (kept + working + neighbours * self.passes(setup) * stream)
+
+    def _loss_memory(self, setup: Setup, at_once: float) -> float:
         """Count the bytes of one chunk's logits, and of head gradients that are not yet accumulated."""
         vocabulary, on_cpu = self.model.arch.vocab_size / setup.layout.tp, self.backend.is_host
-        tokens = setup.micro_batch_size * self.length
+        tokens = self.tokens(setup)
         chunk = min(tokens, chunk_tokens(self.device_type, int(vocabulary), tokens))
         in_place = on_cpu and (self.size == 4 or self.kernels)
         heads = 0 if on_cpu and setup.layout.size == self.passes(setup) == 1 else at_once
@@ -277,66 +333,20 @@ class Estimator:
             logits += chunk * self.teacher.vocab_size * (self.size + 8 * (not on_cpu))
         return logits + heads * 4 * vocabulary * self.model.arch.hidden_size
 
-    def traffic(self, setup: Setup) -> dict[str, float]:
-        """Return the bytes that the busiest device sends in one step, by the axis that causes them."""
-        stages = [self._stage_traffic(setup, stage) for stage in range(setup.layout.pp)]
-        return {axis: max(stage[axis] for stage in stages) for axis in stages[0]}
+    def pass_flops(self, setup: Setup, rank: int) -> float:
+        """Return the FLOPs of one micro-batch on a rank of the pipeline, with any recomputation."""
+        layout, objective = setup.layout, self.config.objective
+        again = {"none": 1, "selective": 1.05, "block": 4 / 3}[setup.recompute]
+        flops = again * sum(self.flops[layer] for layer in self.holding(setup, rank).layers)
+        is_last = rank == layout.pp - 1
+        flops = (flops + self.head_flops * is_last) * (1 + (objective.samples + objective.has_reference) / 3)
+        return self.tokens(setup) * (flops / layout.tp + self.teacher_flops * is_last)
 
-    def _stage_traffic(self, setup: Setup, stage: int) -> dict[str, float]:
-        layout = setup.layout
-        arch = self.model.arch
-        passes = self.passes(setup)
-        layers, counts = self._counts(setup, stage)
-        total = sum(counts, Counter[str]())
-        stream = passes * setup.micro_batch_size * self.length * arch.hidden_size
-        runs = {
-            layer: max(arch.loop_counts or [arch.max_loop_iters]) if arch.is_looped(layer) else 1
-            for layer in layers
-        }
-        directions = 2 if setup.recompute == "none" else 3
-
-        def others(ways: float) -> float:
-            return (ways - 1) / ways
-
-        reductions = passes if layout.zero >= 2 and layout.pp == 1 else 1
-        gathers = 2 * passes if layout.zero == 3 and layout.pp == 1 else 1
-        gathered = total["shared"] + total["frozen_shared"]
-        across = 2 * others(layout.dp / layout.shard_size) / layout.shard_size
-        routed = (
-            sum(count for layer, count in runs.items() if arch.has_experts(layer)) * arch.num_experts_per_tok
-        )
-        return {
-            "dp": 4 * (total["shared"] * across + total["whole"] * 2 * others(layout.dp)),
-            "shards": (4 * total["shared"] * reductions + self.size * gathered * gathers)
-            * others(layout.shard_size),
-            "tp": (2 * directions * sum(runs.values()) + 2) * 2 * others(layout.tp) * stream * self.size,
-            "pp": 2
-            * self.stream_size
-            * stream
-            / (layout.tp if layout.sequence_parallel else 1)
-            * (layout.pp > 1),
-            "ep": 2 * directions * routed * others(layout.ep) * stream * self.size,
-            "muon": self.muon_size
-            * total["muon"]
-            * (2 if layout.tp * layout.shard_size > 1 else 1)
-            * others(layout.dp * layout.tp),
-        }
+    def muon_flops(self, setup: Setup) -> float:
+        return self._muon_flops / setup.layout.size
 
     def device_flops(self, setup: Setup) -> float:
-        """Return the busiest device's FLOPs in one step, with the pipeline bubble counted as work."""
-        layout = setup.layout
-        again = {"none": 1, "selective": 1.05, "block": 4 / 3}[setup.recompute]
-        stages = [
-            again * sum(self.flops[i] for i in part) for part in stage_layers(setup.cuts, len(self.flops))
-        ]
-        objective = self.config.objective
-        stages[-1] += self.head_flops
-        stages = [flops * (1 + (objective.samples + objective.has_reference) / 3) for flops in stages]
-        stages[-1] += self.teacher_flops * layout.tp
-        return (
-            (self.passes(setup) + layout.pp - 1)
-            * setup.micro_batch_size
-            * self.length
-            * max(stages)
-            / layout.tp
-        )
+        """Return the busiest device's FLOPs in a step's passes, with the pipeline bubble counted as work."""
+        ranks = setup.layout.pp
+        passes = self.passes(setup) + (ranks - 1) / setup.stages_a_rank
+        return passes * max(self.pass_flops(setup, rank) for rank in range(ranks))

@@ -22,10 +22,11 @@ from isotron.model.parameters import weighted_modules
 from isotron.model.transforms import casting_once, use_fp8
 from isotron.optim.optimizer import Collectives, local, local_grad, total_norm
 from isotron.parallel import data
+from isotron.parallel.context import ContextParallelRank
 from isotron.parallel.groups import ProcessGroups
 from isotron.parallel.muon import SharedMuon
 from isotron.parallel.pipeline import Pipeline, StageLinks
-from isotron.parallel.placement import computed_region, held_region, holders, placements
+from isotron.parallel.placement import computed_region, held_region, holders, placements, stage_layers
 from isotron.parallel.tensor import TensorParallelRank
 from isotron.roles import Role
 from isotron.shards import Region, Shard
@@ -39,20 +40,12 @@ class ParallelModel:
         self.groups, layout, system = groups, groups.layout, config.system
         self.model = decoder_of(config, system.precision)
         self._cuts = system.pipeline_cuts if layout.pp > 1 else ()
-        self.placements = placements(self.model, self._cuts)
-        kind = hardware.backend(groups.device)
-        self.packing = Packing.of(
-            config, layout, system.micro_batch_size, kind.is_host and not system.compile
-        )
-        self.micro_batch_size: int = 1 if self.packing.ragged_tokens else system.micro_batch_size
-        self.has_two_shapes = bool(config.objective.records) and (system.compile or kind.static_shapes)
-        """Pairs and samples fill a varying number of rows. If true, any that are left over run singly."""
-        self._fewest_passes = layout.pp if system.pipeline_schedule == "1f1b" else 1
-        self.rows = self.rows_of(config.most_rows)
-        """This rank computes at most so many rows in one step, padding included."""
+        self.placements = placements(self.model, self._cuts, layout.pp)
+        self._schedule = system.pipeline_schedule
+        self.size_batches(config)
         self._has_noted_unused = False
         self.collectives: Collectives | None = None
-        self._pipeline: Callable[[int], Pipeline] | None = None
+        self._pipeline: Callable[[int, tuple[int, int]], Pipeline] | None = None
         self._replicated: list[tuple[dist.ProcessGroup, list[str]]] = []
         """These weights' gradients must be all-reduced over their group, since FSDP does not do it."""
         if not groups.alone:
@@ -64,26 +57,37 @@ class ParallelModel:
             module.weight = None
             self.quantized[name] = module, computed_region(self.placements[name], layout, groups.rank)
         if not groups.alone:
-            self._connect(config)
+            self._connect()
         if system.precision == "fp8" and (formats := hardware.capabilities(groups.device).fp8_dtypes):
             use_fp8(self.model, formats)
-        # FSDP casts as it gathers, and with activation checkpointing there is no memory to spare.
-        self._casts_once = (
-            self.model.compute_dtype != torch.float32
-            and self.rows > self.micro_batch_size
-            and layout.dp == 1
-            and system.recompute == "none"
-        )
         # FSDP shows other objects under these names while it has them gathered.
         self.parameters: dict[str, Tensor] = {}
         """These are the trainable parameters."""
         self.shards: dict[str, Shard] = {}
 
+    def size_batches(self, config: ResolvedConfig) -> None:
+        """Set all that follows from the batch's shape, which a stage of the data may change."""
+        layout, system, kind = self.groups.layout, config.system, hardware.backend(self.groups.device)
+        size = min(system.micro_batch_size, layout.rows(config.most_rows))
+        self.packing = Packing.of(config, layout, size, kind.is_host and not system.compile)
+        self.micro_batch_size: int = 1 if self.packing.ragged_tokens else size
+        self.has_two_shapes = bool(config.objective.records) and (system.compile or kind.static_shapes)
+        """Pairs and samples fill a varying number of rows. If true, any that are left over run singly."""
+        self.rows = self.rows_of(config.most_rows)
+        """This rank computes at most so many rows in one step, padding included."""
+        # FSDP casts as it gathers, and with activation checkpointing there is no memory to spare.
+        self._casts_once = (
+            self.model.compute_dtype != torch.float32
+            and self.rows > self.micro_batch_size
+            and layout.replicas == 1
+            and system.recompute == "none"
+        )
+
     def rows_of(self, total: int) -> int:
         """Return this rank's rows of a global batch, with padding. A pipeline takes whole micro-batches."""
         layout, size = self.groups.layout, self.micro_batch_size
         rows = layout.rows(total)
-        return rows if layout.pp == 1 else size * max(self._fewest_passes, -(-rows // size))
+        return rows if layout.pp == 1 else size * layout.passes(-(-rows // size), self._schedule)
 
     def allocate(self, device: torch.device) -> None:
         self.model.to_empty(device=device)
@@ -120,23 +124,25 @@ class ParallelModel:
         }
         is_last = groups.place.pp_rank == groups.layout.pp - 1
         for key in list(model.layers):
-            if sum(cut <= int(key) for cut in self._cuts) != groups.place.pp_rank:
+            if sum(cut <= int(key) for cut in self._cuts) % groups.layout.pp != groups.place.pp_rank:
                 del model.layers[key]
         for name in ("embed_tokens", "embed_positions", "norm", "lm_head"):
             if not any(one.startswith(f"{name}.") for one in ours) and not (name == "norm" and is_last):
                 setattr(model, name, None)
 
-    def _connect(self, config: ResolvedConfig) -> None:
+    def _connect(self) -> None:
         """Set up each axis's communication. All ranks must create their groups in this order."""
         layout = self.groups.layout
         trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
         if layout.tp > 1:
             self._connect_tp(trained)
+        if layout.cp > 1:
+            self._connect_cp()
         if layout.ep > 1:
             self._connect_ep()
         if layout.pp > 1:
-            self._connect_pp(config, trained)
-        if layout.dp > 1:
+            self._connect_pp(trained)
+        if layout.replicas > 1:
             self._connect_dp(trained)
         self.collectives = Collectives(self._norm, SharedMuon(self.groups, self.placements))
 
@@ -152,8 +158,17 @@ class ParallelModel:
         layout = self.groups.layout
         whole = {name for name, placement in self.placements.items() if not placement.is_gathered}
         data.shard(self.model, self.groups, whole)
-        group = self.groups.mesh("replica", stage=layout.pp, replica=layout.dp, part=layout.tp).get_group()
+        group = self.groups.mesh(
+            "replica", stage=layout.pp, replica=layout.replicas, part=layout.tp
+        ).get_group()
         self._replicated.append((group, [name for name in trained if name in whole]))
+
+    def _connect_cp(self) -> None:
+        layout = self.groups.layout
+        group = self.groups.mesh("slice", rest=layout.pp * layout.dp, slice=layout.cp, part=layout.tp)
+        self.model.cp = ContextParallelRank(
+            group.get_group().group_name, layout.cp, self.groups.place.cp_rank
+        )
 
     def _connect_ep(self) -> None:
         from isotron.parallel.expert import dispatch
@@ -165,13 +180,13 @@ class ParallelModel:
             if isinstance(module, MoE):
                 module.dispatch = partial(dispatch, group)
 
-    def _connect_pp(self, config: ResolvedConfig, trained: list[str]) -> None:
+    def _connect_pp(self, trained: list[str]) -> None:
         model, layout = self.model, self.groups.layout
         group = self.groups.mesh("stage", stage=layout.pp, rest=layout.size // layout.pp).get_group()
-        model.pipeline_links = pipeline_links = StageLinks(group)
-        shape = self.micro_batch_size, config.row_length
-        schedule = config.system.pipeline_schedule
-        self._pipeline = lru_cache(1)(lambda passes: Pipeline(model, pipeline_links, schedule, passes, shape))
+        model.pipeline_links = links = StageLinks(
+            group, stage_layers(self._cuts, model.arch.num_hidden_layers)
+        )
+        self._pipeline = lru_cache(1)(partial(Pipeline, model, links, self._schedule))
         if len(self.placements["embed_tokens.weight"].stages) > 1:  # It is also the last stage's head.
             pairs = list(map(list, zip(layout.ranks_of(0), layout.ranks_of(layout.pp - 1), strict=True)))
             ends, _ = dist.new_subgroups_by_enumeration(pairs)
@@ -197,13 +212,16 @@ class ParallelModel:
         layout, size = self.groups.layout, rows if self._pipeline else self.micro_batch_size
         whole = rows - rows % size if self.has_two_shapes else rows
         for start, end in pairwise([*range(0, whole, size), *range(whole, rows + 1)]):
-            if layout.dp > 1 and not self._pipeline:
+            if layout.replicas > 1 and self._pipeline:
+                data.before_a_schedule(self.model)
+            elif layout.replicas > 1:
                 data.before_micro_batch(self.model, layout.zero, last=end == rows)
             yield slice(start, end)
 
     def forward_backward(self, forward: Callable[[Any], Tensor], batch: Any) -> None:
         if self._pipeline:
-            self._pipeline(len(batch.targets) // self.micro_batch_size).run(forward, batch)
+            (rows, length), size = batch.targets.shape, self.micro_batch_size
+            self._pipeline(rows // size, (size, length)).run(forward, batch)
         else:
             forward(batch).backward()
 
@@ -265,7 +283,7 @@ def check_ranks(
         )
     if len({checksum for _, checksum, _ in reports}) > 1:
         raise IsotronError(f"system.sanity_checks: the ranks have read different batches for step {step:,}.")
-    replicas = [reports[replica * groups.layout.tp] for replica in range(groups.layout.dp)]
+    replicas = [reports[replica * groups.layout.cp * groups.layout.tp] for replica in range(groups.layout.dp)]
     rows = [checksum for _, _, checksum in replicas if checksum]
     if len(set(rows)) < len(rows):
         if len(batch.unique(dim=0)) == len(batch):

@@ -96,7 +96,9 @@ class SharedMuon:
         work, filled = dict.fromkeys(self.ranks, 0), Counter[int]()
         total = sum(torch.Size(self.placements[name].shape).numel() for name in names)
         # With a single round, nothing would overlap.
-        size = min(ROUND_ELEMENTS, ROUND_COPIES * layout.shard_size // layout.dp, total // len(work) // 2 + 1)
+        size = min(
+            ROUND_ELEMENTS, ROUND_COPIES * layout.shard_size // layout.replicas, total // len(work) // 2 + 1
+        )
         for name in sorted(names, key=lambda name: -_cost(self.placements[name].shape)):
             placement = self.placements[name]
             regions, shape = holders(placement, layout), placement.shape[-2:]

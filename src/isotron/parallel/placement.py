@@ -25,7 +25,7 @@ class Placement:
 
     shape: tuple[int, ...]
     stages: tuple[int, ...]
-    """These pipeline stages hold the tensor. An embedding that is tied to the head has two."""
+    """These ranks of a pipeline hold the tensor. An embedding that is tied to the head has two."""
     tp_dim: int | None = None
     trained: bool = True
     """This is false for a buffer."""
@@ -58,9 +58,9 @@ def stage_layers(cuts: tuple[int, ...], layers: int) -> list[range]:
     return [range(start, end) for start, end in pairwise([0, *cuts, layers])]
 
 
-def placements(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Placement]:
-    """Return the placement of each tensor of the unsharded model, by name."""
-    last, found, roles = len(cuts), {}, parameter_roles(model)
+def placements(model: Decoder, cuts: tuple[int, ...], pp: int = 1) -> dict[str, Placement]:
+    """Return the placement of each tensor of the unsharded model, by name. `pp` ranks share the stages."""
+    last, found, roles = pp - 1, {}, parameter_roles(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
         path, _, kind = name.rpartition(".")
         adapts = roles.get(name) == Role.LORA
@@ -68,7 +68,7 @@ def placements(model: Decoder, cuts: tuple[int, ...]) -> dict[str, Placement]:
         owner = f"{path.rpartition('.')[0] if adapts else path}.weight"
         role = roles.get(owner) if kind in ("weight", "bias") else None
         if path.startswith("layers."):
-            stages = {sum(cut <= int(path.split(".")[1]) for cut in cuts)}
+            stages = {sum(cut <= int(path.split(".")[1]) for cut in cuts) % pp}
         elif role == Role.EMBEDDING:
             stages = {0, last if model.lm_head is None else 0}
         else:
@@ -98,7 +98,7 @@ def computed_region(placement: Placement, layout: ParallelDims, rank: int) -> Re
     """Return the region that a rank computes with, after tensor and expert parallelism."""
     region, place = list(whole_region(placement.shape)), layout.place(rank)
     if placement.is_experts:
-        region[0] = even_part(placement.shape[0], layout.ep, place.dp_rank % layout.ep)
+        region[0] = even_part(placement.shape[0], layout.ep, place.replica % layout.ep)
     if placement.tp_dim is not None:
         region[placement.tp_dim] = even_part(placement.shape[placement.tp_dim], layout.tp, place.tp_rank)
     return tuple(region)
@@ -109,7 +109,7 @@ def held_region(placement: Placement, layout: ParallelDims, rank: int) -> Region
     if not placement.is_gathered:
         return computed_region(placement, layout, rank)
     rows, *rest = computed_region(placement, layout, rank)
-    replica = layout.place(rank).dp_rank
+    replica = layout.place(rank).replica
     if placement.is_experts:
         ways, index = layout.expert_shard_size, replica // layout.ep
     else:

@@ -110,6 +110,8 @@ def scores(figures: dict[str, Any], test: bool = False) -> str:
     trained = f"; training loss {figures['train_loss']:.4f}" if figures.get("train_loss") is not None else ""
     sources = figures["sources"] if len(figures["sources"]) > 1 else {}
     by_source = [f"    {name}: {one(part).removeprefix('loss ')}" for name, part in sources.items()]
+    if by_position := figures.get(f"{prefix}_loss_by_position"):
+        by_source += ["    by position: " + ", ".join(f"{at} {loss:.3f}" for at, loss in by_position.items())]
     return "\n".join([f"{label} {one(figures)}{trained}", *by_source])
 
 
@@ -191,7 +193,13 @@ class RunConsole:
         elif line["kind"] in ("answers", "task"):
             say(f"{label}  {task_scores(line)}")
         elif line["kind"] == "stage":
-            say(f"{label}  stage {line['name'] or 'change'}: now training on {', '.join(line['sources'])}")
+            shape = (
+                f", {line['batch_size']:,} x {line['sequence_length']:,} tokens a step"
+                if "batch_size" in line
+                else ""
+            )
+            sources = ", ".join(line["sources"])
+            say(f"{label}  stage {line['name'] or 'change'}: now training on {sources}{shape}")
         elif line["kind"] == "completion":
             score = "no reward" if line["reward"] is None else f"reward {line['reward']:.3g}"
             say(f"    | {score}: {_shortened(line['prompt'])!r} -> {_shortened(line['text'])!r}")

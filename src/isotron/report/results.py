@@ -40,7 +40,7 @@ def _parameters(config: ResolvedConfig) -> dict[str, Any]:
     return {
         "Model": config.model.family,
         "Model configuration": config.written.model.model_dump(mode="json", exclude_none=True),
-        "World size": system.dp * system.tp * system.pp,
+        "World size": system.dp * system.cp * system.tp * system.pp,
         "Data parallel degree": system.dp,
         "Batch size": system.micro_batch_size,
         "Gradient accumulation microsteps": math.ceil(batch / system.dp / system.micro_batch_size),

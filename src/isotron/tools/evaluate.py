@@ -18,6 +18,7 @@ from isotron.config.objective import KEYS_OF, ObjectiveConfig
 from isotron.config.resolved import System, sized, system_of
 from isotron.config.schema import SystemConfig
 from isotron.config.shape import check_shape
+from isotron.config.stages import micro_batch_at, shape_starts, staged
 from isotron.config.syntax import Overrides, as_arguments, parse_override
 from isotron.config.validation import validate as validate_config
 from isotron.data import Corpus, Loader, Tokenizer, cache, open_corpus
@@ -94,6 +95,10 @@ def evaluate(
         notice("The held-out part is not the run's, so the model may have been trained on it.")
     settings, system = sized(corpus.config), _system(corpus.config, stored)
     evaluator = Evaluator(settings, corpus, Loader(corpus, settings), stored.context)
+    if stored.checkpoint and "data.sequence_length" not in given:
+        evaluator = evaluator.at(step := stored.checkpoint.manifest.step)
+        size = micro_batch_at(corpus.config, step, system.micro_batch_size)
+        system = system.model_copy(update={"micro_batch_size": size})
     start = _base(stored, base, corpus)
     general = _on_general_text(stored, general_text, corpus, overrides) if start or general_text else None
     answers_file = answers_file or _free_file("answers")
@@ -329,6 +334,8 @@ def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) ->
         values = {"data.val": (), "data.test": None, "data.train": None, "data.stages": (), "eval.answers": 0}
     elif data.val is not None and not data.test_size:
         values = {"data.train": None, "data.stages": ()}
+    if stored.checkpoint and "data.stages" in values:  # The length stays that of the checkpoint's stage.
+        values["data.sequence_length"] = staged(config, stored.checkpoint.manifest.step).data.sequence_length
     config = config.updated({key: value for key, value in values.items() if key not in given})
     data = config.data
     if not (data.timeline() or data.val or data.test or config.eval.tasks):
@@ -341,7 +348,9 @@ def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) ->
 
 def _own_config(stored: StoredModel) -> dict[str, Any]:
     if stored.checkpoint:
-        return stored.checkpoint.manifest.config
+        own = stored.checkpoint.manifest.config
+        has_stages = len(shape_starts(stored.checkpoint.config)) > 1
+        return own | {"model": stored.model.model_dump(mode="json")} if has_stages else own
     return {
         "model": stored.model.model_dump(mode="json"),
         "data": {"val": False, "sequence_length": min(stored.context, _USUAL_LENGTH)},

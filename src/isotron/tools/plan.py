@@ -1,54 +1,67 @@
 """Estimates a run's memory and time and ranks layouts, from its config alone: no data, weights or GPU."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from itertools import product
 from typing import Any
 
 from isotron import hardware
-from isotron.config import Config, either
+from isotron.config import Config, SizedConfig, either
 from isotron.config.cost import flops_per_token
 from isotron.config.derive import MOST_EPOCHS, is_timed, with_length_for_size, with_new_tokens, without_data
-from isotron.config.layout import ParallelDims, check_layout, choose_layout, workable_layouts
+from isotron.config.layout import ParallelDims, check_layout, choose_layout, obstacle, workable_layouts
 from isotron.config.resolved import sized
+from isotron.config.schema import SystemConfig
 from isotron.config.size import expected_vocabulary
+from isotron.config.stages import at_step, micro_batch_at, shape_starts, tokens_until
 from isotron.config.unused import unused_settings
 from isotron.errors import InputError, collected_notices, notice, suggestion
 from isotron.model.parameters import active_parameters, parameter_counts
 from isotron.parallel.estimate import GIB, USABLE_MEMORY, Estimator, Setup
+from isotron.parallel.traffic import NETWORK, Cluster, traffic
 from isotron.training.start import with_shape_of_start
 from isotron.training.system import choose_kernels, choose_setup, no_fp8, usual_flops
 from isotron.training.teacher import teacher_shape
 
-_NETWORK = 50e9  # Bytes a second for each GPU: 400 Gb/s.
 _ASSUMED_VOCABULARY = 32_768
 _RANKED = 8
+_FEWEST_TOKENS_A_SLICE = 1024
 
 
-@dataclass(frozen=True)
-class _Cluster:
-    name: str
-    card: hardware.Card
-    per_node: int
-    mfu: float
+class _Run:
+    """Estimates for each sequence length of a run. A `Setup` has the first one's micro-batch."""
 
-    def step_seconds(self, estimator: Estimator, setup: Setup) -> float:
-        """Estimate a step's time. Only data-parallel traffic overlaps with compute, and with half of it."""
-        layout, traffic = setup.layout, estimator.traffic(setup)
-        compute = estimator.device_flops(setup) / (self.card.flops * self.mfu)
-        # How many consecutive ranks each axis spans.
-        spans = {
-            "tp": layout.tp,
-            "ep": layout.tp * layout.ep,
-            "shards": layout.tp * layout.shard_size,
-            "pp": layout.size,
-        }
-        seconds = {
-            axis: sent
-            / (self.card.link if spans.get(axis, layout.tp * layout.dp) <= self.per_node else _NETWORK)
-            for axis, sent in traffic.items()
-        }
-        return compute + sum(seconds.values()) - min(compute / 2, seconds["dp"] + seconds["shards"])
+    def __init__(self, config: Config, estimator_of: Callable[[SizedConfig], Estimator]) -> None:
+        steps, self.config = config.train.steps, config
+        starts = [start for start in shape_starts(config) if not steps or start <= steps]
+        self.estimators = {start: estimator_of(at_step(sized(config), start)) for start in starts}
+        self.first = self.estimators[1]
+        ends = [*starts[1:], (steps or starts[-1]) + 1]
+        self._shares = [(end - start) / (ends[-1] - 1) for start, end in zip(starts, ends, strict=True)]
+
+    def stages(self, setup: Setup) -> Iterator[tuple[Estimator, Setup]]:
+        for start, estimator in self.estimators.items():
+            size = micro_batch_at(self.config, start, setup.micro_batch_size)
+            yield (
+                estimator,
+                replace(setup, micro_batch_size=min(size, setup.layout.rows(estimator.batch_size))),
+            )
+
+    def memory(self, setup: Setup) -> dict[str, float]:
+        return max(
+            (one.memory(own) for one, own in self.stages(setup)), key=lambda sizes: sum(sizes.values())
+        )
+
+    def mean(self, setup: Setup, figures: Callable[[Estimator, Setup], dict[str, float]]) -> dict[str, float]:
+        """Return some figures of a step, as means over the run's steps."""
+        means = defaultdict[str, float](float)
+        for share, stage in zip(self._shares, self.stages(setup), strict=True):
+            for name, value in figures(*stage).items():
+                means[name] += share * value
+        return {name: value for name, value in means.items() if value}
 
 
 def forecast(
@@ -63,67 +76,87 @@ def forecast(
         raise InputError(
             "--mfu must be above 0 and at most 1, --per-node 1 or more, and --count 1 to 65,536."
         )
-    cluster = _Cluster(name := _card_name(device), hardware.CARDS[name], per_node, mfu) if device else None
+    cluster = Cluster(name := _card_name(device), hardware.CARDS[name], per_node, mfu) if device else None
     with collected_notices() as notes:
+        here = None if cluster else hardware.pick_device(config.system.device)
+        on_node = (
+            (count or hardware.device_count(here))
+            if here
+            else per_node * bool(count or config.system.dp != "auto")
+        )
+        layout, is_the_configs = _layout(config.system, count, on_node, can_rank=bool(cluster))
         if cluster:
             kind, memory = cluster.card.device_type, cluster.card.memory_gib * GIB
             precision: str = either(config.system.precision, cluster.card.precision)
             if precision == "fp8" and not cluster.card.has_fp8:
                 raise no_fp8(cluster.name)
-            layout = choose_layout(
-                config.system, count, per_node if count or config.system.dp != "auto" else 0
-            )
+            flops_per_second = cluster.card.flops * mfu
         else:
-            here = hardware.pick_device(config.system.device)
-            kind = here.type
-            precision = choose_kernels(config.system, here).precision
-            layout = choose_layout(config.system, count, count or hardware.device_count(here))
+            assert here
+            kind, precision = here.type, choose_kernels(config.system, here).precision
             memory = hardware.total_memory(here) / (layout.size if hardware.backend(here).is_host else 1)
-        flops_per_second = (
-            cluster.card.flops * mfu
-            if cluster
-            else usual_flops(
-                kind,
-                precision,
-                either(config.system.threads, max(1, hardware.default_threads() // layout.size)),
-            )
-        )
+            threads = either(config.system.threads, max(1, hardware.default_threads() // layout.size))
+            flops_per_second = usual_flops(kind, precision, threads)
         if missing := config.objective.missing():
             raise InputError(missing)
         teacher = teacher_shape(config)
         if teacher and not (config.model.init_from or config.model.vocab_size):
             config = config.updated({"model.vocab_size": teacher.vocab_size})
         config = _with_guesses(config, layout.size * flops_per_second)
-        check_layout(layout, config)
-        estimator = Estimator(sized(config), kind, precision, teacher, memory)
-        figures = _figures(estimator, choose_setup(config.system, estimator, layout, memory), cluster, config)
-        if figures["memory_gib"] * GIB > memory:
+        if is_the_configs:
+            check_layout(layout, config)
+        run = _Run(config, lambda stage: Estimator(stage, kind, precision, teacher, memory))
+        ranked = _ranked(run, layout.size, cluster) if cluster else []
+        if is_the_configs:
+            setup = choose_setup(config.system, run.first, layout, memory)
+        else:
+            setup = (
+                ranked[0] if ranked else Setup(replace(layout, zero=3, shard_size=layout.size), 1, "block")
+            )
+            which = "fastest layout" if ranked else "layout that shards everything"
+            notice(f"The config's layout is not for {layout.size:,} processes, so this is the {which}.")
+        figures = _figures(run, setup, cluster, memory)
+        if not figures["fits"]:
             notice(f"This layout does not fit: each device has {memory / GIB:,.1f} GiB.")
-        ranked = _ranked(config, estimator, layout.size, cluster) if cluster else []
         if cluster:
             notice(
                 f"Times are not measured. They assume an MFU of {mfu:.0%} while computing, "
-                f"{per_node} GPUs a node, and {_NETWORK / 1e9:.0f} GB/s between nodes for each GPU."
+                f"{per_node} GPUs a node, and {NETWORK / 1e9:.0f} GB/s between nodes for each GPU."
             )
         if cluster and not ranked:
             notice(f"No layout fits on {layout.size:,} x {cluster.name}.")
-    step_tokens = estimator.batch_size * estimator.length
-    steps = config.train.steps
+        if len(run.estimators) > 1:
+            notice("The memory is the fullest stage's. A step's time and traffic are means over all stages.")
+    first, steps = run.first, config.train.steps
+    step_tokens = first.batch_size * first.length
     return {
-        "parameters": parameter_counts(estimator.model).total(),
-        "active_parameters": active_parameters(estimator.model),
+        "parameters": parameter_counts(first.model).total(),
+        "active_parameters": active_parameters(first.model),
         "steps": steps,
         "tokens_per_step": step_tokens,
-        "tokens": steps and steps * step_tokens,
-        "flops_per_token": flops_per_token(estimator.model.arch, estimator.length, config.lora),
-        "checkpoint_gib": estimator.checkpoint_bytes() / GIB,
+        "tokens": steps
+        and (steps * step_tokens if config.objective.records else tokens_until(config, steps)),
+        "flops_per_token": flops_per_token(first.model.arch, first.length, config.lora),
+        "checkpoint_gib": first.checkpoint_bytes() / GIB,
         "device": cluster.name if cluster else kind,
         "devices": layout.size,
         "precision": precision,
         **figures,
-        "layouts": ranked,
+        "layouts": [_figures(run, one, cluster, memory) for one in ranked],
         "notes": notes,
     }
+
+
+def _layout(
+    system: SystemConfig, count: int | None, on_node: int, can_rank: bool
+) -> tuple[ParallelDims, bool]:
+    """Return the config's layout and true, or a plain one and false if that is for another count of GPUs."""
+    try:
+        return choose_layout(system, count, on_node), True
+    except InputError:
+        if not (count and can_rank):
+            raise
+        return ParallelDims(dp=count), False
 
 
 def _card_name(device: str) -> str:
@@ -171,47 +204,99 @@ def _with_guesses(config: Config, flops_a_second: float) -> Config:
     return config
 
 
-def _figures(estimator: Estimator, setup: Setup, cluster: _Cluster | None, config: Config) -> dict[str, Any]:
-    memory, traffic = estimator.memory(setup), estimator.traffic(setup)
-    seconds = cluster.step_seconds(estimator, setup) if cluster else None
-    chosen = [f"system.micro_batch_size={setup.micro_batch_size}"]
-    chosen += [f"system.recompute={setup.recompute}"] * (
-        setup.recompute != either(config.system.recompute, "none") or bool(config.lora.quantize)
-    )
-    chosen += ["system.pipeline_cuts=auto"] * (config.system.pipeline_cuts not in ("auto", setup.cuts))
+def _figures(run: _Run, setup: Setup, cluster: Cluster | None, room: float) -> dict[str, Any]:
+    memory, steps = run.memory(setup), run.config.train.steps
+    fits = sum(memory.values()) <= room
+    by_kind = run.mean(setup, cluster.step_seconds) if cluster and fits else {}
+    seconds = sum(by_kind.values()) or None
     return {
-        "overrides": " ".join([setup.layout.overrides(config.system), *chosen]).strip(),
+        "overrides": _overrides(run, setup),
         "layout": asdict(setup.layout),
         "micro_batch_size": setup.micro_batch_size,
+        "recompute": setup.recompute,
+        "pipeline_schedule": setup.schedule if setup.layout.pp > 1 else None,
+        "fits": fits,
         "memory_gib": sum(memory.values()) / GIB,
         "memory_gib_by_kind": {kind: size / GIB for kind, size in memory.items()},
-        "sent_gib_per_step": {axis: size / GIB for axis, size in traffic.items() if size},
+        "sent_gib_per_step": {axis: size / GIB for axis, size in run.mean(setup, traffic).items()},
         "step_seconds": seconds,
-        "hours": seconds and config.train.steps and seconds * config.train.steps / 3600,
+        "step_seconds_by_kind": by_kind,
+        "hours": seconds and steps and seconds * steps / 3600,
     }
 
 
-def _ranked(config: Config, estimator: Estimator, size: int, cluster: _Cluster) -> list[dict[str, Any]]:
-    """Return the fastest layouts that fit, each with its best sharding and activation checkpointing."""
-    memory, found = cluster.card.memory_gib * GIB, []
-    for layout in workable_layouts(size, config):
-        setups = (
-            replace(setup, micro_batch_size=estimator.largest_micro_batch(setup, memory))
-            for setup in _setups(layout, estimator, cluster.per_node)
-        )
-        fitting = [s for s in setups if sum(estimator.memory(s).values()) <= USABLE_MEMORY * memory]
-        if fitting:
-            best = min(fitting, key=lambda setup: cluster.step_seconds(estimator, setup))
-            found.append(_figures(estimator, best, cluster, config))
-    return sorted(found, key=lambda figures: figures["step_seconds"])[:_RANKED]
+def _overrides(run: _Run, setup: Setup) -> str:
+    """Return what turns the config into this setup on the command line."""
+    system, pp = run.config.system, setup.layout.pp
+    keys = {"micro_batch_size": str(setup.micro_batch_size)}
+    if setup.recompute != either(system.recompute, "none") or run.config.lora.quantize:
+        keys["recompute"] = setup.recompute
+    if pp > 1 and setup.schedule != either(system.pipeline_schedule, "1f1b"):
+        keys["pipeline_schedule"] = setup.schedule
+    if setup.stages_a_rank > 2 and system.pipeline_cuts != setup.cuts:
+        keys["pipeline_cuts"] = ",".join(map(str, setup.cuts)).join("[]")
+    elif system.pipeline_cuts not in ("auto", setup.cuts):
+        keys["pipeline_cuts"] = "auto"
+    chosen = shlex.join(f"system.{key}={value}" for key, value in keys.items())
+    return f"{setup.layout.overrides(system)} {chosen}".strip()
 
 
-def _setups(layout: ParallelDims, estimator: Estimator, per_node: int) -> Iterator[Setup]:
-    if layout.tp > per_node:
-        return
-    layout = replace(layout, sequence_parallel=layout.tp > 1 and estimator.length % layout.tp == 0)
-    sizes = sorted({layout.dp, math.gcd(layout.dp, per_node // layout.tp)} - {1})
-    levels = [(0, 1), *((zero, size) for zero in ((1, 2, 3) if layout.pp == 1 else (1,)) for size in sizes)]
-    for zero, size in levels:
-        for recompute in ("none", "block", *["selective"] * layout.recomputes_selectively):
-            yield Setup(replace(layout, zero=zero, shard_size=size), 1, recompute, estimator.cuts(layout.pp))
+def _ranked(run: _Run, size: int, cluster: Cluster) -> list[Setup]:
+    """Return the fastest layouts that fit, each with its best sharding, schedule and micro-batch."""
+    room, rate = USABLE_MEMORY * cluster.card.memory_gib * GIB, cluster.card.flops * cluster.mfu
+    found: dict[ParallelDims, tuple[float, Setup]] = {}
+
+    def least_seconds(setup: Setup) -> float:
+        return run.mean(setup, lambda one, own: {"": one.device_flops(own) / rate})[""]
+
+    def to_beat(layout: ParallelDims) -> float:
+        times = sorted(seconds for seconds, _ in found.values())
+        return min([*times[_RANKED - 1 :], found[layout][0] if layout in found else math.inf])
+
+    # Communication and larger micro-batches only add time, so most candidates need no closer look.
+    candidates = [(least_seconds(setup), setup) for setup in _candidates(run, size, cluster.per_node)]
+    for least, candidate in sorted(candidates, key=lambda pair: pair[0]):
+        layout = candidate.layout
+        for sharded in _shardings(layout, cluster.per_node) if least < to_beat(layout) else ():
+            for rows in _micro_batch_sizes(run.first, layout):
+                setup = replace(candidate, layout=sharded, micro_batch_size=rows)
+                if sum(run.memory(setup).values()) > room:
+                    break
+                seconds = sum(run.mean(setup, cluster.step_seconds).values())
+                if layout not in found or seconds <= found[layout][0]:
+                    found[layout] = seconds, setup
+    return [setup for _, setup in sorted(found.values(), key=lambda pair: pair[0])[:_RANKED]]
+
+
+def _candidates(run: _Run, size: int, per_node: int) -> Iterator[Setup]:
+    """Yield each layout without ZeRO, with each activation checkpointing and schedule."""
+    first, lengths = run.first, [one.length for one in run.estimators.values()]
+    for layout in workable_layouts(size, run.config):
+        is_too_fine = layout.cp > 1 and max(lengths) < layout.cp * _FEWEST_TOKENS_A_SLICE
+        if layout.tp > per_node or is_too_fine:
+            continue
+        pp, by_sequence = layout.pp, replace(layout, sequence_parallel=True)
+        layout = by_sequence if layout.tp > 1 and not obstacle(by_sequence, run.config) else layout
+        counts = [
+            count for count in (pp, 2 * pp, 4 * pp) if count == pp or 1 < pp < count <= len(first.flops) + 2
+        ]
+        for count, recompute in product(
+            counts, ("none", "block", *["selective"] * layout.recomputes_selectively)
+        ):
+            schedule = (
+                "interleaved" if count > pp else "1f1b" if layout.rows(first.batch_size) >= pp else "afab"
+            )
+            yield Setup(layout, 1, recompute, first.cuts(count), schedule)
+
+
+def _shardings(layout: ParallelDims, per_node: int) -> list[ParallelDims]:
+    sizes = sorted({layout.replicas, math.gcd(layout.replicas, per_node // layout.tp)} - {1})
+    levels = product((3, 2, 1) if layout.pp == 1 else (1,), sizes)
+    return [*(replace(layout, zero=zero, shard_size=size) for zero, size in levels), layout]
+
+
+def _micro_batch_sizes(estimator: Estimator, layout: ParallelDims) -> list[int]:
+    """Return the sizes that divide a replica's rows evenly, and leave a micro-batch for each stage."""
+    rows = layout.rows(estimator.batch_size)
+    most = min(rows // layout.pp, estimator.backend.micro_batch_tokens * layout.cp // estimator.length)
+    return [1, *(size for size in range(2, most + 1) if rows % size == 0)]

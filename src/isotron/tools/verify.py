@@ -19,7 +19,7 @@ from isotron.checkpoint import Store
 from isotron.checkpoint.tensors import read_whole
 from isotron.config import Config, PortableConfig, to_yaml
 from isotron.config.cost import flops_per_token, matrix_parameters
-from isotron.config.layout import ParallelDims, check_layout
+from isotron.config.layout import ParallelDims, check_layout, stage_count
 from isotron.config.loading import used_parts
 from isotron.config.objective import Reward
 from isotron.config.resolved import portable
@@ -36,7 +36,7 @@ STEPS = 10
 _KILL_AFTER = 3
 _SMALL_FLOPS, _SMALL_WEIGHTS = 2e10, 2e7  # A step, and a model, that need no shrinking.
 _ONE_PROCESS: dict[str, Any] = {"dp": 1, "tp": 1, "pp": 1, "ep": 1, "zero": 0, "sequence_parallel": False}
-_ONE_PROCESS |= {"recompute": "none", "compile": False}
+_ONE_PROCESS |= {"cp": 1, "recompute": "none", "compile": False}
 # How far the losses and the first gradient norm may be from those of fp32 elsewhere, relative to them.
 _LIMITS = {
     "fp32": (1e-3, 1e-3),
@@ -163,10 +163,10 @@ def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Pa
 
 def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
     """Return overrides that shrink the run. They keep its family, its kinds of layers and its layout."""
-    model, tp = config.written.model, layout.tp
+    model, tp, slices = config.written.model, layout.tp, layout.tp * layout.cp
     heads = config.model.num_attention_heads
     group = min(2, heads // (model.num_key_value_heads or heads))
-    depth = max(2, layout.pp, model.no_rope_layer_interval or 0)
+    depth = max(2, stage_count(config.written.system, layout.pp), model.no_rope_layer_interval or 0)
     inner_sizes = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
     latent_sizes = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
     # A matmul with a shorter side, on any rank, would not run in the precision that is to be checked.
@@ -175,7 +175,7 @@ def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
     head = side if precision == "int16" else 16
     most = {
         "hidden_size": max(64, side),
-        "num_attention_heads": tp * group,
+        "num_attention_heads": tp * math.lcm(group, layout.cp),
         "num_key_value_heads": tp,
         "head_dim": head,
         **dict.fromkeys(inner_sizes, side * tp or 48 + tp),
@@ -205,7 +205,7 @@ def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:
         "lora.rank": 0,
         "lora.init": "new",
         "lora.quantize": None,
-        "data.sequence_length": min(config.data.sequence_length, -(-max(32, head) // tp) * tp),
+        "data.sequence_length": min(config.data.sequence_length, -(-max(32, head) // slices) * slices),
         "train.batch_size": min(config.train.batch_size, layout.dp * max(4, layout.pp)),
         "system.micro_batch_size": 1 if layout.size > 1 else 2,
         "system.pipeline_cuts": "auto",

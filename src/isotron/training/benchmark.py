@@ -55,7 +55,7 @@ def run_benchmark(state: TrainState, prepared: PreparedRun, config: ResolvedConf
         "dp": layout.dp,
         "pp": layout.pp,
         "tp": layout.tp,
-        "cp": 1,
+        "cp": layout.cp,
         "ep": layout.ep,
         "pp_engine": system.pipeline_schedule if layout.pp > 1 else "1f1b",
         "tp_mode": "REDUCE_SCATTER" if layout.sequence_parallel else "ALL_REDUCE",

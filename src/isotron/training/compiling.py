@@ -1,6 +1,7 @@
 """Applies activation checkpointing and torch.compile before the first step, so a failure costs no step."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,12 @@ import torch
 
 from isotron import hardware
 from isotron.config import ResolvedConfig
-from isotron.config.resolved import resolved
+from isotron.config.stages import at_step
 from isotron.errors import IsotronError, log, notice
 from isotron.infer.generation import evaluating
 from isotron.model.transforms import apply_transforms
 from isotron.objectives import DeviceBatch
+from isotron.training.cuda_graph import step_graph
 from isotron.training.state import TrainState
 from isotron.training.step import forward_backward
 
@@ -22,6 +24,22 @@ _OVERLAPPING_COLLECTIVES: dict[str, Any] = {
     "reorder_for_compute_comm_overlap": True,
     "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
 }
+
+
+def ready_for(step: int, state: TrainState, config: ResolvedConfig) -> ResolvedConfig:
+    """Give the model the length, batch and RoPE of a step, compile it, and return that step's config."""
+    config, policy = at_step(config, step), state.objective.policy
+    state.model.arch = replace(
+        state.model.arch,
+        **{
+            key: getattr(config.model, key)
+            for key in ("rope_theta", "rope_scaling", "max_position_embeddings")
+        },
+    )
+    state.parallel_model.size_batches(config)
+    policy.config, policy.micro_batch_size = config, state.parallel_model.micro_batch_size
+    state.graph = step_graph(config, state.groups, state.optimizer, state.draws_random_numbers)
+    return with_transforms(state, config)
 
 
 def with_transforms(state: TrainState, config: ResolvedConfig) -> ResolvedConfig:
@@ -51,7 +69,8 @@ def with_transforms(state: TrainState, config: ResolvedConfig) -> ResolvedConfig
         apply_transforms(state.model, system.recompute, whole_graphs=state.groups.layout.ep == 1)
         state.objective.compile(None, None)
         state.optimizer.compile(None)
-        config = resolved(config.written.updated({"system.compile": False}))
+        written = config.written.updated({"system.compile": False})
+        config = replace(config, written=written, system=system.model_copy(update={"compile": False}))
     state.optimizer.drop_gradients()
     return config
 
@@ -63,7 +82,7 @@ def _compile(state: TrainState, config: ResolvedConfig) -> None:
     """
     parallel_model, layout, kind = state.parallel_model, state.groups.layout, hardware.backend(state.device)
     hardware.capabilities(state.device)  # Cache them now, since compiled code cannot probe the device.
-    options = dict(_OVERLAPPING_COLLECTIVES) if layout.tp > 1 else {}
+    options = dict(_OVERLAPPING_COLLECTIVES) if layout.tp * layout.cp > 1 else {}
     if config.system.deterministic and not kind.is_host:
         options["deterministic"] = True  # Otherwise autotuning picks among kernels that round differently.
     chosen: dict[str, Any] = (
@@ -73,7 +92,7 @@ def _compile(state: TrainState, config: ResolvedConfig) -> None:
     size, length = parallel_model.micro_batch_size, config.row_length
     validates = not kind.is_host and 0 < config.eval.every < config.train.steps
     scores = not kind.is_host and config.objective.has_reference
-    validation_shape = (size, length) if validates or scores else None
+    validation_shape = (size, length // layout.cp) if validates or scores else None
     apply_transforms(state.model, config.system.recompute, compiler, layout.ep == 1, validation_shape)
     state.objective.compile(compiler, validation_shape)
 

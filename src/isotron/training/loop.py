@@ -28,7 +28,7 @@ def run_steps(trainer: Trainer) -> bool:
                 prepare_reference(trainer.state, trainer.prepared, trainer.config, trainer.config.train.steps)
                 if owed:
                     trainer.follow_up(owed)
-                _train(trainer, data_faults)
+                _train_each_stage(trainer, data_faults)
                 finished = trainer.state.step == trainer.config.train.steps
                 break
             except Diverged as failure:
@@ -55,15 +55,20 @@ def run_steps(trainer: Trainer) -> bool:
     return finished
 
 
-def _train(trainer: Trainer, data_faults: list[Exception]) -> None:
-    """Run steps until the last one, a stop request or a data error, and save the step that is reached."""
+def _train_each_stage(trainer: Trainer, data_faults: list[Exception]) -> None:
+    while True:
+        _train(trainer, last := trainer.enter_stage(), data_faults)
+        if trainer.state.step < last or last == trainer.config.train.steps:
+            return
+
+
+def _train(trainer: Trainer, last_step: int, data_faults: list[Exception]) -> None:
+    """Run steps until `last_step`, a stop request or a data error, and save the step that is reached."""
     state, config = trainer.state, trainer.config
     meter = Meter(state, config)
     told: dict[str, str] = {}
     with (
-        closing(
-            step_inputs(trainer.prepared.loader, state, config.train.steps, trainer.stop.requested)
-        ) as coming,
+        closing(step_inputs(trainer.prepared.loader, state, last_step, trainer.stop.requested)) as coming,
         Profiler(config, state) as profiler,
         scheduled_gc() as collect_garbage,
     ):
@@ -84,7 +89,7 @@ def _train(trainer: Trainer, data_faults: list[Exception]) -> None:
                 _tell_stream_news(trainer, told)
                 trainer.follow_up(due)
                 meter.resume()
-    if trainer.is_unsaved:  # A stop or a fault in the data ended the batches early.
+    if trainer.is_unsaved:  # A stop, a fault in the data or a stage's end has ended the batches.
         _wait_and_check(trainer, meter)
         trainer.save()
 

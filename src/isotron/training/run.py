@@ -5,7 +5,7 @@ import shlex
 import sys
 import time
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from isotron.config.layout import ParallelDims
 from isotron.config.loading import check_parts, used_parts, with_run_dir
 from isotron.config.resolved import portable
 from isotron.config.run_file import RUN_CONFIG
+from isotron.config.stages import at_step
 from isotron.errors import InputError, log, notice
 from isotron.eval.evaluator import Evaluator
 from isotron.parallel.groups import joined, watched
@@ -29,7 +30,7 @@ from isotron.report.metrics import Events
 from isotron.report.results import write_results
 from isotron.training.benchmark import run_benchmark
 from isotron.training.checkpointing import CheckpointManager
-from isotron.training.compiling import with_transforms
+from isotron.training.compiling import ready_for
 from isotron.training.loop import run_steps
 from isotron.training.pacing import paced
 from isotron.training.prepare import PreparedRun
@@ -41,6 +42,7 @@ from isotron.training.summary import data_rows, epochs, overfitting, repeats, tr
 from isotron.training.system import configured, device_and_layout, explaining_memory, machine
 from isotron.training.trainer import Trainer
 
+_EAGER = {"compile": False}
 _SECONDS_FOR_A_LAST_SAVE = 60
 _MINUTES_TO_RETRY_WHEN_STOPPED = 0.5
 
@@ -125,16 +127,20 @@ def _train(
             prepared, config = setup.prepared, setup.config
         state, evaluator = build_state(prepared, config, groups), setup.evaluator
         assert evaluator
+        owes_nothing = prepared.checkpoint and prepared.checkpoint.manifest.assessed and not config.eval.only
+        step = state.step + bool(owes_nothing)
         if config.eval.only:
+            config = ready_for(step, state, replace(config, system=config.system.model_copy(update=_EAGER)))
+            evaluator = evaluator.at(step)
             return Result(folder, state.step, True, _only_evaluate(state, prepared, config, evaluator))
-        config = with_transforms(state, config)
+        config = ready_for(step, state, config)
         if not config.log.benchmark_csv:
             groups.all(True)  # Every rank has read the checkpoint, which may now be moved or removed.
             with world.together():
                 if world.is_main:
                     prepared = (setup := begin(setup, config.written, given)).prepared
                     events.open(folder, lambda: state.step)
-        _announce(setup, config, state, named_anew, events)
+        _announce(setup, at_step(config, 1), state, named_anew, events)
         if config.log.benchmark_csv:
             run_benchmark(state, prepared, config, world)
             return Result(folder, prepared.cursor.step, True, None)
@@ -158,11 +164,12 @@ def _train(
             state,
             prepared,
             config,
-            evaluator,
+            evaluator.at(step),
             metrics_logger,
             checkpoint_manager,
             stop,
             running.enter_context(watchdog),
+            step,
         )
         groups.pulse = run.pulse
         if setup.remote_sync:

@@ -9,6 +9,7 @@ from isotron.config.derive import MOST_EPOCHS
 from isotron.config.layout import ParallelDims
 from isotron.config.resolved import described
 from isotron.config.schema import TEMPLATES
+from isotron.config.stages import at_step, shape_starts, tokens_until
 from isotron.config.stock import stock_form
 from isotron.data import Tokenizer
 from isotron.data.chat.template import Chat, built_in_template
@@ -169,7 +170,7 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
     system, schedule, optimizer = config.system, config.schedule, config.optimizer
     steps = config.train.steps
     batch = config.train.batch_size
-    length = config.data.sequence_length
+    length, tokens = config.data.sequence_length, tokens_until(config.written, config.train.steps)
     micro = system.micro_batch_size
     passes = -(-layout.rows(batch) // micro)
     size = f"{micro:,}, {passes:,} a step"
@@ -206,8 +207,9 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
             "tokens in a prompt and its answer"
             if records
             else f"{counted(steps, 'step')} of {batch:,} x {length:,} tokens, "
-            f"{steps * batch * length:,} in all{', documents masked' * config.data.mask_documents}",
+            f"{tokens:,} in all{', documents masked' * config.data.mask_documents}",
         ),
+        *_later_shapes(config),
         ("optimizer", f"{updates}; {f'clipped at {optimizer.clip:g}' if optimizer.clip else 'not clipped'}"),
         ("schedule", ", ".join(phases)),
         (
@@ -231,9 +233,22 @@ def _saves(config: ResolvedConfig) -> str:
     return text + (f"; stops within {timedelta(seconds=round(limit))}" if limit else "")
 
 
+def _later_shapes(config: ResolvedConfig) -> list[Row]:
+    rows = []
+    for start in shape_starts(config.written)[1:]:
+        now, before = at_step(config, start), at_step(config, start - 1).model
+        text = f"from step {start:,}: {now.batch_size:,} x {now.data.sequence_length:,} tokens"
+        text += f", RoPE base {now.model.rope_theta:,.0f}" * (now.model.rope_theta != before.rope_theta)
+        if (scaling := now.model.rope_scaling) != before.rope_scaling:
+            text += f", {scaling.rope_type} scaling by {scaling.factor:g}"
+        rows.append(("", text))
+    return rows
+
+
 def _layout(layout: ParallelDims, config: ResolvedConfig) -> str:
     system = config.system
-    text = f"{layout.size} processes, dp {layout.dp} x tp {layout.tp} x pp {layout.pp}"
+    text = f"{layout.size} processes, dp {layout.dp}" + f" x cp {layout.cp}" * (layout.cp > 1)
+    text += f" x tp {layout.tp} x pp {layout.pp}"
     text += f"; ZeRO {layout.zero} among {layout.shard_size}" * bool(layout.zero)
     text += "; sequence parallel" * layout.sequence_parallel + f"; experts over {layout.ep}" * (layout.ep > 1)
     cuts = ", ".join(map(str, system.pipeline_cuts))
@@ -248,10 +263,9 @@ def _export(arch: Architecture) -> str:
 
 def _taken(prepared: PreparedRun) -> list[tuple[Dataset, int]]:
     """Return each dataset with the number of its sequences that the whole run trains on."""
-    end = prepared.loader.seek(prepared.cursor, prepared.config.train.steps, streams=False)
-    return [
-        (dataset, end.sources.get(dataset.key, {}).get("taken", 0)) for dataset in prepared.loader.datasets
-    ]
+    loader = prepared.loader
+    tokens = loader.tokens_taken(prepared.cursor, prepared.config.train.steps)
+    return [(dataset, count // loader.length) for dataset, count in zip(loader.datasets, tokens, strict=True)]
 
 
 def epochs(prepared: PreparedRun) -> float:

@@ -12,9 +12,10 @@ import torch
 from isotron import hardware
 from isotron.config import Architecture, Config, PortableConfig, ResolvedConfig, either
 from isotron.config.derive import without_data
-from isotron.config.layout import ParallelDims, check_layout, choose_layout
+from isotron.config.layout import ParallelDims, check_layout, choose_layout, stage_count
 from isotron.config.resolved import System, resolved, sized
 from isotron.config.schema import LoraConfig, SystemConfig
+from isotron.config.stages import at_step, micro_batch_at, shape_starts
 from isotron.errors import InputError, IsotronError, notice, some
 from isotron.kernels import build, flex, fp8, native, ops
 from isotron.model.decoder import Decoder, dtype_of
@@ -164,6 +165,7 @@ def with_system(
     memory = hardware.total_memory(device) / (on_node if hardware.backend(device).is_host else 1)
     setup = choose_setup(system, estimator, layout, memory)
     _check_memory(estimator, setup, memory, device)
+    _note_stages_that_outgrow(estimator, setup, memory, precision)
 
     flops_per_second = usual_flops(device.type, precision, threads)
     seconds = config.train.steps * estimator.device_flops(setup) / flops_per_second
@@ -254,7 +256,9 @@ def _usual_recompute(estimator: Estimator, setup: Setup, memory: float) -> str:
 def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDims, memory: float) -> Setup:
     """Choose the micro-batch size, the activation checkpointing, and a pipeline's cuts and schedule."""
     batch_size = estimator.batch_size
-    cuts = either(system.pipeline_cuts, estimator.cuts(layout.pp)) if layout.pp > 1 else ()
+    cuts = (
+        either(system.pipeline_cuts, estimator.cuts(stage_count(system, layout.pp))) if layout.pp > 1 else ()
+    )
     if system.zero and not layout.zero:
         notice("system.zero has no effect, since system.dp is 1.")
     recompute = either(system.recompute, _usual_recompute(estimator, Setup(layout, 1, "none", cuts), memory))
@@ -286,6 +290,21 @@ def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDim
     return setup
 
 
+def _note_stages_that_outgrow(first: Estimator, setup: Setup, memory: float, precision: str) -> None:
+    """Say at the start if a later sequence length seems too long, and not days later."""
+    written = first.config.written
+    for start in shape_starts(written)[1:]:
+        later = Estimator(at_step(first.config, start), first.device_type, precision, first.teacher)
+        size = micro_batch_at(written, start, setup.micro_batch_size)
+        if (needed := sum(later.memory(replace(setup, micro_batch_size=size)).values())) > memory:
+            notice(
+                f"The stage from step {start:,} needs about {needed / GIB:,.1f} GiB in each "
+                "process, which has "
+                f"{memory / GIB:,.1f}. The run is saved before it, and can resume with system.cp or "
+                "system.recompute=block."
+            )
+
+
 def _check_memory(estimator: Estimator, setup: Setup, memory: float, device: torch.device) -> None:
     needs = estimator.memory(setup)
     if (
@@ -314,9 +333,9 @@ def explaining_memory(config: ResolvedConfig) -> Iterator[None]:
         remedies = {
             f"system.micro_batch_size={system.micro_batch_size // 2}": system.micro_batch_size != 1,
             "system.recompute=block": system.recompute != "block",
-            "system.zero=3": system.dp != 1 and system.zero < 3,
+            "system.zero=3": system.dp * system.cp > 1 and system.zero < 3,
             "checkpoint.background=false": on_host and config.checkpoint.background,
-            "more devices with system.tp or system.pp": True,
+            "more devices with system.tp, system.cp or system.pp": True,
         }
         raise IsotronError(
             f"The {system.device} device ran out of memory. These need less and change nothing that is "

@@ -92,7 +92,8 @@ def check_tokenizer(config: Config, teacher: StoredModel, ours: Tokenizer | None
 def check_teacher(config: SizedConfig, teacher: StoredModel, corpus: Corpus) -> None:
     """Refuse a teacher that cannot read the run's tokens or sequences."""
     check_tokenizer(config.written, teacher, corpus.tokenizer)
-    arch, length = teacher.arch, config.data.sequence_length
+    arch = teacher.arch
+    length = max([config.data.sequence_length, *(one.sequence_length or 0 for one in config.data.stages)])
     if not corpus.tokenizer and config.model.vocab_size > arch.vocab_size:
         raise InputError(
             f"objective.teacher: {teacher.name} has {arch.vocab_size:,} ids, and the student has "

@@ -1,6 +1,7 @@
 """The trainer holds a run's state, and logs, evaluates and saves whatever is due after a step."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any, NamedTuple
 
 from isotron.checkpoint.manifest import best_first, folder_name
 from isotron.config import ResolvedConfig
+from isotron.config.stages import shape_starts
 from isotron.data.arrays import DamagedCacheError
 from isotron.errors import InputError
 from isotron.eval.evaluator import Evaluator
 from isotron.objectives.rewards import RewardError
 from isotron.report.logger import MetricsLogger
 from isotron.training.checkpointing import CheckpointManager
+from isotron.training.compiling import ready_for
 from isotron.training.prepare import PreparedRun
 from isotron.training.stability import Diverged
 from isotron.training.state import TrainState
@@ -44,6 +47,8 @@ class Trainer:
     stop: Stop
     beat: Callable[[], None]
     """Calling this tells the watchdog that the run is making progress."""
+    shaped_for: int
+    """The model, `config` and `evaluator` have the length, batch and RoPE of this step."""
     val_loss: float | None = None
     """This is the latest validation loss."""
 
@@ -52,6 +57,17 @@ class Trainer:
         return self.state.step > (
             self.prepared.cursor.step if self.checkpoint_manager.step < 0 else self.checkpoint_manager.step
         )
+
+    def enter_stage(self) -> int:
+        """Take on the length, batch and RoPE of the next step, and return the last step that has them."""
+        starts, step = shape_starts(self.config.written), self.state.step + 1
+        if step <= self.config.train.steps and bisect(starts, step) != bisect(
+            starts, max(1, self.shaped_for)
+        ):
+            self.config, self.evaluator = ready_for(step, self.state, self.config), self.evaluator.at(step)
+            self.shaped_for = step
+            self.beat()
+        return min([self.config.train.steps, *(start - 1 for start in starts if start > step)])
 
     def report(self, kind: str, figures: dict[str, Any], step: int | None = None) -> None:
         self.metrics_logger.write({"kind": kind, "step": step or self.state.step, **figures})
@@ -64,9 +80,10 @@ class Trainer:
         self.stop.seconds_to_leave = seconds + 2 * self.checkpoint_manager.seconds
         blend = self.prepared.loader.blend_at(step)
         if step > 1 and blend.start_step == step:
-            self.report(
-                "stage", {"name": blend.name, "sources": [dataset.name for dataset in blend.datasets]}
-            )
+            figures: dict[str, Any] = {"name": blend.name, "sources": [one.name for one in blend.datasets]}
+            if step in shape_starts(self.config.written):
+                figures |= {"sequence_length": blend.length, "batch_size": blend.batch_size}
+            self.report("stage", figures)
 
     def owed(self) -> Due | None:
         """Return what is due before the first step: a new run's initial actions, or a cut-off evaluation."""

@@ -106,11 +106,7 @@ def _general(general: Keys) -> Values:
 def _layout(layout: Keys, model: dict[str, Any]) -> dict[str, Any]:
     layout.ignore("tp_linear_async_communication", "tp_recompute_allgather")
     dp, pp, tp = (layout(key, Count, REQUIRED) for key in ("dp", "pp", "tp"))
-    if (ways := layout("context_parallel_size", Count, 1)) > 1:
-        notice(
-            f"parallelism.context_parallel_size: {ways} runs as 1, "
-            "which learns the same on fewer processes with more memory in each."
-        )
+    cp = layout("context_parallel_size", Count, 1)
     ep = layout("expert_parallel_size", Count, 1)
     engine = layout("pp_engine", Literal["afab", "1f1b"], "afab")
     sequence_parallel = layout.choice("tp_mode", ("ALL_REDUCE", "REDUCE_SCATTER")) == "REDUCE_SCATTER"
@@ -126,7 +122,8 @@ def _layout(layout: Keys, model: dict[str, Any]) -> dict[str, Any]:
     if tp == 1:
         layout.ignore("tp_mode")
     return {
-        "dp": dp * (ep if dp % ep else 1),
+        "dp": dp * (ep if dp * cp % ep else 1),
+        "cp": cp,
         "tp": tp,
         "pp": pp,
         "ep": ep,
