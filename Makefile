@@ -42,6 +42,11 @@ test-ollama: $(TRL) $(SERVERS)/ollama $(SERVERS)/llama.cpp
 $(SERVERS)/%: | .venv/.dev
 	micromamba create --yes --quiet --prefix $(abspath $@) --override-channels --channel conda-forge '$*=*=cpu*'
 
+# Two nodes of torchrun, in network namespaces that only the test has. It needs Linux, iproute2 and util-linux.
+.PHONY: test-nodes
+test-nodes: .venv/.dev
+	unshare --map-root-user --net $(BIN)/pytest tests/parallel/two_nodes.py
+
 .PHONY: test-install
 test-install:
 	PYTHON=$(PYTHON) scripts/test_install.sh
@@ -77,6 +82,8 @@ bench: $(TRL)
 	$(BIN)/python -m benchmarks.shakespeare
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.long_context
+	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.loss_memory
 	$(BIN)/python -m benchmarks.data
 	$(BIN)/python -m benchmarks.counts

@@ -81,10 +81,10 @@ def trace_isotron(
         given = load_config(
             None, ["data.train=random", "train.steps=100000", f"run.dir={folder}", *overrides]
         )
-        world = World(size=ranks, local_size=ranks)
+        world = World(size=ranks, local_size=min(ranks, torch.accelerator.device_count()))
         device, layout = device_and_layout(given, world)
         prepared = prepare_run(given)
-        config = with_system(prepared.config, device, layout, ranks)
+        config = with_system(prepared.config, device, layout, world.local_size)
         with (
             configured(config.system),
             joined(world, layout, device, config.system.timeout_minutes) as groups,

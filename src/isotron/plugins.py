@@ -108,6 +108,9 @@ def check(kind: str, name: str, key: str = "") -> None:
     """Refuse a name that is neither built in nor registered. `key` is the config key that holds it."""
     if name in BUILT_IN[kind] or name in _registry[kind] or name in (known := names(kind)):
         return
+    if kind == "objective" and name in ("ipo", "simpo", "orpo", "kto"):
+        loss = "apo_zero" if name == "kto" else name
+        raise InputError(f"objective.name: for {name}, use objective.name=dpo objective.loss={loss}")
     hint = suggestion(name, known) or (f" There are: {', '.join(known)}." if known else "")
     raise InputError(
         f"{key + ': ' if key else ''}no {kind} named {name} is registered.{hint} "

@@ -66,10 +66,13 @@ def test_every_shape_of_a_pair_needs_no_key_and_is_refused_for_supervised_tuning
         plan("pairs.jsonl", *DPO[1:])
 
 
-@pytest.mark.parametrize("shape", ["TRL, texts", "TRL, turns", "OpenAI"])
-def test_a_spreadsheet_of_pairs_reads_like_json(shape):
+@pytest.mark.parametrize(
+    ("shape", "written"),
+    [("TRL, texts", str), ("TRL, turns", json.dumps), ("OpenAI", json.dumps), ("TRL, implicit", repr)],
+)
+def test_a_spreadsheet_of_pairs_reads_like_json(shape, written):
     with open("pairs.csv", "w", encoding="utf-8-sig", newline="") as file:  # noqa: PTH123
-        cells = [cell if isinstance(cell, str) else json.dumps(cell) for cell in SHAPES[shape].values()]
+        cells = [cell if isinstance(cell, str) else written(cell) for cell in SHAPES[shape].values()]
         csv.writer(file, delimiter=";").writerows([[name.title() for name in SHAPES[shape]], cells])
     assert read(None, CHATML, name="pairs.csv") == [PAIR]
 
@@ -103,6 +106,15 @@ def test_a_labelled_answer_takes_one_side(records):
         read(records, "objective.loss=sigmoid")
 
 
+def test_labelled_answers_in_a_later_file_and_a_source_with_no_record_are_refused():
+    write_jsonl("both/a.jsonl", [SHAPES["TRL, texts"]])
+    write_jsonl("both/b.jsonl", [{"prompt": "Is it?", "completion": "No.", "label": False}])
+    with pytest.raises(isotron.InputError, match="also has 1 single ones with a label"):
+        read(None, name="both")
+    with pytest.raises(isotron.InputError, match="nothing to learn"):
+        plan({"path": "both/a.jsonl", "where": {"prompt": "other"}}, *DPO, "train.batch_size=auto")
+
+
 def test_pairs_that_are_equal_after_the_cut_are_counted_and_dropped(caplog):
     same = {"prompt": "a", "chosen": "b" * 30 + "c", "rejected": "b" * 30 + "d"}
     records = [same, same | {"rejected": same["chosen"]}, same | {"prompt": "a" * 20}, same | {"chosen": "c"}]
@@ -114,6 +126,7 @@ def test_pairs_that_are_equal_after_the_cut_are_counted_and_dropped(caplog):
     ("record", "message"),
     [
         ({"prompt": "a", "chosen": "b", "rejected": None}, "line 2.*lacks an answer"),
+        ({"prompt": None, "chosen": [Q, YES], "rejected": [turn("user", "No?"), NO]}, "different prompts"),
         ({"prompt": None, "chosen": "b", "rejected": "c"}, "line 2.*has no prompt"),
     ],
 )
@@ -124,7 +137,13 @@ def test_a_bad_pair_is_named(record, message):
 
 @pytest.mark.parametrize(
     "record",
-    [{"question": "Is it?", "answer": "It is."}, {"prompt": [Q], "answer": "It is."}, {"messages": [Q, YES]}],
+    [
+        {"question": "Is it?", "answer": "It is."},
+        {"problem": "Is it?", "input": "", "answer": "It is."},
+        SHAPES["HH-RLHF"],
+        {"prompt": [Q], "answer": "It is."},
+        {"messages": [Q, YES]},
+    ],
 )
 def test_a_prompt_ends_where_the_answer_starts_and_keeps_its_columns(record):
     keys = "objective.name=grpo", "objective.rewards=exact", CHATML

@@ -4,7 +4,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from isotron.model import initialise
 from isotron.model.transforms import apply_transforms, casting_once
+from isotron.shards import Shard
 from tests.support import decoder, gradients, positions_of, relative_error, training_loss
 
 
@@ -71,3 +73,14 @@ def test_initial_weights_follow_their_roles():
 def test_a_weight_depends_on_its_name_and_not_on_the_other_weights():
     shallow, deep = (decoder(f"model.num_hidden_layers={n}", f"model.vocab_size={n}00") for n in (2, 3))
     assert torch.equal(shallow.layers["1"].mlp.up_proj.weight, deep.layers["1"].mlp.up_proj.weight)
+
+
+def test_a_large_matrix_is_drawn_in_distinct_tiles_and_a_shard_of_it_is_the_same():
+    model = decoder("model.vocab_size=70000")
+    whole = model.embed_tokens.weight.detach()
+    assert float(whole.std()) == pytest.approx(0.1, rel=0.01) and len(whole[:, :4].unique(dim=0)) == len(
+        whole
+    )
+    shard = Shard(torch.empty(100, 9), (range(69_900, 70_000), range(5, 14)), tuple(whole.shape))
+    initialise(model, 1, {"embed_tokens.weight": shard})
+    assert torch.equal(shard.tensor, whole[69_900:, 5:14])

@@ -199,6 +199,24 @@ def test_a_teacher_may_be_a_run_with_a_padded_vocabulary_and_a_new_student_gets_
     assert "has another tokenizer than the student" in error_of(*CASES["distill"], "objective.teacher=large")
 
 
+def test_a_branch_with_another_loss_gets_its_own_beta_and_is_no_divergence():
+    run("dpo", "first", "objective.margin=2", "objective.cross_entropy=0")
+    assert metrics("first")[0]["loss"] == pytest.approx(0.693147, abs=1e-5)
+    for loss, beta in (("ipo", 0.1), ("sigmoid_norm", 5)):
+        branch = "checkpoint.branch_from=first", f"objective.loss={loss}", "guard.max_skipped_steps=1"
+        assert train(*branch, "train.steps=9", f"run.dir={loss}").finished and not metrics(loss, "rollback")
+        assert load_config(f"{loss}/config.yaml").objective.beta == beta
+
+
+def test_eval_compares_no_metric_of_the_reference_and_no_base_that_has_changed():
+    run("dpo", "run")
+    base = json.loads(cli("eval", "run", "--json").out)["base"]
+    assert "val_cross_entropy" in base and not base.keys() & {"val_loss", "val_reward_accuracy"}
+    write_base("base", "llama", num_key_value_heads=2, seed=1)
+    ended = cli("eval", "run", "--json")
+    assert "base" not in json.loads(ended.out) and "have changed since" in " ".join(ended.err.split())
+
+
 def test_a_teacher_that_has_changed_stops_a_resume():
     run("distill", "run", "train.steps=2")
     write_base("teacher", "qwen3", hidden_size=32, seed=1)
@@ -221,6 +239,7 @@ def test_a_teacher_that_has_changed_stops_a_resume():
         ("data.train=answered.jsonl objective.rewards=regex", "regex needs a pattern"),
         ("data.train=answered.jsonl objective.rewards=json objective.max_new_tokens=72", "max_new_tokens"),
         ("data.train=pairs.jsonl objective.name=dpo objective.loss=dapo", "dpo has no loss dapo"),
+        ("data.train=pairs.jsonl objective.name=orpo", "objective.name=dpo objective.loss=orpo"),
         ("data.train=pairs.jsonl objective.name=dpo objective.beta=0", "learns nothing at 0"),
     ],
 )

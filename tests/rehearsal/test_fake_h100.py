@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional as F
 
+from benchmarks.cluster import LLAMA_8B, compared, run
 from benchmarks.counts import overlaps, total
 from benchmarks.shapes import SHAPES, flops_per_token
 from isotron.config import load_config
@@ -129,6 +130,34 @@ def test_the_memory_estimate_is_within_its_margin_of_an_uncompiled_steps_tensors
     settings = [*GPT2._replace(num_hidden_layers=6).overrides(), "optimizer.name=adamw", *extra.split()]
     estimate, peak = worker.call(estimated_and_traced_bytes, settings)
     assert USABLE_MEMORY < estimate / peak < 1 / USABLE_MEMORY
+
+
+_SHALLOW = LLAMA_8B.replace("layers=32", "layers=4").replace("128256", "32000") + " optimizer.name=adamw"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [
+        (512, run(_SHALLOW, 8192, 1024, "zero=3 shard_size=64 recompute=block")),
+        (64, run(_SHALLOW, 65536, 2, "cp=16 tp=2 sequence_parallel=true zero=2")),
+        (256, run(_SHALLOW, 8192, 256, "pp=2 tp=4 zero=1 pipeline_schedule=interleaved")),
+        (512, run("model.preset=qwen3-30b-a3b model.num_hidden_layers=2", 4096, 512, "ep=8 zero=3")),
+    ],
+    ids=["hybrid sharding", "cp x tp", "interleaved", "experts"],
+)
+def test_a_plans_memory_and_bytes_are_those_of_a_step_and_a_rank_draws_little_more_than_it_holds(
+    worker, ranks, overrides
+):
+    found = worker.call(compared, overrides, ranks)
+    assert found.memory == pytest.approx(found.traced_memory, rel=0.1)
+    assert found.sent == pytest.approx(found.traced_sent, rel=0.01)
+    assert 0.9 * found.held < found.drawn < 8 * found.held
+
+
+def test_context_parallelism_compiles_whole(worker):
+    trace = step_of(worker, QWEN3._replace(num_hidden_layers=2), "system.cp=4", "system.zero=3", ranks=RANKS)
+    assert_sound(trace)
+    assert collectives(trace.forward_backward, "all_to_all")
 
 
 def test_sharded_experts_compile_whole_and_never_wait_for_the_host(worker):

@@ -1,6 +1,7 @@
 """Full-size models on a fake process group, and what `isotron plan` says of them."""
 
 import json
+import shlex
 from itertools import combinations
 
 import pytest
@@ -118,3 +119,44 @@ def test_a_named_cluster_gets_layouts_that_fit_and_times_that_say_they_are_assum
     assert best["memory_gib"] == plan["layouts"][0]["memory_gib"] < 79
     assert "the fastest first" in cli("plan", *base).out
     assert "h100" in cli("plan", *base, "--device=h10").err
+
+
+def test_another_count_of_gpus_gets_the_fastest_layout_whose_overrides_give_the_same_plan():
+    base = "llama-70b-pretrain", "--device=H100", "--count=64"
+    plan = planned(*base)
+    assert plan["fits"] and plan["overrides"] == plan["layouts"][0]["overrides"]
+    assert any("not for 64 processes" in note for note in plan["notes"])
+    for row in plan["layouts"][:2]:
+        again = planned(*base, *shlex.split(row["overrides"]))
+        assert (again["step_seconds"], again["memory_gib"]) == (row["step_seconds"], row["memory_gib"])
+
+
+def test_the_time_counts_the_bubble_and_the_network_and_a_layout_that_does_not_fit_has_none():
+    base = "model.preset=llama2-7b", *SIZES, "optimizer.name=adamw", "--device=H100", "--count=8"
+    piped = *base, "system.pp=8", "system.micro_batch_size=1"
+    plain, interleaved = (
+        planned(*piped, f"system.pipeline_schedule={name}")["step_seconds_by_kind"]
+        for name in ("1f1b", "interleaved")
+    )
+    assert plain["bubble"] / plain["compute"] == pytest.approx(7 / 256)
+    assert interleaved["bubble"] / interleaved["compute"] == pytest.approx(7 / 512)
+    inside, across = (
+        planned(*base, "system.tp=8", f"--per-node={n}")["step_seconds_by_kind"] for n in (8, 1)
+    )
+    assert across["tp"] > 5 * inside["tp"] > 0
+    whole = planned(*base)
+    assert not whole["fits"] and whole["step_seconds"] is None and whole["hours"] is None
+
+
+def test_a_later_stage_of_long_sequences_gets_context_parallelism():
+    base = (
+        "model.preset=qwen3-1.7b",
+        *SIZES,
+        "--device=H100",
+        "--count=16",
+        "system.zero=3",
+        "data.train=absent",
+    )
+    assert planned(*base)["layouts"][0]["layout"]["cp"] == 1
+    long = planned(*base, "data.stages=[{start_step: 900, sequence_length: 524288}]")
+    assert not long["fits"] and long["layouts"][0]["layout"]["cp"] > 1

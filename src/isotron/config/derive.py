@@ -75,10 +75,10 @@ def _with_objective(config: Config, records: int | None) -> Config:
         return config  # The data says whether there are pairs.
     if objective.loss != "simpo":
         values.pop("objective.margin", None)
-    if objective.records and records:
+    if objective.records and records is not None:
         completions = objective.group_size if objective.name == "grpo" else 1
         usual = 1 << round(math.log2(math.sqrt(records / completions) / 2 + 1))
-        values["train.batch_size"] = min(records, _MOST_RECORDS, max(_FEWEST_RECORDS, usual))
+        values["train.batch_size"] = min(max(1, records), _MOST_RECORDS, max(_FEWEST_RECORDS, usual))
     return config.updated({key: either(given[key], value) for key, value in values.items()})
 
 

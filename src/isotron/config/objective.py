@@ -34,6 +34,8 @@ KEYS_OF = {
         *("scale_rewards", "mask_truncated"),
     ),
 }
+OF_A_LOSS = ("objective.beta", "objective.margin")
+"""What `auto` gives for these follows the loss."""
 _DPO_BETAS = {"sigmoid_norm": 5.0, "simpo": 2.5}
 _DISTILLED_CROSS_ENTROPY = 0.0
 _REWARD_OPTIONS = {

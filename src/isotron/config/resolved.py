@@ -207,7 +207,7 @@ def described(objective: ObjectiveSettings, named: Callable[[str], str] = str) -
         parts += [
             f"{objective.loss} loss",
             f"beta {beta:g}",
-            *[f"margin {objective.margin:g}"] * bool(objective.margin),
+            *[f"margin {objective.margin:g}"] * (objective.loss == "simpo"),
         ]
     elif name == "distill":
         parts = [f"distill from {named(objective.teacher or '')}"]

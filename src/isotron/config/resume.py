@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from isotron.config.fields import is_unset
 from isotron.config.model import WHEN_NULL
-from isotron.config.objective import ObjectiveConfig
+from isotron.config.objective import OF_A_LOSS, ObjectiveConfig
 from isotron.config.presets import PRESETS
 from isotron.config.schema import LENGTH_KEYS, Config
 from isotron.config.shape import has_grown
@@ -82,6 +82,8 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
         if key in _LENGTHS:
             return not config.train.has_length
         if key in ("system.dp", "system.pipeline_schedule"):
+            return False
+        if key in OF_A_LOSS and config.objective.loss not in ("auto", stored.objective.loss):
             return False
         if key.startswith("model.") or key == "train.minutes":
             return is_unset(values[key])

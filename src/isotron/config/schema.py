@@ -390,7 +390,7 @@ class Config(Section):
         if (records := self.objective.records) and self.data.packing not in ("auto", "whole"):
             raise ValueError(f"data.packing: {records} are always packed whole. Leave the key out.")
         for source in () if records else self.data.sources():
-            if source.prompt_key and not source.answer_key:
+            if bool(source.prompt_key) != bool(source.answer_key) and not source.rejected_key:
                 raise ValueError(f"data: {source.path} needs both prompt_key and answer_key, or neither.")
         return self
 

@@ -84,8 +84,6 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
-        if self.answer_key and not (self.prompt_key or self.rejected_key):
-            raise ValueError(f"data: {self.path} needs both prompt_key and answer_key, or neither.")
         if sum(map(bool, (self.text_key, self.prompt_key, self.shape != "auto"))) > 1:
             raise ValueError(
                 f"data: text_key, shape and prompt_key each choose the columns of {self.path}. Keep one."

@@ -175,6 +175,8 @@ def _for_records(config: Config, tokenizer: Tokenizer, all_listed: list[ListedSo
                 f"objective.loss: {loss} compares two answers, and {labelled} has single ones with a label. "
                 "Those need objective.loss=apo_zero."
             )
+        if config.objective.loss == "auto" and any(one.shape == "pairs" for one in selections.values()):
+            notice(f"{labelled} has single answers with a label, so the pairs get the loss apo_zero too.")
         return config.updated({"objective.loss": loss})
     return config
 

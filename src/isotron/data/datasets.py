@@ -219,6 +219,11 @@ def _packed(
 def _groups(opened: OpenSource, tokens: Tokens, chosen: Numbers, config: SizedConfig, use: str) -> Groups:
     listed, length = opened.listed, config.data.sequence_length
     groups = Groups(listed, tokens, opened.summary.fingerprint, chosen, config)
+    if groups.labelled and config.objective.loss != "apo_zero":
+        raise InputError(
+            f"objective.loss: {config.objective.loss} compares two answers, and {listed.name} also has "
+            f"{groups.labelled:,} single ones with a label. Those need objective.loss=apo_zero."
+        )
     is_dropping = config.data.long_examples == "drop"
     too_long = f"{'more than' if is_dropping else 'no answer within'} {length:,} tokens"
     if groups.unit == "prompts":

@@ -79,6 +79,7 @@ class Groups:
         self._starts = (np.cumsum(self._sizes) - self._sizes.ravel()).reshape(-1, 2)
         self.total = len(self._sizes)
         sizes = self._sizes[chosen]
+        self.labelled = int((sizes.min(1) == 0).sum()) if self.unit == "pairs" else 0
         is_long = sizes.max(1) > self._length
         self.too_long = np.zeros(len(chosen), bool)
         self.equal = np.zeros(len(chosen), bool)

@@ -6,6 +6,7 @@ An initial value is a function of the seed and of the parameter's name, shape an
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -21,7 +22,7 @@ from isotron.roles import Role
 from isotron.seeds import derive_seed
 from isotron.shards import Region, Shard, whole_region
 
-_LARGEST_UNTILED, _TILE = 2**21, (32, 2048)
+_LARGEST_UNTILED, _TILE = 2**21, (64, 2048)
 _TRUNCATION_SIGMAS = 3
 
 
@@ -121,9 +122,12 @@ def initialise(model: Decoder, seed: int, shards: dict[str, Shard] | None = None
         elif kind != "weight":
             shard.tensor.fill_({"bias": module.bias_start, "choice_bias": 0, "load": 1}[kind])
         else:
+            # A device gets its shard in one copy.
+            on_host = shard if shard.tensor.is_cpu else replace(shard, tensor=torch.empty(shard.tensor.shape))
             for numbers, tile in _tiles(shard):
                 drawn = _draw(module, model.arch, derive_seed(seed, "init", name, *numbers), tile[-2:])
-                shard.fill(drawn.view(tuple(map(len, tile))), tile)
+                on_host.fill(drawn.view(tuple(map(len, tile))), tile)
+            shard.tensor.copy_(on_host.tensor)
 
 
 def _tiles(shard: Shard) -> Iterator[tuple[tuple[int, ...], Region]]:

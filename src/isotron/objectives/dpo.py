@@ -124,9 +124,8 @@ class DPO(ByLogProbs):
             log_odds = ratios - (-ratios.clamp(max=-1e-7).expm1()).log()
             loss = -beta * F.logsigmoid(log_odds[..., 0] - log_odds[..., 1])
         else:
-            loss = -F.logsigmoid(
-                beta * by_length if kind == "sigmoid_norm" else margin - self.settings.margin
-            )
+            wanted = self.settings.margin if kind == "simpo" else 0
+            loss = -F.logsigmoid(beta * by_length if kind == "sigmoid_norm" else margin - wanted)
         of_sides = *rewards.unbind(-1), *sums.unbind(-1)
         return dict(
             zip(self.metrics, (loss * present.any(-1), (margin > 0).float(), margin, *of_sides), strict=True)

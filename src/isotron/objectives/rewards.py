@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from fractions import Fraction
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -30,13 +31,17 @@ _RIGHT_ANSWERS = (
     *("answer", "solution", "ground_truth", "final_answer", "target", "label"),
     *("completion", "response", "output"),
 )
-_OWN_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state")
+_OWN_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _THOUGHT = re.compile(r"\A.*</think>", re.DOTALL)
-_MARKED = re.compile(r"####[ \t]*([^\n]*)|\\boxed\{((?:[^{}]|\{[^{}]*})*)}|<answer>(.*?)</answer>", re.DOTALL)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)}\{(\d+)}")
+_MARKED = re.compile(r"\\boxed\{|<answer>")
+_AFTER_HASHES = re.compile(r"####[ \t]*([^\n]*)")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)}\{(\d+)}")
+_LATEX_TEXT = re.compile(r"\\(?:text|mathrm|textbf)\b")
+_IN_A_FORMULA = re.compile(r"\\[a-zA-Z]|\^")
 # A minus that follows a word or a number is a hyphen or a subtraction.
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])[-\u2212]\$?)?(?:\d+/0*[1-9]\d*|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)",
+    r"(?:(?<![\w)])[-\u2212]\$?)?"
+    r"(?:\d+/0*[1-9]\d*|(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d\d?\b)?)",
     re.ASCII,
 )
 _LONGEST_NUMBER = 400
@@ -55,16 +60,24 @@ def completion_text(tokenizer: Tokenizer, ids: list[int]) -> str:
 def _final_answer(text: str, pattern: str | None = None) -> str | None:
     """Return the last match of the pattern. By default that is a marked answer, or else the whole text."""
     text = _THOUGHT.sub("", text)
-    if matches := list((re.compile(pattern) if pattern else _MARKED).finditer(text)):
+    if not pattern and (marks := list(_MARKED.finditer(text))):
+        rest = text[marks[-1].end() :]
+        if marks[-1][0] == "<answer>":
+            return _final_answer(rest.partition("</answer>")[0])
+        depths = accumulate({"{": 1, "}": -1}.get(character, 0) for character in rest)
+        return rest[: next((at for at, depth in enumerate(depths) if depth < 0), None)].strip()
+    if matches := list((re.compile(pattern) if pattern else _AFTER_HASHES).finditer(text)):
         return matches[-1][matches[-1].lastindex or 0].strip()
     return None if pattern else text.strip()
 
 
 def _last_number(text: str | None) -> Fraction | None:
-    found = _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", text or ""))
-    if not found or len(found[-1]) > _LONGEST_NUMBER:
+    """Return the last number, unless that is part of a formula such as a root or a power."""
+    plain = _LATEX_TEXT.sub(" ", _LATEX_FRACTION.sub(r"\1/\2", (text or "").replace("{,}", ",")))
+    word = next((word for word in reversed(plain.split()) if _NUMBER.search(word)), None)
+    if not word or len(word) > _LONGEST_NUMBER or _IN_A_FORMULA.search(word):
         return None
-    return Fraction(re.sub("[,$]", "", found[-1]).replace("\u2212", "-"))
+    return Fraction(re.sub("[,$]", "", _NUMBER.findall(word)[-1]).replace("\u2212", "-"))
 
 
 def _right_answers(reward: Reward, columns: dict[str, Any]) -> list[Any]:
@@ -192,6 +205,7 @@ class Rewards:
         return {name: [deepcopy(value) for _ in texts] for name, value in same.items()} | {
             "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text in texts],
             "completion_ids": deepcopy(ids),
+            **dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None),
             "trainer_state": SimpleNamespace(
                 global_step=max(0, step - 1), max_steps=self.config.written.train.steps
             ),

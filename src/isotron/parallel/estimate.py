@@ -26,6 +26,8 @@ from isotron.roles import BLOCK_MATRICES
 
 GIB = 2**30
 USABLE_MEMORY = 0.85
+_GATHERED = ("shared", "frozen_shared")
+_GRADIENTS_OF_A_LAYER = 0.4  # Of its activations, in the backward pass.
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ class Estimator:
         self._weights: dict[str, Counter[_Kind]] = {}
         """These are weight counts, by a layer's number or the name of a module outside the layers."""
         self._muon_flops = 0
+        self._embedding = 0 if config.lora.rank else arch.vocab_size * arch.hidden_size
         self.is_tuning = bool(config.written.model.init_from)
         self.lora, quantized = config.lora, set(quantizable(self.model) if config.lora.quantize else ())
         self._largest_quantized = max(
@@ -212,6 +215,10 @@ class Estimator:
             shards = layout.expert_shard_size if kind.is_experts else layout.shard_size
             held = computed // shards if kind.is_gathered else computed
             shared = computed if layout.replicas > experts and kind.is_gathered else 0
+            if kind.is_experts and shared:  # FSDP shards whole experts, and pads them to equal shards.
+                own = self.model.arch.num_experts // experts
+                held = computed // own * -(-own // shards)
+                shared = held * shards
             among = "experts_" if experts > 1 else ""
             if kind.is_quantized:
                 counts.update(quantized=computed)
@@ -226,52 +233,85 @@ class Estimator:
         return counts
 
     def rank_memory(self, setup: Setup, rank: int) -> dict[str, float]:
-        """Return the peak bytes of one rank of the pipeline, by kind."""
-        layout, passes = setup.layout, self.passes(setup)
+        """Return the bytes of one rank of the pipeline at their peak, by kind."""
+        return max(self.moments(setup, rank), key=lambda sizes: sum(sizes.values()))
+
+    def moments(self, setup: Setup, rank: int) -> list[dict[str, float]]:
+        """Return a rank's bytes in the loss, early and late in the backward pass, and in the update."""
+        layout, size, repeats = setup.layout, self.size, self.passes(setup) > 1
         layers, outer, largest, total = self.holding(setup, rank)
 
-        def shared(counts: Counter[str], kind: str = "shared") -> int:
-            return counts[kind] + counts[f"experts_{kind}"]
+        def shared(counts: Counter[str], kinds: tuple[str, ...] = ("shared",)) -> int:
+            return sum(counts[kind] + counts[f"experts_{kind}"] for kind in kinds)
 
         # FSDP has a copy of the weights that it has gathered, and whole gradients until it reduces them.
-        passing = shared(outer) + 2 * shared(largest)
-        gathered, frozen, unreduced = shared(total), shared(total, "frozen_shared"), shared(total)
-        if layout.zero == 3 and layout.pp == 1:
-            gathered, frozen = passing, outer["frozen_shared"] + 2 * shared(largest, "frozen_shared")
-        if layout.pp == 1 and (layout.zero >= 2 or passes == 1):
-            unreduced = min(passing, unreduced)
-        at_once = self._in_flight(setup, rank)
-        activations = self._activations(setup, rank, layers, at_once)
-        if self.size == 2 and setup.recompute == "none":  # The 16-bit copies that are not FSDP's.
-            activations += 2 * (total["computed"] - shared(total) - outer["computed"] + shared(outer))
+        gathered = in_backward = size * shared(total, _GATHERED)
+        if layout.zero == 3 and layout.pp == 1:  # The next layer is on its way.
+            gathered = size * shared(outer, _GATHERED)
+            in_backward = gathered + 2 * size * shared(largest, _GATHERED)
+        reduces_each_pass = layout.pp == 1 and (layout.zero >= 2 or not repeats)
+        summed = 4 * (total["held"] if reduces_each_pass else total["computed"])
+        # A reduce-scatter's input stays until the next one starts.
+        staged = 4 * (layout.shard_size > 1) * reduces_each_pass
+        earlier = repeats * (summed + staged * shared(outer))
+        a_layer = (size + staged) * shared(largest)
+        # The embedding's gradient comes last. On a CPU, that of a tied one is sparse.
+        is_sparse = self.backend.is_host and not self.model.lm_head
+        last = 4 * max(
+            shared(outer), 0 if is_sparse else self._embedding / layout.tp * (repeats or outer["tied"] > 0)
+        )
+        if reduces_each_pass and not repeats:
+            last += (staged * shared(outer) - 4 * outer["held"]) * (layout.shard_size > 1)
+        else:
+            last += staged * shared(outer)
+
+        kept, working, buffers = self._activations(setup, rank, layers)
+        if size == 2 and setup.recompute == "none":  # These 16-bit copies are not FSDP's.
+            kept += 2 * (total["computed"] - shared(total) - outer["computed"] + shared(outer))
+        logits, head = self._loss_memory(setup) if rank == layout.pp - 1 else (0.0, 0.0)
         # One quantised matrix at a time is expanded. Without our kernel, that takes its indices and fp32 too.
-        expanded = (self.size + (0 if self.kernels else 6)) * self._largest_quantized / layout.tp
+        expanded = (size + (0 if self.kernels else 6)) * self._largest_quantized / layout.tp
         quantized = total["quantized"] * bytes_a_weight(self.lora.quantize or "") + expanded
-        is_last, objective = rank == layout.pp - 1, self.config.objective
+        weights, state = 4 * total["held"] + size * total["frozen"] + quantized, 4 * total["slots"]
         others: dict[str, float] = {}
-        if self.teacher and is_last:
-            others["teacher"] = self.size * cost.matrix_parameters(self.teacher)
-        if objective.name == "grpo" and objective.beta:
+        if self.teacher and rank == layout.pp - 1:
+            others["teacher"] = size * cost.matrix_parameters(self.teacher)
+        if self.config.objective.name == "grpo" and self.config.objective.beta:
             others["reference"] = 4 * total["held"]
-        if objective.samples:  # Its copy of the weights and its KV cache are gone before the backward pass.
-            rows = layout.rows(self.config.batch_size) * (
-                objective.group_size if objective.name == "grpo" else 1
-            )
-            copies = self.size * (total["held"] + total["frozen"]) * (layout.replicas == 1)
-            caches = (
-                min(rows, self._sampled_at_once)
-                * _bytes_a_sample(self.config, self.size)
-                / (layout.tp * layout.pp)
-            )
-            others["sampling"] = max(0, copies + caches - activations - 4 * total["held"])
-        return others | {
-            "weights": 4 * total["held"] + self.size * (gathered + total["frozen"] + frozen) + quantized,
-            "gradients": 4 * (total["held"] + unreduced),
-            "optimizer": 4 * total["slots"] + self._muon_scratch(layout, total["muon"]),
-            "activations": activations,
-            "loss": self._loss_memory(setup, at_once) if is_last else 0.0,
-            "runtime": self.backend.runtime_bytes,
-        }
+
+        def moment(
+            more_weights: float, gradients: float, activations: float, loss: float
+        ) -> dict[str, float]:
+            return others | {
+                "weights": weights + more_weights,
+                "gradients": gradients,
+                "optimizer": state,
+                "activations": activations + buffers,
+                "loss": loss,
+                "runtime": self.backend.runtime_bytes,
+            }
+
+        again = working if setup.recompute != "none" else working * _GRADIENTS_OF_A_LAYER
+        found = [
+            moment(gathered, earlier, kept, logits + head),
+            moment(in_backward, earlier + a_layer + last * (layout.pp > 1 and rank == 0), kept + again, head),
+            moment(0 if reduces_each_pass else gathered, summed + last, 0, 0),
+            moment(0, 4 * total["held"], 0, 0)
+            | {"optimizer": state + self._muon_scratch(layout, total["muon"])},
+        ]
+        if self.config.objective.samples:
+            found.insert(0, moment(gathered, 0, 0, 0) | {"sampling": self._sampling_memory(layout, total)})
+        return found
+
+    def _sampling_memory(self, layout: ParallelDims, total: Counter[str]) -> float:
+        """Count the KV cache, and without FSDP a copy of the weights."""
+        objective = self.config.objective
+        rows = -(-self.config.batch_size // layout.replicas) * (
+            objective.group_size if objective.name == "grpo" else 1
+        )
+        caches = min(rows, self._sampled_at_once) * _bytes_a_sample(self.config, self.size)
+        copies = self.size * (total["held"] + total["frozen"]) * (layout.replicas == 1)
+        return copies + caches / (layout.tp * layout.pp)
 
     def _muon_scratch(self, layout: ParallelDims, held: int) -> float:
         """Count the Newton-Schulz iterations' five temporaries, and the buffers of two rounds in flight."""
@@ -288,7 +328,9 @@ class Estimator:
             return min(passes, ((stages - 1) * a_round + 2 * (ranks - 1 - rank) + 1) / stages)
         return passes if ranks > 1 and setup.schedule == "afab" else min(passes, ranks - rank)
 
-    def _count_layer_bytes(self, tp: int, cp: int, sequence_parallel: bool) -> list[dict[str, float]]:
+    def _count_layer_bytes(
+        self, tp: int, cp: int, sequence_parallel: bool, exchanges_rows: bool
+    ) -> list[dict[str, float]]:
         arch, blocked = self.model.arch, self.length if self.keeps_attention_scores else 0
         found = []
         for layer in range(arch.num_hidden_layers):
@@ -300,38 +342,51 @@ class Estimator:
                 )
                 more = self.size * (copies + arch.num_attention_heads * arch.value_size / tp)
                 each |= {kind: each[kind] + more for kind in ("none", "working")}
+            if exchanges_rows and arch.has_experts(layer):  # The experts' results wait for their gates.
+                more = self.size * arch.num_experts_per_tok * arch.hidden_size
+                each |= {kind: each[kind] + more for kind in ("none", "working")}
+            if self.stream_size == 2 and not self.kernels and self.config.written.system.compile is False:
+                more = 2 * 2 * arch.hidden_size / (tp if sequence_parallel else 1)  # Two norms keep fp32.
+                each |= {kind: each[kind] + more for kind in ("none", "working")}
             if self.lora.dropout:  # Each adapter keeps a mask and its own input.
                 inputs = sum(one.inputs * one.copies for one in cost.adapted(arch, layer, self.lora))
                 each["none"] += inputs * (self.size + (self.size if self.backend.is_host else 1))
             found.append(each)
         return found
 
-    def _activations(self, setup: Setup, rank: int, layers: tuple[int, ...], at_once: float) -> float:
-        layout = setup.layout
-        each = self._layer_bytes(layout.tp, layout.cp, layout.sequence_parallel)
-        kept = at_once * sum(each[layer][setup.recompute] for layer in layers)
+    def _activations(self, setup: Setup, rank: int, layers: tuple[int, ...]) -> tuple[float, float, float]:
+        """Return the bytes that the layers keep, those of one layer at work, and a pipeline's buffers."""
+        layout, tokens = setup.layout, self.tokens(setup)
+        each = self._layer_bytes(layout.tp, layout.cp, layout.sequence_parallel, layout.ep > 1)
+        kept = self._in_flight(setup, rank) * sum(each[layer][setup.recompute] for layer in layers)
         working = max((each[layer]["working"] for layer in layers), default=0)
         # torch's stages keep receive buffers for each micro-batch's activations and gradients.
         neighbours = 2 * setup.stages_a_rank - (rank == 0) - (rank == layout.pp - 1)
         stream = (
             self.stream_size * self.model.arch.hidden_size / (layout.tp if layout.sequence_parallel else 1)
         )
-        return self.tokens(setup) * (kept + working + neighbours * self.passes(setup) * stream)
+        return tokens * kept, tokens * working, tokens * neighbours * self.passes(setup) * stream
 
-    def _loss_memory(self, setup: Setup, at_once: float) -> float:
-        """Count the bytes of one chunk's logits, and of head gradients that are not yet accumulated."""
-        vocabulary, on_cpu = self.model.arch.vocab_size / setup.layout.tp, self.backend.is_host
-        tokens = self.tokens(setup)
-        chunk = min(tokens, chunk_tokens(self.device_type, int(vocabulary), tokens))
-        in_place = on_cpu and (self.size == 4 or self.kernels)
-        heads = 0 if on_cpu and setup.layout.size == self.passes(setup) == 1 else at_once
-        if self.size == 2:  # Its 16-bit copy, and a chunk's gradient.
-            heads += 1
-        logits = chunk * vocabulary * (self.size if in_place else 4 + 2 * self.size)
-        logits += chunk * vocabulary * self.size * bool(self.model.arch.final_logit_softcapping)
+    def _loss_memory(self, setup: Setup) -> tuple[float, float]:
+        """Count the bytes that are gone after the loss, and the head's gradients that outlast it."""
+        arch, layout, on_cpu = self.model.arch, setup.layout, self.backend.is_host
+        vocabulary, tokens = arch.vocab_size / layout.tp, self.tokens(setup)
+        chunk = min(tokens, chunk_tokens(self.device_type, arch.vocab_size, tokens))
+        is_padded = bool(int(vocabulary) % self.backend.row_multiple)
+        a_logit = (
+            self.size if on_cpu and (self.size == 4 or self.kernels) else 4 + (2 + is_padded) * self.size
+        )
+        passing = chunk * vocabulary * (a_logit + self.size * bool(arch.final_logit_softcapping))
         if self.teacher:  # Its logits, and off a CPU the distributions of a whole chunk in fp32.
-            logits += chunk * self.teacher.vocab_size * (self.size + 8 * (not on_cpu))
-        return logits + heads * 4 * vocabulary * self.model.arch.hidden_size
+            passing += chunk * self.teacher.vocab_size * (self.size + 8 * (not on_cpu))
+        head = vocabulary * arch.hidden_size
+        if self.size == 2:  # The head's 16-bit copy, and on a CPU a chunk's gradient.
+            passing += 2 * head * ((layout.replicas == 1 or is_padded) + on_cpu)
+        hidden = (
+            tokens * arch.hidden_size * (4 + 3 * self.size)
+        )  # The last norm's tensors, and their gradient.
+        waiting = self._in_flight(setup, layout.pp - 1) * (not self.lora.rank)
+        return passing, hidden + 4 * head * waiting
 
     def pass_flops(self, setup: Setup, rank: int) -> float:
         """Return the FLOPs of one micro-batch on a rank of the pipeline, with any recomputation."""

@@ -12,6 +12,7 @@ from isotron.parallel.estimate import Estimator, Setup
 NETWORK = 50e9  # Bytes a second for each GPU: 400 Gb/s.
 _USEFUL_BANDWIDTH = 0.75
 _SECONDS_A_CALL, _SECONDS_A_HOP = 20e-6, 3e-6
+_HIDDEN = 0.9  # A collective that overlaps still takes some of the GPU.
 _BLOCKING = ("tp", "cp", "ep")
 
 
@@ -137,7 +138,7 @@ class Cluster:
             layers = 1 - holding.outer["computed"] / max(1, holding.total["computed"])
             room = {"dp": 2 / 3 / passes, "shards": 1 if layout.zero > 1 else 1 / passes}
             for axis in room.keys() & waits.keys():
-                waits[axis] -= min(layers * waits[axis], room[axis] * compute)
+                waits[axis] -= _HIDDEN * min(layers * waits[axis], room[axis] * compute)
         elif setup.schedule == "interleaved":  # It has other stages' work to do while a send is under way.
             waits["pp"] /= setup.stages_a_rank
         in_passes = compute + sum(waits.get(axis, 0) for axis in _BLOCKING)

@@ -8,7 +8,7 @@ _LOSSES = {
     **{
         f"{prefix}_{key}": f"{split} {key.replace('_', ' ')}"
         for prefix, split in (("val", "validation"), ("test", "test"))
-        for key in ("reward", "completion_length", "reward_accuracy", "reward_margin", "kl")
+        for key in ("reward", "completion_length", "reward_accuracy", "reward_margin", "kl", "cross_entropy")
     },
     "train_loss": "training loss",
     "general_loss": "general text loss",

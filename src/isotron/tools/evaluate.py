@@ -1,6 +1,7 @@
 """Measures a stored model: on its run's held-out data, on other data and on tasks, and beside its base."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -38,6 +39,7 @@ from isotron.objectives import Objective, objective_of
 from isotron.objectives.distill import Distillation
 from isotron.objectives.dpo import DPO
 from isotron.parallel.groups import ProcessGroups
+from isotron.training.prepare import REFERENCE
 from isotron.training.reference import unscored
 from isotron.training.state import SCORES
 from isotron.training.system import choose_kernels, configured, machine
@@ -50,6 +52,7 @@ _KEYS = (
     *(f"system.{key}" for key in _SYSTEM_KEYS),
 )
 _OF_A_RUN = ("eval.every", "eval.at_start", "eval.only", "eval.tasks_every")
+_FROM_THE_REFERENCE = re.compile("(val_|test_)(loss|reward_|sources)|sources")
 _SPLIT_KEYS = {"data.sequence_length", "data.val_fraction", "data.val_from", "data.test_size", "run.seed"}
 _USUAL_LENGTH = 1024
 _GENERAL_LENGTH = 256
@@ -147,6 +150,10 @@ def evaluate(
         if start:
             file = _free_file(f"{answers_file.with_suffix('')}-base")
             figures["base"] = {"name": start.name} | measured(start, file)
+            if isinstance(objective, DPO) and settings.objective.has_reference:
+                # These measure a change from the reference, so they say nothing of the base.
+                kept = (key for key in figures["base"] if not _FROM_THE_REFERENCE.match(key))
+                figures["base"] = {key: figures["base"][key] for key in kept}
             if general:
                 figures["forgetting"] = figures["general_loss"] - figures["base"]["general_loss"]
     return figures
@@ -189,7 +196,14 @@ def _reference(stored: StoredModel, corpus: Corpus) -> StoredModel:
         raise InputError(f"{error} {advice}") from None
     if not start:
         raise InputError(f"{stored.name} names no reference. {advice}")
-    return _comparable(start, corpus)
+    return _comparable(_unchanged(start, stored), corpus)
+
+
+def _unchanged(start: StoredModel, stored: StoredModel) -> StoredModel:
+    known = stored.checkpoint.manifest.fingerprints.get(REFERENCE) if stored.checkpoint else None
+    if known and known != start.fingerprint():
+        raise InputError(f"The weights in {start.name} have changed since the run started from them.")
+    return start
 
 
 def _load(model: Decoder, stored: StoredModel, own: Tokenizer | None, tokenizer: Tokenizer | None) -> None:
@@ -233,7 +247,7 @@ def _base(stored: StoredModel, base: str | os.PathLike[str] | bool, corpus: Corp
     name = stored.checkpoint.config.model.init_from if stored.checkpoint else None
     try:
         start = base and (find_model(name) if name else stored.base)
-        return _comparable(start, corpus) if start else None
+        return _comparable(_unchanged(start, stored), corpus) if start else None
     except IsotronError as error:
         notice(f"The model is not compared with its base. {error} --base names a model to compare with.")
         return None

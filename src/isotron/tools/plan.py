@@ -176,6 +176,13 @@ def _with_guesses(config: Config, flops_a_second: float) -> Config:
         if config.tokenizer.name != "bytes" and config.tokenizer.vocab_size == "auto":
             notice(f"The vocabulary is the tokenizer's, and is taken as {rows:,}. model.vocab_size sets it.")
         config = config.updated({"model.vocab_size": rows})
+    if config.objective.records and config.data.sequence_length == "auto":
+        length = max(1024, 2 * either(config.objective.max_new_tokens, 0))
+        length = min(length, config.model.max_position_embeddings or length)
+        notice(
+            f"data.sequence_length follows the data, which plan does not read, and is taken as {length:,}."
+        )
+        config = config.updated({"data.sequence_length": length})
     if (with_text := with_length_for_size(config, None)) != config:
         notice(f"The length is what model.size needs. It is cut to {MOST_EPOCHS} epochs of a small corpus.")
     if is_timed(config):
@@ -257,7 +264,11 @@ def _ranked(run: _Run, size: int, cluster: Cluster) -> list[Setup]:
     candidates = [(least_seconds(setup), setup) for setup in _candidates(run, size, cluster.per_node)]
     for least, candidate in sorted(candidates, key=lambda pair: pair[0]):
         layout = candidate.layout
-        for sharded in _shardings(layout, cluster.per_node) if least < to_beat(layout) else ():
+        for sharded in (
+            _shardings(layout, cluster.per_node, run.first.model.arch.num_experts)
+            if least < to_beat(layout)
+            else ()
+        ):
             for rows in _micro_batch_sizes(run.first, layout):
                 setup = replace(candidate, layout=sharded, micro_batch_size=rows)
                 if sum(run.memory(setup).values()) > room:
@@ -289,8 +300,9 @@ def _candidates(run: _Run, size: int, per_node: int) -> Iterator[Setup]:
             yield Setup(layout, 1, recompute, first.cuts(count), schedule)
 
 
-def _shardings(layout: ParallelDims, per_node: int) -> list[ParallelDims]:
-    sizes = sorted({layout.replicas, math.gcd(layout.replicas, per_node // layout.tp)} - {1})
+def _shardings(layout: ParallelDims, per_node: int, experts: int) -> list[ParallelDims]:
+    """Return each ZeRO stage over all replicas, over a node's, and over as many as the experts fill."""
+    sizes = sorted({math.gcd(layout.replicas, most) for most in (0, per_node // layout.tp, experts)} - {1})
     levels = product((3, 2, 1) if layout.pp == 1 else (1,), sizes)
     return [*(replace(layout, zero=zero, shard_size=size) for zero, size in levels), layout]
 

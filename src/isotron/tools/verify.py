@@ -90,7 +90,10 @@ def verify(config: Config, shrink: bool = True) -> Verification:
         # Only in fp32 is rounding small enough not to hide a bug in a layout.
         exact = own.updated({"system.precision": "fp32"})
         alone = exact.updated({f"system.{key}": value for key, value in _ONE_PROCESS.items()})
-        if layout.size == 1:
+        if layout.size == 1 and own.objective.records and hardware.backend(device).is_host:
+            notice("The layout is one process, so it is compared with two, which pack the records otherwise.")
+            alone = alone.updated({"system.dp": 2})
+        elif layout.size == 1:
             notice("The layout is one process, so it is compared with one that has another micro-batch.")
             other = own.train.batch_size if own.system.micro_batch_size == 1 else 1
             alone = alone.updated({"system.micro_batch_size": other})

@@ -85,8 +85,8 @@ class PreparedRun:
     """This is the model that `model.init_from` names. A resumed run has it only for frozen weights."""
     parent: Checkpoint | None = None
     """This is the checkpoint that `checkpoint.branch_from` names, unless the run resumes."""
-    has_new_data: bool = False
-    """This is true if the run continues with other data than its checkpoint or its parent had."""
+    has_new_losses: bool = False
+    """This is true if the run continues with other data or another objective than it had."""
     teacher: StoredModel | None = None
 
     @property
@@ -271,6 +271,8 @@ def _prepared(
     elif start and not source and config.objective.name in ("dpo", "grpo"):
         fingerprints[REFERENCE] = start.fingerprint()
     prepared = PreparedRun(config, corpus, loader, checkpoint, fingerprints, start, parent, teacher=teacher)
+    if config.objective.records and given.train.tokens and not checkpoint:
+        notice(f"train.tokens counts each of the {config.objective.records} as data.sequence_length tokens.")
     if config.objective.name in ("dpo", "grpo") and not (config.init_from or source):
         notice(f"model.init_from is not set, so {config.objective.name.upper()} starts from random weights.")
     if config.train.first_step > config.train.steps and not config.eval.only:
@@ -284,7 +286,7 @@ def _prepared(
             given, corpus.has_examples, None if prepared.awaits_timing else config.train.steps
         ):
             notice(sentence)
-    return replace(prepared, has_new_data=any(key.startswith("data.") for key in changes))
+    return replace(prepared, has_new_losses=any(key.startswith(("data.", "objective.")) for key in changes))
 
 
 def _resolved(corpus: Corpus, flops: float, steps: int | None = None) -> tuple[PortableConfig, Loader]:

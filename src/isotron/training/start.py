@@ -15,6 +15,7 @@ from isotron.config.families import family_named
 from isotron.config.learning_rates import TUNED_DECAY_KEYS, has_tuned_decay, with_tuning_optimizer
 from isotron.config.loading import based_on, with_run_dir
 from isotron.config.lora import is_target
+from isotron.config.objective import OF_A_LOSS
 from isotron.config.presets import ON_THE_HUB, PRESETS
 from isotron.config.resume import inherit
 from isotron.config.schema import LoraConfig
@@ -268,6 +269,7 @@ def like_the_parent(config: Config, name: str) -> Config:
     own = [key for key in usual if key.startswith(("system.", "profile."))] + _derived_anew(config, parent)
     own += ["checkpoint.remote", "checkpoint.allow_changes", "log.wandb_name"]
     own += ["checkpoint.load_optimizer", "checkpoint.load_schedule"]
+    own += OF_A_LOSS if config.objective.loss not in ("auto", parent.objective.loss) else ()
     return based_on(parent.updated({key: usual[key] for key in own}), config)
 
 

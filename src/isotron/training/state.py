@@ -141,7 +141,7 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
                 module.quantized = QuantizedWeight.of(matrix.to(groups.device), kind, region)
                 report(done)
     load_state(state, prepared, config, prepared.checkpoint)
-    if prepared.has_new_data:
+    if prepared.has_new_losses:
         state.spike_detector.reset()
     return state
 

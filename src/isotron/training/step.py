@@ -130,7 +130,8 @@ def _step_on_device(
 
     def check_spike(grad_norm: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal spike
-        spike, diverged = state.spike_detector(means["loss"], grad_norm)
+        # GRPO's loss is a sum of advantages that nearly cancel, and its jumps mean nothing.
+        spike, diverged = state.spike_detector(means["loss"] * (config.objective.name != "grpo"), grad_norm)
         return spike, diverged
 
     if state.draws_random_numbers:

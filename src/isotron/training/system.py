@@ -1,5 +1,6 @@
 """Resolves the `system` section for the hardware at hand, checks that the run fits, and sets torch up."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -248,8 +249,11 @@ def _usual_recompute(estimator: Estimator, setup: Setup, memory: float) -> str:
     """Checkpoint activations under QLoRA, which asks for little memory, where they would undo its saving."""
     if not estimator.lora.quantize:
         return "none"
-    needs = estimator.memory(setup)
-    is_large = estimator.backend.is_host and needs["activations"] > _QLORA_ACTIVATIONS_ON_A_CPU
+    needs, activations = (
+        estimator.memory(setup),
+        max(one["activations"] for one in estimator.moments(setup, 0)),
+    )
+    is_large = estimator.backend.is_host and activations > _QLORA_ACTIVATIONS_ON_A_CPU
     return "block" if is_large or sum(needs.values()) > USABLE_MEMORY * memory else "none"
 
 
@@ -282,6 +286,12 @@ def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDim
     if passes < layout.pp and setup.schedule == "1f1b":
         notice(f"1F1B needs a micro-batch for each stage, and there are {passes}. The schedule is afab.")
         setup = replace(setup, schedule="afab")
+    if 0 < (experts := estimator.model.arch.num_experts) // layout.ep < layout.expert_shard_size:
+        notice(
+            f"ZeRO shards whole experts, and {experts} leave some of its ranks with padding, "
+            "which costs memory "
+            f"and traffic. system.shard_size={math.gcd(layout.replicas, experts)} avoids that."
+        )
     if layout.pp > 1 and layout.zero > 1:
         notice(
             "A pipeline keeps a stage's weights and gradients whole in a step, "
@@ -306,10 +316,9 @@ def _note_stages_that_outgrow(first: Estimator, setup: Setup, memory: float, pre
 
 
 def _check_memory(estimator: Estimator, setup: Setup, memory: float, device: torch.device) -> None:
-    needs = estimator.memory(setup)
-    if (
-        state := needs["weights"] + needs["gradients"] + needs["optimizer"] + needs.get("teacher", 0)
-    ) > memory:
+    in_the_update = (estimator.moments(setup, rank)[-1] for rank in range(setup.layout.pp))
+    needs = max(in_the_update, key=lambda sizes: sum(sizes.values()))
+    if (state := sum(needs.values()) - needs["runtime"] - needs["activations"]) > memory:
         raise InputError(
             f"model: {parameter_counts(estimator.model).total():,} parameters need {state / GIB:,.1f} GiB "
             "in each process with their gradients and optimizer "

@@ -1,5 +1,6 @@
 """Renders preference pairs, labelled answers and prompts, and reads them into the token cache."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from isotron.progress import progress
 _RECORDS_A_RUN = 256
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _WRAPPED_CHAT = re.compile(r'\s*\{\s*"messages"\s*:')
+_CHAT_IN_PYTHON = re.compile(r"\s*\[?\s*\{\s*'(role|content|from|value)'\s*:")
 _YES = ("true", "1", "1.0", "yes", "good", "chosen", "desirable", "positive", "correct")
 _OWN_FIELDS = ("prompt", "chosen", "rejected", "label", "completion", "columns")
 
@@ -91,7 +93,7 @@ class _Reader:
     def pair(self, record: dict[str, Any], place: str) -> _Record | None:
         """Render a pair. A labelled answer takes the side that its label gives. None has an empty answer."""
         asked, around = _asked(record), _around(record)
-        answers = [unpacked(record[key], CHAT_AS_TEXT) for key in ("chosen", "rejected") if key in record]
+        answers = [_unpacked(record[key]) for key in ("chosen", "rejected") if key in record]
         if any(answer is None for answer in answers):
             raise RecordError("it lacks an answer")
         are_texts = all(isinstance(answer, str) for answer in answers)
@@ -115,6 +117,9 @@ class _Reader:
         asked, around, columns = _asked(record), _around(record), record["columns"]
         if not asked or (isinstance(asked, str) and not asked.strip()):
             raise RecordError("its prompt is empty")
+        if isinstance(asked, str) and _SPEAKER.match(asked) and not self.is_plain:
+            turns = _as_turns(asked)
+            asked = turns if turns[-1]["content"] else turns[:-1]
         keeps_answer = self.reading.source.records == "answered prompts"
         answer, answered = record.get("completion") if keeps_answer else None, _NOTHING
         if self._is_bare(asked, around):
@@ -142,8 +147,9 @@ class _Reader:
 
     def _is_bare(self, asked: Any, around: dict[str, Any]) -> bool:
         """Say whether a prompt gets no template, because there is none or because it has had one."""
-        is_text = isinstance(asked, str) and not any(around.values())
-        return is_text and (self.is_plain or bool(self.tokenizer.controls.match(asked)))
+        if not isinstance(asked, str):
+            return False
+        return bool(self.tokenizer.controls.match(asked)) or (self.is_plain and not any(around.values()))
 
     def _bare(self, asked: str, answer: str | None) -> Document:
         """Join texts as they are. An answer ends with the end-of-turn token."""
@@ -159,8 +165,20 @@ class _Reader:
         return text, [(len(asked), len(text))]
 
 
+def _unpacked(value: Any) -> Any:
+    """Parse turns that a table holds as text: JSON, or Python's notation, in which pandas writes a list."""
+    if not (isinstance(value, str) and _CHAT_IN_PYTHON.match(value)):
+        return unpacked(value, CHAT_AS_TEXT)
+    try:
+        return ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        raise RecordError(
+            "its turns are in Python's notation, and cannot be read. Save them as JSON"
+        ) from None
+
+
 def _asked(record: dict[str, Any]) -> Any:
-    asked = unpacked(record.get("prompt"), CHAT_AS_TEXT)
+    asked = _unpacked(record.get("prompt"))
     return parsed(asked, "the prompt") if isinstance(asked, str) and _WRAPPED_CHAT.match(asked) else asked
 
 
@@ -207,4 +225,10 @@ def _chats(asked: Any, answers: list[Any], around: dict[str, Any]) -> list[Conve
     first, second = chats[0].messages, chats[-1].messages
     differing = (turn for turn, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     shared = next(differing, min(len(first), len(second)) - (len(first) == len(second)))
+    if any(
+        chat.messages[shared]["role"] in ("user", "system")
+        for chat in chats
+        if shared < min(len(first), len(second)) - 1
+    ):
+        raise RecordError("its two chats have different prompts")
     return [replace(chat, answers=[turn for turn in chat.answers if turn >= shared]) for chat in chats]

@@ -17,6 +17,7 @@ from isotron.data.sources.file import File
 from isotron.errors import InputError, some
 
 _AROUND = ("context", "input", "history", *IN_ANY_FORMAT)
+_QUESTIONS = (*(name for name in PROMPTS if name != "input"), "problem", "input")
 _ANSWERS = ("completion", "response", "output", "answer", "solution")
 
 
@@ -104,7 +105,7 @@ class PromptSelection(_RecordSelection):
 
     def choose(self, columns: dict[str, bool], sampled: bool = False) -> list[str]:
         self.offered, self.shape = columns, "prompts"
-        usual = first_column((*PROMPTS, "problem", *pair_columns(columns)[0]), columns)
+        usual = first_column((*_QUESTIONS, *pair_columns(columns)[0]), columns)
         if not (prompt := self._column("prompt_key", usual)):
             raise self._lacking()
         answer = self._column("answer_key", first_column(_ANSWERS, columns))
