@@ -29,6 +29,8 @@ SMALLER = {
     "HuggingFaceTB/SmolLM2-135M": "base",
     "{size: 10M}": "{size: 50k}",
     "sequence_length: 2048": "sequence_length: 16",
+    "sequence_length: 65536": "sequence_length: 64",
+    "start_step: 19001": "start_step: 2",
     "s3://bucket": "file://bucket",
     "--prompt": "--tokens 5 --prompt",
 }

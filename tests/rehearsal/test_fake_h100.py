@@ -132,6 +132,7 @@ def test_the_memory_estimate_is_within_its_margin_of_an_uncompiled_steps_tensors
     assert USABLE_MEMORY < estimate / peak < 1 / USABLE_MEMORY
 
 
+_TWO_LAYERS_OF_EXPERTS = "model.preset=qwen3-30b-a3b model.num_hidden_layers=2 optimizer.name=adamw"
 _SHALLOW = LLAMA_8B.replace("layers=32", "layers=4").replace("128256", "32000") + " optimizer.name=adamw"
 
 
@@ -141,7 +142,7 @@ _SHALLOW = LLAMA_8B.replace("layers=32", "layers=4").replace("128256", "32000") 
         (512, run(_SHALLOW, 8192, 1024, "zero=3 shard_size=64 recompute=block")),
         (64, run(_SHALLOW, 65536, 2, "cp=16 tp=2 sequence_parallel=true zero=2")),
         (256, run(_SHALLOW, 8192, 256, "pp=2 tp=4 zero=1 pipeline_schedule=interleaved")),
-        (512, run("model.preset=qwen3-30b-a3b model.num_hidden_layers=2", 4096, 512, "ep=8 zero=3")),
+        (512, run(_TWO_LAYERS_OF_EXPERTS, 4096, 512, "ep=8 zero=3 shard_size=128")),
     ],
     ids=["hybrid sharding", "cp x tp", "interleaved", "experts"],
 )
