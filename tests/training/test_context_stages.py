@@ -140,6 +140,40 @@ def test_a_stream_goes_on_at_the_new_length_and_chats_are_packed_anew(tiny, stop
     assert_same_bits("run", "whole")
 
 
+def test_a_branch_can_extend_a_finished_run_and_a_later_one_keeps_that_context(tiny, caplog):
+    train(*tiny, "train.steps=3", "run.dir=plain")
+    longer = "data.stages=[{start_step: 4, sequence_length: 32, rope_theta: 50000}]"
+    train("checkpoint.branch_from=plain", longer, "train.steps=5", "run.dir=extended")
+    write_stories("other.txt", documents(seed=1))
+    train("checkpoint.branch_from=extended", "data.train=other.txt", "train.steps=6", "run.dir=on")
+    arch = isotron.load_model("on").decoder.arch
+    assert (arch.max_position_embeddings, arch.rope_theta) == (
+        32,
+        50000,
+    ) and "goes on with other" not in caplog.text
+    train(
+        "checkpoint.branch_from=extended", "checkpoint.load_schedule=false", "train.steps=1", "run.dir=anew"
+    )
+    assert "goes on with other settings, at 16" in caplog.text
+    ended = cli("eval", "plain", "data.sequence_length=64", "eval.by_position=true")
+    assert "32-63" in ended.out and "more than the model's context" in ended.err
+
+
+def test_a_stage_may_bring_chats_that_only_fit_its_length_and_epochs_count_its_batch(tiny):
+    write_jsonl("long.jsonl", [{"prompt": "a" * 70, "completion": str(number)} for number in range(40)])
+    assert train(*tiny, "data.stages=[{start_step: 6, sequence_length: 128, train: long.jsonl}]").finished
+    assert "long.jsonl" in metrics("run", "eval")[-1]["sources"]
+    lengths = "train.steps=null", "train.epochs=0.1", "data.stages=[{start_step: 6, batch_size: 32}]"
+    assert train(*tiny, *lengths, "run.dir=epochs").step == 8
+
+
+def test_the_best_checkpoint_is_one_of_the_last_length(tiny):
+    worse = "data.stages=[{start_step: 30, sequence_length: 256, rope_theta: 2}]"
+    train(*tiny, worse, "train.steps=30", "eval.every=29", "checkpoint.keep_best=1", "optimizer.name=adamw")
+    before, after = (line["val_loss"] for line in metrics("run", "eval"))
+    assert before < after and isotron.load_model("run", best=True).decoder.arch.rope_theta == 2
+
+
 def test_tokens_set_the_length_across_stages_and_a_changed_stage_is_noticed(tiny):
     assert train(*tiny, STAGES, "train.steps=null", f"train.tokens={7 * 64 + 193}").step == 9
     with pytest.raises(isotron.InputError, match=r"data\.stages"):
@@ -155,6 +189,7 @@ def test_tokens_set_the_length_across_stages_and_a_changed_stage_is_noticed(tiny
             "",
             "too few tokens to train on for one sequence of 99,999",
         ),
+        ("start_step: 3, rope_scaling: {rope_type: longrope, factor: 2}", "", "each need 8 numbers"),
         ("start_step: 3, rope_theta: 9", "model.family=gpt2", "has learned positions"),
         (
             "start_step: 3, sequence_length: 32",

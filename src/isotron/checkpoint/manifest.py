@@ -134,7 +134,17 @@ def folder_name(step: int) -> str:
 
 
 def best_first(manifests: list[Manifest]) -> list[Manifest]:
+    """Rank the validated checkpoints. Those before a change of length or RoPE do not compare, and are out."""
     validated = [manifest for manifest in manifests if manifest.val_loss is not None]
+    if newest := max(validated, key=lambda manifest: manifest.step, default=None):
+        stages = newest.config.get("data", {}).get("stages") or ()
+        changes = (
+            one["start_step"]
+            for one in stages
+            if one.keys() & {"sequence_length", "rope_theta", "rope_scaling"}
+        )
+        since = max((start for start in changes if start <= newest.step), default=0)
+        validated = [manifest for manifest in validated if manifest.step >= since]
     return sorted(validated, key=lambda manifest: (manifest.val_loss or 0, manifest.step))
 
 

@@ -164,7 +164,7 @@ def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int 
             steps = steps_for(config, train.tokens)
         elif epoch_sequences and corpus_tokens and (budget := _token_budget(config, corpus_tokens)):
             epochs = train.epochs or budget / corpus_tokens
-            steps = math.ceil(round(epochs * epoch_sequences / batch, 6))
+            steps = steps_for(config, math.ceil(round(epochs * epoch_sequences / batch, 6) * batch * length))
             steps = max(
                 steps,
                 1

@@ -82,7 +82,7 @@ class ParallelDims:
         """Round a step's micro-batches up to a count that the pipeline's schedule takes."""
         while schedule == "interleaved" and wanted % max(1, wanted // self.pp):
             wanted += 1
-        return max(wanted, self.pp) if schedule == "1f1b" else wanted
+        return wanted
 
     def overrides(self, given: SystemConfig | None = None) -> str:
         """Return the command-line overrides that turn `given`, or the defaults, into this layout."""
@@ -214,6 +214,8 @@ def check_layout(layout: ParallelDims, config: Config) -> None:
         named = ("dp", *(key for key in _AXES if key != "cp" or layout.cp > 1))
         keys = " ".join(f"system.{key}={getattr(best, key)}" for key in named)
         plain = " system.sequence_parallel=false" if layout.sequence_parallel and best.tp > 1 else ""
+        if stage_count(config.system, best.pp) > 2 + (config.model.num_hidden_layers or math.inf):
+            plain += " system.pipeline_schedule=auto"
         raise InputError(f"{reason}. On {layout.size} processes, this works: {keys}{plain}")
     cuts, layers = config.system.pipeline_cuts, config.model.num_hidden_layers
     stages = stage_count(config.system, layout.pp)

@@ -175,6 +175,8 @@ def with_shape(config: Config, width: int, layers: int) -> Config:
     check_shape(_filled(config, known | {"head_dim": None}))
     config = _filled(config, known)
     _check_layers(config.model)
+    for scaling in (stage.rope_scaling for stage in config.data.stages if stage.rope_scaling):
+        _check_layers(config.model.model_copy(update={"rope_scaling": scaling.extending(1)}))
     return config
 
 

@@ -236,8 +236,8 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
-        starts = [stage.start_step for stage in self.timeline()]
-        if starts and starts[0] != 1:
+        starts = [stage.start_step for stage in self.timeline() or self.stages]
+        if self.timeline() and starts[0] != 1:
             raise ValueError(f"data.stages: nothing is trained on before step {starts[0]}. Set data.train.")
         if starts != sorted(set(starts)):
             raise ValueError(
@@ -256,6 +256,8 @@ class DataConfig(Section):
 
     def timeline(self) -> tuple[Stage, ...]:
         """Return every stage in order, with `train` as the first."""
+        if not (self.train or any(stage.train for stage in self.stages)):
+            return ()  # A branch or a resume takes its data from the stored run.
         first = (Stage.model_construct(name=None, start_step=1, train=self.train),) if self.train else ()
         return tuple(accumulate(first + self.stages, _with_a_blend))
 

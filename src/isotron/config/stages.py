@@ -10,7 +10,7 @@ from isotron.config.architecture import Architecture
 from isotron.config.families import family_named
 from isotron.config.resolved import PortableConfig, ResolvedConfig, SizedConfig
 from isotron.config.schema import Config
-from isotron.errors import InputError
+from isotron.errors import InputError, notice
 
 C = TypeVar("C", bound=SizedConfig)
 
@@ -28,8 +28,12 @@ def staged(config: Config, step: int) -> Config:
         length = stage.sequence_length or before
         longest = model.max_position_embeddings or before
         trained = longest if model.init_from else before
-        if model.rope_scaling and model.rope_scaling.original_max_position_embeddings:
-            trained = model.rope_scaling.original_max_position_embeddings
+        if (
+            (old := model.rope_scaling)
+            and stage.rope_scaling
+            and old.rope_type == stage.rope_scaling.rope_type
+        ):
+            trained = old.original_max_position_embeddings or trained
         scaling = stage.rope_scaling.extending(trained) if stage.rope_scaling else model.rope_scaling
         config = config.updated(
             {
@@ -80,6 +84,32 @@ def tokens_until(config: Config, step: int) -> int:
 def steps_for(config: Config, tokens: int) -> int:
     """Return how many steps train on so many tokens, rounded up."""
     return bisect_left(range(tokens + 1), tokens, key=partial(tokens_until, config))
+
+
+def with_begun_stages(config: Config, parent: Config, step: int) -> Config:
+    """Give a branch the length, batch and RoPE that its parent's stages had set by a step."""
+    if any(stage.start_step <= step for stage in config.data.stages):
+        return config
+    begun = (
+        s.model_copy(update={"train": ()}) for s in parent.data.stages if s.shape and s.start_step <= step
+    )
+    return config.updated({"data.stages": (*begun, *config.data.stages)})
+
+
+def note_lost_stages(config: Config, step: int, stored: Config, stored_step: int) -> None:
+    """Say so if a run goes on from `step` without the context that its checkpoint had reached."""
+
+    def context(one: Config) -> tuple[object, ...]:
+        return one.data.sequence_length, one.model.rope_theta, one.model.rope_scaling
+
+    had, has = staged(stored, stored_step), staged(config, step)
+    if context(stored) != context(had) != context(has):
+        notice(
+            "data.stages: the checkpoint had the RoPE of a stage with "
+            f"{had.data.sequence_length:,} tokens, and "
+            f"this run goes on with other settings, at {has.data.sequence_length:,}. "
+            "model.init_from keeps them."
+        )
 
 
 def check_stages(config: Config) -> None:

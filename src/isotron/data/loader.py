@@ -1,8 +1,9 @@
 """Builds each step's global batch from the stage's blend of sources, as a function of one small cursor."""
 
 import math
+from collections import ChainMap
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -105,11 +106,16 @@ class Loader:
         """The attributes are those of the first step. `at` gives a later stage's."""
         self.blends: list[Blend] = []
         self._by_start: dict[int, Loader] = {}
-        starts = shape_starts(config.written)
-        for start in starts:
+        starts, timeline = shape_starts(config.written), config.data.timeline()
+        for start, end in zip(starts, [*starts[1:], math.inf], strict=True):
             view = self._by_start[start] = self if start == 1 else copy(self)
-            with collected_notices() if start > 1 else nullcontext():  # They would repeat the first stage's.
-                view._open(corpus, at_step(config, start))
+            used = {
+                source_id(one) for stage in timeline if start <= stage.start_step < end for one in stage.train
+            }
+            view._open(corpus, at_step(config, start), used)
+        opened = ChainMap(*(view._by_id for view in self._by_start.values()))
+        for view in self._by_start.values():
+            view.datasets = [view._by_id.get(name) or opened[name] for name in corpus.train]
         for stage in config.data.timeline():
             view = self.at(stage.start_step)
             blended = [view._by_id[source_id(source)] for source in stage.train]
@@ -124,7 +130,7 @@ class Loader:
                 Blend(stage.name, stage.start_step, blended, weights, view.length, view.batch_size)
             )
 
-    def _open(self, corpus: Corpus, config: SizedConfig) -> None:
+    def _open(self, corpus: Corpus, config: SizedConfig, used: set[str]) -> None:
         self.config, self.length = config, config.data.sequence_length
         self.batch_size: int = config.batch_size
         if self.batch_size * self.length > _MOST_STEP_TOKENS:
@@ -133,11 +139,17 @@ class Loader:
                 f"than {_MOST_STEP_TOKENS:,} tokens a step. The batch counts sequences, not tokens."
             )
         self._by_id: dict[str, Dataset] = {}
+        keys: list[str] = []
         for name, opened in corpus.train.items():
-            key = opened.summary.fingerprint.partition(":")[0]
-            # Sources with the same tokens each need a position of their own.
-            twins = sum(dataset.key.startswith(key) for dataset in self._by_id.values())
-            self._by_id[name] = training_dataset(opened, key + "+" * twins, config)
+            keys.append(key := opened.summary.fingerprint.partition(":")[0])
+            key += "+" * (
+                keys.count(key) - 1
+            )  # Sources with the same tokens each need a position of their own.
+            if name in used:
+                self._by_id[name] = training_dataset(opened, key, config)
+            else:  # It is only validated on at this length, if that suits it.
+                with suppress(InputError), collected_notices():
+                    self._by_id[name] = training_dataset(opened, key, config)
         self.datasets = list(self._by_id.values())
         self.validation = [whole_held_out(opened, config) for opened in corpus.val]
         self.validation += [dataset.validation for dataset in self.datasets if dataset.validation]
@@ -150,7 +162,10 @@ class Loader:
 
     def tokens_taken(self, cursor: Cursor, last_step: int) -> list[int]:
         """Return how many tokens each of `datasets` has given by the last step, at whatever lengths."""
-        totals = [cursor.sources.get(one.key, {}).get("taken", 0) * self.length for one in self.datasets]
+        totals = []
+        for alike in zip(*(view.datasets for view in self._by_start.values()), strict=True):
+            lengths = {one.key: one.sequences.length for one in reversed(alike)}
+            totals.append(sum(cursor.sources.get(key, {}).get("taken", 0) * n for key, n in lengths.items()))
         for end in sorted({last_step, *(start - 1 for start in self._by_start if start <= last_step)}):
             before, cursor, view = cursor, self.seek(cursor, end, streams=False), self.at(end)
             for index, dataset in enumerate(view.datasets):

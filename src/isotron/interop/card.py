@@ -8,6 +8,7 @@ from isotron.config import PortableConfig
 from isotron.config.families import find_form
 from isotron.config.hugging_face import WRAPPER
 from isotron.config.resolved import described, portable
+from isotron.config.stages import at_step
 from isotron.data import Tokenizer
 from isotron.errors import printable, without_secrets
 from isotron.interop.stored import StoredModel
@@ -109,6 +110,7 @@ def _usage(loading: str, chats: bool) -> str:
 
 
 def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
+    config = at_step(config, step)
     optimizer, batch = config.optimizer, config.batch_size
     records, length = config.objective.records, config.data.sequence_length
     sources = dict.fromkeys(_named(source.path) for stage in config.data.timeline() for source in stage.train)

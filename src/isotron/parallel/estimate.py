@@ -159,7 +159,7 @@ class Estimator:
     def passes(self, setup: Setup) -> int:
         """Return the number of micro-batches in a step."""
         wanted = -(-setup.layout.rows(self.batch_size) // setup.micro_batch_size)
-        return setup.layout.passes(wanted, setup.schedule) if setup.schedule == "interleaved" else wanted
+        return setup.layout.passes(wanted, setup.schedule)
 
     def tokens(self, setup: Setup) -> int:
         """Return the tokens that a rank has of a micro-batch."""
@@ -326,7 +326,7 @@ class Estimator:
         if ranks > 1 and setup.schedule == "interleaved":
             a_round = passes // max(1, passes // ranks)
             return min(passes, ((stages - 1) * a_round + 2 * (ranks - 1 - rank) + 1) / stages)
-        return passes if ranks > 1 and setup.schedule == "afab" else min(passes, ranks - rank)
+        return passes if ranks > 1 and (setup.schedule == "afab" or passes < ranks) else ranks - rank
 
     def _count_layer_bytes(
         self, tp: int, cp: int, sequence_parallel: bool, exchanges_rows: bool

@@ -81,7 +81,8 @@ class Pipeline:
         if schedule == "interleaved":
             self.schedule = pipelining.ScheduleInterleaved1F1B(stages, passes, **options)
         else:
-            chosen = pipelining.Schedule1F1B if schedule == "1f1b" else pipelining.ScheduleGPipe
+            alternates = schedule == "1f1b" and passes >= links.size  # Some steps may have too few.
+            chosen = pipelining.Schedule1F1B if alternates else pipelining.ScheduleGPipe
             self.schedule = chosen(stages[0], passes, **options)
 
     def run(self, forward: Callable[[Any], Tensor], batch: Any) -> None:

@@ -339,6 +339,16 @@ def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) ->
                 f"{key} has no effect on an evaluation. These do: data.*, eval.*, objective.*, "
                 f"{', '.join(_KEYS)}."
             )
+    length = either(config.data.sequence_length, 0)
+    if (
+        stored.arch.rotary
+        and "data.sequence_length" in given
+        and length > stored.arch.max_position_embeddings
+    ):
+        notice(
+            f"{length:,} tokens are more than the model's context, {stored.arch.max_position_embeddings:,}."
+        )
+        config = config.updated({"model.max_position_embeddings": length})
     check_shape(config)
     data, values = config.data, dict[str, Any]()
     asks_more = any(key.startswith(("data.", "eval.answer", "eval.sequences", "eval.train")) for key in given)

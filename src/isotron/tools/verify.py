@@ -24,6 +24,8 @@ from isotron.config.loading import used_parts
 from isotron.config.objective import Reward
 from isotron.config.resolved import portable
 from isotron.config.schema import CheckpointConfig, EvalConfig, LogConfig, ProfileConfig, SampleConfig
+from isotron.config.sources import Stage
+from isotron.config.stages import staged
 from isotron.errors import InputError, IsotronError, log, notice, with_exit_code
 from isotron.kernels import fp8, matmul
 from isotron.parallel.world import find_world
@@ -144,6 +146,7 @@ def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Pa
         if config.objective.name == "grpo":
             notice("The small model has random weights, so it also gets a reward that it meets by chance.")
             config = config.updated({"objective.rewards": (*config.objective.rewards, _BY_CHANCE)})
+    config = _with_an_early_stage(config)
     if prepared.config.model.drops:
         notice("Each layout draws its own dropout, so the runs are tried without it.")
     if prepared.corpus.tokenizer:  # The runs must not train one each.
@@ -162,6 +165,20 @@ def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Pa
         "profile": ProfileConfig(),
     }
     return config.updated(trial).model_copy(update=sections)
+
+
+def _with_an_early_stage(config: Config) -> Config:
+    """Put the last stage's RoPE, with at most twice the first length, just after the kill."""
+    if not (changes := [stage for stage in config.data.stages if stage.shape]):
+        return config
+    last = staged(config, changes[-1].start_step)
+    length = min(int(last.data.sequence_length), 2 * int(config.data.sequence_length))
+    merged = {key: value for stage in changes for key, value in stage.shape.items() if key != "batch_size"}
+    stage = Stage.model_validate(merged | {"start_step": _KILL_AFTER + 1, "sequence_length": length})
+    notice(f"The stages are tried as one, of {length:,} tokens from step {stage.start_step}.")
+    return config.updated(
+        {"data.stages": (*(one for one in config.data.stages if one.start_step == 1), stage)}
+    )
 
 
 def _smaller(config: PortableConfig, layout: ParallelDims) -> dict[str, Any]:

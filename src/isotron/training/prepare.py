@@ -30,6 +30,7 @@ from isotron.config.resume import (
 )
 from isotron.config.run_file import RUN_CONFIG, is_run_folder
 from isotron.config.shape import check_shape
+from isotron.config.stages import note_lost_stages, shape_starts
 from isotron.config.unused import unused_settings
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
@@ -271,6 +272,8 @@ def _prepared(
     elif start and not source and config.objective.name in ("dpo", "grpo"):
         fingerprints[REFERENCE] = start.fingerprint()
     prepared = PreparedRun(config, corpus, loader, checkpoint, fingerprints, start, parent, teacher=teacher)
+    if prepared.awaits_timing and len(shape_starts(given)) > 1:
+        notice("train.minutes times the first stage's steps, and a later stage's may take longer.")
     if config.objective.records and given.train.tokens and not checkpoint:
         notice(f"train.tokens counts each of the {config.objective.records} as data.sequence_length tokens.")
     if config.objective.name in ("dpo", "grpo") and not (config.init_from or source):
@@ -382,6 +385,7 @@ def _accepted_changes(prepared: PreparedRun, source: Checkpoint) -> dict[str, st
             f"train.steps: the branch starts after step {cursor.step:,}, so it must end later than that. "
             "Or count from 0 again, with checkpoint.load_schedule=false."
         )
+    note_lost_stages(config.written, cursor.step, source.config, source.manifest.step)
     for key, change in changes.items():
         notice(f"{key} changes, {'in this branch' if prepared.parent else 'as allowed'}: {change}.")
     if cursor.step and changes.keys() & {"data.train", "data.stages"}:

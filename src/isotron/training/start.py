@@ -20,6 +20,7 @@ from isotron.config.presets import ON_THE_HUB, PRESETS
 from isotron.config.resume import inherit
 from isotron.config.schema import LoraConfig
 from isotron.config.shape import whole_model, with_stored_model
+from isotron.config.stages import with_begun_stages
 from isotron.data import Tokenizer
 from isotron.data.vocabulary import LEARNED, fixed_tokenizer
 from isotron.errors import InputError, collected_notices, notice, some
@@ -284,6 +285,8 @@ def branched(config: Config, parent: Checkpoint) -> Config:
             f"objective.name: a branch cannot go from {objectives[1].name} to {objectives[0].name}. "
             "Start a new run from those weights, with model.init_from."
         )
+    if config.checkpoint.load_schedule:
+        config = with_begun_stages(config, parent.config, parent.manifest.step)
     if config.lora != parent.config.lora:
         raise InputError(
             "lora: a branch keeps its parent's adapters. To start new ones, use model.init_from."

@@ -12,6 +12,7 @@ from isotron import plugins
 from isotron.checkpoint import Checkpoint
 from isotron.checkpoint.tensors import read_tensors, read_whole, stored_shapes
 from isotron.config import ResolvedConfig, cost
+from isotron.config.stages import tokens_until
 from isotron.data import Cursor
 from isotron.errors import notice, some
 from isotron.infer.policy import Policy
@@ -156,9 +157,7 @@ def load_state(
     continues = checkpoint or (prepared.parent if config.checkpoint.load_schedule else None)
     state.cursor = Cursor(**continues.manifest.cursor) if continues else prepared.first_cursor
     state.tokens_seen = (
-        continues.manifest.tokens_seen
-        if continues
-        else state.step * prepared.loader.batch_size * prepared.loader.length
+        continues.manifest.tokens_seen if continues else tokens_until(config.written, state.step)
     )
     state.parallel_model.release()
     state.optimizer.reset()

@@ -44,7 +44,7 @@ def data_rows(prepared: PreparedRun) -> list[Row]:
         rows.append(("chat", _chat(prepared, tokenizer)))
     for (dataset, taken), opened in zip(_taken(prepared), prepared.corpus.train.values(), strict=True):
         files = counted(len(opened.listed.files), "file")
-        used = f"trains on {taken * loader.length:,}"
+        used = f"trains on {taken * dataset.sequences.length:,}"
         if isinstance(packed := dataset.examples, Groups):
             text = f"{packed.kept:,} {_unit(packed)} in {files}; trains on {taken / packed.kept:,.2f} epochs"
         elif packed and dataset.size:
@@ -265,7 +265,10 @@ def _taken(prepared: PreparedRun) -> list[tuple[Dataset, int]]:
     """Return each dataset with the number of its sequences that the whole run trains on."""
     loader = prepared.loader
     tokens = loader.tokens_taken(prepared.cursor, prepared.config.train.steps)
-    return [(dataset, count // loader.length) for dataset, count in zip(loader.datasets, tokens, strict=True)]
+    return [
+        (dataset, count // dataset.sequences.length)
+        for dataset, count in zip(loader.datasets, tokens, strict=True)
+    ]
 
 
 def epochs(prepared: PreparedRun) -> float:

@@ -122,7 +122,8 @@ def device_and_layout(config: Config, world: World | None) -> tuple[torch.device
     if gpus and not own and (needed := world.local_size if world else layout.size) > gpus:
         raise InputError(
             f"system: {needed} processes on this machine need as many GPUs, and it has {gpus}. "
-            f"This works: system.dp={gpus} system.tp=1 system.pp=1 system.ep=1; or system.device=cpu"
+            f"This works: system.dp={gpus} system.tp=1 system.pp=1 system.ep=1"
+            f"{' system.cp=1' * (layout.cp > 1)}; or system.device=cpu"
         )
     if kind.static_shapes and layout.ep > 1:
         raise InputError(
@@ -283,6 +284,14 @@ def choose_setup(system: SystemConfig, estimator: Estimator, layout: ParallelDim
             f"A batch of {batch_size:,} does not divide evenly over this layout, "
             f"so each step also computes {padding:,} rows of padding. They change nothing that is learned."
         )
+    for start in shape_starts(estimator.config.written)[1:]:
+        if (later := at_step(estimator.config, start).batch_size) % layout.dp:
+            notice(
+                f"From step {start:,}, a batch of {later:,} does not divide over system.dp "
+                f"({layout.dp}), so each "
+                f"step also computes {-later % layout.dp:,} rows of padding. system.cp splits "
+                "sequences instead."
+            )
     if passes < layout.pp and setup.schedule == "1f1b":
         notice(f"1F1B needs a micro-batch for each stage, and there are {passes}. The schedule is afab.")
         setup = replace(setup, schedule="afab")

@@ -92,7 +92,7 @@ class Trainer:
         return None if self.prepared.checkpoint.manifest.assessed else self.due()
 
     def due(self, at_start: bool = False) -> Due:
-        config, loader, step = self.config, self.prepared.loader, self.state.step
+        config, loader, step = self.config, self.evaluator.loader, self.state.step
         at_start = at_start or step == 0
         last = step == config.train.steps
 
@@ -184,4 +184,6 @@ class Trainer:
             if self.checkpoint_manager.remote_sync
             else []
         )
+        since = max(start for start in shape_starts(self.config.written) if start <= self.state.step)
+        stored = [one for one in stored if one.step >= since or since == 1]
         return self.state.groups.all(sum((one.val_loss or 0) <= val_loss for one in stored) < most)
