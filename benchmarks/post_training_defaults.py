@@ -29,10 +29,10 @@ COMMON = {
 }
 TEACHER = f"{STORIES} model.size=3M tokenizer.vocab_size=2048 train.steps=1000"
 RUNS = {
-    "dpo": ["optimizer.lr=1e-6", "", "trl", "optimizer.lr=2e-5", "lora.rank=16"],
+    "dpo": ["", "trl", "optimizer.lr=2e-5", "lora.rank=16"],
     "distill": ["alone", "", "objective.cross_entropy=0.5", "objective.beta=0.5", "objective.temperature=2"],
     "smollm2": ["alone", ""],
-    "grpo": ["optimizer.lr=2e-6", "", "optimizer.lr=5e-5", "lora.rank=16"],
+    "grpo": ["optimizer.lr=3e-6", "", "optimizer.lr=5e-5", "lora.rank=16"],
 }
 SHOWN = {
     "dpo": ("val_loss", "val_reward_accuracy", "val_cross_entropy"),
