@@ -101,7 +101,9 @@ def test_every_published_file_translates_and_plans_with_no_network(name, monkeyp
         batch * tokens["sequence_length"],
     )
     assert sum("no effect here" in note for note in plan["notes"]) == 1
-    alone = json.loads(cli("plan", path, "system.dp=1", "system.tp=1", "system.pp=1", "--json").out)
+    alone = json.loads(
+        cli("plan", path, "system.dp=1", "system.cp=1", "system.tp=1", "system.pp=1", "--json").out
+    )
     assert (alone["devices"], alone["tokens_per_step"], alone["parameters"]) == (
         1,
         plan["tokens_per_step"],

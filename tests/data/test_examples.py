@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import isotron
-from isotron.data.chat.packing import _best_fit
+from isotron.data.chat.packing import best_fit
 from tests.support import (
     all_ids,
     batches,
@@ -315,7 +315,7 @@ def test_an_epoch_of_packed_rows_holds_each_example_once_and_whole(loss_on):
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=60))
 def test_packing_never_overlaps_or_splits_an_example(sizes):
-    places = _best_fit(np.array(sizes), 20).tolist()
+    places = best_fit(np.array(sizes), 20).tolist()
     taken = [place + offset for place, size in zip(places, sizes, strict=True) for offset in range(size)]
     assert len(set(taken)) == len(taken)
     assert all(place // 20 == (place + size - 1) // 20 for place, size in zip(places, sizes, strict=True))

@@ -61,7 +61,10 @@ def test_a_stock_model_comes_in_and_goes_out_unchanged(case, tied):
         assert (parameter.grad - grads[name]).norm() < 1e-4 * max(grads[name].norm(), 1e-3 * whole), name
 
     assert isotron.export("in", "out").architecture == case.split()[0]
-    torch.testing.assert_close(in_transformers("out")(IDS).logits, expected.logits, rtol=0, atol=0)
+    again = in_transformers("out")
+    for parameter in again.parameters():  # Some CPUs round by alignment, and a mapped file has its own.
+        parameter.data = parameter.data.clone()
+    torch.testing.assert_close(again(IDS).logits, expected.logits, rtol=0, atol=0)
     torch.testing.assert_close(
         *(load_file(f"{name}/model.safetensors") for name in ("out", "in")), rtol=0, atol=0
     )

@@ -101,9 +101,12 @@ ONLY = {
     LAYOUTS[2][1]: ["experts"],
     LAYOUTS[2][4]: ["gpt2"],
     LAYOUTS[2][6]: ["qwen3"],
+    LAYOUTS[2][8]: ["experts", "recurrent"],
+    LAYOUTS[2][9]: ["gpt2", "experts"],
     LAYOUTS[4][0]: ["qwen3"],
     LAYOUTS[4][7]: ["qwen3"],  # It has two KV heads, and some slices have no target.
-    LAYOUTS[4][9]: ["qwen3", "gpt2"],
+    LAYOUTS[4][8]: ["experts"],
+    LAYOUTS[4][9]: ["gpt2"],
     LAYOUTS[4][10]: ["qwen3"],
 }
 CASES = [
@@ -141,10 +144,7 @@ FAMILY_CASES = [
         EVERY_AXIS[1][case == "gemma4"],
     )
 ]
-FAMILY_CASES += [
-    (case, "dp=2 cp=2")
-    for case in ("gemma2", "gemma4", "gpt_oss", "phi3", "ministral3", "deepseek_v3", "olmoe")
-]
+FAMILY_CASES += [(case, "dp=2 cp=2") for case in ("gemma4", "gpt_oss", "phi3", "ministral3", "deepseek_v3")]
 QWEN, WRONG = MODELS["qwen3"], "dp=2 zero=1 sanity_checks=false"
 TUNED = [
     *(

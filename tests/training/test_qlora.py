@@ -181,8 +181,6 @@ def test_plan_counts_the_quantised_weights_of_a_7b_model_and_a_misfit_suggests_t
     assert saved == pytest.approx(blocks * (32 - 4.5) / 8 / 2**30, rel=0.03)
     assert "recompute=block" in nf4["overrides"] and nf4["memory_gib"] < 8
     monkeypatch.setattr("isotron.hardware.total_memory", lambda _: 2**29)
-    monkeypatch.setattr(
-        Estimator, "memory", lambda *_: {"weights": 2**30, "gradients": 0, "optimizer": 0, "activations": 0}
-    )
+    monkeypatch.setattr(Estimator, "moments", lambda *_: [{"weights": 2**30, "runtime": 0, "activations": 0}])
     write_base("base", "llama")
     assert "lora.rank=16 lora.quantize=nf4" in cli("train", *LORA, "lora.rank=0").err
