@@ -131,6 +131,8 @@ def compared(overrides: list[str], ranks: int) -> Compared:
 
 
 def rehearsed() -> None:
+    from benchmarks.cluster import compared  # The worker cannot find a function of `__main__`.
+
     print("| Run | Ranks | GiB | GiB sent | Start, s | Drawn over held | A save's plan, s | Host GiB |")
     print("|---" * 8 + "|")
     with Worker() as worker:

@@ -118,7 +118,7 @@ def test_what_is_marked_as_bad_gets_no_loss(caplog):
     found = texts(records)
     assert [spans for _, spans in found] == [["ok<|im_end|>"]] * 111
     assert all("BAD" in text for text, _ in found[:11])
-    assert "such as KTO can use, skipped for their label: 1." in caplog.text
+    assert "objective.name=dpo can use, skipped for their label: 1." in caplog.text
     Path("a.csv").write_text("prompt,completion,label\nQ,BAD,False\nQ,ok,True\n")
     assert [spans for _, spans in examples("a.csv")[0]] == [["ok<|im_end|>"]]
     classes = write_jsonl("c.jsonl", [{"text": "Q", "label": n, "topic": "A"} for n in (0, 1, False)])

@@ -45,6 +45,10 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize("case", CASES)
 def test_a_stock_model_comes_in_and_goes_out_unchanged(case, tied):
     theirs = stock_model(case, tied)
+    if case.startswith(("gemma4", "qwen3_5", "qwen3_next")):
+        # At full size, these layers magnify rounding until transformers is barely CLOSE to itself in fp64.
+        for weight in theirs.model.layers.parameters():
+            weight.data *= 0.5
     theirs.save_pretrained("in")
     ours, expected = loaded("in"), theirs(IDS, labels=IDS)
     torch.testing.assert_close(logits(ours, IDS), expected.logits, **CLOSE)

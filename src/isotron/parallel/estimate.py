@@ -268,6 +268,9 @@ class Estimator:
         kept, working, buffers = self._activations(setup, rank, layers)
         if size == 2 and setup.recompute == "none":  # These 16-bit copies are not FSDP's.
             kept += 2 * (total["computed"] - shared(total) - outer["computed"] + shared(outer))
+        if layout.pp > 1 and self._in_flight(setup, rank) == (passes := self.passes(setup)) > 1:
+            # All forward passes come first, so the peak is just after one stage's first backward pass.
+            earlier, kept = earlier / setup.stages_a_rank, kept * (1 - 1 / (passes * setup.stages_a_rank))
         logits, head = self._loss_memory(setup) if rank == layout.pp - 1 else (0.0, 0.0)
         # One quantised matrix at a time is expanded. Without our kernel, that takes its indices and fp32 too.
         expanded = (size + (0 if self.kernels else 6)) * self._largest_quantized / layout.tp
@@ -377,6 +380,9 @@ class Estimator:
             self.size if on_cpu and (self.size == 4 or self.kernels) else 4 + (2 + is_padded) * self.size
         )
         passing = chunk * vocabulary * (a_logit + self.size * bool(arch.final_logit_softcapping))
+        passing += (
+            chunk * vocabulary * self.size * on_cpu
+        )  # From the second step on, the heap has such a gap.
         if self.teacher:  # Its logits, and off a CPU the distributions of a whole chunk in fp32.
             passing += chunk * self.teacher.vocab_size * (self.size + 8 * (not on_cpu))
         head = vocabulary * arch.hidden_size
