@@ -253,7 +253,7 @@ class Estimator:
         summed = 4 * (total["held"] if reduces_each_pass else total["computed"])
         # A reduce-scatter's input stays until the next one starts.
         staged = 4 * (layout.shard_size > 1) * reduces_each_pass
-        earlier = repeats * (summed + staged * shared(outer))
+        earlier: float = repeats * (summed + staged * shared(outer))
         a_layer = (size + staged) * shared(largest)
         # The embedding's gradient comes last. On a CPU, that of a tied one is sparse.
         is_sparse = self.backend.is_host and not self.model.lm_head
