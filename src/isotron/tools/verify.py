@@ -107,7 +107,8 @@ def verify(config: Config, shrink: bool = True) -> Verification:
             _train(config, folder / name)
             return folder / name
 
-        reference = trained(alone, "one", "in fp32 on one process")
+        where = "on one process" if alone.system.dp == 1 else "on two processes"
+        reference = trained(alone, "one", f"in fp32 {where}")
         unbroken = trained(exact, "layout", f"in fp32 with {layout.overrides()}")
         checks = compare_runs(unbroken, reference)
         if not hardware.backend(device).is_host and not _is_large(portable(own)):
@@ -121,7 +122,7 @@ def verify(config: Config, shrink: bool = True) -> Verification:
                 checks += _near(unbroken, reference, f"in {precision}", *_LIMITS[precision])
         if precision == "int16" and not own.objective.samples:
             alone = alone.updated({"system.precision": precision})
-            checks += _in_int16(unbroken, trained(alone, "own-one", "in int16 on one process"), reference)
+            checks += _in_int16(unbroken, trained(alone, "own-one", f"in int16 {where}"), reference)
         log.info("Training %d steps in %s again, with a kill and a resume", STEPS, precision)
         where = f"killed after the checkpoint of step {_train_with_a_kill(own, folder / 'killed')}"
         checks.append(_same_bits(folder / "killed", unbroken, where))
