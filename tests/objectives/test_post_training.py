@@ -208,6 +208,11 @@ def test_a_branch_with_another_loss_gets_its_own_beta_and_is_no_divergence():
         assert load_config(f"{loss}/config.yaml").objective.beta == beta
 
 
+def test_the_loss_by_position_is_said_to_have_no_effect_on_pairs():
+    ended = cli("plan", *RUN, *CASES["dpo"], "eval.by_position=true")
+    assert "eval.by_position has no effect" in ended.out
+
+
 def test_eval_compares_no_metric_of_the_reference_and_no_base_that_has_changed():
     run("dpo", "run")
     base = json.loads(cli("eval", "run", "--json").out)["base"]

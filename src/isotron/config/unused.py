@@ -112,6 +112,7 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
         (schedule.warmup_steps == 0, "there is no warm-up", ["schedule.warmup_start"]),
         (data.val is not None, "data.val is set", ["data.val_fraction", "data.val_from"]),
         (data.val == (), "validation is off", ["eval.sequences", "eval.train", "checkpoint.keep_best"]),
+        (bool(config.objective.records), "pairs and prompts are scored whole", ["eval.by_position"]),
         (data.val == () and config.eval.every != 0 and not has_tasks, "validation is off", ["eval.every"]),
         (not config.eval.answers, "eval.answers is 0", answer_keys),
         (not config.eval.tasks, "eval.tasks is empty", ["eval.task_items", "eval.fewshot"]),
