@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from isotron.interop.finding import find_model
 from isotron.interop.reading import load_decoder
-from isotron.interop.stored import find_model
 from isotron.kernels import native
 from isotron.objectives import DeviceBatch, StepStats
 from isotron.objectives.lm import NextToken

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from isotron.model.attention import Attention
     from isotron.plugins import load_plugin, register
     from isotron.tools.evaluate import evaluate
+    from isotron.tools.sweep.run import Sweep, sweep
     from isotron.training.run import Result, train
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "IsotronError",
     "Result",
     "Sampling",
+    "Sweep",
     "TrainedModel",
     "UnavailableError",
     "evaluate",
@@ -45,6 +47,7 @@ __all__ = [
     "load_model",
     "load_plugin",
     "register",
+    "sweep",
     "train",
 ]
 
@@ -58,6 +61,7 @@ _HOMES = {
     "HuggingFace": "config.families",
     "Result": "training.run",
     "Sampling": "infer.generation",
+    "Sweep": "tools.sweep.run",
     "TrainedModel": "infer.loading",
     "evaluate": "tools.evaluate",
     "export": "interop.export",
@@ -67,6 +71,7 @@ _HOMES = {
     "load_model": "infer.loading",
     "load_plugin": "plugins",
     "register": "plugins",
+    "sweep": "tools.sweep.run",
     "train": "training.run",
 }
 

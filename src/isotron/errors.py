@@ -49,6 +49,10 @@ class UnavailableError(IsotronError):
     exit_code = 75  # Schedulers requeue on EX_TEMPFAIL.
 
 
+class DivergedError(IsotronError):
+    """A run has diverged, and no rollback is left."""
+
+
 def with_exit_code(code: int, message: str) -> IsotronError:
     """Rebuild the error that another process reported, from its exit code and its message."""
     kinds = {kind.exit_code: kind for kind in (InputError, UnavailableError)}

@@ -95,16 +95,16 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
             signal.signal(number, earlier)
 
 
-def _leave() -> None:
+def _leave(says: bool = True) -> None:
     with suppress(OSError):
-        os.write(2, b"Stopped with nothing to save. The same command resumes.\n")
+        os.write(2, b"Stopped with nothing to save. The same command resumes.\n" * says)
     os._exit(STOPPED_EARLY)
 
 
 @contextmanager
-def exiting_on_signal() -> Iterator[None]:
+def exiting_on_signal(says: bool = True) -> Iterator[None]:
     """Exit at once on a scheduler's stop signal, since there is nothing to save before training begins."""
-    with handling(set(STOP_SIGNALS) - {signal.SIGINT}, lambda number, frame: _leave()):
+    with handling(set(STOP_SIGNALS) - {signal.SIGINT}, lambda number, frame: _leave(says)):
         yield
 
 

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from isotron.config import Config
 from isotron.report import trackers
+from isotron.report.experiment import Experiment
 from isotron.report.history import History
 from isotron.report.plots import plots
 from tests.support import cli, metrics, settings, train
@@ -260,5 +261,5 @@ def test_a_layers_gradient_norm_of_one_is_drawn_and_only_zero_is_a_gap():
         {"kind": "train", "step": step, "grad_norms": {"norm": norm}}
         for step, norm in enumerate([10.0, 1.0, 0.0, None], 1)
     ]
-    (plot,) = plots([History("run", Config(), lines, [])])
+    (plot,) = plots(Experiment([History("run", Config(), lines, [])]))
     assert plot.traces[0]["z"] == [[1, 0, None, None]]

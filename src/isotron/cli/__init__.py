@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from isotron import __version__, plugins
-from isotron.cli import inspecting, models, train
+from isotron.cli import inspecting, models, sweep, train
 from isotron.cli.arguments import with_plugin_option
 from isotron.errors import IsotronError, in_words, log
 from isotron.report.console import Notices, say
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train_command,
+    "sweep": sweep.sweep_command,
     "generate": models.generate_command,
     "chat": models.chat_command,
     "eval": models.evaluate_command,

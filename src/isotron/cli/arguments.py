@@ -38,11 +38,20 @@ TokenizerName = Annotated[str | None, typer.Option("--tokenizer", help="For a mo
 Best = Annotated[
     bool, typer.Option("--best", help="Use the run's checkpoint with the lowest validation loss.")
 ]
+Average = Annotated[int, typer.Option(metavar="N", help="Use the mean of the run's last N checkpoints.")]
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 TopK = Annotated[int, typer.Option(help="Draw from the k likeliest tokens. 0 is off.")]
 TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that together reach p.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, mps, xpu, neuron or tpu.")]
 Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16. auto is fp32 on a CPU.")]
+Metric = Annotated[
+    str | None,
+    typer.Option(help="The final metric to rank runs by, as results.csv names it. By default val_loss."),
+]
+Advise = Annotated[
+    float | None,
+    typer.Option(metavar="FLOPS", help="The budget that a scaling law advises a size and tokens for."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 _Plugins = Annotated[
     list[str] | None,

@@ -14,7 +14,7 @@ import typer
 from rich.text import Text
 from typer import Argument, Option
 
-from isotron.cli.arguments import ConfigAndOverrides, Json, read_config
+from isotron.cli.arguments import Advise, ConfigAndOverrides, Json, Metric, read_config
 from isotron.errors import collected_notices, needing_extra, notice, printable
 from isotron.report.console import say, say_styled, say_table
 from isotron.report.metrics import as_json as dump
@@ -125,17 +125,19 @@ def verify_command(
 def report_command(
     runs: Annotated[
         list[str],
-        Argument(metavar="RUN...", help="A run's folder or the URL of its remote, or several to compare."),
+        Argument(metavar="RUN...", help="Runs' folders, the URLs of their remotes, or a sweep's folder."),
     ],
     out: Annotated[Path, Option(help="The page. It replaces an earlier report, and nothing else.")] = Path(
         "report.html"
     ),
+    metric: Metric = None,
+    advise: Advise = None,
 ) -> None:
     """Write one HTML page of plots, events, samples and settings, which needs no network."""
     with needing_extra("report", "A report"):
         from isotron.report.page import write_report
 
-    write_report(runs, out)
+    write_report(runs, out, metric, advise)
     say(f"Wrote {out}")
 
 
@@ -230,7 +232,7 @@ def _prepared(config: "Config") -> "PreparedRun":
     As for `train`, a remote alone may name a run. Its checkpoint has the tokenizer and any rollbacks.
     """
     from isotron.config.loading import with_run_dir
-    from isotron.interop.stored import fetched
+    from isotron.interop.finding import fetched
     from isotron.training.prepare import prepare_from, preview_run
     from isotron.training.startup import with_stored_config
 

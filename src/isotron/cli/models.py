@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from isotron.charsets import decode
 from isotron.cli.arguments import (
+    Average,
     Best,
     Device,
     Json,
@@ -193,6 +194,7 @@ def evaluate_command(
     ] = None,
     loops: Loops = None,
     best: Best = False,
+    average: Average = 1,
     answers: Annotated[
         str | None,
         typer.Option(help="A new file for eval.answers. By default answers.jsonl, or the next free name."),
@@ -220,11 +222,13 @@ def evaluate_command(
         answers=answers,
         base=base or not no_base,
         general_text=general_text,
+        average=average,
     )
     if as_json:
         say(dump(figures))
         return
     step = f"step {figures['step']:,}, " if figures["step"] else ""
+    step = f"the mean of {average} checkpoints up to {step}" if average > 1 else step
     if "val_loss" in figures:
         say(f"{step}{_scored(figures, 'val')}: {scores(figures)}")
     if "test_loss" in figures:
@@ -258,11 +262,14 @@ def export_command(
     dtype: Annotated[str, Option(help="fp32, bf16 or fp16. For GGUF also q8_0, q4_0 or q4_k_m.")] = "fp32",
     tokenizer: TokenizerName = None,
     best: Best = False,
+    average: Average = 1,
 ) -> None:
     """Write a model for transformers, llama.cpp or Ollama, and check it."""
     from isotron.interop.export import export
 
-    result = export(model, out, format=file_format, dtype=dtype, best=best, tokenizer=tokenizer)
+    result = export(
+        model, out, format=file_format, dtype=dtype, best=best, tokenizer=tokenizer, average=average
+    )
     say(f"Exported {result.path}: {result.architecture}, {dtype}.")
     if cost := result.quantization:
         before, after = cost["loss_before"], cost["loss_after"]

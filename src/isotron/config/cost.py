@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from isotron.config.architecture import Architecture
 from isotron.config.lora import is_target
-from isotron.config.schema import LoraConfig
+from isotron.config.schema import Config, LoraConfig
 from isotron.roles import BLOCK_MATRICES, Role
 
 _NO_LORA = LoraConfig()
@@ -154,6 +154,12 @@ def flops_per_token(
     Attention counts only its causal half, whereas many published figures count the full square.
     """
     return round(sum(layer_flops(arch, length, lora, loops)) + head_flops(arch, lora))
+
+
+def token_flops(config: Config) -> int:
+    """Return the training FLOPs per token, for a config whose model shape is resolved."""
+    assert config.data.sequence_length != "auto"
+    return flops_per_token(Architecture.of(config.model), config.data.sequence_length, config.lora)
 
 
 def head_flops(arch: Architecture, lora: LoraConfig = _NO_LORA) -> int:

@@ -7,14 +7,15 @@ Only `train.minutes` depends on the hardware, through one number: the FLOPs that
 import math
 from functools import partial
 
-from isotron.config import size
+from isotron.config import cost, size
 from isotron.config.families import family_named
 from isotron.config.fields import either
 from isotron.config.learning_rates import is_tuned_case, with_learning_rates, with_schedule
 from isotron.config.objective import KEYS_OF
-from isotron.config.schema import Config
+from isotron.config.resolved import schedule_of
+from isotron.config.schema import LENGTH_KEYS, Config
 from isotron.config.shape import with_shape
-from isotron.config.stages import steps_for
+from isotron.config.stages import flops_until, steps_for
 from isotron.errors import InputError
 
 MOST_EPOCHS = 4
@@ -43,12 +44,14 @@ def with_sizes(
     config = _with_objective(config, records)
     model, budget = config.model, _token_budget(config, corpus_tokens)
     shaped = partial(_shaped, config, example_length)
+    if (model.size_to_derive or config.train.flops) and not model.vocab_size:
+        return config
     if model.size_to_derive:
-        if not model.vocab_size:
-            return config
         config = size.for_size(config, model.size_to_derive, shaped)
     elif model.hidden_size:
         config = size.for_width(model.hidden_size, shaped)
+    elif config.train.flops:
+        config = size.for_flops(config, shaped, config.train.flops, lambda option: None, fits_layout=False)
     elif config.train.minutes and flops:
         config = size.for_flops(config, shaped, flops, partial(_tokens_for, budget))
     elif budget and not config.train.minutes:
@@ -56,8 +59,10 @@ def with_sizes(
     else:
         return config
     if flops and config.train.minutes and not config.train.has_length:
-        budget = math.ceil(flops / size.token_flops(config))
+        budget = math.ceil(flops / cost.token_flops(config))
         config = config.updated({"train.tokens": budget})
+    if config.train.flops:
+        budget = math.ceil(config.train.flops / cost.token_flops(config))
     if budget is not None and not config.objective.records:
         config = config.updated({"train.batch_size": _batch(config, budget)})
     return with_learning_rates(config, _width_and_length(config)[0])
@@ -162,6 +167,8 @@ def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int 
     if steps is None and batch != "auto" and length != "auto":
         if train.tokens:
             steps = steps_for(config, train.tokens)
+        elif train.flops:
+            steps = steps_for(config, train.flops, flops_until) if config.model.vocab_size else None
         elif epoch_sequences and corpus_tokens and (budget := _token_budget(config, corpus_tokens)):
             epochs = train.epochs or budget / corpus_tokens
             steps = steps_for(config, math.ceil(round(epochs * epoch_sequences / batch, 6) * batch * length))
@@ -173,8 +180,23 @@ def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int 
             )
     if steps is None:
         return config
-    return with_schedule(
-        config.updated({"train.steps": steps, "train.tokens": None, "train.epochs": None}), steps
+    lengths = dict.fromkeys(f"train.{key}" for key in LENGTH_KEYS) | {"train.steps": steps}
+    return _with_cooldown(with_schedule(config.updated(lengths), steps), steps)
+
+
+def _with_cooldown(config: Config, steps: int) -> Config:
+    """Place the cooldown at the run's end. A branch's is placed already, and so decides that end."""
+    if not (length := (schedule := config.schedule).cooldown_steps):
+        return config
+    if schedule.cooldown_after == "auto" and config.ends_with_cooldown:
+        return config  # Its parent has not been read.
+    if (after := either(schedule.cooldown_after, steps - length)) < 0:
+        raise InputError(f"schedule.cooldown_steps: {length:,} steps do not fit into a run of {steps:,}.")
+    without = schedule_of(schedule.model_copy(update={"cooldown_steps": None}))
+    start = either(schedule.cooldown_start, without.lr_factor(after + 1))
+    last = after + length if config.ends_with_cooldown else steps
+    return config.updated(
+        {"schedule.cooldown_after": after, "schedule.cooldown_start": start, "train.steps": last}
     )
 
 
@@ -191,7 +213,7 @@ def with_vocabulary(config: Config, tokenizer_size: int) -> Config:
 
 def is_timed(config: Config) -> bool:
     """Return whether `train.minutes` still has to decide the model shape or the run's length."""
-    has_shape = config.model.hidden_size or config.model.size
+    has_shape = config.model.hidden_size or config.model.size or config.train.flops
     return bool(config.train.minutes) and not (has_shape and config.train.has_length)
 
 
@@ -222,7 +244,7 @@ def _token_budget(config: Config, corpus_tokens: int | None) -> int | None:
         if isinstance(train.batch_size, int):
             return train.steps * train.batch_size * either(length, 256)
         return train.steps * 2048 * max(1, train.steps // 1000)
-    if corpus_tokens is None or (train.minutes and not train.epochs):
+    if corpus_tokens is None or train.flops or (train.minutes and not train.epochs):
         return None
     if train.epochs:
         return math.ceil(train.epochs * corpus_tokens)

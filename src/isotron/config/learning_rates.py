@@ -78,6 +78,8 @@ def with_schedule(config: Config, steps: int) -> Config:
         values["optimizer.muon_momentum"] = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
         if all(is_unset(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
             values |= _tuned_decay(steps, warmup)
+    if schedule.cooldown_steps:
+        values |= {"schedule.plateau_steps": 0, "schedule.decay": "constant"}
     plateau = either(schedule.plateau_steps, values["schedule.plateau_steps"])
     values |= {
         "schedule.warmup_steps": warmup,

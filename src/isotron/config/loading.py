@@ -68,11 +68,20 @@ def load_config(
         values = _from_yaml(path, overrides, skip_unused_config_keys, skip_null_keys)
     else:
         values = _from_nanogpt([*filter(None, [path]), *theirs], overrides) if path or theirs else {}
-    check_parts(config := validate(apply_overrides(values, overrides)))
-    config = with_template_text(with_preset(with_variables(config)))
+    config = _completed(apply_overrides(values, overrides))
     if config.run.dir == "auto" and path:
         return config.updated({"run.dir": f"runs/{path.stem}"})
     return config
+
+
+def with_overrides(config: Config, overrides: list[str]) -> Config:
+    """Apply further overrides to a config that is loaded already."""
+    return _completed(apply_overrides(config.model_dump(mode="json", exclude_unset=True), overrides))
+
+
+def _completed(values: dict[str, Any]) -> Config:
+    check_parts(config := validate(values))
+    return with_template_text(with_preset(with_variables(config)))
 
 
 def _from_yaml(path: Path, overrides: list[str], skip_sections: bool, skip_nulls: bool) -> dict[str, Any]:

@@ -84,10 +84,23 @@ class Schedule(schema.ScheduleConfig):
     plateau_steps: int
     decay: Literal["cosine", "linear", "1-sqrt", "constant"]
     decay_steps: int
+    cooldown_after: int
+    cooldown_start: float
+
+    @property
+    def constant_until(self) -> float:
+        """Return the last step that neither the decay nor the cooldown has a say in."""
+        peak = math.inf if self.decay == "constant" else self.warmup_steps + self.plateau_steps
+        return min(peak, self.cooldown_after) if self.cooldown_steps else peak
 
     def lr_factor(self, step: int) -> float:
         """Return the fraction of the peak learning rate that a step uses. Steps count from 1."""
         done = step - 1
+        if self.cooldown_steps and done >= self.cooldown_after:
+            floor = min(self.min_lr_ratio, self.cooldown_start)
+            left = _DECAYS.get(self.decay, _DECAYS["linear"])
+            share = min(1, (done - self.cooldown_after) / self.cooldown_steps)
+            return floor + (self.cooldown_start - floor) * left(share)
         if done < self.warmup_steps:
             return self.warmup_start + (1 - self.warmup_start) * done / self.warmup_steps
         decayed, floor = done - self.warmup_steps - self.plateau_steps, self.min_lr_ratio
@@ -277,7 +290,8 @@ def optimizer_settings(given: schema.OptimizerConfig) -> OptimizerSettings:
 
 
 def schedule_of(given: schema.ScheduleConfig) -> Schedule:
-    return narrowed(Schedule, given, **{key: USUAL[f"schedule.{key}"] for key in ("plateau_steps", "decay")})
+    usual = {key: USUAL[f"schedule.{key}"] for key in ("plateau_steps", "decay")}
+    return narrowed(Schedule, given, cooldown_after=0, cooldown_start=1.0, **usual)
 
 
 def system_of(given: schema.SystemConfig) -> System:

@@ -25,7 +25,7 @@ class ChangedRunError(InputError):
     """The run folder holds a run whose settings differ in a way that affects learning."""
 
 
-def _says_what_is_learned(key: str) -> bool:
+def says_what_is_learned(key: str) -> bool:
     return key == "run.seed" or (key.partition(".")[0] in _LEARNING and key not in _WITHOUT_EFFECT)
 
 
@@ -41,7 +41,7 @@ def execution_keys(config: Config) -> list[str]:
 
 def sets_only_paths(config: Config) -> bool:
     """Return whether data, tokenizer and `init_from` are the only learning settings that the config sets."""
-    return set(filter(_says_what_is_learned, given_keys(config))) <= {*BY_CONTENT, "model.init_from"}
+    return set(filter(says_what_is_learned, given_keys(config))) <= {*BY_CONTENT, "model.init_from"}
 
 
 def with_stored_values(config: Config, stored: Config) -> Config:
@@ -58,7 +58,7 @@ def with_stored_values(config: Config, stored: Config) -> Config:
         given.add("model.vocab_size")
     kept = {
         key: before[key]
-        for key in filter(_says_what_is_learned, now)
+        for key in filter(says_what_is_learned, now)
         if key not in (*given, *BY_CONTENT, *_LENGTHS) and now[key] != before[key]
     }
     for key, value in kept.items():
@@ -80,14 +80,14 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
 
     def inherits(key: str) -> bool:
         if key in _LENGTHS:
-            return not config.train.has_length
+            return not config.train.has_length or config.ends_with_cooldown
         if key in ("system.dp", "system.pipeline_schedule"):
             return False
         if key in OF_A_LOSS and config.objective.loss not in ("auto", stored.objective.loss):
             return False
         if key.startswith("model.") or key == "train.minutes":
             return is_unset(values[key])
-        return values[key] == "auto" and (_says_what_is_learned(key) or same_hardware)
+        return values[key] == "auto" and (says_what_is_learned(key) or same_hardware)
 
     if (scaling := config.model.rope_scaling) and stored.model.rope_scaling:
         original = stored.model.rope_scaling.original_max_position_embeddings
@@ -104,6 +104,10 @@ def settings_hash(given: Config) -> str:
     later = {
         **{f"model.{key}": None for key in WHEN_NULL},
         **{f"objective.{key}": value for key, value in ObjectiveConfig()},
+        "train.flops": None,
+        "schedule.cooldown_steps": None,
+        "schedule.cooldown_after": "auto",
+        "schedule.cooldown_start": "auto",
         "lora.init": "new",
         "lora.dropout": 0.0,
         "lora.quantize": None,
@@ -111,7 +115,7 @@ def settings_hash(given: Config) -> str:
         "data.read_version": "auto",
         "tokenizer.add_bos": "auto",
     }
-    asked = {key: value for key, value in given.flat().items() if _says_what_is_learned(key)}
+    asked = {key: value for key, value in given.flat().items() if says_what_is_learned(key)}
     asked = {key: value for key, value in asked.items() if (key, value) not in later.items()}
     return hashlib.sha256(to_json(asked)).hexdigest()[:16]
 
@@ -125,7 +129,7 @@ def changed_settings(config: Config, stored: Config) -> dict[str, str]:
     """Describe the change to each key that affects learning. Making the run longer is not a change."""
     now, before = config.flat(), stored.flat()
     changes = {}
-    for key in filter(_says_what_is_learned, now):
+    for key in filter(says_what_is_learned, now):
         if key in BY_CONTENT or now[key] == before[key]:
             continue
         if key in _LENGTHS and (key != "train.steps" or now[key] is None or now[key] > before[key]):

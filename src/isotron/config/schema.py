@@ -89,11 +89,13 @@ class LoraConfig(Section):
 
 class TrainConfig(Section):
     steps: Count | None = None
-    """The run's length. Give at most one of steps, tokens and epochs; by default it follows the data."""
+    """The run's length. Give at most one of steps, tokens, epochs and flops. By default the data sets it."""
     tokens: Count | None = None
     """The length in tokens, rounded up to whole steps."""
     epochs: Annotated[Positive, Field(le=1e6)] | None = None
     """The length in passes over the training data, rounded up to whole steps."""
+    flops: Annotated[Positive, Field(le=1e30)] | None = None
+    """The length as a compute budget, rounded up to whole steps. It derives an unset model shape too."""
     minutes: Annotated[Positive, Field(le=1e6)] | None = None
     """A time budget. The first start times a few steps, and derives the model shape and length if unset."""
     batch_size: Count | Auto = "auto"
@@ -113,7 +115,7 @@ class TrainConfig(Section):
         return self
 
 
-LENGTH_KEYS = ("steps", "tokens", "epochs")
+LENGTH_KEYS = ("steps", "tokens", "epochs", "flops")
 
 
 class OptimizerConfig(Section):
@@ -162,6 +164,12 @@ class ScheduleConfig(Section):
     """Steps of decay. auto is the rest of the run."""
     min_lr_ratio: Ratio = 0.1
     """The learning rate after the decay, as a fraction of the peak."""
+    cooldown_steps: Count | None = None
+    """The last steps, which decay from wherever the learning rate is. A branch has only these steps."""
+    cooldown_after: Whole | Auto = "auto"
+    """The step after which the cooldown begins. auto is a branch's start, or else follows from the length."""
+    cooldown_start: Ratio | Auto = "auto"
+    """The cooldown's first learning rate, as a fraction of the peak. auto continues without a jump."""
 
 
 class GuardConfig(Section):
@@ -393,6 +401,11 @@ class Config(Section):
             if bool(source.prompt_key) != bool(source.answer_key) and not source.rejected_key:
                 raise ValueError(f"data: {source.path} needs both prompt_key and answer_key, or neither.")
         return self
+
+    @property
+    def ends_with_cooldown(self) -> bool:
+        """Say whether this is a branch whose length is its cooldown's."""
+        return bool(self.schedule.cooldown_steps and self.checkpoint.branch_from)
 
     def flat(self) -> dict[str, Any]:
         """Return every value, keyed by `section.key`."""

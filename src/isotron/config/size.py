@@ -35,13 +35,7 @@ class _Option(NamedTuple):
     @classmethod
     def of(cls, config: Config) -> "_Option":
         arch = Architecture.of(config.model)
-        return cls(config, arch, cost.matrix_parameters(arch), token_flops(config))
-
-
-def token_flops(config: Config) -> int:
-    """Return the training FLOPs per token, for a config whose model shape is resolved."""
-    assert config.data.sequence_length != "auto"
-    return cost.flops_per_token(Architecture.of(config.model), config.data.sequence_length, config.lora)
+        return cls(config, arch, cost.matrix_parameters(arch), cost.token_flops(config))
 
 
 def max_vocab_size(config: Config) -> int:
@@ -99,11 +93,16 @@ def for_size(config: Config, size: int, shaped: Shaping) -> Config:
 
 
 def for_flops(
-    config: Config, shaped: Shaping, flops: float, tokens: Callable[[Config], int | None]
+    config: Config,
+    shaped: Shaping,
+    flops: float,
+    tokens: Callable[[Config], int | None],
+    fits_layout: bool = True,
 ) -> Config:
     """Return the config with the largest shape that can be trained within `flops`.
 
     `tokens` gives a candidate's token count. If it gives None, the count is `TOKENS_PER_WEIGHT` per weight.
+    `fits_layout` prefers a shape that suits the parallel layout, where the machine decides anyway.
     """
 
     def is_too_large(option: _Option) -> bool:
@@ -111,9 +110,10 @@ def for_flops(
         return option.token_flops * needed > flops
 
     options = sorted(_options(config, shaped, is_too_large), key=lambda option: option.token_flops)
-    # The choice depends on the machine anyway, so prefer a shape that fits the parallel layout.
-    layout = ParallelDims(tp=config.system.tp, pp=config.system.pp, ep=config.system.ep, cp=config.system.cp)
-    options = [option for option in options if not obstacle(layout, option.config)] or options
+    if fits_layout:
+        system = config.system
+        layout = ParallelDims(tp=system.tp, pp=system.pp, ep=system.ep, cp=system.cp)
+        options = [option for option in options if not obstacle(layout, option.config)] or options
     return ([option for option in options if not is_too_large(option)] or options[:1])[-1].config
 
 

@@ -1,11 +1,14 @@
 """The settings that hold at a step, where a stage changes the sequence length, the batch or RoPE."""
 
+import sys
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from isotron.config import cost
 from isotron.config.architecture import Architecture
 from isotron.config.families import family_named
 from isotron.config.resolved import PortableConfig, ResolvedConfig, SizedConfig
@@ -74,16 +77,26 @@ def micro_batch_at(config: Config, step: int, first: int) -> int:
 
 def tokens_until(config: Config, step: int) -> int:
     """Return how many tokens the steps up to this one train on."""
+    return _sum_until(config, step, lambda now: 1)
+
+
+def flops_until(config: Config, step: int) -> int:
+    """Return the model's FLOPs in the steps up to this one. A teacher's and sampling's are not counted."""
+    return _sum_until(config, step, cost.token_flops)
+
+
+def _sum_until(config: Config, step: int, per_token: Callable[[Config], int]) -> int:
     starts, total = [start for start in shape_starts(config) if start <= step], 0
     for start, following in pairwise([*starts, step + 1]):
         now = staged(config, start)
-        total += (following - start) * int(now.train.batch_size) * int(now.data.sequence_length)
+        tokens = (following - start) * int(now.train.batch_size) * int(now.data.sequence_length)
+        total += tokens * per_token(now)
     return total
 
 
-def steps_for(config: Config, tokens: int) -> int:
-    """Return how many steps train on so many tokens, rounded up."""
-    return bisect_left(range(tokens + 1), tokens, key=partial(tokens_until, config))
+def steps_for(config: Config, amount: float, until: Callable[[Config, int], int] = tokens_until) -> int:
+    """Return how many steps train on so many tokens, or reach so much of another total, rounded up."""
+    return bisect_left(range(min(sys.maxsize, int(amount) + 2)), amount, key=partial(until, config))
 
 
 def with_begun_stages(config: Config, parent: Config, step: int) -> Config:

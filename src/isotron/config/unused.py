@@ -40,7 +40,8 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
     optimizer, data, schedule, system = config.optimizer.name, config.data, config.schedule, config.system
     muon_keys = [f"optimizer.{key}" for key, _ in config.optimizer if key.startswith("muon_")]
     sample_keys = [f"sample.{key}" for key, _ in config.sample if key != "every"]
-    decay_keys = ["schedule.min_lr_ratio", "schedule.plateau_steps", "schedule.decay_steps"]
+    decay_keys = ["schedule.min_lr_ratio"] * (not schedule.cooldown_steps)
+    decay_keys += ["schedule.plateau_steps", "schedule.decay_steps"]
     answer_keys = ["eval.answer_tokens", "eval.top_k", "eval.top_p"] + ["eval.temperature"] * (
         config.objective.name != "grpo"
     )
@@ -56,7 +57,7 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
     shape_is_unset = config.model.init_from and not config.model.family
     unused = {} if shape_is_unset else unused_keys(config.model)
     family = family_named(config.model.family)
-    has_shape = config.model.hidden_size or config.model.size or config.model.init_from
+    has_shape = config.model.hidden_size or config.model.size or config.model.init_from or config.train.flops
     objective = config.objective
     own_keys = ("name", *KEYS_OF.get(objective.name, ()))
     rules = [
@@ -109,6 +110,11 @@ def _unused_keys(config: Config, examples: bool | None) -> list[str]:
         ),
         (not data.mask_documents, "data.mask_documents is off", ["data.mask_first_tokens"]),
         (schedule.decay == "constant", "the learning rate does not decay", decay_keys),
+        (
+            not schedule.cooldown_steps,
+            "there is no cooldown",
+            ["schedule.cooldown_after", "schedule.cooldown_start"],
+        ),
         (schedule.warmup_steps == 0, "there is no warm-up", ["schedule.warmup_start"]),
         (data.val is not None, "data.val is set", ["data.val_fraction", "data.val_from"]),
         (data.val == (), "validation is off", ["eval.sequences", "eval.train", "checkpoint.keep_best"]),
@@ -164,7 +170,7 @@ def past_the_end(config: Config, steps: int) -> list[str]:
     """Return a sentence for each schedule, profiler or stage setting that does not fit the run's length."""
     schedule, sentences = config.schedule, []
     warmup, plateau = schedule.warmup_steps, either(schedule.plateau_steps, 0)
-    if isinstance(warmup, int):
+    if isinstance(warmup, int) and not schedule.cooldown_steps:
         if warmup > steps:
             sentences.append(
                 f"schedule.warmup_steps is past the last step ({steps:,}), so the peak is never reached."

@@ -233,7 +233,7 @@ def with_absolute_paths(config: Config) -> Config:
 def _check_length(config: Config, all_listed: list[ListedSource]) -> None:
     endless = next((listed for listed in all_listed if listed.kind in ("stream", "random")), None)
     length_is_derived = (config.model.size_to_derive or config.train.minutes) and not config.train.epochs
-    if endless and not (config.train.steps or config.train.tokens or length_is_derived):
+    if endless and not (config.train.steps or config.train.tokens or config.train.flops or length_is_derived):
         raise InputError(
             f"{endless.key}: the size of {endless.name} is not known in advance, "
             "so epochs cannot be counted. Give the run's length as train.steps or train.tokens."

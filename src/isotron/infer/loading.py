@@ -18,8 +18,9 @@ from isotron.data.spelling import note_unknown
 from isotron.errors import InputError, notice
 from isotron.infer.generation import Sampling
 from isotron.infer.text import Completion, generate_texts, prompt_ids
+from isotron.interop.finding import find_model
 from isotron.interop.reading import check_weights, load_weights
-from isotron.interop.stored import StoredModel, find_model
+from isotron.interop.stored import StoredModel
 from isotron.model import Decoder
 from isotron.model.build import decoder_to_generate, drop_gemvs
 from isotron.model.decoder import DTYPES

@@ -66,7 +66,9 @@ def model_card(
     if checkpoint := stored.checkpoint:
         manifest = checkpoint.manifest
         facts |= _training(portable(checkpoint.config), manifest.step, manifest.tokens_seen)
-        if manifest.val_loss is not None and checkpoint.config.objective.name == "grpo":
+        if steps := [f"{one.checkpoint.manifest.step:,}" for one in stored.averaged if one.checkpoint]:
+            facts["Mean of the steps"] = "; ".join(steps)
+        elif manifest.val_loss is not None and checkpoint.config.objective.name == "grpo":
             facts["Validation reward"] = f"{0 - manifest.val_loss:.4f}"
         elif manifest.val_loss is not None:
             facts["Validation loss"] = f"{manifest.val_loss:.4f}"

@@ -23,8 +23,9 @@ from isotron.errors import InputError, IsotronError, needing_extra, notice, some
 from isotron.interop import ollama, peft
 from isotron.interop.card import model_card
 from isotron.interop.checking import Probe, check_in_transformers, check_weights_are, checksums, text_scores
+from isotron.interop.finding import find_model
 from isotron.interop.reading import load_decoder
-from isotron.interop.stored import StoredModel, find_model
+from isotron.interop.stored import StoredModel
 from isotron.interop.writing import write_folder, write_tokenizer
 from isotron.kernels.eager import half_split
 from isotron.model import Decoder
@@ -60,11 +61,12 @@ def export(
     dtype: str = "fp32",
     best: bool = False,
     tokenizer: str | None = None,
+    average: int = 1,
 ) -> Exported:
     """Write a model for other programs, and check the result.
 
     `format` is hf, gguf or peft. By default it is gguf if `out` ends in .gguf, and hf otherwise. `tokenizer`
-    names a tokenizer for a model that has none.
+    names a tokenizer for a model that has none. `average` takes the mean of a run's last checkpoints.
     """
     path = user_path(out)
     format = format or ("gguf" if path.suffix.lower() == ".gguf" else "hf")
@@ -79,7 +81,9 @@ def export(
     if format == "gguf" and (path.is_dir() or os.fspath(out).endswith(("/", os.sep))):
         path /= "model.gguf"
     _check_destination(path)
-    stored = find_model(model, best)
+    if format == "peft" and average > 1:
+        raise InputError("--average: the mean of adapters is not an adapter of their rank. Use --format hf.")
+    stored = find_model(model, best, average)
     if stored.arch.has_plugins and isinstance(reason := stock_form(stored.arch), str):
         raise InputError(
             f"{stored.name} is not exported, since stock transformers could not compute it: {reason}. "

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,16 @@ _NUMPY_INTEGER = re.compile(r"np\.u?int\d+\((\d+)\)")  # This is how numpy 2 pri
 
 
 @dataclass(frozen=True)
+class AdamState:
+    """The state of another trainer's AdamW."""
+
+    tensors: dict[str, dict[str, "Tensor"]]
+    """These are `exp_avg`, `exp_avg_sq` and `step`, by the other trainer's name for the parameter."""
+    lr: float
+    """This is the learning rate that it had reached."""
+
+
+@dataclass(frozen=True)
 class Foreign:
     """A checkpoint of nanotron or nanoGPT, whose tensors are read on demand."""
 
@@ -40,6 +51,7 @@ class Foreign:
     """For each stored tensor, the names of our parameters that are concatenated along its rows, in order."""
     tokenizer: str | list[str] | None = None
     """The tokenizer's name, or the alphabet of a character-level model."""
+    optimizer: AdamState | None = None
 
 
 def find_foreign(path: Path) -> Foreign | None:
@@ -177,7 +189,28 @@ def _nanogpt(path: Path) -> Foreign:
     }
     tokenizer = _nanogpt_tokenizer(path, run.get("dataset"), its["vocab_size"])
     step = int(stored.get("iter_num", 0))
-    return Foreign("nanoGPT", path.parent, model, step, [path], tensors, joins, tokenizer)
+    adam = _adam_state(stored.get("optimizer"), {name: shape for name, (shape, _) in tensors.items()})
+    return Foreign("nanoGPT", path.parent, model, step, [path], tensors, joins, tokenizer, adam)
+
+
+def _adam_state(saved: Any, shapes: dict[str, tuple[int, ...]]) -> AdamState | None:
+    """Name the entries of a saved `torch.optim.AdamW`, or return None if they are not these parameters'.
+
+    It only numbers them. nanoGPT has a group of matrices and then one of vectors, each in the model's order.
+    """
+    names = sorted(shapes, key=lambda name: len(shapes[name]) < 2)
+    with suppress(KeyError, TypeError, ValueError, IndexError, AttributeError):
+        groups = saved["param_groups"]
+        numbers = [number for group in groups for number in group["params"]]
+        tensors = {
+            name: {key: saved["state"][number][key] for key in ("exp_avg", "exp_avg_sq", "step")}
+            for name, number in zip(names, numbers, strict=True)
+        }
+        if all(
+            one["exp_avg"].shape == one["exp_avg_sq"].shape == shapes[name] for name, one in tensors.items()
+        ):
+            return AdamState(tensors, float(groups[0]["lr"]))
+    return None
 
 
 def _nanogpt_tokenizer(checkpoint: Path, dataset: str | None, vocab_size: int) -> str | list[str] | None:

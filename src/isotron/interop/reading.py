@@ -51,6 +51,9 @@ def load_weights(
     token ids that end a turn, which `embedding_rows` initialises differently if they are new. Without
     `rounds_base`, QLoRA's adapters are merged into the base as it is stored, as PEFT would.
     """
+    if stored.averaged:
+        _load_mean(model, stored, whole_shards(model) if shards is None else shards, stops, rounds_base)
+        return
     size, is_tied = stored.arch.vocab_size, stored.arch.tie_word_embeddings
     plain = Decoder(replace(model.arch, vocab_size=size, tie_word_embeddings=is_tied))
     names = plain.state_dict().keys()
@@ -73,6 +76,19 @@ def load_weights(
         load_checkpoint(plain, stored.checkpoint, shards)
     else:
         _load_files(plain, stored, shards)
+
+
+def _load_mean(
+    model: Decoder, stored: StoredModel, shards: dict[str, Shard], stops: Collection[int], rounds_base: bool
+) -> None:
+    """Load a running mean. Adapters are merged first, since the mean of products is no product of means."""
+    first, *others = stored.averaged
+    load_weights(model, first, shards, stops, rounds_base)
+    room = {name: replace(shard, tensor=shard.tensor.clone()) for name, shard in shards.items()}
+    for count, other in enumerate(others, 2):
+        load_weights(model, other, room, stops, rounds_base)
+        for name, shard in shards.items():
+            shard.tensor.lerp_(room[name].tensor, 1 / count)
 
 
 def _load_adapted(
@@ -160,6 +176,17 @@ def _load_foreign(model: Decoder, foreign: Foreign, shards: dict[str, Shard]) ->
         if any(part in shards for part in parts):
             link = Link([tensors[part] for part in parts], [(part, None) for part in parts], False)
             link.fill(foreign.tensors[name][1](), shards)
+
+
+def load_foreign_adam(foreign: Foreign, shards: dict[str, Shard]) -> None:
+    """Fill the shards of AdamW's state, which are keyed as in a checkpoint. New rows stay at zero."""
+    assert foreign.optimizer
+    for name, parts in foreign.joins.items():
+        for key, tensor in foreign.optimizer.tensors[name].items():
+            pieces = [torch.as_tensor(tensor)] * len(parts) if key == "step" else tensor.chunk(len(parts))
+            for part, piece in zip(parts, pieces, strict=True):
+                if shard := shards.get(f"{part}.{key}"):
+                    shard.fill(piece, whole_region(piece.shape))
 
 
 def _load_files(model: Decoder, stored: StoredModel, shards: dict[str, Shard]) -> None:

@@ -12,6 +12,7 @@ from isotron import atomic
 from isotron.config import Architecture
 from isotron.errors import InputError, notice, some
 from isotron.report.console import say, say_table
+from isotron.report.sweep_folder import as_cell
 
 
 def forward_flops(arch: Architecture, length: int) -> int:
@@ -59,7 +60,8 @@ def append_row(path: Path, row: dict[str, Any]) -> None:
 
 
 def _cell(value: Any) -> str:
-    """Format a cell. Text that a spreadsheet would take for a formula gets a leading quote."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return f"{value:.2f}" if isinstance(value, float) else str(value)
+    return (
+        f"{value:.2f}"
+        if isinstance(value, float)
+        else str(as_cell(value) if isinstance(value, str) else value)
+    )

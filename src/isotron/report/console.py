@@ -92,6 +92,13 @@ def say_table(rows: list[tuple[str, str]], stream: TextIO | None = None) -> None
         say(f"{label:<{width}}  {text}", stream=stream)
 
 
+def say_columns(rows: list[list[str]]) -> None:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
 def scores(figures: dict[str, Any], test: bool = False) -> str:
     """Format the validation or test loss, with a line for each source if there are several."""
     prefix, label = ("test", "test") if test else ("val", "validation")

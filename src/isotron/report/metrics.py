@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from isotron import atomic
-from isotron.errors import IsotronError, in_words, log
+from isotron.errors import DivergedError, IsotronError, in_words, log
 
 METRICS, DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
 EVENTS = "events.jsonl"
@@ -113,7 +113,8 @@ class Events:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         log.removeFilter(self._heard)
         if isinstance(error, Exception):
-            self.add("failed", reason=in_words(error) or type(error).__name__)
+            cause = {"diverged": True} if isinstance(error, DivergedError) else {}
+            self.add("failed", reason=in_words(error) or type(error).__name__, **cause)
 
     def open(self, run_dir: Path, step: Callable[[], int]) -> None:
         self._path, self._step = run_dir / EVENTS, step

@@ -31,8 +31,9 @@ from isotron.errors import InputError, IsotronError, collected_notices, notice
 from isotron.eval.evaluator import Evaluator
 from isotron.infer.loading import check_loops
 from isotron.infer.policy import Policy
+from isotron.interop.finding import find_model
 from isotron.interop.reading import check_weights, load_weights, start_spare_rows
-from isotron.interop.stored import StoredModel, find_model
+from isotron.interop.stored import StoredModel
 from isotron.model import Decoder
 from isotron.model.parameters import whole_shards
 from isotron.objectives import Objective, objective_of
@@ -67,6 +68,7 @@ def evaluate(
     answers: str | os.PathLike[str] | None = None,
     base: str | os.PathLike[str] | bool = False,
     general_text: str | os.PathLike[str] | None = None,
+    average: int = 1,
 ) -> dict[str, Any]:
     """Evaluate a stored model, and return `step` and the metrics. `answers` is a new file for its answers.
 
@@ -75,10 +77,11 @@ def evaluate(
 
     `base` is a model to compare with, or True for the one that a run started from. Its metrics are under
     `base`, and `forgetting` is how much higher `general_loss` is than its. `general_text` is a text for that.
+    `average` scores the mean of so many of a run's last checkpoints, whose steps are under `averaged`.
     """
     overrides = as_arguments(overrides)
     given = dict(map(parse_override, overrides))
-    stored = find_model(path, best)
+    stored = find_model(path, best, average)
     check_loops(stored.arch, loops)
     config = _config(stored, overrides, given)
     answers_file = _answers_file(answers, config)
@@ -146,6 +149,8 @@ def evaluate(
                             list(map(source.group, numbers))
                         )
         figures: dict[str, Any] = {"step": stored.checkpoint and stored.checkpoint.manifest.step}
+        if stored.averaged:
+            figures["averaged"] = [one.checkpoint.manifest.step for one in stored.averaged if one.checkpoint]
         figures |= measured(stored, answers_file)
         if start:
             file = _free_file(f"{answers_file.with_suffix('')}-base")
@@ -188,7 +193,7 @@ def _reference(stored: StoredModel, corpus: Corpus) -> StoredModel:
     """Find the model that DPO compares with, which is the one that the stored model was tuned from."""
     run = stored.checkpoint.config if stored.checkpoint else None
     if run and run.lora.quantize and run.lora.init == "new":  # Its base, as the run has rounded it.
-        return replace(stored, is_continued=True)
+        return replace(stored, is_continued=True, averaged=())
     advice = "DPO's metrics need the model that it was tuned from, which --base can name."
     try:
         start = find_model(run.model.init_from) if run and run.model.init_from else stored.base

@@ -193,7 +193,8 @@ def _with_guesses(config: Config, flops_a_second: float) -> Config:
     if config.model.hidden_size is None:
         raise InputError(
             "The model's shape would follow the size of the data, which plan does not read. "
-            "Give model.size, model.preset, model.hidden_size, train.minutes, train.tokens or train.steps."
+            "Give model.size, model.preset, model.hidden_size, or a length in steps, tokens, flops "
+            "or minutes."
         )
     if config.train.steps is None:
         notice("The number of steps follows the size of the data, which plan does not read.")

@@ -37,7 +37,8 @@ from isotron.data.corpus import with_absolute_paths
 from isotron.data.fingerprints import changed_fingerprints, data_fingerprints
 from isotron.data.tokenizer import ADDED_TOKENS, reading_added_tokens
 from isotron.errors import InputError, collected_notices, notice, suggestion
-from isotron.interop.stored import StoredModel, as_frozen_by, find_model
+from isotron.interop.finding import as_frozen_by, find_model
+from isotron.interop.stored import StoredModel
 from isotron.training.start import (
     as_at_the_start,
     branched,
@@ -274,8 +275,11 @@ def _prepared(
     prepared = PreparedRun(config, corpus, loader, checkpoint, fingerprints, start, parent, teacher=teacher)
     if prepared.awaits_timing and len(shape_starts(given)) > 1:
         notice("train.minutes times the first stage's steps, and a later stage's may take longer.")
-    if config.objective.records and given.train.tokens and not checkpoint:
-        notice(f"train.tokens counts each of the {config.objective.records} as data.sequence_length tokens.")
+    if config.objective.records and (given.train.tokens or given.train.flops) and not checkpoint:
+        key = "train.tokens" if given.train.tokens else "train.flops"
+        notice(f"{key} counts each of the {config.objective.records} as data.sequence_length tokens.")
+    if given.ends_with_cooldown and given.train.has_length and given.train.steps != config.train.steps:
+        notice(f"The branch ends with its cooldown, at step {config.train.steps:,}, whatever length is set.")
     if config.objective.name in ("dpo", "grpo") and not (config.init_from or source):
         notice(f"model.init_from is not set, so {config.objective.name.upper()} starts from random weights.")
     if config.train.first_step > config.train.steps and not config.eval.only:

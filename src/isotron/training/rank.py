@@ -13,7 +13,7 @@ def _train(request: dict[str, Any]) -> dict[str, Any]:
     from isotron.errors import log
     from isotron.plugins import load_plugin
     from isotron.report.console import Notices
-    from isotron.training.run import train
+    from isotron.training.run import train_until
 
     log.addHandler(Notices())
     log.setLevel(request["log_level"] or logging.WARNING)
@@ -21,7 +21,7 @@ def _train(request: dict[str, Any]) -> dict[str, Any]:
         load_plugin(source)
     config = validate(request["config"])
     tune_process(frugal=config.system.zero > 0)
-    result = train(config, request["started"])
+    result = train_until(config, request["started"], request["pause_after"])
     return asdict(result) | {"run_dir": str(result.run_dir)}
 
 

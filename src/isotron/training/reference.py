@@ -18,7 +18,7 @@ from isotron.config import ResolvedConfig
 from isotron.data import cache
 from isotron.data.groups import Groups
 from isotron.errors import InputError, IsotronError, collected_notices
-from isotron.interop.stored import find_model
+from isotron.interop.finding import find_model
 from isotron.objectives.dpo import DPO
 from isotron.progress import progress
 from isotron.training.prepare import REFERENCE, PreparedRun

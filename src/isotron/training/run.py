@@ -12,10 +12,9 @@ from pathlib import Path
 import torch
 
 from isotron import plugins
-from isotron.config import Config, PortableConfig, ResolvedConfig, load_config
+from isotron.config import Config, ResolvedConfig, load_config
 from isotron.config.layout import ParallelDims
 from isotron.config.loading import check_parts, used_parts, with_run_dir
-from isotron.config.resolved import portable
 from isotron.config.run_file import RUN_CONFIG
 from isotron.config.stages import at_step
 from isotron.errors import InputError, log, notice
@@ -38,7 +37,14 @@ from isotron.training.reference import prepare_reference
 from isotron.training.startup import RunSetup, agree, begin, with_stored_config
 from isotron.training.state import TrainState, build_state
 from isotron.training.stopping import Stop, stop_file
-from isotron.training.summary import data_rows, epochs, overfitting, repeats, training_rows
+from isotron.training.summary import (
+    data_rows,
+    epochs,
+    overfitting,
+    repeats,
+    tell_learning_rate,
+    training_rows,
+)
 from isotron.training.system import configured, device_and_layout, explaining_memory, machine
 from isotron.training.trainer import Trainer
 
@@ -66,7 +72,11 @@ def train(config: Config | str | os.PathLike[str], started: float | None = None)
     If the layout needs several processes and no launcher has started them, this starts them.
     `system.time_limit` counts from `started`.
     """
-    config = config if isinstance(config, Config) else load_config(config)
+    return train_until(config if isinstance(config, Config) else load_config(config), started, None)
+
+
+def train_until(config: Config, started: float | None, pause_after: int | None) -> Result:
+    """Do what `train` does, but save and stop after the step `pause_after`."""
     world = find_world()
     watch_torchrun()
     started = started or time.time()
@@ -77,6 +87,7 @@ def train(config: Config | str | os.PathLike[str], started: float | None = None)
             "config": config.model_dump(mode="json", exclude_unset=True),
             "log_level": log.getEffectiveLevel(),
             "started": started,
+            "pause_after": pause_after,
             "plugins": plugins.for_other_processes(used_parts(config)),
         }
         answer = launch([sys.executable, "-P", "-m", "isotron.training.rank"], layout.size, request)
@@ -88,7 +99,8 @@ def train(config: Config | str | os.PathLike[str], started: float | None = None)
         stack.enter_context(
             at_level(config.log.level if world.is_main else config.log.other_ranks, world.rank)
         )
-        return _train(config, world, device, layout, started, stack, stack.enter_context(Events()))
+        events = stack.enter_context(Events())
+        return _train(config, world, device, layout, started, pause_after, stack, events)
 
 
 def _train(
@@ -97,12 +109,13 @@ def _train(
     device: torch.device,
     layout: ParallelDims,
     started: float,
+    pause_after: int | None,
     stack: ExitStack,
     events: Events,
 ) -> Result:
     named_anew = "%date" in given.run.dir or "%jobid" in given.run.dir
     given = given.updated({"run.dir": world.share(with_run_dir(given).run.dir)})
-    folder, stop = Path(given.run.dir), Stop(given, started)
+    folder, stop = Path(given.run.dir), Stop(given, started, pause_after)
     if world.share(os.path.lexists(stop_file(given))):
         return Result(folder, 0, False, None, f"the file {stop_file(given)}, before it had begun")
     setup = agree(given, world, device, layout, stack)
@@ -251,27 +264,11 @@ def _announce(
         notice(sentence)
     if named_anew:
         say(f"To resume this run: {resume_command(folder)}")
-
-    def lr(of: PortableConfig, step: int) -> str:
-        return f"{of.optimizer.lr * of.schedule.lr_factor(step):.3g}"
-
-    last = config.train.steps
-    if prepared.parent:
-        parent, step = portable(prepared.parent.config), prepared.parent.manifest.step
-        start = lr(config, state.step + 1)
-        # A learning rate that leaves its parent's course is a note, which the events keep at any log level.
-        (say if start == lr(parent, step + 1) else notice)(
-            f"Branching from {prepared.parent.folder}. The learning rate starts at {start}, "
-            f"where it was {lr(parent, max(1, step))}, and ends at {lr(config, last)}."
-        )
+    if prepared.checkpoint:
+        say(f"Resuming after step {state.step:,}.")
+    tell_learning_rate(prepared, config, state.step)
     if not prepared.checkpoint:
         return
-    say(f"Resuming after step {state.step:,}.")
-    if last != (stored := prepared.checkpoint.config.train.steps):
-        notice(
-            f"The run now ends at step {last:,}, not {stored:,}. The schedule keeps its bounds, "
-            f"so the learning rate continues at {lr(config, state.step + 1)} and ends at {lr(config, last)}."
-        )
     if (before := prepared.checkpoint.manifest.hardware) != now:
         notice(f"The run moves from {before} to {now}. That changes its results only by rounding.")
     if (precision := prepared.checkpoint.config.system.precision) != config.system.precision:

@@ -15,7 +15,7 @@ from isotron.checkpoint.sync import RemoteSync
 from isotron.config import ResolvedConfig
 from isotron.config.resume import allowing
 from isotron.data import Cursor
-from isotron.errors import IsotronError, UnavailableError, notice, some
+from isotron.errors import DivergedError, IsotronError, UnavailableError, notice, some
 from isotron.training.meter import StepStatus
 from isotron.training.state import load_state
 
@@ -100,7 +100,7 @@ def roll_back(trainer: "Trainer", failure: Diverged) -> None:
         config = trainer.config
         rates = state.optimizer.learning_rates(config.schedule.lr_factor(failure.first_step))
         named = " and ".join(f"{key} {rate:.3g}" for key, rate in rates.items() if rate is not None)
-        raise IsotronError(
+        raise DivergedError(
             f"{failure}{tried} The checkpoints from before are kept. "
             f"Lower the learning rates, which were {named}: "
             f"resume with optimizer.lr_scale={config.written.optimizer.lr_scale / 4:g} "
@@ -120,7 +120,7 @@ def roll_back(trainer: "Trainer", failure: Diverged) -> None:
             and trainer.config.checkpoint.branch_from
             and not (trainer.prepared.parent or trainer.prepared.start)
         ):
-            raise IsotronError(f"{failure} The branch has no good checkpoint to go back to.")
+            raise DivergedError(f"{failure} The branch has no good checkpoint to go back to.")
         load_state(state, trainer.prepared, trainer.config, good)
         state.groups.all(True)  # Every rank has read the checkpoint before the main rank changes it.
         state.cursor = replace(state.cursor, sources=failure.cursor.sources)

@@ -17,6 +17,7 @@ from isotron.config.loading import based_on, with_run_dir
 from isotron.config.lora import is_target
 from isotron.config.objective import OF_A_LOSS
 from isotron.config.presets import ON_THE_HUB, PRESETS
+from isotron.config.resolved import schedule_of
 from isotron.config.resume import inherit
 from isotron.config.schema import LoraConfig
 from isotron.config.shape import whole_model, with_stored_model
@@ -24,7 +25,9 @@ from isotron.config.stages import with_begun_stages
 from isotron.data import Tokenizer
 from isotron.data.vocabulary import LEARNED, fixed_tokenizer
 from isotron.errors import InputError, collected_notices, notice, some
-from isotron.interop.stored import StoredModel, canonical_name, find_model
+from isotron.interop.finding import canonical_name, find_model
+from isotron.interop.foreign import Foreign
+from isotron.interop.stored import StoredModel
 
 _USUAL_TARGETS = LoraConfig().targets
 
@@ -249,17 +252,38 @@ def with_parent(config: Config, parent: str) -> tuple[Config, Checkpoint | None]
             f"checkpoint.branch_from: {stored.name} is a model and not a run. Use model.init_from."
         )
     if settings.load_optimizer:
-        raise InputError(
-            f"checkpoint.load_optimizer: {stored.foreign.tool}'s optimizer state in {stored.name} "
-            "cannot be read. With checkpoint.load_optimizer=false, the run starts from its weights."
-        )
+        config = _for_its_optimizer(config, stored.foreign, stored.name)
     first_step = stored.foreign.step + 1 if settings.load_schedule else 1
     values = {
         "model.init_from": stored.name,
         "train.first_step": either(config.train.first_step, first_step),
         "data.sequence_length": either(config.data.sequence_length, stored.context),
     }
+    if config.schedule.cooldown_steps:
+        values["schedule.cooldown_after"] = either(config.schedule.cooldown_after, first_step - 1)
     return config.updated(values), None
+
+
+def _for_its_optimizer(config: Config, foreign: Foreign, name: str) -> Config:
+    """Choose AdamW, whose state nanoGPT's checkpoint has, and say so if that state cannot be used."""
+    if foreign.tool != "nanoGPT":
+        raise InputError(
+            f"checkpoint.load_optimizer: {foreign.tool}'s optimizer state in {name} cannot be read. "
+            "With checkpoint.load_optimizer=false, the run starts from its weights."
+        )
+    config = with_tuning_optimizer(config.updated({"model.init_from": name}))
+    if not foreign.optimizer:
+        notice(f"{name} has no AdamW state for these weights, so the optimizer starts from zero.")
+    elif not takes_adam_state(config):
+        other = "LoRA" if config.lora.is_on else config.optimizer.name
+        notice(f"{name} has AdamW's state for all weights, so that of {other} starts from zero.")
+    return config
+
+
+def takes_adam_state(config: Config) -> bool:
+    """Say whether a run that branches from another trainer's checkpoint continues that one's AdamW."""
+    is_asked = bool(config.checkpoint.branch_from) and config.checkpoint.load_optimizer
+    return is_asked and config.optimizer.name == "adamw" and not config.lora.is_on
 
 
 def like_the_parent(config: Config, name: str) -> Config:
@@ -285,8 +309,15 @@ def branched(config: Config, parent: Checkpoint) -> Config:
             f"objective.name: a branch cannot go from {objectives[1].name} to {objectives[0].name}. "
             "Start a new run from those weights, with model.init_from."
         )
+    step, schedule = parent.manifest.step, config.schedule
     if config.checkpoint.load_schedule:
-        config = with_begun_stages(config, parent.config, parent.manifest.step)
+        config = with_begun_stages(config, parent.config, step)
+    if schedule.cooldown_steps:
+        after = either(schedule.cooldown_after, step * config.checkpoint.load_schedule)
+        config = config.updated({"schedule.cooldown_after": after})
+        if after == step * config.checkpoint.load_schedule:
+            start = either(schedule.cooldown_start, schedule_of(parent.config.schedule).lr_factor(step + 1))
+            config = config.updated({"schedule.cooldown_start": start})
     if config.lora != parent.config.lora:
         raise InputError(
             "lora: a branch keeps its parent's adapters. To start new ones, use model.init_from."
@@ -297,6 +328,9 @@ def branched(config: Config, parent: Checkpoint) -> Config:
 def _derived_anew(config: Config, parent: Config) -> list[str]:
     """Return the keys whose derived values a branch does not take from its parent."""
     decay = ["schedule.decay_steps", *(TUNED_DECAY_KEYS if has_tuned_decay(parent) else ())]
+    cooldown = [f"schedule.cooldown_{key}" for key in ("steps", "after", "start")]
     if not config.checkpoint.load_schedule:
-        return ["schedule.warmup_steps", "schedule.warmup_start", "train.first_step", *decay]
-    return decay if config.train.has_length else []
+        return ["schedule.warmup_steps", "schedule.warmup_start", "train.first_step", *decay, *cooldown]
+    if config.schedule.cooldown_steps:
+        return cooldown
+    return decay + cooldown if config.train.has_length else []

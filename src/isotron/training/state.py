@@ -16,14 +16,16 @@ from isotron.config.stages import tokens_until
 from isotron.data import Cursor
 from isotron.errors import notice, some
 from isotron.infer.policy import Policy
+from isotron.interop.finding import find_model
 from isotron.interop.reading import (
     embedding_rows,
     load_checkpoint,
+    load_foreign_adam,
     load_weights,
     start_spare_rows,
     whole_matrices,
 )
-from isotron.interop.stored import StoredModel, find_model
+from isotron.interop.stored import StoredModel
 from isotron.kernels.quantized import QuantizedWeight
 from isotron.model import Decoder, initialise, parameter_roles
 from isotron.model.build import decoder_of
@@ -40,7 +42,7 @@ from isotron.roles import Role
 from isotron.shards import Shard, whole_region
 from isotron.training.cuda_graph import StepGraph, step_graph
 from isotron.training.prepare import PreparedRun
-from isotron.training.start import first_new_id
+from isotron.training.start import first_new_id, takes_adam_state
 from isotron.training.teacher import load_teacher
 
 SCORES = "reference"
@@ -166,12 +168,10 @@ def load_state(
         load_checkpoint(whole, source, shards)
         state.objective.scores = read_whole(source.folder / SCORES) | state.objective.scores
     else:
-        load_start(
-            state,
-            prepared,
-            config,
-            prepared.start or (find_model(config.init_from) if config.init_from else None),
-        )
+        start = prepared.start or (find_model(config.init_from) if config.init_from else None)
+        load_start(state, prepared, config, start)
+        if start and start.foreign and start.foreign.optimizer and takes_adam_state(config.written):
+            load_foreign_adam(start.foreign, _optimizer_shards(state, state.optimizer.state))
     if source and (checkpoint or config.checkpoint.load_optimizer):
         _load_optimizer(state, source.folder / "optimizer", parameter_roles(whole))
         most = config.guard.max_skipped_steps - 1 if checkpoint else 0

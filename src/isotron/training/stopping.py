@@ -29,8 +29,9 @@ def stop_file(config: Config) -> Path:
 class Stop:
     """Tracks whether the run has been asked to stop, and why."""
 
-    def __init__(self, config: Config, started: float) -> None:
-        """`started` is when the command began, by the wall clock."""
+    def __init__(self, config: Config, started: float, pause_after: int | None = None) -> None:
+        """`started` is when the command began, by the wall clock. A sweep may pause the run after a step."""
+        self.pause_after = pause_after
         self.requested, self.reason = threading.Event(), ""
         self._file, self._mark = stop_file(config), Path(config.run.dir, STOPPING)
         self._limit = config.system.time_limit

@@ -3,11 +3,11 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from isotron.config import Architecture, ResolvedConfig
+from isotron.config import Architecture, PortableConfig, ResolvedConfig
 from isotron.config.cost import matrix_parameters
 from isotron.config.derive import MOST_EPOCHS
 from isotron.config.layout import ParallelDims
-from isotron.config.resolved import described
+from isotron.config.resolved import described, portable
 from isotron.config.schema import TEMPLATES
 from isotron.config.stages import at_step, shape_starts, tokens_until
 from isotron.config.stock import stock_form
@@ -16,7 +16,8 @@ from isotron.data.chat.template import Chat, built_in_template
 from isotron.data.corpus import Corpus
 from isotron.data.datasets import Dataset
 from isotron.data.groups import Groups
-from isotron.errors import counted, without_secrets
+from isotron.errors import counted, notice, without_secrets
+from isotron.report.console import say
 from isotron.training.prepare import PreparedRun
 
 if TYPE_CHECKING:
@@ -275,3 +276,42 @@ def epochs(prepared: PreparedRun) -> float:
     """Return the run's number of epochs, over all datasets whose size is known."""
     sized = [(dataset.size, taken) for dataset, taken in _taken(prepared) if dataset.size]
     return sum(taken for _, taken in sized) / max(1, sum(size for size, _ in sized))
+
+
+def tell_learning_rate(prepared: PreparedRun, config: PortableConfig, step: int) -> None:
+    """Say where the learning rate goes in a run that continues another course. A jump is always a note."""
+
+    def at(of: PortableConfig, step: int) -> str:
+        factor, optimizer = of.schedule.lr_factor(step), of.optimizer
+        has_muon = optimizer.name == "muon" and not of.lora.rank
+        muon = f" (Muon's {optimizer.muon_lr * factor:.3g})" * (has_muon and names_muon)
+        return f"{optimizer.lr * factor:.3g}{muon}"
+
+    source, last = prepared.checkpoint or prepared.parent, config.train.steps
+    before = portable(source.config) if source else config
+    names_muon = before.optimizer.muon_lr != config.optimizer.muon_lr
+    start, end = at(config, step + 1), at(config, last)
+    if not source:
+        foreign = prepared.start.foreign if prepared.start and config.checkpoint.branch_from else None
+        if foreign and foreign.optimizer and start != (reached := f"{foreign.optimizer.lr:.3g}"):
+            notice(
+                f"The learning rate starts at {start}, where {foreign.tool}'s was {reached}, and ends "
+                f"at {end}."
+            )
+        return
+    jumps, was = start != at(before, source.manifest.step + 1), at(before, max(1, source.manifest.step))
+    if prepared.parent:
+        advice = " schedule.cooldown_steps=N decays from where it was." * (
+            jumps and config.checkpoint.load_schedule
+        )
+        (notice if jumps else say)(
+            f"Branching from {source.folder}. The learning rate starts at {start}, where it was {was}, "
+            f"and ends at {end}.{advice}"
+        )
+    elif jumps and not config.eval.only:
+        notice(f"The learning rate jumps from {was} to {start}, and ends at {end} after step {last:,}.")
+    elif last != before.train.steps:
+        notice(
+            f"The run now ends at step {last:,}, not {before.train.steps:,}. The schedule keeps its bounds, "
+            f"so the learning rate continues at {start} and ends at {end}."
+        )

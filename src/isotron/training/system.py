@@ -202,6 +202,18 @@ def with_system(
     return resolved(chosen)
 
 
+def memory_needed(
+    config: ResolvedConfig, device: torch.device, layout: ParallelDims, teacher: Architecture | None
+) -> float:
+    """Estimate the bytes that each process of a run needs at its peak."""
+    system = config.system
+    estimator = Estimator(config, device.type, system.precision, teacher, hardware.total_memory(device))
+    setup = Setup(
+        layout, system.micro_batch_size, system.recompute, system.pipeline_cuts, system.pipeline_schedule
+    )
+    return sum(estimator.memory(setup).values())
+
+
 def _fallbacks(
     config: PortableConfig, device: torch.device, precision: str, layout: ParallelDims
 ) -> list[str]:

@@ -11,7 +11,8 @@ from isotron.config.shape import whole_model
 from isotron.data import Corpus, Tokenizer
 from isotron.data.vocabulary import LEARNED
 from isotron.errors import InputError, collected_notices, notice, some
-from isotron.interop.stored import StoredModel, canonical_name, find_model
+from isotron.interop.finding import canonical_name, find_model
+from isotron.interop.stored import StoredModel
 from isotron.training.start import pinned_name
 
 if TYPE_CHECKING:

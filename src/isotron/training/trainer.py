@@ -77,6 +77,8 @@ class Trainer:
         step = self.state.step
         self.metrics_logger.reached(step)
         self.stop.has_progressed = True
+        if step == self.stop.pause_after:
+            self.stop.request("its sweep, which copies it for a shorter run")
         self.stop.seconds_to_leave = seconds + 2 * self.checkpoint_manager.seconds
         blend = self.prepared.loader.blend_at(step)
         if step > 1 and blend.start_step == step:

@@ -219,5 +219,4 @@ def _resuming(folder: Path) -> dict[str, Any]:
         raise InputError(
             f"init_from=resume: {folder} holds neither an isotron checkpoint nor a {CHECKPOINT}."
         )
-    notice(f"{folder / CHECKPOINT} gives the weights and the step. The optimizer's state starts anew.")
-    return free | {"branch_from": str(folder / CHECKPOINT), "load_optimizer": False}
+    return free | {"branch_from": str(folder / CHECKPOINT)}

@@ -1,0 +1,1 @@
+"""`isotron sweep`: validates a grid of runs, trains them side by side, and compares them."""

@@ -1,0 +1,206 @@
+"""A sweep's points: their configs and folders, their place in its record, and their validation."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isotron import plugins
+from isotron.checkpoint import Store
+from isotron.config import Config, ResolvedConfig
+from isotron.config.grid import SEED_KEYS
+from isotron.config.layout import ParallelDims, check_layout
+from isotron.config.resume import BY_CONTENT, is_allowed, says_what_is_learned
+from isotron.config.run_file import is_run_folder
+from isotron.config.syntax import as_arguments
+from isotron.config.validation import validate
+from isotron.errors import InputError, IsotronError, collected_notices, without_secrets
+from isotron.eval.evaluator import Evaluator
+from isotron.interop.reading import check_weights
+from isotron.report.experiment import is_number, label, value_text
+from isotron.report.history import shown_settings
+from isotron.report.sweep_folder import REPORT, RESULTS, StoredPoint, SweepRecord, Value, is_sweep_folder
+from isotron.report.trackers import check_trackers
+from isotron.training.folder import check_folder
+from isotron.training.prepare import prepare_from
+from isotron.training.startup import with_stored_config
+from isotron.training.system import machine, memory_needed, with_system
+from isotron.training.trials import check_plugins
+
+Loader = Callable[[list[str]], Config]
+"""This returns the sweep's config with further overrides."""
+_LONGEST_NAME = 120
+_NOT_TRAINING = ("eval.only", "log.benchmark_csv")
+
+
+@dataclass
+class Point:
+    """One run of the grid."""
+
+    values: dict[str, Value]
+    config: Config
+    name: str = ""
+    resolved: ResolvedConfig | None = None
+    """A validated point that is still to be trained has this."""
+    memory: float = 0
+    """Each of its processes is estimated to need so many bytes."""
+    can_share: bool = False
+
+    @property
+    def label(self) -> str:
+        return label(self.values)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.run.dir)
+
+
+@contextmanager
+def about(name: str, notes: dict[str, list[str]]) -> Iterator[None]:
+    """Name the point in an error, and add it to `notes` under each note that it causes."""
+    try:
+        with collected_notices(logging.WARNING) as said:
+            yield
+    except Exception as raised:
+        if not isinstance(error := plugins.explained(raised), IsotronError):
+            raise
+        kind = InputError if isinstance(error, InputError) else type(error)
+        raise kind(f"The point {name} cannot run, so none was started. {error}") from None
+    for note in said:
+        if name not in notes.setdefault(note, []):
+            notes[note].append(name)
+
+
+def load_points(load: Loader, grid: list[dict[str, Any]], notes: dict[str, list[str]]) -> list[Point]:
+    points = []
+    for given in grid:
+        texts: dict[str, Value] = {key: _as_text(value) for key, value in given.items()}
+        with about(label(texts), notes):
+            config = load(as_arguments(given))
+            if used := next((key for key in _NOT_TRAINING if config.flat()[key]), None):
+                raise InputError(f"{used} trains nothing, so a sweep would have nothing to compare.")
+        typed = shown_settings(config)
+        points.append(Point({key: _plainer(typed[key], texts[key]) for key in given}, config))
+    return points
+
+
+def _as_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
+    return without_secrets(text) if "://" in text else text
+
+
+def _plainer(typed: Value, text: Value) -> Value:
+    """Prefer a number as the config has read it, and anything else as the user wrote it."""
+    return text if isinstance(typed, str) else typed
+
+
+def check_out(folder: Path) -> None:
+    """Refuse a folder in which a sweep's files would replace others."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(
+            f"--out: {folder} cannot be made, since {nearest} is not a folder that can be written."
+        )
+    if is_run_folder(folder):
+        raise InputError(f"--out: {folder} holds a run. A sweep needs a folder of its own.")
+    taken = [name for name in (RESULTS, REPORT) if os.path.lexists(folder / name)]
+    if taken and not is_sweep_folder(folder):
+        raise InputError(f"--out: {folder} holds a {taken[0]} that is not a sweep's. Choose another folder.")
+
+
+def enter(record: SweepRecord, base: Config, points: list[Point], folder: Path) -> SweepRecord:
+    """Give each point its name and its folder, and return the record with the new ones added.
+
+    A point is known by the values of every key that was ever swept, so a grid may gain values and keys.
+    """
+    keys = list(dict.fromkeys([*record.keys, *points[0].values]))
+    if record.points:
+        _check_same_base(validate(record.base), base, keys, folder)
+
+    def identity(config: Config) -> str:
+        values = config.model_dump(mode="json")
+        return json.dumps([values[name][field] for name, field in (key.split(".") for key in keys)])
+
+    def whole(values: dict[str, Value], config: Config) -> dict[str, Value]:
+        known = shown_settings(config) | values
+        return {key: known[key] for key in keys}
+
+    stored, seen = {}, dict[str, Point]()
+    for old in record.points:
+        config = validate(old.given)
+        stored[identity(config)] = old.model_copy(update={"values": whole(old.values, config)})
+    for point in points:
+        if (twin := seen.setdefault(own := identity(point.config), point)) is not point:
+            raise InputError(f"--grid: the point {twin.label} is there twice. Keep one of the equal values.")
+        if own not in stored:
+            name = _free_name(point.values, {one.name.lower() for one in stored.values()})
+            given = point.config.model_dump(mode="json", exclude_unset=True)
+            stored[own] = StoredPoint(name=name, values=whole(point.values, point.config), given=given)
+        point.name = stored[own].name
+        point.config = _placed(point.config, folder, point.name)
+    shared = base.model_dump(mode="json", exclude_unset=True)
+    return SweepRecord(keys=keys, base=shared, points=list(stored.values()))
+
+
+def _check_same_base(before: Config, now: Config, swept: list[str], folder: Path) -> None:
+    """Refuse a change that no column would show. Data is compared by its content, once it is read."""
+    old, new = shown_settings(before), shown_settings(now)
+    for key in filter(says_what_is_learned, new):
+        if old[key] != new[key] and key not in (*swept, *BY_CONTENT) and not is_allowed(now, key):
+            was, becomes = value_text(old[key]), value_text(new[key])
+            raise InputError(
+                f"{folder} holds a sweep in which {key} was {was}, and it is now {becomes}. "
+                f"Choose another --out, or add the change to this sweep with --grid '{key}=[{becomes}]'"
+            )
+
+
+def _free_name(values: dict[str, Value], taken: set[str]) -> str:
+    plain: dict[str, Value] = {
+        key: value if is_number(value) else re.sub(r"[^\w.]+", "-", value_text(value)).strip("-.")
+        for key, value in sorted(values.items(), key=lambda item: item[0] in SEED_KEYS)
+    }
+    stem = label(plain, ",").encode()[:_LONGEST_NAME].decode(errors="ignore")
+    names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(taken) + 2))
+    return next(name for name in names if name.lower() not in taken)
+
+
+def _placed(config: Config, folder: Path, name: str) -> Config:
+    """Give a point a place of its own wherever a run writes."""
+    log, remote = config.log, config.checkpoint.remote
+    places = {"run.dir": str(folder / name)}
+    places |= {"checkpoint.remote": f"{remote.rstrip('/')}/{name}"} if remote else {}
+    places |= {"log.wandb_name": f"{log.wandb_name}/{name}"} if log.wandb_name else {}
+    places |= {"log.tensorboard": f"{log.tensorboard}/{name}"} if isinstance(log.tensorboard, str) else {}
+    return config.updated(places)
+
+
+def check_point(point: Point, device: torch.device, layout: ParallelDims, tried: set[str]) -> None:
+    """Do what a run does before its first step, which tokenizes new data.
+
+    `tried` has the plugins' trials that other points have passed.
+    """
+    check_folder(point.folder)
+    check_trackers((config := with_stored_config(point.config)).log)
+    checkpoint = Store(point.folder).latest(verify=False)
+    prepared = prepare_from(config, checkpoint, machine(device, layout), check_weights)
+    if prepared.is_finished and not config.checkpoint.remote:  # The run itself sees to an unfinished upload.
+        return
+    check_layout(layout, prepared.config.written)
+    point.resolved = resolved = with_system(
+        prepared.config, device, layout, layout.size, prepared.teacher_arch
+    )
+    point.memory = memory_needed(resolved, device, layout, prepared.teacher_arch)
+    if (parts := repr((resolved.model, resolved.written.named_parts(), layout))) not in tried:
+        check_plugins(prepared.config, device, resolved.system.precision, layout)
+        tried.add(parts)
+    Evaluator(prepared.config, prepared.corpus, prepared.loader, prepared.context, sampling=True)
+    is_observed = config.log.wandb or config.log.tensorboard or config.log.callbacks or config.profile.start
+    is_plain = not (prepared.awaits_timing or config.checkpoint.remote or config.objective.records)
+    point.can_share = is_plain and not is_observed

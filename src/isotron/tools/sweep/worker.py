@@ -1,0 +1,90 @@
+"""A process that trains a sweep's points one after another, so that torch is imported once for many."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from isotron import plugins
+from isotron.config import Config
+from isotron.config.validation import validate
+from isotron.errors import DivergedError, IsotronError, UnavailableError, collected_notices, in_words, log
+from isotron.process import exiting_on_signal, importing_torch, tune_process, wait_for_parent, watch_launcher
+
+_SECONDS_THAT_REPAY_A_START = 60
+
+
+class Outcome(NamedTuple):
+    """How a point's turn has ended."""
+
+    kind: str
+    """This is finished, stopped, diverged or failed."""
+    reason: str = ""
+    notes: tuple[str, ...] = ()
+
+
+def attempt(config: Config, started: float, pause_after: int | None = None) -> Outcome:
+    """Train a point. Whatever goes wrong ends only that point."""
+    from isotron.training.run import train_until
+
+    try:
+        result = train_until(config, started, pause_after)
+    except Exception as raised:
+        error = plugins.explained(raised)
+        if isinstance(error, DivergedError | UnavailableError):
+            return Outcome("diverged" if isinstance(error, DivergedError) else "stopped", str(error))
+        is_explained = isinstance(error, IsotronError | OSError)
+        return Outcome("failed", in_words(error) if is_explained else traceback.format_exc())
+    return Outcome("finished" if result.finished else "stopped", result.stopped_by or "")
+
+
+def quiet_attempt(config: Config, started: float, pause_after: int | None) -> Outcome:
+    """Train a point without printing, and return its notes with the outcome."""
+    with (
+        Path(os.devnull).open("w") as nowhere,
+        redirect_stdout(nowhere),
+        collected_notices(logging.WARNING) as notes,
+    ):
+        outcome = attempt(config, started, pause_after)
+    return outcome._replace(notes=tuple(notes))
+
+
+def _serve() -> None:
+    """Answer each line of standard input with a line of standard output. Both are JSON."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # A plugin may print, and so do the ranks of a point.
+    log.setLevel(logging.WARNING)
+    for line in sys.stdin:
+        job: dict[str, Any] = json.loads(line)
+        with collected_notices():
+            for source in job["plugins"]:
+                plugins.load_plugin(source)
+        config, began = validate(job["config"]), time.monotonic()
+        tune_process(frugal=config.system.zero > 0)
+        outcome = quiet_attempt(config, job["started"], job["pause_after"])
+        # A new process is rid of compiled graphs, a peak of memory and whatever a failure has left.
+        is_long = time.monotonic() - began > _SECONDS_THAT_REPAY_A_START
+        retires = is_long or outcome.kind == "failed" or config.system.compile is True
+        print(json.dumps([*outcome, retires]), file=answers, flush=True)
+        if retires:
+            return
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Outside a run there is nothing to save.
+    watch_launcher(wait_for_parent)
+    tune_process()
+    with importing_torch():
+        import isotron.training.run  # noqa: F401
+
+    with exiting_on_signal(says=False):
+        try:
+            _serve()
+        finally:
+            os._exit(0)
