@@ -1,8 +1,8 @@
 """What DPO, distillation and GRPO reach on held-out data. docs/defaults.md gives the method.
 
-PYTHONPATH=.venv/trl python -m benchmarks.post_training_defaults dpo|distill|smollm2|grpo [RUN...]
+PYTHONPATH=.venv/trl python -m benchmarks.post_training_defaults dpo|distill|smollm2|grpo [overrides]
 
-A run is some overrides, apart by blanks. `trl` repeats the run before it in TRL, and `alone` has no teacher.
+Each case is a few sweeps in one folder. DPO's defaults are then repeated in TRL.
 """
 
 import argparse
@@ -12,9 +12,9 @@ import os
 import random
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+import isotron
 from benchmarks.post_training import BASE, DATA, INSTRUCT, preference_pairs, trl_settings, write_records
 from isotron.process import tune_process
 
@@ -28,16 +28,18 @@ COMMON = {
     "objective.max_new_tokens=16 train.steps=20",
 }
 TEACHER = f"{STORIES} model.size=3M tokenizer.vocab_size=2048 train.steps=1000"
-RUNS = {
-    "dpo": ["", "trl", "optimizer.lr=2e-5", "lora.rank=16"],
-    "distill": ["alone", "", "objective.cross_entropy=0.5", "objective.beta=0.5", "objective.temperature=2"],
-    "smollm2": ["alone", ""],
-    "grpo": ["optimizer.lr=3e-6", "", "optimizer.lr=5e-5", "lora.rank=16"],
+GRIDS = {
+    "dpo": [["optimizer.lr=[auto, 2e-5]"], ["lora.rank=[16]"]],
+    "distill": [
+        ["objective.teacher,tokenizer.vocab_size=[[null, 2048]]"],
+        ["objective.teacher=[teacher]", "objective.temperature=[1, 2]"],
+        ["objective.teacher=[teacher]", "objective.cross_entropy=[0.5]"],
+        ["objective.teacher=[teacher]", "objective.beta=[0.5]"],
+    ],
+    "smollm2": [[f"objective.teacher=[null, {BASE}]"]],
+    "grpo": [["optimizer.lr=[3e-6, auto, 5e-5]"], ["lora.rank=[16]"]],
 }
-SHOWN = {
-    "dpo": ("val_loss", "val_reward_accuracy", "val_cross_entropy"),
-    "grpo": ("val_reward", "val_completion_length"),
-}
+QUIET = ["eval.every=0", "eval.sequences=200", "sample.every=0", "log.every=1"]
 
 
 def word_problems(count: int) -> list[dict]:
@@ -48,17 +50,6 @@ def word_problems(count: int) -> list[dict]:
         question = f"{name} has {first} {things} and {verb} {second}. How many does {name} have now?"
         records.append({"question": question, "answer": f"#### {answer}"})
     return records
-
-
-def trained(name: str, overrides: str) -> list[dict]:
-    """Return the run's validations."""
-    import isotron
-
-    quiet = ["eval.every=0", "eval.sequences=200", "sample.every=0", "log.every=1", f"run.dir={name}"]
-    with contextlib.redirect_stdout(sys.stderr):
-        isotron.train(isotron.load_config(None, [*quiet, *overrides.split()]))
-    lines = map(json.loads, Path(name, "metrics.jsonl").read_text().splitlines())
-    return [line for line in lines if line["kind"] == "eval"]
 
 
 def dpo_in_trl(run: str) -> dict:
@@ -99,10 +90,10 @@ def dpo_in_trl(run: str) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=RUNS)
-    parser.add_argument("runs", nargs="*")
+    parser.add_argument("case", choices=GRIDS)
+    parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
-    case, teacher = arguments.case, ""
+    case, given = arguments.case, [*QUIET, *arguments.overrides]
     tune_process()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ["ISOTRON_CACHE"] = folder
@@ -113,30 +104,12 @@ def main() -> None:
             write_records(Path("sums.jsonl"), (problems := word_problems(900))[:700])
             write_records(Path("held.jsonl"), problems[700:])
         elif case == "distill":
-            print(f"The teacher's validation loss is {trained('teacher', TEACHER)[-1]['val_loss']:.3f}.")
-            teacher = "objective.teacher=teacher"
-        else:
-            teacher = f"objective.teacher={BASE}"
-        for number, run in enumerate(arguments.runs or RUNS[case]):
-            started = time.perf_counter()
-            if run == "trl":
-                lines = [dpo_in_trl(str(number - 1))]
-            else:
-                own = (
-                    "tokenizer.vocab_size=2048" * (case == "distill")
-                    if run == "alone"
-                    else f"{teacher} {run}"
-                )
-                lines = trained(str(number), f"{COMMON[case]} {own}")
-            figures = [
-                f"{key} " + " to ".join(f"{line[key]:.3f}" for line in lines)
-                for key in SHOWN.get(case, ["val_loss"])
-                if key in lines[0]
-            ]
-            print(
-                f"{run or 'defaults'}: {', '.join(figures)}; {time.perf_counter() - started:.0f} s",
-                flush=True,
-            )
+            isotron.train(isotron.load_config(None, [*TEACHER.split(), *given, "run.dir=teacher"]))
+        for grid in GRIDS[case]:
+            swept = isotron.sweep(None, [*COMMON[case].split(), *given], grid=grid, out="runs")
+        print((swept.folder / "results.csv").read_text())
+        if case == "dpo":
+            print("TRL:", dpo_in_trl(f"runs/{swept.rows[0]['run']}"))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,10 @@ SMALLER = {
     "sequence_length: 65536": "sequence_length: 64",
     "start_step: 19001": "start_step: 2",
     "s3://bucket": "file://bucket",
+    "train: python-stdlib,": "train: notes,",
+    "steps: 200,": "steps: 2,",
+    "[32, 96, 256]": "[32]",
+    "[0.125, 0.25, 0.5, 1, 2, 4]": "[1]",
     "--prompt": "--tokens 5 --prompt",
 }
 SHORTER = ["train.steps=2", "train.batch_size=2", "system.device=cpu", "system.compile=false"]
@@ -99,7 +103,7 @@ def test_a_guides_commands_run(page, tiny, monkeypatch, own_registry):
     write_jsonl("words.jsonl", [{"prompt": pair["prompt"], "word": "a"} for pair in pairs()])
     train(*tiny, "train.steps=1", "model.max_position_embeddings=128", "run.dir=base")
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
-    assert "train" in follow(page)
+    assert {"train", "sweep"} & set(follow(page))
     for text in blocks(page, "python"):
         if not text.startswith("# "):  # That one is a file, which a command has loaded.
             exec(text, {})

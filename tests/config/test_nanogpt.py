@@ -1,5 +1,6 @@
 """nanoGPT's config files, flags and checkpoints."""
 
+import copy
 import json
 import math
 import os
@@ -15,7 +16,7 @@ from isotron.config import load_config
 from isotron.config.derive import without_data
 from isotron.config.resolved import schedule_of
 from tests.interop.stock import stock_model
-from tests.support import cli, documents, logits, metrics, steps_saved, weights
+from tests.support import cli, documents, logits, metrics, relative_error, steps_saved, weights
 
 CONFIG = """\
 # a small run
@@ -187,6 +188,43 @@ def test_a_ckpt_gives_its_model_its_characters_and_its_step(alphabet):
         assert cli("train", "small.py", *SMALL, "--init_from=resume", f"--max_iters={steps}").code == 0
     assert [line["step"] for line in metrics("out")] == [9, 10, 11]
     assert Path("out/ckpt.pt").exists()
+
+
+def test_a_ckpt_gives_adamws_state_so_the_next_step_is_torchs(alphabet):
+    model = write_ckpt(len(alphabet)).train(False)
+    named = dict(model.named_parameters())
+    groups = [[one for one in named.values() if (one.ndim > 1) == is_matrix] for is_matrix in (True, False)]
+    optimizer = torch.optim.AdamW(
+        [{"params": groups[0], "weight_decay": 0.1}, {"params": groups[1], "weight_decay": 0}],
+        6e-5,
+        (0.9, 0.95),
+    )
+
+    def step(ids, targets):
+        torch.nn.functional.cross_entropy(model(ids).logits.flatten(0, 1), targets.flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def as_linear(name, tensor):
+        return tensor.T.contiguous() if ".c_" in name and tensor.ndim == 2 else tensor
+
+    for ids in torch.randint(len(alphabet), (8, 2, 17), generator=torch.Generator().manual_seed(0)):
+        step(ids[:, :-1], ids[:, 1:])
+    state, names = copy.deepcopy(optimizer.state_dict()), {id(one): name for name, one in named.items()}
+    for number, parameter in enumerate(groups[0]):
+        state["state"][number] = {
+            key: as_linear(names[id(parameter)], x) for key, x in state["state"][number].items()
+        }
+    tensors = {name: as_linear(name, tensor) for name, tensor in model.state_dict().items()}
+    torch.save(torch.load("out/ckpt.pt") | {"model": tensors, "optimizer": state}, "out/ckpt.pt")
+    before = model.transformer.h[1].attn.c_attn.weight.detach().clone()
+    ended = cli("train", "small.py", *SMALL, "--init_from=resume", "--max_iters=9")
+    assert ended.code == 0 and "starts from zero" not in ended.err and "learning rate starts" not in ended.err
+    rows = list(map(json.loads, cli("peek", "out/config.yaml", "--step", 9, "--json").out.splitlines()))
+    step(*(torch.tensor([row[key] for row in rows]) for key in ("input_ids", "targets")))
+    ours = torch.cat([weights("out")[f"layers.1.self_attn.{part}_proj.weight"] for part in "qkv"]).T
+    assert relative_error(ours - before, model.transformer.h[1].attn.c_attn.weight.detach() - before) < 0.002
 
 
 class Trap:

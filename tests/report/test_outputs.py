@@ -253,7 +253,7 @@ def test_a_browser_draws_every_plot_and_runs_nothing_of_the_users(page, tmp_path
     ).stdout
     assert shown.count('class="plot js-plotly-plot"') == page.read_text().count('<div class="plot">') > 8
     assert "<title>&lt;i&gt;a, run" in shown
-    assert re.search(r'class="legendtext"[^>]*>&lt;i&gt;a<', shown)
+    assert re.search(r'class="legendtext"[^>]*>&lt;i&gt;a: family=qwen3_moe<', shown)
 
 
 def test_a_layers_gradient_norm_of_one_is_drawn_and_only_zero_is_a_gap():

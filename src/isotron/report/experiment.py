@@ -60,7 +60,10 @@ class Group:
 
     @property
     def label(self) -> str:
-        return label(self.settings) or (self.runs[0].name if len(self.runs) == 1 else "all seeds")
+        """Return the settings that differ. A single run that no sweep has named starts with its name."""
+        if len(self.runs) > 1 or (self.runs[0].swept and self.settings):
+            return label(self.settings) or "all seeds"
+        return ": ".join(filter(None, [self.runs[0].name, label(self.settings)]))
 
     @cached_property
     def by_seed(self) -> dict[tuple[Value, ...], float]:
@@ -181,7 +184,7 @@ class Experiment:
                     f"It lies on the grid's edge: {key}={value_text(best.settings[key])} is the {end} that "
                     "was tried. The same command with a wider grid runs only the new points."
                 )
-            elif best.settings[key]:
+            elif best.settings[key] and sum(is_number(one.settings[key]) for one in line) > 2:
                 inside.append(key)
         if inside:
             yield f"It lies inside the grid of {' and '.join(inside)}."
@@ -192,7 +195,7 @@ def _edge(key: str, group: Group, line: list[Group]) -> str | None:
     tried = (one for one in line if one.by_seed or one.diverged)
     values = sorted({_order(one.settings[key]) for one in tried if is_number(one.settings.get(key))})
     own = _order(group.settings[key])
-    if not (values and group.settings[key]):
+    if len(values) < 2 or not group.settings[key]:
         return None
     return "largest" if own == values[-1] else "smallest" if own == values[0] else None
 
@@ -221,7 +224,11 @@ def noise_of_a_difference(
         squared = pooled / freedom * (1 / len(first) + 1 / len(second))
     else:
         return None
-    t = _STUDENTS_T[freedom - 1] if freedom <= len(_STUDENTS_T) else 1.96 + 2.37 / freedom + 2.8 / freedom**2
+    t = (
+        _STUDENTS_T[freedom - 1]
+        if freedom <= len(_STUDENTS_T)
+        else 1.96 + 2.372 / freedom + 3.05 / freedom**2
+    )
     return t * math.sqrt(squared)
 
 

@@ -46,7 +46,10 @@ def write_report(
         runs=[{"name": run.name, "colour": colours[run.name], **_facts(run, experiment)} for run in runs],
         is_crowded=len(runs) > FEW_RUNS,
         in_bits=experiment.has_several_tokenizers,
-        groups=[{"label": group.label, **look._asdict()} for group, look in zip(groups, looks, strict=True)],
+        groups=[
+            {"label": group.label, "is_hidden": group.diverged and len(groups) > FEW_RUNS, **look._asdict()}
+            for group, look in zip(groups, looks, strict=True)
+        ],
         findings=sentences or list(experiment.findings()),
         table=experiment.table() if experiment.keys and experiment.ranked() else [],
         finals=list(sweep_plots(experiment, law)),

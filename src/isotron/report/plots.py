@@ -13,7 +13,7 @@ from isotron.report.history import History, Line
 
 # This is Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a8a00", "#7f7f7f")
-_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _MOST_POINTS, _MOST_COLUMNS = 1500, 300
 FEW_RUNS = len(COLOURS)
 """With more runs than this, a report leaves out legends, second series and heat maps, and folds its lists."""
@@ -59,7 +59,7 @@ def styles(experiment: Experiment) -> list[Style]:
     main = max(values, key=lambda key: len(values[key]))
     colours = dict(zip(values[main], palette(len(values[main]), is_ordered=True), strict=True))
     dashes = {id(one): number for number, line in enumerate(experiment.along(main).values()) for one in line}
-    return [Style(colours[one.settings[main]], _DASHES[dashes[id(one)] % len(_DASHES)]) for one in groups]
+    return [Style(colours[one.settings[main]], DASHES[dashes[id(one)] % len(DASHES)]) for one in groups]
 
 
 def escaped(text: str) -> str:
@@ -240,7 +240,7 @@ def _traces(
     for number, (label, values) in enumerate(present[: 1 if count > FEW_RUNS else None]):
         name = f"{group.label}, {label}" if style and label else label or group.label
         colour = style.colour if style else COLOURS[number % len(COLOURS)]
-        dash = _DASHES[number % len(_DASHES)] if style and number else style.dash if style else "solid"
+        dash = DASHES[number % len(DASHES)] if style and number else style.dash if style else "solid"
         trace = {
             "name": escaped(name),
             "legendgroup": f"{index} {number}",

@@ -7,7 +7,7 @@ import numpy as np
 
 from isotron.report import scaling_law
 from isotron.report.experiment import Experiment, Group, in_order, is_learning_rate, is_number, value_text
-from isotron.report.plots import ALONG_THE_TOP, FEW_RUNS, Plot, escaped, palette
+from isotron.report.plots import ALONG_THE_TOP, DASHES, FEW_RUNS, Plot, Style, escaped, palette
 from isotron.report.scaling_law import Observation, ScalingLaw
 
 _SPAN_OF_A_LOG_AXIS = 4
@@ -48,7 +48,9 @@ def _against(experiment: Experiment, key: str) -> Plot:
             "ticktext": list(map(value_text, values)),
         }
     traces: list[dict[str, Any]] = []
-    for number, ((name, line), colour) in enumerate(zip(lines.items(), palette(len(lines)), strict=True)):
+    for number, ((name, line), (colour, dash)) in enumerate(
+        zip(lines.items(), _line_styles(lines), strict=True)
+    ):
         line = sorted(line, key=lambda group: values.index(group.settings[key]))
         scored = [group for group in line if group.mean is not None]
         common = {"name": escaped(name or experiment.metric), "legendgroup": str(number), "showlegend": False}
@@ -61,7 +63,7 @@ def _against(experiment: Experiment, key: str) -> Plot:
             common
             | {"x": [place[group.settings[key]] for group in scored], "y": [group.mean for group in scored]}
             | {"mode": "lines+markers" if is_numeric else "markers", "showlegend": bool(name)}
-            | {"line": {"color": colour, "width": 1.8}, "marker": {"color": colour, "size": 6}}
+            | {"line": {"color": colour, "width": 1.8, "dash": dash}, "marker": {"color": colour, "size": 6}}
             | {"error_y": bars | {"type": "data", "color": colour, "thickness": 1, "width": 3}}
         )
         for best in experiment.ranked(line)[:1]:
@@ -75,6 +77,17 @@ def _against(experiment: Experiment, key: str) -> Plot:
             traces.append(common | cross | {"x": lost, "y": heights, "hovertemplate": "diverged"})
     layout = {"xaxis": axis, "yaxis2": ALONG_THE_TOP, "hovermode": "closest"}
     return Plot(f"Final {experiment.metric} by {key}", remark, traces, layout)
+
+
+def _line_styles(lines: dict[str, list[Group]]) -> list[Style]:
+    """Colour the lines by the last setting in their labels, and dash them by the ones before it."""
+    parts = [name.rpartition(", ") for name in lines]
+    firsts, lasts = (list(dict.fromkeys(part[at] for part in parts)) for at in (0, 2))
+    colours = palette(len(lasts))
+    return [
+        Style(colours[lasts.index(last)], DASHES[firsts.index(first) % len(DASHES)])
+        for first, _, last in parts
+    ]
 
 
 def _by_second_key(experiment: Experiment, key: str) -> dict[str, list[Group]]:
@@ -107,7 +120,11 @@ def _isoflops(points: list[Observation], law: ScalingLaw | None, metric: str) ->
             fitted = {"x": sizes.tolist(), "y": law.curve(budget, sizes).tolist()}
             traces.append(common | fitted | {"mode": "lines", "showlegend": False, "hoverinfo": "skip"})
     layout = {
-        "xaxis": {"type": "log", "title": {"text": "parameters", "standoff": 4}},
+        "xaxis": {
+            "type": "log",
+            "title": {"text": "parameters", "standoff": 4},
+            "minorloglabels": "complete",
+        },
         "hovermode": "closest",
     }
     return Plot(f"IsoFLOP curves of {metric}", "The lines are the fitted law." * bool(law), traces, layout)

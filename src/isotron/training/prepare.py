@@ -278,7 +278,8 @@ def _prepared(
     if config.objective.records and (given.train.tokens or given.train.flops) and not checkpoint:
         key = "train.tokens" if given.train.tokens else "train.flops"
         notice(f"{key} counts each of the {config.objective.records} as data.sequence_length tokens.")
-    if given.ends_with_cooldown and given.train.has_length and given.train.steps != config.train.steps:
+    known_ends = (config.train.steps, parent.config.train.steps if parent else 0)
+    if given.ends_with_cooldown and given.train.has_length and given.train.steps not in known_ends:
         notice(f"The branch ends with its cooldown, at step {config.train.steps:,}, whatever length is set.")
     if config.objective.name in ("dpo", "grpo") and not (config.init_from or source):
         notice(f"model.init_from is not set, so {config.objective.name.upper()} starts from random weights.")
@@ -289,10 +290,12 @@ def _prepared(
     changes = _accepted_changes(prepared, source) if source else {}
     # A run's own config spells out every derived value, and its first start has given these notices.
     if not (checkpoint and given.schedule == checkpoint.config.schedule):
+        inherited = unused_settings(parent.config, corpus.has_examples) if parent else []
         for sentence in unused_settings(
             given, corpus.has_examples, None if prepared.awaits_timing else config.train.steps
         ):
-            notice(sentence)
+            if sentence not in inherited:
+                notice(sentence)
     return replace(prepared, has_new_losses=any(key.startswith(("data.", "objective.")) for key in changes))
 
 
@@ -391,6 +394,8 @@ def _accepted_changes(prepared: PreparedRun, source: Checkpoint) -> dict[str, st
         )
     note_lost_stages(config.written, cursor.step, source.config, source.manifest.step)
     for key, change in changes.items():
+        if prepared.parent and key.startswith("schedule.cooldown_"):
+            continue  # The learning rate's course is told as a whole.
         notice(f"{key} changes, {'in this branch' if prepared.parent else 'as allowed'}: {change}.")
     if cursor.step and changes.keys() & {"data.train", "data.stages"}:
         for dataset in prepared.loader.blend_at(cursor.step + 1).datasets:

@@ -194,6 +194,10 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
     phases = [f"warm-up over {counted(warmup, 'step')} from {schedule.warmup_start:.2g}"] if warmup else []
     phases += [f"{counted(plateau, 'step')} at the peak"] if plateau else []
     phases += ["constant" if schedule.decay == "constant" else decay]
+    if schedule.cooldown_steps:
+        phases.append(
+            f"then a cooldown over {schedule.cooldown_steps:,} after step {schedule.cooldown_after:,}"
+        )
     aims = [f"about {config.written.model.size:,} parameters"] if config.written.model.size else []
     aims += [f"{config.train.minutes:g} minutes, as timed at the first start"] if config.train.minutes else []
     return [

@@ -114,7 +114,7 @@ class _Worker:
                 self.close()
             return Outcome(kind, reason, tuple(notes))
         self.close()
-        if (code := process.returncode) in _STOPPED_CODES or not code:
+        if (code := process.returncode) in _STOPPED_CODES:
             return Outcome("stopped", "a signal")
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = " If the machine ran out of memory, lower --jobs." * (code == -signal.SIGKILL)

@@ -84,7 +84,5 @@ if __name__ == "__main__":
         import isotron.training.run  # noqa: F401
 
     with exiting_on_signal(says=False):
-        try:
-            _serve()
-        finally:
-            os._exit(0)
+        _serve()
+    os._exit(0)  # An orderly exit of torch takes a second.
