@@ -42,8 +42,8 @@ class Backend:
     """The back end of torch.compile."""
     collectives: str | None = None
     """The process group's back end, for a device type that torch has no default for."""
-    visible_devices: str | None = None
-    """The environment variable that lists the devices which a process may use."""
+    visible_devices: tuple[str, ...] = ()
+    """The environment variables that list the devices of a process. The first that is set counts."""
     has_triton: bool = False
     """Whether Inductor writes Triton kernels for it, which FlexAttention needs."""
     pins_memory: bool = False
@@ -70,7 +70,7 @@ BACKENDS = {
     ),
     "cuda": Backend(
         "Install the GPU's driver, and a build of torch for CUDA (NVIDIA) or ROCm (AMD).",
-        visible_devices="CUDA_VISIBLE_DEVICES",
+        visible_devices=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
         has_triton=True,
         pins_memory=True,
     ),
@@ -85,7 +85,7 @@ BACKENDS = {
     ),
     "xpu": Backend(
         "Install Intel's GPU driver, and the XPU build of torch.",
-        visible_devices="ZE_AFFINITY_MASK",
+        visible_devices=("ZE_AFFINITY_MASK",),
         has_triton=True,
         pins_memory=True,
     ),

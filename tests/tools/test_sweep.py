@@ -17,11 +17,23 @@ import torch
 import isotron
 from isotron import hardware
 from isotron.config import load_config
+from isotron.report.experiment import Experiment
+from isotron.report.history import read_histories
 from isotron.tools.sweep import run as sweeping
 from isotron.tools.sweep.points import Point
 from isotron.tools.sweep.pool import Division
 from isotron.training import loop
-from tests.support import assert_same_bits, cli, events, history, snapshot, train, write_stories
+from tests.support import (
+    assert_same_bits,
+    cli,
+    documents,
+    events,
+    history,
+    snapshot,
+    steps_saved,
+    train,
+    write_stories,
+)
 
 SEEDS = "run.seed=[1, 2]"
 
@@ -76,14 +88,14 @@ def test_a_killed_sweep_goes_on_and_each_point_equals_its_run_alone(base):
     assert ended.code == 0, ended.err
     rows = table()
     assert [row["status"] for row in rows] == ["finished"] * 2 + ["diverged"] * 2
-    assert "Lower the learning rates" in rows[2]["reason"] and not rows[2]["val_loss"]
+    assert "rolled back 1 times" in rows[2]["reason"] and not rows[2]["val_loss"]
     assert re.search(r"100000 +0 +2 diverged", ended.out)
     for row in rows[:2]:
         assert alone(base, row).val_loss == float(row["val_loss"])
         assert_same_bits("alone", f"out/{row['run']}")
     assert len(list(Path(os.environ["ISOTRON_CACHE"]).glob("v1/tokens/*/state.json"))) == 1
     before = snapshot("out/lr_scale=100000,seed=1")
-    assert "All 4 points of out have ended" in sweep(base, *grids).out
+    assert "Every point of out has ended" in sweep(base, *grids).out
     assert snapshot("out/lr_scale=100000,seed=1") == before
 
 
@@ -122,6 +134,33 @@ def test_points_of_other_lengths_share_their_constant_phase_and_equal_their_runs
         assert_same_bits("alone", f"out/{row['run']}")
         assert history("alone") == history(f"out/{row['run']}")
     assert "already finished" in cli("train", "out/steps=7/config.yaml").out
+
+
+def test_a_pause_is_no_rollback_target_and_displaces_no_checkpoint(base, here, poison):
+    base += ["schedule.cooldown_steps=6", "schedule.warmup_steps=1", "optimizer.muon_momentum=0.9"]
+    base += ["checkpoint.every=3", "checkpoint.keep_last=4", "guard.max_skipped_steps=1", "train.steps=1"]
+    poison([6])  # The longer run comes to it first.
+    assert sweep(base, "train.steps=[10, 12]").code == 0
+    shorter, longer = table()
+    alone(base, shorter)
+    assert steps_saved("alone") == steps_saved("out/steps=10")
+    poison([6])
+    alone(base, longer)
+    assert_same_bits("alone", "out/steps=12")
+    assert longer["rollbacks"] == "1"
+
+
+def test_a_folder_takes_no_other_data_and_two_sweeps_are_not_each_others_seeds(base, here):
+    assert sweep(base, SEEDS).code == 0
+    write_stories("other.txt", documents(seed=5))
+    for change, words in (("data.train=other.txt", "on other data"), ("eval.sequences=2", "was 4")):
+        assert words in sweep([*base, change], "run.seed=[3]").err
+    shutil.rmtree("out/seed=1/checkpoints")
+    assert "Every point" in sweep(base, SEEDS).out
+    Path("out").rename("first")
+    assert sweep([*base, "model.hidden_size=16"], "run.seed=[3, 4]").code == 0
+    groups = Experiment(read_histories(["first", "out"])).groups
+    assert [group.label for group in groups] == ["hidden_size=32", "hidden_size=16"]
 
 
 def test_lengths_that_derive_other_settings_share_nothing_and_say_why(base):

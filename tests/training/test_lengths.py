@@ -49,6 +49,25 @@ def test_a_cooldown_starts_where_its_parent_was_and_ends_the_branch(tiny, stop_a
     assert lrs("again") == pytest.approx([start := lrs("cooled")[8 - step], (start + floor) / 2])
 
 
+@pytest.mark.parametrize(
+    ("config", "override", "flat", "last"),
+    [
+        (["parent/config.yaml"], "schedule.cooldown_steps=3", 1, 7),
+        ([], "schedule.cooldown_steps=2", 1, 6),
+        ([], "train.steps=14", 9, 14),
+        (["parent/config.yaml"], "train.steps=14", 9, 14),
+        (["parent/config.yaml"], "run.seed=7", 5, 10),
+    ],
+)
+def test_a_branch_starts_a_new_cooldown_at_once_and_keeps_its_parents_at_its_end(
+    tiny, config, override, flat, last
+):
+    train(*tiny, "schedule.cooldown_steps=2", "checkpoint.permanent_every=4", "run.dir=parent")
+    branch = [*config, "checkpoint.branch_from=parent/checkpoints/step_000000004", override, "run.dir=run"]
+    assert cli("train", *branch).code == 0
+    assert (lrs("run").count(lrs("parent")[3]), metrics("run")[-1]["step"]) == (flat, last)
+
+
 def test_a_jump_of_muons_learning_rate_on_a_resume_is_announced(tiny, stop_at):
     stop_at(4)
     train(*tiny, "schedule.decay=constant")

@@ -45,6 +45,8 @@ class Manifest(BaseModel, frozen=True):
     permanent: bool = False
     doubtful: bool = False
     """If true, its last step was skipped or diverged, so it never displaces an earlier checkpoint."""
+    transient: bool = False
+    """If true, a sweep has only paused here. It serves a resume, and nothing that would change the run."""
     assessed: bool = True
     """This is false if the run stopped during this step's evaluation, which a resume then runs."""
     detours: list[dict[str, Any]] = []
@@ -166,10 +168,11 @@ def retained(
 
     Those two are the newest, and the newest that is not `doubtful` and no later than step `proven`.
     """
-    manifests = current(manifests)
+    newest = current(manifests)[-1:]
+    manifests = [manifest for manifest in current(manifests) if not manifest.transient]
     regular = [manifest for manifest in manifests if not (manifest.only_as_best or manifest.doubtful)]
     last = regular[-keep_last:] if isinstance(keep_last, int) else manifests
     best = best_first(manifests)[:keep_best]
     permanent = [manifest for manifest in manifests if manifest.permanent]
     sound = [manifest for manifest in manifests if not manifest.doubtful and manifest.step <= last_good_step]
-    return {manifest.step for manifest in (*last, *best, *permanent, *manifests[-1:], *sound[-1:])}
+    return {manifest.step for manifest in (*last, *best, *permanent, *newest, *manifests[-1:], *sound[-1:])}

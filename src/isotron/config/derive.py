@@ -181,15 +181,15 @@ def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int 
     if steps is None:
         return config
     lengths = dict.fromkeys(f"train.{key}" for key in LENGTH_KEYS) | {"train.steps": steps}
-    return _with_cooldown(with_schedule(config.updated(lengths), steps), steps)
+    config = with_schedule(config.updated(lengths), steps)
+    awaits_parent = config.ends_with_cooldown and epoch_sequences is None
+    return config if awaits_parent else _with_cooldown(config, steps)
 
 
 def _with_cooldown(config: Config, steps: int) -> Config:
     """Place the cooldown at the run's end. A branch's is placed already, and so decides that end."""
     if not (length := (schedule := config.schedule).cooldown_steps):
         return config
-    if schedule.cooldown_after == "auto" and config.ends_with_cooldown:
-        return config  # Its parent has not been read.
     if (after := either(schedule.cooldown_after, steps - length)) < 0:
         raise InputError(f"schedule.cooldown_steps: {length:,} steps do not fit into a run of {steps:,}.")
     without = schedule_of(schedule.model_copy(update={"cooldown_steps": None}))

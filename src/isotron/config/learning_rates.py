@@ -79,7 +79,9 @@ def with_schedule(config: Config, steps: int) -> Config:
         if all(is_unset(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
             values |= _tuned_decay(steps, warmup)
     if schedule.cooldown_steps:
-        values |= {"schedule.plateau_steps": 0, "schedule.decay": "constant"}
+        is_flat = schedule.decay in ("auto", "constant")
+        until_cooldown = 0 if is_flat else max(0, steps - warmup - schedule.cooldown_steps)
+        values |= {"schedule.plateau_steps": until_cooldown, "schedule.decay": "constant"}
     plateau = either(schedule.plateau_steps, values["schedule.plateau_steps"])
     values |= {
         "schedule.warmup_steps": warmup,

@@ -170,7 +170,16 @@ def past_the_end(config: Config, steps: int) -> list[str]:
     """Return a sentence for each schedule, profiler or stage setting that does not fit the run's length."""
     schedule, sentences = config.schedule, []
     warmup, plateau = schedule.warmup_steps, either(schedule.plateau_steps, 0)
-    if isinstance(warmup, int) and not schedule.cooldown_steps:
+    if (cooldown := schedule.cooldown_steps) and not config.ends_with_cooldown:
+        if (after := either(schedule.cooldown_after, steps - cooldown)) >= steps:
+            sentences.append(
+                f"schedule.cooldown_after is not before the last step ({steps:,}), so there is none."
+            )
+        elif either(warmup, 0) > after:
+            sentences.append(
+                "The cooldown starts within schedule.warmup_steps, so the peak is never reached."
+            )
+    elif isinstance(warmup, int) and not cooldown:
         if warmup > steps:
             sentences.append(
                 f"schedule.warmup_steps is past the last step ({steps:,}), so the peak is never reached."

@@ -77,7 +77,8 @@ def _with_earlier(last: StoredModel, count: int) -> StoredModel:
     earlier = [
         found
         for found in Store(last.folder.parent.parent).whole()
-        if 0 < found.manifest.step < step and not (found.manifest.only_as_best or found.manifest.doubtful)
+        if 0 < found.manifest.step < step
+        and not (found.manifest.only_as_best or found.manifest.doubtful or found.manifest.transient)
     ][1 - count :]
     steps = [f"{found.manifest.step:,}" for found in (*earlier, last.checkpoint)]
     if len(steps) < count:

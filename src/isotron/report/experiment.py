@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, stdev, variance
+from zlib import crc32
 
 from isotron.config.grid import SEED_KEYS
 from isotron.config.resume import says_what_is_learned
 from isotron.config.schema import LENGTH_KEYS
 from isotron.errors import counted, suggestion
 from isotron.report.history import History
-from isotron.report.sweep_folder import Value
+from isotron.report.sweep_folder import Value, is_number
 
 _LOWER_IS_BETTER = re.compile("loss|bits_per_byte|perplexity|entropy|kl$")
 _LEARNING_RATE = re.compile(r"optimizer\.(\w+_)?lr(_scale)?")
@@ -22,15 +23,11 @@ _VAGUE_NAMES = ("name", "train", "val", "test", "every", "loss", "init", "rank",
 _PLACES = ("run.dir", "checkpoint.remote", "log.wandb_name", "log.tensorboard")
 _STUDENTS_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 """These are the two-sided 95% points of Student's t, from 1 degree of freedom up."""
-_LONGEST_VALUE = 40
+_LONGEST_VALUE = 100
 
 
 def is_learning_rate(key: str) -> bool:
     return bool(_LEARNING_RATE.fullmatch(key))
-
-
-def is_number(value: Value) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def value_text(value: Value) -> str:
@@ -38,7 +35,11 @@ def value_text(value: Value) -> str:
         return f"{value:.10g}" if abs(value) < 1e7 else f"{value:.4g}".replace("e+", "e")
     text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
     text, half = " ".join(text.split()), _LONGEST_VALUE // 2
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:half]}…{text[-half:]}"
+    return (
+        text
+        if len(text) <= _LONGEST_VALUE
+        else f"{text[:half]}…{text[-half:]} #{crc32(text.encode()) % 10**4}"
+    )
 
 
 def label(settings: dict[str, Value], separator: str = ", ") -> str:
@@ -90,6 +91,7 @@ class Experiment:
         self.runs, self.keys = runs, _telling_keys(runs)
         self.has_several_tokenizers = len({run.tokenizer for run in runs if run.lines}) > 1
         self.metric = metric or self._usual_metric()
+        self.is_fair = not (self.has_several_tokenizers and re.search("loss|perplexity", self.metric))
         self._sign = 1 if _LOWER_IS_BETTER.search(self.metric) else -1
         grouped: dict[object, list[History]] = defaultdict(list)
         for run in runs:
@@ -110,6 +112,8 @@ class Experiment:
 
     def ranked(self, groups: Iterable[Group] | None = None) -> list[Group]:
         """Return the groups that have a result, the best first."""
+        if not self.is_fair:
+            return []
         scored = [group for group in (self.groups if groups is None else groups) if group.mean is not None]
         return sorted(scored, key=lambda group: self._sign * (group.mean or 0))
 
@@ -148,10 +152,7 @@ class Experiment:
         """Yield sentences on the best point, its lead and its place in the grid."""
         known = sorted({key for run in self.runs for key in run.final})
         if self.has_several_tokenizers:
-            is_fair = not re.search("loss|perplexity", self.metric)
             yield "The runs have different tokenizers, so their losses do not compare. Bits per byte do."
-            if not is_fair:
-                return
         if known and self.metric not in known:
             yield f"No run has {self.metric}.{suggestion(self.metric, known)} They have {', '.join(known)}."
         if self.metric == "loss":
@@ -256,7 +257,7 @@ def _telling_keys(runs: Sequence[History]) -> list[str]:
 
     swept = dict.fromkeys(key for run in runs for key in run.swept)
     keys = [key for key in swept if key not in SEED_KEYS and kinds([key]) > 1]
-    if all(run.swept for run in runs) and kinds([*keys, *SEED_KEYS]) == len(runs):
+    if runs[0].sweep and all(run.sweep == runs[0].sweep for run in runs):
         return keys
     usable = [key for key in runs[0].settings if key not in (*SEED_KEYS, *_PLACES)]
     for key in sorted(usable, key=lambda key: not says_what_is_learned(key)):
@@ -280,6 +281,9 @@ def results(runs: Sequence[History]) -> list[dict[str, Value]]:
             | {"step": run.step, "parameters": run.parameters, "tokens": reached.get("tokens")}
             | {"flops": reached.get("flops"), "seconds": round(reached["seconds"], 2) if reached else None}
             | {"threads": None if threads == "auto" else threads, "rollbacks": len(run.of("rollback"))}
-            | {"reason": reason and textwrap.shorten(reason, 500, placeholder=" ...")}
+            | {
+                "reason": reason
+                and textwrap.shorten(reason.partition(" The checkpoints from")[0], 500, placeholder=" ...")
+            }
         )
     return rows

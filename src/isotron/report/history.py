@@ -18,7 +18,7 @@ from isotron.config.validation import validate
 from isotron.errors import InputError, without_secrets
 from isotron.outside import retried
 from isotron.report.metrics import EVENTS, METRICS, parse_lines, read_lines
-from isotron.report.sweep_folder import Value, is_sweep_folder, read_record
+from isotron.report.sweep_folder import Value, is_number, is_sweep_folder, read_record
 
 Line = dict[str, Any]
 _TOKENIZER = "tokenizer/tokenizer.json"
@@ -36,6 +36,7 @@ class History:
     """This is the checksum of its tokenizer's file, if it has one."""
     swept: dict[str, Value] = field(default_factory=dict)
     """These are the values that a sweep has given it."""
+    sweep: Path | None = None
 
     def of(self, kind: str) -> list[Line]:
         return [line for line in self.lines if line["kind"] == kind]
@@ -141,14 +142,19 @@ def read_histories(places: list[str]) -> list[History]:
     return [replace(run, name="/".join(path.parts[-depth:])) for path, run in runs.items()]
 
 
-def read_sweep(folder: Path) -> list[History]:
-    """Read every point of a sweep. One that has not started has only the config that it was given."""
-    return [
-        replace(_of_a_folder(place), swept=point.values)
-        if is_run_folder(place := folder / point.name)
-        else History(point.name, validate(point.given), [], [], swept=point.values)
-        for point in read_record(folder).points
-    ]
+def read_sweep(folder: Path, names: list[str] | None = None) -> list[History]:
+    """Read these points of a sweep, or all. One that has not started has only its given config."""
+    runs = []
+    for point in (point for point in read_record(folder).points if names is None or point.name in names):
+        if not is_run_folder(folder / point.name):
+            runs.append(History(point.name, validate(point.given), [], [], None, point.values, folder))
+            continue
+        run = _of_a_folder(folder / point.name)
+        # A run may have been resumed by hand with another number.
+        numbers = {key: run.settings.get(key) for key, value in point.values.items() if is_number(value)}
+        swept = point.values | {key: value for key, value in numbers.items() if is_number(value)}
+        runs.append(replace(run, swept=swept, sweep=folder))
+    return runs
 
 
 def _of_a_folder(folder: Path) -> History:

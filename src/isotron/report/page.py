@@ -50,7 +50,7 @@ def write_report(
             {"label": group.label, "is_hidden": group.diverged and len(groups) > FEW_RUNS, **look._asdict()}
             for group, look in zip(groups, looks, strict=True)
         ],
-        findings=sentences or list(experiment.findings()),
+        findings=[*experiment.findings(), *sentences],
         table=experiment.table() if experiment.keys and experiment.ranked() else [],
         finals=list(sweep_plots(experiment, law)),
         plots=list(plots(experiment)),

@@ -18,8 +18,6 @@ _MOST_POINTS, _MOST_COLUMNS = 1500, 300
 FEW_RUNS = len(COLOURS)
 """With more runs than this, a report leaves out legends, second series and heat maps, and folds its lists."""
 _MAP_LAYOUT = {"yaxis": {"type": "category", "showgrid": False}, "hovermode": "closest"}
-ALONG_THE_TOP = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-"""This is a second y axis, for marks that have no value."""
 Series = dict[str, list[tuple[int, float | None]]]
 
 
@@ -204,7 +202,7 @@ def plots(experiment: Experiment) -> Iterator[Plot]:
         if chart is charts[0]:
             for index, group in enumerate(groups):
                 traces += [mark for run in group.runs for mark in _marks(run, index, looks[index].colour)]
-            layout["yaxis2"] = ALONG_THE_TOP
+            layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
         yield Plot(chart.title, chart.remark, traces, layout, over_time=True)
     for run in runs if len(runs) <= FEW_RUNS else ():
         whose = f" of {run.name}" if len(runs) > 1 else ""

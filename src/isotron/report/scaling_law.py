@@ -119,8 +119,7 @@ def observations(experiment: Experiment) -> list[Observation]:
             Observation(budget, size, progress["tokens"][-1], progress["flops"][-1], group.mean or 0)
         )
     is_a_loss = experiment.metric.endswith(("loss", "bits_per_byte"))
-    is_fair = not experiment.has_several_tokenizers or experiment.metric.endswith("bits_per_byte")
-    return found if is_a_loss and is_fair and len({one.parameters for one in found}) > 1 else []
+    return found if is_a_loss and len({one.parameters for one in found}) > 1 else []
 
 
 def by_budget(points: Sequence[Observation]) -> dict[float, list[Observation]]:
@@ -222,7 +221,7 @@ def _linear_fits(powers: Array, losses: Array) -> tuple[Array, Array]:
 def law_of(experiment: Experiment, flops: float | None = None) -> tuple[ScalingLaw | None, list[str]]:
     """Return a sweep's law if it has one, and sentences that state it or say why there is none."""
     if not (points := observations(experiment)):
-        return None, []
+        return None, [f"No law is fitted. It needs grids of {BUDGET} and of the model's size."] * bool(flops)
     best = [
         f"At {value_text(budget)} FLOPs, the best of {len(line)} sizes has {top.parameters:,.0f} parameters "
         f"and {top.tokens:,.0f} tokens, with {experiment.metric} {top.loss:.4f}."
@@ -242,7 +241,7 @@ def _described(law: ScalingLaw, metric: str, flops: float) -> Iterator[str]:
     yield ", ".join(f"{name} {known[name]:.3g}" for name in ("E", "A", "alpha", "B", "beta")) + "."
     yield f"The best size grows as the budget to the power {known['size_exponent']:.2f}."
     yield (
-        f"For {value_text(flops)} FLOPs it advises {advice.parameters:,.0f} parameters and "
-        f"{advice.tokens:,.0f} tokens, and expects {metric} {advice.loss:.3f}."
+        f"For {value_text(flops)} FLOPs it advises {advice.parameters:.3g} parameters and "
+        f"{advice.tokens:.3g} tokens, and expects {metric} {advice.loss:.3f}."
     )
     yield "The brackets are 95% intervals for the runs' scatter. They do not cover a law of the wrong form."

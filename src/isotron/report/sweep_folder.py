@@ -38,6 +38,10 @@ class SweepRecord(BaseModel):
     points: list[StoredPoint] = []
 
 
+def is_number(value: Value) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
 def is_sweep_folder(folder: Path) -> bool:
     return (folder / RECORD).is_file()
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from isotron.report import scaling_law
-from isotron.report.experiment import Experiment, Group, in_order, is_learning_rate, is_number, value_text
-from isotron.report.plots import ALONG_THE_TOP, DASHES, FEW_RUNS, Plot, Style, escaped, palette
+from isotron.report.experiment import Experiment, Group, in_order, is_learning_rate, value_text
+from isotron.report.plots import DASHES, FEW_RUNS, Plot, Style, escaped, palette
 from isotron.report.scaling_law import Observation, ScalingLaw
+from isotron.report.sweep_folder import is_number
 
 _SPAN_OF_A_LOG_AXIS = 4
 _FEWEST_GROUPS = 3
@@ -17,8 +18,6 @@ _FEWEST_GROUPS = 3
 def sweep_plots(experiment: Experiment, law: ScalingLaw | None) -> Iterator[Plot]:
     is_swept = any(run.swept for run in experiment.runs)
     if not experiment.ranked() or not (is_swept or len(experiment.groups) >= _FEWEST_GROUPS):
-        return
-    if experiment.has_several_tokenizers and experiment.metric.endswith(("loss", "perplexity")):
         return
     if points := scaling_law.observations(experiment):
         yield _isoflops(points, law, experiment.metric)
@@ -29,7 +28,7 @@ def sweep_plots(experiment: Experiment, law: ScalingLaw | None) -> Iterator[Plot
 
 def _against(experiment: Experiment, key: str) -> Plot:
     """Plot the final metric against a key, with a line for each value of the other keys."""
-    lines, remark = experiment.along(key), "★ is a line's best, a bar spans the seeds, and ✕ has diverged."
+    lines, remark = experiment.along(key), "★ is a line's best, and a bar spans the seeds."
     values = in_order(group.settings[key] for line in lines.values() for group in line)
     if len(lines) > FEW_RUNS:
         lines, remark = (
@@ -73,9 +72,24 @@ def _against(experiment: Experiment, key: str) -> Plot:
             )
         if lost := [place[group.settings[key]] for group in line if group.diverged]:
             cross = {"mode": "markers", "marker": {"symbol": "x", "size": 9, "color": colour}, "yaxis": "y2"}
-            heights = [0.97 - 0.05 * (number % FEW_RUNS)] * len(lost)
-            traces.append(common | cross | {"x": lost, "y": heights, "hovertemplate": "diverged"})
-    layout = {"xaxis": axis, "yaxis2": ALONG_THE_TOP, "hovermode": "closest"}
+            marks = {
+                "x": lost,
+                "y": [number] * len(lost),
+                "hovertemplate": "diverged",
+                "showlegend": not scored,
+            }
+            traces.append(common | cross | marks)
+    layout: dict[str, Any] = {"xaxis": axis, "hovermode": "closest"}
+    if any(
+        trace.get("yaxis") for trace in traces
+    ):  # They get a strip of their own, so as not to look like losses.
+        strip = {"domain": [0.86, 1], "range": [-1, len(lines)], "showgrid": False, "zeroline": False}
+        layout["yaxis2"] = strip | {
+            "tickvals": [(len(lines) - 1) / 2],
+            "ticktext": ["diverged"],
+            "automargin": True,
+        }
+        layout["yaxis"] = {"domain": [0, 0.83]}
     return Plot(f"Final {experiment.metric} by {key}", remark, traces, layout)
 
 

@@ -64,7 +64,13 @@ class CheckpointManager:
         self._cancelled = threading.Event()
         self._copies = dict[tuple[str, str], torch.Tensor]()
 
-    def save(self, val_loss: float | None = None, only_as_best: bool = False, assessed: bool = True) -> None:
+    def save(
+        self,
+        val_loss: float | None = None,
+        only_as_best: bool = False,
+        assessed: bool = True,
+        transient: bool = False,
+    ) -> None:
         """Save the current step. If it is saved already, only update its manifest."""
         state = self.state
         self.wait()
@@ -75,7 +81,9 @@ class CheckpointManager:
             raise Diverged(
                 f"The weights are not finite at step {state.step:,}, and are not saved.", state.cursor
             )
-        manifest = self._manifest(val_loss, only_as_best, assessed)
+        manifest = self._manifest(val_loss, only_as_best, assessed).model_copy(
+            update={"transient": transient}
+        )
         main_tag = self.groups.all_gather(uuid.uuid4().hex[:8])[0]
         scratch = self.store.folder / f".{folder_name(state.step)}.{main_tag}{atomic.PARTIAL}"
         self.step, self.saved_at = state.step, time.monotonic()

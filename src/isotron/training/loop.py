@@ -58,6 +58,9 @@ def run_steps(trainer: Trainer) -> bool:
 def _train_each_stage(trainer: Trainer, data_faults: list[Exception]) -> None:
     while True:
         _train(trainer, last := trainer.enter_stage(), data_faults)
+        if trainer.state.step == trainer.stop.pause_after:
+            trainer.stop.request("its sweep, which copies it for a shorter run")
+            return
         if trainer.state.step < last or last == trainer.config.train.steps:
             return
 
@@ -89,9 +92,9 @@ def _train(trainer: Trainer, last_step: int, data_faults: list[Exception]) -> No
                 _tell_stream_news(trainer, told)
                 trainer.follow_up(due)
                 meter.resume()
-    if trainer.is_unsaved:  # A stop, a fault in the data or a stage's end has ended the batches.
+    if trainer.is_unsaved:  # A stop, a fault in the data, a pause or a stage's end has ended the batches.
         _wait_and_check(trainer, meter)
-        trainer.save()
+        trainer.save_the_end()
 
 
 def _wait_and_check(trainer: Trainer, meter: Meter, logs: bool = False) -> None:

@@ -30,7 +30,7 @@ from isotron.config.resume import (
 )
 from isotron.config.run_file import RUN_CONFIG, is_run_folder
 from isotron.config.shape import check_shape
-from isotron.config.stages import note_lost_stages, shape_starts
+from isotron.config.stages import flops_until, note_lost_stages, shape_starts
 from isotron.config.unused import unused_settings
 from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
 from isotron.data.corpus import with_absolute_paths
@@ -209,6 +209,7 @@ def prepare_from(
     given = config = with_tuning_optimizer(config)
     named = config.checkpoint.branch_from
     config, parent = with_parent(config, named) if named and not checkpoint else (config, None)
+    given = given.updated({"optimizer.name": config.optimizer.name})
     if parent and config.train.minutes not in (None, parent.config.train.minutes):
         raise InputError(
             "train.minutes: a branch continues its parent's step count. Give its end as train.steps."
@@ -278,9 +279,16 @@ def _prepared(
     if config.objective.records and (given.train.tokens or given.train.flops) and not checkpoint:
         key = "train.tokens" if given.train.tokens else "train.flops"
         notice(f"{key} counts each of the {config.objective.records} as data.sequence_length tokens.")
-    known_ends = (config.train.steps, parent.config.train.steps if parent else 0)
-    if given.ends_with_cooldown and given.train.has_length and given.train.steps not in known_ends:
+    if given.ends_with_cooldown and given.train.steps not in (None, config.train.steps):
         notice(f"The branch ends with its cooldown, at step {config.train.steps:,}, whatever length is set.")
+    if given.ends_with_cooldown and parent and config.schedule.cooldown_start <= config.schedule.min_lr_ratio:
+        notice("The learning rate is at its floor, so nothing decays. schedule.min_lr_ratio=0 lowers that.")
+    if (flops := given.train.flops) and (
+        used := flops_until(config.written, config.train.steps)
+    ) > 1.05 * flops:
+        notice(
+            f"train.flops: whole steps take {used:.3g} FLOPs, not {flops:.3g}. Smaller batches come nearer."
+        )
     if config.objective.name in ("dpo", "grpo") and not (config.init_from or source):
         notice(f"model.init_from is not set, so {config.objective.name.upper()} starts from random weights.")
     if config.train.first_step > config.train.steps and not config.eval.only:

@@ -150,7 +150,7 @@ def _last_good(remote_sync: RemoteSync, first_bad: int) -> int | None:
 
     The state just before the first bad step may have caused it, so that one is the last choice.
     """
-    here = [found.manifest for found in remote_sync.store.whole()]
+    here = [found.manifest for found in remote_sync.store.whole() if not found.manifest.transient]
     has_one_here = any(not one.doubtful and one.step < first_bad for one in here)
     try:
         remote_sync.look(can_do_without=has_one_here)
@@ -159,6 +159,7 @@ def _last_good(remote_sync: RemoteSync, first_bad: int) -> int | None:
             kind = UnavailableError if isinstance(error, UnavailableError) else IsotronError
             raise kind(f"The run has diverged, and its good checkpoints are out of reach: {error}") from None
     sound = [one for one in reversed(remote_sync.manifests()) if not one.doubtful and one.step < first_bad]
+    sound = [one for one in sound if not one.transient]
     if sound and sound[0].step == first_bad - 1 > 0:
         sound = sound[1:] + sound[:1]
     for manifest in sound:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PurePath
+from typing import Any
 
 from isotron.checkpoint import Checkpoint, Store
 from isotron.checkpoint.remote import is_url
@@ -19,7 +20,7 @@ from isotron.config.objective import OF_A_LOSS
 from isotron.config.presets import ON_THE_HUB, PRESETS
 from isotron.config.resolved import schedule_of
 from isotron.config.resume import inherit
-from isotron.config.schema import LoraConfig
+from isotron.config.schema import LENGTH_KEYS, LoraConfig
 from isotron.config.shape import whole_model, with_stored_model
 from isotron.config.stages import with_begun_stages
 from isotron.data import Tokenizer
@@ -30,6 +31,7 @@ from isotron.interop.foreign import Foreign
 from isotron.interop.stored import StoredModel
 
 _USUAL_TARGETS = LoraConfig().targets
+_COOLDOWN_PLACE = ("schedule.cooldown_after", "schedule.cooldown_start")
 
 
 @contextmanager
@@ -254,13 +256,17 @@ def with_parent(config: Config, parent: str) -> tuple[Config, Checkpoint | None]
     if settings.load_optimizer:
         config = _for_its_optimizer(config, stored.foreign, stored.name)
     first_step = stored.foreign.step + 1 if settings.load_schedule else 1
-    values = {
+    values: dict[str, Any] = {
         "model.init_from": stored.name,
         "train.first_step": either(config.train.first_step, first_step),
         "data.sequence_length": either(config.data.sequence_length, stored.context),
     }
     if config.schedule.cooldown_steps:
         values["schedule.cooldown_after"] = either(config.schedule.cooldown_after, first_step - 1)
+        if adam := stored.foreign.optimizer:
+            peak = values["optimizer.lr"] = either(config.optimizer.lr, adam.lr)
+            share = min(1.0, adam.lr / (peak * config.optimizer.lr_scale)) if peak else 1.0
+            values["schedule.cooldown_start"] = either(config.schedule.cooldown_start, share)
     return config.updated(values), None
 
 
@@ -294,13 +300,14 @@ def like_the_parent(config: Config, name: str) -> Config:
     own = [key for key in usual if key.startswith(("system.", "profile."))] + _derived_anew(config, parent)
     own += ["checkpoint.remote", "checkpoint.allow_changes", "log.wandb_name"]
     own += ["checkpoint.load_optimizer", "checkpoint.load_schedule"]
+    own += ["train.steps"] * bool(config.schedule.cooldown_steps)
     own += OF_A_LOSS if config.objective.loss not in ("auto", parent.objective.loss) else ()
     return based_on(parent.updated({key: usual[key] for key in own}), config)
 
 
 def branched(config: Config, parent: Checkpoint) -> Config:
     """Return a branch's config, with those of its parent's derived values that still apply."""
-    given_values = config.flat()
+    given, given_values = config, config.flat()
     inherited = inherit(config, parent.config, same_hardware=False)
     config = inherited.updated({key: given_values[key] for key in _derived_anew(config, parent.config)})
     objectives = config.objective, parent.config.objective
@@ -309,15 +316,9 @@ def branched(config: Config, parent: Checkpoint) -> Config:
             f"objective.name: a branch cannot go from {objectives[1].name} to {objectives[0].name}. "
             "Start a new run from those weights, with model.init_from."
         )
-    step, schedule = parent.manifest.step, config.schedule
     if config.checkpoint.load_schedule:
-        config = with_begun_stages(config, parent.config, step)
-    if schedule.cooldown_steps:
-        after = either(schedule.cooldown_after, step * config.checkpoint.load_schedule)
-        config = config.updated({"schedule.cooldown_after": after})
-        if after == step * config.checkpoint.load_schedule:
-            start = either(schedule.cooldown_start, schedule_of(parent.config.schedule).lr_factor(step + 1))
-            config = config.updated({"schedule.cooldown_start": start})
+        config = with_begun_stages(config, parent.config, parent.manifest.step)
+    config = _with_branch_cooldown(config, given, parent)
     if config.lora != parent.config.lora:
         raise InputError(
             "lora: a branch keeps its parent's adapters. To start new ones, use model.init_from."
@@ -325,12 +326,41 @@ def branched(config: Config, parent: Checkpoint) -> Config:
     return with_stored_model(config, parent.config.model, str(parent.folder))
 
 
+def _with_branch_cooldown(config: Config, given: Config, parent: Checkpoint) -> Config:
+    """Start a new cooldown at the branch's start. The parent's own stays at the end of a given length."""
+    schedule, theirs, step = config.schedule, parent.config.schedule, parent.manifest.step
+    if not schedule.cooldown_steps:
+        return config
+    is_kept = schedule.cooldown_steps == theirs.cooldown_steps and given.train.has_length
+    if (schedule.cooldown_after, schedule.cooldown_start) == (theirs.cooldown_after, theirs.cooldown_start):
+        if is_kept and given.train.steps == parent.config.train.steps:
+            return config
+        config = config.updated(dict.fromkeys(_COOLDOWN_PLACE, "auto"))  # They were derived for the parent.
+    if config.schedule.cooldown_after != "auto":
+        return config
+    if is_kept:
+        notice(
+            f"The branch keeps its parent's cooldown at its end. schedule.cooldown_after={step} "
+            "starts it now."
+        )
+        return config.updated({f"train.{key}": getattr(given.train, key) for key in LENGTH_KEYS})
+    start = either(config.schedule.cooldown_start, schedule_of(theirs).lr_factor(step + 1))
+    return config.updated(
+        dict(zip(_COOLDOWN_PLACE, (step * config.checkpoint.load_schedule, start), strict=True))
+    )
+
+
 def _derived_anew(config: Config, parent: Config) -> list[str]:
     """Return the keys whose derived values a branch does not take from its parent."""
     decay = ["schedule.decay_steps", *(TUNED_DECAY_KEYS if has_tuned_decay(parent) else ())]
-    cooldown = [f"schedule.cooldown_{key}" for key in ("steps", "after", "start")]
     if not config.checkpoint.load_schedule:
-        return ["schedule.warmup_steps", "schedule.warmup_start", "train.first_step", *decay, *cooldown]
+        return [
+            "schedule.warmup_steps",
+            "schedule.warmup_start",
+            "train.first_step",
+            *decay,
+            *_COOLDOWN_PLACE,
+        ]
     if config.schedule.cooldown_steps:
-        return cooldown
-    return decay + cooldown if config.train.has_length else []
+        return [*_COOLDOWN_PLACE]
+    return [*decay, *_COOLDOWN_PLACE] if config.train.has_length else []

@@ -67,7 +67,8 @@ class Trainer:
             self.config, self.evaluator = ready_for(step, self.state, self.config), self.evaluator.at(step)
             self.shaped_for = step
             self.beat()
-        return min([self.config.train.steps, *(start - 1 for start in starts if start > step)])
+        ends = (self.stop.pause_after or 0, *(start - 1 for start in starts))
+        return min([self.config.train.steps, *(end for end in ends if end >= step)])
 
     def report(self, kind: str, figures: dict[str, Any], step: int | None = None) -> None:
         self.metrics_logger.write({"kind": kind, "step": step or self.state.step, **figures})
@@ -77,8 +78,6 @@ class Trainer:
         step = self.state.step
         self.metrics_logger.reached(step)
         self.stop.has_progressed = True
-        if step == self.stop.pause_after:
-            self.stop.request("its sweep, which copies it for a shorter run")
         self.stop.seconds_to_leave = seconds + 2 * self.checkpoint_manager.seconds
         blend = self.prepared.loader.blend_at(step)
         if step > 1 and blend.start_step == step:
@@ -142,6 +141,14 @@ class Trainer:
     def save(self, val_loss: float | None = None, only_as_best: bool = False, assessed: bool = True) -> None:
         self.metrics_logger.sync()
         self.checkpoint_manager.save(val_loss, only_as_best, assessed)
+        self.beat()
+
+    def save_the_end(self) -> None:
+        """Save the step at which the batches have ended. After a mere pause, that is transient."""
+        step = self.state.step
+        self.metrics_logger.sync()
+        is_pause = step == self.stop.pause_after and step + 1 not in shape_starts(self.config.written)
+        self.checkpoint_manager.save(transient=is_pause)
         self.beat()
 
     def pulse(self) -> None:

@@ -17,16 +17,24 @@ from isotron.checkpoint import Store
 from isotron.config import Config, ResolvedConfig
 from isotron.config.grid import SEED_KEYS
 from isotron.config.layout import ParallelDims, check_layout
-from isotron.config.resume import BY_CONTENT, is_allowed, says_what_is_learned
+from isotron.config.resume import BY_CONTENT, ChangedRunError, is_allowed, says_what_is_learned
 from isotron.config.run_file import is_run_folder
 from isotron.config.syntax import as_arguments
 from isotron.config.validation import validate
 from isotron.errors import InputError, IsotronError, collected_notices, without_secrets
 from isotron.eval.evaluator import Evaluator
 from isotron.interop.reading import check_weights
-from isotron.report.experiment import is_number, label, value_text
+from isotron.report.experiment import label, value_text
 from isotron.report.history import shown_settings
-from isotron.report.sweep_folder import REPORT, RESULTS, StoredPoint, SweepRecord, Value, is_sweep_folder
+from isotron.report.sweep_folder import (
+    REPORT,
+    RESULTS,
+    StoredPoint,
+    SweepRecord,
+    Value,
+    is_number,
+    is_sweep_folder,
+)
 from isotron.report.trackers import check_trackers
 from isotron.training.folder import check_folder
 from isotron.training.prepare import prepare_from
@@ -37,6 +45,7 @@ from isotron.training.trials import check_plugins
 Loader = Callable[[list[str]], Config]
 """This returns the sweep's config with further overrides."""
 _LONGEST_NAME = 120
+_SCORING = ("eval.sequences", "eval.answers", "eval.answer_tokens", "eval.task_items", "eval.fewshot")
 _NOT_TRAINING = ("eval.only", "log.benchmark_csv")
 
 
@@ -52,6 +61,8 @@ class Point:
     memory: float = 0
     """Each of its processes is estimated to need so many bytes."""
     can_share: bool = False
+    first_step: int = 0
+    """A new run starts after this step, which is its parent's for a branch."""
 
     @property
     def label(self) -> str:
@@ -121,8 +132,13 @@ def enter(record: SweepRecord, base: Config, points: list[Point], folder: Path) 
     A point is known by the values of every key that was ever swept, so a grid may gain values and keys.
     """
     keys = list(dict.fromkeys([*record.keys, *points[0].values]))
-    if record.points:
-        _check_same_base(validate(record.base), base, keys, folder)
+    try:
+        if record.points:
+            _check_same_base(validate(record.base), base, keys, folder)
+    except InputError:
+        if any(is_run_folder(folder / old.name) for old in record.points):
+            raise
+        record, keys = SweepRecord(), list(points[0].values)  # The earlier command has trained nothing.
 
     def identity(config: Config) -> str:
         values = config.model_dump(mode="json")
@@ -152,13 +168,34 @@ def enter(record: SweepRecord, base: Config, points: list[Point], folder: Path) 
 def _check_same_base(before: Config, now: Config, swept: list[str], folder: Path) -> None:
     """Refuse a change that no column would show. Data is compared by its content, once it is read."""
     old, new = shown_settings(before), shown_settings(now)
-    for key in filter(says_what_is_learned, new):
+    for key in (key for key in new if says_what_is_learned(key) or key in _SCORING):
         if old[key] != new[key] and key not in (*swept, *BY_CONTENT) and not is_allowed(now, key):
             was, becomes = value_text(old[key]), value_text(new[key])
             raise InputError(
                 f"{folder} holds a sweep in which {key} was {was}, and it is now {becomes}. "
-                f"Choose another --out, or add the change to this sweep with --grid '{key}=[{becomes}]'"
+                f"Choose another --out, or set it with --grid '{key}=[{becomes}]' in place of an override."
             )
+
+
+def check_same_data(record: SweepRecord, points: list[Point], folder: Path) -> None:
+    """Refuse other data than the sweep's earlier points had, by preparing one of those to resume on it."""
+    if any(Store(point.folder).folders() for point in points):
+        return  # Its own validation does that.
+    values = points[0].config.flat()
+    shared = {key: values[key] for key in BY_CONTENT if key not in record.keys}
+    for old in record.points:
+        if checkpoint := Store(folder / old.name).latest(verify=False):
+            allowed = {"checkpoint.allow_changes": points[0].config.checkpoint.allow_changes}
+            config = _placed(validate(old.given).updated(shared | allowed), folder, old.name)
+            try:
+                with collected_notices():
+                    prepare_from(with_stored_config(config), checkpoint)
+            except ChangedRunError as error:
+                changes = "".join(line for line in str(error).splitlines(True) if line.startswith(" "))
+                raise InputError(
+                    f"{folder} holds a sweep on other data:\n{changes}Choose another --out."
+                ) from None
+            return
 
 
 def _free_name(values: dict[str, Value], taken: set[str]) -> str:
@@ -203,4 +240,5 @@ def check_point(point: Point, device: torch.device, layout: ParallelDims, tried:
     Evaluator(prepared.config, prepared.corpus, prepared.loader, prepared.context, sampling=True)
     is_observed = config.log.wandb or config.log.tensorboard or config.log.callbacks or config.profile.start
     is_plain = not (prepared.awaits_timing or config.checkpoint.remote or config.objective.records)
+    point.first_step = prepared.cursor.step if not checkpoint else 0
     point.can_share = is_plain and not is_observed

@@ -75,8 +75,9 @@ class Division:
 
     def environment(self, slot: int) -> dict[str, str]:
         """Return the variables that show a worker only its own accelerators."""
-        if not (self.devices and (name := hardware.backend(self.device).visible_devices)):
+        if not (self.devices and (names := hardware.backend(self.device).visible_devices)):
             return {}
+        name = next((name for name in names if os.environ.get(name)), names[-1])
         count = hardware.device_count(self.device)
         known = os.environ[name].split(",") if os.environ.get(name) else list(map(str, range(count)))
         first = slot % (count // self.devices) * self.devices
@@ -161,6 +162,8 @@ class Pool:
                     self._ready += self.followers.pop(point.name, []) if outcome.kind != "stopped" else []
                     is_signal = outcome.kind == "stopped" and outcome.reason.startswith("SIG")
                     self._is_stopping |= is_signal and self._plugins is None  # The run's handler took it.
+                    if self._plugins is not None:  # The worker need not wait while the results are written.
+                        self._hand_out()
                     yield point, outcome
             finally:
                 for worker in self._workers:

@@ -4,13 +4,13 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from isotron import hardware, plugins
 from isotron.checkpoint import Store
@@ -23,15 +23,24 @@ from isotron.parallel.world import find_world
 from isotron.report import scaling_law
 from isotron.report.console import say, say_columns
 from isotron.report.experiment import Experiment, results
-from isotron.report.history import History, read_sweep
+from isotron.report.history import read_sweep
 from isotron.report.scaling_law import ScalingLaw
 from isotron.report.sweep_folder import REPORT, RESULTS, Value, read_record, write_record, write_table
 from isotron.tools.sweep import sharing
-from isotron.tools.sweep.points import Loader, Point, about, check_out, check_point, enter, load_points
+from isotron.tools.sweep.points import (
+    Loader,
+    Point,
+    about,
+    check_out,
+    check_point,
+    check_same_data,
+    enter,
+    load_points,
+)
 from isotron.tools.sweep.pool import Division, Pool
 from isotron.tools.sweep.worker import Outcome, attempt
 
-_LOCK = ".sweep.lock"
+_LOCK, _RUNNING = ".results.lock", ".running.lock"
 _ENDED = ("finished", "diverged")
 _Notes = dict[str, list[str]]
 """These are the labels of the points that have caused each note."""
@@ -93,30 +102,69 @@ def run_sweep(load: Loader, fixed: list[str], grids: Grids, options: Options) ->
     with collected_notices():  # Each point repeats them.
         base = load([])
     points = load_points(load, grid, notes)
-    enter(read_record(folder), base, points, folder)
+    record = enter(read_record(folder), base, points, folder)
     asked = points if options.index is None else [points[options.index]]
+    check_same_data(record, asked, folder)
     sources = _plugin_sources(points) if options.index is None else None
     division = _validated(asked, options, notes) if options.index is None else None
-    if options.dry_run:
+    if division:
         _say_notes(notes, len(points))
+    if options.dry_run:
         say_columns(
             [["index", "run", ""], *([str(i), one.name, _state(one)] for i, one in enumerate(points))]
         )
         return Sweep(folder, [], None, True, [])
-    with _locked(folder):  # The tasks of a Slurm array do this at the same time.
-        write_record(folder, enter(read_record(folder), base, points, folder))
-    ended = {run.name for run in read_sweep(folder) if run.status == "diverged"}
-    outcomes: dict[str, Outcome] = {}
-    if division:
-        _say_notes(notes, len(points))
-        left = [point for point in asked if point.resolved and point.name not in ended]
-        division = division if sources is not None else replace(division, jobs=1)
-        outcomes = _train(left, len(points), division, sources, started, folder, notes)
-    elif asked[0].name not in ended:
-        outcomes[asked[0].name] = outcome = attempt(asked[0].config, started)
-        if outcome.kind != "finished":
-            say(f"{asked[0].label}: {_ending(outcome)}", stream=sys.stderr)
-    return _results(folder, asked, outcomes, options)
+    with _only_one_sweep(folder) if division else nullcontext():
+        with _locked(folder):  # The tasks of a Slurm array do this at the same time.
+            write_record(folder, enter(read_record(folder), base, points, folder))
+        table = _Table(folder)
+        left = [point for point in asked if not table.has_ended(point) and (point.resolved or not division)]
+        if division:
+            division = division if sources is not None else replace(division, jobs=1)
+            _train(left, len(points), division, sources, started, table, notes)
+        elif left:
+            table.outcomes[left[0].name] = outcome = attempt(left[0].config, started)
+            if outcome.kind != "finished":
+                say(f"{left[0].label}: {_ending(outcome)}", stream=sys.stderr)
+        return _results(table, asked, options)
+
+
+class _Table:
+    """The sweep's runs as their folders have them, from which `results.csv` is written."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.outcomes = folder, dict[str, Outcome]()
+        self.runs = {run.name: run for run in read_sweep(folder)}
+
+    def has_ended(self, point: Point) -> bool:
+        """Say whether a point has diverged, or has finished and then had its checkpoints removed."""
+        run = self.runs[point.name]
+        is_cleared = not (Store(point.folder).folders() or point.config.checkpoint.remote)
+        return run.status == "diverged" or (run.last_event["kind"] == "finished" and is_cleared)
+
+    def write(self, names: list[str] | None = None) -> None:
+        """Read these runs again, or all, and write the file, with the failures that no run could record."""
+        with _locked(self.folder):
+            for run in read_sweep(self.folder, names):
+                outcome = self.outcomes.get(run.name)
+                if outcome and outcome.kind == "failed" != run.last_event["kind"]:
+                    failure = {"kind": "failed", "step": run.step, "reason": outcome.reason}
+                    run = replace(run, events=[*run.events, failure])
+                self.runs[run.name] = run
+            write_table(self.folder, results(list(self.runs.values())))
+
+
+@contextmanager
+def _only_one_sweep(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / _RUNNING).acquire(timeout=1)
+    except Timeout:
+        raise InputError(
+            f"--out: another sweep is running in {folder}. Its {RESULTS} is up to date."
+        ) from None
+    with held:
+        yield
 
 
 def _check_options(options: Options, fixed: list[str], grid: list[dict[str, Any]]) -> None:
@@ -151,7 +199,7 @@ def _plugin_sources(points: list[Point]) -> list[str] | None:
 def _validated(points: list[Point], options: Options, notes: _Notes) -> Division:
     """Check every point on its share of the machine, and return that division."""
     division, given = Division.of(points, options.jobs), [point.config for point in points]
-    tried, held_out = set[str](), set[str]()
+    tried, held_out, amounts = set[str](), set[str](), set[str]()
     while True:
         for point, config in zip(points, given, strict=True):
             # A run that has begun keeps its threads, which its bits depend on.
@@ -160,13 +208,20 @@ def _validated(points: list[Point], options: Options, notes: _Notes) -> Division
             with about(point.label, notes):
                 device = hardware.pick_device(config.system.device)
                 check_point(point, device, division.layout(point), tried)
-            held_out.add(repr(config.data.val or (config.data.timeline()[:1], config.data.val_fraction)))
+            data = config.data
+            held_out.add(repr(data.val or (data.timeline()[:1], data.val_fraction, data.val_from)))
+            scored = config.eval.sequences
+            amounts.add(repr(scored if scored == "all" else (scored, data.sequence_length)))
         if options.jobs or (fitting := division.within_memory(points)) == division:
             break
         division = fitting
     if len(held_out) > 1:
         notice(
             "The points are validated on different text, so their losses do not compare. data.val sets one."
+        )
+    elif len(amounts) > 1:
+        notice(
+            "The points score different parts of the validation text. With eval.sequences=all they compare."
         )
     if advice := sharing.missed_chance(points):
         notice(advice)
@@ -199,14 +254,15 @@ def _train(
     division: Division,
     sources: list[str] | None,
     started: float,
-    folder: Path,
+    table: _Table,
     notes: _Notes,
-) -> dict[str, Outcome]:
+) -> None:
     """Train the points, and print a line and rewrite `results.csv` as each one ends."""
+    folder, outcomes = table.folder, table.outcomes
     if not points:
-        say(f"All {count:,} points of {folder} have ended.")
-        return {}
-    pool, outcomes, said = Pool(points, division, sources, started), dict[str, Outcome](), set(notes)
+        say(f"Every point of {folder} has ended.")
+        return
+    pool, said = Pool(points, division, sources, started), set(notes)
     threads = some(sorted({point.resolved.system.threads for point in points if point.resolved}))
     say(
         f"Training {len(points):,} of {counted(count, 'point')} in {folder}, {division}, with "
@@ -214,26 +270,24 @@ def _train(
     )
     if shared := sum(sharing.fork_step(one) for family in pool.followers.values() for one in family):
         say(f"Sharing their constant phase saves {counted(shared, 'step')}.")
-    _write_rows(folder, outcomes)
+    table.write([])
     for news in pool.outcomes():
         if not news:
-            runs = {run.name: run for run in read_sweep(folder)}
+            table.write([point.name for point in pool.running.values()])
             for point in pool.running.values():
-                say(
-                    f"{point.label}: step {runs[point.name].step:,} of "
-                    f"{runs[point.name].config.train.steps or '?'}"
-                )
+                run = table.runs[point.name]
+                say(f"{point.label}: step {run.step:,} of {run.config.train.steps or '?'}")
             continue
         point, outcome = news
         outcomes[point.name] = outcome
-        run = next(run for run in _write_rows(folder, outcomes) if run.name == point.name)
+        table.write([point.name])
+        run = table.runs[point.name]
         score = next((f"{key} {run.final[key]:.4f}" for key in ("val_loss", "loss") if key in run.final), "")
         ending = score or ("diverged" if run.status == "diverged" else _ending(outcome))
         say(f"[{len(outcomes):>{len(str(len(points)))}}/{len(points)}] {point.label}: {ending}")
         for note in (note for note in outcome.notes if note not in said and run.status != "diverged"):
             said.add(note)
             notice(f"{point.label}: {note}")
-    return outcomes
 
 
 def _ending(outcome: Outcome) -> str:
@@ -241,20 +295,9 @@ def _ending(outcome: Outcome) -> str:
     return f"{outcome.kind}{joint}{outcome.reason}" if outcome.reason else outcome.kind
 
 
-def _write_rows(folder: Path, outcomes: dict[str, Outcome]) -> list[History]:
-    """Rewrite `results.csv` from the runs' folders, with the failures that those could not record."""
-    with _locked(folder):
-        runs = read_sweep(folder)
-        for index, run in enumerate(runs):
-            if (outcome := outcomes.get(run.name)) and outcome.kind == "failed" != run.last_event["kind"]:
-                failure = {"kind": "failed", "step": run.step, "reason": outcome.reason}
-                runs[index] = replace(run, events=[*run.events, failure])
-        write_table(folder, results(runs))
-    return runs
-
-
-def _results(folder: Path, asked: list[Point], outcomes: dict[str, Outcome], options: Options) -> Sweep:
-    runs = _write_rows(folder, outcomes)
+def _results(table: _Table, asked: list[Point], options: Options) -> Sweep:
+    table.write()
+    folder, outcomes, runs = table.folder, table.outcomes, list(table.runs.values())
     experiment, states = Experiment(runs, options.metric), {run.name: run.status for run in runs}
     law, sentences = scaling_law.law_of(experiment, options.advise)
     stopped = {name for name, outcome in outcomes.items() if outcome.kind == "stopped"}
@@ -268,7 +311,7 @@ def _results(folder: Path, asked: list[Point], outcomes: dict[str, Outcome], opt
         say()
         say_columns(experiment.table())
         say()
-        for sentence in sentences or experiment.findings():
+        for sentence in [*experiment.findings(), *sentences]:
             say(sentence)
         written = [folder / RESULTS]
         with suppress(ModuleNotFoundError):  # The report needs an extra.

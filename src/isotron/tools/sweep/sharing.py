@@ -53,7 +53,7 @@ def followers(points: list[Point]) -> dict[str, list[Point]]:
     for family in families.values():
         *others, trunk = sorted(family, key=fork_step)
         assert trunk.resolved
-        earliest = max(1, saved_step(trunk), trunk.resolved.schedule.warmup_steps + 1)
+        earliest = max(trunk.first_step + 1, saved_step(trunk), trunk.resolved.schedule.warmup_steps + 1)
         if new := [one for one in others if not one.folder.exists() and fork_step(one) >= earliest]:
             found[trunk.name] = new
     return found

@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 import traceback
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +83,6 @@ if __name__ == "__main__":
     with importing_torch():
         import isotron.training.run  # noqa: F401
 
-    with exiting_on_signal(says=False):
+    with exiting_on_signal(says=False), suppress(BrokenPipeError):  # The sweep may have been killed.
         _serve()
     os._exit(0)  # An orderly exit of torch takes a second.
