@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from isotron import hardware
 from isotron.errors import InputError, IsotronError
+from isotron.kernels import native
+from isotron.kernels.packed import Packed
 from isotron.model import Decoder
 from isotron.model.context import KVCache
 
@@ -144,7 +146,8 @@ def decoding_steps(
 @contextmanager
 def _generating(model: Decoder) -> Iterator[None]:
     # A model in training may all-gather its weights here. They need gradients later, so no inference mode.
-    with evaluating(model), torch.inference_mode(model.head_gemv is not None), torch.no_grad():
+    kernels = native.using(True, native.in_use.integers) if isinstance(model.head_gemv, Packed) else nullcontext()
+    with evaluating(model), torch.inference_mode(model.head_gemv is not None), torch.no_grad(), kernels:
         yield
 
 

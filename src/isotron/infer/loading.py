@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from isotron import hardware
-from isotron.config import Architecture
+from isotron.config import Architecture, cost
 from isotron.data import Tokenizer
 from isotron.data.chat.template import Chat
 from isotron.data.spelling import note_unknown
@@ -21,8 +21,9 @@ from isotron.infer.text import Completion, generate_texts, prompt_ids
 from isotron.interop.finding import find_model
 from isotron.interop.reading import check_weights, load_weights
 from isotron.interop.stored import StoredModel
+from isotron.kernels import build
 from isotron.model import Decoder
-from isotron.model.build import decoder_to_generate, drop_gemvs
+from isotron.model.build import IN_INTEGERS, decoder_to_generate, drop_gemvs
 from isotron.model.decoder import DTYPES
 
 Prompt = str | Sequence[dict[str, Any]]
@@ -177,20 +178,33 @@ def load_model(
 ) -> TrainedModel:
     """Load a run's newest or best checkpoint, a Hugging Face folder or a hub model, for inference.
 
-    The precision auto is fp32 on a CPU, and the fastest one elsewhere. `tokenizer` names a tokenizer for a
-    model that has none.
+    The precision auto is the fastest that keeps 16 bits, which on a CPU is int16 or else fp32. `tokenizer`
+    names a tokenizer for a model that has none.
     """
-    place = hardware.pick_device(device)
-    if precision == "auto":
-        precision = "fp32" if hardware.backend(place).is_host else hardware.fastest_precision(place)
-    if precision not in DTYPES:
-        raise InputError(f"The precision {precision} is not auto or one of {', '.join(DTYPES)}.")
+    place, known = hardware.pick_device(device), ("auto", *DTYPES, *IN_INTEGERS)
+    if precision not in known:
+        raise InputError(f"The precision {precision} is not one of {', '.join(known)}.")
     stored = find_model(path, best)
     vocabulary = stored.tokenizer(tokenizer)
     check_weights(stored)
-    decoder = decoder_to_generate(stored.arch, precision, place)
-    load_weights(decoder, stored)
+    precision = _usable(precision, place, stored.arch)
+    decoder = decoder_to_generate(stored.arch, precision, place, lambda model: load_weights(model, stored))
     return TrainedModel(decoder, vocabulary, stored, stored.stop_ids(vocabulary))
+
+
+def _usable(precision: str, device: torch.device, arch: Architecture) -> str:
+    """Resolve auto, and fall back to fp32 where integers cannot be used."""
+    if not hardware.backend(device).is_host:
+        if precision in IN_INTEGERS:
+            raise InputError(f"The precision {precision} is for CPUs. Use auto, or the device cpu.")
+        return hardware.fastest_precision(device) if precision == "auto" else precision
+    if precision == "auto":  # The packed copy adds 2 bytes to each weight's 4.
+        has_room = 6 * cost.matrix_parameters(arch) < hardware.total_memory(device) / 2
+        return "int16" if has_room and not build.obstacle() else "fp32"
+    if precision in IN_INTEGERS and (obstacle := build.obstacle()):
+        notice(f"{precision} needs isotron's CPU kernels, so the model runs in fp32: {obstacle}.")
+        return "fp32"
+    return precision
 
 
 def generate(

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ Matrix = ctypes.c_int64 * MATRIX_FIELDS
 """The C struct of `vectors.h` that describes a matrix: its address, shape, strides and dtype."""
 _MISSING = Matrix()
 _SPARE = 256
+_ForC = ctypes.Array | ctypes.Structure
 
 
 @contextmanager
@@ -48,6 +50,12 @@ def activation(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(math.prod(shape) + _SPARE, dtype=dtype, device="cpu").resize_(shape)
 
 
+def prefer_huge_pages(x: Tensor) -> None:
+    """Ask Linux for huge pages under a tensor that is not yet written, since prefetching stops at a page's end."""
+    start = x.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(x.nbytes), mmap.MADV_HUGEPAGE)
+
+
 def as_rows(x: Tensor, width: int) -> Tensor:
     """Reshape to a matrix of `width` columns with unit stride. A slice of a wider matrix needs no copy."""
     x = x.reshape(-1, width)
@@ -60,15 +68,17 @@ def fields(x: Tensor) -> tuple[int, ...]:
     return x.data_ptr(), *x.shape, *x.stride(), x.dtype == torch.bfloat16
 
 
-def call(name: str, *arguments: Tensor | ctypes.Array | int | float | None) -> None:
-    """Call a C++ kernel by name.
+def call(name: str, *arguments: Tensor | _ForC | int | float | None) -> int:
+    """Call a C++ kernel by name, and return its number if it gives one.
 
     A float tensor is passed as a `Matrix`, an integer tensor as a plain array, and None as a null matrix.
     """
-    getattr(build.library(), name)(torch.get_num_threads(), *map(_converted, arguments))
+    function = getattr(build.library(), name)
+    function.restype = ctypes.c_int64
+    return function(torch.get_num_threads(), *map(_converted, arguments))
 
 
-def _converted(argument: Tensor | ctypes.Array | int | float | None) -> object:
+def _converted(argument: Tensor | _ForC | int | float | None) -> object:
     if isinstance(argument, Tensor):
         if argument.is_floating_point():
             return Matrix(*fields(argument))
@@ -78,6 +88,8 @@ def _converted(argument: Tensor | ctypes.Array | int | float | None) -> object:
         return ctypes.c_int64(argument)
     if isinstance(argument, float):
         return ctypes.c_double(argument)
+    if isinstance(argument, ctypes.Structure):
+        return ctypes.byref(argument)
     return _MISSING if argument is None else argument
 
 

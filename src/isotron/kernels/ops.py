@@ -18,6 +18,7 @@ from isotron.kernels import attention as native_attention
 from isotron.kernels import convolution, delta_rule, eager, flex, gemv, grouped, matmul, rows
 from isotron.kernels.blocked_attention import blocked_attention
 from isotron.kernels.native import in_use, register
+from isotron.kernels.packed import SMALLEST, Packed
 
 Rotary = tuple[Tensor, Tensor] | Tensor
 """The cosines and sines of the rotary angles, each (batch or 1, length, 1, rotated features / 2).
@@ -57,8 +58,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return gemv.sliced(weight, bias)(x)
 
 
+def packs(weight: Tensor) -> bool:
+    """Say whether a run's samples are computed on a copy of this weight in integers."""
+    return in_use.integers and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST
+
+
 def fixed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> gemv.Gemv:
     """Return a GEMV for about `rows` new tokens at a time, by weights that will not change."""
+    if packs(weight):
+        return Packed(weight, bias)
     is_large = weight.is_cpu and weight.numel() >= 2**16 and torch.backends.mkldnn.is_available()
     is_native_bf16 = weight.dtype == torch.bfloat16 and hardware.fastest_precision(weight.device) == "bf16"
     if is_large and (weight.dtype == torch.float32 or is_native_bf16):
@@ -113,12 +121,20 @@ def rms_norm(x: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> 
     return F.rms_norm(x.float(), norm_weight.shape, norm_weight.float(), eps).to(dtype)
 
 
+def layer_norm(x: Tensor, norm_weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    """Apply LayerNorm to the last dimension in fp32, and return the result in `dtype`."""
+    norm_weight, bias = norm_weight.float(), None if bias is None else bias.float()
+    if rows.accepts(x) and dtype != torch.float16 and not torch.is_inference_mode_enabled():
+        return rows.layer_norm(x, norm_weight, bias, eps, dtype)
+    return F.layer_norm(x.float(), norm_weight.shape, norm_weight, bias, eps).to(dtype)
+
+
 def prepared_rotary(cos: Tensor, sin: Tensor, interleaved: bool, head_size: int) -> Rotary:
     """Put the rotation in the form that is quickest to apply, once for all layers.
 
-    For one new token on a CPU, calls cost more than FLOPs, so that form is a matrix.
+    For one new token on a CPU, calls cost more than FLOPs, so without our kernels that form is a matrix.
     """
-    if not (cos.is_cpu and cos.shape[1] == 1 and torch.is_inference_mode_enabled()):
+    if in_use.kernels or not (cos.is_cpu and cos.shape[1] == 1 and torch.is_inference_mode_enabled()):
         return cos, sin
     identity = torch.eye(head_size).expand(len(cos), 1, -1, -1)
     matrices = eager.rotate(identity, cos, sin, interleaved)
@@ -184,16 +200,20 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
-def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    if (activation is F.silu or activation is gelu_tanh) and rows.accepts(gate):
-        return rows.swiglu(gate, up) if activation is F.silu else rows.geglu(gate, up)
-    return activation(gate) * up
+FUSED_ACTIVATIONS: dict[Activation, int] = {F.silu: rows.SILU, gelu_tanh: rows.GELU_TANH, F.gelu: rows.GELU}
+
+
+def gated(activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """Apply the activation to `gate`, and multiply that by `up` if there is one."""
+    if rows.accepts(gate) and activation in FUSED_ACTIVATIONS:
+        return rows.activate(FUSED_ACTIVATIONS[activation], gate, up)
+    return activation(gate) if up is None else activation(gate) * up
 
 
 def clamped_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
     """Compute gpt-oss's SwiGLU, (u + 1) g sigmoid(1.702 g), with g at most `limit` and u within it."""
     if rows.accepts(gate):
-        return rows.clamped_swiglu(gate, up, limit)
+        return rows.activate(rows.CLAMPED_SILU, gate, up, limit)
     gate = gate.clamp(max=limit)
     return (up.clamp(-limit, limit) + 1) * (gate * (1.702 * gate).sigmoid())
 

@@ -1,92 +1,41 @@
-// What works on a row at a time: RMSNorm, rotary positions, gated activations and the softmax of the loss.
+// What works on a row at a time: norms, rotary positions, activations and the softmax of the loss.
 // Each makes one pass over memory, and computes in fp32.
-#include "vectors.h"
+#include "rows.h"
 
 namespace {
 
 Index rows_worth_a_thread(const Matrix& x) { return pieces(8192, x.columns); }
 
-INLINE float inverse_rms(const float* x, Index size, float eps) {
-    return 1 / __builtin_sqrtf(dot(x, x, size) / size + eps);
-}
-
-// Turns the pairs (i, i + half) forwards or, with a sign of -1, back. The rest of the `size` features stay.
-INLINE void turn(const float* x, float* y, const float* cos, const float* sin, Index half, Index size, float sign) {
-    if (x != y && 2 * half < size) memcpy(y + 2 * half, x + 2 * half, 4 * (size - 2 * half));
-    by_vector(half, EACH_VECTOR(i, n) {
-        Floats a = load(x + i, n), b = load(x + half + i, n), c = load(cos + i, n), s = load(sin + i, n) * sign;
-        store(y + i, a * c - b * s, n);
-        store(y + half + i, b * c + a * s, n);
-    });
-}
-
-// Each gated activation is g * sigmoid(inner(g)) * other(u). `rows.py` numbers the kinds.
-struct SwiGLU {
-    Floats clamped(Floats g) const { return g; }
-    Floats inner(Floats g) const { return g; }
-    Floats other(Floats u) const { return u; }
-    // The derivative of g * sigmoid(inner(g)), divided by that sigmoid, which is `open`.
-    Floats slope(Floats g, Floats open) const { return 1 + g * (1 - open); }
-    Floats through_other(Floats grad, Floats) const { return grad; }
-};
-
-// GELU's tanh approximation, since 1 + tanh(x) is 2 * sigmoid(2 * x).
-struct GeGLU : SwiGLU {
-    static constexpr float LINEAR = 1.5957691216f, CUBIC = LINEAR * 0.044715f;
-    Floats inner(Floats g) const { return g * (LINEAR + CUBIC * g * g); }
-    Floats slope(Floats g, Floats open) const { return 1 + g * (1 - open) * (LINEAR + 3 * CUBIC * g * g); }
-};
-
-struct ClampedSwiGLU {
-    float limit;
-    Floats clamped(Floats g) const { return g > limit ? filled(limit) : g; }
-    Floats inner(Floats g) const { return 1.702f * g; }
-    Floats other(Floats u) const { return (u < -limit ? filled(-limit) : clamped(u)) + 1; }
-    Floats slope(Floats g, Floats open) const { return g > limit ? Floats{} : 1 + inner(g) * (1 - open); }
-    Floats through_other(Floats grad, Floats u) const { return u < -limit || u > limit ? Floats{} : grad; }
-};
-
-template <class Visit>
-void by_kind(Index kind, double limit, Visit visit) {
-    kind == 0 ? visit(SwiGLU{}) : kind == 1 ? visit(GeGLU{}) : visit(ClampedSwiGLU{(float)limit});
-}
-
 }  // namespace
 
-// A row holds heads of `size`. Each is normalised if there is a gain, and then turned if there are angles,
+// A row holds heads of `size`. Each is normalised if there is a weight, and then turned if there are angles,
 // whose rows repeat.
-extern "C" void norm_and_turn(int threads, const Matrix& x, const Matrix& gain, const Matrix& cos, const Matrix& sin,
+extern "C" void norm_and_turn(int threads, const Matrix& x, const Matrix& weight, const Matrix& cos, const Matrix& sin,
                               const Matrix& out, Index size, double eps) {
     const Index width = x.columns;
-    const float* gains = gain.at(0);
+    const float* weights = weight.at(0);
     by_row(threads, x.rows, rows_worth_a_thread(x), 2 * width, [&](Index row, Index, float* room) {
         const float* from = x.read(row, 0, width, room);
         float* to = out.place(row, 0, room + width);
         const Index place = cos.data ? row % cos.rows : 0;
         for (Index head = 0; head < width; head += size) {
             const float* values = from + head;
-            if (gains) {
-                const float scale = inverse_rms(values, size, eps);
-                by_vector(size, EACH_VECTOR(i, n) {
-                    store(to + head + i, load(values + i, n) * scale * load(gains + i, n), n);
-                });
-                values = to + head;
-            }
+            if (weights) normalise(values, to + head, size, weights, nullptr, false, eps), values = to + head;
             if (cos.data) turn(values, to + head, cos.at(place), sin.at(place), cos.columns, size, 1);
         }
         out.write(row, 0, width, to);
     });
 }
 
-// `grad_gains` starts at zero. Each of its rows gets the sum over an equal group of x's, whatever the threads.
-extern "C" void norm_and_turn_backward(int threads, const Matrix& grad, const Matrix& x, const Matrix& gain,
+// `grad_weights` starts at zero. Each of its rows gets the sum over an equal group of x's, whatever the threads.
+extern "C" void norm_and_turn_backward(int threads, const Matrix& grad, const Matrix& x, const Matrix& weight,
                                        const Matrix& cos, const Matrix& sin, const Matrix& grad_x,
-                                       const Matrix& grad_gains, Index size, double eps) {
+                                       const Matrix& grad_weights, Index size, double eps) {
     const Index width = x.columns;
-    const float* gains = gain.at(0);
-    by_row(threads, x.rows, pieces(x.rows, grad_gains.rows), 3 * width, [&](Index row, Index group, float* room) {
+    const float* weights = weight.at(0);
+    by_row(threads, x.rows, pieces(x.rows, grad_weights.rows), 3 * width, [&](Index row, Index group, float* room) {
         const float *from = grad.read(row, 0, width, room), *inputs = x.read(row, 0, width, room + width);
-        float *to = grad_x.place(row, 0, room + 2 * width), *sums = grad_gains.at(group);
+        float *to = grad_x.place(row, 0, room + 2 * width), *sums = grad_weights.at(group);
         const Index place = cos.data ? row % cos.rows : 0;
         for (Index head = 0; head < width; head += size) {
             const float *grads = from + head, *values = inputs + head;
@@ -94,33 +43,64 @@ extern "C" void norm_and_turn_backward(int threads, const Matrix& grad, const Ma
                 turn(grads, to + head, cos.at(place), sin.at(place), cos.columns, size, -1);
                 grads = to + head;
             }
-            if (!gains) continue;
+            if (!weights) continue;
             const float scale = inverse_rms(values, size, eps);
             Floats along = {};
             by_vector(size, EACH_VECTOR(i, n) {
                 Floats product = load(grads + i, n) * (load(values + i, n) * scale);
-                along += product * load(gains + i, n);
+                along += product * load(weights + i, n);
                 store(sums + i, load(sums + i, n) + product, n);
             });
             const float share = total(along) / size * scale;
             by_vector(size, EACH_VECTOR(i, n) {
-                store(to + head + i, (load(grads + i, n) * load(gains + i, n) - load(values + i, n) * share) * scale, n);
+                store(to + head + i, (load(grads + i, n) * load(weights + i, n) - load(values + i, n) * share) * scale, n);
             });
         }
         grad_x.write(row, 0, width, to);
     });
 }
 
+// LayerNorm. The bias may be missing.
+extern "C" void layer_norm(int threads, const Matrix& x, const Matrix& weight, const Matrix& bias, const Matrix& out,
+                           double eps) {
+    const Index width = x.columns;
+    by_row(threads, x.rows, rows_worth_a_thread(x), width, [&](Index row, Index, float* room) {
+        float* to = out.place(row, 0, room);
+        normalise(x.read(row, 0, width, room), to, width, weight.at(0), bias.at(0), true, eps);
+        out.write(row, 0, width, to);
+    });
+}
+
+// `sums` starts at zero, and has the weight's gradient and then the bias's, for each equal group of rows.
+extern "C" void layer_norm_backward(int threads, const Matrix& grad, const Matrix& x, const Matrix& weight,
+                                    const Matrix& grad_x, const Matrix& sums, double eps) {
+    const Index width = x.columns;
+    by_row(threads, x.rows, pieces(x.rows, sums.rows), 2 * width, [&](Index row, Index group, float* room) {
+        const float *grads = grad.read(row, 0, width, room), *inputs = x.read(row, 0, width, room + width);
+        float *centred = room + width, *to = grad_x.place(row, 0, room), *sum = sums.at(group);
+        subtract(inputs, centred, width, mean_of(inputs, width));
+        const float scale = inverse_rms(centred, width, eps);
+        Floats along = {}, level = {};
+        by_vector(width, EACH_VECTOR(i, n) {
+            const Floats g = load(grads + i, n), product = g * (load(centred + i, n) * scale), w = load(weight.at(0, i), n);
+            along += product * w, level += g * w;
+            store(sum + i, load(sum + i, n) + product, n), store(sum + width + i, load(sum + width + i, n) + g, n);
+        });
+        const float share = total(along) / width * scale, mean = total(level) / width;
+        by_vector(width, EACH_VECTOR(i, n) {
+            store(to + i, (load(grads + i, n) * load(weight.at(0, i), n) - mean - load(centred + i, n) * share) * scale, n);
+        });
+        grad_x.write(row, 0, width, to);
+    });
+}
+
+// Without `up`, this is the activation alone.
 extern "C" void gated(int threads, const Matrix& gate, const Matrix& up, const Matrix& out, Index kind, double limit) {
     const Index width = gate.columns;
     by_kind(kind, limit, [&](auto unit) {
         by_row(threads, gate.rows, rows_worth_a_thread(gate), 2 * width, [&](Index row, Index, float* room) {
-            const float *gates = gate.read(row, 0, width, room), *ups = up.read(row, 0, width, room + width);
             float* to = out.place(row, 0, room);
-            by_vector(width, EACH_VECTOR(i, n) {
-                Floats g = unit.clamped(load(gates + i, n));
-                store(to + i, g * sigmoid(unit.inner(g)) * unit.other(load(ups + i, n)), n);
-            });
+            activate(unit, gate.read(row, 0, width, room), up.data ? up.read(row, 0, width, room + width) : nullptr, to, width);
             out.write(row, 0, width, to);
         });
     });
@@ -131,17 +111,21 @@ extern "C" void gated_backward(int threads, const Matrix& grad, const Matrix& ga
     const Index width = gate.columns;
     by_kind(kind, limit, [&](auto unit) {
         by_row(threads, gate.rows, rows_worth_a_thread(gate), 3 * width, [&](Index row, Index, float* room) {
-            const float *gates = gate.read(row, 0, width, room), *ups = up.read(row, 0, width, room + width);
-            const float* grads = grad.read(row, 0, width, room + 2 * width);
-            float *to_gate = grad_gate.place(row, 0, room), *to_up = grad_up.place(row, 0, room + width);
+            const float *gates = gate.read(row, 0, width, room), *grads = grad.read(row, 0, width, room + 2 * width);
+            const float* ups = up.data ? up.read(row, 0, width, room + width) : nullptr;
+            float *to_gate = grad_gate.place(row, 0, room), *to_up = ups ? grad_up.place(row, 0, room + width) : nullptr;
             by_vector(width, EACH_VECTOR(i, n) {
-                Floats given = load(gates + i, n), g = unit.clamped(given), u = load(ups + i, n);
-                Floats open = sigmoid(unit.inner(g)), d = load(grads + i, n) * open;
-                store(to_gate + i, d * unit.other(u) * unit.slope(given, open), n);
-                store(to_up + i, unit.through_other(d * g, u), n);
+                const Floats given = load(gates + i, n), g = unit.clamped(given), open = unit.gate(g), d = load(grads + i, n);
+                Floats through = d * unit.slope(given, open);
+                if (ups) {
+                    const Floats u = load(ups + i, n);
+                    through *= unit.other(u);
+                    store(to_up + i, unit.through_other(d * open * g, u), n);
+                }
+                store(to_gate + i, through, n);
             });
             grad_gate.write(row, 0, width, to_gate);
-            grad_up.write(row, 0, width, to_up);
+            if (ups) grad_up.write(row, 0, width, to_up);
         });
     });
 }

@@ -1,4 +1,4 @@
-"""One-pass CPU kernels for RMSNorm, RoPE, gated activations and the loss's softmax. See `rows.cc`."""
+"""One-pass CPU kernels for norms, RoPE, activations and the loss's softmax. See `rows.cc`."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from isotron.kernels import native
 from isotron.kernels.native import activation, as_rows, call
 
 _ROWS_IN_A_SUM = 32
+SILU, GELU_TANH, CLAMPED_SILU, GELU = range(4)
+"""These number the activations, as `rows.h` does."""
 
 
 def accepts(x: Tensor) -> bool:
@@ -65,35 +67,53 @@ class _NormAndRotate(torch.autograd.Function):
         return grad_x, None if norm_weight is None else sums.sum(0), None, None, None, None, None
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _Gated.apply(gate, up, 0, 0.0)
+def layer_norm(x: Tensor, norm_weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    return _LayerNorm.apply(x, norm_weight, bias, float(eps), dtype)
 
 
-def geglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _Gated.apply(gate, up, 1, 0.0)
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm_weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+        assert norm_weight.shape == x.shape[-1:] and norm_weight.dtype == torch.float32
+        width, out = x.shape[-1], activation(x.shape, dtype)
+        rows, norm_weight = as_rows(x, width), as_rows(norm_weight, width)
+        call("layer_norm", rows, norm_weight, None if bias is None else as_rows(bias, width), out.view(-1, width), eps)
+        ctx.save_for_backward(rows, norm_weight)
+        ctx.eps, ctx.has_bias = eps, bias is not None
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, norm_weight = ctx.saved_tensors
+        count, width = rows.shape
+        grad_x, sums = rows.new_empty(rows.shape), norm_weight.new_zeros(-(-count // _ROWS_IN_A_SUM), 2 * width)
+        call("layer_norm_backward", as_rows(grad, width), rows, norm_weight, grad_x, sums, ctx.eps)
+        grad_weight, grad_bias = sums.sum(0).split(width)
+        return grad_x.view(grad.shape), grad_weight.clone(), grad_bias.clone() if ctx.has_bias else None, None, None
 
 
-def clamped_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
-    return _Gated.apply(gate, up, 2, float(limit))
+def activate(kind: int, gate: Tensor, up: Tensor | None = None, limit: float = 0.0) -> Tensor:
+    """Apply one of the activations above to `gate`, and multiply that by `up` if there is one."""
+    return _Gated.apply(gate, up, kind, float(limit))
 
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, kind: int, limit: float) -> Tensor:
-        assert gate.shape == up.shape
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, kind: int, limit: float) -> Tensor:
+        assert up is None or gate.shape == up.shape
         ctx.settings = kind, limit
         width, out = gate.shape[-1], activation(gate.shape, gate.dtype)
-        gate, up = as_rows(gate, width), as_rows(up, width)
+        gate, up = as_rows(gate, width), None if up is None else as_rows(up, width)
         call("gated", gate, up, out.view(-1, width), kind, limit)
         ctx.save_for_backward(gate, up)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         gate, up = ctx.saved_tensors
-        grad_gate, grad_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
+        grad_gate, grad_up = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
         call("gated_backward", as_rows(grad, gate.shape[1]), gate, up, grad_gate, grad_up, *ctx.settings)
-        return grad_gate.view(grad.shape), grad_up.view(grad.shape), None, None
+        return grad_gate.view(grad.shape), None if grad_up is None else grad_up.view(grad.shape), None, None
 
 
 def log_probabilities(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:

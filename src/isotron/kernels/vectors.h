@@ -15,6 +15,7 @@
 typedef int64_t Index;
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint64_t Doubles __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 constexpr float INFINITE = __builtin_inff();
@@ -62,13 +63,39 @@ INLINE void by_vector(Index length, Visit visit) {
 INLINE Floats filled(float value) { return value - Floats{}; }
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
-INLINE float total(Floats x) {
+// Combines all lanes with `both`, in a tree.
+template <class Vector, class Both>
+INLINE auto reduced(Vector x, Both both) {
     UNROLLED for (int half = LANES / 2; half; half /= 2) {
         Words partners;
         UNROLLED for (int lane = 0; lane < LANES; lane++) partners[lane] = lane ^ half;
-        x += __builtin_shuffle(x, partners);
+        x = both(x, __builtin_shuffle(x, partners));
     }
     return x[0];
+}
+
+template <class Vector>
+INLINE auto total(Vector x) {
+    return reduced(x, [](Vector a, Vector b) { return a + b; });
+}
+
+INLINE float highest(Floats x) { return reduced(x, [](Floats a, Floats b) { return maximum(a, b); }); }
+
+// Transposes LANES vectors, by swapping ever smaller blocks across the diagonal.
+template <class Vector>
+INLINE void transpose(Vector* rows) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2) {
+        Words upper, lower;
+        UNROLLED for (int lane = 0; lane < LANES; lane++) {
+            upper[lane] = lane & half ? LANES + lane - half : lane;
+            lower[lane] = lane & half ? LANES + lane : lane + half;
+        }
+        UNROLLED for (int row = 0; row < LANES; row++) {
+            if (row & half) continue;
+            const Vector a = rows[row], b = rows[row + half];
+            rows[row] = __builtin_shuffle(a, b, upper), rows[row + half] = __builtin_shuffle(a, b, lower);
+        }
+    }
 }
 
 INLINE float dot(const float* a, const float* b, Index length) {

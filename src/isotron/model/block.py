@@ -1,6 +1,6 @@
 """A transformer block, and the building of its parts from the registry."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from isotron.config import Architecture
 from isotron.errors import InputError
 from isotron.model import attention  # noqa: F401  It registers the built-in kinds.
 from isotron.model.context import Context, LayerCache
-from isotron.model.layers import normalise
+from isotron.model.layers import is_new_token, normalise
 from isotron.model.linear_attention import LINEAR_ATTENTION
 from isotron.model.moe import MoE, SideExperts
 from isotron.model.per_layer_inputs import PerLayerBranch
@@ -31,6 +31,8 @@ class Block(nn.Module):
     """Attention or its stand-in, and then a dense MLP or MoE. Training and generation both run this."""
 
     layer_scalar: Tensor | None
+    fused: Callable[[Tensor, Context, LayerCache], Tensor | None] | None = None
+    """In generation on a CPU, one kernel may stand in for the whole block."""
 
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
@@ -57,6 +59,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None = None) -> tuple[Tensor, Extras]:
         """x: (batch, length, width) is the residual stream, which keeps its dtype."""
+        if cache and self.fused and is_new_token(x) and (out := self.fused(x, context, cache)) is not None:
+            return out, {}
         mixer = self.linear_attn if self.self_attn is None else self.self_attn
         normed = _branch_input(self.input_layernorm, x, context)
         branch, shared = _with_extras(_call(mixer, self.autocast_attention, normed, context, cache))

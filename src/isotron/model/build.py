@@ -12,12 +12,16 @@ from isotron.config.lora import is_target
 from isotron.hardware import total_memory
 from isotron.kernels import gemv, ops
 from isotron.model.attention import Attention, ReusingAttention, SharingAttention
+from isotron.kernels.packed import SMALLEST, Packed
+from isotron.model.block import Block
 from isotron.model.decoder import Decoder
+from isotron.model.decoding import FusedBlock, can_fuse
 from isotron.model.layers import MLP, Linear, Weighted
 from isotron.model.linear_attention import GatedDeltaNet, ShortConv
 from isotron.model.parameters import parameter_roles, weighted_modules
 from isotron.roles import BLOCK_MATRICES, MATRICES, Role
 
+IN_INTEGERS = ("int16", "int8")
 _EACH_LAYER_ALONE = (SharingAttention, ReusingAttention, GatedDeltaNet, ShortConv)
 
 
@@ -62,24 +66,28 @@ def frozen_decoder(arch: Architecture, precision: str, device: torch.device) -> 
     return model.to_empty(device=device).train(False)
 
 
-def decoder_to_generate(arch: Architecture, precision: str, device: torch.device) -> Decoder:
-    """Build a model for inference, whose weights are still to be loaded.
+def decoder_to_generate(
+    arch: Architecture, precision: str, device: torch.device, load: Callable[[Decoder], None]
+) -> Decoder:
+    """Build a model for inference, and `load` its weights.
 
-    Decoding is bound by reading the weights, so each linear layer gets a GEMV, and the layers that
-    share an input become views of one matrix.
+    Decoding is bound by reading the weights, so each linear layer gets a GEMV, and the layers that share an
+    input become views of one matrix. In int16 or int8, the GEMVs are on packed copies.
     """
     _cast_matrices(model := Decoder(arch, precision))
     model.to_empty(device=device).train(False)
+    wholes = {layers[0]: _as_one_matrix(*layers) for layers in _by_input(model)}
+    load(model)
     has_room = sum(weight.nbytes for weight in model.parameters()) < total_memory(device) / 3
-    use_gemvs(model, gemv.halved if has_room else gemv.sliced)
-    return model
 
+    def make(weight: Tensor, bias: Tensor | None = None) -> gemv.Gemv:
+        if precision in IN_INTEGERS and weight.numel() >= SMALLEST:
+            return Packed(weight, bias, is_int8=precision == "int8")
+        return (gemv.halved if has_room else gemv.sliced)(weight, bias)
 
-def use_gemvs(model: Decoder, make: Callable[..., gemv.Gemv]) -> None:
-    """Give the head and the built-in attention and MLP layers the GEMVs that `make` builds."""
     model.head_gemv = make(model.head.data)
-    for layers in _by_input(model):
-        _set_gemv(layers, _as_one_matrix(make, *layers))
+    _use_gemvs(model, {first: make(*whole) for first, whole in wholes.items()})
+    return model
 
 
 @contextmanager
@@ -93,21 +101,41 @@ def ready_to_sample(model: Decoder, rows: int) -> Iterator[None]:
         parts = [tensor.detach().to(model.compute_dtype) for tensor in tensors]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
+    def make(layers: list[Linear]) -> gemv.Gemv:
+        biases = [bias for layer in layers if (bias := layer.bias_as(model.compute_dtype)) is not None]
+        if ops.packs(weight := joined(*(layer.weight for layer in layers))) and any(one.lora_a for one in layers):
+            weight = joined(*(layer.merged() for layer in layers))
+        return ops.fixed_linear(weight, joined(*biases) if biases else None, rows)
+
     try:
         model.head_gemv = torch.clone  # An earlier pipeline stage never calls it, but generates in its mode.
         if model.pipeline_links.last:
             model.write_tuned_rows()
             model.head_gemv = ops.fixed_linear(joined(model.head), None, rows)
-        for layers in (layers for layers in _by_input(model) if not layers[0].quantized):
-            biases = [bias for layer in layers if (bias := layer.bias_as(model.compute_dtype)) is not None]
-            weight = joined(*(layer.weight for layer in layers))
-            _set_gemv(layers, ops.fixed_linear(weight, joined(*biases) if biases else None, rows))
+        _use_gemvs(model, {layers[0]: make(layers) for layers in _by_input(model) if not layers[0].quantized})
         yield
     finally:
         drop_gemvs(model)
 
 
-def _by_input(model: Decoder) -> Iterator[list[Linear]]:
+def _use_gemvs(model: Decoder, gemvs: dict[Linear, gemv.Gemv]) -> None:
+    """Give the layers their GEMVs, which are listed by the first of those that read one input."""
+    for layers in (layers for layers in _by_input(model) if layers[0] in gemvs):
+        multiply = gemvs[layers[0]]
+        if len(layers) == 1:
+            layers[0].gemv = multiply
+        else:
+            layers[0].joint_gemv = partial(_split, multiply, [len(layer.weight) for layer in layers])
+        for layer in layers:
+            layer.is_packed = isinstance(multiply, Packed)
+    for block in model.modules():
+        if isinstance(block, Block) and model.tp.size == 1 and can_fuse(block):
+            matrices = [gemvs.get(layers[0]) for layers in _by_input(block)]
+            if len(whole := [one for one in matrices if isinstance(one, Packed)]) == len(matrices):
+                block.fused = FusedBlock(block, whole)
+
+
+def _by_input(model: nn.Module) -> Iterator[list[Linear]]:
     """Yield the linear layers of built-in attention and MLPs, with those that read one input together."""
     for module in model.modules():
         # A plugin's subclass may call these layers in another way.
@@ -126,22 +154,17 @@ def drop_gemvs(model: Decoder) -> None:
     model.head_gemv = None
     for module in model.modules():
         if isinstance(module, Linear):
-            module.gemv = module.joint_gemv = None
-
-
-def _set_gemv(layers: list[Linear], multiply: gemv.Gemv) -> None:
-    if len(layers) == 1:
-        layers[0].gemv = multiply
-    else:
-        layers[0].joint_gemv = partial(_split, multiply, [len(layer.weight) for layer in layers])
+            module.gemv, module.joint_gemv, module.is_packed = None, None, False
+        elif isinstance(module, Block):
+            module.fused = None
 
 
 def _split(multiply: gemv.Gemv, sizes: list[int], x: Tensor) -> list[Tensor]:
     return list(multiply(x).split_with_sizes(sizes, -1))
 
 
-def _as_one_matrix(make: Callable[..., gemv.Gemv], *layers: Linear) -> gemv.Gemv:
-    """Return one GEMV for the layers. Their parameters become views of its matrix and bias, not copies."""
+def _as_one_matrix(*layers: Linear) -> list[Tensor]:
+    """Return one matrix and any bias for the layers, whose parameters become views of them, not copies."""
     wholes = []
     for kind in ("weight", "bias") if layers[0].bias is not None else ("weight",):
         parameters: list[nn.Parameter] = [getattr(layer, kind) for layer in layers]
@@ -149,4 +172,4 @@ def _as_one_matrix(make: Callable[..., gemv.Gemv], *layers: Linear) -> gemv.Gemv
         wholes.append(layers[0].weight.new_empty(sum(rows), *parameters[0].shape[1:]))
         for parameter, view in zip(parameters, wholes[-1].split(rows), strict=True):
             parameter.data = view
-    return make(*wholes)
+    return wholes

@@ -232,9 +232,8 @@ def layer_contexts(
             return ops.Visibility()
         keys = torch.arange(cache.capacity if static else start + length, device=device)
         mask = keys <= columns[:, None, :, None]
-        return ops.Visibility(
-            mask=mask if first_keys is None else mask & (keys >= first_keys[:, None, :, None])
-        )
+        mask = mask if first_keys is None else mask & (keys >= first_keys[:, None, :, None])
+        return ops.Visibility(first_keys, mask=mask)
 
     def context(layer: int) -> Context:
         if arch.is_linear(layer):

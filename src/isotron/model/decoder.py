@@ -34,8 +34,8 @@ _SPARSE_FROM = 8  # An embedding with so many rows for each token that is looked
 
 
 def dtype_of(precision: str) -> torch.dtype:
-    """Return the dtype of the tensors that enter a matmul. int16 and fp8 convert them on the way in."""
-    return DTYPES[{"int16": "fp32", "fp8": "bf16"}.get(precision, precision)]
+    """Return the dtype of the tensors that enter a matmul. Integers and fp8 convert them on the way in."""
+    return DTYPES[{"int16": "fp32", "int8": "fp32", "fp8": "bf16"}.get(precision, precision)]
 
 
 def stream_dtype_of(compute_dtype: torch.dtype) -> torch.dtype:

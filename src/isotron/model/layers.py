@@ -113,6 +113,8 @@ class Linear(Weighted):
         """A model that is loaded to generate multiplies each new token by this."""
         self.joint_gemv: Callable[[Tensor], Sequence[Tensor]] | None = None
         """This does the same for all the layers that share this one's input, in one matmul."""
+        self.is_packed = False
+        """If true, that GEMV is on a packed copy, which includes any adapter and serves prompts too."""
 
     def bias_as(self, dtype: torch.dtype) -> Tensor | None:
         if (bias := super().bias_as(dtype)) is None or not self.inert_bias:
@@ -122,8 +124,8 @@ class Linear(Weighted):
         return torch.where(is_live, bias, bias.detach())
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.gemv and is_new_token(x):
-            return self.adapted(x, self.gemv(x))
+        if self.gemv and uses_gemv(self, x):
+            return self.gemv(x) if self.is_packed else self.adapted(x, self.gemv(x))
         bias = self.bias_as(x.dtype)
         if self.quantized:
             y = self.quantized.matmul(x) if bias is None else self.quantized.matmul(x) + bias
@@ -132,6 +134,12 @@ class Linear(Weighted):
         else:
             y = ops.linear(x, self.weight.to(x.dtype), bias)
         return self.adapted(x, y)
+
+    def merged(self) -> Tensor:
+        """Return the weight with any adapter added to it, without gradients."""
+        if self.lora_a is None or self.lora_b is None:
+            return self.weight.detach()
+        return torch.addmm(self.weight, self.lora_b.weight, self.lora_a.weight, alpha=self.lora_scale).detach()
 
     def adapted(self, x: Tensor, y: Tensor) -> Tensor:
         """Add LoRA's term for the input `x`, if there is an adapter, to the weight's output `y`."""
@@ -149,6 +157,10 @@ def is_new_token(x: Tensor) -> bool:
     return x.ndim == 3 and x.shape[1] == 1 and torch.is_inference_mode_enabled()
 
 
+def uses_gemv(layer: Linear, x: Tensor) -> bool:
+    return is_new_token(x) or (layer.is_packed and torch.is_inference_mode_enabled())
+
+
 def is_plain(module: Any, kind: type) -> bool:
     """Say whether a module is just of this type and has no hook, so that a fused kernel may stand in."""
     hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
@@ -157,8 +169,8 @@ def is_plain(module: Any, kind: type) -> bool:
 
 def projections(x: Tensor, *layers: Any, may_join: bool = True) -> Sequence[Tensor]:
     """Apply linear layers that read the same input, in one matmul where that is quicker."""
-    if (joint := getattr(layers[0], "joint_gemv", None)) and is_new_token(x):
-        return [layer.adapted(x, y) for layer, y in zip(layers, joint(x), strict=True)]
+    if (joint := getattr(layers[0], "joint_gemv", None)) and uses_gemv(layers[0], x):
+        return [y if layer.is_packed else layer.adapted(x, y) for layer, y in zip(layers, joint(x), strict=True)]
     plain = all(
         is_plain(one, Linear) and one.lora_a is None and not (one.fp8_formats or one.quantized)
         for one in layers
@@ -200,8 +212,7 @@ class LayerNorm(Norm):
         super().__init__(size, arch, arch.bias)
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        weight, bias = self.weight.float(), None if self.bias is None else self.bias.float()
-        return F.layer_norm(x.float(), weight.shape, weight, bias, self.eps).to(dtype)
+        return ops.layer_norm(x, self.weight, self.bias, self.eps, dtype)
 
 
 def without_weight(x: Tensor, eps: float, scale: float = 1.0) -> Tensor:
@@ -227,7 +238,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if (gate_proj := self.gate_proj) is None:
-            return self.down_proj(self.activation(self.up_proj(x)))
+            return self.down_proj(ops.gated(self.activation, self.up_proj(x)))
         gate, up = projections(x, gate_proj, self.up_proj, may_join=False)
         return self.down_proj(ops.gated(self.activation, gate, up))
 

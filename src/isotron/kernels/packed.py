@@ -1,0 +1,88 @@
+"""Weight matrices that are rounded to integers once, for a CPU's matmuls in generation. See `packed.h`."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from isotron.kernels import native
+from isotron.kernels.native import as_rows, call
+
+SMALLEST = 2**12
+"""A matrix with fewer weights stays in fp32, in which it costs next to nothing."""
+
+
+class PackedFields(ctypes.Structure):
+    """The C struct that describes a packed matrix."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("data", "bias")),
+        *((name, ctypes.c_int64) for name in ("outputs", "inputs", "is_int8")),
+    )
+
+
+class Packed:
+    """A linear layer's weight in 16 or 8 bits, with its bias. It does not follow later changes to them."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, is_int8: bool = False) -> None:
+        assert weight.stride(1) == 1 and weight.dtype == torch.float32
+        self.bias = None if bias is None else bias.detach().float().clone()
+        self.fields = PackedFields(None, None if self.bias is None else self.bias.data_ptr(), *weight.shape, is_int8)
+        self.words = torch.empty(call("packed_words", self.fields), dtype=torch.int32)
+        self.fields.data = self.words.data_ptr()
+        native.prefer_huge_pages(self.words)
+        call("pack", weight.detach(), self.fields)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Multiply a tensor of (..., inputs) in fp32 by the matrix, without gradients."""
+        assert x.dtype == torch.float32
+        rows = as_rows(x, self.fields.inputs)
+        out = x.new_empty(len(rows), self.fields.outputs)
+        if len(rows):
+            call("packed_matmul", rows, self.fields, out, 0)
+        return out.view(*x.shape[:-1], self.fields.outputs)
+
+
+class NormFields(ctypes.Structure):
+    """The C struct that describes a norm. One without a weight is left out."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("weight", "bias")),
+        ("is_centred", ctypes.c_int64),
+        ("eps", ctypes.c_double),
+    )
+
+
+class BlockFields(ctypes.Structure):
+    """The C struct that describes a transformer block to `decode.cc`."""
+
+    _fields_ = (
+        *((name, PackedFields) for name in ("qkv", "output", "up", "down")),
+        *((name, NormFields) for name in ("before_attention", "after_attention", "before_mlp", "after_mlp")),
+        *((name, NormFields) for name in ("of_queries", "of_keys")),
+        *((name, ctypes.c_int64) for name in ("heads", "key_heads", "size", "activation")),
+        *((name, ctypes.c_double) for name in ("score_scale", "multiplier")),
+    )
+
+
+def decode(
+    block: BlockFields,
+    x: Tensor,
+    angles: tuple[Tensor, Tensor] | None,
+    first_keys: Tensor | None,
+    cached: list[Tensor],
+    length: int,
+) -> Tensor:
+    """Run a block on one new token of each text, and write its key and value at the cache's `length` - 1.
+
+    x: (texts, 1, width); angles: (texts or 1, 1, 1, pairs); cached: (texts, capacity, KV heads, size).
+    """
+    (keys, values), (texts, _, width) = cached, x.shape
+    shape = texts, (capacity := keys.shape[1]), block.key_heads, block.size
+    assert keys.shape == values.shape == shape and keys.dtype == x.dtype == torch.float32 and length <= capacity
+    assert keys.transpose(1, 2).is_contiguous() and values.transpose(1, 2).is_contiguous()
+    cos, sin = (as_rows(part, part.shape[3]) for part in angles) if angles else (None, None)
+    bounds = 0 if first_keys is None else first_keys.expand(texts, 1).contiguous()
+    cache, out = (ctypes.c_int64 * 4)(keys.data_ptr(), values.data_ptr(), capacity, length), x.new_empty(texts, width)
+    call("decode", block, as_rows(x, width), cos, sin, bounds, cache, out)
+    return out[:, None]

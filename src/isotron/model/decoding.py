@@ -1,0 +1,69 @@
+"""Runs a block of the usual parts on new tokens in one call of a CPU kernel, where Python would dominate."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotron.kernels import ops, packed
+from isotron.kernels.packed import BlockFields, NormFields, Packed
+from isotron.model.attention import Attention
+from isotron.model.block import Block
+from isotron.model.context import Context, LayerCache
+from isotron.model.layers import MLP, LayerNorm, RMSNorm
+
+
+def can_fuse(block: Any) -> bool:
+    """Say whether the kernel computes this block. Any other runs its own code, on the same packed weights."""
+    if type(block) is not Block or type(block.self_attn) is not Attention or type(block.mlp) is not MLP:
+        return False
+    attention = block.self_attn
+    unusual = (
+        *(block.is_parallel, block.side_experts, block.per_layer, block.layer_scalar is not None),
+        *(attention.interleaved, attention.soft_cap, attention.sinks, attention.clip, attention.q_gate),
+        *(attention.value_norm_eps is not None, not attention.v_proj, not block.input_layernorm),
+    )
+    has_usual_norms = all(type(norm) in (RMSNorm, LayerNorm, type(None)) for norm in _norms(block))
+    return has_usual_norms and block.mlp.activation in ops.FUSED_ACTIVATIONS and not any(unusual)
+
+
+def _norms(block: Any) -> tuple[Any, ...]:
+    return (
+        *(block.input_layernorm, block.attention_output_norm),
+        *(block.post_attention_layernorm, block.mlp_output_norm),
+        *(block.self_attn.q_norm, block.self_attn.k_norm),
+    )
+
+
+class FusedBlock:
+    """A block's stand-in for one new token of each text. It does not follow later changes to the weights."""
+
+    def __init__(self, block: Any, matrices: list[Packed]) -> None:
+        """`matrices` are those of q, k and v together, of o, of any gate and up together, and of down."""
+        attention, self._kept = block.self_attn, list[object](matrices)
+        size = attention.head_dim
+        self._fields = BlockFields(
+            *(matrix.fields for matrix in matrices),
+            *map(self._described, _norms(block)),
+            len(attention.q_proj.weight) // size,
+            len(attention.k_proj.weight) // size,
+            size,
+            ops.FUSED_ACTIVATIONS[block.mlp.activation],
+            attention.extra_scale * size**-0.5,
+            block.multiplier,
+        )
+
+    def _described(self, norm: RMSNorm | LayerNorm | None) -> NormFields:
+        if norm is None:
+            return NormFields()
+        given = norm.scale() if isinstance(norm, RMSNorm) else norm.weight, norm.bias
+        self._kept += (copies := [x if x is None else x.detach().to(torch.float32, copy=True) for x in given])
+        weight, bias = (x if x is None else x.data_ptr() for x in copies)
+        return NormFields(weight, bias, isinstance(norm, LayerNorm), norm.eps)
+
+    def __call__(self, x: Tensor, context: Context, cache: LayerCache) -> Tensor | None:
+        """Return the residual stream after the block, or None if this call is not one for the kernel."""
+        if not cache.buffers or context.query_scale is not None or isinstance(context.rotary, Tensor):
+            return None
+        cache.length += 1
+        return packed.decode(self._fields, x, context.rotary, context.visible.first_keys, cache.buffers, cache.length)
