@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+RANK = 16
+
 
 class Shape(NamedTuple):
     hidden_size: int
@@ -19,15 +21,19 @@ class Shape(NamedTuple):
     family: str = ""
     more: tuple[tuple[str, int], ...] = ()
     """These are further `model` keys, which transformers names alike."""
+    lora_on: str = ""
+    """If this names a model of this shape, adapters of rank `RANK` are trained on all its linear layers."""
 
     def model_keys(self) -> dict[str, int | str]:
         given = self._asdict().items()
         return {
-            key: value for key, value in given if value and key not in ("batch", "length", "more")
+            key: value for key, value in given if value and key not in ("batch", "length", "more", "lora_on")
         } | dict(self.more)
 
     def overrides(self) -> list[str]:
         sizes = [f"train.batch_size={self.batch}", f"data.sequence_length={self.length}"]
+        if self.lora_on:
+            return [f"model.init_from={self.lora_on}", f"lora.rank={RANK}", *sizes]
         return [*(f"model.{key}={value}" for key, value in self.model_keys().items()), *sizes]
 
     def shrunk(self) -> "Shape":
@@ -49,6 +55,9 @@ SHAPES = {
     "qwen3-0.6b": Shape(1024, 28, 16, 8, 128, 3072, 151_936, 1, 1024),
     "tiny": Shape(128, 4, 4, 2, 32, 384, 2048, 16, 128),
     "between": Shape(384, 6, 6, 2, 64, 1024, 32_000, 4, 512),
+    "gpt2": Shape(384, 4, 6, 6, 64, 1536, 8192, 8, 256, family="gpt2"),
+    "odd-llama": Shape(360, 5, 6, 2, 60, 1000, 10_007, 6, 300, family="llama"),
+    "lora": Shape(576, 30, 9, 3, 64, 1536, 49_152, 2, 512, lora_on="HuggingFaceTB/SmolLM2-135M"),
     # The blocks of Gemma 3 270M and Qwen3.5 0.8B, once through their patterns of layers, and gpt-oss's at a
     # quarter of the width. The small vocabulary lets the blocks decide the result.
     "gemma3": Shape(
@@ -67,6 +76,9 @@ def flops_per_token(shape: Shape, attention_twice: bool = False) -> int:
     from isotron.config import Architecture, cost, load_config
     from isotron.config.derive import without_data
 
-    config = without_data(load_config(None, [*shape.overrides(), "train.steps=1"]))
+    config = without_data(load_config(None, [*shape._replace(lora_on="").overrides(), "train.steps=1"]))
+    lora = config.lora.model_copy(update={"rank": RANK * bool(shape.lora_on)})
     attention = 6 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim * shape.length
-    return cost.flops_per_token(Architecture.of(config.model), shape.length) + attention * attention_twice
+    return (
+        cost.flops_per_token(Architecture.of(config.model), shape.length, lora) + attention * attention_twice
+    )

@@ -23,7 +23,7 @@ from isotron.kernels import matmul, native
 from isotron.model.decoder import dtype_of
 from isotron.training.system import choose_kernels
 
-SECONDS_A_TURN = 2
+SECONDS_A_TURN = 3
 HOPELESS = 0.5
 """A dtype whose large matmuls run below this share of the best one's rate is not tried."""
 OURS = "isotron optimizer.name=adamw"

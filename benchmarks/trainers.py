@@ -2,15 +2,18 @@
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from statistics import median
+from contextlib import redirect_stdout
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
-from benchmarks.shapes import SHAPES, Shape
+from benchmarks.shapes import RANK, SHAPES, Shape
 from isotron import hardware
 from isotron.config.families import family_named
 from isotron.process import scheduled_gc, tune_process
@@ -58,7 +61,15 @@ def transformers_model(shape: Shape, options: list[str]) -> tuple[torch.nn.Modul
     import transformers
 
     keys = shape.model_keys() | {"tie_word_embeddings": True, "use_cache": False}
-    if shape.family == "gpt2":
+    if shape.lora_on:
+        import peft
+
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            shape.lora_on, dtype=torch.float32, use_cache=False
+        )
+        adapters = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+        model = peft.get_peft_model(base, adapters).train()
+    elif shape.family == "gpt2":
         sizes = {
             "n_embd": shape.hidden_size,
             "n_layer": shape.num_hidden_layers,
@@ -135,7 +146,9 @@ def peer_step(shape: Shape, library: str, options: list[str]) -> Callable[[], ob
     torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
     model, loss_of = {"transformers": transformers_model, "litgpt": litgpt_model}[library](shape, options)
     model.to(DEVICE, torch.bfloat16 if "bf16" in options else torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    optimizer = torch.optim.AdamW(
+        trained := [one for one in model.parameters() if one.requires_grad], 1e-3, fused=True
+    )
     loss_of = torch.compile(loss_of) if "compiled" in options else loss_of
     if "blocks" in options:
         compile_blocks(model)
@@ -148,7 +161,7 @@ def peer_step(shape: Shape, library: str, options: list[str]) -> Callable[[], ob
             with torch.autocast(DEVICE.type, torch.bfloat16, enabled="autocast" in options):
                 loss = loss_of(rows)
             (loss * (len(rows) / len(ids))).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
@@ -166,17 +179,52 @@ def timed(step: Callable[[], object], count: int = 1) -> float:
     return (time.perf_counter() - started) / count
 
 
-def main(shape: str, library: str, *options: str) -> None:
-    step = (
-        isotron_step(SHAPES[shape], [*options])
-        if library == "isotron"
-        else peer_step(SHAPES[shape], library, [*options])
-    )
+def turns() -> Iterator[None]:
+    """Yield before each step. Between turns, print a step's mean seconds and wait for the next count."""
     for line in sys.stdin:
-        count = int(line)
-        seconds = median(timed(step) for _ in range(count)) if DEVICE.type == "cpu" else timed(step, count)
-        print(json.dumps({"seconds": seconds, "memory_gib": hardware.peak_memory_gib(DEVICE)}), flush=True)
-    os._exit(0)  # Or the open generator would be closed after torch is gone.
+        started = time.perf_counter()
+        yield from [None] * int(line)
+        if DEVICE.type != "cpu":
+            torch.accelerator.synchronize()
+        figures = {
+            "seconds": (time.perf_counter() - started) / int(line),
+            "memory_gib": hardware.peak_memory_gib(DEVICE),
+        }
+        print(json.dumps(figures), file=sys.__stdout__, flush=True)
+
+
+def the_command(shape: Shape, overrides: list[str]) -> None:
+    """Run `isotron train` itself, with its data thread, checks and log lines, and hold it between turns."""
+    from isotron import cli
+    from isotron.training import loop
+
+    pace, step = turns(), loop.train_step
+
+    def paced(*arguments):
+        if next(pace, "ended"):
+            shutil.rmtree(folder)
+            os._exit(0)
+        return step(*arguments)
+
+    folder = tempfile.mkdtemp()
+    given = [*shape.overrides(), "data.train=random", "train.steps=100000", f"run.dir={folder}"]
+    given += [
+        "eval.every=0",
+        "eval.at_start=false",
+        "sample.every=0",
+        "checkpoint.every=0",
+    ]  # A peer has none.
+    with patch.object(loop, "train_step", paced), Path(folder, "out").open("w") as out, redirect_stdout(out):
+        cli.main(["train", *given, *overrides])
+
+
+def main(shape: str, library: str, *options: str) -> None:
+    if library == "isotron":
+        return the_command(SHAPES[shape], [*options])
+    step = peer_step(SHAPES[shape], library, [*options])
+    for _ in turns():
+        step()
+    return None
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""Each kernel against torch in fp64, with the vectors of this CPU and with AVX-512's wider ones."""
+"""Each kernel against torch in fp64, as built for this CPU, for other AVX2 ones, and with AVX-512's width."""
 
 import math
+import os
+from functools import partial
 
 import pytest
 import torch
@@ -8,18 +10,40 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from isotron.kernels import attention, blocked_attention, build, convolution, matmul, native, ops, rows
-from tests.support import branches, decoder, gradients, positions_of, relative_error
+from isotron.infer.generation import Row, Sampling, decoding_steps
+from isotron.kernels import (
+    attention,
+    blocked_attention,
+    build,
+    convolution,
+    matmul,
+    native,
+    ops,
+    packed,
+    rows,
+)
+from isotron.model.build import decoder_to_generate
+from isotron.optim.muon import orthogonalise_all
+from tests.support import branches, decoder, gradients, lively, positions_of, relative_error
+from tests.support import logits as logits_of
+from tests.support import settings as settings_of
 
 pytestmark = pytest.mark.skipif(not build.suits_this_cpu(), reason="the kernels need x86 Linux with AVX2")
 LIMITS = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
 """Relative errors. One rounding to bf16 is up to 2^-8."""
+_IS_ZEN = "sse4a" in build.cpu_flags() and "avx512f" not in build.cpu_flags()
+TARGETS = {
+    "native": ("-march=native",),
+    "other AVX2": ("-march=haswell", f"-DWINOGRAD={int(not _IS_ZEN)}"),
+    "wide": ("-march=haswell", "-DLANES=16"),
+}
 each_dtype = pytest.mark.parametrize("dtype", LIMITS)
 
 
-@pytest.fixture(scope="module", params=["native", "wide"], autouse=True)
+@pytest.fixture(scope="module", params=TARGETS, autouse=True)
 def _kernels(request):
-    library = build.library() if request.param == "native" else build.load(("-march=haswell", "-DLANES=16"))
+    sanitizer = ("-fsanitize=address", "-g") * ("libasan" in os.environ.get("LD_PRELOAD", ""))
+    library = build.load((*TARGETS[request.param], *sanitizer))
     with pytest.MonkeyPatch.context() as patch, native.using(True, integers=True):
         patch.setattr(build, "library", lambda: library)
         yield
@@ -119,6 +143,80 @@ def test_a_linear_layer_in_integers_has_its_gradients():
     assert not torch.equal(matmul.linear(*inputs), F.linear(*inputs))
 
 
+@pytest.mark.parametrize("rank", [3, 32])
+def test_layers_that_share_an_input_have_their_adapters_and_its_summed_gradient(rank):
+    def ours(x, first, bias, down, up, second):
+        return torch.cat(
+            matmul.linears(x, [matmul.Factors(first, bias, down, up, 0.3), matmul.Factors(second)]), -1
+        )
+
+    def exact(x, first, bias, down, up, second):
+        return torch.cat([F.linear(x, first, bias) + 0.3 * x @ down.T @ up.T, x @ second.T], -1)
+
+    shapes = (3, 37, 301), (101, 301), (101,), (rank, 301), (101, rank), (50, 301)
+    assert_agree(ours, exact, [torch.randn(shape) for shape in shapes], 3e-4)
+
+
+@pytest.mark.parametrize(("side", "terms"), [(5, 9), (131, 700), (790, 50)])
+def test_a_symmetric_matmul_has_both_halves(side, terms):
+    x, before = torch.randn(side, terms), torch.randn(side, side)
+    expected, out = 2 * x @ x.T + (before + before.T), before + before.T
+    matmul.integer_matmuls([(x, x.T, out)], 2, 1, is_symmetric=True)
+    assert torch.equal(out, out.T) and relative_error(out, expected) < 3e-4
+
+
+@pytest.mark.parametrize("iterations", [3, 4, 5])
+def test_muons_kernel_gives_the_singular_values_that_its_polynomials_do(iterations):
+    def spread(rows, columns, smallest):
+        u, _, v = torch.linalg.svd(torch.randn(rows, columns), full_matrices=False)
+        return u * torch.logspace(0, smallest, len(v)) @ v
+
+    matrices = [spread(*shape, -2) for shape in ((67, 67), (40, 201), (300, 50), (1, 9))]
+    rank_one, zero = spread(64, 200, -200), torch.zeros(9, 30)
+    with native.using(False):
+        orthogonalise_all(expected := [x.clone() for x in matrices], iterations)
+    orthogonalise_all([*matrices, rank_one, zero], iterations)
+    assert max(map(relative_error, matrices, expected)) < 0.01
+    assert 0.6 < torch.linalg.matrix_norm(rank_one, 2) < 1.25 and not zero.any()
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
+@given(st.tuples(st.integers(1, 110), st.integers(1, 1700), st.integers(1, 70)), st.booleans(), st.booleans())
+def test_a_packed_matrix_multiplies_as_its_weights_do_and_each_row_as_if_alone(sides, is_int8, has_bias):
+    x, weight, bias = torch.randn(sides[:2]), torch.randn(sides[2], sides[1]), torch.randn(sides[2])
+    multiply = packed.Packed(weight, bias if has_bias else None, is_int8)
+    error = multiply(x) - (x.double() @ weight.double().T + bias * has_bias)
+    limit = (0.006 if is_int8 else 1e-4) * x.norm(dim=1)[:, None] * weight.norm(dim=1)
+    assert (error.abs() <= 1e-6 + limit).all()
+    assert torch.equal(multiply(x[-1:]), multiply(x)[-1:])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "family=qwen3 num_attention_heads=6 num_key_value_heads=2 head_dim=20",
+        "family=gpt2",
+        "family=gemma3 sliding_window=5 head_dim=80",
+        "family=qwen2 partial_rotary_factor=0.5",
+        "family=granite residual_multiplier=0.3",
+    ],
+)
+def test_a_fused_block_gives_the_logits_of_the_blocks_own_code(keys):
+    plain = lively(decoder("model.hidden_size=72", "model.intermediate_size=75", *settings_of(keys)))
+    fused = decoder_to_generate(
+        plain.arch, "int16", plain.device, lambda new: new.load_state_dict(plain.state_dict())
+    )
+    assert all(block.fused for block in fused.layers.values())
+    texts = [Row(list(range(1, length)), 0) for length in (2, 9, 14)]
+    for going, found in decoding_steps(fused, texts, Sampling(tokens=6), 64):
+        with native.using(False):
+            expected = torch.cat([logits_of(plain, torch.tensor([row.ids]))[:, -1] for row in going])
+        assert 1e-6 < relative_error(found, expected) < 1e-3
+        for row in going:
+            row.ids.append(len(row.ids))
+        texts[1].done = len(texts[1].ids) > 10
+
+
 @each_dtype
 @pytest.mark.parametrize("width", [5, 64, 100])
 def test_the_norm_is_rms_norm(width, dtype):
@@ -126,6 +224,17 @@ def test_the_norm_is_rms_norm(width, dtype):
         lambda x, gain: rows.rms_norm(x, gain, 0.1, dtype),
         lambda x, gain: F.rms_norm(x, (width,), gain, 0.1),
         (torch.randn(3, 70, width), torch.randn(width)),
+        LIMITS[dtype],
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize(("width", "count"), [(5, 2), (100, 3)])
+def test_layer_norm_is_torchs_with_a_bias_and_without(width, count, dtype):
+    assert_agree(
+        lambda x, weight, bias=None: rows.layer_norm(x, weight, bias, 0.1, dtype),
+        lambda x, *parameters: F.layer_norm(x, (width,), *parameters, eps=0.1),
+        (3 + torch.randn(3, 70, width), torch.randn(width), torch.randn(width))[:count],
         LIMITS[dtype],
     )
 
@@ -150,16 +259,17 @@ def test_heads_are_normalised_and_then_turned(size, angle_rows, normed, dtype):
 
 @each_dtype
 @pytest.mark.parametrize("spread", [1, 100])
-def test_swiglu_is_silu_times_the_other(spread, dtype):
+def test_an_activation_is_torchs_with_a_gate_and_without(spread, dtype):
     inputs = spread * torch.randn(300, 37, dtype=dtype), torch.randn(37, 300, dtype=dtype).T
-    assert_agree(rows.swiglu, lambda gate, up: F.silu(gate) * up, inputs, LIMITS[dtype])
-    assert_agree(rows.geglu, lambda gate, up: F.gelu(gate, approximate="tanh") * up, inputs, LIMITS[dtype])
+    for function, kind in ops.FUSED_ACTIVATIONS.items():
+        assert_agree(partial(rows.activate, kind), lambda g, up, f=function: f(g) * up, inputs, LIMITS[dtype])
+        assert_agree(partial(rows.activate, kind), function, inputs[:1], LIMITS[dtype])
 
     def clamped(gate, up):
         gate = gate.clamp(max=1.1)
         return (up.clamp(-1.1, 1.1) + 1) * gate * (1.702 * gate).sigmoid()
 
-    assert_agree(lambda *x: rows.clamped_swiglu(*x, 1.1), clamped, inputs, LIMITS[dtype])
+    assert_agree(lambda *x: ops.clamped_swiglu(*x, 1.1), clamped, inputs, LIMITS[dtype])
 
 
 @each_dtype

@@ -43,7 +43,9 @@ Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 TopK = Annotated[int, typer.Option(help="Draw from the k likeliest tokens. 0 is off.")]
 TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that together reach p.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, mps, xpu, neuron or tpu.")]
-Precision = Annotated[str, typer.Option(help="fp32, bf16 or fp16; on a CPU also int16, which auto picks, or int8.")]
+Precision = Annotated[
+    str, typer.Option(help="fp32, bf16 or fp16; on a CPU also int16, which auto picks, or int8.")
+]
 Metric = Annotated[
     str | None,
     typer.Option(help="The final metric to rank runs by, as results.csv names it. By default val_loss."),

@@ -146,7 +146,9 @@ def decoding_steps(
 @contextmanager
 def _generating(model: Decoder) -> Iterator[None]:
     # A model in training may all-gather its weights here. They need gradients later, so no inference mode.
-    kernels = native.using(True, native.in_use.integers) if isinstance(model.head_gemv, Packed) else nullcontext()
+    kernels = (
+        native.using(True, native.in_use.integers) if isinstance(model.head_gemv, Packed) else nullcontext()
+    )
     with evaluating(model), torch.inference_mode(model.head_gemv is not None), torch.no_grad(), kernels:
         yield
 

@@ -3,51 +3,12 @@
 // Scores lie by key, with the block's queries across the lanes, so a softmax needs no sum across a vector.
 // A task is one key head of one sequence with all its query heads, or one of its `parts`, which take turns
 // at the blocks of queries. The caller adds up the parts' gradients, so no sum depends on the threads.
-#include "vectors.h"
+#include "floats.h"
 
 namespace {
 
 constexpr Index QUERIES = 32, KEYS = 48;  // In one block.
-constexpr Index VECTORS = QUERIES / LANES, TILE = 2 * LANES;
-
-struct Lines {
-    float* data;
-    Index step;
-    float* operator[](Index line) const { return data + line * step; }
-    Lines from(Index line) const { return {data + line * step, step}; }
-};
-
-// out[i][j] (+)= sum over k of left[i * row_step + k * term_step] * right[k][j]
-template <int ROWS>
-__attribute__((noinline)) void tiles(const float* left, Index row_step, Index term_step, Lines right, Lines out,
-                                     Index columns, Index terms, bool adds) {
-    for (Index column = 0; column < columns; column += TILE) {
-        Floats sums[ROWS][2];
-        UNROLLED for (int row = 0; row < ROWS; row++)
-            UNROLLED for (int half = 0; half < 2; half++)
-                sums[row][half] = adds ? load(out[row] + column + half * LANES) : Floats{};
-        const float *a = left, *b = right.data + column;
-        _Pragma("GCC unroll 2") for (Index k = 0; k < terms; k++, a += term_step, b += right.step) {
-            Floats first = load(b), second = load(b + LANES);
-            UNROLLED for (int row = 0; row < ROWS; row++) {
-                sums[row][0] += a[row * row_step] * first;
-                sums[row][1] += a[row * row_step] * second;
-            }
-        }
-        UNROLLED for (int row = 0; row < ROWS; row++)
-            UNROLLED for (int half = 0; half < 2; half++) store(out[row] + column + half * LANES, sums[row][half]);
-    }
-}
-
-// The same for any multiple of 4 rows.
-void multiply(Lines left, bool transposed, Lines right, Lines out, Index rows, Index columns, Index terms, bool adds) {
-    const Index row_step = transposed ? 1 : left.step, term_step = transposed ? left.step : 1;
-    Index row = 0;
-    for (; row < rows / 12 * 12; row += 6)
-        tiles<6>(left.data + row * row_step, row_step, term_step, right, out.from(row), columns, terms, adds);
-    for (; row < rows; row += 4)
-        tiles<4>(left.data + row * row_step, row_step, term_step, right, out.from(row), columns, terms, adds);
-}
+constexpr Index VECTORS = QUERIES / LANES;
 
 // Tensors have a row for each token, in which the heads follow each other.
 struct Problem {

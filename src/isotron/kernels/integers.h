@@ -221,7 +221,7 @@ __attribute__((noinline)) void tile(const float* left, const float* right, Index
     const uint32_t *a = (uint32_t*)left + Lefts::HEADER, *b = (uint32_t*)right + Rights::HEADER;
     UNROLLED for (Index row = 0; row < ROWS; row++) {
         __builtin_prefetch(out + row * step, 1);
-        __builtin_prefetch(out + row * step + TILE_COLUMNS - 1, 1);
+        if (LANES == 16) __builtin_prefetch(out + row * step + TILE_COLUMNS - 1, 1);
         UNROLLED for (Index half = 0; CROSSES && half < 2; half++)
             sums[row][half] = -load<Words>(b - TILE_COLUMNS + half * LANES) - a[row - TILE_ROWS];
     }
@@ -247,7 +247,7 @@ __attribute__((noinline)) void tile(const float* left, const float* right, Index
         Floats units = load(right + half * LANES) * alpha;
         UNROLLED for (Index row = 0; row < ROWS; row++) {
             float* to = out + row * step + half * LANES;
-            Floats value = __builtin_convertvector((Signed)sums[row][half], Floats) * left[row] * units;
+            Floats value = unfused(__builtin_convertvector((Signed)sums[row][half], Floats) * left[row] * units);
             store(to, beta ? value + beta * load(to) : value);
         }
     }

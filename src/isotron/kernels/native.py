@@ -51,7 +51,7 @@ def activation(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def prefer_huge_pages(x: Tensor) -> None:
-    """Ask Linux for huge pages under a tensor that is not yet written, since prefetching stops at a page's end."""
+    """Ask Linux for huge pages under a new tensor, since the CPU's prefetching stops at a page's end."""
     start = x.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(x.nbytes), mmap.MADV_HUGEPAGE)
 

@@ -53,9 +53,14 @@ def symmetric_matmul(x: Tensor, coefficients: Tensor, adds_x: bool = False) -> T
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled() or matmul.in_integers(x, x.shape[:-1].numel(), *weight.shape):
+    if torch.is_grad_enabled() or in_integers(x, weight):
         return matmul.linear(x, weight, bias)
     return gemv.sliced(weight, bias)(x)
+
+
+def in_integers(x: Tensor, weight: Tensor) -> bool:
+    """Say whether a linear layer multiplies `x` in int16, and so may be one of `matmul.linears`."""
+    return matmul.in_integers(x, x.shape[:-1].numel(), *weight.shape)
 
 
 def packs(weight: Tensor) -> bool:

@@ -25,9 +25,12 @@ class Packed:
     """A linear layer's weight in 16 or 8 bits, with its bias. It does not follow later changes to them."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, is_int8: bool = False) -> None:
-        assert weight.stride(1) == 1 and weight.dtype == torch.float32
+        assert weight.stride()[1] == 1 or (weight.stride(0) == 1 and not is_int8)
+        assert weight.dtype == torch.float32
         self.bias = None if bias is None else bias.detach().float().clone()
-        self.fields = PackedFields(None, None if self.bias is None else self.bias.data_ptr(), *weight.shape, is_int8)
+        self.fields = PackedFields(
+            None, None if self.bias is None else self.bias.data_ptr(), *weight.shape, is_int8
+        )
         self.words = torch.empty(call("packed_words", self.fields), dtype=torch.int32)
         self.fields.data = self.words.data_ptr()
         native.prefer_huge_pages(self.words)
@@ -79,10 +82,15 @@ def decode(
     """
     (keys, values), (texts, _, width) = cached, x.shape
     shape = texts, (capacity := keys.shape[1]), block.key_heads, block.size
-    assert keys.shape == values.shape == shape and keys.dtype == x.dtype == torch.float32 and length <= capacity
+    assert (
+        keys.shape == values.shape == shape and keys.dtype == x.dtype == torch.float32 and length <= capacity
+    )
     assert keys.transpose(1, 2).is_contiguous() and values.transpose(1, 2).is_contiguous()
     cos, sin = (as_rows(part, part.shape[3]) for part in angles) if angles else (None, None)
     bounds = 0 if first_keys is None else first_keys.expand(texts, 1).contiguous()
-    cache, out = (ctypes.c_int64 * 4)(keys.data_ptr(), values.data_ptr(), capacity, length), x.new_empty(texts, width)
+    cache, out = (
+        (ctypes.c_int64 * 4)(keys.data_ptr(), values.data_ptr(), capacity, length),
+        x.new_empty(texts, width),
+    )
     call("decode", block, as_rows(x, width), cos, sin, bounds, cache, out)
     return out[:, None]

@@ -73,11 +73,20 @@ def layer_norm(x: Tensor, norm_weight: Tensor, bias: Tensor | None, eps: float, 
 
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, norm_weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, norm_weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype
+    ) -> Tensor:
         assert norm_weight.shape == x.shape[-1:] and norm_weight.dtype == torch.float32
         width, out = x.shape[-1], activation(x.shape, dtype)
         rows, norm_weight = as_rows(x, width), as_rows(norm_weight, width)
-        call("layer_norm", rows, norm_weight, None if bias is None else as_rows(bias, width), out.view(-1, width), eps)
+        call(
+            "layer_norm",
+            rows,
+            norm_weight,
+            None if bias is None else as_rows(bias, width),
+            out.view(-1, width),
+            eps,
+        )
         ctx.save_for_backward(rows, norm_weight)
         ctx.eps, ctx.has_bias = eps, bias is not None
         return out
@@ -86,10 +95,19 @@ class _LayerNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, norm_weight = ctx.saved_tensors
         count, width = rows.shape
-        grad_x, sums = rows.new_empty(rows.shape), norm_weight.new_zeros(-(-count // _ROWS_IN_A_SUM), 2 * width)
+        grad_x, sums = (
+            rows.new_empty(rows.shape),
+            norm_weight.new_zeros(-(-count // _ROWS_IN_A_SUM), 2 * width),
+        )
         call("layer_norm_backward", as_rows(grad, width), rows, norm_weight, grad_x, sums, ctx.eps)
         grad_weight, grad_bias = sums.sum(0).split(width)
-        return grad_x.view(grad.shape), grad_weight.clone(), grad_bias.clone() if ctx.has_bias else None, None, None
+        return (
+            grad_x.view(grad.shape),
+            grad_weight.clone(),
+            grad_bias.clone() if ctx.has_bias else None,
+            None,
+            None,
+        )
 
 
 def activate(kind: int, gate: Tensor, up: Tensor | None = None, limit: float = 0.0) -> Tensor:

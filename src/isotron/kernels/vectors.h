@@ -61,6 +61,16 @@ INLINE void by_vector(Index length, Visit visit) {
 #define EACH_VECTOR(i, count) [&](Index i, Index count) __attribute__((always_inline))
 
 INLINE Floats filled(float value) { return value - Floats{}; }
+// Keeps the compiler from fusing the multiplication that made `x` with a later addition, as it does only at times.
+INLINE Floats unfused(Floats x) {
+#if LANES == 16 && !defined(__AVX512BW__)
+    asm("" : "+m"(x));
+#else
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
 // Combines all lanes with `both`, in a tree.

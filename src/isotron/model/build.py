@@ -11,8 +11,8 @@ from isotron.config import Architecture, SizedConfig
 from isotron.config.lora import is_target
 from isotron.hardware import total_memory
 from isotron.kernels import gemv, ops
-from isotron.model.attention import Attention, ReusingAttention, SharingAttention
 from isotron.kernels.packed import SMALLEST, Packed
+from isotron.model.attention import Attention, ReusingAttention, SharingAttention
 from isotron.model.block import Block
 from isotron.model.decoder import Decoder
 from isotron.model.decoding import FusedBlock, can_fuse
@@ -103,7 +103,9 @@ def ready_to_sample(model: Decoder, rows: int) -> Iterator[None]:
 
     def make(layers: list[Linear]) -> gemv.Gemv:
         biases = [bias for layer in layers if (bias := layer.bias_as(model.compute_dtype)) is not None]
-        if ops.packs(weight := joined(*(layer.weight for layer in layers))) and any(one.lora_a for one in layers):
+        if ops.packs(weight := joined(*(layer.weight for layer in layers))) and any(
+            one.lora_a for one in layers
+        ):
             weight = joined(*(layer.merged() for layer in layers))
         return ops.fixed_linear(weight, joined(*biases) if biases else None, rows)
 

@@ -66,4 +66,6 @@ class FusedBlock:
         if not cache.buffers or context.query_scale is not None or isinstance(context.rotary, Tensor):
             return None
         cache.length += 1
-        return packed.decode(self._fields, x, context.rotary, context.visible.first_keys, cache.buffers, cache.length)
+        return packed.decode(
+            self._fields, x, context.rotary, context.visible.first_keys, cache.buffers, cache.length
+        )

@@ -11,6 +11,7 @@ from isotron import plugins
 from isotron.config import Architecture
 from isotron.kernels import fp8, ops
 from isotron.kernels.gemv import Gemv
+from isotron.kernels.matmul import Factors, linears
 from isotron.kernels.quantized import QuantizedWeight
 from isotron.model.context import TensorParallel
 from isotron.roles import Role
@@ -126,6 +127,8 @@ class Linear(Weighted):
     def forward(self, x: Tensor) -> Tensor:
         if self.gemv and uses_gemv(self, x):
             return self.gemv(x) if self.is_packed else self.adapted(x, self.gemv(x))
+        if factors := self.factors(x):
+            return linears(x, [factors])[0]
         bias = self.bias_as(x.dtype)
         if self.quantized:
             y = self.quantized.matmul(x) if bias is None else self.quantized.matmul(x) + bias
@@ -135,11 +138,23 @@ class Linear(Weighted):
             y = ops.linear(x, self.weight.to(x.dtype), bias)
         return self.adapted(x, y)
 
+    def factors(self, x: Tensor) -> Factors | None:
+        """Return the layer's tensors, if one int16 kernel can apply them all to `x`."""
+        if self.quantized or (self.lora_dropout and self.training) or not ops.in_integers(x, self.weight):
+            return None
+        if self.lora_a is None or self.lora_b is None:
+            return Factors(self.weight, self.bias_as(x.dtype))
+        return Factors(
+            self.weight, self.bias_as(x.dtype), self.lora_a.weight, self.lora_b.weight, self.lora_scale
+        )
+
     def merged(self) -> Tensor:
         """Return the weight with any adapter added to it, without gradients."""
         if self.lora_a is None or self.lora_b is None:
             return self.weight.detach()
-        return torch.addmm(self.weight, self.lora_b.weight, self.lora_a.weight, alpha=self.lora_scale).detach()
+        return torch.addmm(
+            self.weight, self.lora_b.weight, self.lora_a.weight, alpha=self.lora_scale
+        ).detach()
 
     def adapted(self, x: Tensor, y: Tensor) -> Tensor:
         """Add LoRA's term for the input `x`, if there is an adapter, to the weight's output `y`."""
@@ -170,12 +185,17 @@ def is_plain(module: Any, kind: type) -> bool:
 def projections(x: Tensor, *layers: Any, may_join: bool = True) -> Sequence[Tensor]:
     """Apply linear layers that read the same input, in one matmul where that is quicker."""
     if (joint := getattr(layers[0], "joint_gemv", None)) and uses_gemv(layers[0], x):
-        return [y if layer.is_packed else layer.adapted(x, y) for layer, y in zip(layers, joint(x), strict=True)]
+        return [
+            y if layer.is_packed else layer.adapted(x, y) for layer, y in zip(layers, joint(x), strict=True)
+        ]
     plain = all(
         is_plain(one, Linear) and one.lora_a is None and not (one.fp8_formats or one.quantized)
         for one in layers
     )
     if not (may_join and plain and ops.joins_projections(x, sum(len(layer.weight) for layer in layers))):
+        factors = [layer.factors(x) if is_plain(layer, Linear) else None for layer in layers]
+        if all(one is not None for one in factors):
+            return linears(x, [one for one in factors if one is not None])
         return [layer(x) for layer in layers]
     biases = [bias for layer in layers if (bias := layer.bias_as(x.dtype)) is not None]
     weight = torch.cat([layer.weight for layer in layers]).to(x.dtype)

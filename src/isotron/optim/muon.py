@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from isotron import plugins
-from isotron.kernels import ops
+from isotron.kernels import matmul, ops
+from isotron.kernels import muon as native_muon
 from isotron.kernels.matmul import multiply
 from isotron.optim.optimizer import AdamW, Group, Update, descend, local, local_grad
 from isotron.roles import BLOCK_MATRICES
@@ -57,15 +58,23 @@ class Muon(AdamW):
             return
         if update.applies.is_cpu and not update.applies:
             return
+        collectives, iterations = self.params.collectives, self.settings.muon_iterations
+        orthogonalise = collectives.orthogonalise if collectives else orthogonalise_whole
+        lr, buffers = update.applies * update.lr, self._state_of(update.names, "momentum")
+        kept = 1 - lr * update.weight_decay
+        if native_muon.accepts([*update.weights, *update.grads, *buffers]):
+            native_muon.nesterov(update.grads, buffers, float(update.divisor), self.settings.muon_momentum)
+            orthogonalise(directions := dict(zip(update.names, update.grads, strict=True)), iterations)
+            native_muon.descend(
+                update.weights, [x.contiguous() for x in directions.values()], float(kept), float(lr)
+            )
+            return
         applies = None if update.applies.is_cpu else update.applies
         directions = {
             name: self._nesterov(name, update.grads.pop(0), update.divisor, applies) for name in update.names
         }
-        collectives = self.params.collectives
-        orthogonalise = collectives.orthogonalise if collectives else orthogonalise_whole
-        orthogonalise(directions, self.settings.muon_iterations)
-        lr = update.applies * update.lr
-        kept, step = 1 - lr * update.weight_decay, self._compiled[1] if self._compiled else descend
+        orthogonalise(directions, iterations)
+        step = self._compiled[1] if self._compiled else descend
         for weight, direction in zip(update.weights, directions.values(), strict=True):
             step(weight.detach(), direction, kept, lr)
 
@@ -144,6 +153,10 @@ def _norms(matrices: Tensor) -> Tensor:
 
 def _times_transpose(x: Tensor, out: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     """Return beta * out + alpha * x @ x.mT. As it is symmetric, a quarter of a large one is only copied."""
+    if matmul.in_integers(x, *x.shape[1:]):  # That kernel computes only one half.
+        out = x.new_empty(len(x), x.shape[1], x.shape[1]) if out is None else out
+        matmul.integer_matmuls([(x, x.mT, out)], alpha, beta, is_symmetric=True)
+        return out
     if (side := x.shape[1]) < _HALVED_FROM:
         return multiply(x, x.mT, out, alpha, beta)
     out, half = x.new_empty(len(x), side, side) if out is None else out, side // 256 * 128
@@ -155,6 +168,9 @@ def _times_transpose(x: Tensor, out: Tensor | None = None, alpha: float = 1.0, b
 
 def orthogonalise_all(matrices: list[Tensor], iterations: int = 5) -> None:
     """Orthogonalise the matrices in place, and scale each tall one by sqrt(rows / columns)."""
+    if small := list(filter(native_muon.can_orthogonalise, matrices)):
+        native_muon.orthogonalise(small, _POLYNOMIALS[iterations])
+        matrices = [matrix for matrix in matrices if not native_muon.can_orthogonalise(matrix)]
     for batch in _batches(matrices):
         chosen = [matrices[index] for index in batch]
         rows, columns = chosen[0].shape
