@@ -47,6 +47,11 @@ $(SERVERS)/%: | .venv/.dev
 test-nodes: .venv/.dev
 	unshare --map-root-user --net $(BIN)/pytest tests/parallel/two_nodes.py
 
+# The CPU kernels' tests, with their odd shapes, under AddressSanitizer.
+.PHONY: test-sanitized
+test-sanitized: .venv/.dev
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --numprocesses 2 --capture sys tests/kernels/test_kernels.py
+
 .PHONY: test-install
 test-install:
 	PYTHON=$(PYTHON) scripts/test_install.sh

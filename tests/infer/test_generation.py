@@ -56,7 +56,9 @@ def test_a_cached_batch_gives_what_each_whole_text_gives_alone(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_that_is_prepared_for_decoding_gives_the_same_logits(family):
     plain = lively(decoder(*settings(f"{family} hidden_size=192 initializer_range=0.05"))).train(False)
-    prepared = decoder_to_generate(plain.arch, "fp32", plain.device, lambda new: new.load_state_dict(plain.state_dict()))
+    prepared = decoder_to_generate(
+        plain.arch, "fp32", plain.device, lambda new: new.load_state_dict(plain.state_dict())
+    )
     ids = torch.randint(97, (3, 9))
     for rows in (ids, ids[:1]):
         cache = KVCache(9)

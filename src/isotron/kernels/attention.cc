@@ -121,13 +121,14 @@ INLINE void scale_row(float* row, Index width, float factor) {
 
 template <class Visit>
 void by_key_head(int threads, const Problem& problem, Visit visit) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (Index task = 0; task < problem.q.rows / problem.length * problem.key_heads * problem.parts; task++) {
+    Shares shares(threads);
+#pragma omp parallel num_threads(threads)
+    shares.each(problem.q.rows / problem.length * problem.key_heads * problem.parts, [&](Index task) {
         NoSubnormals fast;
         const Index head = task / problem.parts;
         Work work{problem, head / problem.key_heads * problem.length, head % problem.key_heads, task % problem.parts};
         visit(work);
-    }
+    });
 }
 
 }  // namespace

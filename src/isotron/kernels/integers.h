@@ -75,20 +75,25 @@ INLINE Words paired(Floats low, Floats high, Floats factor) {
 
 // The squared length that is scaled to LENGTH, from the sum and the largest of the squares. The floor covers
 // squares that were too small for fp32. A sum that is not finite stays so.
-template <class Number>
-INLINE Number reach(Number sum, Number peak) {
-    const Number needed = peak * (WINOGRAD ? LENGTH * LENGTH / (LARGEST * LARGEST) : 0);
+INLINE Floats reach(Floats sum, Floats peak) {
+    const Floats needed = peak * (WINOGRAD ? LENGTH * LENGTH / (LARGEST * LARGEST) : 0);
     return (WINOGRAD ? needed > sum ? needed : sum : sum) + 1e-30f;
 }
 
-// Returns the value of one integer step in a row.
-INLINE float unit_of(const float* x, Index length) {
-    Floats even = {}, odd = {}, peak = {}, other = {};
-    by_vector(length, EACH_VECTOR(i, n) {
-        const Floats square = load(x + i, n) * load(x + i, n), sum = even + square, top = maximum(other, square);
-        even = odd, odd = sum, other = peak, peak = top;
-    });
-    return __builtin_sqrtf(reach(total(even + odd), WINOGRAD ? highest(maximum(peak, other)) : 0)) * (1 / LENGTH);
+// Returns the value of one integer step in each of the rows, by lane. All are reduced together, which short rows need.
+template <Index COUNT>
+INLINE Floats units_of(const float* const* rows, Index length) {
+    Floats sums[LANES] = {}, peaks[LANES] = {};
+    UNROLLED for (Index first = 0; first < COUNT; first += 4)
+        by_vector(length, EACH_VECTOR(i, n) {
+            UNROLLED for (Index row = first; row < smaller(first + 4, COUNT); row++) {
+                const Floats square = unfused(load(rows[row] + i, n) * load(rows[row] + i, n));
+                sums[row] += square;
+                if (WINOGRAD) peaks[row] = maximum(peaks[row], square);
+            }
+        });
+    const Floats sum = by_lane(sums, [](Floats a, Floats b) { return a + b; });
+    return root(reach(sum, WINOGRAD ? by_lane(peaks, [](Floats a, Floats b) { return maximum(a, b); }) : sum)) * (1 / LENGTH);
 }
 
 // A panel is one stretch of WIDTH rows: their units, their offsets for Winograd, and then `pairs` lines with a
@@ -99,8 +104,7 @@ struct Panels {
     uint32_t* data;
     Index pairs;
 
-    // `offset` reads a whole vector at the last line.
-    static Index size(Index rows, Index pairs) { return rounded_up(rounded_up(rows, WIDTH) * (pairs + 2) + LANES, 16); }
+    static Index size(Index rows, Index pairs) { return rounded_up(rounded_up(rows, WIDTH) * (pairs + 2), 16); }
     float* units(Index row) const { return (float*)data + row / WIDTH * WIDTH * (pairs + 2) + row % WIDTH; }
     uint32_t* offsets(Index row) const { return (uint32_t*)units(row) + WIDTH; }
     uint32_t* words(Index row) const { return (uint32_t*)units(row) + HEADER; }
@@ -114,13 +118,14 @@ struct Panels {
         const Index length = part.columns;
         for (Index start = 0; start < part.rows; start += WIDTH) {
             const float* rows[WIDTH];
-            float factors[WIDTH];
-            for (Index row = 0; row < WIDTH; row++) {
-                rows[row] = part.at(smaller(start + row, part.rows - 1));
-                factors[row] = 1 / (*units(first + start + row) = unit_of(rows[row], length));
+            float factors[rounded_up(WIDTH, LANES)];
+            UNROLLED for (Index row = 0; row < WIDTH; row++) rows[row] = part.at(smaller(start + row, part.rows - 1));
+            UNROLLED for (Index row = 0; row < WIDTH; row += LANES) {
+                const Floats unit = units_of<smaller(WIDTH, LANES)>(rows + row, length);
+                store(units(first + start) + row, unit, WIDTH - row), store(factors + row, 1 / unit);
             }
             uint32_t* to = words(first + start);
-            Words crossed[WIDTH] = {};
+            Words crossed[LANES] = {};
             auto block = [&](Index k, Index left) __attribute__((always_inline)) {
                 Words lines[WIDTH];
                 UNROLLED for (Index row = 0; row < WIDTH; row++) {
@@ -142,8 +147,7 @@ struct Panels {
             for (; k + 2 * LANES <= length; k += 2 * LANES) block(k, 2 * LANES);
             for (; k < 2 * pairs; k += 2 * LANES) block(k, length - k);
             if (WIDTH == TILE_COLUMNS) offset(first + start);
-            for (Index row = 0; WINOGRAD && WIDTH != TILE_COLUMNS && row < WIDTH; row++)
-                *offsets(first + start + row) = total(crossed[row]);
+            else if (WINOGRAD) store(offsets(first + start), by_lane(crossed, [](Words a, Words b) { return a + b; }), WIDTH);
         }
     }
 
@@ -171,18 +175,17 @@ struct Panels {
             by_vector(rows, measure);
             if (rounded_up(rows, LANES) < filled_rows) measure(rounded_up(rows, LANES), 0);
         }
-        for (Index row = 0; row < filled_rows; row++)
-            factors[row] = 1 / (*units(first + row) = __builtin_sqrtf(reach(factors[row], peaks[row])) * (1 / LENGTH));
         constexpr Index PIECE = WIDTH % LANES == 0 ? LANES : WIDTH % 4 == 0 ? 4 : 2;  // No piece spans two panels.
         for (Index row = 0; row < filled_rows; row += LANES, copy += column) {
             uint32_t* places[LANES / PIECE];
-            alignas(64) uint32_t spare[WIDTH * (STRETCH / 2 + 1)];
+            alignas(64) uint32_t spare[WIDTH * (STRETCH / 2 + 2)];
             UNROLLED for (Index i = 0; i < LANES / PIECE; i++)
-                places[i] = row + i * PIECE < filled_rows ? words(first + row + i * PIECE) : spare + WIDTH;
+                places[i] = row + i * PIECE < filled_rows ? words(first + row + i * PIECE) : spare + HEADER;
             auto put = [&](Index at, Words line) __attribute__((always_inline)) {
                 UNROLLED for (Index i = 0; i < LANES / PIECE; i++) memcpy(places[i] + at, (uint32_t*)&line + i * PIECE, 4 * PIECE);
             };
-            const Floats factor = load(factors + row);
+            const Floats unit = root(reach(load(factors + row), load(peaks + row))) * (1 / LENGTH), factor = 1 / unit;
+            put(-HEADER, (Words)unit);
             Words crossed = {};
             for (Index pair = 0; pair < pairs; pair += LANES)
                 UNROLLED for (Index line = 0; line < LANES; line += 2) {
@@ -196,15 +199,14 @@ struct Panels {
         }
     }
 
-    // Sums the products of each two lines of a panel that lies by line.
+    // Sums the products of each two lines of a right panel.
     void offset(Index row) const {
         for (Index start = 0; WINOGRAD && start < WIDTH; start += LANES) {
             const uint32_t* line = words(row) + start;
-            const Index count = smaller(LANES, WIDTH);
             Words sum = {};
             for (Index pair = 0; pair < pairs; pair += 2, line += 2 * WIDTH)
-                add_products(sum, load<Words>(line), load<Words>(line + WIDTH, count));
-            store(offsets(row) + start, sum, count);
+                add_products(sum, load<Words>(line), load<Words>(line + WIDTH));
+            store(offsets(row) + start, sum);
         }
     }
 };

@@ -71,6 +71,7 @@ void multiply(const Matrix& left, const Matrix& right, const Matrix& out, Terms 
     uint32_t* room = (uint32_t*)scratch.reserve(PASS_STRETCHES * size);
     auto lefts = [&](Index s) { return Lefts{room + s * size, pairs}; };
     auto rights = [&](Index s) { return Rights{room + s * size + left_size, pairs}; };
+    Shares packing(threads), multiplying(threads);
 #pragma omp parallel num_threads(threads)
     {
         NoSubnormals fast;
@@ -86,34 +87,31 @@ void multiply(const Matrix& left, const Matrix& right, const Matrix& out, Terms 
             // What the pass before has packed may still serve.
             const Index left_packs = own_rows || start ? 0 : pieces(ours.rows, PACKED_AT_ONCE);
             const Index right_rows = even_size(ours.columns, PACKED_AT_ONCE, TILE_COLUMNS);
-            const Index right_packs = top && width >= out.columns ? 0 : pieces(ours.columns, right_rows);
-#pragma omp for schedule(dynamic) collapse(2)
-            for (Index s = 0; s < stretches; s++)
-                for (Index pack = 0; pack < left_packs + right_packs; pack++) {
-                    const bool is_left = pack < left_packs;
-                    const Index first = is_left ? pack * PACKED_AT_ONCE : (pack - left_packs) * right_rows;
-                    const Index rows = is_left ? smaller(PACKED_AT_ONCE, ours.rows - first) : smaller(right_rows, ours.columns - first);
-                    if (is_left)
-                        lefts(s).pack(first, part_of(left, top + first, rows, k + s * stretch, stretch));
-                    else
-                        rights(s).pack(first, part_of(right, start + first, rows, k + s * stretch, stretch));
+            const Index packs = left_packs + (top && width >= out.columns ? 0 : pieces(ours.columns, right_rows));
+            packing.each(stretches * packs, [&](Index number) {
+                const Index s = number / packs, pack = number % packs, term = k + s * stretch;
+                if (const Index first = pack * PACKED_AT_ONCE; pack < left_packs)
+                    return lefts(s).pack(first, part_of(left, top + first, smaller(PACKED_AT_ONCE, ours.rows - first), term, stretch));
+                const Index first = (pack - left_packs) * right_rows;
+                rights(s).pack(first, part_of(right, start + first, smaller(right_rows, ours.columns - first), term, stretch));
+            });
+#pragma omp master
+            multiplying.reset();
+#pragma omp barrier
+            const Index band = own_rows ? own : TASK_ROWS, columns = own_rows ? width : task_columns;
+            const Index in_a_band = pieces(ours.columns, columns);
+            multiplying.each(pieces(ours.rows, band) * in_a_band, [&](Index number) {
+                const Index row = number / in_a_band * band, column = number % in_a_band * columns;
+                alignas(64) uint32_t words[TASK_ROWS * (STRETCH / 2 + 2)];
+                for (Index s = 0; s < stretches; s++) {
+                    if (own_rows) Lefts{words, pairs}.pack(0, part_of(left, row, own, k + s * stretch, stretch));
+                    task(own_rows ? (float*)words : lefts(s).units(row), by_row, rights(s), ours, row,
+                         smaller(row + band, ours.rows), column, column + columns, terms_of(s), start - top);
                 }
-            if (own_rows) {
-#pragma omp for schedule(dynamic)
-                for (Index row = 0; row < ours.rows; row += own)
-                    for (Index s = 0; s < stretches; s++) {
-                        alignas(64) uint32_t words[TASK_ROWS * (STRETCH / 2 + 2) + LANES];
-                        Lefts{words, pairs}.pack(0, part_of(left, row, own, k + s * stretch, stretch));
-                        task((float*)words, by_row, rights(s), ours, row, smaller(row + own, ours.rows), 0, width, terms_of(s), start);
-                    }
-                continue;
-            }
-#pragma omp for schedule(dynamic) collapse(2)
-            for (Index row = 0; row < ours.rows; row += TASK_ROWS)
-                for (Index column = 0; column < ours.columns; column += task_columns)
-                    for (Index s = 0; s < stretches; s++)
-                        task(lefts(s).units(row), by_row, rights(s), ours, row, smaller(row + TASK_ROWS, ours.rows), column,
-                             column + task_columns, terms_of(s), start - top);
+            });
+#pragma omp master
+            packing.reset();
+#pragma omp barrier
         }
 #pragma omp for schedule(dynamic) nowait
         for (Index top = 0; top < out.rows * terms.is_symmetric; top += LANES) mirror(out, top);

@@ -62,7 +62,7 @@ __attribute__((noinline)) void tile_of_bytes(const float* left, const float* rig
     UNROLLED for (Index row = 0; row < ROWS; row++)
         UNROLLED for (Index half = 0; half < 2; half++) {
             float* to = out + row * step + half * LANES;
-            store(to, totals[row][half] * left[row] + (beta ? load(to) : Floats{}));
+            store(to, unfused(totals[row][half] * left[row]) + (beta ? load(to) : Floats{}));
         }
 }
 

@@ -6,6 +6,11 @@ namespace {
 
 Index rows_worth_a_thread(const Matrix& x) { return pieces(8192, x.columns); }
 
+// The heads' sums and roots do not wait for each other if they come before all else.
+INLINE void inverse_rms_by_head(const float* x, Index width, Index size, float eps, float* scales) {
+    for (Index head = 0; head < width; head += size) *scales++ = inverse_rms(x + head, size, eps);
+}
+
 }  // namespace
 
 // A row holds heads of `size`. Each is normalised if there is a weight, and then turned if there are angles,
@@ -14,13 +19,18 @@ extern "C" void norm_and_turn(int threads, const Matrix& x, const Matrix& weight
                               const Matrix& out, Index size, double eps) {
     const Index width = x.columns;
     const float* weights = weight.at(0);
-    by_row(threads, x.rows, rows_worth_a_thread(x), 2 * width, [&](Index row, Index, float* room) {
+    by_row(threads, x.rows, rows_worth_a_thread(x), 3 * width, [&](Index row, Index, float* room) {
         const float* from = x.read(row, 0, width, room);
         float* to = out.place(row, 0, room + width);
         const Index place = cos.data ? row % cos.rows : 0;
+        float* scales = room + 2 * width;
+        if (weights) inverse_rms_by_head(from, width, size, eps, scales);
         for (Index head = 0; head < width; head += size) {
             const float* values = from + head;
-            if (weights) normalise(values, to + head, size, weights, nullptr, false, eps), values = to + head;
+            if (const float scale = weights ? *scales++ : 0; weights) {
+                by_vector(size, EACH_VECTOR(i, n) { store(to + head + i, load(values + i, n) * scale * load(weights + i, n), n); });
+                values = to + head;
+            }
             if (cos.data) turn(values, to + head, cos.at(place), sin.at(place), cos.columns, size, 1);
         }
         out.write(row, 0, width, to);
@@ -33,10 +43,12 @@ extern "C" void norm_and_turn_backward(int threads, const Matrix& grad, const Ma
                                        const Matrix& grad_weights, Index size, double eps) {
     const Index width = x.columns;
     const float* weights = weight.at(0);
-    by_row(threads, x.rows, pieces(x.rows, grad_weights.rows), 3 * width, [&](Index row, Index group, float* room) {
+    by_row(threads, x.rows, pieces(x.rows, grad_weights.rows), 4 * width, [&](Index row, Index group, float* room) {
         const float *from = grad.read(row, 0, width, room), *inputs = x.read(row, 0, width, room + width);
         float *to = grad_x.place(row, 0, room + 2 * width), *sums = grad_weights.at(group);
         const Index place = cos.data ? row % cos.rows : 0;
+        float* scales = room + 3 * width;
+        if (weights) inverse_rms_by_head(inputs, width, size, eps, scales);
         for (Index head = 0; head < width; head += size) {
             const float *grads = from + head, *values = inputs + head;
             if (cos.data) {
@@ -44,14 +56,14 @@ extern "C" void norm_and_turn_backward(int threads, const Matrix& grad, const Ma
                 grads = to + head;
             }
             if (!weights) continue;
-            const float scale = inverse_rms(values, size, eps);
+            const float scale = *scales++;
             Floats along = {};
             by_vector(size, EACH_VECTOR(i, n) {
                 Floats product = load(grads + i, n) * (load(values + i, n) * scale);
                 along += product * load(weights + i, n);
                 store(sums + i, load(sums + i, n) + product, n);
             });
-            const float share = total(along) / size * scale;
+            const float share = total(along) * (scale / size);
             by_vector(size, EACH_VECTOR(i, n) {
                 store(to + head + i, (load(grads + i, n) * load(weights + i, n) - load(values + i, n) * share) * scale, n);
             });

@@ -1,5 +1,6 @@
 // What the kernels share: vectors as wide as the CPU's, and a view of a tensor.
 #pragma once
+#include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,10 +23,10 @@ constexpr float INFINITE = __builtin_inff();
 // Adding it rounds a float to an integer, and leaves that integer in the sum's low bits.
 constexpr float ROUNDER = 3 << 22;
 
-INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
+INLINE constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
 INLINE Index larger(Index a, Index b) { return a > b ? a : b; }
-INLINE Index pieces(Index total, Index size) { return (total + size - 1) / size; }
-INLINE Index rounded_up(Index total, Index size) { return pieces(total, size) * size; }
+INLINE constexpr Index pieces(Index total, Index size) { return (total + size - 1) / size; }
+INLINE constexpr Index rounded_up(Index total, Index size) { return pieces(total, size) * size; }
 
 template <class Vector>
 struct __attribute__((packed, may_alias)) Unaligned {
@@ -91,21 +92,44 @@ INLINE auto total(Vector x) {
 
 INLINE float highest(Floats x) { return reduced(x, [](Floats a, Floats b) { return maximum(a, b); }); }
 
+// Swaps the second `half` lanes of each block of `a` with the first of `b`.
+template <class Vector>
+INLINE void exchange(Vector& a, Vector& b, int half) {
+    Words upper, lower;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        upper[lane] = lane & half ? LANES + lane - half : lane;
+        lower[lane] = lane & half ? LANES + lane : lane + half;
+    }
+    const Vector old = a;
+    a = __builtin_shuffle(old, b, upper), b = __builtin_shuffle(old, b, lower);
+}
+
 // Transposes LANES vectors, by swapping ever smaller blocks across the diagonal.
 template <class Vector>
 INLINE void transpose(Vector* rows) {
-    UNROLLED for (int half = LANES / 2; half; half /= 2) {
-        Words upper, lower;
-        UNROLLED for (int lane = 0; lane < LANES; lane++) {
-            upper[lane] = lane & half ? LANES + lane - half : lane;
-            lower[lane] = lane & half ? LANES + lane : lane + half;
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int row = 0; row < LANES; row++)
+            if (!(row & half)) exchange(rows[row], rows[row + half], half);
+}
+
+// Reduces each of LANES vectors to one lane of the result. They are overwritten.
+template <class Vector, class Both>
+INLINE Vector by_lane(Vector* rows, Both both) {
+    UNROLLED for (int half = 1; half < LANES; half *= 2)
+        UNROLLED for (int row = 0; row < LANES; row += 2 * half) {
+            exchange(rows[row], rows[row + half], half);
+            rows[row] = both(rows[row], rows[row + half]);
         }
-        UNROLLED for (int row = 0; row < LANES; row++) {
-            if (row & half) continue;
-            const Vector a = rows[row], b = rows[row + half];
-            rows[row] = __builtin_shuffle(a, b, upper), rows[row + half] = __builtin_shuffle(a, b, lower);
-        }
-    }
+    return rows[0];
+}
+
+INLINE Floats root(Floats x) {
+#if LANES == 16 && !defined(__AVX512BW__)
+    for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+#else
+    asm("vsqrtps %0, %0" : "+v"(x));
+#endif
+    return x;
 }
 
 INLINE float dot(const float* a, const float* b, Index length) {
@@ -195,17 +219,43 @@ struct Scratch {
 };
 static thread_local Scratch scratch;
 
+// Divides tasks among a team. Each thread starts on an even share of its own, which is where the kernel before
+// has left that part of the tensor in its cache, and then helps with the others' shares.
+struct Shares {
+    static constexpr int MOST = 256;
+    struct alignas(64) Counter {
+        Index taken;
+    } counters[MOST];
+    int count;
+
+    explicit Shares(int threads) : count(smaller(threads, MOST)) { reset(); }
+    void reset() {
+        for (int share = 0; share < count; share++) counters[share].taken = 0;
+    }
+
+    // Every thread of the team calls this, and none waits for the others.
+    template <class Visit>
+    void each(Index tasks, Visit visit) {
+        for (int turn = 0; turn < count; turn++) {
+            const Index share = (omp_get_thread_num() + turn) % count, start = tasks * share / count;
+            const Index size = tasks * (share + 1) / count - start;
+            Index* taken = &counters[share].taken;
+            for (Index next; __atomic_load_n(taken, __ATOMIC_RELAXED) < size && (next = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < size;)
+                visit(start + next);
+        }
+    }
+};
+
 // Calls `visit(row, group, room)` with `floats` of scratch. One thread takes each group's rows, in order.
 template <class Visit>
 static void by_row(int threads, Index rows, Index group_size, Index floats, Visit visit) {
-    const Index groups = pieces(rows, group_size);
-#pragma omp parallel num_threads(threads) if (groups > 1)
+    Shares shares(threads);
+#pragma omp parallel num_threads(threads) if (rows > group_size)
     {
         NoSubnormals fast;
         float* room = scratch.reserve(floats);
-#pragma omp for schedule(guided) nowait
-        for (Index group = 0; group < groups; group++)
-            for (Index row = group * group_size; row < smaller(rows, (group + 1) * group_size); row++)
-                visit(row, group, room);
+        shares.each(pieces(rows, group_size), [&](Index group) {
+            for (Index row = group * group_size; row < smaller(rows, (group + 1) * group_size); row++) visit(row, group, room);
+        });
     }
 }
