@@ -1,163 +1,120 @@
-"""Tokens to a loss: the defaults beside an AdamW run that is tuned for each corpus. See docs/defaults.md.
+"""Tokens to a loss: the defaults beside a tuned AdamW, and int16 beside fp32. See docs/defaults.md.
 
-python -m benchmarks.learning [--corpus NAME=SOURCE ...] [--size 400k] [--tokens 500000] [--record FILE]
+python -m benchmarks.learning [--out DIR] [--size 5M] [--tokens 440000] [--shares 0.45 0.6] [overrides]
+
+Every round of the search is a sweep into one folder, so a run is never repeated and a kill loses little.
 """
 
 import argparse
-import json
-import statistics
+import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import isotron
-from isotron.process import tune_process
 
-STORIES = Path(__file__).parents[2] / "shared/data/text/tinystories_2MiB.txt"
-CORPORA = [f"TinyStories={STORIES}", "stdlib=python-stdlib"]
-LENGTH = 128
-QUIET = ["eval.every=0", "eval.sequences=all", "sample.every=0", "checkpoint.every=0", "log.level=error"]
+TEXT = Path(__file__).parents[2] / "shared/data/text"
+LENGTH, SEEDS = 128, [1, 2, 3]
+COMMON = [
+    f"data.train=[{TEXT}/wikitext2_valid.txt, {TEXT}/c4_sample.jsonl]",
+    f"data.sequence_length={LENGTH}",
+]
+COMMON += ["eval.every=0", "sample.every=0", "checkpoint.every=0"]
 # The share of the steps after the warm-up that stay at the peak, the decay, and its floor.
 DECAYS = {
+    "cosine": (0.0, "cosine", 0.1),
     "flat, then linear": (0.4, "linear", 0.0),
     "linear": (0.0, "linear", 0.0),
-    "cosine": (0.0, "cosine", 0.1),
 }
-LEAST_GAIN = 0.005  # A smaller one does not move the search. It is well inside the seeds' spread.
+LEAST_STEP = 0.005  # A smaller improvement is well inside the seeds' spread, and does not move the search.
 
 
 class Peer(NamedTuple):
     """AdamW's settings, and where the search starts."""
 
-    rate: float = 0.003
+    lr: float = 0.001
     batch: int = 4
     warmup: float = 0.2
+    weight_decay: float = 0.1
     decay: str = "flat, then linear"
     beta2: float = 0.99
-    beta1: float = 0.9
 
-    def overrides(self, tokens: int) -> list[str]:
+    def settings(self, tokens: int) -> dict[str, Any]:
         steps = -(-tokens // (self.batch * LENGTH))
         warmup, (flat, decay, floor) = round(self.warmup * steps), DECAYS[self.decay]
-        return [
-            *(
-                "optimizer.name=adamw",
-                f"optimizer.lr={self.rate}",
-                f"optimizer.betas=[{self.beta1}, {self.beta2}]",
-            ),
-            *(f"train.batch_size={self.batch}", f"train.steps={steps}", f"schedule.warmup_steps={warmup}"),
-            f"schedule.plateau_steps={round(flat * (steps - warmup))}",
-            *(f"schedule.decay={decay}", f"schedule.min_lr_ratio={floor}"),
-        ]
+        return {
+            "optimizer.lr": self.lr,
+            "train.batch_size": self.batch,
+            "schedule.warmup_steps": warmup,
+            "optimizer.weight_decay": self.weight_decay,
+            "schedule.plateau_steps": round(flat * (steps - warmup)),
+            "schedule.decay": decay,
+            "schedule.min_lr_ratio": floor,
+            "optimizer.betas": [0.9, self.beta2],
+        }
 
 
 LADDERS: dict[str, Sequence[Any]] = {
-    "rate": [float(f"{0.003 * 1.6**power:.2g}") for power in range(-8, 9)],
+    "lr": [float(f"{0.001 * 1.6**power:.2g}") for power in range(-8, 9)],
     "batch": [2**power for power in range(9)],
     "warmup": [0.0, 0.02, 0.07, 0.2, 0.4, 0.6],
-    "decay": ["cosine", "flat, then linear", "linear"],
+    "weight_decay": [0.0, 0.1, 0.5, 2.0],
+    "decay": list(DECAYS),
     "beta2": [0.9, 0.95, 0.99, 0.999],
-    "beta1": [0.5, 0.8, 0.9, 0.95, 0.98],
 }
 
 
-def neighbours(peer: Peer, key: str) -> Iterator[Peer]:
-    ladder = LADDERS[key]
-    at = ladder.index(getattr(peer, key))
-    return (peer._replace(**{key: ladder[index]}) for index in (at + 1, at - 1) if 0 <= index < len(ladder))
+def losses(
+    peers: list[Peer], seeds: list[int], given: list[str], tokens: int, out: Path
+) -> dict[Peer, float]:
+    """Return each peer's loss with the first seed, after training those that the folder lacks."""
+    rows = [peer.settings(tokens) for peer in peers]
+    grid = {",".join(rows[0]): [list(row.values()) for row in rows], "run.seed": seeds}
+    fixed = [*given, "optimizer.name=adamw", f"train.tokens={tokens}"]
+    results = isotron.sweep(None, fixed, grid=grid, out=out).rows
+
+    def loss(row: dict[str, Any]) -> float:
+        wanted = row | {"optimizer.betas": str(row["optimizer.betas"]), "run.seed": seeds[0]}
+        return next(one["val_loss"] for one in results if wanted.items() <= one.items()) or math.inf
+
+    return dict(zip(peers, map(loss, rows), strict=True))
 
 
-def descend(peer: Peer, keys: Sequence[str], loss: Callable[[Peer], float]) -> Peer:
-    """Along each key in turn, until a step either way gains nothing."""
-    for key in keys:
-        while better := next(
-            (one for one in neighbours(peer, key) if loss(one) < loss(peer) - LEAST_GAIN), None
-        ):
-            peer = better
+def tuned(given: list[str], tokens: int, out: Path) -> Peer:
+    """Go along each setting until a step either way gains nothing, and then along the learning rate again."""
+    peer = Peer()
+    for key in (*LADDERS, "lr"):
+        while True:
+            at = LADDERS[key].index(getattr(peer, key))
+            near = [peer._replace(**{key: value}) for value in LADDERS[key][max(0, at - 1) : at + 2]]
+            found = losses(near, SEEDS[:1], given, tokens, out)
+            if found[best := min(found, key=found.__getitem__)] > found[peer] - LEAST_STEP:
+                break
+            peer = best
     return peer
-
-
-def tuned(start: Peer, loss: Callable[[Peer], float]) -> Peer:
-    """The rate and the batch are searched again until the best has a worse neighbour on each side."""
-    peer = descend(start, list(LADDERS), loss)
-    while (better := descend(peer, ["rate", "batch"], loss)) != peer:
-        peer = better
-    return peer
-
-
-class Runs:
-    """Trains each config once. The record lets a benchmark that was stopped go on."""
-
-    def __init__(self, record: Path | None) -> None:
-        self.record = record
-        self.losses: dict[str, float] = json.loads(record.read_text()) if record and record.exists() else {}
-
-    def loss(self, overrides: list[str]) -> float:
-        if (key := " ".join(overrides)) not in self.losses:
-            with tempfile.TemporaryDirectory() as folder:
-                config = isotron.load_config(None, [*overrides, *QUIET, f"run.dir={folder}"])
-                try:
-                    self.losses[key] = isotron.train(config).val_loss
-                except isotron.InputError:
-                    raise
-                except isotron.IsotronError:  # It has diverged.
-                    self.losses[key] = float("inf")
-            if self.record:
-                self.record.write_text(json.dumps(self.losses, indent=1))
-        return self.losses[key]
-
-
-def compare(name: str, source: str, runs: Runs, arguments: argparse.Namespace, start: Peer) -> Peer:
-    """Returns the best AdamW, from which the search on the next corpus starts."""
-    common = [f"data.train={source}", f"model.size={arguments.size}", f"data.sequence_length={LENGTH}"]
-    common += arguments.overrides
-    tried: dict[Peer, float] = {}
-    print(f"\n{name}\n\n| {' | '.join(Peer._fields)} | loss |\n{'|---' * (len(Peer._fields) + 1)}|")
-
-    def first_seed(peer: Peer) -> float:
-        if peer not in tried:
-            tried[peer] = runs.loss([*common, *peer.overrides(arguments.tokens), "run.seed=1"])
-            print(f"| {' | '.join(map(str, peer))} | {tried[peer]:.3f} |", flush=True)
-        return tried[peer]
-
-    def mean(label: str, overrides: list[str]) -> float:
-        losses = [runs.loss([*common, *overrides, f"run.seed={seed + 1}"]) for seed in range(arguments.seeds)]
-        each = ", ".join(f"{loss:.3f}" for loss in losses)
-        print(f"| {label} | {statistics.mean(losses):.3f} | {each} |", flush=True)
-        return statistics.mean(losses)
-
-    tuned(start, first_seed)
-    best = min(tried, key=tried.__getitem__)
-    print(f"\nThe best is {best}.\n\n| Run | Mean loss | By seed |\n|---|---|---|")
-    target = mean(f"AdamW, {arguments.tokens:,} tokens", best.overrides(arguments.tokens))
-    reached = [
-        share
-        for share in arguments.shares
-        if mean(f"defaults, {share:.0%} of them", [f"train.tokens={round(share * arguments.tokens)}"])
-        <= target
-    ]
-    verdict = f"with {min(reached):.0%} of its tokens" if reached else "with none of these shares"
-    print(f"\nOn {name}, the defaults reach AdamW's loss {verdict}.", flush=True)
-    return best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", action="append", metavar="NAME=SOURCE")
-    parser.add_argument("--size", default="400k", help="model.size, for both sides")
-    parser.add_argument("--tokens", type=int, default=500_000, help="AdamW's")
+    parser.add_argument("--size", default="5M", help="model.size, for both sides")
+    parser.add_argument("--tokens", type=int, default=440_000, help="AdamW's")
     parser.add_argument(
-        "--shares", type=float, nargs="+", default=[0.65, 0.6], help="of those, for the defaults"
+        "--shares", type=float, nargs="+", default=[0.45, 0.6], help="of those, for the defaults"
     )
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--record", type=Path, help="keeps each run's loss, and is read again")
-    parser.add_argument("overrides", nargs="*", help="for both sides, such as system.threads=1")
+    parser.add_argument("--out", type=Path, help="keeps the sweeps, which the same command continues")
+    parser.add_argument("overrides", nargs="*", help="for both sides")
     arguments = parser.parse_args()
-    tune_process()
-    runs, best = Runs(arguments.record), Peer()
-    for corpus in arguments.corpus or CORPORA:
-        best = compare(*corpus.split("=", 1), runs, arguments, best)
+    given, tokens = [*COMMON, f"model.size={arguments.size}", *arguments.overrides], arguments.tokens
+    with tempfile.TemporaryDirectory() as scratch:
+        out = arguments.out or Path(scratch)
+        lengths = [round(share * tokens) for share in arguments.shares]
+        isotron.sweep(None, given, grid={"train.tokens": lengths, "run.seed": SEEDS}, out=out / "defaults")
+        grid = {"train.tokens": lengths[:1], "system.precision": ["fp32"], "run.seed": SEEDS}
+        isotron.sweep(None, given, grid=grid, out=out / "defaults")
+        best = tuned(given, tokens, out / "adamw")
+        losses([best], SEEDS, given, tokens, out / "adamw")
+        print(f"\nThe best AdamW is {best}.")
 
 
 if __name__ == "__main__":

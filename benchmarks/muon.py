@@ -1,4 +1,4 @@
-"""What Muon adds to a step at the default batch. docs/performance.md gives the method.
+"""What Muon adds to a step, in a long and in a short run. docs/performance.md gives the method.
 
 python -m benchmarks.muon [WIDTH...]
 """
@@ -6,6 +6,7 @@ python -m benchmarks.muon [WIDTH...]
 import sys
 import tempfile
 import time
+from itertools import product
 from statistics import median
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from isotron.config import load_config
 from isotron.config.derive import without_data
 from isotron.optim import Optimizer
 
-TOKENS, STEPS = 20_000_000, 3
+LENGTHS, STEPS = (20_000_000, 300_000), 7
 
 
 def seconds(overrides: list[str]) -> tuple[float, float]:
@@ -36,9 +37,9 @@ def seconds(overrides: list[str]) -> tuple[float, float]:
 
 def main(widths: list[str]) -> None:
     print("| Width | Tokens a step | Step with AdamW, s | Muon adds |\n|---|---|---|---|")
-    for width in widths:
+    for width, length in product(widths, LENGTHS):
         given = [f"model.hidden_size={width}", "model.num_hidden_layers=4", "model.vocab_size=8192"]
-        given += [f"train.tokens={TOKENS}"]
+        given += [f"train.tokens={length}"]
         config = without_data(load_config(None, given))
         given += [f"train.batch_size={config.train.batch_size}"]
         (_, muon), (whole, adamw) = (
@@ -49,4 +50,4 @@ def main(widths: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["128", "256", "512"])
+    main(sys.argv[1:] or ["96", "256", "512"])

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 
+import isotron
 from isotron.interop.finding import find_model
 from isotron.interop.reading import load_decoder
 from isotron.kernels import native
 from isotron.objectives import DeviceBatch, StepStats
 from isotron.objectives.lm import NextToken
 
-LENGTH = 256
+ROWS, LENGTH = 4, 512
 
 
 def loss_and_gradients(stored, ids: torch.Tensor, precision: str) -> tuple[float, list[torch.Tensor]]:
@@ -26,13 +27,11 @@ def loss_and_gradients(stored, ids: torch.Tensor, precision: str) -> tuple[float
     return loss.item(), [weight.grad for weight in model.parameters()]
 
 
-def in_transformers(name: str, ids: torch.Tensor, dtype: torch.dtype) -> tuple[float, list[torch.Tensor]]:
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    loss = model(ids, labels=ids).loss
-    loss.backward()
-    return loss.item(), [weight.grad for weight in model.parameters()]
+def generation_log_probs(name: str, ids: torch.Tensor, precision: str) -> torch.Tensor:
+    """Inference mode makes a loaded model multiply by its packed weights, as it does when it generates."""
+    model = isotron.load_model(name, device="cpu", precision=precision).decoder
+    with torch.inference_mode():
+        return model.logits(model(ids[:, :-1]).hidden).double().log_softmax(-1)
 
 
 def print_row(name: str, found: tuple[float, list], exact: tuple[float, list]) -> None:
@@ -46,8 +45,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     arguments = parser.parse_args()
     stored = find_model(arguments.model)
-    text = arguments.text.read_text(encoding="utf-8")[: 20 * LENGTH]
-    ids = torch.tensor(stored.tokenizer(None).encode(text)[: LENGTH + 1])[None]
+    text = arguments.text.read_text(encoding="utf-8")[: 20 * ROWS * LENGTH]
+    ids = torch.tensor(stored.tokenizer(None).encode(text)[: ROWS * (LENGTH + 1)]).view(ROWS, -1)
     exact = loss_and_gradients(stored, ids, "fp32")
     print(
         "| Precision | Error of the loss | Of the median tensor's gradient | Of the worst "
@@ -55,8 +54,13 @@ def main() -> None:
     )
     for precision in ("int16", "bf16"):
         print_row(precision, loss_and_gradients(stored, ids, precision), exact)
-    peer = (in_transformers(arguments.model, ids, dtype) for dtype in (torch.bfloat16, torch.float32))
-    print_row("transformers in bf16", *peer)
+    print("\n| Generation in | KL divergence from fp32 | Same likeliest token |\n|---|---|---|")
+    reference = generation_log_probs(arguments.model, ids, "fp32")
+    for precision in ("int16", "int8"):
+        found = generation_log_probs(arguments.model, ids, precision)
+        same = (found.argmax(-1) == reference.argmax(-1)).float().mean()
+        divergence = (reference.exp() * (reference - found)).sum(-1).mean()
+        print(f"| {precision} | {divergence:.1e} | {same:.2%} |")
 
 
 if __name__ == "__main__":

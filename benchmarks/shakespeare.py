@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ FLAGS = (
     "--lr_decay_iters=2000 --warmup_iters=100 --learning_rate=1e-3 --min_lr=1e-4 --beta2=0.99 "
     "--dropout=0.0 --eval_interval=250 --eval_iters=20 --log_interval=1 --always_save_checkpoint=False"
 )
+RECIPES = ("shakespeare-fast", "shakespeare-hybrid")
 DATA = "data/shakespeare_char"
 TARGET = 1.898  # What nanoGPT's CPU recipe scores on the whole validation split.
 
@@ -61,12 +63,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, default=TEXT)
     parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument("--seeds", type=int, default=3, help="of shakespeare-fast, in each turn")
+    parser.add_argument("--seeds", type=int, default=3, help="of each recipe, in each turn")
     parser.add_argument("--no-flags", action="store_true", help="leave out isotron with nanoGPT's flags")
     arguments = parser.parse_args()
     print("| Trainer | Seconds | Validation loss | Times sooner |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as name:
-        write_data_set(arguments.text.read_text("utf-8"), (folder := Path(name)) / DATA)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_data_set(arguments.text.read_text("utf-8"), (folder := Path(scratch)) / DATA)
         for turn in range(arguments.turns):
             seconds, line = timed(folder, str(Path(__file__).with_name("plain_gpt.py")), DATA, "ckpt.pt")
             plain = json.loads(line)
@@ -76,10 +78,10 @@ def main() -> None:
                 report(
                     "nanoGPT's flags", *isotron(folder, *FLAGS.split()), seconds - plain["scoring_seconds"]
                 )
-            for seed in range(turn * arguments.seeds, (turn + 1) * arguments.seeds):
-                recipe = "shakespeare-fast", f"data.train={arguments.text.resolve()}", f"run.seed={seed}"
+            for name, seed in product(RECIPES, range(turn * arguments.seeds, (turn + 1) * arguments.seeds)):
+                recipe = name, f"data.train={arguments.text.resolve()}", f"run.seed={seed}"
                 ours, loss = isotron(folder, *recipe)
-                report(f"shakespeare-fast, seed {seed}", ours, loss, seconds if loss <= TARGET else None)
+                report(f"{name}, seed {seed}", ours, loss, seconds if loss <= TARGET else None)
 
 
 def report(name: str, seconds: float, loss: float, plain_seconds: float | None) -> None:

@@ -14,9 +14,10 @@ from isotron.config.schema import TokenizerConfig
 from isotron.data.vocabulary import fixed_tokenizer
 from isotron.infer.generation import Row, Sampling, draw, generate_ids
 from isotron.infer.text import IncrementalDecoder
+from isotron.kernels import build
 from isotron.model.build import decoder_to_generate
 from isotron.model.context import KVCache
-from tests.support import TINY, cli, decoder, lively, logits, settings, train
+from tests.support import TINY, cli, decoder, lively, logits, relative_error, settings, train
 
 BYTES = fixed_tokenizer(TokenizerConfig(name="bytes"))
 PROMPTS = [[5, 9, 2], [7], [1, 2, 3, 4, 5, 6, 7, 8, 9]]
@@ -179,3 +180,20 @@ def test_a_model_generates_from_16_bit_weights(run, precision):
 def test_impossible_sampling_settings_are_refused():
     with pytest.raises(InputError, match="top-p"):
         Sampling(top_p=0)
+
+
+@pytest.mark.skipif(not build.suits_this_cpu(), reason="the kernels need x86 Linux with AVX2")
+def test_a_cpu_generates_in_int16_by_default_and_int8_is_also_what_is_scored(tiny):
+    train(*tiny, "model.hidden_size=64", "train.steps=30")
+    models = {
+        name: isotron.load_model("run", device="cpu", precision=name) for name in ("fp32", "auto", "int8")
+    }
+    assert [model.decoder.has_fused_blocks for model in models.values()] == [False, True, True]
+    exact, usual = (
+        isotron.generate(models[name], ["Story", "A fox"], tokens=12, temperature=0)
+        for name in ("fp32", "auto")
+    )
+    assert usual == exact
+    scores = {name: model.logits("Story 0-1: the") for name, model in models.items()}
+    assert torch.equal(scores["auto"], scores["fp32"])
+    assert 1e-4 < relative_error(scores["int8"], scores["fp32"]) < 0.02

@@ -1,5 +1,6 @@
 """Each kernel against torch in fp64, as built for this CPU, for other AVX2 ones, and with AVX-512's width."""
 
+import copy
 import math
 import os
 from functools import partial
@@ -23,6 +24,7 @@ from isotron.kernels import (
     rows,
 )
 from isotron.model.build import decoder_to_generate
+from isotron.model.decoding import can_fuse
 from isotron.optim.muon import orthogonalise_all
 from tests.support import branches, decoder, gradients, lively, positions_of, relative_error
 from tests.support import logits as logits_of
@@ -131,6 +133,13 @@ def test_a_value_that_is_not_finite_reaches_its_own_row_alone(bad, layout):
     assert finite.sum() == 19 * 30
 
 
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_a_packed_weight_that_is_not_a_number_reaches_its_own_output_alone(is_int8):
+    weight = torch.randn(20, 70)
+    weight[5, 9] = math.nan
+    assert packed.Packed(weight, None, is_int8)(torch.randn(70)).isnan().nonzero().tolist() == [[5]]
+
+
 def test_a_stack_of_matmuls_is_each_of_them():
     left, right = torch.randn(9, 50, 64), torch.randn(9, 60, 64).mT
     expected = torch.stack([integer_matmul(*pair) for pair in zip(left, right, strict=True)])
@@ -206,7 +215,9 @@ def test_a_fused_block_gives_the_logits_of_the_blocks_own_code(keys):
     fused = decoder_to_generate(
         plain.arch, "int16", plain.device, lambda new: new.load_state_dict(plain.state_dict())
     )
-    assert all(block.fused for block in fused.layers.values())
+    assert all(block.fused for block in copy.deepcopy(fused).layers.values())
+    plain.layers["0"].mlp.register_forward_hook(lambda *_: None)
+    assert list(map(can_fuse, plain.layers.values())) == [False, True]
     texts = [Row(list(range(1, length)), 0) for length in (2, 9, 14)]
     for going, found in decoding_steps(fused, texts, Sampling(tokens=6), 64):
         with native.using(False):

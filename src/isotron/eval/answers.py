@@ -16,6 +16,7 @@ from isotron.eval.likelihood import EvalModel
 from isotron.eval.tasks import with_errors
 from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.text import Completion, generate_texts
+from isotron.model.build import packed_if_possible
 from isotron.progress import progress
 from isotron.seeds import derive_seed
 
@@ -71,7 +72,11 @@ def answer(
         eval_model.model, tokenizer, by_length, sampling, eval_model.context, stops, known
     )
     done = 0
-    with evaluating(eval_model.model), progress("Answering held-out prompts", len(prompts)) as report:
+    with (
+        evaluating(eval_model.model),
+        packed_if_possible(eval_model.model, eval_model.groups.alone),
+        progress("Answering held-out prompts", len(prompts)) as report,
+    ):
         for one, _ in pieces:
             eval_model.groups.pulse()
             if one.finish_reason:

@@ -28,6 +28,7 @@ from isotron.eval.tasks import open_tasks
 from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.text import Completion, generate_texts, prompt_ids
 from isotron.model import Decoder
+from isotron.model.build import packed_if_possible
 from isotron.objectives import DeviceBatch, Objective
 from isotron.objectives.base import Means, divided
 from isotron.objectives.rewards import Rewards
@@ -148,7 +149,7 @@ class Sampler:
     def __bool__(self) -> bool:
         return bool(self._prompts)
 
-    def __call__(self, model: Decoder, step: int) -> list[Line]:
+    def __call__(self, model: Decoder, step: int, is_whole: bool) -> list[Line]:
         settings, tokenizer = self.config.sample, self.tokenizer
         assert tokenizer
         seed = derive_seed(settings.seed, "sample", step)
@@ -157,7 +158,7 @@ class Sampler:
         )
         prompts = [prompt for prompt in self._prompts for _ in range(settings.count)]
         samples = [Completion(prompt, index) for index, prompt in enumerate(prompts)]
-        with evaluating(model):
+        with evaluating(model), packed_if_possible(model, is_whole):
             list(generate_texts(model, tokenizer, samples, sampling, self.length, self._stops, self._prompts))
         return [("sample", {"prompt": sample.prompt, "text": sample.text}) for sample in samples]
 

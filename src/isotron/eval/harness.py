@@ -25,6 +25,7 @@ from isotron.eval.likelihood import EvalModel, Splitter, Task
 from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.loading import load_model
 from isotron.infer.text import Completion, generate_texts, prompt_ids
+from isotron.model.build import packed_if_possible
 from isotron.parallel.groups import ProcessGroups
 
 _SEED = 1234  # This is the harness's default seed, so that it picks the same few-shot examples.
@@ -110,7 +111,7 @@ class IsotronLM(LM):
             prompts = {text: ids[-room:] for text, ids in prompts.items()}
             group.sort(key=lambda one: len(one.prompt))
             pieces = generate_texts(model, tokenizer, group, sampling, context, tokenizer.stop_ids, prompts)
-            with evaluating(model):
+            with evaluating(model), packed_if_possible(model, self.eval_model.groups.alone):
                 for _ in pieces:
                     self.eval_model.groups.pulse()
             for one in group:  # The harness decodes an answer by itself, and without special tokens.

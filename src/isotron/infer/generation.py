@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +10,6 @@ from torch import Tensor
 
 from isotron import hardware
 from isotron.errors import InputError, IsotronError
-from isotron.kernels import native
-from isotron.kernels.packed import Packed
 from isotron.model import Decoder
 from isotron.model.context import KVCache
 
@@ -146,10 +144,7 @@ def decoding_steps(
 @contextmanager
 def _generating(model: Decoder) -> Iterator[None]:
     # A model in training may all-gather its weights here. They need gradients later, so no inference mode.
-    kernels = (
-        native.using(True, native.in_use.integers) if isinstance(model.head_gemv, Packed) else nullcontext()
-    )
-    with evaluating(model), torch.inference_mode(model.head_gemv is not None), torch.no_grad(), kernels:
+    with evaluating(model), torch.inference_mode(model.head_gemv is not None), torch.no_grad():
         yield
 
 

@@ -22,6 +22,7 @@ from isotron.interop.finding import find_model
 from isotron.interop.reading import check_weights, load_weights
 from isotron.interop.stored import StoredModel
 from isotron.kernels import build
+from isotron.kernels.packed import Packed
 from isotron.model import Decoder
 from isotron.model.build import IN_INTEGERS, decoder_to_generate, drop_gemvs
 from isotron.model.decoder import DTYPES
@@ -83,11 +84,13 @@ class TrainedModel:
             raise InputError(f"The model's ids are from 0 to {arch.vocab_size - 1:,}, and these are not.")
         if ids.shape[-1] > arch.max_position_embeddings and not arch.rotary:
             raise InputError(f"The model has {arch.max_position_embeddings:,} positions, and these are more.")
-        with torch.no_grad():
+        head = self.decoder.head_gemv  # int8 changes the model enough to be what is scored.
+        with torch.inference_mode(isinstance(head, Packed) and bool(head.fields.is_int8)), torch.no_grad():
             hidden = self.decoder(
                 torch.atleast_2d(ids).to(self.decoder.device, torch.int64), loops=loops
             ).hidden
-            return self.decoder.logits(hidden).view(*ids.shape, -1)
+            logits = self.decoder.logits(hidden).view(*ids.shape, -1)
+        return logits.clone() if logits.is_inference() else logits
 
     def own_tokenizer(self) -> Tokenizer:
         """Return the tokenizer, or raise an error if the model has none."""

@@ -9,9 +9,11 @@ void pack_bytes(const Matrix& part, float* units) {
     for (Index row = 0; row < TILE_COLUMNS; row++) {
         const Index length = row < part.rows ? part.columns : 0;
         const float* x = part.at(smaller(row, part.rows - 1));
-        Floats peak = {};
-        by_vector(length, EACH_VECTOR(i, n) { peak = maximum(peak, maximum(load(x + i, n), -load(x + i, n))); });
-        const Floats factor = filled(1 / (units[row] = highest(peak) / 127 + 1e-30f));
+        Floats peak = {}, lost = {};  // A maximum would pass over a NaN.
+        by_vector(length, EACH_VECTOR(i, n) {
+            peak = maximum(peak, maximum(load(x + i, n), -load(x + i, n))), lost += load(x + i, n) * 0;
+        });
+        const Floats factor = filled(1 / (units[row] = highest(peak) / 127 + total(lost) + 1e-30f));
         for (Index k = 0; k < GROUP; k += 2 * LANES) {
             const Words words = paired(load(x + k, length - k), load(x + k + LANES, length - k - LANES), factor);
             UNROLLED for (Index lane = 0; lane < LANES; lane++) {

@@ -143,7 +143,8 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, *saved), (for_x, _, *needs) = ctx.saved_tensors, ctx.needs_input_grad
-        grad_x, found = None, list[Tensor | None]()
+        grad_x: Tensor | None = None
+        found: list[Tensor | None] = []
         for index, grad in enumerate(grads):
             weight, narrow, down, up = saved[4 * index : 4 * index + 4]
             grad_x = _added(grad_x, grad, weight) if for_x else None

@@ -26,8 +26,8 @@ void combine(const Matrix& square, const Matrix& gram, float a, float b, float c
 void orthogonalise(const Matrix& given, const Matrix& polynomials, float scale) {
     const bool is_tall = given.rows > given.columns;
     const Index side = smaller(given.rows, given.columns), iterations = polynomials.rows;
-    // A third would magnify the Gram matrix's rounding beyond bf16's.
-    const Index in_a_row = size_of(given) < 2 * side * side ? 1 : 2;
+    // The first iteration stands alone, since its steep polynomial would magnify the Gram matrix's rounding most.
+    auto joins_the_next = [&](Index index) { return size_of(given) >= 2 * side * side && index % 2 && index + 1 < iterations; };
     float* room = iterates.reserve(4 * side * side + size_of(given));
     auto square = [&](Index i) { return Matrix{room + i * side * side, side, side, side, 1}; };
     Matrix gram = square(0), polynomial = square(1), product = square(2), spare = square(3);
@@ -38,13 +38,13 @@ void orthogonalise(const Matrix& given, const Matrix& polynomials, float scale) 
     by_vector(size_of(x), EACH_VECTOR(i, n) { store(x.at(0) + i, load(x.at(0) + i, n) * inverse, n); });
     for (Index index = 0; index < iterations; index++) {
         const Matrix wide = is_tall ? x.transposed() : x;
-        const bool starts = index % in_a_row == 0, is_last = index == iterations - 1;
+        const bool starts = !index || !joins_the_next(index - 1), is_last = index == iterations - 1;
         if (starts) symmetric(wide, wide, gram);
         symmetric(gram, gram, polynomial);
         const double bound = index || iterations == 5 ? 1 : __builtin_sqrt(__builtin_sqrt(__builtin_fmax(norm_of(polynomial), 1e-12)));
         const float* abc = polynomials.at(index);
         combine(polynomial, gram, abc[0] / bound, abc[1] / (bound * bound * bound), abc[2] / __builtin_pow(bound, 5));
-        const bool ends = is_last || (index + 1) % in_a_row == 0;
+        const bool ends = !joins_the_next(index);
         if (!ends) symmetric(polynomial, gram, spare), symmetric(polynomial, spare, gram);
         if (!starts) symmetric(polynomial, product, spare);
         swap(product, starts ? polynomial : spare);

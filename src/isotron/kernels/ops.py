@@ -134,12 +134,14 @@ def layer_norm(x: Tensor, norm_weight: Tensor, bias: Tensor | None, eps: float, 
     return F.layer_norm(x.float(), norm_weight.shape, norm_weight, bias, eps).to(dtype)
 
 
-def prepared_rotary(cos: Tensor, sin: Tensor, interleaved: bool, head_size: int) -> Rotary:
+def prepared_rotary(
+    cos: Tensor, sin: Tensor, interleaved: bool, head_size: int, has_fused_blocks: bool
+) -> Rotary:
     """Put the rotation in the form that is quickest to apply, once for all layers.
 
-    For one new token on a CPU, calls cost more than FLOPs, so without our kernels that form is a matrix.
+    For one new token on a CPU, calls cost more than FLOPs, so that form is a matrix, except for fused blocks.
     """
-    if in_use.kernels or not (cos.is_cpu and cos.shape[1] == 1 and torch.is_inference_mode_enabled()):
+    if has_fused_blocks or not (cos.is_cpu and cos.shape[1] == 1 and torch.is_inference_mode_enabled()):
         return cos, sin
     identity = torch.eye(head_size).expand(len(cos), 1, -1, -1)
     matrices = eager.rotate(identity, cos, sin, interleaved)
@@ -208,10 +210,15 @@ def gelu_tanh(x: Tensor) -> Tensor:
 FUSED_ACTIVATIONS: dict[Activation, int] = {F.silu: rows.SILU, gelu_tanh: rows.GELU_TANH, F.gelu: rows.GELU}
 
 
+def fused_kind(activation: Activation) -> int | None:
+    """Return the kernels' number for an activation, if they have it. A plugin's need not be hashable."""
+    return next((kind for known, kind in FUSED_ACTIVATIONS.items() if known is activation), None)
+
+
 def gated(activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
     """Apply the activation to `gate`, and multiply that by `up` if there is one."""
-    if rows.accepts(gate) and activation in FUSED_ACTIVATIONS:
-        return rows.activate(FUSED_ACTIVATIONS[activation], gate, up)
+    if rows.accepts(gate) and (kind := fused_kind(activation)) is not None:
+        return rows.activate(kind, gate, up)
     return activation(gate) if up is None else activation(gate) * up
 
 

@@ -1,6 +1,7 @@
 """Weight matrices that are rounded to integers once, for a CPU's matmuls in generation. See `packed.h`."""
 
 import ctypes
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -31,10 +32,13 @@ class Packed:
         self.fields = PackedFields(
             None, None if self.bias is None else self.bias.data_ptr(), *weight.shape, is_int8
         )
-        self.words = torch.empty(call("packed_words", self.fields), dtype=torch.int32)
+        self.words = torch.empty(call("packed_words", self.fields), dtype=torch.int32, device="cpu")
         self.fields.data = self.words.data_ptr()
         native.prefer_huge_pages(self.words)
         call("pack", weight.detach(), self.fields)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # It never changes, and its pointers cannot be copied.
 
     def __call__(self, x: Tensor) -> Tensor:
         """Multiply a tensor of (..., inputs) in fp32 by the matrix, without gradients."""

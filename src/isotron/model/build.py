@@ -1,7 +1,7 @@
 """Builds the decoder that a config describes: with LoRA's adapters for training, or ready to generate."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -120,6 +120,12 @@ def ready_to_sample(model: Decoder, rows: int) -> Iterator[None]:
         drop_gemvs(model)
 
 
+def packed_if_possible(model: Decoder, is_whole: bool) -> AbstractContextManager[None]:
+    """Let a run in int16 generate on packed weights, if this rank holds the whole model."""
+    is_possible = is_whole and model.head_gemv is None and ops.packs(model.head)
+    return ready_to_sample(model, 1) if is_possible else nullcontext()
+
+
 def _use_gemvs(model: Decoder, gemvs: dict[Linear, gemv.Gemv]) -> None:
     """Give the layers their GEMVs, which are listed by the first of those that read one input."""
     for layers in (layers for layers in _by_input(model) if layers[0] in gemvs):
@@ -134,7 +140,7 @@ def _use_gemvs(model: Decoder, gemvs: dict[Linear, gemv.Gemv]) -> None:
         if isinstance(block, Block) and model.tp.size == 1 and can_fuse(block):
             matrices = [gemvs.get(layers[0]) for layers in _by_input(block)]
             if len(whole := [one for one in matrices if isinstance(one, Packed)]) == len(matrices):
-                block.fused = FusedBlock(block, whole)
+                block.fused, model.has_fused_blocks = FusedBlock(block, whole), True
 
 
 def _by_input(model: nn.Module) -> Iterator[list[Linear]]:
@@ -153,7 +159,7 @@ def _by_input(model: nn.Module) -> Iterator[list[Linear]]:
 
 def drop_gemvs(model: Decoder) -> None:
     """Go back to the plain layers, which run forward hooks and follow every change of a weight."""
-    model.head_gemv = None
+    model.head_gemv, model.has_fused_blocks = None, False
     for module in model.modules():
         if isinstance(module, Linear):
             module.gemv, module.joint_gemv, module.is_packed = None, None, False

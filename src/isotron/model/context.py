@@ -197,6 +197,7 @@ def layer_contexts(
     cache: KVCache | None,
     shares_prompts: bool = False,
     cp: ContextParallel = UNSPLIT,
+    has_fused_blocks: bool = False,
 ) -> list[Context]:
     """Return each layer's context for a batch of (rows, length), which follows what the cache holds."""
     start, length = cache.length if cache else 0, shape[1]
@@ -213,7 +214,7 @@ def layer_contexts(
         if not rope:
             return None
         cos, sin = map(cp.own, rotary_angles(places, rope))
-        return ops.prepared_rotary(cos, sin, arch.rope_interleaved, rope.head_size)
+        return ops.prepared_rotary(cos, sin, arch.rope_interleaved, rope.head_size, has_fused_blocks)
 
     @functools.cache
     def visibility(window: int, head_size: int) -> ops.Visibility:

@@ -77,6 +77,7 @@ class Decoder(nn.Module):
         self.tp, self.cp, self.pipeline_links = TensorParallel(), UNSPLIT, PipelineLinks()
         self.head_gemv: Gemv | None = None
         """A model that is loaded to generate gets its logits from this."""
+        self.has_fused_blocks = False
         self.tuned_ids: tuple[int, ...] = ()
         """These tokens' rows are trained although the embedding is frozen."""
         self.loops = arch.max_loop_iters
@@ -129,6 +130,7 @@ class Decoder(nn.Module):
             cache,
             shares_prompts,
             cp,
+            self.has_fused_blocks,
         )
         if cache:
             if cache.loops not in (None, loops):

@@ -1,6 +1,6 @@
 """Runs a block of the usual parts on new tokens in one call of a CPU kernel, where Python would dominate."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,12 +10,17 @@ from isotron.kernels.packed import BlockFields, NormFields, Packed
 from isotron.model.attention import Attention
 from isotron.model.block import Block
 from isotron.model.context import Context, LayerCache
-from isotron.model.layers import MLP, LayerNorm, RMSNorm
+from isotron.model.layers import MLP, LayerNorm, Linear, RMSNorm, Weighted, is_plain
+
+_KNOWN = (Attention, MLP, Linear, RMSNorm, LayerNorm, Weighted)
 
 
 def can_fuse(block: Any) -> bool:
     """Say whether the kernel computes this block. Any other runs its own code, on the same packed weights."""
     if type(block) is not Block or type(block.self_attn) is not Attention or type(block.mlp) is not MLP:
+        return False
+    parts = (part for part in block.modules() if part is not block)
+    if not all(type(part) in _KNOWN and is_plain(part, type(part)) for part in parts):
         return False
     attention = block.self_attn
     unusual = (
@@ -23,8 +28,7 @@ def can_fuse(block: Any) -> bool:
         *(attention.interleaved, attention.soft_cap, attention.sinks, attention.clip, attention.q_gate),
         *(attention.value_norm_eps is not None, not attention.v_proj, not block.input_layernorm),
     )
-    has_usual_norms = all(type(norm) in (RMSNorm, LayerNorm, type(None)) for norm in _norms(block))
-    return has_usual_norms and block.mlp.activation in ops.FUSED_ACTIVATIONS and not any(unusual)
+    return ops.fused_kind(block.mlp.activation) is not None and not any(unusual)
 
 
 def _norms(block: Any) -> tuple[Any, ...]:
@@ -48,10 +52,13 @@ class FusedBlock:
             len(attention.q_proj.weight) // size,
             len(attention.k_proj.weight) // size,
             size,
-            ops.FUSED_ACTIVATIONS[block.mlp.activation],
+            ops.fused_kind(block.mlp.activation),
             attention.extra_scale * size**-0.5,
             block.multiplier,
         )
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # It never changes, and its pointers cannot be copied.
 
     def _described(self, norm: RMSNorm | LayerNorm | None) -> NormFields:
         if norm is None:

@@ -114,7 +114,7 @@ def _timed(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGroups,
     step += ending / config.eval.every if config.eval.every else 0
     if sampler := Sampler(config, prepared.corpus, loader):
         began = time.perf_counter()
-        sampler(state.model, 0)
+        sampler(state.model, 0, state.groups.alone)
         step += (time.perf_counter() - began) / config.sample.every
     return groups.all_gather(_Pace(step, ending))[0]
 

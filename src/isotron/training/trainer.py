@@ -176,7 +176,7 @@ class Trainer:
             for kind, figures in self.evaluator.tasks(model, groups, answers):
                 self.report(kind, figures)
         if due.samples and self.evaluator.samples:
-            for kind, figures in self.evaluator.samples(model, step):
+            for kind, figures in self.evaluator.samples(model, step, groups.alone):
                 self.report(kind, figures)
         return loss
 
