@@ -46,6 +46,7 @@ RECIPES = {
         ["data.train=text.jsonl", "data.sequence_length=16", *settings("hidden_size=24")],
     ),
     "shakespeare-fast": (None, 2048, 160, ["data.train=text.jsonl", "data.sequence_length=16"]),
+    "shakespeare-hybrid": (None, 2048, 90, ["data.train=text.jsonl", "data.sequence_length=16"]),
     "demo": (None, 2048, 600, ["data.train=text.jsonl", "data.sequence_length=16"]),
 }
 

@@ -1,6 +1,7 @@
 """The resolved `model` section, from which a decoder is built."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import NamedTuple
 
 from isotron import plugins
@@ -236,6 +237,13 @@ class Architecture:
         if self.rope_local_base_freq and self.window(layer):
             return Rope(self.rope_local_base_freq, _UNSCALED, size, head)
         return Rope(self.rope_theta, self.rope_scaling, size, head)
+
+    @cached_property
+    def first_alike(self) -> tuple[int, ...]:
+        """Return for each layer the first one that has the same positions, window and head size."""
+        layers = range(self.num_hidden_layers)
+        kinds = [(self.is_linear(i), self.rope(i), self.window(i), self.head_size(i)) for i in layers]
+        return tuple(map(kinds.index, kinds))
 
     def has_rope(self, layer: int) -> bool:
         skipped = self.no_rope_layer_interval and (layer + 1) % self.no_rope_layer_interval == 0

@@ -40,10 +40,12 @@ struct Block {
     double score_scale, multiplier;
 };
 
-// Keys and values lie as (texts, KV heads, capacity, size). `length` counts the new token.
-struct Cache {
-    float *keys, *values;
-    Index capacity, length;
+// One call's tensors, all contiguous. `x` and `out` have a row for each text, and the angles one or as many.
+// Keys and values lie as (texts, KV heads, capacity, size), and `length` counts the new token.
+struct Step {
+    float *x, *out, *cos, *sin, *keys, *values;
+    const int64_t* first_keys;
+    Index texts, angle_rows, angles, capacity, length;
 };
 
 void attend(const float* query, const float* keys, const float* values, Index count, Index size, float scale, float* out) {
@@ -103,17 +105,17 @@ extern "C" void packed_matmul(int threads, const Matrix& x, const Packed& weight
     }
 }
 
-// `x` and `out` have a row for each text. So may the angles, and `first_keys` has an entry for each or is null.
-extern "C" void decode(int threads, const Block& block, const Matrix& x, const Matrix& cos, const Matrix& sin,
-                       const int64_t* first_keys, const Cache& cache, const Matrix& out) {
-    const Index texts = x.rows, width = x.columns, size = block.size, inner = block.down.inputs;
+extern "C" void decode(int threads, const Block& block, const Step& step) {
+    const Index texts = step.texts, width = block.qkv.inputs, size = block.size, inner = block.down.inputs;
+    const Matrix x{step.x, texts, width, width, 1}, out{step.out, texts, width, width, 1};
+    const Matrix cos{step.cos, step.angle_rows, step.angles, step.angles, 1}, sin{step.sin, cos.rows, cos.columns, cos.columns, 1};
     const Index narrow = larger(width, block.heads * size), wide = larger(block.qkv.outputs, block.up.outputs);
     float* room = scratch.reserve(BAND_FLOATS + texts * (narrow + wide + width));
     auto matrix = [&](Index place, Index columns) { return Matrix{room + BAND_FLOATS + texts * place, texts, columns, columns, 1}; };
     const Matrix normed = matrix(0, width), mixed = matrix(0, block.heads * size), branch = matrix(narrow + wide, width);
     const Matrix qkv = matrix(narrow, block.qkv.outputs), up = matrix(narrow, block.up.outputs);
     auto cached = [&](float* all, Index text, Index head, Index place) {
-        return all + ((text * block.key_heads + head) * cache.capacity + place) * size;
+        return all + ((text * block.key_heads + head) * step.capacity + place) * size;
     };
     auto add_branch = [&](const Matrix& stream, const Norm& norm, Index text) {
         if (norm.weight) norm.apply(branch.at(text), branch.at(text), width);
@@ -135,16 +137,16 @@ extern "C" void decode(int threads, const Block& block, const Matrix& x, const M
                 if (norm.weight) norm.apply(own, own, size);
                 if (cos.data) turn(own, own, cos.at(text % cos.rows), sin.at(text % cos.rows), cos.columns, size, 1);
                 if (head < block.heads) continue;
-                memcpy(cached(cache.keys, text, head - block.heads, cache.length - 1), own, 4 * size);
-                memcpy(cached(cache.values, text, head - block.heads, cache.length - 1), own + block.key_heads * size, 4 * size);
+                memcpy(cached(step.keys, text, head - block.heads, step.length - 1), own, 4 * size);
+                memcpy(cached(step.values, text, head - block.heads, step.length - 1), own + block.key_heads * size, 4 * size);
             }
 #pragma omp for schedule(static) collapse(2)
         for (Index text = 0; text < texts; text++)
             for (Index head = 0; head < block.heads; head++) {
-                const Index first = first_keys ? larger(0, smaller(first_keys[text], cache.length - 1)) : 0;
+                const Index first = step.first_keys ? larger(0, smaller(step.first_keys[text], step.length - 1)) : 0;
                 const Index key_head = head / (block.heads / block.key_heads);
-                attend(qkv.at(text, head * size), cached(cache.keys, text, key_head, first),
-                       cached(cache.values, text, key_head, first), cache.length - first, size, block.score_scale,
+                attend(qkv.at(text, head * size), cached(step.keys, text, key_head, first),
+                       cached(step.values, text, key_head, first), step.length - first, size, block.score_scale,
                        mixed.at(text, head * size));
             }
         multiply_packed(mixed, block.output, branch, false, room);

@@ -214,9 +214,10 @@ typedef Panels<TILE_ROWS> Lefts;
 typedef Panels<TILE_COLUMNS> Rights;
 
 // out = beta * out + alpha * (ROWS rows of a left panel times a right panel). With beta 0, `out` is not read.
-template <Index ROWS, bool BY_ROW>
+// A tile that STREAMS prefetches from `coming` on as it goes, `pace` bytes for each two lines.
+template <Index ROWS, bool BY_ROW, bool STREAMS = false>
 __attribute__((noinline)) void tile(const float* left, const float* right, Index pairs, float* out, Index step,
-                                    float alpha, float beta) {
+                                    float alpha, float beta, const char* coming, Index pace) {
     constexpr Index NEXT_ROW = BY_ROW ? LANES : 1, NEXT_LINE = BY_ROW ? 1 : TILE_ROWS;
     constexpr bool CROSSES = WINOGRAD && ROWS > 2;
     Words sums[ROWS][2] = {};
@@ -230,6 +231,11 @@ __attribute__((noinline)) void tile(const float* left, const float* right, Index
     for (const uint32_t* end = a + pairs * TILE_ROWS; a < end; a += LANES * TILE_ROWS, b += LANES * TILE_COLUMNS) {
         UNROLLED for (Index line = 0; line < LANES; line += 1 + CROSSES) {
             const uint32_t *x = a + line * NEXT_LINE, *y = b + line * TILE_COLUMNS;
+            if (STREAMS && line % 2 == 0) {
+                __builtin_prefetch(coming);
+                if (LANES == 16 || ROWS < 3) __builtin_prefetch(coming + 64);
+                coming += pace;
+            }
             const Words first = load<Words>(y), second = load<Words>(y + LANES);
 #if WINOGRAD
             if (CROSSES) {

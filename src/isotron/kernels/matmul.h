@@ -33,7 +33,7 @@ void task(const float* lefts, bool by_row, Rights rights, const Matrix& out, Ind
             const Index rows = smaller(TILE_ROWS, bottom - row);
             for (Index i = 0; terms.bias && i < rows; i++)
                 by_vector(columns, EACH_VECTOR(j, n) { store(out.at(row + i, column + j), load(terms.bias + column + j, n), n); });
-            auto whole = [&](float* to, Index step, float kept) { multiply(left, right, pairs, to, step, terms.alpha, kept); };
+            auto whole = [&](float* to, Index step, float kept) { multiply(left, right, pairs, to, step, terms.alpha, kept, nullptr, 0); };
             if (rows == TILE_ROWS && columns == TILE_COLUMNS)
                 whole(out.at(row, column), out.row_step, beta);
             else

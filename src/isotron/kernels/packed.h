@@ -10,7 +10,7 @@ namespace {
 
 constexpr Index GROUP = 64, GROUP_WORDS = TILE_COLUMNS * (1 + GROUP / 4);
 constexpr Index BAND_ROWS = 96, BAND_STRETCHES = 3;  // So much of the left operand stays in a core's own cache.
-constexpr Index PANELS_A_TASK = 4;
+constexpr Index PANELS_A_TASK = 4, AHEAD = 2048;
 
 // `packed.py` has the same fields.
 struct Packed {
@@ -42,7 +42,7 @@ INLINE Words widened(const int8_t* codes) {
 // This is `tile` for a right operand in 8 bits.
 template <Index ROWS>
 __attribute__((noinline)) void tile_of_bytes(const float* left, const float* right, Index pairs, float* out, Index step,
-                                             float, float beta) {
+                                             float, float beta, const char* coming, Index pace) {
     Floats totals[ROWS][2] = {};
     const uint32_t* a = (uint32_t*)left + Lefts::HEADER;
     for (Index pair = 0; pair < pairs; pair += GROUP / 2, right += GROUP_WORDS) {
@@ -50,7 +50,7 @@ __attribute__((noinline)) void tile_of_bytes(const float* left, const float* rig
         const int8_t* b = (const int8_t*)(right + TILE_COLUMNS);
         for (Index block = 0; block < GROUP / 2; block += LANES, a += LANES * TILE_ROWS)
             UNROLLED for (Index line = 0; line < LANES; line++, b += 2 * TILE_COLUMNS) {
-                if (ROWS < 3 && line % 2 == 0) __builtin_prefetch(b + 2048);
+                if (line % 2 == 0) __builtin_prefetch(coming), coming += pace;
                 const Words first = widened(b), second = widened(b + 2 * LANES);
                 UNROLLED for (Index row = 0; row < ROWS; row++)
                     add_products(sums[row][0], sums[row][1], Words{} + a[row * LANES + line], first, second);
@@ -66,14 +66,14 @@ __attribute__((noinline)) void tile_of_bytes(const float* left, const float* rig
         }
 }
 
-typedef void (*Tile)(const float*, const float*, Index, float*, Index, float, float);
+typedef void (*Tile)(const float*, const float*, Index, float*, Index, float, float, const char*, Index);
 
 // Returns the smallest tile that has so many rows.
 INLINE Tile tile_for(Index rows, bool is_int8) {
-    if (rows == 1) return is_int8 ? tile_of_bytes<1> : tile<1, true>;
-    if (rows == 2) return is_int8 ? tile_of_bytes<2> : tile<2, true>;
-    if (rows <= 4) return is_int8 ? tile_of_bytes<4> : tile<4, true>;
-    return is_int8 ? tile_of_bytes<TILE_ROWS> : tile<TILE_ROWS, true>;
+    if (rows == 1) return is_int8 ? tile_of_bytes<1> : tile<1, true, true>;
+    if (rows == 2) return is_int8 ? tile_of_bytes<2> : tile<2, true, true>;
+    if (rows <= 4) return is_int8 ? tile_of_bytes<4> : tile<4, true, true>;
+    return is_int8 ? tile_of_bytes<TILE_ROWS> : tile<TILE_ROWS, true, true>;
 }
 
 // One panel of outputs, for the stretches from `first` on that `lefts` has packed.
@@ -88,18 +88,20 @@ INLINE void packed_panel(const Packed& weight, Index number, const uint32_t* lef
         });
     const float* right = (const float*)weight.panel(number, first);
     for (Index s = 0; s < count; s++) {
-        const Index pairs = weight.pairs(first + s), share = rounded_up(pieces(weight.words(pairs), tiles), 16);
-        const float beta = adds || weight.bias || first + s, *coming = right + weight.words(pairs);
+        const Index pairs = weight.pairs(first + s), pace = TILE_COLUMNS * (weight.is_int8 ? 4 : 8) / tiles + (tiles > 1);
+        const float beta = adds || weight.bias || first + s;
+        // Several tiles share the prefetching of what follows their weights. A single one stays a little ahead.
+        const char* coming = (const char*)right + (tiles > 1 ? 4 * weight.words(pairs) : AHEAD);
         const float* left = (const float*)lefts + s * left_size;
         for (Index row = 0; row < out.rows; row += TILE_ROWS, left += TILE_ROWS * (pairs + 2)) {
             const Index rows = smaller(TILE_ROWS, out.rows - row);
-            for (const float* stop = coming + share; out.rows > 2 && coming < stop; coming += 16) __builtin_prefetch(coming, 0, 2);
             const Tile multiply = tile_for(rows, weight.is_int8);
-            auto whole = [&](float* to, Index step, float kept) { multiply(left, right, pairs, to, step, 1, kept); };
+            auto whole = [&](float* to, Index step, float kept) { multiply(left, right, pairs, to, step, 1, kept, coming, pace); };
             if ((rows <= 2 || rows == 4 || rows == TILE_ROWS) && columns == TILE_COLUMNS)
                 whole(out.at(row, column), out.row_step, beta);
             else
                 cut_tile(out.at(row, column), out.row_step, rows, columns, beta, whole);
+            coming += pace * pairs / 2;
         }
         right += weight.words(pairs);
     }

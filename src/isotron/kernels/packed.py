@@ -11,6 +11,7 @@ from isotron.kernels.native import as_rows, call
 
 SMALLEST = 2**12
 """A matrix with fewer weights stays in fp32, in which it costs next to nothing."""
+_Step = ctypes.c_int64 * 12
 
 
 class PackedFields(ctypes.Structure):
@@ -84,17 +85,20 @@ def decode(
 
     x: (texts, 1, width); angles: (texts or 1, 1, 1, pairs); cached: (texts, capacity, KV heads, size).
     """
-    (keys, values), (texts, _, width) = cached, x.shape
-    shape = texts, (capacity := keys.shape[1]), block.key_heads, block.size
-    assert (
-        keys.shape == values.shape == shape and keys.dtype == x.dtype == torch.float32 and length <= capacity
+    (keys, values), texts, size = cached, x.shape[0], block.size
+    x, out, capacity = (
+        x.contiguous(),
+        torch.empty_like(x, memory_format=torch.contiguous_format),
+        keys.shape[1],
     )
-    assert keys.transpose(1, 2).is_contiguous() and values.transpose(1, 2).is_contiguous()
-    cos, sin = (as_rows(part, part.shape[3]) for part in angles) if angles else (None, None)
-    bounds = 0 if first_keys is None else first_keys.expand(texts, 1).contiguous()
-    cache, out = (
-        (ctypes.c_int64 * 4)(keys.data_ptr(), values.data_ptr(), capacity, length),
-        x.new_empty(texts, width),
+    assert keys.shape == values.shape == (texts, capacity, block.key_heads, size) and length <= capacity
+    assert keys.stride(1) == values.stride(1) == size and keys.dtype == x.dtype == torch.float32
+    cos, sin = (part.contiguous() for part in angles) if angles else (None, None)
+    bounds = None if first_keys is None else first_keys.expand(texts, 1).contiguous()
+    addresses = [0 if one is None else one.data_ptr() for one in (x, out, cos, sin, keys, values, bounds)]
+    call(
+        "decode",
+        block,
+        _Step(*addresses, texts, *((0, 0) if cos is None else cos.shape[::3]), capacity, length),
     )
-    call("decode", block, as_rows(x, width), cos, sin, bounds, cache, out)
-    return out[:, None]
+    return out

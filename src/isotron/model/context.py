@@ -236,6 +236,7 @@ def layer_contexts(
         mask = mask if first_keys is None else mask & (keys >= first_keys[:, None, :, None])
         return ops.Visibility(first_keys, mask=mask)
 
+    @functools.cache
     def context(layer: int) -> Context:
         if arch.is_linear(layer):
             return Context(dtype, tp, None, ops.Visibility(), places)
@@ -243,7 +244,7 @@ def layer_contexts(
         visible = visibility(arch.window(layer), head_size)
         return Context(dtype, tp, rotary(arch.rope(layer)), visible, query_scale=query_scale, cp=cp)
 
-    return list(map(context, range(arch.num_hidden_layers)))
+    return list(map(context, arch.first_alike))
 
 
 def _branch_bounds(columns: Tensor, positions: Tensor, window: int) -> tuple[Tensor, Tensor]:
