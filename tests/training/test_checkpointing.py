@@ -183,10 +183,11 @@ def test_a_branch_that_anneals_is_the_run_that_would_have_annealed(tiny, stop_at
     anneal = ["schedule.decay=linear", "schedule.plateau_steps=2", "train.steps=9"]
     train(*tiny, *FLAT, "run.dir=parent")
     train(*tiny, *FLAT, *anneal, "run.dir=calm")
+    branch = [FOURTH, *anneal, "system.precision=fp32", "run.dir=run"]  # A branch inherits no system.* key.
     stop_at(6)
-    assert cli("train", FOURTH, *anneal, "run.dir=run").code == 75
+    assert cli("train", *branch).code == 75
     shutil.rmtree("parent")
-    assert cli("train", FOURTH, *anneal, "run.dir=run").code == 0
+    assert cli("train", *branch).code == 0
     assert_same_bits("run", "calm")
     assert history("run")[0] == history("calm")[0][4:]
     peeks = (cli("peek", f"{run}/config.yaml", "--step", 5, "--json").out for run in ("run", "calm"))

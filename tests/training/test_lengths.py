@@ -36,7 +36,7 @@ def test_a_cooldown_starts_where_its_parent_was_and_ends_the_branch(tiny, stop_a
     given = [*tiny, f"schedule.decay={decay}", "schedule.warmup_steps=3", "checkpoint.permanent_every=2"]
     train(*given, "run.dir=parent")
     branch = [f"checkpoint.branch_from=parent/checkpoints/step_{step:09d}", "schedule.cooldown_steps=8"]
-    ended = cli("train", *branch, "run.dir=cooled")
+    ended = cli("train", *branch, "system.precision=fp32", "run.dir=cooled")
     first, floor = lrs("parent")[step], 0.1 * max(lrs("parent"))
     assert (lrs("cooled")[0], steps_saved("cooled")[-1]) == (pytest.approx(first), step + 8)
     assert lrs("cooled")[4] == pytest.approx((first + floor) / 2)
