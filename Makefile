@@ -71,12 +71,14 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: $(TRL)
-	$(BIN)/python -m benchmarks.throughput small between wide-vocab experts
+	$(BIN)/python -m benchmarks.throughput small gpt2 odd-llama wide-vocab lora experts
 	$(BIN)/python -m benchmarks.throughput qwen3-0.6b --apart --turns 2
 	$(BIN)/python -m benchmarks.throughput gemma3 qwen3.5 gpt-oss --turns 3
 	$(BIN)/python -m benchmarks.muon
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.generation
+	$(BIN)/python -m benchmarks.precision --text ../shared/data/text/wikitext2_valid.txt
+	for case in loop law; do $(BIN)/python -m benchmarks.sweeps $$case || exit; done
 	PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.tuning
 	PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.tuning_defaults --processes 2
 	for case in dpo distill on-policy grpo; do PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.post_training $$case || exit; done

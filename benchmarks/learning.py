@@ -1,6 +1,6 @@
 """Tokens to a loss: the defaults beside a tuned AdamW, and int16 beside fp32. See docs/defaults.md.
 
-python -m benchmarks.learning [--out DIR] [--size 5M] [--tokens 440000] [--shares 0.45 0.6] [overrides]
+python -m benchmarks.learning [--out DIR] [--size 5M] [--tokens 300000] [--shares 0.45] [overrides]
 
 Every round of the search is a sweep into one folder, so a run is never repeated and a kill loses little.
 """
@@ -98,9 +98,9 @@ def tuned(given: list[str], tokens: int, out: Path) -> Peer:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="5M", help="model.size, for both sides")
-    parser.add_argument("--tokens", type=int, default=440_000, help="AdamW's")
+    parser.add_argument("--tokens", type=int, default=300_000, help="AdamW's")
     parser.add_argument(
-        "--shares", type=float, nargs="+", default=[0.45, 0.6], help="of those, for the defaults"
+        "--shares", type=float, nargs="+", default=[0.45], help="of those, for the defaults"
     )
     parser.add_argument("--out", type=Path, help="keeps the sweeps, which the same command continues")
     parser.add_argument("overrides", nargs="*", help="for both sides")

@@ -1,6 +1,6 @@
 """How far each precision's loss and gradients are from fp32's, on a trained model and real text.
 
-python -m benchmarks.precision --text FILE [--model MODEL]
+python -m benchmarks.precision --text FILE [--model MODEL] [--rows 1] [--length 256]
 """
 
 import argparse
@@ -14,8 +14,6 @@ from isotron.interop.reading import load_decoder
 from isotron.kernels import native
 from isotron.objectives import DeviceBatch, StepStats
 from isotron.objectives.lm import NextToken
-
-ROWS, LENGTH = 4, 512
 
 
 def loss_and_gradients(stored, ids: torch.Tensor, precision: str) -> tuple[float, list[torch.Tensor]]:
@@ -43,10 +41,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--rows", type=int, default=1, help="a CPU without bf16 takes minutes for a few")
+    parser.add_argument("--length", type=int, default=256)
     arguments = parser.parse_args()
+    rows, length = arguments.rows, arguments.length
     stored = find_model(arguments.model)
-    text = arguments.text.read_text(encoding="utf-8")[: 20 * ROWS * LENGTH]
-    ids = torch.tensor(stored.tokenizer(None).encode(text)[: ROWS * (LENGTH + 1)]).view(ROWS, -1)
+    text = arguments.text.read_text(encoding="utf-8")[: 20 * rows * length]
+    ids = torch.tensor(stored.tokenizer(None).encode(text)[: rows * (length + 1)]).view(rows, -1)
     exact = loss_and_gradients(stored, ids, "fp32")
     print(
         "| Precision | Error of the loss | Of the median tensor's gradient | Of the worst "
