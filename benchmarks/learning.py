@@ -33,9 +33,9 @@ LEAST_STEP = 0.005  # A smaller improvement is well inside the seeds' spread, an
 class Peer(NamedTuple):
     """AdamW's settings, and where the search starts."""
 
-    lr: float = 0.001
+    lr: float = 0.00063
     batch: int = 4
-    warmup: float = 0.2
+    warmup: float = 0.4
     weight_decay: float = 0.1
     decay: str = "flat, then linear"
     beta2: float = 0.99
@@ -65,6 +65,14 @@ LADDERS: dict[str, Sequence[Any]] = {
 }
 
 
+def swept(given: list[str], grid: dict[str, Any], out: Path) -> list[dict[str, Any]]:
+    """A run that was stopped has no loss, and the search must not take it for one that diverged."""
+    result = isotron.sweep(None, given, grid=grid, out=out)
+    if not result.finished:
+        raise SystemExit(f"The sweep in {out} did not finish. With --out, the same command continues it.")
+    return result.rows
+
+
 def losses(
     peers: list[Peer], seeds: list[int], given: list[str], tokens: int, out: Path
 ) -> dict[Peer, float]:
@@ -72,7 +80,7 @@ def losses(
     rows = [peer.settings(tokens) for peer in peers]
     grid = {",".join(rows[0]): [list(row.values()) for row in rows], "run.seed": seeds}
     fixed = [*given, "optimizer.name=adamw", f"train.tokens={tokens}"]
-    results = isotron.sweep(None, fixed, grid=grid, out=out).rows
+    results = swept(fixed, grid, out)
 
     def loss(row: dict[str, Any]) -> float:
         wanted = row | {"optimizer.betas": str(row["optimizer.betas"]), "run.seed": seeds[0]}
@@ -99,9 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="5M", help="model.size, for both sides")
     parser.add_argument("--tokens", type=int, default=300_000, help="AdamW's")
-    parser.add_argument(
-        "--shares", type=float, nargs="+", default=[0.45], help="of those, for the defaults"
-    )
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.45], help="of those, for the defaults")
     parser.add_argument("--out", type=Path, help="keeps the sweeps, which the same command continues")
     parser.add_argument("overrides", nargs="*", help="for both sides")
     arguments = parser.parse_args()
@@ -109,9 +115,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         out = arguments.out or Path(scratch)
         lengths = [round(share * tokens) for share in arguments.shares]
-        isotron.sweep(None, given, grid={"train.tokens": lengths, "run.seed": SEEDS}, out=out / "defaults")
+        swept(given, {"train.tokens": lengths, "run.seed": SEEDS}, out / "defaults")
         grid = {"train.tokens": lengths[:1], "system.precision": ["fp32"], "run.seed": SEEDS}
-        isotron.sweep(None, given, grid=grid, out=out / "defaults")
+        swept(given, grid, out / "defaults")
         best = tuned(given, tokens, out / "adamw")
         losses([best], SEEDS, given, tokens, out / "adamw")
         print(f"\nThe best AdamW is {best}.")

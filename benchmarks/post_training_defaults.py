@@ -107,6 +107,8 @@ def main() -> None:
             isotron.train(isotron.load_config(None, [*TEACHER.split(), *given, "run.dir=teacher"]))
         for grid in GRIDS[case]:
             swept = isotron.sweep(None, [*COMMON[case].split(), *given], grid=grid, out="runs")
+            if not swept.finished:
+                raise SystemExit(f"The sweep in {swept.folder} did not finish.")
         print((swept.folder / "results.csv").read_text())
         if case == "dpo":
             print("TRL:", dpo_in_trl(f"runs/{swept.rows[0]['run']}"))
