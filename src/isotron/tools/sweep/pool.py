@@ -22,7 +22,7 @@ from isotron.errors import InputError, counted
 from isotron.process import STOP_SIGNALS, STOPPED_EARLY, handling
 from isotron.tools.sweep import sharing
 from isotron.tools.sweep.points import Point
-from isotron.tools.sweep.worker import Outcome, quiet_attempt
+from isotron.tools.sweep.worker import AttemptResult, quiet_attempt
 
 _SECONDS_BETWEEN_NEWS = 60
 _USABLE_MEMORY = 0.8
@@ -95,7 +95,7 @@ class _Worker:
         self._environment = environment
         self.process: subprocess.Popen[str] | None = None
 
-    def begin(self, job: dict[str, object], report: Callable[[Outcome], None]) -> None:
+    def begin(self, job: dict[str, object], report: Callable[[AttemptResult], None]) -> None:
         process = self.process = self.process or subprocess.Popen(
             [sys.executable, "-P", "-m", "isotron.tools.sweep.worker"],
             stdin=subprocess.PIPE,
@@ -105,7 +105,7 @@ class _Worker:
         )
         threading.Thread(target=lambda: report(self._ask(process, job)), daemon=True).start()
 
-    def _ask(self, process: "subprocess.Popen[str]", job: dict[str, object]) -> Outcome:
+    def _ask(self, process: "subprocess.Popen[str]", job: dict[str, object]) -> AttemptResult:
         assert process.stdin and process.stdout
         with suppress(OSError):
             print(json.dumps(job), file=process.stdin, flush=True)
@@ -113,13 +113,13 @@ class _Worker:
             kind, reason, notes, retires = json.loads(line)
             if retires:
                 self.close()
-            return Outcome(kind, reason, tuple(notes))
+            return AttemptResult(kind, reason, tuple(notes))
         self.close()
         if (code := process.returncode) in _STOPPED_CODES:
-            return Outcome("stopped", "a signal")
+            return AttemptResult("stopped", "a signal")
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = " If the machine ran out of memory, lower --jobs." * (code == -signal.SIGKILL)
-        return Outcome("failed", f"Its process {how}.{hint}")
+        return AttemptResult("failed", f"Its process {how}.{hint}")
 
     def close(self, kills: bool = False) -> None:
         if process := self.process:
@@ -142,10 +142,10 @@ class Pool:
         self._ready = sorted((point for point in points if point.name not in later), key=_flops, reverse=True)
         self._workers = [_Worker(division.environment(slot)) for slot in range(division.jobs)]
         self.running: dict[_Worker, Point] = {}
-        self._ended = queue.SimpleQueue[tuple[_Worker, int | None, Outcome]]()
+        self._ended = queue.SimpleQueue[tuple[_Worker, int | None, AttemptResult]]()
         self._is_stopping = self._has_begun = False
 
-    def outcomes(self) -> Iterator[tuple[Point, Outcome] | None]:
+    def outcomes(self) -> Iterator[tuple[Point, AttemptResult] | None]:
         """Yield each point as its turn ends, and None whenever a while has passed without any."""
         with handling(STOP_SIGNALS, self._pass_on):
             try:

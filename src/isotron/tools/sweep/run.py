@@ -38,7 +38,7 @@ from isotron.tools.sweep.points import (
     load_points,
 )
 from isotron.tools.sweep.pool import Division, Pool
-from isotron.tools.sweep.worker import Outcome, attempt
+from isotron.tools.sweep.worker import AttemptResult, attempt
 
 _LOCK, _RUNNING = ".results.lock", ".running.lock"
 _ENDED = ("finished", "diverged")
@@ -133,7 +133,7 @@ class _Table:
     """The sweep's runs as their folders have them, from which `results.csv` is written."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.outcomes = folder, dict[str, Outcome]()
+        self.folder, self.outcomes = folder, dict[str, AttemptResult]()
         self.runs = {run.name: run for run in read_sweep(folder)}
 
     def has_ended(self, point: Point) -> bool:
@@ -290,7 +290,7 @@ def _train(
             notice(f"{point.label}: {note}")
 
 
-def _ending(outcome: Outcome) -> str:
+def _ending(outcome: AttemptResult) -> str:
     joint = {"stopped": " by " if outcome.reason[-1:] != "." else ": "}.get(outcome.kind, ": ")
     return f"{outcome.kind}{joint}{outcome.reason}" if outcome.reason else outcome.kind
 

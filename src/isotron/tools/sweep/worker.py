@@ -20,8 +20,8 @@ from isotron.process import exiting_on_signal, importing_torch, tune_process, wa
 _SECONDS_THAT_REPAY_A_START = 60
 
 
-class Outcome(NamedTuple):
-    """How a point's turn has ended."""
+class AttemptResult(NamedTuple):
+    """How an attempt to train one point has ended."""
 
     kind: str
     """This is finished, stopped, diverged or failed."""
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def attempt(config: Config, started: float, pause_after: int | None = None) -> Outcome:
+def attempt(config: Config, started: float, pause_after: int | None = None) -> AttemptResult:
     """Train a point. Whatever goes wrong ends only that point."""
     from isotron.training.run import train_until
 
@@ -38,13 +38,13 @@ def attempt(config: Config, started: float, pause_after: int | None = None) -> O
     except Exception as raised:
         error = plugins.explained(raised)
         if isinstance(error, DivergedError | UnavailableError):
-            return Outcome("diverged" if isinstance(error, DivergedError) else "stopped", str(error))
+            return AttemptResult("diverged" if isinstance(error, DivergedError) else "stopped", str(error))
         is_explained = isinstance(error, IsotronError | OSError)
-        return Outcome("failed", in_words(error) if is_explained else traceback.format_exc())
-    return Outcome("finished" if result.finished else "stopped", result.stopped_by or "")
+        return AttemptResult("failed", in_words(error) if is_explained else traceback.format_exc())
+    return AttemptResult("finished" if result.finished else "stopped", result.stopped_by or "")
 
 
-def quiet_attempt(config: Config, started: float, pause_after: int | None) -> Outcome:
+def quiet_attempt(config: Config, started: float, pause_after: int | None) -> AttemptResult:
     """Train a point without printing, and return its notes with the outcome."""
     with (
         Path(os.devnull).open("w") as nowhere,
