@@ -416,6 +416,7 @@ def test_peek_shows_what_is_trained_in_colour_and_obeys_no_escape_of_the_data():
         ),
         ({}, ["tokenizer.chat_template={% if %}"], "line 1 is not valid Jinja"),
         ({}, ["tokenizer.chat_template={{ messages.__class__.__mro__[0] }}"], "unsafe"),
+        ({}, ["tokenizer.chat_template={{ messages | dictsort }}"], "the chat template fails on it"),
         ({}, ["tokenizer.chat_template=chatlm"], "Did you mean chatml"),
         ({}, ["data.test_size=1"], "leaves too few to train on"),
     ],

@@ -9,8 +9,10 @@ import transformers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from isotron import InputError
+from isotron.config.schema import TokenizerConfig
 from isotron.data import store, texts
 from isotron.data.readers import documents as pieces
+from isotron.data.vocabulary import fixed_tokenizer
 from tests.support import (
     BATCH,
     all_ids,
@@ -91,6 +93,13 @@ def test_the_separator_can_be_a_character_or_none():
     assert all_ids("a.jsonl", 'tokenizer.separator="\\n"') == list(b"ab\nc\n")
     assert all_ids("a.jsonl", "tokenizer.name=chars", "tokenizer.separator=null") == [0, 1, 2]
     assert all_ids("a.jsonl", "tokenizer.separator=2") == [97, 98, 2, 99, 2]
+
+
+@pytest.mark.parametrize("content", ["{", "[]"])
+def test_a_damaged_generation_config_is_refused_by_name(content):
+    tokenizer = fixed_tokenizer(TokenizerConfig(name="bytes")).with_files({"generation_config.json": content})
+    with pytest.raises(InputError, match=r"generation_config\.json is not a JSON object"):
+        _ = tokenizer.stop_ids
 
 
 def test_the_cache_is_keyed_by_content_and_a_damaged_entry_is_made_again(caplog):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -290,10 +290,17 @@ class Tokenizer:
         named = {role: self._special(role) for role in _NAMED_TOKENS}
         return {role: token for role, token in [*usual.items(), *named.items()] if token}
 
+    def generation_settings(self) -> dict[str, Any]:
+        """Return the content of `generation_config.json`, which is empty if there is no such file."""
+        with suppress(ValueError, RecursionError):
+            if isinstance(settings := json.loads(self.files.get(GENERATION, "{}")), dict):
+                return settings
+        raise InputError(f"tokenizer.name: its {GENERATION} is not a JSON object. Fix or remove that file.")
+
     @cached_property
     def stop_ids(self) -> list[int]:
         """Return the ids that end generation: those in the generation config, and the separator."""
-        stated = json.loads(self.files.get(GENERATION, "{}")).get("eos_token_id")
+        stated = self.generation_settings().get("eos_token_id")
         ids = [*(stated if isinstance(stated, list) else [stated]), self.separator_id]
         return [token for token in dict.fromkeys(ids) if isinstance(token, int)]
 

@@ -18,6 +18,16 @@ _READS_CONTEXT = re.compile(r"""message(\.context\b|\[['"]context['"]])""")
 # These are the texts of test chats. Digits pass unchanged through every filter that templates use.
 ASKED, SAID, ASKED_AGAIN = (f"40166471930285{number}" for number in range(3))
 CALL_ID = "123456789"
+# Jinja's filters raise Python's own errors for a value of the wrong type, as `dictsort` does for a list.
+_TEMPLATE_FAILURES = (
+    TemplateError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    LookupError,
+    ArithmeticError,
+    RecursionError,
+)
 
 
 def said(role: str, content: str) -> Message:
@@ -118,7 +128,7 @@ class Renderer:
         try:
             size = sum(len(str(value)) for message in messages for value in message.values())
             return sandbox.render(self._template, variables, len(messages), size + len(str(chat.tools)))
-        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        except _TEMPLATE_FAILURES as error:
             raise RecordError(f"the chat template fails on it ({str(error).rstrip('.')})") from None
 
 

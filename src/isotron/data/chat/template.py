@@ -92,7 +92,7 @@ def _untrained_ids(tokenizer: Tokenizer, markers: Sequence[str], stops: list[int
 
 def _with_stops(tokenizer: Tokenizer, markers: Sequence[str], stops: list[int]) -> Tokenizer:
     """Make the generation config stop at the template's end of turn, and suppress no template token."""
-    generation = json.loads(tokenizer.files.get(GENERATION, "{}"))
+    generation = tokenizer.generation_settings()
     generation["eos_token_id"] = list(dict.fromkeys(stops + tokenizer.stop_ids))
     if suppressed := generation.get("suppress_tokens"):  # An export suppresses unused embedding rows.
         used = {*generation["eos_token_id"], *(tokenizer.vocabulary[token] for token in markers)}
