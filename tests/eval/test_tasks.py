@@ -155,8 +155,10 @@ def test_published_forms_of_a_question_score_alike():
     names = [
         str(write_jsonl(f"{n}.jsonl", records)) for n, records in enumerate((questions(), letters, endings))
     ]
+    names.append("2.jsonl@0")
     found = isotron.evaluate("base", [f"eval.tasks={json.dumps(names)}", "eval.fewshot=1"])["tasks"]
-    assert found["0"] == found["1"] == found["2"]
+    assert list(found) == ["0", "1", "2@1", "2@0"]
+    assert found["0"] == found["1"] == found["2@1"]
     assert 0 < found["0"]["acc"] < 1
 
 

@@ -27,12 +27,31 @@ def load_for_harness(path: str | os.PathLike[str], **options: Any) -> Any:
 
 
 def open_tasks(settings: EvalConfig, split: Splitter) -> list[Task]:
-    """Load and check the tasks of `eval.tasks`, so that any fault is found before a model runs."""
+    """Load and check the tasks of `eval.tasks`, so that any fault is found before a model runs.
+
+    A task that is listed with several few-shot counts runs with each, and is reported as `NAME@COUNT`.
+    """
     limit = settings.task_items if isinstance(settings.task_items, int) else None
-    shots: dict[str, int | None] = {}
+    shots: dict[str, list[int | None]] = {}
     for entry in settings.tasks:
         if match := re.fullmatch(r"(.+?)(?:@(\d+))?", entry, re.DOTALL):
-            shots[match[1]] = int(match[2]) if match[2] else either(settings.fewshot, None)
+            count = int(match[2]) if match[2] else either(settings.fewshot, None)
+            if count not in shots.setdefault(match[1], []):
+                shots[match[1]].append(count)
+    tasks = _opened({name: own[0] for name, own in shots.items() if len(own) == 1}, limit, split)
+    for name, counts in shots.items():
+        for count in counts if len(counts) > 1 else ():
+            (task,) = _opened({name: count}, limit, split)
+            tasks.append(task if count is None else partial(_with_suffix, f"@{count}", task))
+    return tasks
+
+
+def _with_suffix(suffix: str, task: Task, eval_model: EvalModel) -> dict[str, dict[str, Any]]:
+    return {name + suffix: figures for name, figures in task(eval_model).items()}
+
+
+def _opened(shots: dict[str, int | None], limit: int | None, split: Splitter) -> list[Task]:
+    """Open the tasks that `shots` names. A few-shot count of None leaves a task its own."""
     files = {name: count or 0 for name, count in shots.items() if _is_file(name)}
     others = {name: count for name, count in shots.items() if name not in files}
     try:
@@ -70,6 +89,7 @@ def _harness_tasks(shots: dict[str, int | None], limit: int | None, split: Split
 def _pairs(
     path: str, questions: list[Question], limit: int | None, shots: int, split: Splitter
 ) -> list[Pair]:
+    """Tokenize each question with each of its choices. The few-shot examples are the file's last items."""
     pairs, last = [], range(len(questions) - shots - 1, len(questions))
     for index, question in enumerate(questions[:limit]):
         solved = [questions[number] for number in last if number != index][-shots:] if shots else []
