@@ -20,6 +20,7 @@ from isotron.config import load_config
 from isotron.report.experiment import Experiment
 from isotron.report.history import read_histories
 from isotron.tools.sweep import run as sweeping
+from isotron.tools.sweep.metric import _possible_metrics
 from isotron.tools.sweep.points import Point
 from isotron.tools.sweep.pool import Division
 from isotron.training import loop
@@ -29,9 +30,11 @@ from tests.support import (
     documents,
     events,
     history,
+    questions,
     snapshot,
     steps_saved,
     train,
+    write_jsonl,
     write_stories,
 )
 
@@ -202,12 +205,23 @@ def test_a_point_that_fails_is_a_row_and_is_tried_again(base, here, at_step):
         (["run.seed,data.seed=[1, 2]"], [], "must be a list of 2"),
         ([SEEDS], ["run.seed=3"], "both an override and a grid"),
         ([SEEDS], ["--index=2"], "the points are 0 to 1"),
+        ([SEEDS], ["--metric=val_los"], "no point reports val_los. Did you mean val_loss?"),
+        ([SEEDS], ["--metric=test_loss", "--index=0"], "no point reports test_loss"),
+        ([SEEDS], ["--metric=piqa/acc"], "no point reports piqa/acc"),
         ([SEEDS], ["eval.only=true"], "trains nothing"),
     ],
 )
 def test_a_bad_point_or_grid_stops_the_sweep_before_it_writes(base, grids, more, words):
     ended = sweep(base, *grids, options=more)
     assert (ended.code, words in ended.err, Path("out").exists()) == (2, True, False), ended.err
+
+
+def test_the_metrics_that_a_run_reports_are_those_that_a_sweep_accepts(base, here):
+    base += [f"eval.tasks={write_jsonl('quiz.jsonl', questions(2))}", "eval.train=true", "data.test_size=2"]
+    assert "Did you mean quiz/acc?" in sweep(base, "run.seed=[1]", options=["--metric=quiz/ac"]).err
+    assert sweep(base, "run.seed=[1]", options=["--metric=quiz/acc"]).code == 0
+    (run,) = read_histories(["out"])
+    assert set(run.final) == set(_possible_metrics(load_config(None, base)))
 
 
 def test_a_folder_with_other_results_is_not_written_over(base):

@@ -18,7 +18,7 @@ from isotron.config import Config, load_config
 from isotron.config.grid import Grids, grid_points
 from isotron.config.loading import used_parts, with_overrides, with_run_dir
 from isotron.config.syntax import Overrides, as_arguments
-from isotron.errors import InputError, collected_notices, counted, notice, some
+from isotron.errors import InputError, collected_notices, counted, notice, some, suggestion
 from isotron.parallel.world import find_world
 from isotron.report import scaling_law
 from isotron.report.console import say, say_columns
@@ -27,6 +27,7 @@ from isotron.report.history import read_sweep
 from isotron.report.scaling_law import ScalingLaw
 from isotron.report.sweep_folder import REPORT, RESULTS, Value, read_record, write_record, write_table
 from isotron.tools.sweep import sharing
+from isotron.tools.sweep.metric import check_metric
 from isotron.tools.sweep.points import (
     Loader,
     Point,
@@ -103,6 +104,8 @@ def run_sweep(load: Loader, fixed: list[str], grids: Grids, options: Options) ->
         base = load([])
     points = load_points(load, grid, notes)
     record = enter(read_record(folder), base, points, folder)
+    if options.metric:
+        check_metric(options.metric, record, folder)
     asked = points if options.index is None else [points[options.index]]
     check_same_data(record, asked, folder)
     sources = _plugin_sources(points) if options.index is None else None
@@ -121,7 +124,7 @@ def run_sweep(load: Loader, fixed: list[str], grids: Grids, options: Options) ->
         left = [point for point in asked if not table.has_ended(point) and (point.resolved or not division)]
         if division:
             division = division if sources is not None else replace(division, jobs=1)
-            _train(left, len(points), division, sources, started, table, notes)
+            _train(left, len(points), division, sources, started, table, notes, options.metric)
         elif left:
             table.outcomes[left[0].name] = outcome = attempt(left[0].config, started)
             if outcome.kind != "finished":
@@ -256,6 +259,7 @@ def _train(
     started: float,
     table: _Table,
     notes: _Notes,
+    metric: str | None,
 ) -> None:
     """Train the points, and print a line and rewrite `results.csv` as each one ends."""
     folder, outcomes = table.folder, table.outcomes
@@ -288,6 +292,13 @@ def _train(
         for note in (note for note in outcome.notes if note not in said and run.status != "diverged"):
             said.add(note)
             notice(f"{point.label}: {note}")
+        if metric and run.final:  # Only a finished run shows the names that `check_metric` cannot know.
+            if metric not in run.final:
+                notice(
+                    f"--metric: {point.label} has no {metric}.{suggestion(metric, run.final)} "
+                    "The same command with another --metric trains nothing again."
+                )
+            metric = None
 
 
 def _ending(outcome: AttemptResult) -> str:
