@@ -234,7 +234,7 @@ def _prepared(config: "Config") -> "PreparedRun":
     from isotron.config.loading import with_run_dir
     from isotron.interop.finding import fetched
     from isotron.training.prepare import prepare_from, preview_run
-    from isotron.training.startup import with_stored_config
+    from isotron.training.resuming import with_stored_config
 
     url = config.checkpoint.remote
     if url and not (config.data.timeline() or config.checkpoint.branch_from):
@@ -292,7 +292,7 @@ def config_command(
     if not config.model.hidden_size and (
         config.model.init_from or config.checkpoint.branch_from or config.checkpoint.allow_changes
     ):
-        from isotron.training.start import with_shape_of_start
+        from isotron.training.init_from import with_shape_of_start
 
         config = with_shape_of_start(config)
     config = without_data(config)

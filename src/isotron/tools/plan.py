@@ -22,7 +22,7 @@ from isotron.errors import InputError, collected_notices, notice, suggestion
 from isotron.model.parameters import active_parameters, parameter_counts
 from isotron.parallel.estimate import GIB, USABLE_MEMORY, Estimator, Setup
 from isotron.parallel.traffic import NETWORK, Cluster, traffic
-from isotron.training.start import with_shape_of_start
+from isotron.training.init_from import with_shape_of_start
 from isotron.training.system import choose_kernels, choose_setup, no_fp8, usual_flops
 from isotron.training.teacher import teacher_shape
 

@@ -1,6 +1,7 @@
 """Prepares a run: opens its data, resolves its config, and finds its checkpoint if it resumes.
 
-Nothing here needs torch or writes to the run folder.
+`init_from`, `branching` and `resuming` each supply one way to begin. Nothing here needs torch or
+writes to the run folder.
 """
 
 from collections.abc import Callable
@@ -12,55 +13,51 @@ from typing import Any
 
 from isotron.checkpoint import Checkpoint, Store
 from isotron.config import Architecture, Config, PortableConfig, either
-from isotron.config.cost import adaptable
 from isotron.config.derive import is_timed, with_length, with_length_for_size, with_sizes
-from isotron.config.families import family_named
 from isotron.config.learning_rates import with_tuning_optimizer
-from isotron.config.loading import read_run_file, with_run_dir
-from isotron.config.lora import spellings
+from isotron.config.loading import with_run_dir
 from isotron.config.resolved import EVAL_EVERY, portable, sized
 from isotron.config.resume import (
-    BY_CONTENT,
     ChangedRunError,
-    changed_settings,
-    inherit,
     refuse_changes,
     settings_hash,
-    with_stored_values,
 )
 from isotron.config.run_file import RUN_CONFIG, is_run_folder
-from isotron.config.shape import check_shape
 from isotron.config.stages import flops_until, note_lost_stages, shape_starts
 from isotron.config.unused import unused_settings
-from isotron.data import Corpus, Cursor, Loader, Tokenizer, open_corpus
+from isotron.data import Corpus, Cursor, Loader, open_corpus
 from isotron.data.corpus import with_absolute_paths
 from isotron.data.fingerprints import changed_fingerprints, data_fingerprints
-from isotron.data.tokenizer import ADDED_TOKENS, reading_added_tokens
-from isotron.errors import InputError, collected_notices, notice, suggestion
+from isotron.errors import InputError, collected_notices, notice
 from isotron.interop.finding import as_frozen_by, find_model
 from isotron.interop.stored import StoredModel
-from isotron.training.start import (
-    as_at_the_start,
-    branched,
-    naming_init_from,
+from isotron.training.branching import branched, with_parent
+from isotron.training.init_from import (
+    check_lora,
+    naming_key,
     start_tokenizer,
     with_new_rows_tuned,
-    with_parent,
     with_rows_for,
     with_start,
+)
+from isotron.training.resuming import (
+    changes_since,
+    resumed_config,
+    stored_tokenizer,
+    with_earlier_timing,
+    with_stored_model_names,
 )
 from isotron.training.teacher import (
     check_teacher,
     check_tokenizer,
     for_a_new_student,
-    naming_the_teacher,
     with_teacher,
 )
 
 ASSUMED_FLOPS = 5e10
-"""These FLOP/s, a small laptop's, are assumed until the steps have been timed for `train.minutes`."""
+"""Until `train.minutes` has timed some steps, the machine is assumed to reach a small laptop's FLOP/s."""
 REFERENCE = "reference"
-"""A run that compares with its starting weights has their fingerprint under this key."""
+"""DPO and GRPO store the fingerprint of their reference, the starting weights, under this key."""
 _VALIDATIONS_OF_A_SHORT_RUN = 4
 # Which of the user's other keys have an effect depends on these.
 _PARTS_KEYS = (
@@ -205,7 +202,7 @@ def prepare_from(
         raise InputError(
             f"data.train is not set. {advice if checkpoint else 'Name some text, as in data.train=notes/'}"
         )
-    mark, tokenizer, start = settings_hash(config), None, None
+    given_hash, tokenizer, start = settings_hash(config), None, None
     given = config = with_tuning_optimizer(config)
     named = config.checkpoint.branch_from
     config, parent = with_parent(config, named) if named and not checkpoint else (config, None)
@@ -215,10 +212,10 @@ def prepare_from(
             "train.minutes: a branch continues its parent's step count. Give its end as train.steps."
         )
     if source := checkpoint or parent:
-        config = as_at_the_start(config, source.config)
-        config = branched(config, source) if parent else _resumed(config, source, hardware)
-        tokenizer = _own_tokenizer(with_absolute_paths(config), source)
-        with naming_init_from():
+        config = with_stored_model_names(config, source.config)
+        config = branched(config, source) if parent else resumed_config(config, source, hardware)
+        tokenizer = stored_tokenizer(with_absolute_paths(config), source)
+        with naming_key("model.init_from"):
             base = config.model.init_from if config.lora.rank else None
             start = as_frozen_by(source, find_model(base)) if base else None
     else:
@@ -233,14 +230,14 @@ def prepare_from(
         config = with_rows_for(config, start, tokenizer)
         given = given.updated({f"model.{key}": getattr(config.model, key) for key in _PARTS_KEYS})
         if check_start:
-            with naming_init_from():
+            with naming_key("model.init_from"):
                 check_start(start)
     if teacher:  # Before the data is tokenized.
         check_tokenizer(config, teacher, tokenizer)
     corpus = open_corpus(config, tokenizer, resumed=bool(checkpoint))
     if start and not source and config.lora.rank and config.lora.tokens == "auto":
         corpus = replace(corpus, config=with_new_rows_tuned(corpus.config, start, corpus.tokenizer))
-    corpus = replace(corpus, config=_as_timed_before(corpus.config, mark))
+    corpus = replace(corpus, config=with_earlier_timing(corpus.config, given_hash))
     return _prepared(given, corpus, checkpoint, parent, start, teacher)
 
 
@@ -258,7 +255,7 @@ def _prepared(
         config, loader = _resolved(corpus, 60 * (corpus.config.train.minutes or 0) * ASSUMED_FLOPS)
     fingerprints = data_fingerprints(corpus)
     if start and config.lora.rank:
-        _check_lora(config)
+        check_lora(config)
         if start.checkpoint and not source:
             notice(
                 f"The adapters will need {start.folder}, which its run may delete if it trains on. "
@@ -267,7 +264,7 @@ def _prepared(
         fingerprints["model.init_from"] = start.fingerprint()
     if teacher:
         check_teacher(config, teacher, corpus)
-        with naming_the_teacher():
+        with naming_key("objective.teacher"):
             fingerprints["objective.teacher"] = teacher.fingerprint()
     if source and REFERENCE in source.manifest.fingerprints:
         fingerprints[REFERENCE] = source.manifest.fingerprints[REFERENCE]
@@ -283,9 +280,8 @@ def _prepared(
         notice(f"The branch ends with its cooldown, at step {config.train.steps:,}, whatever length is set.")
     if given.ends_with_cooldown and parent and config.schedule.cooldown_start <= config.schedule.min_lr_ratio:
         notice("The learning rate is at its floor, so nothing decays. schedule.min_lr_ratio=0 lowers that.")
-    if (flops := given.train.flops) and (
-        used := flops_until(config.written, config.train.steps)
-    ) > 1.05 * flops:
+    flops = given.train.flops
+    if flops and (used := flops_until(config.written, config.train.steps)) > 1.05 * flops:
         notice(
             f"train.flops: whole steps take {used:.3g} FLOPs, not {flops:.3g}. Smaller batches come nearer."
         )
@@ -308,6 +304,7 @@ def _prepared(
 
 
 def _resolved(corpus: Corpus, flops: float, steps: int | None = None) -> tuple[PortableConfig, Loader]:
+    """Derive the sizes and the run's length from the data. `flops` is the budget of `train.minutes`."""
     given = with_length_for_size(corpus.config, corpus.count)
     config = with_sizes(given, corpus.count, corpus.example_length, flops, corpus.records)
     loader = Loader(corpus, sized(config))
@@ -324,74 +321,24 @@ def _with_validations(config: Config, loader: Loader) -> Config:
     steps, rows = config.train.steps or 0, sum(len(loader.starts(held)) for held in loader.validation)
     if config.eval.every != "auto" or not (config.model.init_from and rows and steps):
         return config
-    times = min(
-        _VALIDATIONS_OF_A_SHORT_RUN, 3 * steps * loader.batch_size // rows
-    )  # A step has three passes.
+    # Training on a row costs as much as validating on three.
+    times = min(_VALIDATIONS_OF_A_SHORT_RUN, 3 * steps * loader.batch_size // rows)
     every = min(EVAL_EVERY, -(-steps // max(1, times)))
     return config.updated(
         {"eval.every": every, "eval.tasks_every": either(config.eval.tasks_every, EVAL_EVERY)}
     )
 
 
-def _as_timed_before(config: Config, mark: str) -> Config:
-    """Reuse what an earlier start resolved `train.minutes` to, even if it was killed before it saved."""
-    if not (is_timed(config) and is_run_folder(folder := Path(config.run.dir))):
-        return config
-    stored, record = read_run_file(folder)
-    if not record or record.timed_for != mark:  # Otherwise a key that is now unset would be inherited.
-        return config
-    inherited = inherit(config, stored, same_hardware=False)
-    same_files = all(inherited.flat()[key] == stored.flat()[key] for key in BY_CONTENT)
-    return inherited if same_files and not changed_settings(inherited, stored) else config
-
-
-def check_settings(config: Config, checkpoint: Checkpoint) -> None:
-    """Refuse to resume with other settings. It reads only the manifest, so it can precede a download."""
-    with collected_notices():
-        _resumed(as_at_the_start(config, checkpoint.config), checkpoint, None)
-
-
-def _resumed(config: Config, checkpoint: Checkpoint, hardware: str | None) -> Config:
-    """Fill the config from the checkpoint, and refuse the changes that show before any data is read."""
-    config = with_stored_values(config, checkpoint.config)
-    config = inherit(config, checkpoint.config, checkpoint.manifest.hardware == hardware)
-    changes = _changes(config, checkpoint)
-    changes.pop("tokenizer.separator", None)  # It has several spellings until the tokenizer is loaded.
-    if config.checkpoint.branch_from not in (None, checkpoint.config.checkpoint.branch_from):
-        changes["checkpoint.branch_from"] = "a branch needs a run.dir, and a checkpoint.remote, of its own"
-    if "train.minutes" in changes:
-        raise ChangedRunError(
-            f"train.minutes {changes['train.minutes']}, "
-            f"but the run in {config.run.dir} has resolved it to {checkpoint.config.train.steps:,} steps. "
-            "Raise train.steps to train it further, or set run.dir to start a new run."
-        )
-    refuse_changes(config, changes)
-    check_shape(config)
-    rows = (before := sized(checkpoint.config).model).max_position_embeddings
-    if not before.rotary and (config.model.max_position_embeddings or rows) > rows:
-        raise InputError(
-            "model.max_position_embeddings: "
-            f"the run has learned {rows:,} positions, and its position embedding cannot grow."
-        )
-    return config
-
-
-def _changes(config: Config, source: Checkpoint) -> dict[str, str]:
-    """Return the changed settings. A teacher and LoRA's base may move, as their fingerprints are compared."""
-    changes = changed_settings(config, source.config)
-    changes.pop("objective.teacher", None)
-    return {key: text for key, text in changes.items() if key != "model.init_from" or not config.lora.rank}
-
-
 def _accepted_changes(prepared: PreparedRun, source: Checkpoint) -> dict[str, str]:
+    """Report and return what differs from the checkpoint, or refuse what may not change."""
     config, before, cursor = prepared.config, source.manifest.fingerprints, prepared.cursor
     differing = changed_fingerprints(prepared.fingerprints, before)
-    changes = _changes(config.written, source) | differing
+    changes = changes_since(config.written, source) | differing
+    misfits = [key for key in differing if not key.startswith(("data.", "objective."))]
+    misfits += ["model.vocab_size"] * ("model.vocab_size" in changes)
     if not prepared.parent:
         refuse_changes(config.written, changes)
-    elif misfits := [key for key in differing if not key.startswith(("data.", "objective."))] + [
-        "model.vocab_size"
-    ] * ("model.vocab_size" in changes):
+    elif misfits:
         raise InputError(
             f"{misfits[0]}: a branch must keep its parent's. For new tokens, use model.init_from."
         )
@@ -403,7 +350,7 @@ def _accepted_changes(prepared: PreparedRun, source: Checkpoint) -> dict[str, st
     note_lost_stages(config.written, cursor.step, source.config, source.manifest.step)
     for key, change in changes.items():
         if prepared.parent and key.startswith("schedule.cooldown_"):
-            continue  # The learning rate's course is told as a whole.
+            continue  # `summary.tell_learning_rate` reports the whole schedule.
         notice(f"{key} changes, {'in this branch' if prepared.parent else 'as allowed'}: {change}.")
     if cursor.step and changes.keys() & {"data.train", "data.stages"}:
         for dataset in prepared.loader.blend_at(cursor.step + 1).datasets:
@@ -413,61 +360,3 @@ def _accepted_changes(prepared: PreparedRun, source: Checkpoint) -> dict[str, st
                     "What it shares with the earlier data is seen again, and may now be held out."
                 )
     return changes
-
-
-_EXPERT_TARGETS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3"}
-
-
-def _check_lora(config: PortableConfig) -> None:
-    model, lora = config.model, config.lora
-    if (last := max(lora.tokens, default=0)) >= model.vocab_size:
-        raise InputError(
-            f"lora.tokens: the model has no id {last:,}. Its ids are below {model.vocab_size:,}."
-        )
-    matrices = [one for layer in range(model.num_hidden_layers) for one in adaptable(model, layer)]
-    known = {word for one in matrices for word in spellings(one.name, one.role, model.family)}
-    if model.num_experts and not all(word in _EXPERT_TARGETS for word in lora.targets):
-        known |= (
-            _EXPERT_TARGETS  # Lists that are written for any model name them, and the note below applies.
-        )
-    # The default names latent attention's role too, which most models lack.
-    unknown = [
-        word for word in lora.targets if word not in known and (word != "latent" or len(lora.targets) == 1)
-    ]
-    if unknown and not model.plugin_parts:
-        hint = suggestion(unknown[0], known)
-        if unknown[0] in ("embed_tokens", "lm_head"):
-            hint = " To train rows of the embedding and the head, list their ids in lora.tokens."
-        elif model.num_experts and unknown[0] in _EXPERT_TARGETS:
-            hint = " Routed experts get no adapters."
-        forms = family_named(model.family).hugging_face
-        theirs = forms[0].weight_names if forms else {}
-        raise InputError(
-            f"lora.targets: this model has no projection {unknown[0]}.{hint} "
-            f"It has {', '.join(dict.fromkeys(theirs.get(one.name, one.name) for one in matrices))}."
-        )
-    if model.hidden_size_per_layer_input and config.written.tokenizer.add_tokens not in ("auto", ()):
-        notice(
-            "The new tokens' per-layer embeddings stay frozen. If they are new rows, "
-            "--format peft is refused."
-        )
-    if model.num_experts:
-        notice("The routed experts and their routers stay frozen, and get no adapters.")
-
-
-def _own_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
-    """Load the checkpoint's tokenizer, unless the config names another, or a file that may have changed."""
-    name, folder = config.tokenizer.name, checkpoint.folder / "tokenizer"
-    if name == checkpoint.config.tokenizer.name == "auto":
-        return Tokenizer.load(folder, config.tokenizer.separator)
-    if Path(name).name != Path(checkpoint.config.tokenizer.name).name or not folder.is_dir():
-        return None
-    if config.tokenizer.separator != checkpoint.config.tokenizer.separator:
-        return None
-    stored = Tokenizer.load(folder, config.tokenizer.separator)
-    names_a_file = Path(name).is_absolute() and Path(name).exists()
-    # A run that began without the tokens which only the settings list would now read other ids from the file.
-    legacy = (Path(name) if Path(name).is_dir() else Path(name).parent) / ADDED_TOKENS
-    listed = legacy.read_bytes() if names_a_file and legacy.is_file() else None
-    with reading_added_tokens(name):
-        return None if names_a_file and not stored.tokens_only_in_settings(listed) else stored

@@ -34,7 +34,8 @@ from isotron.training.loop import run_steps
 from isotron.training.pacing import paced
 from isotron.training.prepare import PreparedRun
 from isotron.training.reference import prepare_reference
-from isotron.training.startup import RunSetup, agree, begin, with_stored_config
+from isotron.training.resuming import with_stored_config
+from isotron.training.startup import RunSetup, agree, begin
 from isotron.training.state import TrainState, build_state
 from isotron.training.stopping import Stop, stop_file
 from isotron.training.summary import (

@@ -1,6 +1,9 @@
-"""Starts a run: the main rank locks the folder and prepares the run, and the others check it."""
+"""Gets a run's ranks ready, in two phases.
 
-import re
+In `agree`, the main rank locks the folder and prepares the run, and the others check that they get the same.
+In `begin`, the main rank makes the first changes to the folder and the remote.
+"""
+
 import uuid
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -11,30 +14,26 @@ from typing import Any
 import torch
 
 from isotron import atomic
-from isotron.charsets import decode
-from isotron.checkpoint import Checkpoint, Store
-from isotron.checkpoint.remote import Remote, is_url
+from isotron.checkpoint import Checkpoint
 from isotron.checkpoint.store import RUN_ID
 from isotron.checkpoint.sync import RemoteSync
-from isotron.config import Config, ResolvedConfig, either
+from isotron.config import Config, ResolvedConfig
 from isotron.config.layout import ParallelDims, check_layout
-from isotron.config.loading import from_run_config, user_path, with_run_dir, with_stored_defaults
+from isotron.config.loading import user_path
 from isotron.config.resolved import resolved
-from isotron.config.resume import sets_only_paths
 from isotron.config.run_file import RUN_CONFIG, is_run_folder, run_file_text
 from isotron.config.validation import validate
 from isotron.data.fingerprints import changed_fingerprints
 from isotron.data.sources.remembered import shared_listings
-from isotron.errors import InputError, IsotronError, collected_notices
+from isotron.errors import InputError, collected_notices
 from isotron.eval.evaluator import Evaluator
 from isotron.interop.reading import check_weights
-from isotron.outside import retried
 from isotron.parallel.world import World
 from isotron.report.benchmark import check_csv
 from isotron.report.trackers import check_trackers
 from isotron.training.folder import check_folder, check_shared, claimed, marked
-from isotron.training.prepare import PreparedRun, check_settings, prepare_from
-from isotron.training.start import like_the_parent
+from isotron.training.prepare import PreparedRun, prepare_from
+from isotron.training.resuming import check_settings
 from isotron.training.system import choose_kernels, machine, note_unused_kernels, with_system
 from isotron.training.trials import check_plugins
 
@@ -65,62 +64,6 @@ class _Broadcast:
     """This is the path of the checkpoint to resume from, inside the run folder."""
     parent_step: int | None
     run_id: str
-
-
-def with_stored_config(config: Config) -> Config:
-    """Apply the config on top of a stored run's, if it names only a remote or a parent and no data.
-
-    The same holds for a remote with the data's new paths, which must not reset the retention to its default.
-    Any other config keeps the defaults that its run last had.
-    """
-    url, parent = config.checkpoint.remote, config.checkpoint.branch_from
-    if not config.data.timeline():
-        if parent:
-            return _with_branch_config(config, parent)
-        return _with_remote_config(config, Remote(url)) if url else config
-    if url and not parent and sets_only_paths(config):
-        return _with_own_config(with_run_dir(config)) or _with_remote_config(config, Remote(url))
-    own = Path(with_run_dir(config).run.dir, RUN_CONFIG)
-    if is_run_folder(own.parent):
-        return with_stored_defaults(config, own.read_text("utf-8-sig", "replace"), str(own))
-    if url and not Store(own.parent).folders() and (newest := _newest_config(Remote(url))):
-        return with_stored_defaults(config, *newest)
-    return config
-
-
-def _newest_config(remote: Remote) -> tuple[str, str] | None:
-    """Return the text of the remote's newest `config.yaml`, and its URL."""
-    try:
-        newest = retried(remote.newest_config, remote.name, first_contact=True)
-    except IsotronError as error:
-        raise type(error)(f"checkpoint.remote: {error}") from None
-    return (newest[1], f"{remote.place(newest[0])}/{RUN_CONFIG}") if newest else None
-
-
-def _with_remote_config(config: Config, remote: Remote) -> Config:
-    if not (newest := _newest_config(remote)):
-        if config.data.timeline():  # It is a new run.
-            return config
-        raise InputError(f"data.train is not set, and {remote.name} holds no run to resume.")
-    return from_run_config(*newest, config)
-
-
-def _with_branch_config(config: Config, parent: str) -> Config:
-    run = re.sub(r"/checkpoints/step_\d+$", "", parent.rstrip("/"))
-    usual_folder = f"runs/{Path(run).name}-branch" if is_url(run) else f"{run}-branch"
-    config = config.updated({"run.dir": either(config.run.dir, usual_folder)})
-    return _with_own_config(config) or like_the_parent(config, parent)
-
-
-def _with_own_config(config: Config) -> Config | None:
-    """Apply the config on top of the run folder's own, if that folder has a checkpoint.
-
-    Such a run needs neither its parent nor a working remote.
-    """
-    own = user_path(config.run.dir) / RUN_CONFIG
-    if is_run_folder(own.parent) and Store(own.parent).folders():
-        return from_run_config(decode(own.read_bytes(), own), str(own), config)
-    return None
 
 
 def agree(
@@ -196,7 +139,7 @@ def _as_main_rank(
     with collected_notices():  # `with_system` makes this choice again, and tells of it.
         precision = choose_kernels(prepared.config.written.system, device).precision
     check_plugins(prepared.config, device, precision, layout)
-    with collected_notices() if prepared.awaits_timing else nullcontext():  # Both are then made again.
+    with collected_notices() if prepared.awaits_timing else nullcontext():  # `pacing` makes both again.
         config = with_system(prepared.config, device, layout, on_node, prepared.teacher_arch)
         evaluator = _evaluator(prepared)
     note_unused_kernels(given.system, prepared.config.written.system, device)

@@ -40,9 +40,10 @@ from isotron.process import tune_heap
 from isotron.progress import progress
 from isotron.roles import Role
 from isotron.shards import Shard, whole_region
+from isotron.training.branching import takes_adam_state
 from isotron.training.cuda_graph import StepGraph, step_graph
+from isotron.training.init_from import first_new_id
 from isotron.training.prepare import PreparedRun
-from isotron.training.start import first_new_id, takes_adam_state
 from isotron.training.teacher import load_teacher
 
 SCORES = "reference"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from isotron.config import Config
 from isotron.config.loading import user_path
-from isotron.process import STOP_SIGNALS, handling, when_orphaned
+from isotron.process import STOP_SIGNALS, announce_save, handling, when_orphaned
 from isotron.training.folder import STOPPING
 
 # A launcher may pass on the signal that the terminal or the scheduler has already sent.
@@ -73,10 +73,8 @@ class Stop:
             if first is None:
                 first = time.monotonic()
                 leave(signal.Signals(number).name)
-                again = b" Ctrl-C again stops without saving." if number == signal.SIGINT else b""
                 if speaks:
-                    with suppress(OSError):  # Not print: the interrupted code may be inside it.
-                        os.write(2, b"\nSaving after this step." + again + b"\n")
+                    announce_save(number)
             elif time.monotonic() - first > _SECONDS_OF_ONE_PRESS:
                 self.repeated.set()
                 if number == signal.SIGINT:

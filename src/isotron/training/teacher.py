@@ -1,7 +1,5 @@
 """Finds the teacher of a distillation run, checks that it fits the student, and loads it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +11,7 @@ from isotron.data.vocabulary import LEARNED
 from isotron.errors import InputError, collected_notices, notice, some
 from isotron.interop.finding import canonical_name, find_model
 from isotron.interop.stored import StoredModel
-from isotron.training.start import pinned_name
+from isotron.training.init_from import naming_key, pinned_name
 
 if TYPE_CHECKING:
     import torch
@@ -21,19 +19,11 @@ if TYPE_CHECKING:
     from isotron.objectives.distill import Distillation
 
 
-@contextmanager
-def naming_the_teacher() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"objective.teacher: {error}") from None
-
-
 def with_teacher(config: Config) -> tuple[Config, StoredModel | None]:
     """Find the teacher. The config then names a run's checkpoint, since the run may train on."""
     if config.objective.name != "distill" or not (given := config.objective.teacher):
         return config, None
-    with naming_the_teacher():
+    with naming_key("objective.teacher"):
         teacher = find_model(given)
     return config.updated({"objective.teacher": pinned_name(given, teacher)}), teacher
 
@@ -52,7 +42,7 @@ def for_a_new_student(config: Config, teacher: StoredModel) -> tuple[Config, Tok
     """Give a student from random weights the teacher's tokenizer, or else the size of its vocabulary."""
     if config.tokenizer.name != "auto":
         return config, None
-    with naming_the_teacher():
+    with naming_key("objective.teacher"):
         tokenizer = teacher.tokenizer(None, config.tokenizer.separator)
     size = config.model.vocab_size or (None if tokenizer else teacher.arch.vocab_size)
     return config.updated({"model.vocab_size": size}), tokenizer
@@ -127,7 +117,7 @@ def load_teacher(
     rows = teacher.arch.vocab_size
     objective.shared_ids = min(rows, tokenizer.size if tokenizer else objective.arch.vocab_size)
     arch = replace(teacher.arch, vocab_size=max(rows, tokenizer.size if tokenizer else 0))
-    with naming_the_teacher():
+    with naming_key("objective.teacher"):
         check_weights(teacher)
         objective.teacher = frozen_decoder(arch, precision, device)
         load_weights(objective.teacher, teacher)

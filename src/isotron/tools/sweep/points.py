@@ -38,7 +38,7 @@ from isotron.report.sweep_folder import (
 from isotron.report.trackers import check_trackers
 from isotron.training.folder import check_folder
 from isotron.training.prepare import prepare_from
-from isotron.training.startup import with_stored_config
+from isotron.training.resuming import with_stored_config
 from isotron.training.system import machine, memory_needed, with_system
 from isotron.training.trials import check_plugins
 
