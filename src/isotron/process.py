@@ -18,6 +18,8 @@ STOP_SIGNALS = tuple(
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
     STOP_SIGNALS += (signal.SIGHUP,)
 STOPPED_EARLY = 75
+QUIET_STOP = "ISOTRON_QUIET_STOP"
+"""A sweep sets this environment variable for its workers and their ranks, and announces a stop for all."""
 _STEPS_BETWEEN_COLLECTIONS = 1000
 _FIRST_PARENT = os.getppid()
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -95,16 +97,27 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
             signal.signal(number, earlier)
 
 
-def _leave(says: bool = True) -> None:
-    with suppress(OSError):
-        os.write(2, b"Stopped with nothing to save. The same command resumes.\n" * says)
+def _say_on_signal(text: str) -> None:
+    if QUIET_STOP not in os.environ:
+        with suppress(OSError):  # Not print: the interrupted code may be inside it.
+            os.write(2, text.encode())
+
+
+def announce_save(number: int) -> None:
+    """Say that this stop signal makes the run save after its current step."""
+    again = " Ctrl-C again stops without saving." if number == signal.SIGINT else ""
+    _say_on_signal(f"\nSaving after this step.{again}\n")
+
+
+def _leave() -> None:
+    _say_on_signal("Stopped with nothing to save. The same command resumes.\n")
     os._exit(STOPPED_EARLY)
 
 
 @contextmanager
-def exiting_on_signal(says: bool = True) -> Iterator[None]:
+def exiting_on_signal() -> Iterator[None]:
     """Exit at once on a scheduler's stop signal, since there is nothing to save before training begins."""
-    with handling(set(STOP_SIGNALS) - {signal.SIGINT}, lambda number, frame: _leave(says)):
+    with handling(set(STOP_SIGNALS) - {signal.SIGINT}, lambda number, frame: _leave()):
         yield
 
 

@@ -102,6 +102,17 @@ def test_a_killed_sweep_goes_on_and_each_point_equals_its_run_alone(base):
     assert snapshot("out/lr_scale=100000,seed=1") == before
 
 
+def test_a_sweep_announces_a_stop_once_for_all_its_workers(base):
+    command = [sys.executable, "-m", "isotron", "sweep", *base, "train.steps=100000", f"--grid={SEEDS}"]
+    process = subprocess.Popen([*command, "--out=out", "--jobs=2"], stderr=subprocess.PIPE, text=True)
+    while sum(path.stat().st_size > 0 for path in Path("out").glob("*/metrics.jsonl")) < 2:
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.terminate()
+    assert (process.communicate()[1].count("Saving after this step"), process.returncode) == (1, 75)
+    assert steps_saved("out/seed=1") and steps_saved("out/seed=2")
+
+
 def test_a_grid_that_gains_values_and_keys_runs_only_the_new_points(base, here):
     assert "may be noise" in sweep(base, "optimizer.lr_scale=[0.1, 1]").out
     before = snapshot("out/lr_scale=1")

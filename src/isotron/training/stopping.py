@@ -58,13 +58,13 @@ class Stop:
         return self.requested.is_set()
 
     @contextmanager
-    def on_signals(self, speaks: bool) -> Iterator[None]:
-        """Turn stop signals, and the launcher's end, into a request to stop. With `speaks`, say so."""
+    def on_signals(self, is_main: bool) -> Iterator[None]:
+        """Turn stop signals, and the launcher's end, into a request to stop. The main rank says so."""
         first = None
 
         def leave(reason: str) -> None:
             self.request(reason)
-            if speaks:  # A restart may come before the save has ended.
+            if is_main:  # A restart may come before the save has ended.
                 with suppress(OSError):
                     self._mark.touch()
 
@@ -73,7 +73,7 @@ class Stop:
             if first is None:
                 first = time.monotonic()
                 leave(signal.Signals(number).name)
-                if speaks:
+                if is_main:
                     announce_save(number)
             elif time.monotonic() - first > _SECONDS_OF_ONE_PRESS:
                 self.repeated.set()

@@ -19,7 +19,7 @@ from isotron.config import either
 from isotron.config.layout import ParallelDims, choose_layout
 from isotron.config.stages import flops_until
 from isotron.errors import InputError, counted
-from isotron.process import STOP_SIGNALS, STOPPED_EARLY, handling
+from isotron.process import QUIET_STOP, STOP_SIGNALS, STOPPED_EARLY, announce_save, handling
 from isotron.tools.sweep import sharing
 from isotron.tools.sweep.points import Point
 from isotron.tools.sweep.worker import AttemptResult, quiet_attempt
@@ -100,7 +100,7 @@ class _Worker:
             [sys.executable, "-P", "-m", "isotron.tools.sweep.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | self._environment,
+            env=os.environ | self._environment | {QUIET_STOP: "1"},
             text=True,
         )
         threading.Thread(target=lambda: report(self._ask(process, job)), daemon=True).start()
@@ -170,6 +170,8 @@ class Pool:
                     worker.close(kills=worker in self.running)
 
     def _pass_on(self, number: int, frame: object) -> None:
+        if not self._is_stopping and any(worker.process for worker in self.running):
+            announce_save(number)
         self._is_stopping = True
         for process in filter(None, [worker.process for worker in self._workers]):
             process.send_signal(number)

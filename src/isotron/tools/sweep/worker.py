@@ -15,7 +15,14 @@ from isotron import plugins
 from isotron.config import Config
 from isotron.config.validation import validate
 from isotron.errors import DivergedError, IsotronError, UnavailableError, collected_notices, in_words, log
-from isotron.process import exiting_on_signal, importing_torch, tune_process, wait_for_parent, watch_launcher
+from isotron.process import (
+    STOPPED_EARLY,
+    exiting_on_signal,
+    importing_torch,
+    tune_process,
+    wait_for_parent,
+    watch_launcher,
+)
 
 _SECONDS_THAT_REPAY_A_START = 60
 
@@ -83,6 +90,9 @@ if __name__ == "__main__":
     with importing_torch():
         import isotron.training.run  # noqa: F401
 
-    with exiting_on_signal(says=False), suppress(BrokenPipeError):  # The sweep may have been killed.
-        _serve()
+    try:
+        with exiting_on_signal(), suppress(BrokenPipeError):  # The sweep may have been killed.
+            _serve()
+    except KeyboardInterrupt:  # A second Ctrl-C stops a run without saving.
+        os._exit(STOPPED_EARLY)
     os._exit(0)  # An orderly exit of torch takes a second.
