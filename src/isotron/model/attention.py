@@ -10,7 +10,7 @@ from isotron import plugins
 from isotron.config import Architecture
 from isotron.kernels import ops
 from isotron.model.context import Context, LayerCache, TensorParallel
-from isotron.model.layers import Linear, Norm, RMSNorm, Weighted, is_plain, projections, without_weight
+from isotron.model.layers import Linear, Norm, RMSNorm, Weighted, is_plain, projections, unweighted_rms_norm
 from isotron.roles import Role
 
 
@@ -89,12 +89,13 @@ class Attention(_BaseAttention):
         self.o_proj = Linear(queries, width, Role.OUTPUT, bias and arch.attention_output_bias)
         self.q_norm = _qk_norm(arch, arch.num_attention_heads, size)
         self.k_norm = _qk_norm(arch, arch.kv_heads(layer), size)
-        if self.q_norm and not arch.zero_centered_norm:  # The first scores then have their usual spread.
+        if self.q_norm and not arch.zero_centered_norm:  # This cancels the score scale at the start.
             self.q_norm.start /= arch.score_scale(layer)
-        # Where it is not rotated, the keys' bias shifts all of a query's scores alike.
+        # In features that RoPE leaves alone, the keys' bias adds a constant to all of a query's scores,
+        # which the softmax ignores.
         rotated = rope.size if (rope := arch.rope(layer)) else 0
-        is_linear = self.v_proj and not (arch.qk_norm or arch.changes_scores or self.clip)
-        if type(self) is Attention and is_linear and rotated < size:
+        keys_are_affine = self.v_proj and not (arch.qk_norm or arch.changes_scores or self.clip)
+        if type(self) is Attention and keys_are_affine and rotated < size:
             self.k_proj.inert_bias = size, rotated
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None = None) -> Tensor:
@@ -109,7 +110,7 @@ class Attention(_BaseAttention):
         projected = [one.view(by_head) for one in projections(x, *layers)]
         q, k, v = projected[0], projected[1], projected[-1]
         if self.value_norm_eps is not None:
-            v = without_weight(v, self.value_norm_eps)
+            v = unweighted_rms_norm(v, self.value_norm_eps)
         v = v.clamp(-self.clip, self.clip) if self.clip else v
         return self.finish(q, context, self.q_norm), self.finish(k, context, self.k_norm), v
 

@@ -25,10 +25,11 @@ Extras = dict[str, Tensor]
 They are returned, so activation checkpointing counts them once.
 """
 _REBUILD = "_isotron_rebuild"
+"""A plugin's module keeps its factory in this attribute, which also marks it as a plugin's."""
 
 
 class Block(nn.Module):
-    """Attention or its stand-in, and then a dense MLP or MoE. Training and generation both run this."""
+    """Attention or linear attention, and then a dense MLP or MoE. Training and generation both run this."""
 
     layer_scalar: Tensor | None
     fused: Callable[[Tensor, Context, LayerCache], Tensor | None] | None = None
@@ -39,18 +40,14 @@ class Block(nn.Module):
         self.dropout, self.multiplier = arch.dropout, arch.residual_multiplier
         self.is_parallel = arch.use_parallel_residual
         before, after = arch.norm_placement != "after", arch.norm_placement != "before"
-        is_linear, has_experts, is_dense = (
-            arch.is_linear(layer),
-            arch.has_experts(layer),
-            arch.has_dense_mlp(layer),
-        )
+        is_linear, is_dense = arch.is_linear(layer), arch.has_dense_mlp(layer)
         self.input_layernorm = build_norm(arch) if before else None
         self.self_attn = None if is_linear else build_part("attention", arch.attn_type, arch, layer)
         self.linear_attn = LINEAR_ATTENTION[str(arch.linear_attention)](arch) if is_linear else None
         self.attention_output_norm = build_norm(arch) if after else None
         self.post_attention_layernorm = build_norm(arch) if before else None
         self.mlp = build_part("mlp", arch.mlp_type, arch, layer) if is_dense else MoE(arch)
-        self.side_experts = SideExperts(arch) if is_dense and has_experts else None
+        self.side_experts = SideExperts(arch) if is_dense and arch.has_experts(layer) else None
         self.mlp_output_norm = build_norm(arch) if after else None
         self.per_layer = PerLayerBranch(arch) if arch.hidden_size_per_layer_input else None
         self.register_buffer("layer_scalar", torch.empty(1, device="meta") if arch.layer_scalar else None)

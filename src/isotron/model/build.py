@@ -76,7 +76,7 @@ def decoder_to_generate(
     """
     _cast_matrices(model := Decoder(arch, precision))
     model.to_empty(device=device).train(False)
-    wholes = {layers[0]: _as_one_matrix(*layers) for layers in _by_input(model)}
+    wholes = {layers[0]: _as_one_matrix(*layers) for layers in _grouped_by_input(model)}
     load(model)
     has_room = sum(weight.nbytes for weight in model.parameters()) < total_memory(device) / 3
 
@@ -103,18 +103,20 @@ def ready_to_sample(model: Decoder, rows: int) -> Iterator[None]:
 
     def make(layers: list[Linear]) -> gemv.Gemv:
         biases = [bias for layer in layers if (bias := layer.bias_as(model.compute_dtype)) is not None]
-        if ops.packs(weight := joined(*(layer.weight for layer in layers))) and any(
-            one.lora_a for one in layers
-        ):
+        weight = joined(*(layer.weight for layer in layers))
+        if ops.packs(weight) and any(layer.lora_a for layer in layers):
             weight = joined(*(layer.merged() for layer in layers))
         return ops.fixed_linear(weight, joined(*biases) if biases else None, rows)
 
     try:
-        model.head_gemv = torch.clone  # An earlier pipeline stage never calls it, but generates in its mode.
+        # An earlier pipeline stage has no head, but needs a `head_gemv` to generate in inference mode too.
+        model.head_gemv = torch.clone
         if model.pipeline_links.last:
             model.write_tuned_rows()
             model.head_gemv = ops.fixed_linear(joined(model.head), None, rows)
-        _use_gemvs(model, {layers[0]: make(layers) for layers in _by_input(model) if not layers[0].quantized})
+        _use_gemvs(
+            model, {layers[0]: make(layers) for layers in _grouped_by_input(model) if not layers[0].quantized}
+        )
         yield
     finally:
         drop_gemvs(model)
@@ -127,8 +129,8 @@ def packed_if_possible(model: Decoder, is_whole: bool) -> AbstractContextManager
 
 
 def _use_gemvs(model: Decoder, gemvs: dict[Linear, gemv.Gemv]) -> None:
-    """Give the layers their GEMVs, which are listed by the first of those that read one input."""
-    for layers in (layers for layers in _by_input(model) if layers[0] in gemvs):
+    """Give the layers their GEMVs, and fuse what blocks can be. `gemvs` is keyed by a group's first layer."""
+    for layers in (layers for layers in _grouped_by_input(model) if layers[0] in gemvs):
         multiply = gemvs[layers[0]]
         if len(layers) == 1:
             layers[0].gemv = multiply
@@ -138,12 +140,12 @@ def _use_gemvs(model: Decoder, gemvs: dict[Linear, gemv.Gemv]) -> None:
             layer.is_packed = isinstance(multiply, Packed)
     for block in model.modules():
         if isinstance(block, Block) and model.tp.size == 1 and can_fuse(block):
-            matrices = [gemvs.get(layers[0]) for layers in _by_input(block)]
+            matrices = [gemvs.get(layers[0]) for layers in _grouped_by_input(block)]
             if len(whole := [one for one in matrices if isinstance(one, Packed)]) == len(matrices):
                 block.fused, model.has_fused_blocks = FusedBlock(block, whole), True
 
 
-def _by_input(model: nn.Module) -> Iterator[list[Linear]]:
+def _grouped_by_input(model: nn.Module) -> Iterator[list[Linear]]:
     """Yield the linear layers of built-in attention and MLPs, with those that read one input together."""
     for module in model.modules():
         # A plugin's subclass may call these layers in another way.

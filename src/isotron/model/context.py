@@ -251,6 +251,7 @@ def _branch_bounds(columns: Tensor, positions: Tensor, window: int) -> tuple[Ten
     """Return each token's earliest key and its gap, in rows where several answers follow one prompt.
 
     A position p that does not follow the last one starts a branch, which sees its document's first p tokens.
+    The gap is the columns between those tokens and the branch, which hold other answers and are masked.
     """
     restarts = positions != F.pad(positions[:, :-1], (1, 0)) + 1
     document, branch = ((columns * starts).cummax(1).values for starts in (positions == 0, restarts))

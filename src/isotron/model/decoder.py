@@ -44,6 +44,7 @@ def stream_dtype_of(compute_dtype: torch.dtype) -> torch.dtype:
 
 
 def _rounded(value: float, dtype: torch.dtype) -> float:
+    """Round a positive number to the nearest one that the dtype can hold."""
     step = 2 ** math.floor(math.log2(value)) * torch.finfo(dtype).eps
     return round(value / step) * step
 
@@ -57,7 +58,7 @@ class DecoderOutput(NamedTuple):
     """Each layer's routing and halting statistics are here, by the layer's key."""
 
 
-class TunedRows(NamedTuple):
+class TunedHeadRows(NamedTuple):
     """The few rows of a frozen head that are trained. The head holds their current values too."""
 
     places: Tensor
@@ -249,11 +250,11 @@ class Decoder(nn.Module):
         self._tuned_ids = torch.tensor(self.tuned_ids, device=device)
         self._own_tuned = torch.tensor(ours, dtype=torch.int64, device=device)
 
-    def write_tuned_rows(self) -> TunedRows | None:
+    def write_tuned_rows(self) -> TunedHeadRows | None:
         """Write the trained rows into our part of the frozen head, which no checkpoint holds."""
         if (tuned := (self.lm_head or self.embed_tokens).tuned_rows) is None:
             return None
         places = self._tuned_ids.index_select(0, self._own_tuned) - self.tp.vocabulary_start
         values = tuned.weight.index_select(0, self._own_tuned)
         self.head.data.index_copy_(0, places, values.detach().to(self.head.dtype))
-        return TunedRows(places, values)
+        return TunedHeadRows(places, values)

@@ -67,7 +67,7 @@ class Embedding(Weighted):
 
 
 def looked_up(lookup: Callable[[Tensor], Tensor], ids: Tensor, held: int, tp: TensorParallel) -> Tensor:
-    """Look ids up in an embedding of which this rank holds `held` rows. `lookup` takes their numbers."""
+    """Look ids up in a vocabulary-parallel embedding. `lookup` takes indices into this rank's `held` rows."""
     if tp.size == 1:
         return lookup(ids)
     rows = ids - tp.vocabulary_start
@@ -87,11 +87,8 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (ids,) = ctx.saved_tensors
-        return (
-            torch.ops.aten.embedding_backward(grad.float(), ids, ctx.rows, -1, False, ctx.sparse),
-            None,
-            None,
-        )
+        grad_weight = torch.ops.aten.embedding_backward(grad.float(), ids, ctx.rows, -1, False, ctx.sparse)
+        return grad_weight, None, None
 
 
 class Linear(Weighted):
@@ -216,7 +213,7 @@ class RMSNorm(Norm):
     def __init__(self, size: int, arch: Architecture, may_be_zero_centered: bool = True) -> None:
         super().__init__(size, arch)
         self.zero_centered = arch.zero_centered_norm and may_be_zero_centered
-        self.start -= self.zero_centered
+        self.start = 0.0 if self.zero_centered else 1.0
 
     def scale(self) -> Tensor:
         """Return what the normalised features are multiplied by."""
@@ -235,7 +232,7 @@ class LayerNorm(Norm):
         return ops.layer_norm(x, self.weight, self.bias, self.eps, dtype)
 
 
-def without_weight(x: Tensor, eps: float, scale: float = 1.0) -> Tensor:
+def unweighted_rms_norm(x: Tensor, eps: float, scale: float = 1.0) -> Tensor:
     """Apply an RMSNorm whose weight is a constant."""
     return ops.rms_norm(x, x.new_full(x.shape[-1:], scale, dtype=torch.float32), eps, x.dtype)
 

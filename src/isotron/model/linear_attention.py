@@ -13,7 +13,7 @@ from isotron import plugins
 from isotron.config import Architecture
 from isotron.kernels import ops
 from isotron.model.context import Context, LayerCache
-from isotron.model.layers import Linear, RMSNorm, Weighted, without_weight
+from isotron.model.layers import Linear, RMSNorm, Weighted, unweighted_rms_norm
 from isotron.roles import Role
 
 _UNIT_EPS = 1e-6
@@ -50,7 +50,7 @@ def _states(cache: LayerCache | None, count: int) -> list[list[Tensor] | None]:
     return [cache.buffers[index : index + 1] if cache else None for index in range(count)]
 
 
-def _keep(cache: LayerCache | None, states: list[list[Tensor] | None], length: int) -> None:
+def _store_states(cache: LayerCache | None, states: list[list[Tensor] | None], length: int) -> None:
     if cache:
         cache.buffers, cache.length = [state[0] for state in states if state], cache.length + length
 
@@ -70,7 +70,7 @@ class ShortConv(nn.Module):
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None = None) -> Tensor:
         states = _states(cache, 1)
         mixed = self.conv(self.in_gate(x) * self.in_value(x), context, states[0])
-        _keep(cache, states, x.shape[1])
+        _store_states(cache, states, x.shape[1])
         return self.out_proj(self.out_gate(x) * mixed)
 
 
@@ -105,16 +105,17 @@ class GatedDeltaNet(nn.Module):
         k = self.conv_k(self.in_k(x), context, states[1], self.activation).unflatten(2, (-1, size))
         v = self.conv_v(self.in_v(x), context, states[2], self.activation).unflatten(2, (-1, self.value_size))
         # Keys get a length of 1, and queries one of 1 / sqrt(size).
-        q, k = without_weight(q, _UNIT_EPS / size, 1 / size), without_weight(k, _UNIT_EPS / size, size**-0.5)
-        strength = self.in_proj_b(x).float().sigmoid()
+        q = unweighted_rms_norm(q, _UNIT_EPS / size, 1 / size)
+        k = unweighted_rms_norm(k, _UNIT_EPS / size, size**-0.5)
+        beta = self.in_proj_b(x).float().sigmoid()
         log_decay = -self.A_log.weight.exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias.weight)
         memory = states[3]
         out, last = ops.gated_delta_rule(
-            q, k, v, strength, log_decay, context.positions, memory.pop() if memory else None
+            q, k, v, beta, log_decay, context.positions, memory.pop() if memory else None
         )
         if memory is not None:
             memory.append(last)
-        _keep(cache, states, x.shape[1])
+        _store_states(cache, states, x.shape[1])
         return self.out_proj(ops.gated(F.silu, self.in_proj_z(x), self.norm(out, x.dtype).flatten(2)))
 
 

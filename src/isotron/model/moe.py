@@ -27,11 +27,8 @@ class Router(Weighted):
         super().__init__((arch.num_experts, arch.hidden_size), Role.ROUTER, arch.expert_bias)
         self.top_k, self.renormalise = arch.num_experts_per_tok, arch.norm_topk_prob
         self.bias_step, self.is_sigmoid = arch.router_bias_step, arch.sigmoid_router
-        self.groups, self.top_groups, self.gate_scale = (
-            arch.n_group,
-            arch.topk_group,
-            arch.routed_scaling_factor,
-        )
+        self.groups, self.top_groups = arch.n_group, arch.topk_group
+        self.gate_scale = arch.routed_scaling_factor
         scales = Weighted((arch.num_experts,), Role.NORM_WEIGHT, start=1.0)
         self.expert_scale = scales if arch.experts_beside_mlp else None
         self.register_buffer("load", torch.empty(arch.num_experts, device="meta"))
@@ -91,8 +88,8 @@ class ExpertLinear(Weighted):
             return out
         # A matmul picks each row's bias, since a lookup's gradient would add in 16 bits and in any order.
         before_end = (torch.arange(len(rows), device=rows.device)[:, None] < ends).to(rows.dtype)
-        picks = before_end - F.pad(before_end[:, :-1], (1, 0))
-        return torch.addmm(out, picks if gates is None else picks * gates, bias)
+        one_hot = before_end - F.pad(before_end[:, :-1], (1, 0))
+        return torch.addmm(out, one_hot if gates is None else one_hot * gates, bias)
 
 
 class Experts(nn.Module):

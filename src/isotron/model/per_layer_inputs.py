@@ -15,10 +15,8 @@ class PerLayerInputs(nn.Module):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.size, outputs = (
-            arch.hidden_size_per_layer_input,
-            arch.num_hidden_layers * arch.hidden_size_per_layer_input,
-        )
+        self.size = arch.hidden_size_per_layer_input
+        outputs = arch.num_hidden_layers * self.size
         self.embedding = Embedding((arch.vocab_size, outputs), Role.EMBEDDING)
         self.projection = Linear(arch.hidden_size, outputs, Role.OTHER, False)
         self.norm = RMSNorm(self.size, arch)

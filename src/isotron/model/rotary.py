@@ -12,14 +12,16 @@ from isotron.config.architecture import Rope
 
 def rotary_angles(positions: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
     """Return cos and sin, each (batch or 1, length, 1, pairs), for positions of (batch or 1, length)."""
-    by_length = {"dynamic": _stretched, "longrope": _short_or_long}.get(rope.scaling.rope_type)
+    by_length = {"dynamic": _dynamic_frequencies, "longrope": _longrope_frequencies}.get(
+        rope.scaling.rope_type
+    )
     plain = frequencies(rope, positions.device)
     angles = positions[..., None, None].float() * (
         by_length(plain, positions, rope) if by_length else scaled(plain, rope)
     )
-    if (length := magnitude(rope)) == 1:
+    if (factor := magnitude(rope)) == 1:
         return angles.cos(), angles.sin()
-    return angles.cos() * length, angles.sin() * length
+    return angles.cos() * factor, angles.sin() * factor
 
 
 def magnitude(rope: Rope) -> float:
@@ -33,7 +35,7 @@ def magnitude(rope: Rope) -> float:
     return 1
 
 
-def _short_or_long(plain: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+def _longrope_frequencies(plain: Tensor, positions: Tensor, rope: Rope) -> Tensor:
     """Return LongRoPE's frequencies, (batch or 1, length, 1, pairs), by each document's length."""
     scaling, length = rope.scaling, positions.shape[1]
     assert scaling.original_max_position_embeddings
@@ -58,7 +60,7 @@ def frequencies(rope: Rope, device: torch.device) -> Tensor:
     return 1.0 / rope.theta ** (torch.arange(0, size, 2, device=device, dtype=torch.float32) / size)
 
 
-def _stretched(plain: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+def _dynamic_frequencies(plain: Tensor, positions: Tensor, rope: Rope) -> Tensor:
     """Return dynamic NTK scaling's frequencies, (batch or 1, 1, 1, pairs), for each row's own length.
 
     Past the original length, the base grows so that the lowest frequency falls by `stretch`.
