@@ -9,7 +9,7 @@ import torch
 import isotron
 from isotron import plugins
 from isotron.config.objective import Reward
-from isotron.infer.policy import drawn
+from isotron.infer.policy import sample_with_uniforms
 from isotron.objectives import rewards  # noqa: F401
 from tests.interop.stock import write_base
 from tests.support import assert_same_bits, cli, metrics, steps_saved, train, write_jsonl
@@ -70,7 +70,7 @@ def test_tokens_are_drawn_with_their_probabilities_at_the_temperature():
     torch.manual_seed(0)
     logits = torch.full((600,), -torch.inf)
     logits[places := [0, 255, 256, 599]] = torch.tensor([1.0, 2, 3, 4]).log() * 2
-    found = drawn(logits.expand(20_000, -1), 2, torch.rand(20_000, 2, dtype=torch.float64))
+    found = sample_with_uniforms(logits.expand(20_000, -1), 2, torch.rand(20_000, 2, dtype=torch.float64))
     assert set(found) == set(places)
     assert [found.count(place) / 20_000 for place in places] == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.01)
 

@@ -17,12 +17,12 @@ from isotron.eval.tasks import with_errors
 from isotron.infer.generation import Sampling, evaluating
 from isotron.infer.text import Completion, generate_texts
 from isotron.model.build import packed_if_possible
+from isotron.objectives.rewards import without_reasoning
 from isotron.progress import progress
 from isotron.seeds import derive_seed
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 METRICS = (*_ROUGES, "tool_name", "tool_arguments")
-_THOUGHT = re.compile(r"\A.*</think>", re.DOTALL)
 _ANY_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
 
 
@@ -51,7 +51,7 @@ def held_out_prompts(loader: Loader, config: SizedConfig, tokenizer: Tokenizer |
                 HeldOutPrompt(name, ids, wanted, number == len(answers))
                 for name, answers in islice(every, count if isinstance(count, int) else None)
                 for number, (ids, wanted) in enumerate(answers, 1)
-                if number == len(answers) or calls(_THOUGHT.sub("", tokenizer.decode(wanted)))
+                if number == len(answers) or calls(without_reasoning(tokenizer.decode(wanted)))
             ]
     raise InputError("eval.answers: no instructions or chats are held out, so there is no prompt to answer.")
 
@@ -87,7 +87,7 @@ def answer(
     for one, (source, _, wanted, is_last) in zip(completions, prompts, strict=True):
         reference = tokenizer.decode(wanted[:-1] if wanted[-1] in stops else wanted)
         texts = {"prompt": one.prompt, "reference": reference, "answer": one.text}
-        expected, found = _THOUGHT.sub("", reference), _THOUGHT.sub("", one.text)
+        expected, found = without_reasoning(reference), without_reasoning(one.text)
         scores = _rouge()(expected, found) if is_last else {}
         if called := calls(expected):
             scores |= call_scores(called, calls(found))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from isotron.data.chat.template import Chat
 from isotron.errors import InputError
 
+# These placeholders are rendered through the template, and then looked for in its text.
 _NAME, _SAID, _ARGUMENTS = "name7351", "said7351", {"key": "7351"}
 _TAGGED_ARGUMENT = re.compile(r"<parameter[= ].*?</parameter>|<arg_key>.*?</arg_value>")
 _JSON = json.JSONDecoder()

@@ -38,7 +38,7 @@ from isotron.seeds import derive_seed
 
 Line = tuple[str, dict[str, Any]]
 """The kind of a line of `metrics.jsonl`, and its figures."""
-_LARGEST_LOG = 709
+_LARGEST_LOG = 709  # math.exp overflows above this.
 _RECORDS_A_REPLICA = 64
 
 
@@ -150,6 +150,7 @@ class Sampler:
         return bool(self._prompts)
 
     def __call__(self, model: Decoder, step: int, is_whole: bool) -> list[Line]:
+        """Generate a step's samples. `is_whole` says that this rank holds the whole model."""
         settings, tokenizer = self.config.sample, self.tokenizer
         assert tokenizer
         seed = derive_seed(settings.seed, "sample", step)
@@ -172,11 +173,9 @@ class _Sums:
     """These are the sums of the objective's own metrics."""
 
     def add(self, other: "_Sums") -> None:
-        self.nats, self.tokens, self.bytes = (
-            self.nats + other.nats,
-            self.tokens + other.tokens,
-            self.bytes + other.bytes,
-        )
+        self.nats += other.nats
+        self.tokens += other.tokens
+        self.bytes += other.bytes
         self.others.update(other.others)
 
     def figures(self, prefix: str) -> dict[str, Any]:

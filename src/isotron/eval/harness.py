@@ -92,15 +92,15 @@ class IsotronLM(LM):
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         model, tokenizer, context = self.eval_model.model, self.eval_model.tokenizer, self.eval_model.context
-        alike = defaultdict(list)
+        by_sampling = defaultdict(list)
         completions = [Completion(request.args[0], index) for index, request in enumerate(requests)]
         for completion, request in zip(completions, requests, strict=True):
-            alike[_sampling(request.args[1])].append(completion)
+            by_sampling[_sampling(request.args[1])].append(completion)
         options = (normalize_gen_kwargs(request.args[1]) for request in requests)
         keys = {key for one in options for key, value in one.items() if (key, value) != ("num_beams", 1)}
         if unused := sorted(keys - _GENERATION_KEYS):
             notice(f"generation_kwargs: {some(unused)} of a harness task has no effect in isotron.")
-        for sampling, group in alike.items():
+        for sampling, group in by_sampling.items():
             room = _room_for_prompts(sampling, context)
             prompts = {one.prompt: prompt_ids(tokenizer, one.prompt) for one in group}
             if cut := sum(len(ids) > room for ids in prompts.values()):
@@ -173,11 +173,11 @@ def open_harness_tasks(names: list[str], limit: int | None, shots: int | None, s
                 f"eval.tasks: {name} generates at most {split.context // 2:,} tokens, half of the context."
             )
             task.set_config("generation_kwargs", generation | {"max_gen_toks": split.context // 2})
-        _rehearse(name, task, limit, split)
+        _check_requests(name, task, limit, split)
     return partial(_scores, loaded, limit)
 
 
-def _rehearse(name: str, task: Any, limit: int | None, split: Splitter) -> None:
+def _check_requests(name: str, task: Any, limit: int | None, split: Splitter) -> None:
     """Build a task's requests ahead of time, and refuse the task if they cannot be built or tokenized."""
     try:
         with _quiet():

@@ -50,12 +50,12 @@ def split(tokenizer: Tokenizer, most: int, context: str, continuation: str) -> P
 
 @dataclass(frozen=True)
 class Splitter:
-    """The tokenizer of tasks as they are opened, which counts what their texts lose."""
+    """Tokenizes the texts of tasks as they are opened, and counts what the tokenizer cannot spell."""
 
     tokenizer: Tokenizer
     context: int
     resumed: bool = False
-    """This is true for a run that has begun, and so must not be refused."""
+    """This is true for a resumed run, whose tasks are adapted to fit and not refused."""
     tally: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, context: str, continuation: str) -> Pair:
@@ -114,23 +114,23 @@ class EvalModel:
         Padding lies at position 0, where each token is a document of its own.
         """
 
-        def table(rows: list[list[int]], filler: int, on_left: bool = False) -> Tensor:
+        def as_tensor(rows: list[list[int]], filler: int, on_left: bool = False) -> Tensor:
             width = max(1, *map(len, rows))
             gaps = ([filler] * (width - len(row)) for row in rows)
             padded = [gap + row if on_left else row + gap for gap, row in zip(gaps, rows, strict=True)]
             return torch.tensor(padded, device=self.groups.device)
 
-        heads = table([list(context[:-1]) for context, _ in batch], 0, on_left=True)
-        cache = KVCache(heads.shape[1] + max(1, *map(_longest, batch)))
-        places = table([list(range(len(context) - 1)) for context, _ in batch], 0, on_left=True)
-        _target_scores(self.model, heads, None, places, cache)
+        prefixes = as_tensor([list(context[:-1]) for context, _ in batch], 0, on_left=True)
+        cache = KVCache(prefixes.shape[1] + max(1, *map(_longest, batch)))
+        places = as_tensor([list(range(len(context) - 1)) for context, _ in batch], 0, on_left=True)
+        _target_scores(self.model, prefixes, None, places, cache)
         cache.keep_rows([row for row, (_, members) in enumerate(batch) for _ in members])
         rows = [(context, tail) for context, members in batch for _, tail in members]
         return _target_scores(
             self.model,
-            table([[context[-1], *tail][: len(tail)] for context, tail in rows], 0),
-            table([tail for _, tail in rows], IGNORED),
-            table([[len(context) - 1 + n for n in range(len(tail))] for context, tail in rows], 0),
+            as_tensor([[context[-1], *tail][: len(tail)] for context, tail in rows], 0),
+            as_tensor([tail for _, tail in rows], IGNORED),
+            as_tensor([[len(context) - 1 + n for n in range(len(tail))] for context, tail in rows], 0),
             cache,
         )
 
@@ -166,13 +166,15 @@ def _longest(group: _Group) -> int:
 
 def _batches(groups: list[_Group], most: int) -> Iterator[list[_Group]]:
     """Yield batches whose KV cache holds at most `most` tokens, unless one context alone needs more."""
-    batch, rows, heads, tails = list[_Group](), 0, 0, 0
+    batch, rows, longest_context, longest_tail = list[_Group](), 0, 0, 0
     for group in groups:
-        grown = rows + len(group[1]), max(heads, len(group[0])), max(tails, _longest(group))
-        if batch and (grown[0] * (grown[1] + grown[2]) > most or _longest(group) < tails // 2):
+        own = len(group[1]), len(group[0]), _longest(group)
+        grown = rows + own[0], max(longest_context, own[1]), max(longest_tail, own[2])
+        # A much shorter continuation starts a new batch too, or it would be mostly padding.
+        if batch and (grown[0] * (grown[1] + grown[2]) > most or own[2] < longest_tail // 2):
             yield batch
-            batch, grown = [], (len(group[1]), len(group[0]), _longest(group))
+            batch, grown = [], own
         batch.append(group)
-        rows, heads, tails = grown
+        rows, longest_context, longest_tail = grown
     if batch:
         yield batch

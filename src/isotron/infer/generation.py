@@ -92,11 +92,11 @@ def generate_ids(
     model: Decoder, rows: list[Row], sampling: Sampling, context: int, usable: int
 ) -> Iterator[tuple[Row, int]]:
     """Yield each new token with its row. The model sees `context` tokens, and samples ids below `usable`."""
-    for going, on_device in decoding_steps(model, rows, sampling, context):
+    for active, on_device in decoding_steps(model, rows, sampling, context):
         logits = on_device.cpu()[:, :usable]
         if sampling.repetition_penalty != 1:
-            logits = _penalised(logits, going, sampling.repetition_penalty)
-        for row, token in zip(going, draw(logits, sampling, [row.generator for row in going]), strict=True):
+            logits = _penalised(logits, active, sampling.repetition_penalty)
+        for row, token in zip(active, draw(logits, sampling, [row.generator for row in active]), strict=True):
             row.ids.append(token)
             if not row.done:
                 yield row, token
@@ -130,15 +130,15 @@ def decoding_steps(
             cache = KVCache(room) if sampling.cache else None
             logits = _prefilled(model, [tuple(row.ids[row.start :]) for row in rows], cache, sampling.loops)
         yield rows, logits
-        going = [index for index, row in enumerate(rows) if not row.done]
-        if not going:
+        active = [index for index, row in enumerate(rows) if not row.done]
+        if not active:
             return
-        if static or len(going) == len(rows):  # With static shapes, finished rows stay.
+        if static or len(active) == len(rows):  # With static shapes, finished rows stay.
             continue
         if cache:
             with _generating(model):
-                cache.keep_rows(going)
-        rows = [rows[index] for index in going]
+                cache.keep_rows(active)
+        rows = [rows[index] for index in active]
 
 
 @contextmanager

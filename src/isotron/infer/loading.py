@@ -114,7 +114,7 @@ class TrainedModel:
         self, prompts: Prompt | Sequence[Prompt], sampling: Sampling, tools: Tools = None
     ) -> Iterator[tuple[Completion, str]]:
         """Yield each piece of text as it is generated, with the completion that it was added to."""
-        return self._started(prompts, sampling, tools)[1]
+        return self._start_generating(prompts, sampling, tools)[1]
 
     def stream(self, prompt: Prompt = "", *, tools: Tools = None, **sampling: Any) -> Iterator[str]:
         """Yield the continuation of one prompt in pieces. The keywords are `Sampling`'s fields."""
@@ -126,12 +126,12 @@ class TrainedModel:
         self, prompts: Prompt | Sequence[Prompt], *, tools: Tools = None, **sampling: Any
     ) -> list[Completion]:
         """Generate all completions, and return the first prompt's samples, then the second's, and so on."""
-        completions, pieces = self._started(prompts, Sampling(**sampling), tools)
+        completions, pieces = self._start_generating(prompts, Sampling(**sampling), tools)
         for _ in pieces:
             pass
         return completions
 
-    def _started(
+    def _start_generating(
         self, given: Any, sampling: Sampling, tools: Tools
     ) -> tuple[list[Completion], Iterator[tuple[Completion, str]]]:
         """Return the empty completions, and the iterator that fills them in."""
@@ -190,12 +190,12 @@ def load_model(
     stored = find_model(path, best)
     vocabulary = stored.tokenizer(tokenizer)
     check_weights(stored)
-    precision = _usable(precision, place, stored.arch)
+    precision = _resolved_precision(precision, place, stored.arch)
     decoder = decoder_to_generate(stored.arch, precision, place, lambda model: load_weights(model, stored))
     return TrainedModel(decoder, vocabulary, stored, stored.stop_ids(vocabulary))
 
 
-def _usable(precision: str, device: torch.device, arch: Architecture) -> str:
+def _resolved_precision(precision: str, device: torch.device, arch: Architecture) -> str:
     """Resolve auto, and fall back to fp32 where integers cannot be used."""
     if not hardware.backend(device).is_host:
         if precision in IN_INTEGERS:

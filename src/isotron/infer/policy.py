@@ -52,10 +52,8 @@ class Policy:
     ) -> NDArray[np.float32]:
         """Return `score` of the hidden states, as (rows, length). Each replica computes its own rows."""
         groups, model, size = self.groups, self.model, self.micro_batch_size
-        span, rows = (
-            even_part(len(batch.ids), groups.layout.dp, groups.place.dp_rank),
-            groups.layout.rows(len(batch.ids)),
-        )
+        span = even_part(len(batch.ids), groups.layout.dp, groups.place.dp_rank)
+        rows = groups.layout.rows(len(batch.ids))
         ours = DeviceBatch.pinned(batch.part(groups.place.dp_rank, groups.layout.dp, rows), groups.device)
         ours, scores = ours.on(groups.device), torch.zeros(rows, batch.ids.shape[1], device=groups.device)
         with evaluating(model):
@@ -87,16 +85,16 @@ class Policy:
         passes = chain.from_iterable(
             self._passes(rows[start : start + most], temperature) for start in range(0, len(rows), most)
         )
-        # FSDP holds a replica's weights, and its collectives need every replica in every forward pass.
+        is_sharded = layout.replicas > 1
         with (
             evaluating(self.model),
-            ready_to_sample(self.model, min(most, len(rows)))
-            if layout.replicas == 1 and rows
-            else nullcontext(),
+            nullcontext() if is_sharded or not rows else ready_to_sample(self.model, min(most, len(rows))),
         ):
-            while (is_busy := not all(row.done for row in rows)) | (
-                layout.replicas > 1 and groups.any(is_busy)[0]
-            ):
+            while True:
+                is_busy = not all(row.done for row in rows)
+                if not (groups.any(is_busy)[0] if is_sharded else is_busy):
+                    break
+                # FSDP's all-gathers need every replica in every forward pass, so an idle one runs a dummy.
                 next(passes if is_busy else self._passes([Row([0], 0)], 0))
         completions = [
             [row.ids[len(prompts[index]) :] for row in own] for index, own in zip(span, ours, strict=True)
@@ -122,11 +120,10 @@ class Policy:
         most, stops = self.config.objective.max_new_tokens, set(self.tokenizer.stop_ids)
         uniforms = {row: torch.rand(most, 2, dtype=torch.float64, generator=row.generator) for row in rows}
         steps = decoding_steps(self.model, rows, Sampling(most), self.config.data.sequence_length)
-        for count, (going, logits) in enumerate(steps):
-            draws = torch.stack([uniforms[row][count] for row in going])
-            for row, token in zip(
-                going, drawn(logits[:, : self.tokenizer.size], temperature, draws), strict=True
-            ):
+        for count, (active, logits) in enumerate(steps):
+            draws = torch.stack([uniforms[row][count] for row in active])
+            tokens = sample_with_uniforms(logits[:, : self.tokenizer.size], temperature, draws)
+            for row, token in zip(active, tokens, strict=True):
                 if row.done:  # It stays in the batch on a device with static shapes.
                     continue
                 row.ids.append(token)
@@ -134,7 +131,7 @@ class Policy:
             yield
 
 
-def drawn(logits: Tensor, temperature: float, uniforms: Tensor) -> list[int]:
+def sample_with_uniforms(logits: Tensor, temperature: float, uniforms: Tensor) -> list[int]:
     """Sample from logits of (rows, vocabulary), with two uniform numbers for each row.
 
     One picks a block of tokens and the other a token in it, so rounding moves few boundaries past a draw.

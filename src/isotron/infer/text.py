@@ -57,7 +57,7 @@ class IncrementalDecoder:
     def add(self, token: int) -> str:
         """Take the next token, and return the text that is now final, which may be empty."""
         self._pending.append(token)
-        text = self._unsaid()
+        text = self._unreleased()
         if text.endswith(_REPLACEMENT) and not any(stop in text for stop in self._stops):
             return ""
         self._lead, self._pending = self._pending, []
@@ -65,9 +65,9 @@ class IncrementalDecoder:
 
     def finish(self) -> str:
         """Return the text that was held back. An incomplete last character is dropped."""
-        return "" if self.stopped else self._release(self._unsaid().rstrip(_REPLACEMENT), last=True)
+        return "" if self.stopped else self._release(self._unreleased().rstrip(_REPLACEMENT), last=True)
 
-    def _unsaid(self) -> str:
+    def _unreleased(self) -> str:
         return self._held + self._decode(self._lead + self._pending)[len(self._decode(self._lead)) :]
 
     def _release(self, text: str, last: bool) -> str:
@@ -107,14 +107,14 @@ def generate_texts(
             row = Row(ids, derive_seed(sampling.seed, completion.sample))
             rows[row] = completion, IncrementalDecoder(tokenizer, ids, sampling.stop)
         for row, token in generate_ids(model, list(rows), sampling, context, tokenizer.size):
-            completion, writer = rows[row]
+            completion, decoder = rows[row]
             piece = ""
             if token not in stop_ids:
                 completion.ids.append(token)
-                piece = writer.add(token)
-            if token in stop_ids or writer.stopped or len(completion.ids) == sampling.tokens:
-                piece += writer.finish()
-                completion.finish_reason = "stop" if token in stop_ids or writer.stopped else "length"
+                piece = decoder.add(token)
+            if token in stop_ids or decoder.stopped or len(completion.ids) == sampling.tokens:
+                piece += decoder.finish()
+                completion.finish_reason = "stop" if token in stop_ids or decoder.stopped else "length"
                 row.done = True
             completion.text += piece
             if piece or row.done:

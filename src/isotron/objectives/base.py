@@ -25,6 +25,7 @@ Means = dict[str, tuple[float, int]]
 
 
 def divided(means: Means) -> dict[str, float | None]:
+    """Return each metric's mean, or None if its count is 0."""
     return {name: total / count if count else None for name, (total, count) in means.items()}
 
 
@@ -57,7 +58,7 @@ class DeviceBatch(NamedTuple):
         return self._replace(targets=cp.own(self.targets), values=values)
 
     def rows(self, chosen: slice, multiple: int = 0) -> "DeviceBatch":
-        """Return some rows. With a `multiple`, they end at the first one after their last target."""
+        """Return some rows. With a `multiple`, their trailing padding is cut to a multiple of that."""
         if not multiple:
             return DeviceBatch._make(t if t is None else t[chosen] for t in self)
         used = ((self.targets[chosen] != IGNORED) * torch.arange(self.targets.shape[1])).max()
@@ -97,6 +98,9 @@ class Objective:
     validation_metrics: tuple[str, ...] = ()
     """`validation_loss` gives the sums of these after the cross-entropy's."""
     shares_prompts = False
+    """This is true if a row may hold several answers after one copy of their prompt."""
+    values_per_token = 0
+    """This is the last dimension of `DeviceBatch.values`, or 0 if `completed` gives none."""
     policy: "Policy"
     """This runs the model between steps. It is set once the model exists."""
 
@@ -121,7 +125,8 @@ class Objective:
     def blank(self, rows: int, length: int, device: torch.device, has_bounds: bool) -> DeviceBatch:
         """Return a batch of zeros with the fields of a step's, to compile with."""
         ids = torch.zeros(rows, length, dtype=torch.int64, device=device)
-        return DeviceBatch(ids, ids.clone(), ids.clone() if has_bounds else None)
+        values = torch.zeros(rows, length, count, device=device) if (count := self.values_per_token) else None
+        return DeviceBatch(ids, ids.clone(), ids.clone() if has_bounds else None, values)
 
     def normaliser(self, batch: Batch) -> int:
         """Return what the global batch's summed loss is divided by, which is its supervised tokens."""
@@ -163,7 +168,7 @@ class Objective:
         """
         hidden, batch = model(batch.inputs, batch.positions, split=True).hidden, batch.own(model.cp)
         if not model.pipeline_links.last:
-            shape = [1 + len(self.validation_metrics)] * bool(self.validation_metrics)
+            shape = (1 + len(self.validation_metrics),) if self.validation_metrics else ()
             return hidden.new_zeros(shape, dtype=torch.float32)
         if by_position is not None:
             columns = torch.arange(batch.inputs.shape[1], device=hidden.device).expand_as(batch.inputs)

@@ -33,6 +33,7 @@ class Distillation(Objective):
     def __init__(self, config: SizedConfig) -> None:
         super().__init__(config.model)
         self.config, self.settings = config, config.objective
+        self.values_per_token = 1 if self.settings.on_policy else 0
         self.teacher: Decoder | None = None
         """Every rank that computes the loss holds the whole teacher."""
         self.shared_ids = 0
@@ -49,31 +50,28 @@ class Distillation(Objective):
     def loss(
         self, model: Decoder, hidden: Tensor, batch: DeviceBatch, scale: Tensor, stats: StepStats
     ) -> Tensor:
+        # Cross-entropy has this share of each token's loss. Sampled tokens get only the divergence.
         shares = hidden.new_full(batch.targets.shape, self.settings.cross_entropy, dtype=torch.float32)
         shares = shares if batch.values is None else shares * batch.values[..., 0]
-        teachers, head = self._taught(batch, model.cp)
+        teacher_hidden, head = self._run_teacher(batch, model.cp)
         chunk_loss = partial(self._chunk_loss, head)
         loss, (_, kl) = chunked_loss(
-            model, hidden, batch.targets, scale, chunk_loss, teachers, shares, in_loss=1
+            model, hidden, batch.targets, scale, chunk_loss, teacher_hidden, shares, in_loss=1
         )
         stats.add("loss", loss)
         stats.add("kl", kl)
         return loss
 
     def validation_sums(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
-        divergence = self._by_token(model, hidden, batch).sum() / model.tp.size
+        divergence = self._divergence_by_token(model, hidden, batch).sum() / model.tp.size
         return torch.stack([summed_cross_entropy(model, hidden, batch.targets), divergence])
 
     def held_out(self, groups: Sequence[Group]) -> Means:
         seeds = [derive_seed(self.config.run.seed, "held-out completion", group.number) for group in groups]
         batch, lengths = self._with_samples(groups, seeds)
-        divergence = float(self.policy.by_token(batch, self._by_token).sum(dtype=np.float64))
+        divergence = float(self.policy.by_token(batch, self._divergence_by_token).sum(dtype=np.float64))
         mean = divergence, int((batch.targets != IGNORED).sum())
         return {"loss": mean, "kl": mean, "completion_length": (sum(lengths), len(lengths))}
-
-    def blank(self, rows: int, length: int, device: torch.device, has_bounds: bool) -> DeviceBatch:
-        values = torch.zeros(rows, length, 1, device=device) if self.settings.on_policy else None
-        return super().blank(rows, length, device, has_bounds)._replace(values=values)
 
     def compile(self, compiler: Callable[..., Any] | None, validation_shape: tuple[int, ...] | None) -> None:
         self._divergence = (
@@ -84,7 +82,10 @@ class Distillation(Objective):
             apply_transforms(self.teacher, "none", compiler, True, shape if compiler else None)
 
     def _with_samples(self, groups: Sequence[Group], seeds: list[int]) -> tuple[Batch, list[int]]:
-        """Answer `on_policy` of the prompts, and any without an answer. The data's tokens get the value 1."""
+        """Sample answers for the share `on_policy` of the prompts, and for any that has none.
+
+        Return the batch and the samples' lengths. A token's value is 0 if it was sampled, and otherwise 1.
+        """
         texts = [group.texts[1] for group in groups]
         own = [
             index
@@ -97,11 +98,10 @@ class Distillation(Objective):
         for index, prompt, (sample,) in zip(own, prompts, samples, strict=True):
             texts[index] = Text.of(prompt, sample)
         rows = self.policy.packing.pack([[text] for text in texts if text])
-        return Batch.packed(rows, ~np.isin(rows.texts, own)[..., None]), [
-            len(sample) for (sample,) in samples
-        ]
+        lengths = [len(sample) for (sample,) in samples]
+        return Batch.packed(rows, ~np.isin(rows.texts, own)[..., None]), lengths
 
-    def _taught(self, batch: DeviceBatch, cp: ContextParallel) -> tuple[Tensor, Head]:
+    def _run_teacher(self, batch: DeviceBatch, cp: ContextParallel) -> tuple[Tensor, Head]:
         """Return the teacher's hidden states for this rank's tokens, and its head."""
         teacher = self.teacher
         assert teacher
@@ -112,21 +112,21 @@ class Distillation(Objective):
             hidden = teacher(batch.inputs, batch.positions, split=can_split).hidden
         return hidden if can_split else cp.own(hidden), Head.of(teacher)
 
-    def _by_token(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
-        teachers, head = self._taught(batch, model.cp)
+    def _divergence_by_token(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
+        teacher_hidden, head = self._run_teacher(batch, model.cp)
         return chunked_scores(
-            model, hidden, batch.targets, lambda chunk: self._compared(head, chunk)[0], teachers
+            model, hidden, batch.targets, lambda chunk: self._divergence_of(head, chunk)[0], teacher_hidden
         )
 
-    def _compared(self, head: Head, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
+    def _divergence_of(self, head: Head, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
         """Return each token's divergence and cross-entropy, and the gradient of all the logits."""
         logits = chunk.tp.whole_vocabulary(chunk.logits[:, : chunk.vocab_size])
-        teachers, *shares = chunk.extras
+        teacher_hidden, *shares = chunk.extras
         settings, weights = self.settings, chunk.weights
         mixed = shares[0][:, None] * weights if shares and settings.cross_entropy else None
         return ops.divergence(
             logits,
-            head.logits(teachers)[:, : self.shared_ids],
+            head.logits(teacher_hidden)[:, : self.shared_ids],
             chunk.targets.clamp(min=0)[:, None],
             weights if mixed is None else weights - mixed,
             mixed,
@@ -137,7 +137,7 @@ class Distillation(Objective):
 
     def _chunk_loss(self, head: Head, chunk: Chunk) -> tuple[Tensor, Tensor]:
         """Each tensor-parallel rank takes the loss of all the logits, and keeps its slice's gradient."""
-        divergence, cross_entropy, grad = self._compared(head, chunk)
+        divergence, cross_entropy, grad = self._divergence_of(head, chunk)
         weights, size = chunk.weights[:, 0], chunk.vocab_size
         losses = divergence.lerp(cross_entropy, chunk.extras[1])
         ours = grad[:, chunk.tp.vocabulary_start :][:, :size]

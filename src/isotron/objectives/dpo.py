@@ -28,6 +28,7 @@ class DPO(ByLogProbs):
     """The mean loss of a step's pairs. A labelled answer is a pair that lacks one side."""
 
     metrics = (*_OF_A_PAIR, *_OF_A_SIDE)
+    values_per_token = 7
 
     def __init__(self, config: SizedConfig) -> None:
         super().__init__(config)
@@ -48,15 +49,20 @@ class DPO(ByLogProbs):
         return torch.from_numpy(sums).float().view(-1, 2)
 
     def completed(self, batch: Batch, step: int) -> tuple[Batch, dict[str, Any]]:
-        """Pack the pairs. A token's values are its answer's slot, and at a row's start those of each pair."""
+        """Pack the pairs into rows, with these values for the token in column i.
+
+        0: its answer's slot, which is twice its pair's index in the row, plus 1 for the rejected answer.
+        1, 2: the reference's log-probabilities of the two answers of the row's pair i.
+        3 to 6: the factors for a mean over pairs, chosen tokens, chosen answers and rejected answers.
+        """
         rows, places = self._packed(batch.groups)
         reference, lengths = self._reference(batch.groups).numpy(), _lengths(batch.groups).numpy()
         slots = np.zeros(len(batch.groups), np.int64)
-        values = np.zeros((*rows.ids.shape, 7))
+        values = np.zeros((*rows.ids.shape, self.values_per_token))
         for row, own in enumerate(rows.bundles):
             slots[own], values[row, : len(own), 1:3] = range(len(own)), reference[own]
         values[..., 0] = (2 * slots[places // 2] + places % 2)[rows.texts]
-        # The step divides by its supervised tokens. These turn that into a mean over something else.
+        # The step divides by its supervised tokens. These factors turn that into the other means.
         counts = len(lengths), lengths[:, 0].sum(), *(lengths > 0).sum(0)
         values[..., 3:] = lengths.sum() / np.maximum(1, counts)
         return Batch.packed(rows, values), {"pairs": len(lengths)}
@@ -76,7 +82,8 @@ class DPO(ByLogProbs):
             return totals.view(reference.shape)
 
         by_token = cp.joined(log_probs(model, hidden, batch.targets))
-        coarse = (16 * by_token).round() / 16  # Sums of these are exact, and the rest stays small.
+        # Multiples of 1/16 add up exactly in fp32, so only the small remainders are rounded.
+        coarse = (16 * by_token).round() / 16
         sums = (by_answer(coarse) + by_answer(by_token - coarse)).requires_grad_()
         terms = self._terms(sums, reference, by_answer((targets != IGNORED).float()))
         loss = (terms["loss"] * per_pair - self.cross_entropy * sums[..., 0] * per_chosen_token).sum()
@@ -99,13 +106,6 @@ class DPO(ByLogProbs):
     def held_out_figures(self, means: dict[str, float | None]) -> dict[str, float | None]:
         return means | {"loss": (means["loss"] or 0) + self.cross_entropy * (means["cross_entropy"] or 0)}
 
-    def blank(self, rows: int, length: int, device: torch.device, has_bounds: bool) -> DeviceBatch:
-        return (
-            super()
-            .blank(rows, length, device, True)
-            ._replace(values=torch.zeros(rows, length, 7, device=device))
-        )
-
     def _terms(self, sums: Tensor, reference: Tensor, lengths: Tensor) -> dict[str, Tensor]:
         """Return each pair's loss and metrics. Arguments are (..., 2). A missing answer has length 0."""
         kind, beta, present = self.settings.loss, self.settings.beta, lengths > 0
@@ -115,9 +115,8 @@ class DPO(ByLogProbs):
         margin = rewards[..., 0] - rewards[..., 1]
         by_length = ratios[..., 0] / lengths[..., 0] - ratios[..., 1] / lengths[..., 1]
         if kind == "apo_zero":
-            loss = (-rewards[..., 0]).sigmoid() * present[..., 0] + rewards[..., 1].sigmoid() * present[
-                ..., 1
-            ]
+            chosen, rejected = rewards.unbind(-1)
+            loss = (-chosen).sigmoid() * present[..., 0] + rejected.sigmoid() * present[..., 1]
         elif kind == "ipo":
             loss = (by_length - 1 / (2 * beta)).square()
         elif kind == "orpo":
@@ -132,7 +131,7 @@ class DPO(ByLogProbs):
         )
 
     def _packed(self, groups: Sequence[Group]) -> tuple[Rows, NDArray[np.int64]]:
-        """Return the rows, and each text's place among the sides: twice its pair's number, or 1 more."""
+        """Return the rows, and each answer's index: twice its pair's, plus 1 if it is the rejected one."""
         places = np.flatnonzero([text is not None for group in groups for text in group.texts])
         return self.policy.packing.pack([group.shown for group in groups]), places
 

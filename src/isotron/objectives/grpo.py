@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -33,6 +32,8 @@ Completions = list[list[list[int]]]
 class GRPO(ByLogProbs):
     """The policy gradient with a group's mean reward as its baseline, and an optional KL penalty."""
 
+    values_per_token = 3
+
     def __init__(self, config: SizedConfig) -> None:
         super().__init__(config)
         self.temperature, self.rewards = self.settings.temperature, Rewards(config)
@@ -50,22 +51,22 @@ class GRPO(ByLogProbs):
         ]
         completions = policy.sample([group.prompt for group in groups], seeds, settings.temperature)
         scores, totals = self._scores(groups, completions, step)
-        lengths, truncated = self._ends(completions)
+        lengths, truncated = self._lengths_and_truncation(completions)
         advantages = self._advantages(totals)
-        counted = lengths * ~(truncated & settings.mask_truncated)
+        unmasked_lengths = lengths * ~(truncated & settings.mask_truncated)
         weights = {
-            "dapo": 1 / max(1, counted.sum()),
+            "dapo": 1 / max(1, unmasked_lengths.sum()),
             "dr_grpo": 1 / (lengths.size * settings.max_new_tokens),
             "grpo": 1 / (lengths.size * lengths),
-        }[settings.loss] * (counted > 0)
+        }[settings.loss] * (unmasked_lengths > 0)
         # Without a penalty, a completion with no advantage has no gradient, and is not computed.
-        is_trained = (counted > 0) & ((advantages != 0) | bool(settings.beta))
+        is_trained = (unmasked_lengths > 0) & ((advantages != 0) | bool(settings.beta))
         texts = (
             [Text.of(group.prompt, own[n]) for n in np.flatnonzero(chosen)]
             for group, own, chosen in zip(groups, completions, is_trained, strict=True)
         )
         rows = policy.packing.pack([bundle for own in texts if own for bundle in policy.packing.split(own)])
-        # The step divides by the tokens that it trains on. The last entry is for those of no text.
+        # The step divides by the tokens that it trains on. The row of zeros is for tokens outside answers.
         by_text = np.stack([advantages, weights * lengths[is_trained].sum(), 0 * weights], -1)[is_trained]
         values = np.pad(by_text, ((0, 1), (0, 0)))[rows.texts]
         if settings.beta:
@@ -105,16 +106,10 @@ class GRPO(ByLogProbs):
 
     def held_out_figures(self, means: dict[str, float | None]) -> dict[str, Any]:
         """The loss is the negative reward, so that the lowest is the best, as under any other objective."""
+        # `_means` puts a slash before each reward's name, to keep it apart from the other metrics.
         own = {name: mean for name, mean in means.items() if not name.startswith("/")}
         by_reward = {name[1:]: mean for name, mean in means.items() if name.startswith("/")}
         return {"loss": None if own["reward"] is None else 0 - own["reward"], **own, "rewards": by_reward}
-
-    def blank(self, rows: int, length: int, device: torch.device, has_bounds: bool) -> DeviceBatch:
-        return (
-            super()
-            .blank(rows, length, device, True)
-            ._replace(values=torch.zeros(rows, length, 3, device=device))
-        )
 
     def _scores(
         self, groups: Sequence[Group], completions: Completions, step: int
@@ -128,20 +123,23 @@ class GRPO(ByLogProbs):
         return scores, np.where(np.isnan(scores).all(2), np.nan, totals)
 
     def _advantages(self, totals: NDArray[Any]) -> NDArray[Any]:
+        """Centre each group's rewards, and scale them. A group of equal rewards gets exactly 0."""
         rewards = np.ma.masked_invalid(totals)
         centred = (rewards - rewards.mean(1, keepdims=True)) * (rewards.max(1) > rewards.min(1))[:, None]
         if (over := self.settings.scale_rewards) != "none":
             centred /= rewards.std(1 if over == "group" else None, ddof=1, keepdims=True) + _LEAST_DEVIATION
         return centred.filled(0)
 
-    def _ends(self, completions: Completions) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    def _lengths_and_truncation(
+        self, completions: Completions
+    ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Return each completion's length, and whether it was cut off."""
         last = [[ids[-1] for ids in own] for own in completions]
         lengths = np.array([list(map(len, own)) for own in completions])
         return lengths, ~np.isin(last, self.policy.tokenizer.stop_ids)
 
     def _means(self, scores: NDArray[Any], totals: NDArray[Any], completions: Completions) -> Means:
-        lengths, truncated = self._ends(completions)
+        lengths, truncated = self._lengths_and_truncation(completions)
         named = {"reward": totals, "completion_length": lengths, "truncated_share": truncated}
         named |= {f"/{label}": scores[..., index] for index, label in enumerate(self.rewards.labels)}
         return {name: (float(np.nansum(x)), int((~np.isnan(x)).sum())) for name, x in named.items()}

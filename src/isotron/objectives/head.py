@@ -75,11 +75,11 @@ def chunked_loss(
     """
     weights = ((targets != IGNORED) * scale)[..., None]
     _, (hidden, targets, weights, *rest) = _supervised(targets, hidden, targets, weights, *extras)
-    local_targets, values = model.write_tuned_rows() or (None, None)
+    tuned_places, tuned_values = model.write_tuned_rows() or (None, None)
     if cap := model.arch.final_logit_softcapping:
         chunk_loss = partial(_under_soft_cap, cap, chunk_loss)
     return _ChunkedLoss.apply(
-        hidden, model.head, values, local_targets, targets, weights, rest, chunk_loss, model.tp, in_loss
+        hidden, model.head, tuned_values, tuned_places, targets, weights, rest, chunk_loss, model.tp, in_loss
     )
 
 
@@ -127,6 +127,8 @@ def _under_soft_cap(cap: float, chunk_loss: ChunkLoss, chunk: Chunk) -> tuple[Te
 
 
 class _ChunkedLoss(torch.autograd.Function):
+    """Computes the loss and all its gradients in the forward pass. The backward pass only scales them."""
+
     @staticmethod
     def forward(
         ctx: Any,

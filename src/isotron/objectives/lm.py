@@ -44,10 +44,8 @@ class NextToken(Objective):
         target_log_probs, grad = ops.softmax_gradient(
             logits, targets, weights, chunk.vocab_size, chunk.recompute_logits, self._softmax
         )
-        at_targets, z_loss = (
-            target_log_probs.expm1(),
-            target_log_probs.new_zeros(()),
-        )  # expm1 keeps the digits of p - 1.
+        at_targets = target_log_probs.expm1()  # This is p - 1, without cancellation where p is near 1.
+        z_loss = target_log_probs.new_zeros(())
         if z_weight or tp.size > 1:
             z = own_z = target_logits - target_log_probs  # The log-sum-exp. Its gradient is the softmax.
             if tp.size > 1:
@@ -75,6 +73,9 @@ class ByLogProbs(NextToken):
     def __init__(self, config: SizedConfig) -> None:
         super().__init__(replace(config.model, z_loss=0.0))
         self.config, self.settings, self.shares_prompts = config, config.objective, config.shares_prompts
+
+    def blank(self, rows: int, length: int, device: torch.device, has_bounds: bool) -> DeviceBatch:
+        return super().blank(rows, length, device, True)  # Packed rows always have positions.
 
     def token_log_probs(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
         return log_probs(model, hidden, batch.targets, self.temperature)

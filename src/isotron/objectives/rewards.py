@@ -32,7 +32,6 @@ _RIGHT_ANSWERS = (
     *("completion", "response", "output"),
 )
 _OWN_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-_THOUGHT = re.compile(r"\A.*</think>", re.DOTALL)
 _MARKED = re.compile(r"\\boxed\{|<answer>")
 _AFTER_HASHES = re.compile(r"####[ \t]*([^\n]*)")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)}\{(\d+)}")
@@ -57,9 +56,14 @@ def completion_text(tokenizer: Tokenizer, ids: list[int]) -> str:
     return tokenizer.decode([token for token in ids if token not in tokenizer.control_ids])
 
 
+def without_reasoning(text: str) -> str:
+    """Drop everything up to the end of the last <think> block."""
+    return text.rpartition("</think>")[2]
+
+
 def _final_answer(text: str, pattern: str | None = None) -> str | None:
     """Return the last match of the pattern. By default that is a marked answer, or else the whole text."""
-    text = _THOUGHT.sub("", text)
+    text = without_reasoning(text)
     if not pattern and (marks := list(_MARKED.finditer(text))):
         rest = text[marks[-1].end() :]
         if marks[-1][0] == "<answer>":
@@ -83,9 +87,8 @@ def _last_number(text: str | None) -> Fraction | None:
 def _right_answers(reward: Reward, columns: dict[str, Any]) -> list[Any]:
     """Return the answers that a record accepts, as texts or as numbers. A list holds several."""
     given = columns.get(first_column([reward.column] if reward.column else _RIGHT_ANSWERS, columns) or "")
-    items = [
-        item for item in (given if isinstance(given, list) else [given]) if item is not None and item == item
-    ]
+    listed = given if isinstance(given, list) else [given]
+    items = [item for item in listed if item is not None and item == item]  # NaN is an empty cell.
     texts = [
         _final_answer(np.format_float_positional(x, trim="-") if isinstance(x, float) else str(x))
         for x in items
@@ -116,7 +119,7 @@ def _is_json(reward: Reward, text: str, *_: Any) -> float:
         raise ValueError(constant)
 
     try:
-        return float(isinstance(json.loads(_THOUGHT.sub("", text), parse_constant=refuse), dict | list))
+        return float(isinstance(json.loads(without_reasoning(text), parse_constant=refuse), dict | list))
     except (ValueError, RecursionError):
         return 0.0
 
