@@ -23,6 +23,7 @@ from isotron.shards import Shard, whole_region
 
 PREFIX = "base_model.model."
 _MERGE = "Merge it with PEFT's merge_and_unload, and give the saved model."
+_TRY_MERGING = "If PEFT's merge_and_unload can merge it, give the saved model."
 # With any of these settings, an adapter computes something other than W + scale * B @ A on each layer.
 _VARIANTS = {
     "use_dora": "is DoRA",
@@ -73,7 +74,7 @@ class Adapters:
     """What one round of LoRA has changed in its base's weights, by our names for them."""
 
     pairs: dict[str, LowRank] = field(default_factory=dict)
-    """These adapt the blocks' projections, so a run can go on training them."""
+    """These adapt the blocks' projections, so a run can continue to train them."""
     other_pairs: dict[str, LowRank] = field(default_factory=dict)
     """These adapt the embedding, the head or a router."""
     rows: dict[str, TunedRows] = field(default_factory=dict)
@@ -113,18 +114,12 @@ class Adapters:
 def check_peft_settings(name: str, settings: dict[str, Any]) -> None:
     """Refuse an `adapter_config.json` that describes anything but plain LoRA for a causal language model."""
     if (kind := settings.get("peft_type")) != "LORA":
-        raise InputError(
-            f"{name} has the peft_type {kind}, and isotron reads only LORA. "
-            "If PEFT's merge_and_unload can merge it, give the saved model."
-        )
+        raise InputError(f"{name} has the peft_type {kind}, and isotron reads only LORA. {_TRY_MERGING}")
     if (task := settings.get("task_type")) not in (None, "CAUSAL_LM"):
         raise InputError(f"{name} has the task_type {task}, and is not a causal language model's adapter.")
     for key, clause in _VARIANTS.items():
         if settings.get(key):
-            raise InputError(
-                f"{name} {clause} ({key}), and isotron reads only plain LoRA. "
-                "If PEFT's merge_and_unload can merge it, give the saved model."
-            )
+            raise InputError(f"{name} {clause} ({key}), and isotron reads only plain LoRA. {_TRY_MERGING}")
     if (init := settings.get("init_lora_weights")) not in _PLAIN_INITS:
         raise InputError(
             f"{name} has init_lora_weights={init}, so it belongs to changed weights of its base. {_MERGE}"

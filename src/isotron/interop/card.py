@@ -15,6 +15,7 @@ from isotron.interop.stored import StoredModel
 from isotron.model import Decoder
 from isotron.model.parameters import describe_model
 
+_BEFORE_AN_ADAPTER = re.compile(r"\+(?=/)")  # This splits BASE+/path/to/adapter.
 _LOAD_MODEL = """\
 from transformers import AutoModelForCausalLM
 from transformers import AutoTokenizer
@@ -118,40 +119,34 @@ def _training(config: PortableConfig, step: int, tokens: int) -> dict[str, str]:
     sources = dict.fromkeys(_named(source.path) for stage in config.data.timeline() for source in stage.train)
     rule = "adamw" if config.lora.rank and optimizer.name == "muon" else optimizer.name
     muon = f"Muon at {optimizer.muon_lr:g}, and AdamW" if rule == "muon" else rule
-    return {
+    if config.tokenizer.name != "auto":
+        tokenizer = _named(config.tokenizer.name)
+    else:
+        tokenizer = "that model's" if config.init_from else "the teacher's"
+    facts = {
         "Started from": _named(config.init_from) if config.init_from else "random weights",
         "Data": ", ".join(sources),
-        "Tokenizer": ("that model's" if config.init_from else "the teacher's")
-        if config.tokenizer.name == "auto"
-        else _named(config.tokenizer.name),
+        "Tokenizer": tokenizer,
         "Training": f"{tokens:,} tokens; step {step:,} of {config.train.steps:,}",
-        **(
-            {"Objective": _literal(described(config.objective, _bare_name))}
-            if config.objective.name != "lm"
-            else {}
-        ),
-        "Batch": f"{batch:,} {f'{records} of up to' if records else 'x'} {length:,} tokens",
-        "Optimizer": f"{muon} at {optimizer.lr:g}; {config.schedule.decay} schedule",
-        **(
-            {
-                "LoRA": f"rank {config.lora.rank}, alpha {config.lora.alpha:g}"
-                + f", on weights in {config.lora.quantize}" * bool(config.lora.quantize)
-            }
-            if config.lora.rank
-            else {}
-        ),
-        "Seed": str(config.run.seed),
     }
+    if config.objective.name != "lm":
+        facts["Objective"] = _literal(described(config.objective, _bare_name))
+    facts["Batch"] = f"{batch:,} {f'{records} of up to' if records else 'x'} {length:,} tokens"
+    facts["Optimizer"] = f"{muon} at {optimizer.lr:g}; {config.schedule.decay} schedule"
+    if (lora := config.lora).rank:
+        quantized = f", on weights in {lora.quantize}" if lora.quantize else ""
+        facts["LoRA"] = f"rank {lora.rank}, alpha {lora.alpha:g}{quantized}"
+    return facts | {"Seed": str(config.run.seed)}
 
 
 def _named(location: str) -> str:
-    return " + ".join(_literal(_bare_name(one)) for one in re.split(r"\+(?=/)", location))
+    return " + ".join(_literal(_bare_name(one)) for one in _BEFORE_AN_ADAPTER.split(location))
 
 
 def _bare_name(location: str) -> str:
     """Shorten a path or URL for a card, which is published: without the user's folders or a URL's secrets."""
-    if "+/" in location:  # An adapter follows its base.
-        return " + ".join(map(_bare_name, re.split(r"\+(?=/)", location)))
+    if len(parts := _BEFORE_AN_ADAPTER.split(location)) > 1:
+        return " + ".join(map(_bare_name, parts))
     path = PurePath(location)
     if path.parent.name == "checkpoints":
         return f"{path.parent.parent.name}, {path.name}"

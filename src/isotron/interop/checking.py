@@ -22,6 +22,7 @@ _TEXT_TOKENS, _WINDOW = 2048, 256
 _TOLERANCE = 1e-3
 """The allowed difference, relative to the largest logit. Reordered fp32 sums stay 100 times below it."""
 _FLIPPED_SHARE = 0.04
+"""This share of positions may exceed the tolerance, in a model with routing or halting."""
 _TEXTS = ("Hello, world! It's 2048.\n\n    def f(x):\n\treturn x  # café 語", "the end of the story")
 
 

@@ -174,7 +174,7 @@ def _from_its_remote(folder: Path, best: bool) -> Checkpoint | None:
         return fetched(settings.remote, best, last["at"][1] if last else None)
     try:
         remote_sync = RemoteSync(folder, settings)
-        remote_sync.look(can_do_without=True)
+        remote_sync.refresh(can_do_without=True)
     except IsotronError as error:
         notice(f"{error} Only the checkpoints in {folder} are compared.")
         return None

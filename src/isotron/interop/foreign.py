@@ -104,13 +104,10 @@ def _nanotron(folder: Path) -> Foreign:
     for ours, (theirs, _) in parameter_names(keys).items():
         joins[theirs].append(ours)
     tensors = {name: _in_pieces(paths) for name, paths in pieces.items()}
-    step = (
-        metadata["metas"]["last_train_step"]
-        if metadata
-        else int(folder.name)
-        if folder.name.isdecimal()
-        else 0
-    )
+    if metadata:
+        step = metadata["metas"]["last_train_step"]
+    else:
+        step = int(folder.name) if folder.name.isdecimal() else 0
     tokenizer = named[1].strip("'\"") if named else None
     return Foreign("nanotron", folder, whole_model(keys), step, files, tensors, joins, tokenizer)
 
@@ -171,11 +168,12 @@ def _nanogpt(path: Path) -> Foreign:
     from isotron.model import Decoder
 
     stored: dict[str, Any] = read_pickle(path)
-    its, run = stored["model_args"], stored.get("config") or {}
+    model_args, run = stored["model_args"], stored.get("config") or {}
     names = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_embd": "hidden_size"}
     names |= {"block_size": "max_position_embeddings", "bias": "bias", "vocab_size": "vocab_size"}
     model = whole_model(
-        {"family": "gpt2", "hidden_act": "gelu"} | {ours: its[theirs] for theirs, ours in names.items()}
+        {"family": "gpt2", "hidden_act": "gelu"}
+        | {ours: model_args[theirs] for theirs, ours in names.items()}
     )
     weights = {name.removeprefix("_orig_mod."): tensor for name, tensor in stored["model"].items()}
     tensors = {
@@ -187,7 +185,7 @@ def _nanogpt(path: Path) -> Foreign:
         name: [ours for ours, _ in link.places]
         for name, link in links(Decoder(Architecture.of(model)), "gpt2").items()
     }
-    tokenizer = _nanogpt_tokenizer(path, run.get("dataset"), its["vocab_size"])
+    tokenizer = _nanogpt_tokenizer(path, run.get("dataset"), model_args["vocab_size"])
     step = int(stored.get("iter_num", 0))
     adam = _adam_state(stored.get("optimizer"), {name: shape for name, (shape, _) in tensors.items()})
     return Foreign("nanoGPT", path.parent, model, step, [path], tensors, joins, tokenizer, adam)

@@ -130,10 +130,12 @@ def _obstacles(name: str, arch: Architecture) -> dict[str, Any]:
 
 
 def _attention_interval(arch: Architecture) -> int:
+    """Return the number, from 1, of the first layer with full attention, which is llama.cpp's period."""
     return 1 + [*map(arch.is_linear, range(arch.num_hidden_layers)), False].index(False)
 
 
 def settings_of(name: str, arch: Architecture) -> dict[str, Any]:
+    """Return the file's hyperparameters. Each key names one of the GGUF writer's `add_` methods."""
     scaling, rotated = arch.rope_scaling, int(arch.head_dim * arch.partial_rotary_factor)
     settings: dict[str, Any] = {
         "vocab_size": arch.vocab_size,

@@ -199,9 +199,8 @@ def _sentencepiece(tokenizer: Tokenizer, tokens: list[str], kinds: list[TokenTyp
         if BYTE_TOKEN.fullmatch(token):
             kinds[index] = TokenType.BYTE
         elif kinds[index] == TokenType.USER_DEFINED and "▁" in token and token in ranks:
-            kinds[index] = (
-                TokenType.NORMAL
-            )  # llama.cpp would print Gemma's added runs of spaces as they are spelled.
+            # Otherwise llama.cpp would print Gemma's added runs of spaces as they are spelled, with ▁.
+            kinds[index] = TokenType.NORMAL
     return {
         "tokenizer_model": "llama",
         "token_scores": [-float(ranks.get(token, len(merges))) for token in tokens],

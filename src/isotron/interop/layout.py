@@ -34,7 +34,7 @@ class Link:
     groups: int = 1
     """The pieces are concatenated within each of so many groups of rows, such as heads."""
     rows_at: int = 0
-    """This is 1 if the experts come first."""
+    """This is the dimension of the rows, which is 1 in a stack of experts."""
     is_filter: bool = False
     """A depthwise convolution's weight is stored as (channels, 1, taps)."""
 

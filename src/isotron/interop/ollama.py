@@ -16,6 +16,7 @@ from isotron.errors import InputError, notice
 
 Joints = dict[tuple[str, str], str]
 """The text between two kinds of part, such as a user's turn and an answer, or `start` and a system prompt."""
+# Each of these is a chat to render, as the kinds of its messages. `_message` builds them.
 _PLAIN = ("user", "system user", "user assistant user")
 _LONGER = ("user assistant user assistant user", "system user assistant user assistant user")
 _UNUSUAL = ("assistant user", "system assistant user", "user system user assistant system user")

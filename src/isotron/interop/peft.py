@@ -16,18 +16,19 @@ from torch import Tensor
 
 from isotron.checkpoint.tensors import save_safetensors
 from isotron.config.families import unused_keys
-from isotron.config.hugging_face import WRAPPER
+from isotron.config.hugging_face import OWN_TYPE, WRAPPER
 from isotron.config.model import DROPOUTS
-from isotron.errors import InputError, IsotronError, notice, reason_of, some
+from isotron.errors import InputError, notice, reason_of, some
 from isotron.interop.adapters import PREFIX, LowRank
-from isotron.interop.checking import Probe, quiet_transformers
+from isotron.interop.checking import Probe, failure, quiet_transformers
 from isotron.interop.layout import EMBEDDING, HEAD, WRAPPED_PREFIX, form_of, links
 from isotron.interop.stored import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredModel
 from isotron.model import Decoder
 
 # These are the values that vLLM's --max-lora-rank takes, and its default.
 _VLLM_RANKS, _VLLM_DEFAULT = (1, 8, 16, 32, 64, 128, 256, 320, 512), 16
-_UNSEEN = (
+# A run may change these model keys, and PEFT still computes the same model from the base's config.
+_MAY_DIFFER = (
     *("preset", "init_from", *DROPOUTS, "z_loss", "vocab_size", "max_position_embeddings"),
     *("init", "init_output", "initializer_range", "router_aux_loss_coef", "tie_word_embeddings"),
 )
@@ -54,9 +55,8 @@ class Rounds:
             for name, pair in adapters.pairs.items():
                 pairs.setdefault(name, []).append(pair)
             ids |= adapters.ids
-            if (
-                not stored.checkpoint
-            ):  # A run's whole tensors are buffers, which training leaves as they were.
+            # A run's whole tensors are buffers, which training leaves as they were.
+            if not stored.checkpoint:
                 wholes |= adapters.wholes.keys() | adapters.other_pairs.keys()
             quantized = quantized or (stored.checkpoint.config.lora.quantize if stored.checkpoint else None)
             stored = base
@@ -68,10 +68,10 @@ class Rounds:
 def check_base(stored: StoredModel, rounds: Rounds) -> None:
     """Refuse adapters that PEFT could not apply: it loads the base in transformers, with its own config."""
     base, advice = rounds.base, "Export it merged, with --format hf."
-    if base.settings.get("model_type") in (None, "isotron"):
+    if base.settings.get("model_type") in (None, OWN_TYPE):
         raise InputError(f"The adapters belong to {base.name}, which transformers does not load. {advice}")
     for key, value in stored.model:
-        if key not in (*_UNSEEN, *unused_keys(stored.model)) and value != getattr(base.model, key):
+        if key not in (*_MAY_DIFFER, *unused_keys(stored.model)) and value != getattr(base.model, key):
             raise InputError(f"The run has changed model.{key}, which an adapter cannot say. {advice}")
     trained = set(rounds.ids)
     new = range(base.arch.vocab_size, stored.arch.vocab_size)
@@ -150,9 +150,7 @@ def write_adapters(
     written = {PREFIX + name: tensor.to(dtype, copy=True).contiguous() for name, tensor in tensors.items()}
     save_safetensors(written, path := folder / ADAPTER_WEIGHTS)
     if not all(torch.equal(tensor, written[name]) for name, tensor in load_file(path).items()):
-        raise IsotronError(
-            "The export failed its check, and nothing is written: the adapters came back changed."
-        )
+        raise failure("the adapters came back changed")
     return settings
 
 

@@ -81,14 +81,14 @@ def load_weights(
 def _load_mean(
     model: Decoder, stored: StoredModel, shards: dict[str, Shard], stops: Collection[int], rounds_base: bool
 ) -> None:
-    """Load a running mean. Adapters are merged first, since the mean of products is no product of means."""
+    """Load a running mean. Adapters are merged first, since the mean of B @ A is not mean(B) @ mean(A)."""
     first, *others = stored.averaged
     load_weights(model, first, shards, stops, rounds_base)
-    room = {name: replace(shard, tensor=shard.tensor.clone()) for name, shard in shards.items()}
+    buffer = {name: replace(shard, tensor=shard.tensor.clone()) for name, shard in shards.items()}
     for count, other in enumerate(others, 2):
-        load_weights(model, other, room, stops, rounds_base)
+        load_weights(model, other, buffer, stops, rounds_base)
         for name, shard in shards.items():
-            shard.tensor.lerp_(room[name].tensor, 1 / count)
+            shard.tensor.lerp_(buffer[name].tensor, 1 / count)
 
 
 def _load_adapted(
@@ -110,11 +110,11 @@ def whole_matrices(model: Decoder, stored: StoredModel, names: Iterable[str]) ->
     """Yield stored weights in fp32, each valid until the next. Only a few are in memory at a time."""
     shapes = {name: model.get_parameter(name).shape for name in names}
     sizes = [shape.numel() for shape in shapes.values()]
-    room = torch.empty(min(sum(sizes), max([_WEIGHTS_AT_ONCE, *sizes])))
+    buffer = torch.empty(min(sum(sizes), max([_WEIGHTS_AT_ONCE, *sizes])))
     while shapes:
         batch, used = {}, 0
-        while shapes and used + (shape := shapes[name := next(iter(shapes))]).numel() <= len(room):
-            batch[name] = room[used : used + shapes.pop(name).numel()].view(shape)
+        while shapes and used + (shape := shapes[name := next(iter(shapes))]).numel() <= len(buffer):
+            batch[name] = buffer[used : used + shapes.pop(name).numel()].view(shape)
             used += shape.numel()
         load_weights(model, stored, {name: Shard.whole(matrix) for name, matrix in batch.items()})
         yield from batch.items()
@@ -160,13 +160,11 @@ def start_spare_rows(
     ids = range(min(first_new, tokenizer.size_without_added), min(tokenizer.size, stored.arch.vocab_size))
     for name in sorted(shards.keys() & BY_TOKEN) if ids else ():
         trained = _stored_rows(stored, name, ids).any(1).tolist()
-        blank = {i for i, known in zip(ids, trained, strict=True) if not known} - {
-            tokenizer.special_id("pad_token")
-        }
+        padding = tokenizer.special_id("pad_token")
+        blank = {token for token, known in zip(ids, trained, strict=True) if not known and token != padding}
         if new := [token for token in ids if token >= first_new or token in blank]:
-            for token, row in zip(
-                new, embedding_rows(stored, name, new, tokenizer.stop_ids, first_new), strict=True
-            ):
+            rows = embedding_rows(stored, name, new, tokenizer.stop_ids, first_new)
+            for token, row in zip(new, rows, strict=True):
                 shards[name].fill(row[None], (range(token, token + 1), range(len(row))))
 
 

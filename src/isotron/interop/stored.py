@@ -54,7 +54,7 @@ class StoredModel:
     """This is the model that a PEFT adapter adapts."""
     peft: "Adapters | None" = field(default=None, compare=False, repr=False)
     is_continued: bool = False
-    """This is true if a run goes on training the projections' adapters, so that they are not merged in."""
+    """This is true if a run continues to train the projections' adapters, so that they are not merged in."""
     averaged: tuple["StoredModel", ...] = ()
     """If there are any, the weights are the mean of these checkpoints', and `checkpoint` is the last."""
 

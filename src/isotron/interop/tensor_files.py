@@ -49,9 +49,8 @@ def with_mxfp4_expanded(tensors: Iterable[StoredTensor]) -> Iterator[StoredTenso
         if not (blocks and scales and part in ("blocks", "scales")):
             yield one
         elif part == "blocks":
-            if (blocks.dtype, scales.dtype, blocks.shape) != ("U8", "U8", (*scales.shape[:3], 16)) or len(
-                scales.shape
-            ) != 3:
+            shapes_fit = len(scales.shape) == 3 and blocks.shape == (*scales.shape, 16)
+            if not (shapes_fit and blocks.dtype == scales.dtype == "U8"):
                 raise InputError(f"{one.path} holds {one.key}, which with its scales is not MXFP4.")
             experts, outputs, count = scales.shape
             yield StoredTensor(
