@@ -44,7 +44,7 @@ class ChangedFileError(InputError):
 
 
 class UnavailableError(IsotronError):
-    """A server or store has been out for too long. The same command may work later."""
+    """A server or store has been unavailable for too long. The same command may work later."""
 
     exit_code = 75  # Schedulers requeue on EX_TEMPFAIL.
 
@@ -60,7 +60,7 @@ def with_exit_code(code: int, message: str) -> IsotronError:
 
 
 def in_words(error: BaseException) -> str:
-    """Return an error's message. That of the operating system starts with the file that it is about."""
+    """Return an error's message. An OSError's starts with the file that it is about."""
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename2 or error.filename}: {error.strerror}."
     return str(error)

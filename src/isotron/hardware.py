@@ -288,7 +288,7 @@ def _try_fp32_output(device: torch.device) -> bool:
 
 
 def record_graph(function: Callable[[], Any]) -> Callable[[], Any]:
-    """Record a function's kernels without running them, and return what runs them and gives its result.
+    """Capture a function as a CUDA graph, and return a function that replays it and gives its result.
 
     Every replay writes to the same tensors. If the function would wait for the GPU, it raises RuntimeError.
     """
@@ -406,7 +406,7 @@ def total_memory(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     if sys.platform == "win32":
-        return 8 * 2**30  # The standard library cannot tell, so assume a small laptop.
+        return 8 * _GIB  # The standard library cannot tell, so assume a small laptop.
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
@@ -454,7 +454,7 @@ def peak_memory_gib(device: torch.device) -> float | None:
             return torch.accelerator.max_memory_reserved(device) / _GIB
         return None
     if device.type == "mps":
-        return torch.mps.driver_allocated_memory() / 2**30
+        return torch.mps.driver_allocated_memory() / _GIB
     if sys.platform == "win32":
         return None
     import resource

@@ -120,7 +120,7 @@ def retry_seconds() -> float:
 
 
 def diagnose(error: BaseException) -> Failure | None:
-    """Classify a client library's exception. Return None if it is not about the outside."""
+    """Classify a client library's exception. Return None if it is not about a server or a store."""
     if isinstance(error, IsotronError) or not isinstance(error, Exception):
         return None
     chain = list(_causes(error))

@@ -163,7 +163,7 @@ def token_flops(config: Config) -> int:
 
 
 def head_flops(arch: Architecture, lora: LoraConfig = _NO_LORA) -> int:
-    return _flops_a_weight(lora) * arch.vocab_size * arch.hidden_size
+    return _flops_per_weight(lora) * arch.vocab_size * arch.hidden_size
 
 
 def layer_flops(
@@ -177,7 +177,7 @@ def layer_flops(
         flops = 6 * arch.num_attention_heads * _key_and_value_size(arch, layer) * keys
         if arch.is_linear(layer):  # The delta rule reads its state twice, and writes it once.
             flops = 18 * arch.linear_num_value_heads * arch.linear_key_head_dim * arch.linear_value_head_dim
-        flops += _flops_a_weight(lora) * sum(one.per_token for one in layer_matrices(arch, layer))
+        flops += _flops_per_weight(lora) * sum(one.per_token for one in layer_matrices(arch, layer))
         flops += (
             6 * lora.rank * sum((one.outputs + one.inputs) * one.copies for one in adapted(arch, layer, lora))
         )
@@ -186,7 +186,10 @@ def layer_flops(
 
 
 def exchanged_features(arch: Architecture, layer: int, tp: int, cp: int) -> int:
-    """Count a token's queries, keys, values and outputs on a rank, with the copies of too few KV heads."""
+    """Count the features per token of the q, k, v and output that a context-parallel rank exchanges.
+
+    If there are too few KV heads to split among the ranks, they are repeated, and the copies count.
+    """
     heads = arch.num_attention_heads // tp
     kv_heads = heads if arch.latent else math.lcm(arch.kv_heads(layer) // tp, cp)
     return (heads + kv_heads) * _key_and_value_size(arch, layer)
@@ -196,7 +199,7 @@ def _key_and_value_size(arch: Architecture, layer: int) -> int:
     return arch.query_size + arch.value_size if arch.latent else 2 * arch.head_size(layer)
 
 
-def _flops_a_weight(lora: LoraConfig) -> int:
+def _flops_per_weight(lora: LoraConfig) -> int:
     """Return the FLOPs per weight and token. A frozen matrix needs only two of training's three matmuls."""
     return 4 if lora.rank else 6
 

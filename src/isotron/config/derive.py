@@ -10,7 +10,7 @@ from functools import partial
 from isotron.config import cost, size
 from isotron.config.families import family_named
 from isotron.config.fields import either
-from isotron.config.learning_rates import is_tuned_case, with_learning_rates, with_schedule
+from isotron.config.learning_rates import is_muon_from_scratch, with_learning_rates, with_schedule
 from isotron.config.objective import KEYS_OF
 from isotron.config.resolved import schedule_of
 from isotron.config.schema import LENGTH_KEYS, Config
@@ -149,8 +149,8 @@ def _batch(config: Config, budget: int) -> int:
 def _step_tokens(config: Config, width: int, budget: int) -> int:
     """Return the batch size in tokens. The best one grows about as the square root of the run's length."""
     tokens = 2048 * math.sqrt(budget / 2e6)
-    if not is_tuned_case(config):
-        # Few examples need many steps, which are cheap unless Muon takes them.
+    if not is_muon_from_scratch(config):
+        # Fine-tuning on few examples needs many small steps. With Muon, each step would cost too much.
         is_small = config.model.init_from and (config.lora.rank or config.optimizer.name != "muon")
         return 1 << round(math.log2(max(512 if is_small else 2048, tokens)))
     # Per weight, Muon's FLOPs grow with the width and the model's with the batch, so big batches hide Muon.
@@ -172,12 +172,8 @@ def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int 
         elif epoch_sequences and corpus_tokens and (budget := _token_budget(config, corpus_tokens)):
             epochs = train.epochs or budget / corpus_tokens
             steps = steps_for(config, math.ceil(round(epochs * epoch_sequences / batch, 6) * batch * length))
-            steps = max(
-                steps,
-                1
-                if train.epochs or config.objective.records or _tunes_on_examples(config)
-                else _FEWEST_STEPS,
-            )
+            may_be_short = train.epochs or config.objective.records or _tunes_on_examples(config)
+            steps = max(steps, 1 if may_be_short else _FEWEST_STEPS)
     if steps is None:
         return config
     lengths = dict.fromkeys(f"train.{key}" for key in LENGTH_KEYS) | {"train.steps": steps}
@@ -187,7 +183,7 @@ def with_length(config: Config, corpus_tokens: int | None, epoch_sequences: int 
 
 
 def _with_cooldown(config: Config, steps: int) -> Config:
-    """Place the cooldown at the run's end. A branch's is placed already, and so decides that end."""
+    """Place the cooldown at the run's end. A branch starts with it, and ends when it does."""
     if not (length := (schedule := config.schedule).cooldown_steps):
         return config
     if (after := either(schedule.cooldown_after, steps - length)) < 0:

@@ -1,4 +1,4 @@
-"""A sweep's grids: how they are written, and the points that they span."""
+"""Parses a sweep's grids, and lists the combinations of their values, which are the sweep's points."""
 
 import math
 from collections.abc import Iterable, Mapping

@@ -8,7 +8,7 @@ from typing import Any
 from isotron.config.architecture import Architecture
 from isotron.config.families import WRAPPERS, HuggingFace, family_named, find_form
 from isotron.config.fields import MOST_PARTS
-from isotron.config.model import ROPE_KEYS
+from isotron.config.model import ACTIVATION_ALIASES, ORIGINAL_LENGTH, ROPE_KEYS
 from isotron.errors import notice, refuse_lfs_file
 
 CONFIG = "config.json"
@@ -16,7 +16,6 @@ OWN_TYPE = "isotron"
 """This is the `model_type` of an export that transformers has no class for. Its `model` holds our keys."""
 EXPORT_FORMAT = 1
 _SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads")
-_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 # Each of these changes what the model computes, unless it has this value.
 _ONLY = {
     "scale_attn_weights": True,
@@ -25,7 +24,6 @@ _ONLY = {
     "is_causal": True,
     "partial_rotary_factor": 1,
 }
-_ORIGINAL = "original_max_position_embeddings"
 _NULL_IS_OFF = ("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "q_lora_rank")
 # transformers refuses an integer for some of these.
 _FLOATS = (*_NULL_IS_OFF[:3], "routed_scaling_factor", "swiglu_limit", "partial_rotary_factor")
@@ -93,7 +91,7 @@ def _read(stored: dict[str, Any]) -> dict[str, Any]:
     layers = range(values["num_hidden_layers"])
     values |= {"family": family}
     if "hidden_act" in values:
-        values["hidden_act"] = _ACTIVATIONS.get(values["hidden_act"], values["hidden_act"])
+        values["hidden_act"] = ACTIVATION_ALIASES.get(values["hidden_act"], values["hidden_act"])
     if family_named(family).rotary:
         values |= _read_rope(stored, form, values)
     if form.skips_rope:
@@ -131,7 +129,7 @@ def _read_rope(stored: dict[str, Any], form: HuggingFace, known: dict[str, Any])
         if newer.keys() - {"full_attention", "sliding_attention"} or given["rope_type"] != "default":
             raise ValueError("its rope_parameters must be by kind of layer, and scale only full_attention")
         values["rope_local_base_freq"], newer = given["rope_theta"], newer.get("full_attention") or {}
-    beside = {key: stored.get(key) for key in ("rope_theta", _ORIGINAL)}
+    beside = {key: stored.get(key) for key in ("rope_theta", ORIGINAL_LENGTH)}
     for spelling in (beside, stored.get("rope_scaling") or {}, newer):
         for key, value in spelling.items():
             key = "rope_type" if key == "type" else key
@@ -148,17 +146,17 @@ def _read_rope(stored: dict[str, Any], form: HuggingFace, known: dict[str, Any])
         values["partial_rotary_factor"] = 1
     elif rope.get("partial_rotary_factor", 1) != 1 and kind != "proportional":
         raise ValueError("it sets partial_rotary_factor, which isotron does not implement")
-    rope.setdefault(_ORIGINAL, positions)
+    rope.setdefault(ORIGINAL_LENGTH, positions)
     if kind == "longrope":
-        rope.setdefault("factor", max(1, positions / rope[_ORIGINAL]))
+        rope.setdefault("factor", max(1, positions / rope[ORIGINAL_LENGTH]))
     if kind == "yarn":
-        log = math.log(rope.setdefault("factor", positions / rope[_ORIGINAL]))
+        log = math.log(rope.setdefault("factor", positions / rope[ORIGINAL_LENGTH]))
         if (own := rope.get("mscale")) and (overall := rope.get("mscale_all_dim")):
             rope.setdefault("attention_factor", (1 + own * log / 10) / (1 + overall * log / 10))
     scaling = {key: rope[key] for key in ("rope_type", *ROPE_KEYS[kind]) if key in rope}
     values |= {"rope_theta": rope.get("rope_theta", form.rope_theta), "rope_scaling": scaling}
     if kind == "dynamic":  # transformers scales from max_position_embeddings on, whatever else is stated.
-        scaling[_ORIGINAL] = positions
+        scaling[ORIGINAL_LENGTH] = positions
         values["max_position_embeddings"] = int(positions * max(1, rope.get("factor", 1)))
     return values
 
@@ -223,7 +221,7 @@ def _written_rope(arch: Architecture, form: HuggingFace) -> dict[str, Any]:
     scaling, theta = arch.rope_scaling.own_keys(), float(arch.rope_theta)
     stored: dict[str, Any] = {"rope_theta": theta}
     if arch.rope_scaling.rope_type == "dynamic":
-        stored["max_position_embeddings"] = scaling.pop(_ORIGINAL)
+        stored["max_position_embeddings"] = scaling.pop(ORIGINAL_LENGTH)
     stored["rope_scaling"] = None if arch.rope_scaling.rope_type == "default" else scaling
     newer = scaling | {"rope_theta": theta}
     if "partial_rotary_factor" in form.keys:

@@ -14,7 +14,7 @@ from isotron.config.schema import Config, SystemConfig
 from isotron.errors import InputError
 
 _AXES = ("tp", "pp", "ep", "cp")
-_BESIDE_THE_STREAM = {
+_NEEDS_MORE_THAN_THE_RESIDUAL = {
     "hidden_size_per_layer_input": "each layer's own embedding",
     "num_kv_shared_layers": "an earlier layer's keys and values",
 }
@@ -28,7 +28,7 @@ class Place(NamedTuple):
     cp_rank: int
     tp_rank: int
     replica: int
-    """This counts along `dp` and `cp` together."""
+    """This is the rank's index in the flattened `dp` x `cp` group."""
 
 
 @dataclass(frozen=True)
@@ -98,18 +98,18 @@ def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> P
     `launched` is the number of processes, if they are already running. `on_node` is the number of processes
     on one node, or else of its GPUs.
     """
-    cp, copy = system.cp, system.cp * system.tp * system.pp
-    free, for_experts = (launched or on_node) // copy, system.ep // math.gcd(system.ep, cp)
+    cp, per_replica = system.cp, system.cp * system.tp * system.pp
+    free, for_experts = (launched or on_node) // per_replica, system.ep // math.gcd(system.ep, cp)
     dp = either(system.dp, max(1, free // for_experts) * for_experts)
-    if launched and dp * copy != launched:
+    if launched and dp * per_replica != launched:
         tp = math.gcd(system.tp, launched)
         fitting = f"system.dp={launched // tp} system.tp={tp} system.pp=1 system.ep=1" + " system.cp=1" * (
             cp > 1
         )
         axes = {"dp": dp, **({"cp": cp} if cp > 1 else {}), "tp": system.tp, "pp": system.pp}
         raise InputError(
-            f"system: {' x '.join(axes)} is {' x '.join(map(str, axes.values()))} = {dp * copy}, "
-            f"but there are {launched} processes. Have {dp * copy}, or use {fitting}"
+            f"system: {' x '.join(axes)} is {' x '.join(map(str, axes.values()))} = {dp * per_replica}, "
+            f"but there are {launched} processes. Have {dp * per_replica}, or use {fitting}"
         )
     replicas, named = dp * cp, "system.dp" + " x system.cp" * (cp > 1)
     if replicas % system.ep:
@@ -136,7 +136,7 @@ def choose_layout(system: SystemConfig, launched: int | None, on_node: int) -> P
 
 
 def stage_count(system: SystemConfig, pp: int) -> int:
-    """Return the number of a pipeline's stages. Interleaved, a rank has two unless the cuts say otherwise."""
+    """Return the number of pipeline stages. With interleaving, each rank has two by default."""
     if pp == 1 or system.pipeline_schedule != "interleaved":
         return pp
     return 2 * pp if system.pipeline_cuts == "auto" else pp * max(2, (len(system.pipeline_cuts) + 1) // pp)
@@ -191,7 +191,7 @@ def obstacle(layout: ParallelDims, config: Config) -> str | None:
             return f"system.tp: {tp} is more than model.{key} ({size})"
     if reason := _obstacle_to_splitting(layout, config):
         return reason
-    for key, passed in _BESIDE_THE_STREAM.items() if layout.pp > 1 else ():
+    for key, passed in _NEEDS_MORE_THAN_THE_RESIDUAL.items() if layout.pp > 1 else ():
         if getattr(model, key):
             return f"system.pp: stages pass on only the residual stream, and model.{key} needs {passed} too"
     if layers and layout.pp > layers + 2:

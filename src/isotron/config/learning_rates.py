@@ -16,16 +16,16 @@ _SGD_LR = 0.1
 _TUNING_SHARE = 0.05  # This scales SGD's and muP's learning rates, where full ones would undo pretraining.
 _DECAY_SHARE = 0.6
 _POST_TRAINING_SHARES = {"dpo": (0.05, 0.1), "grpo": (0.1, 0.2)}
-"""These scale the learning rates of supervised tuning: for all weights, and for LoRA."""
+"""These scale the learning rates of supervised fine-tuning: for all weights, and for LoRA."""
 
 
-def is_tuned_case(config: Config) -> bool:
+def is_muon_from_scratch(config: Config) -> bool:
     """Return whether Muon trains from random weights, which has tuned defaults of its own."""
     return config.optimizer.name == "muon" and not config.model.init_from
 
 
 def with_tuning_optimizer(config: Config) -> Config:
-    """Choose AdamW for full tuning, unless the config names an optimizer or sets a key of Muon's."""
+    """Choose AdamW for full fine-tuning, unless the config names an optimizer or sets a key of Muon's."""
     given = config.optimizer.model_fields_set
     if (
         not config.model.init_from
@@ -40,7 +40,7 @@ def with_tuning_optimizer(config: Config) -> Config:
 
 def with_learning_rates(config: Config, width: int) -> Config:
     """Resolve the learning rates and the other optimizer settings that do not depend on the run's length."""
-    optimizer, model, tuned = config.optimizer, config.model, is_tuned_case(config)
+    optimizer, model = config.optimizer, config.model
     share = _TUNING_SHARE if model.init_from else 1
     if optimizer.name == "sgd":
         lr = _SGD_LR * share
@@ -55,16 +55,20 @@ def with_learning_rates(config: Config, width: int) -> Config:
     else:
         lr = min(0.012, 0.003 * math.sqrt(1024 / width))
     shares = _POST_TRAINING_SHARES.get(config.objective.name) if model.init_from else None
-    gentler = shares[bool(config.lora.rank)] if shares else 1
-    lr = either(optimizer.lr, float(f"{lr * gentler:.2g}"))
-    iterations = (3 if width <= 256 else 4) if tuned else USUAL["optimizer.muon_iterations"]
+    post_training_share = shares[bool(config.lora.rank)] if shares else 1
+    lr = either(optimizer.lr, float(f"{lr * post_training_share:.2g}"))
+    iterations = (
+        (3 if width <= 256 else 4) if is_muon_from_scratch(config) else USUAL["optimizer.muon_iterations"]
+    )
     values = {"optimizer.lr": lr, "optimizer.muon_iterations": iterations}
     if config.lora.rank:
         values["lora.alpha"] = 2.0 * config.lora.rank
     if model.num_experts or model.halting:
         values["optimizer.router_lr"] = lr if optimizer.name == "sgd" else min(MOST_ROUTER_LR, lr)
     if optimizer.name == "muon":
-        values["optimizer.muon_lr"] = round(_TUNING_MUON_LR * gentler, 9) if model.init_from else _MUON_LR
+        values["optimizer.muon_lr"] = (
+            round(_TUNING_MUON_LR * post_training_share, 9) if model.init_from else _MUON_LR
+        )
     return _where_unset(config, values)
 
 
@@ -73,7 +77,7 @@ def with_schedule(config: Config, steps: int) -> Config:
     schedule = config.schedule
     values = {key: USUAL[key] for key in ("optimizer.muon_momentum", *TUNED_DECAY_KEYS)}
     warmup = either(schedule.warmup_steps, min(2000, steps // 20))
-    if is_tuned_case(config):
+    if is_muon_from_scratch(config):
         # Momentum averages over more steps in a longer run.
         values["optimizer.muon_momentum"] = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
         if all(is_unset(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):

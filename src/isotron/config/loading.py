@@ -132,14 +132,15 @@ def from_run_config(text: str, origin: str, given: Config) -> Config:
 
 
 def with_stored_defaults(config: Config, text: str, origin: str) -> Config:
-    """Keep a run's defaults for how it executes, which the text of its `config.yaml` has, over an upgrade.
+    """Keep the execution defaults that a run started with, even if this release has changed them.
 
-    A key that the last command set, and this one does not, goes back to this release's default.
+    `text` is the run's `config.yaml`. A key that the last command set, and this one does not, goes back to
+    this release's default.
     """
     try:
         values, record = _values(text, Path(origin))
         before = validate(reset_to_auto(values, record)).flat()
-    except InputError:  # A resume needs only the checkpoint, and writes this file anew.
+    except InputError:  # A resume needs only the checkpoint, and rewrites this file.
         return config
     if not record or record.overridden is None:
         return config

@@ -17,13 +17,13 @@ from isotron.config.fields import (
     Positive,
     Section,
     Several,
-    SeveralOrNone,
+    SeveralOrZero,
     Share,
     Text,
     Vocabulary,
     Whole,
     Width,
-    WidthOrNone,
+    WidthOrZero,
     as_list,
     part_name,
 )
@@ -34,14 +34,16 @@ Layers = Annotated[tuple[Whole, ...], BeforeValidator(as_list)]
 
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-_ORIGINAL = "original_max_position_embeddings"
+ACTIVATION_ALIASES = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
+"""This maps transformers' other names for an activation to ours."""
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
-    "dynamic": ("factor", _ORIGINAL),
-    "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", _ORIGINAL, "beta_fast", "beta_slow", "attention_factor", "truncate"),
-    "longrope": ("factor", _ORIGINAL, "short_factor", "long_factor", "attention_factor"),
+    "dynamic": ("factor", ORIGINAL_LENGTH),
+    "llama3": ("factor", ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", ORIGINAL_LENGTH, "beta_fast", "beta_slow", "attention_factor", "truncate"),
+    "longrope": ("factor", ORIGINAL_LENGTH, "short_factor", "long_factor", "attention_factor"),
     "proportional": ("factor", "partial_rotary_factor"),
 }
 WHEN_NULL: dict[str, Any] = {
@@ -106,9 +108,9 @@ class RopeScaling(Section):
 
     def extending(self, length: int | None) -> Self:
         """Fill in `length` as the context length before scaling, if that is needed and unset."""
-        if _ORIGINAL not in ROPE_KEYS[self.rope_type] or self.original_max_position_embeddings:
+        if ORIGINAL_LENGTH not in ROPE_KEYS[self.rope_type] or self.original_max_position_embeddings:
             return self
-        return self.model_copy(update={_ORIGINAL: length})
+        return self.model_copy(update={ORIGINAL_LENGTH: length})
 
 
 def _parameters(value: Any) -> Any:
@@ -183,7 +185,7 @@ class ModelConfig(Section):
     """The logits are divided by this. 4 for granite, otherwise 1."""
     final_logit_softcapping: NonNegative | None = None
     """A soft cap c on the logits, which become c tanh(x / c). 30 for gemma2; 0 is off."""
-    hidden_size_per_layer_input: WidthOrNone | None = None
+    hidden_size_per_layer_input: WidthOrZero | None = None
     """The size of an embedding that each layer gets for itself. About width / 8 for gemma4; 0 is off."""
 
     rope_theta: Annotated[Positive, Field(gt=1)] | None = None
@@ -213,13 +215,13 @@ class ModelConfig(Section):
     """A soft cap on the attention scores. 50 for gemma2; 0 is off."""
     clip_qkv: NonNegative | None = None
     """Queries, keys and values are clamped to this magnitude, before the rotation. 0 is off."""
-    global_head_dim: WidthOrNone | None = None
+    global_head_dim: WidthOrZero | None = None
     """The head size of the layers without a window. 2 x `head_dim` for gemma4; 0 is `head_dim`."""
-    num_global_key_value_heads: SeveralOrNone | None = None
+    num_global_key_value_heads: SeveralOrZero | None = None
     """The KV heads of the layers without a window. 0 is `num_key_value_heads`."""
     attention_k_eq_v: bool | None = None
     """The layers without a window make their values with the keys' projection."""
-    num_kv_shared_layers: SeveralOrNone | None = None
+    num_kv_shared_layers: SeveralOrZero | None = None
     """So many last layers reuse the keys and values of the last earlier layer that has the same window."""
     use_double_wide_mlp: bool | None = None
     """The layers that reuse keys and values have MLPs of twice the width."""
@@ -243,7 +245,7 @@ class ModelConfig(Section):
     """Grouped-query or multi-head latent attention. mla for recurrent and deepseek_v3, otherwise gqa."""
     kv_lora_rank: Width | None = None
     """mla: the width of the latent for keys and values. By default width / 4."""
-    q_lora_rank: WidthOrNone | None = None
+    q_lora_rank: WidthOrZero | None = None
     """mla: the width of the latent for queries. By default 3/4 of the width; 0 has no latent."""
     qk_rope_head_dim: Width | None = None
     """mla: the rotated part of a head. By default half of width / heads."""
@@ -252,7 +254,7 @@ class ModelConfig(Section):
     v_head_dim: Width | None = None
     """mla: the size of a head's values. By default width / heads."""
 
-    num_experts: SeveralOrNone | None = None
+    num_experts: SeveralOrZero | None = None
     """Routed experts; 0 is a dense MLP. By default 8 where the family has them; recurrent has 64."""
     num_experts_per_tok: Several | None = None
     """The number of experts that each token is routed to (top-k). By default 2, or 4 for recurrent."""
@@ -270,7 +272,7 @@ class ModelConfig(Section):
     """Routed experts use gpt-oss's SwiGLU, which clamps its inputs to this. 7 for gpt_oss; 0 is off."""
     mlp_only_layers: Layers | None = None
     """The layers that keep a dense MLP, counted from 0."""
-    num_shared_experts: SeveralOrNone | None = None
+    num_shared_experts: SeveralOrZero | None = None
     """Experts that every token uses. By default 2 for recurrent, and 1 where the family has one."""
     shared_expert_intermediate_size: Width | None = None
     """A shared expert's width. By default top-k x a routed expert's width."""
@@ -283,9 +285,9 @@ class ModelConfig(Section):
     router_aux_loss_coef: NonNegative | None = None
     """The weight of the auxiliary load-balancing loss. By default 0.1, or 0 with `router_bias`."""
 
-    prelude_layers: SeveralOrNone | None = None
+    prelude_layers: SeveralOrZero | None = None
     """recurrent: dense blocks before the loop. By default 2."""
-    coda_layers: SeveralOrNone | None = None
+    coda_layers: SeveralOrZero | None = None
     """recurrent: dense blocks after the loop. By default 2."""
     max_loop_iters: Several | None = None
     """recurrent: the loop count when none is given. By default the largest of `loop_counts`, or 16."""

@@ -35,9 +35,8 @@ KEYS_OF = {
     ),
 }
 OF_A_LOSS = ("objective.beta", "objective.margin")
-"""What `auto` gives for these follows the loss."""
+"""The defaults of these keys depend on `objective.loss`."""
 _DPO_BETAS = {"sigmoid_norm": 5.0, "simpo": 2.5}
-_DISTILLED_CROSS_ENTROPY = 0.0
 _REWARD_OPTIONS = {
     "column": ("exact", "numeric"),
     "pattern": ("regex", "exact", "numeric"),
@@ -162,7 +161,7 @@ class ObjectiveConfig(Section):
 
     @property
     def records(self) -> Records | None:
-        """Return what the data is read as, unless that is text or examples. A batch then counts those."""
+        """Return the kind of record that is read and that a batch counts, or None for text and chats."""
         if not self.samples:
             return "pairs" if self.name == "dpo" else None
         return "answered prompts" if self.name == "distill" and self.on_policy < 1 else "prompts"
@@ -179,18 +178,16 @@ class ObjectiveConfig(Section):
         loss = either(self.loss, LOSSES.get(self.name, ("sigmoid",))[0])
         betas = {"dpo": _DPO_BETAS.get(loss, 0.1), "distill": float(self.on_policy > 0.5)}
         beta = either(self.beta, betas.get(self.name, 0.0))
-        share = _DISTILLED_CROSS_ENTROPY if self.name == "distill" and not self.on_policy else 0.0
         margin = round(0.55 * beta, 9) if loss == "simpo" else 0.0
-        return {"loss": loss, "beta": beta, "margin": margin, "cross_entropy": share}
+        return {"loss": loss, "beta": beta, "margin": margin, "cross_entropy": 0.0}
 
     def missing(self) -> str | None:
-        """Return what is missing, if the objective lacks the one key that it needs."""
+        """Return an error message if the objective lacks the one key that it needs, or else None."""
         if self.name == "distill" and not self.teacher:
             return "objective.teacher is not set. Name the model to distil: a hub id, a folder or a run."
         if self.name == "grpo" and not self.rewards:
             return (
-                "objective.rewards is not set. Name exact, numeric, regex, json, length or a "
-                "plugin's reward, "
-                "as in objective.rewards=numeric"
+                "objective.rewards is not set. Name exact, numeric, regex, json, length or a plugin's "
+                "reward, as in objective.rewards=numeric"
             )
         return None

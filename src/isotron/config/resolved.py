@@ -19,7 +19,7 @@ from isotron.config.sources import DataConfig
 S = TypeVar("S", bound=Section)
 
 EVAL_EVERY = 250
-_ROW_OF_SAMPLES = 2048
+_LONGEST_GRPO_ROW = 2048
 USUAL: dict[str, Any] = {
     "optimizer.muon_momentum": 0.95,
     "optimizer.muon_iterations": 5,
@@ -89,7 +89,7 @@ class Schedule(schema.ScheduleConfig):
 
     @property
     def constant_until(self) -> float:
-        """Return the last step that neither the decay nor the cooldown has a say in."""
+        """Return the last step before the decay or the cooldown begins."""
         peak = math.inf if self.decay == "constant" else self.warmup_steps + self.plateau_steps
         return min(peak, self.cooldown_after) if self.cooldown_steps else peak
 
@@ -163,11 +163,11 @@ class SizedConfig:
 
     @property
     def row_length(self) -> int:
-        """Return the tokens in a row of a batch. Any pair fits one, and so does a group of short samples."""
+        """Return the length of a batch's rows. One holds any DPO pair, or a GRPO group of short samples."""
         length, objective = self.data.sequence_length, self.objective
         if objective.name == "grpo":
             group = length + (objective.group_size - 1) * objective.max_new_tokens
-            return length * max(1, min(-(-group // length), _ROW_OF_SAMPLES // length))
+            return length * max(1, min(-(-group // length), _LONGEST_GRPO_ROW // length))
         return 2 * length if objective.name == "dpo" else length
 
     @property
@@ -285,8 +285,8 @@ def resolved(config: Config) -> ResolvedConfig:
 def optimizer_settings(given: schema.OptimizerConfig) -> OptimizerSettings:
     usual = {key: USUAL[f"optimizer.{key}"] for key in ("muon_momentum", "muon_iterations")}
     settings = narrowed(OptimizerSettings, given, router_lr=given.lr, muon_lr=0.0, clip=0.0, **usual)
-    rates = {key: getattr(settings, key) * given.lr_scale for key in ("lr", "router_lr", "muon_lr")}
-    return settings.model_copy(update=rates | {"lr_scale": 1.0})
+    lrs = {key: getattr(settings, key) * given.lr_scale for key in ("lr", "router_lr", "muon_lr")}
+    return settings.model_copy(update=lrs | {"lr_scale": 1.0})
 
 
 def schedule_of(given: schema.ScheduleConfig) -> Schedule:

@@ -1,4 +1,4 @@
-"""What a resume takes from the stored config, and which changes it refuses."""
+"""Decides which settings a resumed run takes from its stored config, and which changes it refuses."""
 
 import hashlib
 import textwrap
@@ -47,14 +47,14 @@ def sets_only_paths(config: Config) -> bool:
 def with_stored_values(config: Config, stored: Config) -> Config:
     """Give each key that affects learning, and that the user did not set, the value that the run has had.
 
-    So neither a newer release's default nor its version of a preset changes a run in mid-course.
+    So neither a newer release's default nor its version of a preset changes a run that has begun.
     """
     given, now, before = given_keys(config), config.flat(), stored.flat()
     if config.model.preset == stored.model.preset:
         preset = PRESETS.get(config.model.preset or "", {})
         from_preset = (f"model.{key}" for key, value in preset.items() if now[f"model.{key}"] == value)
         given -= {key for key in from_preset if not is_allowed(config, key)}
-    if has_grown(config.model.vocab_size, stored):  # That is no change, and `inherit` sees to it.
+    if has_grown(config.model.vocab_size, stored):  # `inherit` takes the grown size.
         given.add("model.vocab_size")
     kept = {
         key: before[key]

@@ -29,7 +29,7 @@ class RunRecord(BaseModel, frozen=True):
     timed_for: str | None = None
     """This hashes the settings for which `train.minutes` was turned into a model shape and a length."""
     overridden: list[str] | None = None
-    """Of the keys for how the run executes, the last command set these. The others had their defaults."""
+    """These are the execution settings that the last command set. The others had their defaults."""
 
 
 def run_file_text(config: Config, given: Config) -> str:

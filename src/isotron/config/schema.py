@@ -74,7 +74,7 @@ class LoraConfig(Section):
         "latent",
     )
     """The projections that get adapters: names such as q_proj, or hidden (q, k, v, gate, up) and output."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: BelowOne = 0.0
     """Dropout on the adapters' inputs."""
     quantize: Literal["nf4", "int8"] | None = None
     """QLoRA: holds the blocks' frozen matrices in 4.5 or 8 bits a weight."""

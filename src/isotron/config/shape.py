@@ -47,10 +47,8 @@ def with_preset(config: Config) -> Config:
         )
     if config.lora.rank and not config.model.init_from:
         raise InputError("lora.rank: adapters need trained weights to adapt. Name them with model.init_from.")
-    if (
-        len(keys := [f"model.{key}" for key in ("size", "preset", "init_from") if getattr(config.model, key)])
-        > 1
-    ):
+    keys = [f"model.{key}" for key in ("size", "preset", "init_from") if getattr(config.model, key)]
+    if len(keys) > 1:
         raise InputError(f"{' and '.join(keys)} each give the shape. Keep one, as with {keys[0]}=null.")
     if preset := config.model.preset:
         given = preset_values(preset)
@@ -68,9 +66,8 @@ def with_stored_model(config: Config, stored: ModelConfig, name: str | None = No
     """Take the shape of the model that `init_from` names, and refuse keys that its weights do not fit."""
     name, unused = name or config.model.init_from, unused_keys(stored)
     free = set(_FREE_WITH_WEIGHTS)
-    if any(
-        getattr(stored, key) for key in _BY_KIND_OF_LAYER
-    ):  # A layer's window decides its weights' shapes.
+    if any(getattr(stored, key) for key in _BY_KIND_OF_LAYER):
+        # Then a layer's window decides its weights' shapes.
         free -= {"full_attention_layers", *["sliding_window"] * (config.model.sliding_window == 0)}
     for key, value in config.model:
         theirs = with_defaults(stored)[key] if key in (*PART_KINDS, *WHEN_NULL) else getattr(stored, key)

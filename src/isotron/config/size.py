@@ -68,10 +68,10 @@ def for_width(width: int, shaped: Shaping) -> Config:
 
 def for_tokens(tokens: int, shaped: Shaping) -> Config:
     """Return the config with the largest standard shape that this many tokens train well."""
-    fed = [
+    affordable = [
         (width, layers) for width, layers in _SHAPES if 13 * width**2 * layers * TOKENS_PER_WEIGHT <= tokens
     ]
-    return shaped(*(fed or _SHAPES[:1])[-1])
+    return shaped(*(affordable or _SHAPES[:1])[-1])
 
 
 def for_size(config: Config, size: int, shaped: Shaping) -> Config:
@@ -102,7 +102,7 @@ def for_flops(
     """Return the config with the largest shape that can be trained within `flops`.
 
     `tokens` gives a candidate's token count. If it gives None, the count is `TOKENS_PER_WEIGHT` per weight.
-    `fits_layout` prefers a shape that suits the parallel layout, where the machine decides anyway.
+    `fits_layout` prefers a shape that suits the parallel layout, and so is only for a budget of time.
     """
 
     def is_too_large(option: _Option) -> bool:

@@ -27,7 +27,7 @@ from isotron.config.model import RopeScaling
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
 Records = Literal["pairs", "prompts", "answered prompts"]
-"""An objective may read a source as such records, and not as text or examples."""
+"""DPO, GRPO and on-policy distillation read a source as one of these, and not as text or chats."""
 READ_VERSION = 2
 """This versions the rules by which files become tokens and loss masks. docs/formats.md compares them."""
 
@@ -110,7 +110,7 @@ class Source(Section):
         return copy
 
     def code_hash(self) -> list[str]:
-        """Return what a cache key needs to know of the code that reads the source and transforms it."""
+        """Return the parts of a cache key that identify the code which reads and transforms the source."""
         rules = [f"read_version {self.read_version}"] * (self.read_version > 1)
         return rules + ([plugins.code_hash("transform", self.transform)] if self.transform else [])
 
@@ -173,7 +173,7 @@ class Stage(Section):
 
     @property
     def shape(self) -> dict[str, Any]:
-        """Return what the stage sets beside its data."""
+        """Return the sequence length, batch size and RoPE keys that the stage sets."""
         return {key: value for key in _OF_A_SHAPE if (value := getattr(self, key)) is not None}
 
     @model_serializer(mode="wrap")

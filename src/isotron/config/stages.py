@@ -1,4 +1,4 @@
-"""The settings that hold at a step, where a stage changes the sequence length, the batch or RoPE."""
+"""Gives the sequence length, batch size and RoPE at a step, which `data.stages` may change during a run."""
 
 import sys
 from bisect import bisect_left
@@ -71,7 +71,7 @@ def at_step(config: C, step: int) -> C:
 
 
 def micro_batch_at(config: Config, step: int, first: int) -> int:
-    """Return the micro-batch that has as many tokens at a step as one of `first` rows has at the start."""
+    """Return the micro-batch size at a step, which keeps the token count of `first` sequences at step 1."""
     return max(1, first * int(config.data.sequence_length) // int(staged(config, step).data.sequence_length))
 
 
@@ -95,7 +95,7 @@ def _sum_until(config: Config, step: int, per_token: Callable[[Config], int]) ->
 
 
 def steps_for(config: Config, amount: float, until: Callable[[Config, int], int] = tokens_until) -> int:
-    """Return how many steps train on so many tokens, or reach so much of another total, rounded up."""
+    """Return the first step by which `until`, a running total of tokens or FLOPs, reaches `amount`."""
     return bisect_left(range(min(sys.maxsize, int(amount) + 2)), amount, key=partial(until, config))
 
 
@@ -110,7 +110,7 @@ def with_begun_stages(config: Config, parent: Config, step: int) -> Config:
 
 
 def note_lost_stages(config: Config, step: int, stored: Config, stored_step: int) -> None:
-    """Say so if a run goes on from `step` without the context that its checkpoint had reached."""
+    """Warn if a run continues from `step` without the context that its checkpoint had reached."""
 
     def context(one: Config) -> tuple[object, ...]:
         return one.data.sequence_length, one.model.rope_theta, one.model.rope_scaling

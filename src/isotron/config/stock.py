@@ -10,7 +10,7 @@ from isotron.config.model import DROPOUTS
 from isotron.config.shape import whole_model
 from isotron.errors import InputError
 
-# These matter only in training, or are folded into the weights on export, or are compared in `_function`.
+# These matter only in training, are folded into the weights on export, or are compared in another form.
 _NOT_COMPARED = (
     *("family", *DROPOUTS, "z_loss", "init", "init_output", "initializer_range"),
     *("router_aux_loss_coef", "router_bias_step", "mup", "rope_interleaved", "bias", "attention_bias"),
@@ -83,8 +83,8 @@ def _has_same_parts(arch: Architecture, family: str) -> bool:
 
 def _differences(ours: Architecture, theirs: Architecture) -> tuple[list[str], int]:
     """Return the keys of `ours` that `theirs` does not honour, and how many kinds of weights it adds."""
-    needed, optional = _function(ours)
-    given, offered = _function(theirs)
+    needed, optional = _logit_settings(ours)
+    given, offered = _logit_settings(theirs)
     keys = [key for key in needed if ours.num_shared_experts or key not in _SHARED]
     lost = [key for key in keys if needed[key] != given[key]]
     lost += [key.partition(" ")[0] for key in optional if optional[key] > offered[key]]
@@ -92,7 +92,7 @@ def _differences(ours: Architecture, theirs: Architecture) -> tuple[list[str], i
     return [f"model.{key}" if " " not in key else key for key in dict.fromkeys(lost)], added
 
 
-def _function(arch: Architecture) -> tuple[dict[str, Any], dict[str, bool]]:
+def _logit_settings(arch: Architecture) -> tuple[dict[str, Any], dict[str, bool]]:
     """Return the settings that decide the logits, and which biases exist, each by its config key."""
     layers = range(arch.num_hidden_layers)
     values = {key: value for key, value in asdict(arch).items() if key not in _NOT_COMPARED}

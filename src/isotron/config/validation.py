@@ -18,9 +18,9 @@ from isotron.errors import InputError, suggestion
 KEYS = tuple(Config().flat())
 
 _GENERAL_SECTIONS = ("run", "train", "optimizer", "schedule", "system", "checkpoint", "log")
-"""A key that is wrongly put in one of these means what it does anywhere. `tokenizer.dropout` does not."""
+"""An unknown key in one of these sections may be another section's, as `train.lr` is `optimizer.lr`."""
 _SEPARATE_SECTIONS = ("lora", "eval", "tokenizer", "objective")
-"""The keys of these are about their own section alone."""
+"""These sections' keys are not suggested for it, since `lora.rank` is not what `system.rank` means."""
 _FILLERS = {"num", "n", "lora", "use"}
 _OTHER_NAMES = {
     "lora.r": "lora.rank",
@@ -103,7 +103,7 @@ def unknown_key(key: str) -> str:
 
 
 def _meant(key: str, siblings: list[str]) -> list[str]:
-    """Return the keys that an unknown one may stand for. None has another meaning."""
+    """Return the keys that the user may have meant by an unknown key."""
     section, _, last = key.rpartition(".")
     if key in _OTHER_NAMES:
         return [_OTHER_NAMES[key]]
@@ -120,7 +120,7 @@ def _meant(key: str, siblings: list[str]) -> list[str]:
 
 
 def _spellings(word: str, names: list[str]) -> list[str]:
-    """Return the nearest name of which `word` is a misspelling. `min_lr` is none of `muon_lr`."""
+    """Return the name that `word` misspells, if any. It goes by words, so `min_lr` is not `muon_lr`."""
 
     def is_typo(one: str, other: str, least: float) -> bool:
         return sorted(one) == sorted(other) or SequenceMatcher(None, one, other).ratio() >= least

@@ -59,7 +59,7 @@ def from_nanotron(values: dict[str, Any], skip_unknown_sections: bool = False) -
         _model(model, shape, data, ours["system"]["tp"]),
         _tokenizer(root.section("tokenizer"), config, data),
         _tokens(tokens, shape, layout("dp", Count), data.sources),
-        _optimizer(root.section("optimizer"), shape, tokens("train_steps", Count)),
+        _optimizer(root.section("optimizer"), shape),
         _checkpoints(root.section("checkpoints"), root.section("s3_upload")),
         _logging(root.section("logging"), root.section("metrics_logging")),
         _profiler(root.section("profiler")),
@@ -202,7 +202,7 @@ def _tokens(tokens: Keys, model: dict[str, Any], dp: int, sources: int) -> Value
     }
 
 
-def _optimizer(optimizer: Keys, model: dict[str, Any], steps: int | None) -> Values:
+def _optimizer(optimizer: Keys, model: dict[str, Any]) -> Values:
     if not optimizer.values:
         notice("There is no optimizer section, so isotron's defaults apply.")
         return {"optimizer": {}}
@@ -228,12 +228,12 @@ def _optimizer(optimizer: Keys, model: dict[str, Any], steps: int | None) -> Val
     sharded = optimizer("zero_stage", Annotated[Whole, Field(le=3)], REQUIRED) > 0
     return {
         "optimizer": keys,
-        "schedule": _schedule(scheduler, lr, steps),
+        "schedule": _schedule(scheduler, lr),
         "system": {"zero": int(sharded)},
     }
 
 
-def _schedule(scheduler: Keys, lr: float, steps: int | None) -> dict[str, Any]:
+def _schedule(scheduler: Keys, lr: float) -> dict[str, Any]:
     warmup = scheduler("lr_warmup_steps", Whole, 0)
     floor = scheduler("min_decay_lr", NonNegative, lr)
     start = scheduler("lr_decay_starting_step", Whole, warmup)

@@ -7,12 +7,12 @@ from pydantic import Field
 
 from isotron.config.compat.reader import Keys
 from isotron.config.fields import AsNumber, BelowOne, Count, NonNegative, Positive, Several, Whole
+from isotron.config.model import ACTIVATION_ALIASES
 from isotron.errors import notice
 from isotron.roles import Role
 
 Integer = Annotated[int, AsNumber]
 _UNSUPPORTED = {"is_mamba_config": "Mamba", "is_llamoe_config": "LlaMoE", "moe_num_experts": "LlaMoE"}
-_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 _KERNELS = ("_attn_implementation", "use_cache", "pretraining_tp", "initializer_range")
 # Each module of our block maps to nanotron's name for it, its role, and the key that gives it a bias.
 _BLOCK = {
@@ -67,7 +67,7 @@ def _activation(config: Keys, key: str, default: str) -> str:
     name = config(
         key, Literal["silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu"], default
     )
-    return _ACTIVATIONS.get(name, name)
+    return ACTIVATION_ALIASES.get(name, name)
 
 
 def _llama(config: Keys) -> dict[str, Any]:

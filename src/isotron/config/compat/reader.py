@@ -1,5 +1,6 @@
 """Reads another tool's keys one by one, so that each is translated, listed as unused, or refused."""
 
+from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from pydantic import TypeAdapter, ValidationError
@@ -31,8 +32,8 @@ class Keys:
         self._known.add(key)
         if key not in self:
             if default is REQUIRED:
-                near = suggestion(key, self.values.keys() - self._known)
-                hint = near.replace("Did you mean", "Is it meant by")
+                near = get_close_matches(key, self.values.keys() - self._known, n=1)
+                hint = f" Is {near[0]} a misspelling of it?" if near else ""
                 raise InputError(f"{self.path}{key} is missing.{hint}")
             return default
         try:

@@ -61,7 +61,10 @@ LAYER_LISTS = ("layers_without_rope", "full_attention_layers", "mlp_only_layers"
 _NOT_LATENT = ["num_key_value_heads", "head_dim", "attention_bias", "partial_rotary_factor", "clip_qkv"]
 _ONLY_GQA = ["global_head_dim", "num_global_key_value_heads", "attention_k_eq_v", "num_kv_shared_layers"]
 _ONLY_GATED_DELTA = [
-    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
 ]
 
 

@@ -13,11 +13,11 @@ from isotron.config.families.record import (
     sizes,
     with_rope,
 )
+from isotron.config.model import ORIGINAL_LENGTH
 
 if TYPE_CHECKING:
     from isotron.config.architecture import Architecture
 
-_ORIGINAL = "original_max_position_embeddings"
 _EPS = {"rms_norm_eps": 1e-5}
 _MULTIPLIERS = dict.fromkeys(
     ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"), 1.0
@@ -25,7 +25,7 @@ _MULTIPLIERS = dict.fromkeys(
 _MINISTRAL_ROPE = {
     "rope_type": "yarn",
     "factor": 16.0,
-    _ORIGINAL: 16_384,
+    ORIGINAL_LENGTH: 16_384,
     "attention_factor": 1.0,
     "llama_4_scaling_beta": 0.1,
 }
@@ -35,13 +35,13 @@ def _read_ministral3(stored: Values) -> Values:
     rope = rope_of(stored) or _MINISTRAL_ROPE
     beta, positions = rope.get("llama_4_scaling_beta") or 0, stored.get("max_position_embeddings")
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if beta and kind in ("default", "linear") and rope.get(_ORIGINAL, positions) != positions:
+    if beta and kind in ("default", "linear") and rope.get(ORIGINAL_LENGTH, positions) != positions:
         raise ValueError(f"it sets llama_4_scaling_beta with a length of its own and the RoPE type {kind}")
     return {"llama_4_scaling_beta": beta} | ({} if rope_of(stored) else {"rope_parameters": rope})
 
 
 def _write_ministral3(arch: "Architecture", stored: Values) -> Values:
-    more = {"llama_4_scaling_beta": float(arch.llama_4_scaling_beta), _ORIGINAL: arch.unscaled_length}
+    more = {"llama_4_scaling_beta": float(arch.llama_4_scaling_beta), ORIGINAL_LENGTH: arch.unscaled_length}
     return with_rope(stored, **more) | {"llama_4_scaling_beta": ...}
 
 
@@ -50,12 +50,15 @@ def _read_phi3(stored: Values) -> Values:
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     if kind not in ("default", "longrope", "su", "yarn"):  # The last two are older names of longrope.
         raise ValueError(f"its RoPE type is {kind}, and Phi-3 has only longrope")
-    rope |= {"rope_type": kind if kind == "default" else "longrope", _ORIGINAL: stored.get(_ORIGINAL, 4096)}
+    rope |= {
+        "rope_type": kind if kind == "default" else "longrope",
+        ORIGINAL_LENGTH: stored.get(ORIGINAL_LENGTH, 4096),
+    }
     return {"rope_scaling": None, "rope_parameters": rope}
 
 
 def _write_phi3(arch: "Architecture", stored: Values) -> Values:
-    changes: Values = {_ORIGINAL: arch.unscaled_length}
+    changes: Values = {ORIGINAL_LENGTH: arch.unscaled_length}
     scaling, implied = arch.rope_scaling, arch.max_position_embeddings / arch.unscaled_length
     if scaling.rope_type == "longrope" and not scaling.attention_factor and scaling.factor == implied:
         # transformers 4 takes exactly these three keys.

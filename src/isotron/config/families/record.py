@@ -1,4 +1,4 @@
-"""What a family's record holds, and the helpers that the records share."""
+"""Defines `Family` and `HuggingFace`, which describe a model family, and helpers for filling them in."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -78,11 +78,11 @@ class HuggingFace:
     transformers_4: bool = True
     """If false, only transformers 5 has this architecture."""
     read: Callable[[Values], Values] = lambda stored: {}
-    """This returns what `config.json` says in its own way, under the names that Llama or `keys` use."""
+    """This translates the architecture's own `config.json` keys into those that Llama or `keys` use."""
     write: Callable[["Architecture", Values], Values] = lambda arch, stored: {}
     """This returns changes to the `config.json` of an export. An ellipsis removes a key."""
     unread: Callable[["Architecture", str], bool] = lambda arch, name: False
-    """This says whether transformers, too, leaves a stored tensor unread."""
+    """This says whether a stored tensor may be skipped on import, because transformers skips it too."""
 
     @property
     def all_keys(self) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class Family:
     linear_attention: Literal["gated_delta", "short_conv"] | None = None
     """This takes the place of attention in `model.linear_attention_layers`."""
     scaled_embedding: bool = False
-    """If true, the embeddings are multiplied by the root of the width."""
+    """If true, the embeddings are multiplied by the square root of the width."""
     layer_scalar: bool = False
     """If true, each block's output is multiplied by a stored number, which is not trained."""
     sigmoid_router: bool = False
