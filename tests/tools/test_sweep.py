@@ -22,7 +22,7 @@ from isotron.report.history import read_histories
 from isotron.tools.sweep import run as sweeping
 from isotron.tools.sweep.metric import _possible_metrics
 from isotron.tools.sweep.points import Point
-from isotron.tools.sweep.pool import Division
+from isotron.tools.sweep.pool import Allocation
 from isotron.training import loop
 from tests.support import (
     assert_same_bits,
@@ -267,9 +267,11 @@ def test_workers_divide_the_gpus_that_the_sweep_sees(monkeypatch, count, keys, j
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setattr(hardware, "pick_device", lambda name: torch.device("cuda"))
     monkeypatch.setattr(hardware, "device_count", lambda device: 4)
-    division = Division.of(points := [Point({}, load_config(None, keys))] * count, jobs)
-    assert [division.environment(slot)["CUDA_VISIBLE_DEVICES"] for slot in range(division.jobs)] == visible
-    assert division.layout(points[0]).size == len(visible[0].split(","))
+    allocation = Allocation.of(points := [Point({}, load_config(None, keys))] * count, jobs)
+    assert [
+        allocation.environment(slot)["CUDA_VISIBLE_DEVICES"] for slot in range(allocation.jobs)
+    ] == visible
+    assert allocation.layout(points[0]).size == len(visible[0].split(","))
 
 
 def test_a_stored_sweep_is_continued(base, here):

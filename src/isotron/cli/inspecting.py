@@ -32,7 +32,7 @@ def plan_command(
     ] = None,
     count: Annotated[int | None, Option("--count", "--devices", help="The number of GPUs.")] = None,
     per_node: Annotated[int, Option(help="GPUs in one node.")] = 8,
-    mfu: Annotated[float, Option(help="The share of the GPU's peak rate that times assume.")] = 0.4,
+    mfu: Annotated[float, Option(help="The model FLOPs utilisation that times assume.")] = 0.4,
     as_json: Json = False,
 ) -> None:
     """Estimate a run's size, memory and time, without data, weights or a GPU.
@@ -193,7 +193,7 @@ def peek_command(
 
 
 def _peek_at_groups(batch: "Batch", step: int, tokenizer: "Tokenizer | None", color: bool | None) -> None:
-    """Show each pair or prompt whole, since a row holds several, and no answer's last token."""
+    """Show each pair or prompt by itself, since a packed row holds several and lacks their last tokens."""
     for number, group in enumerate(batch.groups, 1):
         source, texts = group.origin, [text.ids.tolist() for text in group.shown]
         say(f"step {step:,}, {source.unit[:-1]} {number} of {len(batch.groups)}, from {source.listed.name}")
@@ -218,11 +218,11 @@ def _peek_at_groups(batch: "Batch", step: int, tokenizer: "Tokenizer | None", co
 def _indented(label: str, parts: Iterable[tuple[str, bool]]) -> Text:
     margin = f"    {label:<9}| " if label else "    | "
     text = Text(margin)
-    for part, counted in parts:
+    for part, has_loss in parts:
         first, *others = printable(part).split("\n")
-        text.append(first, "green" if counted else "dim")
+        text.append(first, "green" if has_loss else "dim")
         for line in others:
-            text.append("\n" + "| ".rjust(len(margin))).append(line, "green" if counted else "dim")
+            text.append("\n" + "| ".rjust(len(margin))).append(line, "green" if has_loss else "dim")
     return text
 
 
@@ -247,23 +247,23 @@ def _marked(
 ) -> Iterator[tuple[str, bool]]:
     """Yield spans of text, and whether each has loss. A token has loss if it is the previous one's target."""
 
-    def stretch(index: int) -> tuple[int, bool]:
+    def span_key(index: int) -> tuple[int, bool]:
         return index - positions[index], targets[max(0, index - 1)] >= 0
 
-    for (_, counted), group in groupby(range(len(ids)), stretch):
+    for (_, has_loss), group in groupby(range(len(ids)), span_key):
         indices = list(group)
         tokens = ids[indices[0] : indices[-1] + 1]
         if indices[0] > 0 and positions[indices[0]] == 0:
             yield "‖", False
-        if not counted and indices[-1] == len(ids) - 1 and (filler := _run_at_end(tokens)) > 3:
+        if not has_loss and indices[-1] == len(ids) - 1 and (filler := _trailing_repeats(tokens)) > 3:
             lead = _decoded(tokens[:-filler], tokenizer)
             gap = " " if lead else ""
             yield f"⟦{lead}{gap}{filler:,} x {_decoded(tokens[-1:], tokenizer)}⟧", False
         else:
-            yield _decoded(tokens, tokenizer) if counted else f"⟦{_decoded(tokens, tokenizer)}⟧", counted
+            yield _decoded(tokens, tokenizer) if has_loss else f"⟦{_decoded(tokens, tokenizer)}⟧", has_loss
 
 
-def _run_at_end(tokens: list[int]) -> int:
+def _trailing_repeats(tokens: list[int]) -> int:
     return len(list(next(groupby(reversed(tokens)))[1]))
 
 

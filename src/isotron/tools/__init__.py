@@ -1,1 +1,1 @@
-"""The commands that build on the trainer and are not a training run: plan, verify and eval."""
+"""The commands that build on the trainer and are not a training run: plan, verify, eval and sweep."""

@@ -52,7 +52,7 @@ _KEYS = (
     "run.seed",
     *(f"system.{key}" for key in _SYSTEM_KEYS),
 )
-_OF_A_RUN = ("eval.every", "eval.at_start", "eval.only", "eval.tasks_every")
+_ONLY_FOR_TRAINING = ("eval.every", "eval.at_start", "eval.only", "eval.tasks_every")
 _FROM_THE_REFERENCE = re.compile("(val_|test_)(loss|reward_|sources)|sources")
 _SPLIT_KEYS = {"data.sequence_length", "data.val_fraction", "data.val_from", "data.test_size", "run.seed"}
 _USUAL_LENGTH = 1024
@@ -76,8 +76,8 @@ def evaluate(
     `sources`. A test gives these with `test_` in front. The others are `answers`, and `tasks` by name.
 
     `base` is a model to compare with, or True for the one that a run started from. Its metrics are under
-    `base`, and `forgetting` is how much higher `general_loss` is than its. `general_text` is a text for that.
-    `average` scores the mean of so many of a run's last checkpoints, whose steps are under `averaged`.
+    `base`, and `forgetting` is the rise in `general_loss` over the base, measured on `general_text`.
+    `average=N` scores the mean of a run's last N checkpoints, whose steps are under `averaged`.
     """
     overrides = as_arguments(overrides)
     given = dict(map(parse_override, overrides))
@@ -171,7 +171,7 @@ def _as_next_token(config: Config) -> Config:
 def _objective(
     config: SizedConfig, corpus: Corpus, precision: str, groups: ProcessGroups, needs_teacher: bool
 ) -> Objective:
-    """Build what measures the held-out data. On text and chats, a missing teacher leaves the loss."""
+    """Build the objective that scores held-out data. If a teacher is missing, it may be cross-entropy."""
     has_data = corpus.train or corpus.val or corpus.test
     if config.objective.name not in KEYS_OF or not has_data:
         return Objective(config.model)
@@ -192,7 +192,7 @@ def _objective(
 def _reference(stored: StoredModel, corpus: Corpus) -> StoredModel:
     """Find the model that DPO compares with, which is the one that the stored model was tuned from."""
     run = stored.checkpoint.config if stored.checkpoint else None
-    if run and run.lora.quantize and run.lora.init == "new":  # Its base, as the run has rounded it.
+    if run and run.lora.quantize and run.lora.init == "new":  # It is the run's quantised base.
         return replace(stored, is_continued=True, averaged=())
     advice = "DPO's metrics need the model that it was tuned from, which --base can name."
     try:
@@ -339,7 +339,9 @@ def _config(stored: StoredModel, overrides: list[str], given: dict[str, Any]) ->
         raise InputError(missing)
     config = with_new_tokens(config, either(config.data.sequence_length, _USUAL_LENGTH))
     for key in given:
-        if key in _OF_A_RUN or (key not in _KEYS and not key.startswith(("data.", "eval.", "objective."))):
+        if key in _ONLY_FOR_TRAINING or (
+            key not in _KEYS and not key.startswith(("data.", "eval.", "objective."))
+        ):
             raise InputError(
                 f"{key} has no effect on an evaluation. These do: data.*, eval.*, objective.*, "
                 f"{', '.join(_KEYS)}."

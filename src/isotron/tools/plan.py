@@ -28,11 +28,11 @@ from isotron.training.teacher import teacher_shape
 
 _ASSUMED_VOCABULARY = 32_768
 _RANKED = 8
-_FEWEST_TOKENS_A_SLICE = 1024
+_FEWEST_TOKENS_PER_CP_RANK = 1024
 
 
-class _Run:
-    """Estimates for each sequence length of a run. A `Setup` has the first one's micro-batch."""
+class _RunEstimator:
+    """Combines the estimates of a run's stages. A `Setup` gives the first stage's micro-batch size."""
 
     def __init__(self, config: Config, estimator_of: Callable[[SizedConfig], Estimator]) -> None:
         steps, self.config = config.train.steps, config
@@ -84,7 +84,7 @@ def forecast(
             if here
             else per_node * bool(count or config.system.dp != "auto")
         )
-        layout, is_the_configs = _layout(config.system, count, on_node, can_rank=bool(cluster))
+        layout, is_configured = _layout(config.system, count, on_node, can_rank=bool(cluster))
         if cluster:
             kind, memory = cluster.card.device_type, cluster.card.memory_gib * GIB
             precision: str = either(config.system.precision, cluster.card.precision)
@@ -103,11 +103,11 @@ def forecast(
         if teacher and not (config.model.init_from or config.model.vocab_size):
             config = config.updated({"model.vocab_size": teacher.vocab_size})
         config = _with_guesses(config, layout.size * flops_per_second)
-        if is_the_configs:
+        if is_configured:
             check_layout(layout, config)
-        run = _Run(config, lambda stage: Estimator(stage, kind, precision, teacher, memory))
+        run = _RunEstimator(config, lambda stage: Estimator(stage, kind, precision, teacher, memory))
         ranked = _ranked(run, layout.size, cluster) if cluster else []
-        if is_the_configs:
+        if is_configured:
             setup = choose_setup(config.system, run.first, layout, memory)
         else:
             setup = (
@@ -150,7 +150,7 @@ def forecast(
 def _layout(
     system: SystemConfig, count: int | None, on_node: int, can_rank: bool
 ) -> tuple[ParallelDims, bool]:
-    """Return the config's layout and true, or a plain one and false if that is for another count of GPUs."""
+    """Return the config's layout and True, or a data-parallel one and False if it does not fit `count`."""
     try:
         return choose_layout(system, count, on_node), True
     except InputError:
@@ -166,7 +166,7 @@ def _card_name(device: str) -> str:
     return names[key]
 
 
-def _with_guesses(config: Config, flops_a_second: float) -> Config:
+def _with_guesses(config: Config, flops_per_second: float) -> Config:
     """Fill in a guess, with a notice, for each value that only the data or a timing would give."""
     for sentence in unused_settings(config):
         notice(sentence)
@@ -187,9 +187,9 @@ def _with_guesses(config: Config, flops_a_second: float) -> Config:
         notice(f"The length is what model.size needs. It is cut to {MOST_EPOCHS} epochs of a small corpus.")
     if is_timed(config):
         notice(
-            f"train.minutes: the run will time its steps. This assumes {flops_a_second / 1e9:,.0f} GFLOP/s."
+            f"train.minutes: the run will time its steps. This assumes {flops_per_second / 1e9:,.0f} GFLOP/s."
         )
-    config = without_data(with_text, 60 * (config.train.minutes or 0) * flops_a_second)
+    config = without_data(with_text, 60 * (config.train.minutes or 0) * flops_per_second)
     if config.model.hidden_size is None:
         raise InputError(
             "The model's shape would follow the size of the data, which plan does not read. "
@@ -212,7 +212,7 @@ def _with_guesses(config: Config, flops_a_second: float) -> Config:
     return config
 
 
-def _figures(run: _Run, setup: Setup, cluster: Cluster | None, room: float) -> dict[str, Any]:
+def _figures(run: _RunEstimator, setup: Setup, cluster: Cluster | None, room: float) -> dict[str, Any]:
     memory, steps = run.memory(setup), run.config.train.steps
     fits = sum(memory.values()) <= room
     by_kind = run.mean(setup, cluster.step_seconds) if cluster and fits else {}
@@ -233,7 +233,7 @@ def _figures(run: _Run, setup: Setup, cluster: Cluster | None, room: float) -> d
     }
 
 
-def _overrides(run: _Run, setup: Setup) -> str:
+def _overrides(run: _RunEstimator, setup: Setup) -> str:
     """Return what turns the config into this setup on the command line."""
     system, pp = run.config.system, setup.layout.pp
     keys = {"micro_batch_size": str(setup.micro_batch_size)}
@@ -249,13 +249,13 @@ def _overrides(run: _Run, setup: Setup) -> str:
     return f"{setup.layout.overrides(system)} {chosen}".strip()
 
 
-def _ranked(run: _Run, size: int, cluster: Cluster) -> list[Setup]:
+def _ranked(run: _RunEstimator, size: int, cluster: Cluster) -> list[Setup]:
     """Return the fastest layouts that fit, each with its best sharding, schedule and micro-batch."""
-    room, rate = USABLE_MEMORY * cluster.card.memory_gib * GIB, cluster.card.flops * cluster.mfu
+    room, flops_per_second = USABLE_MEMORY * cluster.card.memory_gib * GIB, cluster.card.flops * cluster.mfu
     found: dict[ParallelDims, tuple[float, Setup]] = {}
 
     def least_seconds(setup: Setup) -> float:
-        return run.mean(setup, lambda one, own: {"": one.device_flops(own) / rate})[""]
+        return run.mean(setup, lambda one, own: {"": one.device_flops(own) / flops_per_second})[""]
 
     def to_beat(layout: ParallelDims) -> float:
         times = sorted(seconds for seconds, _ in found.values())
@@ -280,11 +280,11 @@ def _ranked(run: _Run, size: int, cluster: Cluster) -> list[Setup]:
     return [setup for _, setup in sorted(found.values(), key=lambda pair: pair[0])[:_RANKED]]
 
 
-def _candidates(run: _Run, size: int, per_node: int) -> Iterator[Setup]:
+def _candidates(run: _RunEstimator, size: int, per_node: int) -> Iterator[Setup]:
     """Yield each layout without ZeRO, with each activation checkpointing and schedule."""
     first, lengths = run.first, [one.length for one in run.estimators.values()]
     for layout in workable_layouts(size, run.config):
-        is_too_fine = layout.cp > 1 and max(lengths) < layout.cp * _FEWEST_TOKENS_A_SLICE
+        is_too_fine = layout.cp > 1 and max(lengths) < layout.cp * _FEWEST_TOKENS_PER_CP_RANK
         if layout.tp > per_node or is_too_fine:
             continue
         pp, by_sequence = layout.pp, replace(layout, sequence_parallel=True)

@@ -36,10 +36,10 @@ from isotron.training.trials import check_plugins
 
 STEPS = 10
 _KILL_AFTER = 3
-_SMALL_FLOPS, _SMALL_WEIGHTS = 2e10, 2e7  # A step, and a model, that need no shrinking.
+_SMALL_FLOPS, _SMALL_WEIGHTS = 2e10, 2e7  # Up to these, a step and a model are not shrunk.
 _ONE_PROCESS: dict[str, Any] = {"dp": 1, "tp": 1, "pp": 1, "ep": 1, "zero": 0, "sequence_parallel": False}
 _ONE_PROCESS |= {"cp": 1, "recompute": "none", "compile": False}
-# How far the losses and the first gradient norm may be from those of fp32 elsewhere, relative to them.
+# These are the relative errors allowed against an fp32 run: of each loss, and of the first gradient norm.
 _LIMITS = {
     "fp32": (1e-3, 1e-3),
     "int16": (1e-2, 1e-2),
@@ -113,16 +113,16 @@ def verify(config: Config, shrink: bool = True) -> Verification:
         checks = compare_runs(unbroken, reference)
         if not hardware.backend(device).is_host and not _is_large(portable(own)):
             on_cpu = trained(alone.updated({"system.device": "cpu"}), "cpu", "in fp32 on the CPU")
-            checks += _near(reference, on_cpu, "against the CPU", *_LIMITS["fp32"])
+            checks += _compare_loosely(reference, on_cpu, "against the CPU", *_LIMITS["fp32"])
         if precision != "fp32":
             unbroken = trained(own, "own", f"in {precision}")
             if own.objective.samples:
                 notice(f"Rounding changes what is sampled, so in {precision} only the resume is checked.")
             else:
-                checks += _near(unbroken, reference, f"in {precision}", *_LIMITS[precision])
+                checks += _compare_loosely(unbroken, reference, f"in {precision}", *_LIMITS[precision])
         if precision == "int16" and not own.objective.samples:
             alone = alone.updated({"system.precision": precision})
-            checks += _in_int16(unbroken, trained(alone, "own-one", f"in int16 {where}"), reference)
+            checks += _compare_in_int16(unbroken, trained(alone, "own-one", f"in int16 {where}"), reference)
         log.info("Training %d steps in %s again, with a kill and a resume", STEPS, precision)
         where = f"killed after the checkpoint of step {_train_with_a_kill(own, folder / 'killed')}"
         checks.append(_same_bits(folder / "killed", unbroken, where))
@@ -169,7 +169,7 @@ def _trial_config(config: Config, layout: ParallelDims, shrink: bool, folder: Pa
 
 
 def _with_an_early_stage(config: Config) -> Config:
-    """Put the last stage's RoPE, with at most twice the first length, just after the kill."""
+    """Merge the stages into one that starts just after the kill, with at most twice the first length."""
     if not (changes := [stage for stage in config.data.stages if stage.shape]):
         return config
     last = staged(config, changes[-1].start_step)
@@ -283,12 +283,14 @@ def compare_runs(found: Path, expected: Path) -> list[Check]:
         ("gradient norm", "grad_norm", 1e-3),
         ("validation loss", "val_loss", 1e-4),
     ):
-        if gaps := [(_line_gap(ours, theirs, key), ours["step"]) for ours, theirs in pairs if key in ours]:
+        if gaps := [
+            (_metric_error(ours, theirs, key), ours["step"]) for ours, theirs in pairs if key in ours
+        ]:
             checks.append(Check(name, max(gaps)[0], limit, f"at step {max(gaps)[1]}"))
     for key, what, differ in (
         ("expert_load", "its experts", lambda ours, theirs: ours != theirs),
         ("completion_length", "its successor", lambda ours, theirs: ours != theirs),
-        ("loops_used", "when to halt", lambda ours, theirs: _gap(ours, theirs) > 1e-5),
+        ("loops_used", "when to halt", lambda ours, theirs: _relative_error(ours, theirs) > 1e-5),
     ):
         flips = (ours["step"] for ours, theirs in pairs if key in ours and differ(ours[key], theirs[key]))
         if step := next(flips, None):
@@ -297,11 +299,11 @@ def compare_runs(found: Path, expected: Path) -> list[Check]:
                 "and the runs then drift apart without a fault. If a check fails, try another run.seed."
             )
     ours, theirs = (read_whole(Store(run).folders()[-1] / "model") for run in (found, expected))
-    gap, name = max((_gap(ours[name], theirs[name]), name) for name in theirs)
+    gap, name = max((_relative_error(ours[name], theirs[name]), name) for name in theirs)
     return [*checks, Check("weights", gap, 1e-3, f"in {name}")]
 
 
-def _in_int16(found: Path, alone: Path, in_fp32: Path) -> list[Check]:
+def _compare_in_int16(found: Path, alone: Path, in_fp32: Path) -> list[Check]:
     """Compare a layout with one process, both in int16, at every step. Each rank scales its own shard."""
     ours, theirs, exact = (
         [line for line in _metrics(run) if "grad_norm" in line] for run in (found, alone, in_fp32)
@@ -310,12 +312,16 @@ def _in_int16(found: Path, alone: Path, in_fp32: Path) -> list[Check]:
         notice(f"The model's matmuls each have a side below {matmul.SHORTEST_SIDE}, so they ran in fp32.")
     checks = []
     for name, key, limit in zip(("loss", "gradient norm"), ("loss", "grad_norm"), INT16_LIMITS, strict=True):
-        gap, step = max((_gap(a[key], b[key]), a["step"]) for a, b in zip(ours, theirs, strict=True))
+        gap, step = max(
+            (_relative_error(a[key], b[key]), a["step"]) for a, b in zip(ours, theirs, strict=True)
+        )
         checks.append(Check(f"{name} across layouts in int16", gap, limit, f"at step {step}"))
     return checks
 
 
-def _near(found: Path, expected: Path, label: str, loss_limit: float, norm_limit: float) -> list[Check]:
+def _compare_loosely(
+    found: Path, expected: Path, label: str, loss_limit: float, norm_limit: float
+) -> list[Check]:
     """Compare runs that round differently, and so drift apart: all losses, but only the first gradient norm.
 
     After a skipped step, which is usual at the start in fp16, their weights are expected to differ.
@@ -323,13 +329,18 @@ def _near(found: Path, expected: Path, label: str, loss_limit: float, norm_limit
     steps = ([line for line in _metrics(run) if line["kind"] == "train"] for run in (found, expected))
     pairs, gaps = list(zip(*steps, strict=True)), []
     for ours, theirs in pairs:
-        gaps.append((_line_gap(ours, theirs, "loss"), ours["step"]))
+        gaps.append((_metric_error(ours, theirs, "loss"), ours["step"]))
         if ours["grad_norm"] is None:
             break
     checks = [Check(f"loss {label}", max(gaps)[0], loss_limit, f"at step {max(gaps)[1]}")]
     if (norm := pairs[0][0]["grad_norm"]) is not None or all(ours["grad_norm"] is None for ours, _ in pairs):
         checks.append(
-            Check(f"gradient norm {label}", _gap(norm, pairs[0][1]["grad_norm"]), norm_limit, "at step 1")
+            Check(
+                f"gradient norm {label}",
+                _relative_error(norm, pairs[0][1]["grad_norm"]),
+                norm_limit,
+                "at step 1",
+            )
         )
     return checks
 
@@ -338,14 +349,14 @@ def _metrics(run: Path) -> list[dict[str, Any]]:
     return [line for line in read_lines(run / METRICS) if line["kind"] != "completion"]
 
 
-def _line_gap(ours: dict[str, Any], theirs: dict[str, Any], key: str) -> float:
-    """GRPO's loss is a sum of advantages near 1 that cancel, so its difference is relative to 1."""
+def _metric_error(ours: dict[str, Any], theirs: dict[str, Any], key: str) -> float:
+    """Return a metric's relative error. GRPO's loss is near 0, so its error is absolute."""
     if key == "loss" and "reward" in ours and None not in (ours[key], theirs[key]):
         return abs(ours[key] - theirs[key])
-    return _gap(ours[key], theirs[key])
+    return _relative_error(ours[key], theirs[key])
 
 
-def _gap(found: Any, expected: Any) -> float:
+def _relative_error(found: Any, expected: Any) -> float:
     if found is None or expected is None:
         return math.inf
     found, expected = (torch.as_tensor(value, dtype=torch.float64) for value in (found, expected))

@@ -42,7 +42,7 @@ from isotron.training.resuming import with_stored_config
 from isotron.training.system import machine, memory_needed, with_system
 from isotron.training.trials import check_plugins
 
-Loader = Callable[[list[str]], Config]
+ConfigLoader = Callable[[list[str]], Config]
 """This returns the sweep's config with further overrides."""
 _LONGEST_NAME = 120
 _SCORING = ("eval.sequences", "eval.answers", "eval.answer_tokens", "eval.task_items", "eval.fewshot")
@@ -57,10 +57,11 @@ class Point:
     config: Config
     name: str = ""
     resolved: ResolvedConfig | None = None
-    """A validated point that is still to be trained has this."""
+    """Validation sets this, unless the point has finished training."""
     memory: float = 0
-    """Each of its processes is estimated to need so many bytes."""
+    """This is the estimated memory of each of its processes, in bytes."""
     can_share: bool = False
+    """If true, it may share its first steps with other points, as `sharing.py` describes."""
     first_step: int = 0
     """A new run starts after this step, which is its parent's for a branch."""
 
@@ -74,7 +75,7 @@ class Point:
 
 
 @contextmanager
-def about(name: str, notes: dict[str, list[str]]) -> Iterator[None]:
+def naming_point(name: str, notes: dict[str, list[str]]) -> Iterator[None]:
     """Name the point in an error, and add it to `notes` under each note that it causes."""
     try:
         with collected_notices(logging.WARNING) as said:
@@ -89,11 +90,11 @@ def about(name: str, notes: dict[str, list[str]]) -> Iterator[None]:
             notes[note].append(name)
 
 
-def load_points(load: Loader, grid: list[dict[str, Any]], notes: dict[str, list[str]]) -> list[Point]:
+def load_points(load: ConfigLoader, grid: list[dict[str, Any]], notes: dict[str, list[str]]) -> list[Point]:
     points = []
     for given in grid:
         texts: dict[str, Value] = {key: _as_text(value) for key, value in given.items()}
-        with about(label(texts), notes):
+        with naming_point(label(texts), notes):
             config = load(as_arguments(given))
             if used := next((key for key in _NOT_TRAINING if config.flat()[key]), None):
                 raise InputError(f"{used} trains nothing, so a sweep would have nothing to compare.")
@@ -126,7 +127,7 @@ def check_out(folder: Path) -> None:
         raise InputError(f"--out: {folder} holds a {taken[0]} that is not a sweep's. Choose another folder.")
 
 
-def enter(record: SweepRecord, base: Config, points: list[Point], folder: Path) -> SweepRecord:
+def register_points(record: SweepRecord, base: Config, points: list[Point], folder: Path) -> SweepRecord:
     """Give each point its name and its folder, and return the record with the new ones added.
 
     A point is known by the values of every key that was ever swept, so a grid may gain values and keys.
@@ -166,7 +167,7 @@ def enter(record: SweepRecord, base: Config, points: list[Point], folder: Path) 
 
 
 def _check_same_base(before: Config, now: Config, swept: list[str], folder: Path) -> None:
-    """Refuse a change that no column would show. Data is compared by its content, once it is read."""
+    """Refuse a changed setting that is not swept, which `results.csv` would not show."""
     old, new = shown_settings(before), shown_settings(now)
     for key in (key for key in new if says_what_is_learned(key) or key in _SCORING):
         if old[key] != new[key] and key not in (*swept, *BY_CONTENT) and not is_allowed(now, key):
@@ -178,9 +179,9 @@ def _check_same_base(before: Config, now: Config, swept: list[str], folder: Path
 
 
 def check_same_data(record: SweepRecord, points: list[Point], folder: Path) -> None:
-    """Refuse other data than the sweep's earlier points had, by preparing one of those to resume on it."""
+    """Refuse data that differs from the earlier points'. It prepares a resume of one of them to find out."""
     if any(Store(point.folder).folders() for point in points):
-        return  # Its own validation does that.
+        return  # Validating a point that has a checkpoint compares the data too.
     values = points[0].config.flat()
     shared = {key: values[key] for key in BY_CONTENT if key not in record.keys}
     for old in record.points:
@@ -209,7 +210,7 @@ def _free_name(values: dict[str, Value], taken: set[str]) -> str:
 
 
 def _placed(config: Config, folder: Path, name: str) -> Config:
-    """Give a point a place of its own wherever a run writes."""
+    """Add the point's name to its run folder, its remote, its W&B name and its TensorBoard folder."""
     log, remote = config.log, config.checkpoint.remote
     places = {"run.dir": str(folder / name)}
     places |= {"checkpoint.remote": f"{remote.rstrip('/')}/{name}"} if remote else {}
@@ -221,13 +222,13 @@ def _placed(config: Config, folder: Path, name: str) -> Config:
 def check_point(point: Point, device: torch.device, layout: ParallelDims, tried: set[str]) -> None:
     """Do what a run does before its first step, which tokenizes new data.
 
-    `tried` has the plugins' trials that other points have passed.
+    `tried` has the combinations of model, plugins and layout that have passed their check already.
     """
     check_folder(point.folder)
     check_trackers((config := with_stored_config(point.config)).log)
     checkpoint = Store(point.folder).latest(verify=False)
     prepared = prepare_from(config, checkpoint, machine(device, layout), check_weights)
-    if prepared.is_finished and not config.checkpoint.remote:  # The run itself sees to an unfinished upload.
+    if prepared.is_finished and not config.checkpoint.remote:  # A remote may still lack its last upload.
         return
     check_layout(layout, prepared.config.written)
     point.resolved = resolved = with_system(

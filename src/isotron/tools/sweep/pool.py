@@ -1,4 +1,4 @@
-"""Divides the machine among a sweep's workers, and hands them its points until all have had their turn."""
+"""Divides the machine among a sweep's workers, and hands each idle worker the next point to train."""
 
 import json
 import os
@@ -24,22 +24,22 @@ from isotron.tools.sweep import sharing
 from isotron.tools.sweep.points import Point
 from isotron.tools.sweep.worker import AttemptResult, quiet_attempt
 
-_SECONDS_BETWEEN_NEWS = 60
+_SECONDS_BETWEEN_REPORTS = 60
 _USABLE_MEMORY = 0.8
 _STOPPED_CODES = {STOPPED_EARLY, *(-number for number in STOP_SIGNALS)}
 
 
 @dataclass(frozen=True)
-class Division:
-    """How many points run at once, and what each of them gets."""
+class Allocation:
+    """The number of points that run at once, and the devices and threads that each of them gets."""
 
     jobs: int
     device: torch.device
     devices: int
-    """Each point sees so many accelerators, or none on a CPU."""
+    """This is the number of accelerators that each point sees, which is 0 on a CPU."""
 
     @classmethod
-    def of(cls, points: list[Point], jobs: int | None) -> "Division":
+    def of(cls, points: list[Point], jobs: int | None) -> "Allocation":
         """Give each point as little as it needs, since small runs make poor use of more."""
         systems = [point.config.system for point in points]
         kinds = {hardware.pick_device(name) for name in {system.device for system in systems}}
@@ -56,14 +56,14 @@ class Division:
             raise InputError(f"system: a point needs {processes} devices, and this machine has {count}.")
         return cls(jobs, device, count and max(processes, count // jobs))
 
-    def within_memory(self, points: list[Point]) -> "Division":
+    def within_memory(self, points: list[Point]) -> "Allocation":
         """Run fewer points at once on a CPU, if the largest would not fit together."""
         if not hardware.backend(self.device).is_host:
             return self
         needs = sorted((point.memory * self.layout(point).size for point in points), reverse=True)
         room = _USABLE_MEMORY * hardware.total_memory(self.device)
         jobs = max([1, *(count for count in range(1, self.jobs + 1) if sum(needs[:count]) <= room)])
-        return Division(jobs, self.device, self.devices)
+        return Allocation(jobs, self.device, self.devices)
 
     def layout(self, point: Point) -> ParallelDims:
         is_host = hardware.backend(hardware.pick_device(point.config.system.device)).is_host
@@ -134,24 +134,24 @@ class Pool:
     """Trains the points, the longest first. Without `plugins` for workers to load, it uses this process."""
 
     def __init__(
-        self, points: list[Point], division: Division, plugins: list[str] | None, started: float
+        self, points: list[Point], allocation: Allocation, plugins: list[str] | None, started: float
     ) -> None:
         self._plugins, self._started = plugins, started
         self.followers = sharing.followers(points)
         later = {one.name for family in self.followers.values() for one in family}
         self._ready = sorted((point for point in points if point.name not in later), key=_flops, reverse=True)
-        self._workers = [_Worker(division.environment(slot)) for slot in range(division.jobs)]
+        self._workers = [_Worker(allocation.environment(slot)) for slot in range(allocation.jobs)]
         self.running: dict[_Worker, Point] = {}
         self._ended = queue.SimpleQueue[tuple[_Worker, int | None, AttemptResult]]()
         self._is_stopping = self._has_begun = False
 
     def outcomes(self) -> Iterator[tuple[Point, AttemptResult] | None]:
-        """Yield each point as its turn ends, and None whenever a while has passed without any."""
-        with handling(STOP_SIGNALS, self._pass_on):
+        """Yield each point with its result as it ends, and None after each minute in which none has."""
+        with handling(STOP_SIGNALS, self._forward_signal):
             try:
-                while self._hand_out():
+                while self._assign_points():
                     try:
-                        worker, pause, outcome = self._ended.get(timeout=_SECONDS_BETWEEN_NEWS)
+                        worker, pause, outcome = self._ended.get(timeout=_SECONDS_BETWEEN_REPORTS)
                     except queue.Empty:
                         yield None
                         continue
@@ -163,20 +163,20 @@ class Pool:
                     is_signal = outcome.kind == "stopped" and outcome.reason.startswith("SIG")
                     self._is_stopping |= is_signal and self._plugins is None  # The run's handler took it.
                     if self._plugins is not None:  # The worker need not wait while the results are written.
-                        self._hand_out()
+                        self._assign_points()
                     yield point, outcome
             finally:
                 for worker in self._workers:
                     worker.close(kills=worker in self.running)
 
-    def _pass_on(self, number: int, frame: object) -> None:
+    def _forward_signal(self, number: int, frame: object) -> None:
         if not self._is_stopping and any(worker.process for worker in self.running):
             announce_save(number)
         self._is_stopping = True
         for process in filter(None, [worker.process for worker in self._workers]):
             process.send_signal(number)
 
-    def _hand_out(self) -> bool:
+    def _assign_points(self) -> bool:
         """Give every idle worker a point, and return whether any is at work."""
         for worker in self._workers:
             if worker not in self.running and self._ready and not self._is_stopping:

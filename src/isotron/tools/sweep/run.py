@@ -29,16 +29,16 @@ from isotron.report.sweep_folder import REPORT, RESULTS, Value, read_record, wri
 from isotron.tools.sweep import sharing
 from isotron.tools.sweep.metric import check_metric
 from isotron.tools.sweep.points import (
-    Loader,
+    ConfigLoader,
     Point,
-    about,
     check_out,
     check_point,
     check_same_data,
-    enter,
     load_points,
+    naming_point,
+    register_points,
 )
-from isotron.tools.sweep.pool import Division, Pool
+from isotron.tools.sweep.pool import Allocation, Pool
 from isotron.tools.sweep.worker import AttemptResult, attempt
 
 _LOCK, _RUNNING = ".results.lock", ".running.lock"
@@ -94,7 +94,7 @@ def sweep(
     )
 
 
-def run_sweep(load: Loader, fixed: list[str], grids: Grids, options: Options) -> Sweep:
+def run_sweep(load: ConfigLoader, fixed: list[str], grids: Grids, options: Options) -> Sweep:
     """Run a sweep. `fixed` are the overrides that `load` applies to every point."""
     started, grid, notes = time.time(), grid_points(grids), _Notes()
     _check_options(options, fixed, grid)
@@ -103,28 +103,28 @@ def run_sweep(load: Loader, fixed: list[str], grids: Grids, options: Options) ->
     with collected_notices():  # Each point repeats them.
         base = load([])
     points = load_points(load, grid, notes)
-    record = enter(read_record(folder), base, points, folder)
+    record = register_points(read_record(folder), base, points, folder)
     if options.metric:
         check_metric(options.metric, record, folder)
     asked = points if options.index is None else [points[options.index]]
     check_same_data(record, asked, folder)
     sources = _plugin_sources(points) if options.index is None else None
-    division = _validated(asked, options, notes) if options.index is None else None
-    if division:
+    allocation = _validate_points(asked, options, notes) if options.index is None else None
+    if allocation:
         _say_notes(notes, len(points))
     if options.dry_run:
         say_columns(
             [["index", "run", ""], *([str(i), one.name, _state(one)] for i, one in enumerate(points))]
         )
         return Sweep(folder, [], None, True, [])
-    with _only_one_sweep(folder) if division else nullcontext():
+    with _only_one_sweep(folder) if allocation else nullcontext():
         with _locked(folder):  # The tasks of a Slurm array do this at the same time.
-            write_record(folder, enter(read_record(folder), base, points, folder))
-        table = _Table(folder)
-        left = [point for point in asked if not table.has_ended(point) and (point.resolved or not division)]
-        if division:
-            division = division if sources is not None else replace(division, jobs=1)
-            _train(left, len(points), division, sources, started, table, notes, options.metric)
+            write_record(folder, register_points(read_record(folder), base, points, folder))
+        table = _ResultsTable(folder)
+        left = [point for point in asked if not table.has_ended(point) and (point.resolved or not allocation)]
+        if allocation:
+            allocation = allocation if sources is not None else replace(allocation, jobs=1)
+            _train(left, len(points), allocation, sources, started, table, notes, options.metric)
         elif left:
             table.outcomes[left[0].name] = outcome = attempt(left[0].config, started)
             if outcome.kind != "finished":
@@ -132,8 +132,8 @@ def run_sweep(load: Loader, fixed: list[str], grids: Grids, options: Options) ->
         return _results(table, asked, options)
 
 
-class _Table:
-    """The sweep's runs as their folders have them, from which `results.csv` is written."""
+class _ResultsTable:
+    """Reads the sweep's runs from their folders, and writes `results.csv` from them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.outcomes = folder, dict[str, AttemptResult]()
@@ -199,25 +199,25 @@ def _plugin_sources(points: list[Point]) -> list[str] | None:
         return None
 
 
-def _validated(points: list[Point], options: Options, notes: _Notes) -> Division:
-    """Check every point on its share of the machine, and return that division."""
-    division, given = Division.of(points, options.jobs), [point.config for point in points]
+def _validate_points(points: list[Point], options: Options, notes: _Notes) -> Allocation:
+    """Check every point on its share of the machine, and return how the machine is shared."""
+    allocation, given = Allocation.of(points, options.jobs), [point.config for point in points]
     tried, held_out, amounts = set[str](), set[str](), set[str]()
     while True:
         for point, config in zip(points, given, strict=True):
-            # A run that has begun keeps its threads, which its bits depend on.
-            threads = {} if Store(point.folder).folders() else {"system.threads": division.threads(point)}
+            # A run that has begun keeps its thread count, since its rounding depends on that.
+            threads = {} if Store(point.folder).folders() else {"system.threads": allocation.threads(point)}
             point.config = config.updated(threads)
-            with about(point.label, notes):
+            with naming_point(point.label, notes):
                 device = hardware.pick_device(config.system.device)
-                check_point(point, device, division.layout(point), tried)
+                check_point(point, device, allocation.layout(point), tried)
             data = config.data
             held_out.add(repr(data.val or (data.timeline()[:1], data.val_fraction, data.val_from)))
             scored = config.eval.sequences
             amounts.add(repr(scored if scored == "all" else (scored, data.sequence_length)))
-        if options.jobs or (fitting := division.within_memory(points)) == division:
+        if options.jobs or (fitting := allocation.within_memory(points)) == allocation:
             break
-        division = fitting
+        allocation = fitting
     if len(held_out) > 1:
         notice(
             "The points are validated on different text, so their losses do not compare. data.val sets one."
@@ -226,9 +226,9 @@ def _validated(points: list[Point], options: Options, notes: _Notes) -> Division
         notice(
             "The points score different parts of the validation text. With eval.sequences=all they compare."
         )
-    if advice := sharing.missed_chance(points):
+    if advice := sharing.sharing_advice(points):
         notice(advice)
-    return division
+    return allocation
 
 
 def _say_notes(notes: _Notes, count: int) -> None:
@@ -254,10 +254,10 @@ def _locked(folder: Path) -> Iterator[None]:
 def _train(
     points: list[Point],
     count: int,
-    division: Division,
+    allocation: Allocation,
     sources: list[str] | None,
     started: float,
-    table: _Table,
+    table: _ResultsTable,
     notes: _Notes,
     metric: str | None,
 ) -> None:
@@ -266,23 +266,23 @@ def _train(
     if not points:
         say(f"Every point of {folder} has ended.")
         return
-    pool, said = Pool(points, division, sources, started), set(notes)
+    pool, said = Pool(points, allocation, sources, started), set(notes)
     threads = some(sorted({point.resolved.system.threads for point in points if point.resolved}))
     say(
-        f"Training {len(points):,} of {counted(count, 'point')} in {folder}, {division}, with "
+        f"Training {len(points):,} of {counted(count, 'point')} in {folder}, {allocation}, with "
         f"system.threads={threads}."
     )
     if shared := sum(sharing.fork_step(one) for family in pool.followers.values() for one in family):
         say(f"Sharing their constant phase saves {counted(shared, 'step')}.")
     table.write([])
-    for news in pool.outcomes():
-        if not news:
+    for ended in pool.outcomes():
+        if not ended:
             table.write([point.name for point in pool.running.values()])
             for point in pool.running.values():
                 run = table.runs[point.name]
                 say(f"{point.label}: step {run.step:,} of {run.config.train.steps or '?'}")
             continue
-        point, outcome = news
+        point, outcome = ended
         outcomes[point.name] = outcome
         table.write([point.name])
         run = table.runs[point.name]
@@ -302,11 +302,11 @@ def _train(
 
 
 def _ending(outcome: AttemptResult) -> str:
-    joint = {"stopped": " by " if outcome.reason[-1:] != "." else ": "}.get(outcome.kind, ": ")
+    joint = " by " if outcome.kind == "stopped" and not outcome.reason.endswith(".") else ": "
     return f"{outcome.kind}{joint}{outcome.reason}" if outcome.reason else outcome.kind
 
 
-def _results(table: _Table, asked: list[Point], options: Options) -> Sweep:
+def _results(table: _ResultsTable, asked: list[Point], options: Options) -> Sweep:
     table.write()
     folder, outcomes, runs = table.folder, table.outcomes, list(table.runs.values())
     experiment, states = Experiment(runs, options.metric), {run.name: run.status for run in runs}

@@ -59,7 +59,7 @@ def followers(points: list[Point]) -> dict[str, list[Point]]:
     return found
 
 
-def missed_chance(points: list[Point]) -> str | None:
+def sharing_advice(points: list[Point]) -> str | None:
     """Name the derived settings that keep points which were given only other lengths from sharing steps."""
     firsts, differing = dict[tuple[bytes, ...], dict[str, bytes]](), dict[str, None]()
     for point in points:

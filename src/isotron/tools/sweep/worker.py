@@ -75,7 +75,7 @@ def _serve() -> None:
         config, began = validate(job["config"]), time.monotonic()
         tune_process(frugal=config.system.zero > 0)
         outcome = quiet_attempt(config, job["started"], job["pause_after"])
-        # A new process is rid of compiled graphs, a peak of memory and whatever a failure has left.
+        # Restarting frees compiled graphs, resets the peak memory, and drops any state left by a failure.
         is_long = time.monotonic() - began > _SECONDS_THAT_REPAY_A_START
         retires = is_long or outcome.kind == "failed" or config.system.compile is True
         print(json.dumps([*outcome, retires]), file=answers, flush=True)
