@@ -223,7 +223,7 @@ def test_documents_get_bos_once_and_special_tokens_where_asked(stream, caplog):
         ).corpus
         (content,) = (one.content for one in corpus.train.values())
         corpus.tokenizer.save(Path("saved"))
-        return (content.get([(0, 0, 0)])[0].run.ids if stream else content.shards[0].ids()[:]).tolist()
+        return (content.get([(0, 0, 0)])[0].block.ids if stream else content.shards[0].ids()[:]).tolist()
 
     assert opened(parse_special=True) == [257, 97, 258, 256, 257, 98, 256, 257, *b"c" * 70_000, 256]
     assert "parse_special" not in caplog.text

@@ -60,7 +60,7 @@ def mapped(path: Path, dtype: str, count: int, offset: int = 0) -> Callable[[], 
 
 
 def watching(path: Path) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    """Return a function that passes on an array of another library's memory map, if its file is unchanged."""
+    """Return a guard for arrays that another library has memory-mapped: it raises if the file changed."""
     stamp = _stamp(path.stat())
 
     def checked(array: NDArray[Any]) -> NDArray[Any]:
@@ -71,7 +71,7 @@ def watching(path: Path) -> Callable[[NDArray[Any]], NDArray[Any]]:
 
 
 class _OpenFile:
-    """It goes on reading the original if the file is deleted, or replaced by a rename."""
+    """An open file that verifies its reads. It keeps reading the original if that is deleted or replaced."""
 
     def __init__(self, path: Path, stamp: _Stamp) -> None:
         self._path, self._stamp, self._lock = path, stamp, threading.Lock()

@@ -38,7 +38,7 @@ _Walk = Iterator[tuple[int, list[Piece], bool, Counter[str]]]
 class Chunk:
     """About a megabyte of a stream's text, tokenized."""
 
-    run: TokenBlock
+    block: TokenBlock
     last: bool
     """This is true for the last chunk of a part."""
     tally: dict[str, int]
@@ -76,12 +76,12 @@ class Chunks:
     def get(self, addresses: list[Address]) -> list[Chunk]:
         """Load or tokenize these chunks. Unlocked ones come first, so that processes share the work."""
         found: dict[Address, Chunk] = {}
-        for patience in (0, -1):  # The first pass skips locked chunks, and the second waits for them.
+        for timeout in (0, -1):  # The first pass skips locked chunks, and the second waits for them.
             for address in addresses:
                 # A fixed set of locks, since a lock file can never be removed safely.
                 lock = FileLock(self.folder / f"{derive_seed(0, *address) % _LOCKS}.lock")
                 if address not in found:
-                    with suppress(Timeout), lock.acquire(timeout=patience):
+                    with suppress(Timeout), lock.acquire(timeout=timeout):
                         found[address] = self._load(address) or self._make(address)
         return [found[address] for address in addresses]
 
@@ -92,8 +92,8 @@ class Chunks:
         try:
             with zipfile.ZipFile(io.BytesIO(self._path(address).read_bytes())) as archive:
                 ids, ends, facts = (_array_bytes(archive, name) for name in ("ids", "ends", "facts"))
-            run = TokenBlock(np.frombuffer(ids, np.uint32), np.frombuffer(ends, np.int64))
-            return Chunk(run, *json.loads(facts.decode("utf-32")))
+            block = TokenBlock(np.frombuffer(ids, np.uint32), np.frombuffer(ends, np.int64))
+            return Chunk(block, *json.loads(facts.decode("utf-32")))
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return None
 
@@ -110,7 +110,7 @@ class Chunks:
         block = encode_pieces(batch, self.encoder)
         chunk = Chunk(block, last, {**tally, **block.tally})
         with atomic.new_file(self._path(address)) as scratch, scratch.open("wb") as file:
-            ids, ends = chunk.run.ids.astype(np.uint32), chunk.run.ends.astype(np.int64)
+            ids, ends = block.ids.astype(np.uint32), block.ends.astype(np.int64)
             np.savez(file, ids=ids, ends=ends, facts=json.dumps([last, chunk.tally]))
         self._prune()
         return chunk

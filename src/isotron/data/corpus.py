@@ -21,7 +21,7 @@ from isotron.data.chunks import Chunks
 from isotron.data.encoding import DocumentEncoder
 from isotron.data.readers.decoding import undecoded
 from isotron.data.readers.reading import tally_sentences
-from isotron.data.readers.token_files import llmc_flavour, open_shard
+from isotron.data.readers.token_files import llmc_format, open_shard
 from isotron.data.readers.token_rows import open_rows
 from isotron.data.sources.listed import ListedSource, list_sources
 from isotron.data.sources.listing import is_local
@@ -35,7 +35,7 @@ from isotron.data.vocabulary import BUILT_IN
 from isotron.errors import InputError, collected_notices, notice
 
 IN_MEMORY_TOKENS = 2**23
-"""A small source is read from the cache once, since its runs have steps too short to hide the reads."""
+"""A source up to this size is kept in memory, since training on it has steps too short to hide reads."""
 _RANDOM_TOKENS = 2**44
 _RANDOM_VOCABULARY = 8192
 
@@ -79,10 +79,10 @@ class Corpus:
     val: list[OpenSource]
     test: list[OpenSource] = field(default_factory=list)
     resumed: bool = False
-    """This is true for a run that has begun. What a new run would refuse in its text is then only noted."""
+    """This is true for a resumed run, for which characters that the tokenizer lacks are no error."""
 
     def byte_scales(self, split: str) -> dict[str, float]:
-        """Return the bytes of text for each byte that the tokens spell, by the names of a split's sources."""
+        """Return the ratio of the text's bytes to the decoded tokens' bytes, for each source of a split."""
         trained = {o.listed.name: (split == "val" and o.validation) or o for o in self.train.values()}
         held = {o.listed.name: o for o in {"val": self.val, "test": self.test}.get(split, [])}
         return {
@@ -140,8 +140,9 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None, resumed: boo
     opened = {key: _open(listed, config, tokenizer) for key, listed in train.items()}
     held = [_open(listed, config, _for_held_out(listed, config, tokenizer)) for listed in val]
     every = [*opened.values(), *held, *(o.validation for o in opened.values() if o.validation)]
-    for one in () if resumed else every:
-        check_unknown(f"{one.listed.key}: {one.listed.name}", one.tally, config.tokenizer.max_unknown)
+    if not resumed:
+        for one in every:
+            check_unknown(f"{one.listed.key}: {one.listed.name}", one.tally, config.tokenizer.max_unknown)
     if config.model.vocab_size is None:
         if not all(o.summary.whole for o in every):
             raise InputError(
@@ -243,7 +244,7 @@ def _check_length(config: Config, all_listed: list[ListedSource]) -> None:
 def _open(listed: ListedSource, config: Config, tokenizer: Tokenizer | None) -> OpenSource:
     try:
         opened = _open_tokens(listed, config, tokenizer)
-    except DamagedCacheError:  # The scan has found what the timestamps did not show, and has marked it.
+    except DamagedCacheError:  # The scan found damage and marked the entry, so a retry rebuilds it.
         opened = _open_tokens(listed, config, tokenizer)
     own = listed.validation if config.data.val is None else None
     return replace(opened, validation=_open(own, config, tokenizer)) if own else opened
@@ -273,7 +274,7 @@ def _open_tokens(listed: ListedSource, config: Config, tokenizer: Tokenizer | No
             shard = replace(shard, ids=partial(np.asarray, shard.ids()[:]))
         tokens = Tokens([shard], separator)
     else:
-        shards, tally = _ready_shards(listed)
+        shards, tally = _pretokenized_shards(listed)
         tokens = Tokens(shards, separator, source.fraction)
     for sentence in tally_sentences(listed.name, tally).values():
         notice(sentence)
@@ -297,7 +298,7 @@ def _encoder(listed: ListedSource, config: Config, tokenizer: Tokenizer) -> Docu
     return DocumentEncoder(tokenizer, config.tokenizer.add_bos is True, listed.source.parse_special)
 
 
-def _ready_shards(listed: ListedSource) -> tuple[list[TokenArray], dict[str, int]]:
+def _pretokenized_shards(listed: ListedSource) -> tuple[list[TokenArray], dict[str, int]]:
     """Return a pre-tokenized source's shards, and the tally of what is left out."""
     if listed.kind == "tokens":
         return [open_shard(file, listed.source, listed.listing) for file in listed.files], {}
@@ -314,8 +315,8 @@ def _separator_id(listed: ListedSource, config: Config) -> int | None:
     """Return the separator's id for tokens that come without a tokenizer."""
     given = config.tokenizer.separator
     if given == "auto":
-        flavour = llmc_flavour(listed.files[0]) if listed.kind == "tokens" else None
-        return flavour.separator if flavour else None
+        llmc = llmc_format(listed.files[0]) if listed.kind == "tokens" else None
+        return llmc.separator if llmc else None
     if given is not None and not given.isdecimal():
         raise InputError(f"tokenizer.separator: with no tokenizer it must be an id, not {given}.")
     return None if given is None else int(given)

@@ -31,6 +31,7 @@ class Dataset:
 
     name: str
     key: str
+    """This is the key of the dataset's read position in `Cursor.sources`."""
     sequences: Epochs | Stream
     size: int | None
     """This is the number of sequences in an epoch, or None if that is unknown."""
@@ -52,17 +53,20 @@ def training_dataset(opened: OpenSource, key: str, config: SizedConfig) -> Datas
     data = config.data
     name = opened.listed.name
     seed = derive_seed(config.data.seed, "data", key)
-    holding = data.val is None and not opened.validation
+    holds_out = data.val is None and not opened.validation
     length = data.sequence_length
     own = whole_held_out(opened.validation, config, name) if opened.validation else None
     if own and (data.val_fraction != "auto" or data.val_from != "spread"):
         notice(f"data.val_fraction and data.val_from have no effect on {name}, which has a validation split.")
     if isinstance(opened.content, Chunks):
-        stream = Stream(name, opened.content, length, seed, data if holding else None, _first_length(config))
+        stream = Stream(
+            name, opened.content, length, seed, data if holds_out else None, _first_length(config)
+        )
         return _streamed(stream, key, config, own)
-    divide = _examples if opened.listed.kind == "examples" else _text
-    epochs, validation, test = divide(opened, opened.content, config, holding, seed)
-    key += f"@{length}" * (length != _first_length(config))  # Other sequences have a position of their own.
+    divide = _split_examples if opened.listed.kind == "examples" else _split_text
+    epochs, validation, test = divide(opened, opened.content, config, holds_out, seed)
+    if length != _first_length(config):  # Each sequence length has a read position of its own.
+        key += f"@{length}"
     return Dataset(name, key, epochs, opened.count and epochs.size, validation or own, test)
 
 
@@ -82,8 +86,9 @@ def whole_held_out(opened: OpenSource, config: SizedConfig, name: str | None = N
         order = permutation(opened.examples, 0)
         return _held(name, _packed(opened, tokens, order, config, _USES[opened.listed.key]))
     _check_held(opened.listed.key, name, tokens.count, fewest, length)
-    windows = _RANDOM_HELD_OUT if opened.count is None else -(-(tokens.count - 1) // length)
-    return HeldOut(name, tokens, [range(windows)])
+    if opened.count is None:
+        return HeldOut(name, tokens, [range(_RANDOM_HELD_OUT)])
+    return HeldOut.whole(name, tokens, length)
 
 
 def _check_held(key: str, name: str, count: int, fewest: int, length: int) -> None:
@@ -106,8 +111,7 @@ def _streamed(stream: Stream, key: str, config: SizedConfig, own: HeldOut | None
             f"whatever data.val_fraction and data.val_from ask: {held.count:,} tokens."
         )
     _check_held("data.val", name, held.count, 2, stream.length)
-    windows = -(-(held.count - 1) // stream.length)
-    return Dataset(name, key, stream, None, HeldOut(name, held, [range(windows)]))
+    return Dataset(name, key, stream, None, HeldOut.whole(name, held, stream.length))
 
 
 def _test_count(opened: OpenSource, config: SizedConfig, available: int, needed: int, unit: str) -> int:
@@ -128,12 +132,14 @@ _Splits = tuple[Epochs, HeldOut | None, HeldOut | None]
 """These are the training, validation and test splits."""
 
 
-def _text(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool, seed: int) -> _Splits:
+def _split_text(
+    opened: OpenSource, tokens: Tokens, config: SizedConfig, holds_out: bool, seed: int
+) -> _Splits:
     listed, length = opened.listed, _first_length(config)
     windows = window_count(tokens.count, length)
-    fewest = 2 if holding else 1
+    fewest = 2 if holds_out else 1
     if windows < fewest:
-        needs = "one sequence for training and one for validation need" if holding else "one sequence needs"
+        needs = "one sequence for training and one for validation need" if holds_out else "one sequence needs"
         raise InputError(
             f"{listed.key}: {listed.source.path} holds {tokens.count:,} tokens, "
             f"but {needs} {fewest * length + 1:,}. Add text or lower data.sequence_length."
@@ -141,41 +147,44 @@ def _text(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool
     rest = windows - _test_count(opened, config, windows, fewest, "sequences")
     test = [range(rest, windows)] if rest < windows else []
     held = []
-    if holding:
+    if holds_out:
         held = held_out(rest, length, config.data) if opened.count else [range(rest - _RANDOM_HELD_OUT, rest)]
     validation, tested = (HeldOut(listed.name, tokens, part) if part else None for part in (held, test))
     epochs = Epochs(tokens, length, held + test, seed)
     if (now := config.data.sequence_length) == length:
         return epochs, validation, tested
 
-    def cut_anew(part: list[range]) -> HeldOut | None:
-        if not part:
-            return None
-        joined = Spliced(tokens, part, length)
-        return HeldOut(listed.name, joined, [range(-(-(joined.count - 1) // now))])
+    def at_new_length(part: list[range]) -> HeldOut | None:
+        return HeldOut.whole(listed.name, Spliced(tokens, part, length), now) if part else None
 
-    return Epochs(Spliced(tokens, epochs.windows, length), now, [], seed), cut_anew(held), cut_anew(test)
+    return (
+        Epochs(Spliced(tokens, epochs.windows, length), now, [], seed),
+        at_new_length(held),
+        at_new_length(test),
+    )
 
 
-def _examples(opened: OpenSource, tokens: Tokens, config: SizedConfig, holding: bool, seed: int) -> _Splits:
+def _split_examples(
+    opened: OpenSource, tokens: Tokens, config: SizedConfig, holds_out: bool, seed: int
+) -> _Splits:
     """Split examples by the seed and their count alone, so that all models and templates share a split."""
     listed = opened.listed
     count = opened.examples
-    fewest = 2 if holding else 1
+    fewest = 2 if holds_out else 1
     if count < fewest:
         raise InputError(
             f"{listed.key}: {listed.name} has {count} "
             f"{listed.source.records or 'examples with an answer'}, so there is nothing to "
             + ("learn." if not count else "validate on. Add more, or set data.val=false.")
         )
-    if holding and config.data.val_from == "end":
+    if holds_out and config.data.val_from == "end":
         notice(
             f"data.val_from has no effect on {listed.name}, whose held-out examples are drawn by the seed."
         )
     order = permutation(count, derive_seed(config.data.seed, "split"))
     tested = _test_count(opened, config, count, fewest, "examples")
     share = either(config.data.val_fraction, min(AUTO_SHARE, AUTO_MOST_TOKENS / tokens.count))
-    validated = min(max(1, round(share * count)), count - tested - 1) if holding else 0
+    validated = min(max(1, round(share * count)), count - tested - 1) if holds_out else 0
     held = tested + validated
     training = _packed(opened, tokens, order[held:], config, "training")
     validation, test = (

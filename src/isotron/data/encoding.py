@@ -14,7 +14,7 @@ from isotron.data.tokenizer import Tokenizer
 
 
 class TokenBlock(NamedTuple):
-    """A block of consecutive tokens, with its document ends and an optional loss mask (`counted`)."""
+    """A block of consecutive tokens, with its document ends and an optional loss mask."""
 
     ids: NDArray[np.uint32]
     ends: NDArray[np.int64]
@@ -23,6 +23,7 @@ class TokenBlock(NamedTuple):
     tally: Mapping[str, int] = {}
     """This counts what the tokenizer has lost of the block's text."""
     notes: bytes = b""
+    """These are the lines that become `TokenArray.notes`, one for each prompt."""
 
 
 def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
@@ -40,7 +41,7 @@ def batched(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
 
 @dataclass(frozen=True)
 class DocumentEncoder:
-    """A tokenizer, with what a run puts around a source's documents and reads in them."""
+    """A tokenizer, with whether documents get BOS, and whether special tokens in their text are parsed."""
 
     tokenizer: Tokenizer
     add_bos: bool = False
@@ -48,7 +49,7 @@ class DocumentEncoder:
 
     @property
     def cache_key(self) -> str:
-        """Return its part of a token cache's key. A source's own settings, `parse_special` too, are apart."""
+        """Return its part of a token cache's key. `parse_special` is in the source's part of the key."""
         key = self.tokenizer.cache_key
         return cache.digest(key, self.tokenizer.start_ids) if self.add_bos else key
 
@@ -79,7 +80,7 @@ def encode_pieces(pieces: list[Piece], encoder: DocumentEncoder) -> TokenBlock:
     if encoder.add_bos and not tally:
         tally = dict.fromkeys(("#bytes", "#spelled"), tokenizer.spelling.byte_count(ids))
     ids, ends, separators = _framed(ids, lengths - skips, pieces, encoder)
-    if tally:  # A special token spells one byte. A separator is one of the text's too, and BOS is not.
+    if tally:  # Each added token decodes to one byte. A separator also counts as a byte of the text.
         tally |= {"#bytes": tally["#bytes"] + separators, "#spelled": tally["#spelled"] + len(ids) - before}
     if not encoder.parse_special and (spelled := tokenizer.count_controls(texts)):
         tally |= {"markers": spelled}
@@ -89,7 +90,7 @@ def encode_pieces(pieces: list[Piece], encoder: DocumentEncoder) -> TokenBlock:
 def _framed(
     ids: NDArray[np.uint32], lengths: NDArray[np.int64], pieces: list[Piece], encoder: DocumentEncoder
 ) -> tuple[NDArray[np.uint32], NDArray[np.int64], int]:
-    """Put BOS before each document and the separator after it, unless the document has spelled them.
+    """Put BOS before each document and the separator after it, unless its text already has them.
 
     Return the ids, the documents' ends, and the number of separators that are added.
     """

@@ -1,6 +1,6 @@
-"""Pairs and prompts, which a batch counts one by one, and how a step's are packed into rows.
+"""Reads preference pairs and prompts, and packs a step's texts into rows. The batch size counts records.
 
-In the token cache, each has two documents, of which one may be empty: a chosen and a rejected chat, or a
+In the token cache, a record has two documents, of which one may be empty: a chosen and a rejected chat, or a
 prompt and the chat with its answer.
 """
 
@@ -49,7 +49,7 @@ class Group(NamedTuple):
 
     origin: "Groups"
     number: int
-    """This counts all of the source's records, held-out ones too."""
+    """This is the record's index among all of the source's records, held-out ones included."""
     texts: tuple[Text | None, Text | None]
 
     @property
@@ -59,13 +59,13 @@ class Group(NamedTuple):
 
     @property
     def shown(self) -> list[Text]:
-        """Return the texts as the data has them. An answered prompt is part of its chat."""
+        """Return a pair's texts, or else one text: the prompt with its answer if it has one, or without."""
         present = [text for text in self.texts if text]
         return present if self.origin.unit == "pairs" else present[-1:]
 
 
 class Groups:
-    """Some of a source's records, read like an array that has one at each sequence's start."""
+    """A split of a source's pairs or prompts, read like `Tokens`, with one record for each sequence."""
 
     def __init__(
         self, listed: ListedSource, tokens: Tokens, key: str, chosen: Numbers, config: SizedConfig
@@ -87,7 +87,8 @@ class Groups:
             self.too_long = sizes[:, 0] + config.objective.max_new_tokens > self._length
         self.too_long |= is_long & (config.data.long_examples == "drop")
         may_be_equal = np.ptp(np.minimum(sizes, self._length), axis=1) == 0
-        for at in np.flatnonzero((is_long | may_be_equal) & ~self.too_long) if self.unit == "pairs" else ():
+        to_check = (is_long | may_be_equal) & ~self.too_long & (self.unit == "pairs")
+        for at in np.flatnonzero(to_check):
             texts = [text for text in self.group(chosen[at]).texts if text]
             self.too_long[at] = not all(text.loss_mask.any() for text in texts)
             is_equal = len(texts) == 2 and np.array_equal(texts[0].ids, texts[1].ids)
@@ -138,11 +139,11 @@ class Rows(NamedTuple):
     targets: Numbers
     positions: Numbers
     texts: Numbers
-    """Each target has the number of its text here, counted through all the bundles, and the rest -1."""
+    """This gives each target the index of its text, counted through all the bundles. It is -1 elsewhere."""
     bundles: list[list[int]]
     """These are the numbers of each row's bundles."""
     tokens: int
-    """So many of the ids are not padding."""
+    """This is the number of ids that are not padding."""
 
 
 @dataclass(frozen=True)
@@ -151,9 +152,9 @@ class Packing:
 
     row_length: int
     shares_prompts: bool
-    """If true, a prompt stands once, and each answer's positions go on from its end."""
+    """If true, a bundle holds its prompt once, and each answer's positions continue from the prompt's end."""
     ragged_tokens: int = 0
-    """If set, a row has about so many tokens, and is computed alone, without its padding."""
+    """If set, a row has about this many tokens, and is computed alone, without its padding."""
     replicas: int = 1
     multiple: int = 0
     """A ragged row's length is rounded up to a multiple of this."""
@@ -164,7 +165,7 @@ class Packing:
     ) -> "Packing":
         """Choose ragged rows if a device takes `any_shape` at no cost, and rows cannot affect the result.
 
-        They would through the load of experts, which counts padding, or RoPE that follows a row's length.
+        Rows do affect it with MoE, whose expert load counts padding, and with RoPE scaled by a row's length.
         """
         packing = cls(config.row_length, config.shares_prompts)
         matters = config.model.num_experts or config.rope_by_length
@@ -229,7 +230,7 @@ class Packing:
         return rows
 
     def _balanced(self, sizes: list[int]) -> list[list[int]]:
-        """Make equally many rows for each replica. From the longest down, a bundle goes into the shortest."""
+        """Make equally many rows for each replica. Bundles go, longest first, into the emptiest row."""
         count = self.replicas * -(-sum(sizes) // (self.replicas * self.ragged_tokens))
         rows: list[tuple[int, int, list[int]]] = [
             (0, row, []) for row in range(max(1, min(count, len(sizes))))

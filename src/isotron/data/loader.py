@@ -39,6 +39,10 @@ class Cursor:
     sources: dict[str, ReadPosition] = field(default_factory=dict)
     """Positions are keyed by fingerprint, so a source resumes even if it is moved or listed elsewhere."""
 
+    def taken(self, key: str) -> int:
+        """Return how many sequences have been read from the dataset with this key."""
+        return self.sources.get(key, {}).get("taken", 0)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -51,11 +55,11 @@ class Batch:
     sources: list[str]
     """This names each row's source."""
     groups: tuple[Group, ...] = ()
-    """These are the pairs or prompts that the batch counts, if it is not one of text or examples."""
+    """These are the batch's pairs or prompts. A batch of text or examples has none."""
     values: NDArray[np.float32] | None = None
     """An objective may give each token some numbers of its own, as (rows, length, count)."""
     tokens: int = 0
-    """A step on this batch counts as so many tokens seen."""
+    """This is the number of tokens that a step on this batch adds to the count of tokens seen."""
 
     @classmethod
     def packed(cls, rows: Rows, values: NDArray[Any] | None = None) -> "Batch":
@@ -103,7 +107,10 @@ class Loader:
     """The data loader, which yields the training batches and those for evaluation."""
 
     def __init__(self, corpus: Corpus, config: SizedConfig) -> None:
-        """The attributes are those of the first step. `at` gives a later stage's."""
+        """Open the datasets once for each stage that changes the sequences' shape, such as their length.
+
+        This loader has the first stage's attributes. Later stages have shallow copies, which `at` returns.
+        """
         self.blends: list[Blend] = []
         self._by_start: dict[int, Loader] = {}
         starts, timeline = shape_starts(config.written), config.data.timeline()
@@ -116,7 +123,7 @@ class Loader:
         opened = ChainMap(*(view._by_id for view in self._by_start.values()))
         for view in self._by_start.values():
             view.datasets = [view._by_id.get(name) or opened[name] for name in corpus.train]
-        for stage in config.data.timeline():
+        for stage in timeline:
             view = self.at(stage.start_step)
             blended = [view._by_id[source_id(source)] for source in stage.train]
             if short := next((dataset for dataset in blended if dataset.size == 0), None):
@@ -125,7 +132,7 @@ class Loader:
                     f"{view.length:,}, from step {stage.start_step:,}. Add text, or lower its "
                     "sequence_length."
                 )
-            weights = _whole_weights([source.weight for source in stage.train], blended)
+            weights = _integer_weights([source.weight for source in stage.train], blended)
             self.blends.append(
                 Blend(stage.name, stage.start_step, blended, weights, view.length, view.batch_size)
             )
@@ -142,12 +149,11 @@ class Loader:
         keys: list[str] = []
         for name, opened in corpus.train.items():
             keys.append(key := opened.summary.fingerprint.partition(":")[0])
-            key += "+" * (
-                keys.count(key) - 1
-            )  # Sources with the same tokens each need a position of their own.
+            # Sources with the same tokens each need a read position of their own.
+            key += "+" * (keys.count(key) - 1)
             if name in used:
                 self._by_id[name] = training_dataset(opened, key, config)
-            else:  # It is only validated on at this length, if that suits it.
+            else:  # These stages only validate on this source, and skip it if it is too short for them.
                 with suppress(InputError), collected_notices():
                     self._by_id[name] = training_dataset(opened, key, config)
         self.datasets = list(self._by_id.values())
@@ -165,12 +171,11 @@ class Loader:
         totals = []
         for alike in zip(*(view.datasets for view in self._by_start.values()), strict=True):
             lengths = {one.key: one.sequences.length for one in reversed(alike)}
-            totals.append(sum(cursor.sources.get(key, {}).get("taken", 0) * n for key, n in lengths.items()))
+            totals.append(sum(cursor.taken(key) * n for key, n in lengths.items()))
         for end in sorted({last_step, *(start - 1 for start in self._by_start if start <= last_step)}):
             before, cursor, view = cursor, self.seek(cursor, end, streams=False), self.at(end)
             for index, dataset in enumerate(view.datasets):
-                low, high = (one.sources.get(dataset.key, {}).get("taken", 0) for one in (before, cursor))
-                totals[index] += (high - low) * view.length
+                totals[index] += (cursor.taken(dataset.key) - before.taken(dataset.key)) * view.length
         return totals
 
     def blend_at(self, step: int) -> Blend:
@@ -230,7 +235,7 @@ class Loader:
         end, found = self.seek(cursor, last_step), []
         for dataset in self.datasets:
             if isinstance(epochs := dataset.sequences, Epochs) and isinstance(epochs.tokens, Groups):
-                low, high = (one.sources.get(dataset.key, {}).get("taken", 0) for one in (cursor, end))
+                low, high = cursor.taken(dataset.key), end.taken(dataset.key)
                 places = set(epochs.order(low, min(high, low + 2 * epochs.size)))
                 found.append((epochs.tokens, epochs.tokens.numbers[sorted(places)].tolist()))
         return found
@@ -249,7 +254,7 @@ class Loader:
         ]
 
     def news(self, cursor: Cursor) -> dict[str, str]:
-        """Return notices of what the streams have met so far, keyed by labels that omit the counts."""
+        """Return notices of the streams' tallies and repeats so far, keyed by labels that omit the counts."""
         sentences: dict[str, str] = {}
         for dataset in self.datasets:
             state = cursor.sources.get(dataset.key, {})
@@ -266,7 +271,7 @@ class Loader:
                 dataset.sequences.close()
 
     def _batch(self, rows: Sequences, sources: list[str]) -> Batch:
-        """Make the batch. Pairs and prompts are packed as they stand, and their objective packs anew."""
+        """Make the batch. Pairs and prompts are packed as the data has them, and the objective repacks."""
         if not rows.groups:
             return Batch.of(rows, sources, self.config.data.mask_first_tokens)
         packing = Packing(self.config.row_length, self.config.shares_prompts)
@@ -301,7 +306,7 @@ class Loader:
         return sources, Cursor(cursor.step + steps, after, states)
 
 
-def _whole_weights(given: list[float | None], datasets: list[Dataset]) -> list[int]:
+def _integer_weights(given: list[float | None], datasets: list[Dataset]) -> list[int]:
     if len(given) == 1:
         return [1]
     if given[0] is None:

@@ -33,6 +33,7 @@ class _State:
     token_bytes: int
     with_mask: bool
     runs: int = 0
+    """This counts the blocks that have been written. `state.json` stores it under this name."""
     tokens: int = 0
     documents: int = 0
     complete: bool = False
@@ -56,8 +57,8 @@ def token_width(vocab_size: int) -> int:
 
 def stored(
     key: object,
-    listed: str,
-    runs_after: Callable[[int], Iterator[TokenBlock]],
+    name: str,
+    blocks_after: Callable[[int], Iterator[TokenBlock]],
     tally: dict[str, int],
     token_bytes: int,
     with_mask: bool = False,
@@ -66,12 +67,13 @@ def stored(
 ) -> tuple[TokenArray, dict[str, int]]:
     """Return the cached tokens for `key` and their tally, after writing whatever the entry still lacks.
 
-    `runs_after(n)` yields all the blocks but the first n, and fills `tally` as it reads. The entry under
-    `earlier_key` was read by version 1, and serves if every byte of its files was Unicode.
+    `blocks_after(n)` yields all the blocks but the first n, and fills `tally` as it reads.
+    `earlier_key` is the same source's key under `data.read_version=1`. That entry is reused if its files were
+    all valid Unicode, since both versions then read the same text.
     """
     earlier = _read_state(cache.entry("tokens", earlier_key), locked=False) if earlier_key else None
-    serves = earlier and not any(map(earlier.tally.get, ("cp1252", "broken", "cut character")))
-    folder = cache.entry("tokens", earlier_key if serves else key)
+    is_reusable = earlier and not any(map(earlier.tally.get, ("cp1252", "broken", "cut character")))
+    folder = cache.entry("tokens", earlier_key if is_reusable else key)
     state = _read_state(folder, locked=False)
     if not state:
         with cache.building(folder):
@@ -80,13 +82,13 @@ def stored(
             )
             if not state.complete:
                 if state.tokens:
-                    log.info("Resuming %s after %s tokens", listed, f"{state.tokens:,}")
-                _write(folder, state, runs_after(state.runs), tally)
+                    log.info("Resuming %s after %s tokens", name, f"{state.tokens:,}")
+                _write(folder, state, blocks_after(state.runs), tally)
     ids = sliced(folder / "ids", f"<u{state.token_bytes}", state.tokens)
     loss_mask = sliced(folder / "counted", "?", state.tokens) if state.with_mask else None
     ends = mapped(folder / "ends", "<i8", state.documents)
     notes = mapped(folder / "notes", "u1", state.note_bytes) if state.note_bytes else None
-    return TokenArray(listed, state.tokens, ids, ends, loss_mask, notes), state.tally
+    return TokenArray(name, state.tokens, ids, ends, loss_mask, notes), state.tally
 
 
 def _read_state(folder: Path, locked: bool) -> _State | None:
@@ -126,7 +128,7 @@ def _is_intact(path: Path, size: int, state: _State) -> bool:
     return stat.st_size >= size and state.crc32.setdefault(path.name, crc) == crc
 
 
-def _write(folder: Path, state: _State, runs: Iterator[TokenBlock], tally: dict[str, int]) -> None:
+def _write(folder: Path, state: _State, blocks: Iterator[TokenBlock], tally: dict[str, int]) -> None:
     folder.mkdir(exist_ok=True)
     with atomic.naming(folder), ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("ab")) for name in state.sizes()}
@@ -150,18 +152,19 @@ def _write(folder: Path, state: _State, runs: Iterator[TokenBlock], tally: dict[
             return time.monotonic()
 
         committed = time.monotonic()
-        for run in runs:
-            append("ids", run.ids.astype(f"<u{state.token_bytes}"))
-            append("ends", (run.ends + state.tokens).astype("<i8"))
+        for block in blocks:
+            append("ids", block.ids.astype(f"<u{state.token_bytes}"))
+            append("ends", (block.ends + state.tokens).astype("<i8"))
             if state.with_mask:
-                append("counted", np.ones(len(run.ids), bool) if run.loss_mask is None else run.loss_mask)
+                mask = block.loss_mask
+                append("counted", np.ones(len(block.ids), bool) if mask is None else mask)
             if state.note_bytes is not None:
-                append("notes", np.frombuffer(run.notes, np.uint8))
-                state.note_bytes += len(run.notes)
-            state.tally = dict(Counter(state.tally) + Counter(run.tally))
+                append("notes", np.frombuffer(block.notes, np.uint8))
+                state.note_bytes += len(block.notes)
+            state.tally = dict(Counter(state.tally) + Counter(block.tally))
             state.runs += 1
-            state.tokens += len(run.ids)
-            state.documents += len(run.ends)
+            state.tokens += len(block.ids)
+            state.documents += len(block.ends)
             if time.monotonic() - committed > SECONDS_BETWEEN_COMMITS:
                 committed = commit()
         state.complete, state.tally = True, dict(Counter(state.tally) + Counter(tally))

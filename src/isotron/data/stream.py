@@ -29,7 +29,7 @@ ROUND_TOKENS = 2**19
 _MOST_TURNS = 64
 _MOST_HELD_CHUNKS = 16
 _BYTES_A_TOKEN = 4
-_TELLING_TOKENS = 256
+_FINGERPRINT_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ def stream_fingerprint(chunks: Chunks) -> str:
     The first covers what a position in the stream depends on. The second covers the file sizes, which reveal
     edits. So a stream resumes where it was after a broken record is skipped or fixed.
     """
-    first = chunks.get([(0, 0, 0)])[0].run.ids[:_TELLING_TOKENS].tolist() if chunks.parts(0).count else []
+    first = (
+        chunks.get([(0, 0, 0)])[0].block.ids[:_FINGERPRINT_TOKENS].tolist() if chunks.parts(0).count else []
+    )
     reading = chunks.source.model_copy(update={"skip_broken": False, "revision": None}).reading()
     sizes = [file.size for file in chunks.files]
     return f"{cache.digest(len(sizes), reading, first)[:16]}:{cache.digest(sizes)[:16]}"
@@ -77,15 +79,19 @@ class Stream:
         chunks: Chunks,
         length: int,
         seed: int,
-        holding: DataConfig | None,
+        hold_out_config: DataConfig | None,
         first_length: int | None = None,
     ) -> None:
+        """Validation tokens are held out if there is a `hold_out_config`.
+
+        `first_length` is the sequence length of the run's first stage, if this is a later one's stream.
+        """
         self._first_length = first_length or length
         self.name, self.chunks, self.length, self.seed = name, chunks, length, seed
         # With fewer files than lanes, each file's parts are dealt into several shares.
         self._shares_a_file = -(-LANES // len(chunks.files))
         self._held: dict[Address, int] = {}
-        self.held_out = self._hold_out(holding) if holding else None
+        self.held_out = self._hold_out(hold_out_config) if hold_out_config else None
         self._round: _Round | None = None
         self._rounds: Generator[_Round, None, None] | None = None
 
@@ -96,7 +102,7 @@ class Stream:
         start = state.get("round") or _first_start()
         used, current = state.get("used", 0), self._round_at(start)
         if used and state.get("length", self._first_length) != self.length:
-            used = current.size  # A round that was begun at another length is left, so that nothing repeats.
+            used = current.size  # Skip the rest of a round begun at another length, so that none repeats.
         for row in range(first_row, first_row + count):
             while used >= current.size:
                 used, current = 0, self._round_at(current.after)
@@ -125,7 +131,7 @@ class Stream:
     def _rounds_from(self, start: dict[str, Any]) -> Iterator[_Round]:
         while True:
             state: dict[str, Any] = start | {"number": start["number"] + 1, "tally": Counter(start["tally"])}
-            runs = [TokenBlock(np.array(start["ids"], np.uint32), np.array(start["ends"], np.int64))]
+            blocks = [TokenBlock(np.array(start["ids"], np.uint32), np.array(start["ends"], np.int64))]
             for turn in range(_MOST_TURNS):
                 if not self._deal(state):
                     if turn:
@@ -133,12 +139,12 @@ class Stream:
                     self._check_size(state)
                     state |= {"pass": state["pass"] + 1, "dealt": 0}
                     self._deal(state)
-                runs += self._turn(state)
-                if sum(len(run.ids) for run in runs) >= ROUND_TOKENS:
+                blocks += self._turn(state)
+                if sum(len(block.ids) for block in blocks) >= ROUND_TOKENS:
                     break
             # A chunk may end inside a long document, which must not run into the next lane's chunk.
-            closed = [TokenBlock(run.ids, np.append(run.ends, len(run.ids))) for run in runs[1:]]
-            ids, ends = _joined([runs[0], *closed])
+            closed = [TokenBlock(block.ids, np.append(block.ends, len(block.ids))) for block in blocks[1:]]
+            ids, ends = _joined([blocks[0], *closed])
             size = window_count(len(ids), self.length)
             rest = size * self.length
             state |= {
@@ -174,19 +180,22 @@ class Stream:
         return file, shuffled(position, parts, derive_seed(self.seed, "parts", current_pass, file)), chunk
 
     def _turn(self, state: dict[str, Any]) -> list[TokenBlock]:
+        """Read one chunk from each lane, without its held-out tokens, and advance the lanes in `state`."""
         addresses: list[Any] = [self._address(state["pass"], lane) for lane in state["lanes"]]
-        lanes, runs = [], []
+        lanes, blocks = [], []
         for (share, rank, number), address, chunk in zip(
             state["lanes"], addresses, self.chunks.get(addresses), strict=True
         ):
             lanes.append([share, rank + 1, 0] if chunk.last else [share, rank, number + 1])
             held = self._held.get(address, 0)
-            runs.append(TokenBlock(chunk.run.ids[held:], chunk.run.ends[chunk.run.ends > held] - held))
+            blocks.append(
+                TokenBlock(chunk.block.ids[held:], chunk.block.ends[chunk.block.ends > held] - held)
+            )
             if state["pass"] == 0:
                 state["tally"].update(chunk.tally)
-                state["tokens"] += len(runs[-1].ids)
+                state["tokens"] += len(blocks[-1].ids)
         state["lanes"] = lanes
-        return runs
+        return blocks
 
     def _check_size(self, state: dict[str, Any]) -> None:
         if state["tokens"] <= self.length:
@@ -210,18 +219,18 @@ class Stream:
             for file in spread
             if part < self.chunks.parts(file).count
         )
-        runs = [TokenBlock(np.empty(0, np.uint32), np.empty(0, np.int64))]
+        blocks = [TokenBlock(np.empty(0, np.uint32), np.empty(0, np.int64))]
         for address in islice(addresses, _MOST_HELD_CHUNKS):
-            ids, ends, *_ = self.chunks.get([address])[0].run
+            ids, ends, *_ = self.chunks.get([address])[0].block
             most = min(wanted, len(ids) // 2)
             # Prefer whole documents within `most`, then one longer document, then a part of one.
             choices = [*ends[ends <= most][-1:], *ends[ends <= len(ids) // 2][:1], most]
             self._held[address] = taken = int(choices[0])
-            runs.append(TokenBlock(ids[:taken], np.append(ends[ends < taken], taken)))
+            blocks.append(TokenBlock(ids[:taken], np.append(ends[ends < taken], taken)))
             wanted -= taken
             if wanted <= self._first_length or taken < most < len(ids) // 2:
                 break
-        return self._tokens(*_joined(runs))
+        return self._tokens(*_joined(blocks))
 
     def _tokens(self, ids: np.ndarray, ends: np.ndarray) -> Tokens:
         return Tokens(
@@ -229,7 +238,7 @@ class Stream:
         )
 
 
-def _joined(runs: list[TokenBlock]) -> tuple[np.ndarray, np.ndarray]:
-    offsets = np.cumsum([0, *(len(run.ids) for run in runs)])
-    ends = [run.ends + offset for run, offset in zip(runs, offsets, strict=False)]
-    return np.concatenate([run.ids for run in runs]), np.unique(np.concatenate(ends))
+def _joined(blocks: list[TokenBlock]) -> tuple[np.ndarray, np.ndarray]:
+    offsets = np.cumsum([0, *(len(block.ids) for block in blocks)])
+    ends = [block.ends + offset for block, offset in zip(blocks, offsets, strict=False)]
+    return np.concatenate([block.ids for block in blocks]), np.unique(np.concatenate(ends))

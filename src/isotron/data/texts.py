@@ -24,23 +24,24 @@ def tokenized(listed: ListedSource, encoder: DocumentEncoder) -> tuple[TokenArra
     """Return a text source's tokens and its tally. The text is tokenized unless it is already cached."""
     reading = Reading(listed.source)
 
-    def runs_after(done: int) -> Iterator[TokenBlock]:
-        with progress(f"Tokenizing {listed.name}", _size(listed)) as report:
+    def blocks_after(done: int) -> Iterator[TokenBlock]:
+        with progress(f"Tokenizing {listed.name}", listed.size) as report:
             batches = islice(_batches(listed, reading, encoder.encode, report), done, None)
             # One batch is tokenized on all cores while another's ids are copied out on a single core.
             yield from overlapped(lambda batch: encode_pieces(batch, encoder), batches, 2)
 
-    rest = (encoder.cache_key, BATCH_CHARACTERS)
-    key, earlier = (listed.identity, *rest), (before := listed.earlier_identity) and (before, *rest)
-    return stored(
-        key, listed.name, runs_after, reading.tally, token_width(encoder.tokenizer.size), earlier_key=earlier
+    key, earlier_key = (
+        identity and (identity, encoder.cache_key, BATCH_CHARACTERS)
+        for identity in (listed.identity, listed.earlier_identity)
     )
+    width = token_width(encoder.tokenizer.size)
+    return stored(key, listed.name, blocks_after, reading.tally, width, earlier_key=earlier_key)
 
 
 def sample_texts(all_listed: list[ListedSource], settings: TokenizerConfig) -> Iterator[str]:
     """Yield the text to train a tokenizer on: all of it, but only the start of a few files of a stream."""
     for listed in all_listed:
-        with progress(f"Reading {listed.name}", _size(listed)) as report:
+        with progress(f"Reading {listed.name}", listed.size) as report:
             if listed.kind == "stream":
                 yield from _start_of(listed)
             elif listed.source.records:
@@ -55,6 +56,7 @@ def sample_texts(all_listed: list[ListedSource], settings: TokenizerConfig) -> I
 
 
 def _start_of(listed: ListedSource) -> Iterator[str]:
+    """Yield a sample of a stream's text, from the starts of evenly spaced files."""
     stride = max(1, len(listed.files) // _SAMPLED_FILES)
     room = STREAM_SAMPLE_CHARACTERS
     for index in sorted(range(len(listed.files)), key=lambda index: index % stride)[:256]:
@@ -66,10 +68,6 @@ def _start_of(listed: ListedSource) -> Iterator[str]:
                 return
             if share <= 0:
                 break
-
-
-def _size(listed: ListedSource) -> int:
-    return sum(file.size for file in listed.files)
 
 
 def _batches(

@@ -106,7 +106,9 @@ class Tokenizer:
         if not self.vocabulary:
             raise InputError(f"tokenizer.name: {origin} has no tokens. Is the text empty?")
         self.size = max(self.vocabulary.values()) + 1
-        self.special_tokens = {token["content"] for token in self.definition.get("added_tokens", [])}
+        self._added: list[dict[str, Any]] = self.definition.get("added_tokens", [])
+        self.special_tokens = {token["content"] for token in self._added}
+        """These are all the added tokens. Those flagged as `special` are called control tokens here."""
         self.spelling = Spelling(self.definition, self._backend)
         self._set_separator(separator, origin)
 
@@ -160,7 +162,7 @@ class Tokenizer:
 
         `legacy` is an `added_tokens.json`, which counts unless the settings list the added tokens.
         """
-        have = {token["content"]: token for token in self.definition.get("added_tokens", [])}
+        have = {token["content"]: token for token in self._added}
         named = [token for token in map(self._special, _NAMED_TOKENS) if token]
         for key in ("additional_special_tokens", "extra_special_tokens"):
             more = self.settings.get(key) or self._token_map.get(key) or []
@@ -207,12 +209,12 @@ class Tokenizer:
 
     @property
     def cache_key(self) -> str:
-        """Return the tokenizer's part of a token cache's key. An entry's tally must count what is lost."""
+        """Return its part of a token cache's key. If it is lossy, entries must tally what it loses."""
         exact = self.is_characters or self.spelling.is_exact
         return self.fingerprint if exact else cache.digest(self.fingerprint, "with a tally of losses")
 
     def tally(self, texts: Sequence[str], ids: ArrayLike) -> dict[str, int]:
-        """Count what these texts lose as these ids. A character tokenizer refuses what it would lose."""
+        """Count the characters of `texts` that their `ids` lose. A character tokenizer loses none."""
         return {} if self.is_characters else self.spelling.tally(texts, ids)
 
     def encode(self, text: str) -> list[int]:
@@ -273,9 +275,7 @@ class Tokenizer:
 
     def within(self, size: int) -> "Tokenizer":
         """Return a tokenizer without the added tokens whose ids are `size` or more."""
-        kept = [
-            token for token in self.definition["added_tokens"] if self.vocabulary[token["content"]] < size
-        ]
+        kept = [token for token in self._added if self.vocabulary[token["content"]] < size]
         files = self._files_with(json.dumps(self.definition | {"added_tokens": kept}))
         return Tokenizer(files, self.separator if (self.separator_id or 0) < size else None, "the tokenizer")
 
@@ -307,7 +307,7 @@ class Tokenizer:
     @cached_property
     def controls(self) -> re.Pattern[str]:
         """Return a pattern that finds the special tokens in a text."""
-        tokens = [token["content"] for token in self.definition.get("added_tokens", []) if token["special"]]
+        tokens = [token["content"] for token in self._added if token["special"]]
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def count_controls(self, texts: Sequence[str]) -> int:
@@ -316,8 +316,7 @@ class Tokenizer:
 
     @cached_property
     def control_ids(self) -> set[int]:
-        added = self.definition.get("added_tokens", [])
-        return {self.vocabulary[token["content"]] for token in added if token["special"]}
+        return {self.vocabulary[token["content"]] for token in self._added if token["special"]}
 
     def encode_rendered(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """Encode rendered chats, with character offsets. Special tokens are parsed, and none is added."""
@@ -387,8 +386,7 @@ class Tokenizer:
     @cached_property
     def _has_no_merges(self) -> bool:
         model = self.definition["model"]
-        added = self.definition.get("added_tokens", [])
-        plain = not self.definition.get("normalizer") and all(token["special"] for token in added)
+        plain = not self.definition.get("normalizer") and all(token["special"] for token in self._added)
         return plain and model.get("merges") == [] and not any(map(model.get, _BPE_OPTIONS))
 
     @cached_property

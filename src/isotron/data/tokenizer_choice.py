@@ -3,7 +3,7 @@
 from isotron.config import Config
 from isotron.config.schema import TokenizerConfig
 from isotron.config.size import max_vocab_size
-from isotron.data.readers.token_files import llmc_flavour, nanogpt_alphabet
+from isotron.data.readers.token_files import llmc_format, nanogpt_alphabet
 from isotron.data.sources.listed import ListedSource
 from isotron.data.spelling import byte_symbols
 from isotron.data.texts import STREAM_SAMPLE_CHARACTERS, sample_texts
@@ -22,8 +22,8 @@ def stated_vocabulary(all_listed: list[ListedSource]) -> list[str] | int | None:
     """Return the vocabulary that the token files record, if any: nanoGPT's characters, or a size."""
     found = []
     for listed in (listed for listed in all_listed if listed.kind == "tokens"):
-        flavour = llmc_flavour(listed.files[0])
-        found.append(flavour.vocab_size if flavour else nanogpt_alphabet(listed.files[0], listed.listing))
+        llmc = llmc_format(listed.files[0])
+        found.append(llmc.vocab_size if llmc else nanogpt_alphabet(listed.files[0], listed.listing))
     alphabets = [item for item in found if isinstance(item, list)]
     if any(alphabet != alphabets[0] for alphabet in alphabets):
         raise InputError("data: the meta.pkl files of two sources give their ids different characters.")
@@ -77,7 +77,7 @@ def _check_can_learn(config: Config, texts: list[ListedSource], every: list[List
 
 
 def _learned(config: Config, settings: TokenizerConfig, texts: list[ListedSource]) -> Tokenizer:
-    streamed_bytes = sum(file.size for listed in texts if listed.kind == "stream" for file in listed.files)
+    streamed_bytes = sum(listed.size for listed in texts if listed.kind == "stream")
     if settings.name == "bpe":
         texts = [listed for listed in texts if listed.is_trained] or texts
     else:  # The alphabet must cover the validation text too.

@@ -39,7 +39,7 @@ class TokenArray:
 
 @dataclass(frozen=True)
 class Sequences:
-    """Sequences of length + 1 tokens, with their loss mask (`counted`). Each array is (rows, length + 1)."""
+    """Sequences of length + 1 tokens, with their loss mask. Each array is (rows, length + 1)."""
 
     ids: NDArray[np.int64]
     loss_mask: NDArray[np.bool_]

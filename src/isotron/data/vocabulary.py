@@ -172,7 +172,7 @@ def _sampled(texts: Iterable[str]) -> tuple[list[str], int]:
 def _trained(
     config: TokenizerConfig, sample: list[str], characters: float, most: int | None, pattern: str | None
 ) -> tokenizers.Tokenizer:
-    """Train BPE on a sample of a corpus of so many characters. With no pattern, it splits words as GPT-2."""
+    """Train BPE on a sample. `characters` is the corpus's size. With no pattern, words split as in GPT-2."""
     size = config.vocab_size
     if size == "auto":
         size = next((size for limit, size in _VOCABULARY_SIZES if characters <= limit), _LARGEST_VOCABULARY)

@@ -1,4 +1,7 @@
-"""Cuts tokens into sequences, holds some out, reshuffles the rest each epoch, and apportions a blend."""
+"""Cuts tokens into sequences, holds some out, reshuffles the rest each epoch, and apportions a blend.
+
+A window is a sequence's place in its source: window i holds the tokens from i * length to (i + 1) * length.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -19,8 +22,8 @@ from isotron.shards import even_part
 _ROUNDS = 6
 _BLOCK = 2048
 AUTO_SHARE, AUTO_MOST_TOKENS = 0.05, 1_000_000
-_MOST_STRETCHES = 16
-_FEWEST_IN_A_STRETCH = 4
+_MOST_RANGES = 16
+_FEWEST_IN_A_RANGE = 4
 
 ReadPosition = dict[str, Any]
 """This is a source's read position, as JSON. `taken` counts the sequences read so far."""
@@ -79,7 +82,7 @@ def held_out(windows: int, length: int, config: DataConfig) -> list[range]:
     trained = windows - held
     count = 1
     if config.val_from == "spread":
-        count = max(1, min(_MOST_STRETCHES, held // _FEWEST_IN_A_STRETCH, trained))
+        count = max(1, min(_MOST_RANGES, held // _FEWEST_IN_A_RANGE, trained))
     stretches, end = [], 0
     for index in range(count):
         start = end + len(even_part(trained, count, index))
@@ -121,6 +124,11 @@ class HeldOut:
     name: str
     tokens: Tokens | Spliced | Packed | Groups
     windows: list[range]
+
+    @classmethod
+    def whole(cls, name: str, tokens: Tokens | Spliced, length: int) -> "HeldOut":
+        """Hold out all of these tokens, with a padded last sequence."""
+        return cls(name, tokens, [range(-(-(tokens.count - 1) // length))])
 
     @property
     def examples(self) -> Packed | Groups | None:
@@ -164,7 +172,7 @@ class Epochs:
         return {"taken": taken + count}
 
     def order(self, start: int, end: int) -> Iterator[int]:
-        """Yield the windows that are taken from the `start`th on, and before the `end`th."""
+        """Yield the window index of each training sequence from number `start` up to number `end`."""
         seeds = {}
         for taken in range(start, end):
             epoch, position = divmod(taken, self.size)

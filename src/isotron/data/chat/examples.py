@@ -29,33 +29,55 @@ from isotron.errors import InputError
 from isotron.progress import progress
 
 T = TypeVar("T")
-_EXAMPLES_A_RUN = 512
+ReadRecord = Callable[[dict[str, Any], str], T | None]
+"""This converts a record, given its place, such as "0 line 7" in the first file. None means no answer."""
+
+_EXAMPLES_PER_BLOCK = 512
 _SAMPLED_EXAMPLES = 100
 
 
 def tokenized_examples(listed: ListedSource, chat: Chat) -> tuple[TokenArray, dict[str, int]]:
     """Return a source's cached tokens and its tally. Each example is a document, with no separator."""
-    reading, tokenizer = Reading(listed.source), chat.tokenizer
+    reading = Reading(listed.source)
+    read = _example_reader(listed, partial(rendered_example, chat, reading))
+    return stored_records(listed, chat, reading, read, chat.encode, _EXAMPLES_PER_BLOCK)
 
-    def runs_after(done: int) -> Iterator[TokenBlock]:
-        with progress(f"Tokenizing {listed.name}", sum(file.size for file in listed.files)) as report:
-            every = _each(listed, reading, partial(rendered_example, chat, reading), report)
-            batches = iter(lambda: list(islice(every, _EXAMPLES_A_RUN)), [])
-            yield from overlapped(chat.encode, islice(batches, done, None), 1)
 
-    key = ("examples", listed.identity, chat.fingerprint, _EXAMPLES_A_RUN)
-    width = token_width(tokenizer.size)
-    return stored(key, listed.name, runs_after, reading.tally, width, with_mask=True)
+def stored_records(
+    listed: ListedSource,
+    chat: Chat,
+    reading: Reading,
+    read: ReadRecord[T],
+    encode: Callable[[list[T]], TokenBlock],
+    per_block: int,
+) -> tuple[TokenArray, dict[str, int]]:
+    """Return the cached tokens and the tally of a source of examples, pairs or prompts.
+
+    What the cache lacks is rendered by `read`, and tokenized by `encode`, `per_block` records at a time.
+    """
+
+    def blocks_after(done: int) -> Iterator[TokenBlock]:
+        with progress(f"Tokenizing {listed.name}", listed.size) as report:
+            every = each_record(listed, reading, read, report)
+            batches = iter(lambda: list(islice(every, per_block)), [])
+            yield from overlapped(encode, islice(batches, done, None), 1)
+
+    kind = listed.source.records or "examples"
+    key = (kind, listed.identity, chat.fingerprint, per_block)
+    width, has_prompts = token_width(chat.tokenizer.size), kind not in ("examples", "pairs")
+    return stored(
+        key, listed.name, blocks_after, reading.tally, width, with_mask=True, with_notes=has_prompts
+    )
 
 
 def rendered_example(chat: Chat, reading: Reading, one: Conversation) -> tuple[str, list[Span]]:
-    """Return a chat's text and the spans of its answers, and count what is odd about it."""
+    """Return a chat's text and the spans of its answers, and add its warnings to the tally."""
     text, spans, left_out = chat.spans(one)
     if why := unusable_text(chat.tokenizer, text):
         raise RecordError(why)
     if not spans:
         raise RecordError("the chat template leaves out its answers")
-    reading.count(one.notes | left_out | _oddities(one, chat.tokenizer))
+    reading.count(one.notes | left_out | _warnings(one, chat.tokenizer))
     return text, spans
 
 
@@ -71,7 +93,7 @@ def unusable_text(tokenizer: Tokenizer, text: str) -> str | None:
     return None
 
 
-def _oddities(chat: Conversation, tokenizer: Tokenizer) -> set[str]:
+def _warnings(chat: Conversation, tokenizer: Tokenizer) -> set[str]:
     """Return the warnings that apply to an example that is kept, as their keys in the tally."""
     applies = {
         "spelled": any(tokenizer.controls.search(turn["content"]) for turn in chat.messages),
@@ -83,33 +105,25 @@ def _oddities(chat: Conversation, tokenizer: Tokenizer) -> set[str]:
 def example_texts(listed: ListedSource, settings: TokenizerConfig) -> Iterator[str]:
     """Yield rendered examples to train a tokenizer on. It does not exist yet, so BOS and EOS are empty."""
     render = Renderer(template_source(settings), {"bos_token": "", "eos_token": ""})
-    return _each(listed, Reading(listed.source), render, lambda done: None)
+    return each_record(listed, Reading(listed.source), _example_reader(listed, render))
 
 
-def _each(
-    listed: ListedSource,
-    reading: Reading,
-    convert: Callable[[Conversation], T],
-    report: Callable[[int], None],
-) -> Iterator[T]:
+def _example_reader(listed: ListedSource, convert: Callable[[Conversation], T]) -> ReadRecord[T]:
     as_conversation = conversation if listed.source.read_version > 1 else conversation_version_1
 
     def read(record: dict[str, Any], place: str) -> T | None:
         return convert(one) if (one := as_conversation(record)).answers else None
 
-    return each_record(listed, reading, read, report)
+    return read
 
 
 def each_record(
     listed: ListedSource,
     reading: Reading,
-    read: Callable[[dict[str, Any], str], T | None],
-    report: Callable[[int], None],
+    read: ReadRecord[T],
+    report: Callable[[int], None] = lambda done: None,
 ) -> Iterator[T]:
-    """Yield what `read` makes of each record and its place, such as "0 line 7" in the first file.
-
-    It returns None for a record with no answer, which is counted.
-    """
+    """Yield what `read` makes of each record. Records with no answer are only counted."""
     fraction, seen, done = listed.source.fraction, 0, 0
     for index, file in enumerate(listed.files):
         part, selection = Part(file), selection_for(listed.source, file)
@@ -121,7 +135,7 @@ def each_record(
                     "Make it a source of its own."
                 )
             seen += 1
-            if seen % _EXAMPLES_A_RUN == 0 and reading.position:
+            if seen % _EXAMPLES_PER_BLOCK == 0 and reading.position:
                 report(done + reading.position)
             if math.floor(seen * fraction + 0.5) == math.floor((seen - 1) * fraction + 0.5):
                 reading.tally["fraction"] += 1
@@ -145,7 +159,7 @@ def each_record(
         done += file.size
 
 
-def _is_usable(record: dict[str, Any], read: Callable[[dict[str, Any], str], object]) -> bool:
+def _is_usable(record: dict[str, Any], read: ReadRecord[Any]) -> bool:
     try:
         read(record, "")
     except RecordError:

@@ -26,14 +26,14 @@ class DatasetFormat(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
-_AROUND_A_QUESTION = ("context", "input", "history")
+AROUND_A_QUESTION = ("context", "input", "history")
 # The first format that matches is used.
 DATASET_FORMATS = {
     "messages": DatasetFormat(("messages",)),
     "sharegpt": DatasetFormat(("conversations",)),
-    "dolly": DatasetFormat(("instruction", "response"), _AROUND_A_QUESTION),
-    "alpaca": DatasetFormat(("instruction", "output"), _AROUND_A_QUESTION),
-    "completion": DatasetFormat(("prompt", "completion"), _AROUND_A_QUESTION),
+    "dolly": DatasetFormat(("instruction", "response"), AROUND_A_QUESTION),
+    "alpaca": DatasetFormat(("instruction", "output"), AROUND_A_QUESTION),
+    "completion": DatasetFormat(("prompt", "completion"), AROUND_A_QUESTION),
 }
 OTHER_CHAT_COLUMN = "conversation"
 """LMSYS and WildChat give their list of turns this name. A turn may use role/content or from/value."""

@@ -89,10 +89,11 @@ class Packed:
             rows.starts[row, end] = True
 
     def last_turns(self) -> Iterator[tuple[list[int], list[int]]]:
+        """Yield the last of each example's `answers`."""
         return (answers[-1] for answers in self.answers())
 
     def answers(self) -> Iterator[list[tuple[list[int], list[int]]]]:
-        """Yield each example's answers as (the ids before it, its ids). None is cut or dropped."""
+        """Yield each example's answers as (the ids before it, its ids), ignoring the length limit."""
         for start, end in self._examples.tolist():
             ids = self._ids()[start:end].tolist()
             edges = np.flatnonzero(np.diff(self._answers()[start:end], prepend=False, append=False))

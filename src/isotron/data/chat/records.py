@@ -5,23 +5,19 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from isotron.data.background import overlapped
-from isotron.data.chat.examples import each_record, rendered_example, unusable_text
+from isotron.data.chat.examples import each_record, rendered_example, stored_records, unusable_text
 from isotron.data.chat.formats import CHAT_AS_TEXT, Conversation, conversation, unpacked
 from isotron.data.chat.template import Chat, built_in_template
 from isotron.data.chat.turns import RecordError, Span, as_text, parsed, roles_of, says_no
 from isotron.data.encoding import TokenBlock
 from isotron.data.readers.reading import Reading
 from isotron.data.sources.listed import ListedSource
-from isotron.data.store import stored, token_width
 from isotron.data.tokens import TokenArray
-from isotron.progress import progress
 
-_RECORDS_A_RUN = 256
+_RECORDS_PER_BLOCK = 256
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _WRAPPED_CHAT = re.compile(r'\s*\{\s*"messages"\s*:')
 _CHAT_IN_PYTHON = re.compile(r"\s*\[?\s*\{\s*'(role|content|from|value)'\s*:")
@@ -49,23 +45,8 @@ def tokenized_records(listed: ListedSource, chat: Chat) -> tuple[TokenArray, dic
         block = chat.encode([document for record in records for document in record.documents])
         return block._replace(notes="".join(record.note for record in records).encode())
 
-    def runs_after(done: int) -> Iterator[TokenBlock]:
-        with progress(f"Tokenizing {listed.name}", sum(file.size for file in listed.files)) as report:
-            read = reader.pair if listed.source.records == "pairs" else reader.prompt
-            every = each_record(listed, reading, read, report)
-            batches = iter(lambda: list(islice(every, _RECORDS_A_RUN)), [])
-            yield from overlapped(encoded, islice(batches, done, None), 1)
-
-    key = (listed.source.records, listed.identity, chat.fingerprint, _RECORDS_A_RUN)
-    return stored(
-        key,
-        listed.name,
-        runs_after,
-        reading.tally,
-        token_width(chat.tokenizer.size),
-        with_mask=True,
-        with_notes=listed.source.records != "pairs",
-    )
+    read = reader.pair if listed.source.records == "pairs" else reader.prompt
+    return stored_records(listed, chat, reading, read, encoded, _RECORDS_PER_BLOCK)
 
 
 def record_texts(listed: ListedSource) -> Iterator[str]:
@@ -78,9 +59,7 @@ def record_texts(listed: ListedSource) -> Iterator[str]:
         elif isinstance(value, str):
             yield value
 
-    return each_record(
-        listed, Reading(listed.source), lambda record, _: "\n".join(texts(record)), lambda _: None
-    )
+    return each_record(listed, Reading(listed.source), lambda record, _: "\n".join(texts(record)))
 
 
 class _Reader:
@@ -91,8 +70,8 @@ class _Reader:
         self.is_plain = (self.tokenizer.chat_template or "").endswith(built_in_template("plain"))
 
     def pair(self, record: dict[str, Any], place: str) -> _Record | None:
-        """Render a pair. A labelled answer takes the side that its label gives. None has an empty answer."""
-        asked, around = _asked(record), _around(record)
+        """Render a pair, or return None if an answer is empty. A single answer's label decides its side."""
+        asked, extras = _asked(record), _prompt_extras(record)
         answers = [_unpacked(record[key]) for key in ("chosen", "rejected") if key in record]
         if any(answer is None for answer in answers):
             raise RecordError("it lacks an answer")
@@ -100,11 +79,11 @@ class _Reader:
         if are_texts and not self.is_plain and all(_SPEAKER.match(f"{asked or ''}{a}") for a in answers):
             asked, answers = None, [_as_turns(f"{asked or ''}{answer}") for answer in answers]
         if asked is None and all(isinstance(answer, str) for answer in answers):
-            asked, answers = _common_start(answers)
-        if are_texts and self._is_bare(asked, around):
+            asked, answers = _split_shared_prompt(answers)
+        if are_texts and self._is_bare(asked, extras):
             documents = [self._bare(asked, answer) for answer in answers if answer.strip()]
         else:
-            chats = _chats(asked, answers, around)
+            chats = _chats(asked, answers, extras)
             documents = [rendered_example(self.chat, self.reading, chat) for chat in chats if chat.answers]
         if len(documents) < len(answers):
             return None
@@ -114,7 +93,7 @@ class _Reader:
 
     def prompt(self, record: dict[str, Any], place: str) -> _Record:
         """Render a prompt. The last answer of a chat counts as the column `answer`."""
-        asked, around, columns = _asked(record), _around(record), record["columns"]
+        asked, extras, columns = _asked(record), _prompt_extras(record), record["columns"]
         if not asked or (isinstance(asked, str) and not asked.strip()):
             raise RecordError("its prompt is empty")
         if isinstance(asked, str) and _SPEAKER.match(asked) and not self.is_plain:
@@ -122,11 +101,11 @@ class _Reader:
             asked = turns if turns[-1]["content"] else turns[:-1]
         keeps_answer = self.reading.source.records == "answered prompts"
         answer, answered = record.get("completion") if keeps_answer else None, _NOTHING
-        if self._is_bare(asked, around):
+        if self._is_bare(asked, extras):
             text, given = self._bare(asked, None)[0], asked
             answered = self._bare(asked, answer) if isinstance(answer, str) and answer.strip() else _NOTHING
         else:
-            chat = conversation({"prompt": asked, "completion": answer or ""} | around)
+            chat = conversation({"prompt": asked, "completion": answer or ""} | extras)
             messages = chat.messages[:-1]
             if messages and messages[-1]["role"] == "assistant" and not chat.answers:
                 columns = {"answer": messages[-1]["content"]} | columns
@@ -145,11 +124,11 @@ class _Reader:
         note = json.dumps({"prompt": given, "columns": columns}, default=str, sort_keys=True)
         return _Record(((text, []), answered), f"{place}\t{note}\n")
 
-    def _is_bare(self, asked: Any, around: dict[str, Any]) -> bool:
+    def _is_bare(self, asked: Any, extras: dict[str, Any]) -> bool:
         """Say whether a prompt gets no template, because there is none or because it has had one."""
         if not isinstance(asked, str):
             return False
-        return bool(self.tokenizer.controls.match(asked)) or (self.is_plain and not any(around.values()))
+        return bool(self.tokenizer.controls.match(asked)) or (self.is_plain and not any(extras.values()))
 
     def _bare(self, asked: str, answer: str | None) -> Document:
         """Join texts as they are. An answer ends with the end-of-turn token."""
@@ -182,7 +161,8 @@ def _asked(record: dict[str, Any]) -> Any:
     return parsed(asked, "the prompt") if isinstance(asked, str) and _WRAPPED_CHAT.match(asked) else asked
 
 
-def _around(record: dict[str, Any]) -> dict[str, Any]:
+def _prompt_extras(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields that accompany a prompt, such as its system text, history and tools."""
     return {key: value for key, value in record.items() if key not in _OWN_FIELDS}
 
 
@@ -202,8 +182,8 @@ def _as_turns(text: str) -> list[dict[str, str]]:
     ]
 
 
-def _common_start(texts: list[str]) -> tuple[str, list[str]]:
-    """Divide whole texts into a prompt and answers. It ends with `Assistant:`, or else with a whole word."""
+def _split_shared_prompt(texts: list[str]) -> tuple[str, list[str]]:
+    """Split whole texts into answers and their shared prompt, which ends with `Assistant:` or a word."""
     common = commonprefix(texts) if len(texts) > 1 or _SPEAKER.match(texts[0]) else ""
     cues = [match.end(1) + 1 for match in _SPEAKER.finditer(common) if match[1] == "Assistant"]
     ends = cues or [match.start() for match in re.finditer(r"(?<=\S)\s", common)]
@@ -212,7 +192,7 @@ def _common_start(texts: list[str]) -> tuple[str, list[str]]:
     return common[: ends[-1]], [text[ends[-1] :] for text in texts]
 
 
-def _chats(asked: Any, answers: list[Any], around: dict[str, Any]) -> list[Conversation]:
+def _chats(asked: Any, answers: list[Any], extras: dict[str, Any]) -> list[Conversation]:
     """Return a chat for each answer. Whole chats share their leading turns as the prompt."""
     are_whole = all(
         isinstance(answer, list) and roles_of(answer[:1]) in (["user"], ["system"]) for answer in answers
@@ -220,8 +200,8 @@ def _chats(asked: Any, answers: list[Any], around: dict[str, Any]) -> list[Conve
     if not are_whole:
         if not asked:
             raise RecordError("it has no prompt, and its answers do not start with one")
-        return [conversation({"prompt": asked, "completion": answer} | around) for answer in answers]
-    chats = [conversation({"messages": answer} | around) for answer in answers]
+        return [conversation({"prompt": asked, "completion": answer} | extras) for answer in answers]
+    chats = [conversation({"messages": answer} | extras) for answer in answers]
     first, second = chats[0].messages, chats[-1].messages
     differing = (turn for turn, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     shared = next(differing, min(len(first), len(second)) - (len(first) == len(second)))

@@ -67,7 +67,7 @@ class Renderer:
     ) -> None:
         """`tokens` holds template variables such as `eos_token`. `date` replaces today's date.
 
-        If it `adapts`, the template gets messages in the form that it is found to read.
+        With `adapts`, messages are converted to the form that test chats show the template to read.
         """
         jinja = sandbox.Sandbox(
             {"tojson": _to_json, "generation": _between_tags},
@@ -100,7 +100,7 @@ class Renderer:
         self._try_forms(calling, [as_text, as_none, as_text | as_none])
 
     def _try_forms(self, answer: Message, changes: list[dict[str, Any]]) -> None:
-        """Make the first of these changes with which the template shows an answer, unless it needs none."""
+        """If the template leaves out this answer, adopt the first change of form with which it appears."""
         usual = self._form
         for change in ({}, *changes):
             self._form = replace(usual, **change)

@@ -56,7 +56,7 @@ class _Piece:
 
     @property
     def is_written(self) -> bool:
-        """Return whether it is the model that writes this."""
+        """Return whether the model writes this piece, as opposed to the user or a tool."""
         return self.kind in ("assistant", "thought", "call")
 
     @property
@@ -66,7 +66,7 @@ class _Piece:
 
 
 class Spans:
-    """A finder of all that the model writes in rendered chats."""
+    """A callable that renders a chat, and finds the character spans that the model writes."""
 
     def __init__(self, render: Renderer, tokens: Collection[str]) -> None:
         """`tokens` are the special tokens, which the tokenizer never splits."""

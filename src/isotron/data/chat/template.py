@@ -78,9 +78,9 @@ def for_chats(config: Config, tokenizer: Tokenizer) -> tuple[Config, Tokenizer]:
 
 
 def _untrained_ids(tokenizer: Tokenizer, markers: Sequence[str], stops: list[int]) -> tuple[int, ...]:
-    """Return the ids of the template's tokens whose rows the base has not learned.
+    """Return the ids of the template's tokens whose embeddings the base model has not learned.
 
-    A base that does not stop at its own template's end of turn has never been trained on that template.
+    A base model that does not stop at its own template's end of turn has never been trained on that template.
     """
     tokens, ids = set(markers), set[int]()
     if stops[0] not in tokenizer.stop_ids:
@@ -141,7 +141,7 @@ class Chat:
         return self._render(chat, prompting=True)
 
     def encode(self, rendered: list[tuple[str, list[Span]]]) -> TokenBlock:
-        """Encode rendered chats. The loss covers every token that overlaps an answer, but no chat's first."""
+        """Encode rendered chats. The loss covers each token that overlaps an answer, except a first token."""
         tokens: list[list[NDArray[np.uint32]]] = [[] for _ in rendered]
         masks: list[list[NDArray[np.bool_]]] = [[] for _ in rendered]
         for batch in self._batches([text for text, _ in rendered]):

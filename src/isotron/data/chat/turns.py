@@ -49,7 +49,7 @@ class RecordError(Exception):
 
 @dataclass
 class Turn:
-    """A message, and which of it is learned if it is an answer."""
+    """A message, and which parts of it get a loss if it is an answer."""
 
     message: Message
     learned: bool = True
@@ -81,7 +81,7 @@ class _Fields:
 
 
 class TurnReader:
-    """A reader of one record's turns, which collects their lists of tools and what is worth a note."""
+    """A reader of one record's turns, which collects their tool definitions and warnings."""
 
     def __init__(self) -> None:
         self.tools: list[Any] = []
@@ -165,7 +165,7 @@ class TurnReader:
         return True
 
     def _after_thought(self, turn: Turn, calls: Any) -> Any:
-        """Return the calls of a turn that has nothing else but, perhaps, its reasoning before them."""
+        """Return the tool calls in a turn's text. Any reasoning before them is moved into the turn."""
         if not isinstance(calls, str) or calls.lstrip().startswith(("{", "[")):
             return calls
         if thought := THINK_BLOCK.match(calls):

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from isotron.data.readers.columns import Records, Selection
+from isotron.data.readers.columns import NumberedRows, Selection
 from isotron.data.readers.decoding import is_compressed, unpacked
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.file import File
@@ -34,7 +34,7 @@ def row_groups(file: File) -> int:
         return parquet.ParquetFile(handle).num_row_groups
 
 
-def read_parquet(part: Part, reading: Reading, selection: Selection) -> Records:
+def read_parquet(part: Part, reading: Reading, selection: Selection) -> NumberedRows:
     with arrow_errors(part.file), reading.open(part) as handle:
         table = parquet.ParquetFile(handle, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         names = selection.choose(_columns(table.schema_arrow))
@@ -50,7 +50,7 @@ def read_parquet(part: Part, reading: Reading, selection: Selection) -> Records:
         yield from enumerate(_values(batches, names, selection), before + 1)
 
 
-def read_arrow(part: Part, reading: Reading, selection: Selection) -> Records:
+def read_arrow(part: Part, reading: Reading, selection: Selection) -> NumberedRows:
     with arrow_errors(part.file), reading.open(part) as handle:
         if is_compressed(part.file.read(0, 8)):
             handle = unpacked(handle)

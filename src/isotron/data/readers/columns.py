@@ -10,15 +10,15 @@ from isotron.data.chat.turns import says_no
 from isotron.data.sources.file import File
 from isotron.errors import InputError, some, suggestion
 
-Records = Iterator[tuple[int, list[Any]]]
+NumberedRows = Iterator[tuple[int, list[Any]]]
 """A reader yields these: a line or row number, and the values of the selected columns."""
 
 USUAL_NAMES = ("text", "content", "clean_content")
 TOKENS = "input_ids"
-_BESIDE_TOKENS = ("attention_mask", "labels")
+_TOKEN_MASKS = ("attention_mask", "labels")
 LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
 LABELS = ("label", "kto_tag", "correct", "is_correct", "desirable", "is_desirable", "is_good")
-_VERDICTS = (*LABELS, "weight", "loss_weight", "loss", "train")
+_QUALITY_FLAGS = (*LABELS, "weight", "loss_weight", "loss", "train")
 """An example is never learned if one of these columns is false or zero."""
 _OF_AN_ANSWER = r"([_ -]?(response|answer|output|completion|message|conversation|text|input_id)s?)?"
 _CHOSEN = re.compile(
@@ -60,7 +60,7 @@ def first_column(wanted: Iterable[str], names: Iterable[str]) -> str | None:
 
 
 def evident_format(columns: dict[str, bool]) -> str | None:
-    """Return the dataset format that the columns match. One text column is no chat, whatever its name."""
+    """Return the dataset format that the columns match. A column of strings is never taken for a chat."""
     for name, shape in DATASET_FORMATS.items():
         found = [column for key in shape.needed if (column := find_column(key, columns))]
         if len(found) == len(shape.needed) and (len(found) > 1 or not columns[found[0]]):
@@ -102,7 +102,8 @@ class Selection:
         self.unused: tuple[str, ...] = ()
         """These are the tally's keys for the fields of the latest record that are not read."""
         self._fields: dict[str, int] = {}
-        self._verdicts: list[int] = []
+        self._quality_flags: list[int] = []
+        """These are the indices in `names` of the labels and weights that can mark an answer as bad."""
         self._has_classes = False
         self._allowed = [{*values, *map(_number, values)} for values in source.where.values()]
 
@@ -113,11 +114,13 @@ class Selection:
     @property
     def preference_columns(self) -> list[str]:
         """Return the columns that mark an answer as bad or as rejected."""
-        return [n for n in self.offered if plain_name(n) in _VERDICTS or _REJECTED.fullmatch(plain_name(n))]
+        return [
+            n for n in self.offered if plain_name(n) in _QUALITY_FLAGS or _REJECTED.fullmatch(plain_name(n))
+        ]
 
     @property
-    def has_verdicts(self) -> bool:
-        return bool(self._verdicts)
+    def has_quality_flags(self) -> bool:
+        return bool(self._quality_flags)
 
     @property
     def header_names(self) -> tuple[str, ...]:
@@ -149,24 +152,24 @@ class Selection:
         else:
             self.names = [self._main(columns, filters), *filters]
         if self.is_tokens:
-            self.names += [name for name in _BESIDE_TOKENS if name in columns]
+            self.names += [name for name in _TOKEN_MASKS if name in columns]
             self.names += self._others(LOSS_MASKS * is_latest, []).values()
         if is_latest and (self.shape or evident_format(columns)):
             taken = [*needed.values()] or self.names[:1]
-            verdicts = self._others(_VERDICTS, taken, sampled).values()
-            self._verdicts = list(range(len(self.names), len(self.names) + len(verdicts)))
-            self.names += verdicts
+            flags = self._others(_QUALITY_FLAGS, taken, sampled).values()
+            self._quality_flags = list(range(len(self.names), len(self.names) + len(flags)))
+            self.names += flags
             self._has_classes = bool(self.source.prompt_key) and not evident_format(columns)
         self.unused = tuple(f"unused:{name}" for name in columns if name not in self.names)
         return self.names
 
     def _others(self, keys: Iterable[str], taken: list[str], sampled: bool = False) -> dict[str, str]:
-        """Return the columns that these keys name, unless they are taken. A later record may add one."""
+        """Return the columns that these keys name, except those `taken`. If `sampled`, keep absent ones."""
         found = {key: find_column(key, self.offered) for key in keys}
         return {key: name or key for key, name in found.items() if (name or sampled) and name not in taken}
 
     def refuse_pairs(self, columns: dict[str, bool]) -> None:
-        """Refuse preference data, unless the source says which of its columns, but the rejected, to learn."""
+        """Refuse preference data, unless the source selects a column other than the rejected answers."""
         source = self.source
         chosen, rejected = pair_columns(columns)
         if not rejected or source.read_version == 1:
@@ -191,20 +194,20 @@ class Selection:
             f"To learn only the preferred answers, give {{path: {source.path}, {keys}}}."
         )
 
-    def verdict(self, values: list[Any]) -> str | None:
+    def marked_bad(self, values: list[Any]) -> str | None:
         """Return the tally's key if a record's answer is marked as bad, or else None."""
-        for at in self._verdicts:
+        for at in self._quality_flags:
             # Beside columns in no known format, a label of 0 is a class, as in a classification set.
             is_class = self._has_classes and plain_name(self.names[at]) == "label"
             if str(values[at]).lower() == "false" if is_class else says_no(values[at]):
                 return f"bad:{self.names[at]}"
         return None
 
-    def ungraded(self, values: list[Any]) -> list[str]:
+    def ignored_flags(self, values: list[Any]) -> list[str]:
         """Return the tally's keys for labels and weights that say neither yes nor no, and have no effect."""
-        graded = ("none", "", "true", *(() if self._has_classes else ("1", "1.0")))
+        effective = ("none", "", "true", *(() if self._has_classes else ("1", "1.0")))
         filters = self.names[1 : 1 + len(self._allowed)]
-        names = (self.names[at] for at in self._verdicts if str(values[at]).lower() not in graded)
+        names = (self.names[at] for at in self._quality_flags if str(values[at]).lower() not in effective)
         return [f"unused:{name}" for name in names if name not in filters]
 
     def record(self, values: list[Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from isotron.data.readers.columns import Records, Selection, first_column
+from isotron.data.readers.columns import NumberedRows, Selection, first_column
 from isotron.data.readers.decoding import text_lines
 from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
 from isotron.errors import InputError
@@ -42,10 +42,10 @@ class _Layout:
     rows: list[list[str]]
     header: int
     """This is the header's index among the rows that are not blank."""
-    merit: _DialectScore
+    score: _DialectScore
 
 
-def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
+def read_csv(part: Part, reading: Reading, selection: Selection) -> NumberedRows:
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     source, lines = reading.source, text_lines(part, reading)
     sample: list[str] = []
@@ -66,9 +66,9 @@ def read_csv(part: Part, reading: Reading, selection: Selection) -> Records:
     if tabs_first:  # Many TSV writers quote nothing, so a quotation mark there may be only text.
         dialects.insert(1, dialects[0] | {"quoting": csv.QUOTE_NONE})
     wanted = selection.header_names
-    layout = max((_layout(sample, dialect, wanted) for dialect in dialects), key=lambda layout: layout.merit)
+    layout = max((_layout(sample, dialect, wanted) for dialect in dialects), key=lambda layout: layout.score)
     header, *body = layout.rows[layout.header :] or [[]]
-    if not layout.merit.has_known_column and any(map(_SENTENCE.match, header)):
+    if not layout.score.has_known_column and any(map(_SENTENCE.match, header)):
         raise InputError(f"{part.file} seems to have no header. Add a first line that names its columns.")
     cells = {name: [row[index] for row in body if index < len(row)] for index, name in enumerate(header)}
     names = selection.choose({name: not all(map(_NOT_TEXT.fullmatch, cells[name])) for name in cells})
@@ -153,5 +153,5 @@ def _layout(sample: list[str], dialect: dict[str, Any], wanted: tuple[str, ...])
     width = len(rows[header]) if rows else 0
     even = sum(len(row) == width for row in rows[header:]) / max(1, len(rows) - header)
     is_wide = width > 1
-    merit = _DialectScore(bool(named), is_wide and even > 0.5, even, width, len(rows) if is_wide else 0)
-    return _Layout(dialect, rows, header, merit)
+    score = _DialectScore(bool(named), is_wide and even > 0.5, even, width, len(rows) if is_wide else 0)
+    return _Layout(dialect, rows, header, score)

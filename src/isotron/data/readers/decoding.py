@@ -99,7 +99,7 @@ def text_blocks(part: Part, reading: Reading) -> Iterator[str]:
 
 
 def _decoded(part: Part, reading: Reading) -> Iterator[str]:
-    """Decode a part. Unless the source names an encoding, the part's first bytes past ASCII settle it."""
+    """Decode a part. Unless the source names an encoding, the part's first non-ASCII bytes decide it."""
     encoding, decoder = reading.source.encoding, None
     for index, block in enumerate(_byte_blocks(part.file, reading.open(part), _BLOCK_BYTES)):
         if not (encoding or index or part.start):
@@ -131,7 +131,7 @@ def _has_utf8(block: bytes, reading: Reading) -> bool:
 
 
 def _guessed_encoding(part: Part, reading: Reading) -> str:
-    """Guess from the whole file's first bytes past ASCII, so that all of its parts get one answer."""
+    """Guess from the whole file's first non-ASCII bytes, so that all of its parts get one answer."""
     blocks = _byte_blocks(part.file, part.file.open(), _GUESS_BYTES)
     near = islice(blocks, None if part.end is None else _STREAM_GUESS_BLOCKS)
     telling = dropwhile(bytes.isascii, near)

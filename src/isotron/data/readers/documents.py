@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from isotron.config.sources import Source
 from isotron.data.chat.formats import CHAT_AS_TEXT
 from isotron.data.readers.arrow_records import read_arrow, read_parquet
-from isotron.data.readers.columns import Records, Selection
+from isotron.data.readers.columns import NumberedRows, Selection
 from isotron.data.readers.csv_records import read_csv
 from isotron.data.readers.decoding import detect_format, undecoded
 from isotron.data.readers.json_records import read_json
@@ -88,16 +88,16 @@ def records(
     for number, values in chain(sample, rows):
         if not selection.passes(values):
             reading.tally["filtered"] += 1
-        elif not selection.has_verdicts:
+        elif not selection.has_quality_flags:
             yield unit, number, values
-        elif bad := selection.verdict(values):
+        elif bad := selection.marked_bad(values):
             reading.tally[bad] += 1
         else:
-            reading.count(selection.ungraded(values))
+            reading.count(selection.ignored_flags(values))
             yield unit, number, values
 
 
-def _counting_unused(rows: Records, reading: Reading, selection: Selection) -> Records:
+def _counting_unused(rows: NumberedRows, reading: Reading, selection: Selection) -> NumberedRows:
     for row in rows:
         reading.count(selection.unused)
         yield row
@@ -123,8 +123,8 @@ def _reader(part: Part, source: Source) -> tuple[Reader, str] | None:
     return partial(_in_its_format, read), unit
 
 
-def _in_its_format(read: Reader, part: Part, reading: Reading, selection: Selection) -> Records:
-    """Read a file. If most of its first records are broken, advise another format, not to skip them all."""
+def _in_its_format(read: Reader, part: Part, reading: Reading, selection: Selection) -> NumberedRows:
+    """Read a file. If most of its first records are broken, the error suggests another format."""
     try:
         yield from read(part, reading, selection)
     except BrokenRecordError as error:

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from isotron.config.sources import Source
-from isotron.data.readers.columns import Records, Selection, find_column
+from isotron.data.readers.columns import NumberedRows, Selection, find_column
 from isotron.data.readers.decoding import first_text, text_blocks, text_lines
 from isotron.data.readers.reading import RECORD_LIMIT, Part, Reading, too_large
 from isotron.data.sources.file import File
@@ -25,7 +25,7 @@ def is_by_lines(file: File, source: Source) -> bool:
     return not re.match(r"\s*(\[|\{\s*[\r\n])", first_text(file, source))
 
 
-def read_json(part: Part, reading: Reading, selection: Selection) -> Records:
+def read_json(part: Part, reading: Reading, selection: Selection) -> NumberedRows:
     by_lines = part.start or is_by_lines(part.file, reading.source)
     records = _as_objects((_lines if by_lines else _values)(part, reading), part, reading)
     if selection.takes_whole_records:
@@ -34,7 +34,7 @@ def read_json(part: Part, reading: Reading, selection: Selection) -> Records:
         yield from selected(records, selection)
 
 
-def selected(records: Iterator[tuple[int, Any]], selection: Selection) -> Records:
+def selected(records: Iterator[tuple[int, Any]], selection: Selection) -> NumberedRows:
     """Choose the columns from the first records' keys, and yield every record's values of them."""
     sample = list(islice(records, _SAMPLED_RECORDS))
     if not sample:

@@ -132,8 +132,9 @@ def _records(source: Source, file: File) -> list[tuple[str, dict[str, Any]]]:
         is_text = all(
             gold in map(str, record["choices"]) for gold, (_, record) in zip(golds, found, strict=True)
         )
-        for gold, (_, record) in zip(golds, () if is_text else found, strict=False):
-            record["gold"] = int(gold) - from_1
+        if not is_text:
+            for gold, (_, record) in zip(golds, found, strict=True):
+                record["gold"] = int(gold) - from_1
     return found
 
 
@@ -145,7 +146,9 @@ def read_questions(path: str) -> list[Question]:
     """
     source, found = Source(path=path), []
     for file in list_files(source, "validation").files:
-        for place, record in () if file.path.name.endswith(_LABEL_FILES) else _records(source, file):
+        if file.path.name.endswith(_LABEL_FILES):
+            continue
+        for place, record in _records(source, file):
             try:
                 found.append((place, *_question(**record)))
             except ValueError as error:

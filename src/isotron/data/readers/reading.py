@@ -81,7 +81,7 @@ class Reading:
         return self.handle
 
     def count(self, keys: Iterable[str]) -> None:
-        """Add one to each of these counts. Records whose keys are data cannot fill the tally with them."""
+        """Add one to each of these counts. Once the tally is full, new details are counted as `others`."""
         for key in keys:
             is_over = key not in self.tally and len(self.tally) >= _MOST_COUNTS and ":" in key
             self.tally[f"{key.partition(':')[0]}:others" if is_over else key] += 1

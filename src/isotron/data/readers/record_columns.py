@@ -3,7 +3,7 @@
 from typing import Any
 
 from isotron.config.sources import Source
-from isotron.data.chat.formats import DATASET_FORMATS, IN_ANY_FORMAT
+from isotron.data.chat.formats import AROUND_A_QUESTION, DATASET_FORMATS, IN_ANY_FORMAT, OTHER_CHAT_COLUMN
 from isotron.data.readers.columns import (
     LABELS,
     PROMPTS,
@@ -16,7 +16,7 @@ from isotron.data.readers.columns import (
 from isotron.data.sources.file import File
 from isotron.errors import InputError, some
 
-_AROUND = ("context", "input", "history", *IN_ANY_FORMAT)
+_AROUND = (*AROUND_A_QUESTION, *IN_ANY_FORMAT)
 _QUESTIONS = (*(name for name in PROMPTS if name != "input"), "problem", "input")
 _ANSWERS = ("completion", "response", "output", "answer", "solution")
 
@@ -53,7 +53,7 @@ class _RecordSelection(Selection):
         return (named,) if named else (*PROMPTS, "chosen", "problem")
 
     def refuse_pairs(self, columns: dict[str, bool]) -> None:
-        """Pairs are what these selections may read."""
+        """Refuse nothing, since DPO and sampling may read preference data."""
 
     def _column(self, key: str, usual: str | None) -> str | None:
         """Return the column that a source's key names, or else the usual one."""
@@ -91,7 +91,7 @@ class PairSelection(_RecordSelection):
         label, shape = first_column(LABELS, columns), evident_format(columns)
         if shape and not chosen:
             needed = DATASET_FORMATS[shape].needed
-            chosen = first_column((needed[-1], "conversation"), columns)
+            chosen = first_column((needed[-1], OTHER_CHAT_COLUMN), columns)
             prompt = prompt if len(needed) > 1 else None
         chosen = chosen or first_column(_ANSWERS, columns)
         if not (label and chosen):

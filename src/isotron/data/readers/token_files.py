@@ -19,14 +19,14 @@ from isotron.data.tokens import TokenArray
 from isotron.errors import InputError
 
 
-class _Flavour(NamedTuple):
+class _LlmcFormat(NamedTuple):
     version: int
     token_bytes: int
     vocab_size: int
     separator: int
 
 
-_LLMC = {20240520: _Flavour(1, 2, 50_257, 50_256), 20240801: _Flavour(7, 4, 128_256, 128_000)}
+_LLMC = {20240520: _LlmcFormat(1, 2, 50_257, 50_256), 20240801: _LlmcFormat(7, 4, 128_256, 128_000)}
 _LLMC_CHOICES, _LLMC_HEADER = 20240522, 1024
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -40,12 +40,12 @@ def open_shard(file: File, source: Source, listing: Listing) -> TokenArray:
         return _datatrove(file, source, listing)
     if index := _sibling(file, file.location.removesuffix(".bin") + ".idx", listing):
         return _megatron(file, index, source)
-    if flavour := llmc_flavour(file):
-        return _llmc(file, flavour, source)
-    return _bare(file, source.token_bytes)
+    if llmc := llmc_format(file):
+        return _llmc(file, llmc, source)
+    return _headerless(file, source.token_bytes)
 
 
-def llmc_flavour(file: File) -> _Flavour | None:
+def llmc_format(file: File) -> _LlmcFormat | None:
     """Return the llm.c format that the file's magic number names, or None for any other file."""
     magic = int.from_bytes(file.read(0, 4), "little")
     if magic == _LLMC_CHOICES:
@@ -94,16 +94,16 @@ def _check_width(file: File, recorded: int, source: Source) -> None:
         raise InputError(f"{file} has ids of {recorded} bytes, but token_bytes says {source.token_bytes}.")
 
 
-def _check_size(file: File, expected: int, witness: str) -> None:
+def _check_size(file: File, expected: int, stated_by: str) -> None:
     if file.size != expected:
         fault = "cut short" if file.size < expected else "too long"
         raise InputError(
             f"{file} is {fault}, or its ids have another width: "
-            f"it has {file.size:,} bytes, and {witness} says {expected:,}."
+            f"it has {file.size:,} bytes, and {stated_by} says {expected:,}."
         )
 
 
-def _bare(file: File, token_bytes: int | None) -> TokenArray:
+def _headerless(file: File, token_bytes: int | None) -> TokenArray:
     width = token_bytes or 2
     if file.size % width:
         raise InputError(
@@ -122,17 +122,13 @@ def _bare(file: File, token_bytes: int | None) -> TokenArray:
     return TokenArray(str(file), file.size // width, sliced(file.on_disk(), f"<u{width}", file.size // width))
 
 
-def _llmc(file: File, flavour: _Flavour, source: Source) -> TokenArray:
+def _llmc(file: File, llmc: _LlmcFormat, source: Source) -> TokenArray:
     _, version, count = struct.unpack("<3i", file.read(0, 12).ljust(12, b"\0"))
-    if version != flavour.version:
-        raise InputError(
-            f"{file} is an llm.c shard of version {version}, and isotron reads {flavour.version}."
-        )
-    _check_width(file, flavour.token_bytes, source)
-    _check_size(file, _LLMC_HEADER + count * flavour.token_bytes, "its header")
-    return TokenArray(
-        str(file), count, sliced(file.on_disk(), f"<u{flavour.token_bytes}", count, _LLMC_HEADER)
-    )
+    if version != llmc.version:
+        raise InputError(f"{file} is an llm.c shard of version {version}, and isotron reads {llmc.version}.")
+    _check_width(file, llmc.token_bytes, source)
+    _check_size(file, _LLMC_HEADER + count * llmc.token_bytes, "its header")
+    return TokenArray(str(file), count, sliced(file.on_disk(), f"<u{llmc.token_bytes}", count, _LLMC_HEADER))
 
 
 def _datatrove(file: File, source: Source, listing: Listing) -> TokenArray:
@@ -157,7 +153,7 @@ def _datatrove(file: File, source: Source, listing: Listing) -> TokenArray:
     if index and count:
         width = width or (4 if file.size > 2 * count else 2)
         _check_size(file, count * width, index.path.name)
-    shard = _bare(file, width)
+    shard = _headerless(file, width)
     if loss:
         _check_size(loss, shard.count, file.path.name)
     loss_mask = sliced(loss.on_disk(), "?", loss.size) if loss else None

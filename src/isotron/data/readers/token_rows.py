@@ -20,12 +20,11 @@ from isotron.data.readers.documents import first_selection, records
 from isotron.data.readers.reading import Part, Reading
 from isotron.data.sources.file import File
 from isotron.data.store import stored
-from isotron.data.tokens import TokenArray
+from isotron.data.tokens import IGNORED, TokenArray
 from isotron.errors import InputError
 from isotron.progress import progress
 
-_IGNORED_LABEL = -100
-_ROWS_A_RUN = 256
+_ROWS_PER_BLOCK = 256
 
 
 def open_rows(file: File, source: Source) -> tuple[list[TokenArray], dict[str, int]]:
@@ -49,7 +48,7 @@ def open_rows(file: File, source: Source) -> tuple[list[TokenArray], dict[str, i
         *source.code_hash(),
     )
     has_mask = any(plain_name(name) in ("labels", *LOSS_MASKS) for name in names)
-    shard, tally = stored(key, str(file), partial(_runs, file, reading), reading.tally, 4, has_mask)
+    shard, tally = stored(key, str(file), partial(_blocks, file, reading), reading.tally, 4, has_mask)
     return [TokenArray(shard.name, shard.count, shard.ids, None, shard.loss_mask)], tally
 
 
@@ -72,10 +71,10 @@ def _all_equal(values: np.ndarray, expected: Any) -> bool:
     return np.shape(expected) in ((), values.shape) and bool((values == expected).all())
 
 
-def _runs(file: File, reading: Reading, done: int) -> Iterator[TokenBlock]:
+def _blocks(file: File, reading: Reading, done: int) -> Iterator[TokenBlock]:
     rows = _rows(Part(file), reading)
     with progress(f"Copying the tokens of {file}"):
-        for batch in islice(iter(lambda: list(islice(rows, _ROWS_A_RUN)), []), done, None):
+        for batch in islice(iter(lambda: list(islice(rows, _ROWS_PER_BLOCK)), []), done, None):
             ids, loss_mask = (np.concatenate(arrays) for arrays in zip(*batch, strict=True))
             yield TokenBlock(ids, np.empty(0, np.int64), loss_mask)
 
@@ -94,7 +93,7 @@ def _rows(part: Part, reading: Reading) -> Iterator[tuple[np.ndarray, np.ndarray
             given = [
                 mask for name, mask in row.items() if plain_name(name) in LOSS_MASKS and mask is not None
             ]
-            masks = [labels != _IGNORED_LABEL, *(np.array(mask, float) != 0 for mask in given)]
+            masks = [labels != IGNORED, *(np.array(mask, float) != 0 for mask in given)]
             valid = ids.dtype.kind == "i" and all(one.shape == (len(ids),) for one in (ids, kept, *masks))
         except (ValueError, TypeError):
             valid = False

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from isotron import plugins
-from isotron.data.readers.columns import Records, Selection
+from isotron.data.readers.columns import NumberedRows, Selection
 from isotron.data.readers.json_records import selected
 from isotron.data.readers.plain import read_plain
 from isotron.data.readers.reading import Part, Reading
 from isotron.errors import InputError, IsotronError
 
-Reader = Callable[[Part, Reading, Selection], Records]
+Reader = Callable[[Part, Reading, Selection], NumberedRows]
 
 
 class AllColumns(Selection):
@@ -23,7 +23,7 @@ class AllColumns(Selection):
         return self.names
 
 
-def read_documents(part: Part, reading: Reading, selection: Selection) -> Records:
+def read_documents(part: Part, reading: Reading, selection: Selection) -> NumberedRows:
     """Read plain text as records whose one field, `text`, is a whole document."""
     fragments, number = [], 0
     for fragment, last in read_plain(part, reading):
@@ -34,7 +34,9 @@ def read_documents(part: Part, reading: Reading, selection: Selection) -> Record
             fragments = []
 
 
-def read_transformed(read: Reader, unit: str, part: Part, reading: Reading, selection: Selection) -> Records:
+def read_transformed(
+    read: Reader, unit: str, part: Part, reading: Reading, selection: Selection
+) -> NumberedRows:
     """Read a file as if it held the records that the transform returns."""
     return selected(_transformed(read, unit, part, reading), selection)
 

@@ -32,7 +32,7 @@ class File:
     """This reads a remote file's bytes. It is None for a local file."""
     blocks: BlockCache | None = field(default=None, compare=False)
     tag: str = ""
-    """This is the part of the version that says most about the content."""
+    """This is the part of `version` that best identifies the content: an ETag, a hash or the write time."""
 
     @classmethod
     def local(cls, path: Path) -> "File":
@@ -145,7 +145,7 @@ class _Unchanging(io.FileIO):
 
 
 class _ByteRange(io.RawIOBase):
-    """While a remote file is read in order, the requests grow, since hubs limit their number."""
+    """A range of a file's bytes, as a file. Sequential remote reads grow, since hubs limit requests."""
 
     def __init__(self, file: File, start: int, end: int) -> None:
         self._file, self._start, self._size = file, start, end - start

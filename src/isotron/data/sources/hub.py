@@ -26,11 +26,14 @@ from isotron.outside import retried
 CONVERSION = "refs/convert/parquet"
 """On this branch the hub keeps a Parquet copy of a dataset, as SUBSET/SPLIT/NUMBER.parquet."""
 _FILES_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?")
+_WILDCARD = re.compile(r"[*?\[]")
 _SECONDS_A_REQUEST = 60
 
 
 @dataclass(frozen=True)
 class HubFiles:
+    """A hub dataset's files, by split, at one commit."""
+
     splits: dict[str, list[File]]
     every: list[File]
     """These are all the files that were listed, with the indexes of token files."""
@@ -139,13 +142,13 @@ def _page(url: str) -> tuple[list[dict[str, Any]], str | None]:
 
 
 def list_paths(source: Source, blocks: BlockCache) -> tuple[dict[str, File], HubFiles]:
-    """List `hf://datasets/OWNER/NAME[@REVISION]/PATH` as `list_url` would, and what lies beside it too."""
+    """List `hf://datasets/OWNER/NAME[@REVISION]/PATH` as `list_url` would, and the files beside it."""
     if not (named := _FILES_URL.fullmatch(source.path)):
         raise InputError(f"{source.path} is not of the form hf://datasets/OWNER/NAME/PATH.")
     repository = _Repository(named[1], source.revision or (named[2] and unquote(named[2])), blocks)
     path = (named[3] or "").strip("/")
     folder = _fixed_folder([path])
-    if not re.search(r"[*?\[]", path):
+    if not _WILDCARD.search(path):
         if path in (files := repository.files(folder.rstrip("/"), recursive=False)):
             return {"": files[path]}, HubFiles({}, list(files.values()), repository.commit)
         folder, path = hub_layout.folder_prefix(path), f"{path}/**".lstrip("/")
@@ -169,18 +172,16 @@ def list_dataset(name: str, source: Source, blocks: BlockCache) -> HubFiles:
             _fixed_folder([glob for split in globs for glob in globs[split]]).rstrip("/")
         )
         splits = {split: hub_layout.matching(list(files), globs[split]) for split in globs}
-        named = (glob for split in globs for glob in globs[split] if not re.search(r"[*?\[]", glob))
+        named = (glob for split in globs for glob in globs[split] if not _WILDCARD.search(glob))
         if source.read_version > 1 and (missing := [path for path in named if path not in files]):
             raise InputError(f"The card of the hub dataset {name} lists {some(missing)}, which it lacks.")
     else:
         # If the card lists no subsets, a subset is a folder.
         folder = hub_layout.folder_prefix(subset.get("data_dir") if subset else source.subset)
         files = repository.files(folder.rstrip("/"))
-        divide = hub_layout.inferred_splits if source.read_version > 1 else hub_layout.splits_of_version_1
-        splits = divide(list(files), folder)
-        if source.read_version == 1 and hub_layout.inferred_splits(list(files), folder).get(
-            "train"
-        ) != splits.get("train"):
+        inferred = hub_layout.inferred_splits(list(files), folder)
+        splits = inferred if source.read_version > 1 else hub_layout.splits_of_version_1(list(files), folder)
+        if splits.get("train") != inferred.get("train"):
             notice(
                 f"This run keeps the files of {name} that it was started on. A new run would take others, "
                 "those that `datasets` takes, so these may hold duplicates or validation text."
@@ -211,16 +212,16 @@ def _converted(repository: _Repository, subset: str | None) -> HubFiles:
     for path, file in files.items():
         if (parts := path.split("/"))[0] == subset:
             splits.setdefault(re.sub(r"^partial-|-part\d+$", "", parts[1]), []).append(file)
-    partial = any(path.startswith(f"{subset}/partial-") for path in files)
+    is_partial = any(path.startswith(f"{subset}/partial-") for path in files)
     notice(
         f"{repository.name} is made by a script, which is never run, so the hub's Parquet conversion is read."
-        + " That holds only the first few gigabytes of the data." * partial
+        + " That holds only the first few gigabytes of the data." * is_partial
     )
     return HubFiles(splits, list(files.values()), "")
 
 
 def _check_without_script(name: str, script: str, splits: Splits) -> None:
-    """Refuse a dataset whose files only its script could tell from its author's notes."""
+    """Refuse a dataset that has a loading script, unless its files' names show which are training data."""
     if not (splits.get("train") and all(map(hub_layout.names_the_train_split, splits["train"]))):
         raise InputError(
             f"The hub dataset {name} is made by the script {script}, which is never run, and it has no "
@@ -232,7 +233,7 @@ def _check_without_script(name: str, script: str, splits: Splits) -> None:
 
 def _fixed_folder(globs: list[str]) -> str:
     """Return the deepest folder that holds all matches, so that the rest of a large tree is not listed."""
-    common = os.path.commonprefix([re.split(r"[*?\[]", glob)[0] for glob in globs])
+    common = os.path.commonprefix([_WILDCARD.split(glob)[0] for glob in globs])
     return common[: common.rfind("/") + 1]
 
 

@@ -122,7 +122,7 @@ def _extensions(path: str) -> list[str]:
 
 
 def _of_one_format(paths: list[str]) -> list[str]:
-    """Keep the commonest format. Token files, which `datasets` does not read, count if they are evident."""
+    """Keep the commonest format. Token files win if they follow a known tool's layout."""
     indexes = {path for path in paths if path.endswith(".idx")}
     is_tokens = any(TOKEN_LAYOUT.search(path) or f"{path[:-4]}.idx" in indexes for path in paths)
     voters = [path for path in paths if not path.rpartition("/")[2].startswith("metadata.")]

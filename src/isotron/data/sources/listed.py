@@ -40,6 +40,11 @@ class ListedSource:
         return self.listing.files
 
     @property
+    def size(self) -> int:
+        """Return the total size of the files, in bytes."""
+        return sum(file.size for file in self.files)
+
+    @property
     def is_trained(self) -> bool:
         return self.key not in _SPLITS
 
@@ -73,7 +78,7 @@ class ListedSource:
 
     @property
     def earlier_identity(self) -> list[object] | None:
-        """Return the `identity` under read version 1, or None for records, which that reads otherwise."""
+        """Return the `identity` under read version 1, or None unless the files are plain text."""
         source, files = self.source, self.identity[-len(self.files) :]
         if source.read_version == 1 or any(detect_format(file, source) != "text" for file in self.files):
             return None

@@ -27,7 +27,7 @@ def shared_listings(listings: dict[str, Any]) -> Iterator[None]:
 
 
 def remembered(place: str, question: object, ask: Callable[[float], Any], offline: bool = False) -> Any:
-    """Return `ask(seconds to retry for)`, a JSON value about `place`, or else its last answer."""
+    """Return `ask(seconds to retry for)`, a JSON value about `place`. In an outage, use the cached one."""
     shared, key = _shared.get(), cache.digest(place, question)
     if shared is None:
         shared = {}

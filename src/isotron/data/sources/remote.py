@@ -80,7 +80,7 @@ def _listing(system: Any, path: str, glob_folder: str | None, call: Callable[...
         # An empty object may only stand for the folder of its name.
         elif info["size"] or not (found := _below(system, path)):
             return {path: info}
-        # A store may write a date otherwise in a listing than for one file, which each read compares with.
+        # Reads compare versions with `info`, and a store's listing may format the same date differently.
         return {
             name: info if info.keys() & _CONTENT_FIELDS else system.info(name)
             for name, info in found.items()

@@ -8,7 +8,7 @@ from isotron.data.sources.file import File
 from isotron.errors import InputError
 
 TOKEN_LAYOUT = re.compile(r"\.ds$|(?<![a-z])(train|val)(_?\d+)?\.bin$")
-"""datatrove, nanoGPT and llm.c name their token files so."""
+"""This matches the names that datatrove, nanoGPT and llm.c give their token files."""
 SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
