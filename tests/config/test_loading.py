@@ -188,5 +188,9 @@ def test_variables_in_paths_are_expanded_or_refused_unless_the_path_exists_as_wr
     for key in ("run.dir", "data.train", "log.tensorboard", "eval.tasks", "tokenizer.chat_template"):
         with pytest.raises(InputError, match=rf"{key}: .* the environment variable ABSENT, which is not set"):
             load_config(None, [key + "=${ABSENT}/a"])
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("config.json").write_text('{"model_type": "gpt2", "n_embd": 32, "n_layer": 1, "n_head": 2}')
+    for preset in ("$HOME/config.json", "~/config.json"):
+        assert load_config(None, [f"model.preset={preset}"]).model.hidden_size == 32
     Path("${SCRATCH}/a").mkdir(parents=True)
     assert load_config("job.yaml").run.dir == "${SCRATCH}/a"

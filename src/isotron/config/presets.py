@@ -1,5 +1,6 @@
 """Named model shapes."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ def preset_values(preset: str) -> dict[str, Any]:
     """Return the `model` keys that a preset name or the path of a `config.json` sets."""
     if preset in PRESETS:
         return PRESETS[preset]
-    path = Path(preset)
+    path = Path(os.path.expanduser(preset))  # noqa: PTH111
     path = path / CONFIG if path.is_dir() else path
     if not path.is_file():
         hint = suggestion(preset, PRESETS) or f" The presets are: {', '.join(PRESETS)}."

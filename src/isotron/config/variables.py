@@ -11,6 +11,7 @@ from isotron.errors import InputError, notice, without_secrets
 _PATH_KEYS = (
     *("run.dir", "model.init_from", "objective.teacher", "tokenizer.name", "system.stop_file", "profile.dir"),
     *("checkpoint.remote", "checkpoint.branch_from", "log.tensorboard", "log.results", "log.benchmark_csv"),
+    "model.preset",
 )
 _VARIABLE = re.compile(r"\$\{([^}]*)\}|\$([A-Za-z_]\w*)", re.ASCII)
 
