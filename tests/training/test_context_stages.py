@@ -43,6 +43,12 @@ def test_a_stop_on_either_side_of_a_boundary_resumes_bit_for_bit(tiny, stop_at, 
     assert_same_bits("run", "whole")
     assert history("run") == history("whole")
     assert np.diff([0, *(line["tokens_seen"] for line in metrics("run"))]).tolist() == [64] * 7 + [192] * 3
+    results = json.loads(Path("run/results.json").read_text())["results"]
+    measured = {metric["MetricName"]: metric["MeasuredValue"] for metric in results["metrics"]}
+    seconds = np.cumsum([line["step_seconds"] for line in metrics("run")])
+    rates = np.cumsum([4] * 4 + [2] * 3 + [3] * 3) / seconds
+    assert measured["Average throughput"] == pytest.approx(rates.mean(), abs=1e-3)
+    assert results["parameters"]["Batch size"] == 4
 
 
 def test_a_rollback_across_a_boundary_takes_the_earlier_length_again(tiny, poison):

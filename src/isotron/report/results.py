@@ -11,6 +11,7 @@ from typing import Any
 from isotron import atomic
 from isotron.config import ResolvedConfig
 from isotron.config.loading import user_path
+from isotron.config.stages import at_step, shape_starts
 from isotron.errors import notice, without_secrets
 from isotron.report.metrics import METRICS, as_json, read_lines
 
@@ -35,6 +36,7 @@ def write_results(config: ResolvedConfig, epochs: float = 0, only_if_missing: bo
 
 
 def _parameters(config: ResolvedConfig) -> dict[str, Any]:
+    config = at_step(config, 1)  # A run that was resumed in a later stage has that stage's batch.
     system, batch = config.system, config.train.batch_size
     sources = (without_secrets(source.path) for stage in config.data.timeline() for source in stage.train)
     return {
@@ -53,15 +55,23 @@ def _parameters(config: ResolvedConfig) -> dict[str, Any]:
     }
 
 
+def _sequences_until(config: ResolvedConfig, steps: list[int]) -> list[int]:
+    """Return the number of sequences trained on by each of these steps. Stages may differ in batch size."""
+    starts = shape_starts(config.written)
+    sizes = [at_step(config, start).train.batch_size for start in starts]
+    stages = list(zip(sizes, starts, [*starts[1:], steps[-1] + 1], strict=True))
+    return [sum(size * max(0, min(step + 1, end) - start) for size, start, end in stages) for step in steps]
+
+
 def _metrics(lines: list[dict[str, Any]], config: ResolvedConfig, epochs: float) -> list[dict[str, Any]]:
     """Return the final loss, the time and the throughput, which is a moving average over about ten steps."""
     window = math.ceil(_WINDOW_STEPS / config.log.every)
-    batch = config.train.batch_size
     ends = [max(0, lines[0]["step"] - config.log.every), *(line["step"] for line in lines)]
     steps = [end - start for start, end in pairwise(ends)]
     seconds = [count * line["step_seconds"] for count, line in zip(steps, lines, strict=True)]
+    sequences = [end - start for start, end in pairwise(_sequences_until(config, ends))]
     spans = (slice(max(0, end - window), end) for end in range(1, len(lines) + 1))
-    rates = [batch * sum(steps[span]) / sum(seconds[span]) for span in spans]
+    rates = [sum(sequences[span]) / sum(seconds[span]) for span in spans]
     values = {
         "Final loss": (lines[-1]["loss"], ""),
         "Time to train": (round(sum(seconds) / 60, 4), "minutes"),
