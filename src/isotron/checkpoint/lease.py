@@ -28,13 +28,13 @@ from isotron.outside import retried
 RENEW_SECONDS, EXPIRY_SECONDS = 10.0, 30.0
 _SECONDS_TO_RELEASE = 3
 _HANDOVERS = 2
-"""A run that moves from folder to folder keeps the last steps of this many of them."""
+"""When a run moves from folder to folder, the remote keeps the last step of this many earlier folders."""
 _FOLDER = "writer"
 _TOKEN = ".writer"
 
 
 class WriterError(InputError):
-    """The remote is another run folder's, or another process's, to write."""
+    """Another run folder or process has the right to write to the remote."""
 
 
 class Writer(BaseModel, frozen=True):
@@ -62,7 +62,9 @@ class _Listing:
     leases: list[str]
     """These are the names of the lease files. The last one counts."""
     for_good: frozenset[int]
+    """These steps of earlier writers stay until the user removes them."""
     handovers: frozenset[int]
+    """These are earlier writers' last steps, which later takeovers displace."""
 
     @property
     def kept(self) -> frozenset[int]:
@@ -130,7 +132,7 @@ class Lease:
         return Writer(folder=str(folder), token=_text(folder / _TOKEN), inode=folder.stat().st_ino)
 
     def _is_running(self, writer: Writer) -> bool:
-        """Ask the writer's lock if its folder is in reach, and watch for a renewal from another host."""
+        """Try the writer's lock if its folder is reachable. For another host, wait to see if it renews."""
         if not writer.renewed:
             return False
         if self.former_exists and _is_locked(Path(writer.folder, LOCK)):

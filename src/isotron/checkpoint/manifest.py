@@ -46,7 +46,7 @@ class Manifest(BaseModel, frozen=True):
     doubtful: bool = False
     """If true, its last step was skipped or diverged, so it never displaces an earlier checkpoint."""
     transient: bool = False
-    """If true, a sweep has only paused here. It serves a resume, and nothing that would change the run."""
+    """If true, a sweep has only paused here. A resume may use it, but a rollback or `keep_last` does not."""
     assessed: bool = True
     """This is false if the run stopped during this step's evaluation, which a resume then runs."""
     detours: list[dict[str, Any]] = []
@@ -57,7 +57,7 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def rollbacks(self) -> int:
-        return sum("number" in detour for detour in self.detours)
+        return count_rollbacks(self.detours)
 
     def sealed(self) -> str:
         """Return the manifest as JSON, with a checksum of its own content."""
@@ -83,6 +83,10 @@ class Manifest(BaseModel, frozen=True):
         except (ValidationError, ValueError, KeyError, TypeError, AttributeError):
             raise DamagedError(f"{place} is damaged: {MANIFEST} cannot be read.") from None
         return manifest
+
+
+def count_rollbacks(detours: list[dict[str, Any]]) -> int:
+    return sum("number" in detour for detour in detours)
 
 
 def _seal(values: dict[str, Any]) -> str:
@@ -136,7 +140,7 @@ def folder_name(step: int) -> str:
 
 
 def best_first(manifests: list[Manifest]) -> list[Manifest]:
-    """Rank the validated checkpoints. Those before a change of length or RoPE do not compare, and are out."""
+    """Rank by validation loss. Checkpoints from before the last change of length or RoPE are left out."""
     validated = [manifest for manifest in manifests if manifest.val_loss is not None]
     if newest := max(validated, key=lambda manifest: manifest.step, default=None):
         stages = newest.config.get("data", {}).get("stages") or ()
@@ -166,7 +170,7 @@ def retained(
 ) -> set[int]:
     """Return the steps to keep: the last and the best ones, the permanent ones, and two to resume from.
 
-    Those two are the newest, and the newest that is not `doubtful` and no later than step `proven`.
+    Those two are the newest, and the newest that is not `doubtful` and no later than `last_good_step`.
     """
     newest = current(manifests)[-1:]
     manifests = [manifest for manifest in current(manifests) if not manifest.transient]

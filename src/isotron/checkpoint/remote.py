@@ -24,7 +24,8 @@ from isotron.config.run_file import RUN_CONFIG
 from isotron.errors import AbsentError, InputError, without_secrets
 from isotron.outside import diagnose
 
-RECORDS = (RUN_CONFIG, "metrics.jsonl", "events.jsonl")
+LOGS = ("metrics.jsonl", "events.jsonl")
+RECORDS = (RUN_CONFIG, *LOGS)
 """These files of the run folder are uploaded with each checkpoint, as they are at that moment."""
 
 
@@ -90,7 +91,7 @@ class Remote:
 
     def manifest(self, step: int) -> Manifest | None:
         """Return a step's manifest, or None if its upload has not finished."""
-        with suppress(DamagedError):  # The fault may be the transfer's.
+        with suppress(DamagedError):  # The transfer may have damaged it, so it is read once more.
             return self._manifest_once(step)
         return self._manifest_once(step)
 

@@ -20,10 +20,11 @@ from isotron.checkpoint.manifest import (
     folder_name,
     retained,
 )
+from isotron.config.run_file import RUN_CONFIG
 from isotron.errors import InputError, IsotronError, notice
 
 LOCK, RUN_ID = ".lock", ".id"
-"""These files of a run folder are locked by the process that trains in it, and hold the run's id."""
+"""The process that trains in a run folder locks the first of these files. The second holds the run's id."""
 
 
 class Store:
@@ -134,7 +135,7 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
         if not path.is_dir():
             raise InputError(f"{path} does not exist.")
         return Checkpoint.read(path)
-    store = Store(path.parent if path.name == "checkpoints" and not (path / "config.yaml").exists() else path)
+    store = Store(path.parent if path.name == "checkpoints" and not (path / RUN_CONFIG).exists() else path)
     if best:
         for found in store.best():
             try:

@@ -14,7 +14,7 @@ from typing import Any
 from isotron import atomic, outside
 from isotron.checkpoint.lease import Lease, WriterError
 from isotron.checkpoint.manifest import Checkpoint, DamagedError, Manifest, current, folder_name, retained
-from isotron.checkpoint.remote import RECORDS, Remote
+from isotron.checkpoint.remote import LOGS, Remote
 from isotron.checkpoint.store import Store
 from isotron.config import Config
 from isotron.config.resume import changed_settings
@@ -39,13 +39,15 @@ def last_upload(run_dir: Path) -> dict[str, Any] | None:
 class RemoteSync:
     """The retention, upload and restore of a run's checkpoints. Only the main rank has one.
 
-    Nothing in the run folder or on the remote changes before `claim`.
+    A start calls `restore`, `claim` and `install`, and nothing here or on the remote changes before `claim`.
+    After each save, `changed` prunes and wakes the upload thread. `finish` waits for that thread.
+    A run without a remote has one too, which only finds and prunes the local checkpoints.
     """
 
     def __init__(self, run_dir: Path, config: CheckpointConfig) -> None:
         self.run_dir, self.store, self.config = run_dir, Store(run_dir), config
         self.remote = Remote(config.remote, config.upload_concurrency) if config.remote else None
-        self.there: dict[int, Manifest] = {}
+        self.on_remote: dict[int, Manifest] = {}
         """These are the remote's manifests by step, as they were last seen."""
         self.last_good_step: float = math.inf
         """States up to this step are known good. A bad update shows only in the next step's loss."""
@@ -59,16 +61,19 @@ class RemoteSync:
         self._is_inspected = self._can_do_without = False
         self._resumed: Checkpoint | None = None
         self._continues: Callable[[Checkpoint], bool] = lambda checkpoint: True
+        """This says whether the run has the settings and the data of a checkpoint."""
         self._damaged: dict[int, str] = {}
         """These are the remote's checkpoints that cannot be read, each with its message."""
-        self._proven: set[int] = set()
+        self._verified: set[int] = set()
         """These are the remote's steps that this start has downloaded whole, or repaired."""
         self._withheld: set[int] = set()
+        """The user has been told that these steps are not uploaded."""
         self._lock = threading.RLock()
         self._wake, self._closed = threading.Event(), threading.Event()
         self._in_sync = threading.Event()
         """This is set while the remote has every checkpoint that it should have."""
         self._sending: int | None = None
+        """This step is being uploaded, so pruning spares it."""
         self._thread: threading.Thread | None = None
         self._failure: Failure | None = None
         self._failing_since = 0.0
@@ -82,13 +87,15 @@ class RemoteSync:
         last = last_upload(self.run_dir)
         if remote := self.remote:
             self._can_do_without = bool(local) and not _is_behind(local, last)
-            self._at_the_start(partial(self._first_look, remote, writes), not (local or faults or last))
+            self._call_at_startup(
+                partial(self._inspect_remote, remote, writes), not (local or faults or last)
+            )
             local = self._newer_from(remote, local, check)
             after = local.manifest.step if local else -1
             faults += [fault for step, fault in self._damaged.items() if step > after]
         if last and _is_behind(local, last):
             step, place = last["at"][1], last["remote"]
-            if not (self.remote and self.remote.name == place and (self.there or self._damaged)):
+            if not (self.remote and self.remote.name == place and (self.on_remote or self._damaged)):
                 raise InputError(
                     f"checkpoint.remote: step {step:,} of {self.run_dir} lies only in {place}, and is not "
                     f"found. Name that place again. To do without it, remove {self.run_dir / _UPLOADED}."
@@ -97,44 +104,44 @@ class RemoteSync:
         self._resumed = self.store.chosen(local, faults)
         return self._resumed
 
-    def _at_the_start(self, action: Callable[[], object], first_contact: bool = False) -> None:
+    def _call_at_startup(self, action: Callable[[], object], first_contact: bool = False) -> None:
         """Call the remote. If that fails, only a run that has its newest checkpoint at hand goes ahead."""
         assert self.remote
         try:
-            seconds = _patience(self._can_do_without)
+            seconds = _seconds_to_retry(self._can_do_without)
             retried(action, self.remote.name, first_contact=first_contact, seconds=seconds)
         except IsotronError as error:
             if self._can_do_without and not isinstance(error, WriterError):
-                self.there, self._is_inspected = {}, False
+                self.on_remote, self._is_inspected = {}, False
                 notice(f"{error} The run resumes from its own folder, and uploads when it can.")
                 return
             absent = f"{self.remote.name} cannot be used, since its bucket or folder does not exist."
             message = absent if isinstance(error, AbsentError) else error
             raise type(error)(f"checkpoint.remote: {message}") from None
 
-    def _first_look(self, remote: Remote, writes: bool) -> None:
-        self._catalogue(remote, {})
-        if not (self.there or self._can_do_without):
+    def _inspect_remote(self, remote: Remote, writes: bool) -> None:
+        self._list_remote(remote, {})
+        if not (self.on_remote or self._can_do_without):
             remote.check_not_foreign()
         self._refuse_another_run(remote)
         if writes:
-            self._inspect()
+            self._inspect_lease()
 
-    def _inspect(self) -> None:
+    def _inspect_lease(self) -> None:
         assert self._lease and self.remote
-        self._lease.inspect(self._head(), bool(self.store.folders() or last_upload(self.run_dir)))
+        self._lease.inspect(self._newest_on_remote(), bool(self.store.folders() or last_upload(self.run_dir)))
         if self._lease.former:  # It may have uploaded more, and ended, while we watched its lease.
-            self._catalogue(self.remote, {})
+            self._list_remote(self.remote, {})
         self._is_inspected = True
 
-    def _head(self) -> Manifest | None:
-        return max(self.there.values(), key=_recency, default=None)
+    def _newest_on_remote(self) -> Manifest | None:
+        return max(self.on_remote.values(), key=_recency, default=None)
 
     def _refuse_another_run(self, remote: Remote) -> None:
         ours = {found.manifest.run_id for found in self.store.whole()}
         if last := last_upload(self.run_dir):
             ours.add(last["run_id"])
-        if ours and {manifest.run_id for manifest in self.there.values()} - {None} - ours:
+        if ours and {manifest.run_id for manifest in self.on_remote.values()} - {None} - ours:
             raise WriterError(
                 f"{remote.name} holds another run than {self.run_dir}. Give each run a place of its own."
             )
@@ -142,15 +149,16 @@ class RemoteSync:
     def _newer_from(
         self, remote: Remote, local: Checkpoint | None, check: Callable[[Checkpoint], None]
     ) -> Checkpoint | None:
+        """Download the newest intact checkpoint that is newer than `local`, or else return `local`."""
         staging = self.run_dir / _STAGING
-        for manifest in sorted(self.there.values(), key=_recency, reverse=True):
+        for manifest in sorted(self.on_remote.values(), key=_recency, reverse=True):
             if local and _recency(manifest) <= _recency(local.manifest):
                 break
             check(Checkpoint(folder := staging / folder_name(manifest.step), manifest))
             shutil.rmtree(staging, ignore_errors=True)
             with suppress(DamagedError):
                 checkpoint = self._download(manifest, folder)
-                for name in RECORDS[1:]:
+                for name in LOGS:
                     if text := retried(partial(remote.read, manifest.step, name), remote.name):
                         with atomic.naming(self.run_dir / name):
                             (staging / name).write_bytes(text)
@@ -158,10 +166,10 @@ class RemoteSync:
         return local
 
     def claim(self, config: Config, fingerprints: dict[str, Any], at_once: bool) -> None:
-        """Become the remote's writer, for a run with these settings. Unless `at_once`, only if need be."""
-        self._continues = partial(_is_the_run, config, fingerprints)
+        """Become the remote's writer. Unless `at_once`, the lease is taken only before a change needs it."""
+        self._continues = partial(_is_same_run, config, fingerprints)
         if self.remote and self._is_inspected and at_once:
-            self._at_the_start(self._hold_lease)
+            self._call_at_startup(self._hold_lease)
 
     def _hold_lease(self) -> Lease:
         """Take the lease, or check that it is still ours. Call it before each change to the remote."""
@@ -192,10 +200,10 @@ class RemoteSync:
         """Return the former writer's steps that must stay on the remote, and whether they stay for good."""
         if not (former := lease.former):
             return set(), True
-        steps = self.there.keys() | self._damaged.keys()
+        steps = self.on_remote.keys() | self._damaged.keys()
         # Without a lease, a copy's own record tells that its original has given up the local checkpoints.
         only_there = former.only_there or bool(not former.host and last_upload(self.run_dir))
-        if head := self._head():
+        if head := self._newest_on_remote():
             theirs = Checkpoint(self.store.folder, head)
             self._refuse_another_history(theirs, lease)
             only_there = only_there or theirs.config.checkpoint.remove_after_upload
@@ -207,9 +215,9 @@ class RemoteSync:
         return steps - lease.kept, True
 
     def _refuse_another_history(self, theirs: Checkpoint, lease: Lease) -> None:
-        """Refuse a remote on which another folder has taken the run elsewhere than this one has."""
+        """Refuse a remote on which another folder has continued the run with other settings or data."""
         ours = self._resumed
-        if not ours or _is_the_run(ours.config, ours.manifest.fingerprints, theirs):
+        if not ours or _is_same_run(ours.config, ours.manifest.fingerprints, theirs):
             return
         if any(found.manifest.sha256 == theirs.manifest.sha256 for found in self.store.whole()):
             return
@@ -233,7 +241,7 @@ class RemoteSync:
             if passed_over.name > folder.name:
                 self.store.set_aside(passed_over)
         if resumed.folder != folder:
-            for name in RECORDS[1:]:
+            for name in LOGS:
                 ours, theirs = self.run_dir / name, staging / name
                 has_more_events = name == "events.jsonl" and ours.exists()
                 if theirs.exists() and not (has_more_events and _starts_with(ours, theirs)):
@@ -248,15 +256,17 @@ class RemoteSync:
             (self.run_dir / _UPLOADED).unlink()
         return Checkpoint(folder, resumed.manifest)
 
-    def look(self, can_do_without: bool) -> None:
-        """Refresh `there`. An outage is waited out only if the caller cannot do without the remote."""
+    def refresh(self, can_do_without: bool) -> None:
+        """Read `on_remote` again. An outage is waited out only if the caller cannot do without the remote."""
         if remote := self.remote:
-            retried(partial(self._catalogue, remote, {}), remote.name, seconds=_patience(can_do_without))
+            retried(
+                partial(self._list_remote, remote, {}), remote.name, seconds=_seconds_to_retry(can_do_without)
+            )
 
-    def _catalogue(self, remote: Remote, known: dict[int, Manifest]) -> list[int]:
-        """Refresh `there`, and return all steps that have a folder on the remote."""
+    def _list_remote(self, remote: Remote, known: dict[int, Manifest]) -> list[int]:
+        """Refresh `on_remote`, and return all steps that have a folder on the remote."""
         found = remote.manifests(steps := remote.steps(), known, self._damaged.__setitem__)
-        self.there = {step: manifest for step, manifest in found.items() if step not in self._damaged}
+        self.on_remote = {step: manifest for step, manifest in found.items() if step not in self._damaged}
         return steps
 
     def fetch(self, manifest: Manifest) -> Checkpoint:
@@ -271,15 +281,15 @@ class RemoteSync:
             checkpoint = retried(partial(self.remote.download, manifest, folder), self.remote.name)
         except DamagedError as fault:
             self._damaged[manifest.step] = str(fault)
-            self.there = {step: other for step, other in self.there.items() if step != manifest.step}
+            self.on_remote = {step: other for step, other in self.on_remote.items() if step != manifest.step}
             raise
-        self._proven.add(manifest.step)
+        self._verified.add(manifest.step)
         return checkpoint
 
     def manifests(self) -> list[Manifest]:
         """Return the manifests of the local and the remote checkpoints, in step order."""
         with self._lock:
-            every = self.there | {found.manifest.step: found.manifest for found in self.store.whole()}
+            every = self.on_remote | {found.manifest.step: found.manifest for found in self.store.whole()}
         return current(list(every.values()))
 
     @contextmanager
@@ -338,7 +348,7 @@ class RemoteSync:
     def _keep_in_sync(self) -> None:
         remote = self.remote
         assert remote
-        upload = partial(self._one_upload, remote)
+        upload = partial(self._upload_next, remote)
         while not (self._closed.is_set() or self.lost):
             # What a retry is not expected to mend, such as a denial, is still tried again now and then.
             self._wake.wait(outside.LONGEST_PAUSE if self._failure else None)
@@ -377,15 +387,15 @@ class RemoteSync:
         self._wake.wait(seconds - asked)
         self._wake.clear()
 
-    def _one_upload(self, remote: Remote) -> bool:
+    def _upload_next(self, remote: Remote) -> bool:
         """Upload the newest checkpoint that the remote lacks, and prune. Return whether there was one."""
         if self._closed.is_set() or self.lost:
             return False
         assert self._lease
-        steps = self._catalogue(remote, self.there)
+        steps = self._list_remote(remote, self.on_remote)
         self._refuse_another_run(remote)
         if not self._is_inspected:  # The run began during an outage.
-            self._inspect()
+            self._inspect_lease()
         for step in list(self._damaged):
             if step in self._hold_lease().kept:
                 self._repair(remote, step)
@@ -395,20 +405,24 @@ class RemoteSync:
         with self._lock:
             local = {found.manifest.step: found for found in self.store.whole()}
             ours = {step: found.manifest for step, found in local.items()}
-            wanted = self._retained(self.there | ours) & ours.keys() - self._lease.kept
-            due = self._sending = max((s for s in wanted if self.there.get(s) != ours[s]), default=None)
+            wanted = self._retained(self.on_remote | ours) & ours.keys() - self._lease.kept
+            due = self._sending = max((s for s in wanted if self.on_remote.get(s) != ours[s]), default=None)
         if due is not None and due not in self._hold_lease().kept:
-            remote.upload(local[due], self.run_dir, self.there.get(due), self._lease.check)
-            self.there = self.there | {due: ours[due]}
+            remote.upload(local[due], self.run_dir, self.on_remote.get(due), self._lease.check)
+            self.on_remote = self.on_remote | {due: ours[due]}
             log.debug("Uploaded %s", remote.place(due))
         for step in (ours.keys() & self._lease.kept) - self._withheld:
-            if step not in self.there or self.there[step].sha256 != ours[step].sha256:
+            if step not in self.on_remote or self.on_remote[step].sha256 != ours[step].sha256:
                 self._withheld.add(step)
                 notice(f"Step {step:,} is not uploaded, since {remote.place(step)} is another folder's.")
-        kept = self._retained(self.there)
+        kept = self._retained(self.on_remote)
         for step in set(steps) - kept - self._lease.kept:
-            if (step in self.there or step < max(kept, default=0)) and step not in self._hold_lease().kept:
-                self.there = {other: manifest for other, manifest in self.there.items() if other != step}
+            if (
+                step in self.on_remote or step < max(kept, default=0)
+            ) and step not in self._hold_lease().kept:
+                self.on_remote = {
+                    other: manifest for other, manifest in self.on_remote.items() if other != step
+                }
                 remote.remove(step)
         if self.config.remove_after_upload and self.store.folders():
             self._hold_lease()  # The lease tells the next writer that these weights lie only on the remote.
@@ -416,7 +430,7 @@ class RemoteSync:
             self._sending = None
             if not self._closed.is_set():  # The folder's lock may be another process's by now.
                 self._prune()
-                if self.config.remove_after_upload and (newest := self._head()):
+                if self.config.remove_after_upload and (newest := self._newest_on_remote()):
                     self._remove_uploaded(remote, newest)
         return due is not None
 
@@ -429,24 +443,24 @@ class RemoteSync:
             if (theirs := remote.manifest(step)) and theirs.sha256 == ours.manifest.sha256:
                 remote.send_files(ours)
                 del self._damaged[step]
-                self._proven.add(step)
-                self.there = self.there | {step: theirs}
+                self._verified.add(step)
+                self.on_remote = self.on_remote | {step: theirs}
 
     def _remove_uploaded(self, remote: Remote, newest: Manifest) -> None:
         """Remove the local checkpoints that the remote has, and those that it would drop at once."""
         assert self._lease
         local = self.store.whole()
-        unproven = self._lease.kept - self._proven  # A kept step has its manifest even if it is damaged.
+        unverified = self._lease.kept - self._verified  # A kept step has its manifest even if it is damaged.
         last = {"remote": remote.name, "at": _recency(newest)[:2], "run_id": newest.run_id}
         atomic.write_text(self.run_dir / _UPLOADED, json.dumps(last))
         for found in local:
             manifest, step = found.manifest, found.manifest.step
-            uploaded = self.there.get(step) == manifest and manifest.assessed and step not in unproven
-            if uploaded or step not in self._retained(self.there | {step: manifest}):
+            uploaded = self.on_remote.get(step) == manifest and manifest.assessed and step not in unverified
+            if uploaded or step not in self._retained(self.on_remote | {step: manifest}):
                 atomic.remove_folder(found.folder)
 
 
-def _patience(can_do_without: bool) -> float | None:
+def _seconds_to_retry(can_do_without: bool) -> float | None:
     return min(retry_seconds(), _SECONDS_WITH_A_LOCAL_COPY) if can_do_without else None
 
 
@@ -455,10 +469,11 @@ def _recency(manifest: Manifest) -> tuple[int, int, bool]:
 
 
 def _is_behind(checkpoint: Checkpoint | None, last: dict[str, Any] | None) -> bool:
+    """Return whether the folder's last upload is newer than this checkpoint, or than none at all."""
     return bool(last and (not checkpoint or list(_recency(checkpoint.manifest)[:2]) < last["at"]))
 
 
-def _is_the_run(config: Config, fingerprints: dict[str, Any], other: Checkpoint) -> bool:
+def _is_same_run(config: Config, fingerprints: dict[str, Any], other: Checkpoint) -> bool:
     """Return whether a checkpoint is from a run of this length, with these settings and this data."""
     changes = changed_settings(config, other.config) | changed_settings(other.config, config)
     keys = fingerprints.keys() & config.flat().keys()  # The other entries may differ for the same data.

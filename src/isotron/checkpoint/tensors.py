@@ -119,9 +119,8 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
 
 def read_whole(folder: Path) -> dict[str, Tensor]:
     """Load every tensor in a folder of shards, unsharded."""
-    read_tensors(
-        folder, tensors := {name: torch.empty(shape) for name, shape in stored_shapes(folder).items()}
-    )
+    tensors = {name: torch.empty(shape) for name, shape in stored_shapes(folder).items()}
+    read_tensors(folder, tensors)
     return tensors
 
 

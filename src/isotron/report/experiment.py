@@ -88,7 +88,7 @@ class Experiment:
     """Several runs, grouped by their settings and ranked by one metric of their last step."""
 
     def __init__(self, runs: Sequence[History], metric: str | None = None) -> None:
-        self.runs, self.keys = runs, _telling_keys(runs)
+        self.runs, self.keys = runs, _distinguishing_keys(runs)
         self.has_several_tokenizers = len({run.tokenizer for run in runs if run.lines}) > 1
         self.metric = metric or self._usual_metric()
         self.is_fair = not (self.has_several_tokenizers and re.search("loss|perplexity", self.metric))
@@ -246,7 +246,7 @@ def _values(run: History, keys: Iterable[str]) -> tuple[Value, ...]:
     return tuple(run.settings[key] for key in keys)
 
 
-def _telling_keys(runs: Sequence[History]) -> list[str]:
+def _distinguishing_keys(runs: Sequence[History]) -> list[str]:
     """Return the swept keys that differ, or else the first few that tell the runs apart, without the seeds.
 
     Most others are derived from those, as the heads and the learning rate are from the width.

@@ -48,19 +48,19 @@ def _parsed(text: bytes) -> dict[str, Any] | None:
 
 
 class MetricsFile:
-    """The writer of `metrics.jsonl`. Of the lines already there, it keeps those that `stands` accepts."""
+    """The writer of `metrics.jsonl`. Of the lines already there, it keeps those that `is_kept` accepts."""
 
-    def __init__(self, run_dir: Path, stands: Callable[[dict[str, Any]], bool]) -> None:
+    def __init__(self, run_dir: Path, is_kept: Callable[[dict[str, Any]], bool]) -> None:
         self._path = run_dir / METRICS
         self._file: BinaryIO | None = None
-        self.keep(stands)
+        self.keep(is_kept)
 
-    def keep(self, stands: Callable[[dict[str, Any]], bool]) -> None:
-        """Keep the lines that `stands` accepts. The rest, whose steps will run again, move to `DISCARDED`."""
+    def keep(self, is_kept: Callable[[dict[str, Any]], bool]) -> None:
+        """Keep the lines that `is_kept` accepts. The rest, whose steps run again, move to `DISCARDED`."""
         self.close()
         kept, discarded = list[bytes](), list[bytes]()
         for text in self._path.read_bytes().splitlines() if self._path.exists() else []:
-            (kept if (line := _parsed(text)) and stands(line) else discarded).append(text + b"\n")
+            (kept if (line := _parsed(text)) and is_kept(line) else discarded).append(text + b"\n")
         with self._explained():
             if discarded:
                 with self._path.with_name(DISCARDED).open("ab") as file:
@@ -107,11 +107,11 @@ class Events:
         self._step: Callable[[], int] = lambda: 0
 
     def __enter__(self) -> Self:
-        log.filters.insert(0, self._heard)
+        log.filters.insert(0, self._record_notice)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        log.removeFilter(self._heard)
+        log.removeFilter(self._record_notice)
         if isinstance(error, Exception):
             cause = {"diverged": True} if isinstance(error, DivergedError) else {}
             self.add("failed", reason=in_words(error) or type(error).__name__, **cause)
@@ -131,7 +131,7 @@ class Events:
         with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps({"step": self._step()} | line) + "\n" for line in lines))
 
-    def _heard(self, record: logging.LogRecord) -> bool:
+    def _record_notice(self, record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
             self.add("note", text=record.getMessage())
         return True

@@ -80,9 +80,8 @@ def _against(experiment: Experiment, key: str) -> Plot:
             }
             traces.append(common | cross | marks)
     layout: dict[str, Any] = {"xaxis": axis, "hovermode": "closest"}
-    if any(
-        trace.get("yaxis") for trace in traces
-    ):  # They get a strip of their own, so as not to look like losses.
+    if any(trace.get("yaxis") for trace in traces):
+        # The marks of diverged runs get a strip of their own, so as not to look like losses.
         strip = {"domain": [0.86, 1], "range": [-1, len(lines)], "showgrid": False, "zeroline": False}
         layout["yaxis2"] = strip | {
             "tickvals": [(len(lines) - 1) / 2],

@@ -28,12 +28,8 @@ def run_benchmark(state: TrainState, prepared: PreparedRun, config: ResolvedConf
             (output := train_step(state, step_input, config)).status.tolist()  # It waits for the device.
             tokens.append(output.tokens)
             ends.append(time.perf_counter())
-    arch, layout, system, parallel_model = (
-        state.model.arch,
-        state.groups.layout,
-        config.system,
-        state.parallel_model,
-    )
+    arch, layout, system = state.model.arch, state.groups.layout, config.system
+    parallel_model = state.parallel_model
     length, batch = prepared.loader.length, prepared.loader.batch_size
     tokens_per_second = sum(tokens[warm_up:]) / (ends[-1] - ends[warm_up - 1]) / layout.size
     teraflops = 3 * forward_flops(arch, length) * tokens_per_second / 1e12

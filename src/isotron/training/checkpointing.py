@@ -44,13 +44,9 @@ class CheckpointManager:
         remote_sync: RemoteSync | None,
         run_id: str,
     ) -> None:
-        self.state, self.prepared, self.config, self.remote_sync, self.run_id = (
-            state,
-            prepared,
-            config,
-            remote_sync,
-            run_id,
-        )
+        self.state, self.prepared, self.config, self.run_id = state, prepared, config, run_id
+        self.remote_sync = remote_sync
+        """Only the main rank has one, and it has one even if the run has no remote."""
         self.store, self.groups = Store(Path(config.run.dir)), state.groups
         self.step = prepared.checkpoint.manifest.step if prepared.checkpoint else -1
         """This is the last step that was saved, or -1."""
@@ -81,9 +77,7 @@ class CheckpointManager:
             raise Diverged(
                 f"The weights are not finite at step {state.step:,}, and are not saved.", state.cursor
             )
-        manifest = self._manifest(val_loss, only_as_best, assessed).model_copy(
-            update={"transient": transient}
-        )
+        manifest = self._manifest(val_loss, only_as_best, assessed, transient)
         main_tag = self.groups.all_gather(uuid.uuid4().hex[:8])[0]
         scratch = self.store.folder / f".{folder_name(state.step)}.{main_tag}{atomic.PARTIAL}"
         self.step, self.saved_at = state.step, time.monotonic()
@@ -96,7 +90,9 @@ class CheckpointManager:
         if not background:
             self.wait()
 
-    def _manifest(self, val_loss: float | None, only_as_best: bool, assessed: bool) -> Manifest:
+    def _manifest(
+        self, val_loss: float | None, only_as_best: bool, assessed: bool, transient: bool
+    ) -> Manifest:
         state, settings = self.state, self.config.checkpoint
         if self.step < 0 and state.step == self.prepared.cursor.step:
             permanent = settings.initial
@@ -114,6 +110,7 @@ class CheckpointManager:
             run_id=self.run_id,
             permanent=permanent,
             doubtful=bool(state.optimizer.state["skipped_in_a_row"]),
+            transient=transient,
             assessed=assessed,
             detours=state.detours,
         )

@@ -24,7 +24,10 @@ _MOST_MEMORY = 0.45
 
 
 class StepGraph:
-    """An eager step gets the same tensors as a replayed one, and so gives the same bits."""
+    """Runs steps eagerly at first, and then records one and replays it.
+
+    Both kinds of step read the same input tensors, and so give bitwise equal results.
+    """
 
     def __init__(self, device: torch.device, drop_gradients: Callable[[], None]) -> None:
         self._device, self._drop_gradients, self._eager_steps = device, drop_gradients, 0
@@ -59,7 +62,7 @@ class StepGraph:
         return eager()
 
     def _has_room(self) -> bool:
-        """A step that fills the GPU has kernels long enough to hide their launches anyway."""
+        """Return whether a graph fits. A step that fills the GPU hides its launches without one."""
         in_tensors, _ = hardware.peak_memories_gib(self._device)
         return in_tensors * 2**30 < _MOST_MEMORY * hardware.total_memory(self._device)
 

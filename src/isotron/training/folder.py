@@ -24,7 +24,7 @@ STOPPING = ".stopping"
 _OUR_NAMES = (RUN_CONFIG, METRICS, "tokenizer", "checkpoints")
 _SECONDS_TO_DIE = 1  # A run that has just been killed may hold the lock for so long.
 _SECONDS_TO_STOP = 600
-_SECONDS_TO_SHOW = 60  # A network's file system may remember for so long that a folder was missing.
+_SECONDS_TO_SHOW = 60  # A network file system may cache for so long that a file was missing.
 
 
 def check_folder(folder: Path) -> None:

@@ -20,19 +20,19 @@ def run_steps(trainer: Trainer) -> bool:
     """Train to the last step, or until asked to stop. Returns whether the run is finished."""
     first_step = trainer.state.step
     data_faults: list[Exception] = []
-    owed = trainer.owed()
+    pending = trainer.due_before_training()
     finished = False
     with suppress(Interrupted):
         while True:
             try:
                 prepare_reference(trainer.state, trainer.prepared, trainer.config, trainer.config.train.steps)
-                if owed:
-                    trainer.follow_up(owed)
+                if pending:
+                    trainer.evaluate_and_save(pending)
                 _train_each_stage(trainer, data_faults)
                 finished = trainer.state.step == trainer.config.train.steps
                 break
             except Diverged as failure:
-                owed = None
+                pending = None
                 roll_back(trainer, failure)
             except RewardError as failure:
                 if trainer.is_unsaved:
@@ -85,12 +85,12 @@ def _train(trainer: Trainer, last_step: int, data_faults: list[Exception]) -> No
             with profiler.around(step_input.cursor.step):
                 meter.add(train_step(state, step_input, config))
             collect_garbage(state.step)
-            trainer.stepped(meter.step_seconds)
+            trainer.after_step(meter.step_seconds)
             due = trainer.due()
             if any(due):  # Until then, the host runs ahead of the device.
                 _wait_and_check(trainer, meter, due.log)
                 _tell_stream_news(trainer, told)
-                trainer.follow_up(due)
+                trainer.evaluate_and_save(due)
                 meter.resume()
     if trainer.is_unsaved:  # A stop, a fault in the data, a pause or a stage's end has ended the batches.
         _wait_and_check(trainer, meter)

@@ -61,9 +61,10 @@ def paced(setup: RunSetup, minutes: float, groups: ProcessGroups, on_node: int, 
     tried: dict[tuple[object, ...], tuple[float, _Pace]] = {}
     with collected_notices():
         flops = _flops(prepared, prepared.config.train.steps)
-        while (sizes := _sizes(prepared := prepared.sized_for(flops))) not in tried and len(
-            tried
-        ) < _MOST_TRIALS:
+        while True:
+            prepared = prepared.sized_for(flops)
+            if (sizes := _sizes(prepared)) in tried or len(tried) >= _MOST_TRIALS:
+                break
             uncompiled = resolved(on_this_machine(prepared).written.updated({"system.compile": False}))
             pace = _timed(prepared, uncompiled, groups, minutes)
             tried[sizes] = flops, pace

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.checkpoint import Checkpoint, Store
+from isotron.checkpoint.manifest import count_rollbacks
 from isotron.config import Architecture, Config, PortableConfig, either
 from isotron.config.derive import is_timed, with_length, with_length_for_size, with_sizes
 from isotron.config.learning_rates import with_tuning_optimizer
@@ -135,7 +136,7 @@ class PreparedRun:
 
         With `rollback`, return one from before the rollback of that number.
         """
-        made = sum("number" in detour for detour in self.detours)
+        made = count_rollbacks(self.detours)
         if rollback and rollback > made:
             raise InputError(f"--before-rollback: {self.config.run.dir} has had {made} rollbacks.")
         most = rollback - 1 if rollback else made

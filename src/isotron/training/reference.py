@@ -39,7 +39,7 @@ def prepare_reference(
         wanted = [*loader.held_out_records(), *loader.records_until(state.cursor, last_step)]
         _score(state, prepared, config, objective, wanted)
     elif objective.policy.as_reference is nullcontext:
-        with _at_the_start(state, prepared, config):
+        with _with_starting_weights(state, prepared, config):
             kept = [tensor.clone() for tensor in _changing(state)]
         objective.policy.as_reference = partial(_swapped, state, kept)
 
@@ -65,7 +65,7 @@ def _score(
 ) -> None:
     """Fill in the missing scores. The cache has them by block, so that a kill loses little."""
     groups, system = state.groups, config.system
-    # A cached score must be the very bits that this run would compute.
+    # A cached score must be bitwise equal to what this run would compute.
     how = (
         machine(state.device, groups.layout),
         system.precision,
@@ -99,7 +99,7 @@ def _score(
     if not blocks:
         return
     with (
-        _at_the_start(state, prepared, config),
+        _with_starting_weights(state, prepared, config),
         progress("Scoring the pairs with the reference", len(blocks)) as report,
     ):
         for done, (source, numbers, path) in enumerate(blocks):
@@ -123,7 +123,9 @@ def _changing(state: TrainState) -> list[Tensor]:
 
 
 @contextmanager
-def _at_the_start(state: TrainState, prepared: PreparedRun, config: ResolvedConfig) -> Iterator[None]:
+def _with_starting_weights(
+    state: TrainState, prepared: PreparedRun, config: ResolvedConfig
+) -> Iterator[None]:
     """Give the model its starting weights for the block. The trained ones wait in host memory."""
     if not (prepared.checkpoint or prepared.parent) and state.cursor == prepared.first_cursor:
         yield
@@ -132,9 +134,8 @@ def _at_the_start(state: TrainState, prepared: PreparedRun, config: ResolvedConf
     if config.init_from and not start:
         try:
             with collected_notices():
-                if (start := find_model(config.init_from)).fingerprint() != prepared.fingerprints.get(
-                    REFERENCE
-                ):
+                start = find_model(config.init_from)
+                if start.fingerprint() != prepared.fingerprints.get(REFERENCE):
                     raise InputError("Its weights have changed.")
         except InputError as error:
             raise InputError(

@@ -41,8 +41,8 @@ from isotron.training.stopping import Stop, stop_file
 from isotron.training.summary import (
     data_rows,
     epochs,
-    overfitting,
-    repeats,
+    overfitting_warnings,
+    repeat_warnings,
     tell_learning_rate,
     training_rows,
 )
@@ -114,7 +114,8 @@ def _train(
     stack: ExitStack,
     events: Events,
 ) -> Result:
-    named_anew = "%date" in given.run.dir or "%jobid" in given.run.dir
+    """Run this rank's part of the run. `stack` holds what must outlast the steps, such as the lock."""
+    has_generated_name = "%date" in given.run.dir or "%jobid" in given.run.dir
     given = given.updated({"run.dir": world.share(with_run_dir(given).run.dir)})
     folder, stop = Path(given.run.dir), Stop(given, started, pause_after)
     if world.share(os.path.lexists(stop_file(given))):
@@ -141,8 +142,9 @@ def _train(
             prepared, config = setup.prepared, setup.config
         state, evaluator = build_state(prepared, config, groups), setup.evaluator
         assert evaluator
-        owes_nothing = prepared.checkpoint and prepared.checkpoint.manifest.assessed and not config.eval.only
-        step = state.step + bool(owes_nothing)
+        # The model is set up for the next step, unless the current one has yet to be evaluated.
+        is_evaluated = prepared.checkpoint and prepared.checkpoint.manifest.assessed and not config.eval.only
+        step = state.step + bool(is_evaluated)
         if config.eval.only:
             config = ready_for(step, state, replace(config, system=config.system.model_copy(update=_EAGER)))
             evaluator = evaluator.at(step)
@@ -154,7 +156,7 @@ def _train(
                 if world.is_main:
                     prepared = (setup := begin(setup, config.written, given)).prepared
                     events.open(folder, lambda: state.step)
-        _announce(setup, at_step(config, 1), state, named_anew, events)
+        _announce(setup, at_step(config, 1), state, has_generated_name, events)
         if config.log.benchmark_csv:
             run_benchmark(state, prepared, config, world)
             return Result(folder, prepared.cursor.step, True, None)
@@ -174,7 +176,7 @@ def _train(
             if groups.alone
             else watched(groups.rank, config.system.timeout_minutes, folder)
         )
-        run = Trainer(
+        trainer = Trainer(
             state,
             prepared,
             config,
@@ -185,18 +187,17 @@ def _train(
             running.enter_context(watchdog),
             step,
         )
-        groups.pulse = run.pulse
+        groups.pulse = trainer.pulse
         if setup.remote_sync:
             setup.remote_sync.on_loss = stop.request
             setup.remote_sync.changed(prune=False)
-        finished = run_steps(run)
+        finished = run_steps(trainer)
         reason = None if finished else next(filter(None, groups.all_gather(stop.reason)), None)
-        (has_no_store,) = groups.any(is_orphaned.is_set())  # torchrun holds the store.
+        (has_no_store,) = groups.any(is_orphaned.is_set())  # The ranks' store ends with torchrun.
     events.add("finished" if finished else "stopped", **{"reason": reason} if reason else {})
-    with (
-        nullcontext() if has_no_store else world.together()
-    ):  # A launcher may end all ranks once one has exited.
-        return _ended(setup, config, Result(folder, state.step, finished, run.val_loss, reason), stop)
+    # The others wait for the main rank's uploads, since a launcher may end all ranks once one has exited.
+    with nullcontext() if has_no_store else world.together():
+        return _ended(setup, config, Result(folder, state.step, finished, trainer.val_loss, reason), stop)
 
 
 def _only_evaluate(
@@ -247,8 +248,9 @@ def resume_command(folder: Path) -> str:
 
 
 def _announce(
-    setup: RunSetup, config: ResolvedConfig, state: TrainState, named_anew: bool, events: Events
+    setup: RunSetup, config: ResolvedConfig, state: TrainState, has_generated_name: bool, events: Events
 ) -> None:
+    """Print the run's summary and warnings, and record its start as an event."""
     prepared = setup.prepared
     folder = Path(config.run.dir)
     now = machine(state.device, state.groups.layout)
@@ -261,9 +263,9 @@ def _announce(
             ]
         )
     events.add("resumed" if prepared.checkpoint else "started", hardware=now)
-    for sentence in repeats(prepared) + overfitting(prepared):
+    for sentence in repeat_warnings(prepared) + overfitting_warnings(prepared):
         notice(sentence)
-    if named_anew:
+    if has_generated_name:
         say(f"To resume this run: {resume_command(folder)}")
     if prepared.checkpoint:
         say(f"Resuming after step {state.step:,}.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from isotron import atomic
 from isotron.checkpoint import Checkpoint
-from isotron.checkpoint.manifest import DamagedError, folder_name
+from isotron.checkpoint.manifest import DamagedError, count_rollbacks, folder_name
 from isotron.checkpoint.sync import RemoteSync
 from isotron.config import ResolvedConfig
 from isotron.config.resume import allowing
@@ -87,17 +87,13 @@ def roll_back(trainer: "Trainer", failure: Diverged) -> None:
 
     A kill at any point is safe: the resumed run at worst diverges and rolls back again.
     """
-    state, checkpoint_manager, remote_sync = (
-        trainer.state,
-        trainer.checkpoint_manager,
-        trainer.checkpoint_manager.remote_sync,
-    )
+    state, config, checkpoint_manager = trainer.state, trainer.config, trainer.checkpoint_manager
+    prepared, remote_sync = trainer.prepared, checkpoint_manager.remote_sync
     checkpoint_manager.wait()
-    number = 1 + sum("number" in detour for detour in state.detours)
-    most = trainer.config.guard.max_rollbacks
+    number = 1 + count_rollbacks(state.detours)
+    most = config.guard.max_rollbacks
     if number > most:
         tried = f" The run has been rolled back {most} times (guard.max_rollbacks)." if most else ""
-        config = trainer.config
         rates = state.optimizer.learning_rates(config.schedule.lr_factor(failure.first_step))
         named = " and ".join(f"{key} {rate:.3g}" for key, rate in rates.items() if rate is not None)
         raise DivergedError(
@@ -107,21 +103,13 @@ def roll_back(trainer: "Trainer", failure: Diverged) -> None:
             + allowing(config.written, ["optimizer.lr_scale"])
         )
     with remote_sync.changing() if remote_sync else nullcontext():
-        step = state.groups.all_gather(_last_good(remote_sync, failure.first_step) if remote_sync else None)[
-            0
-        ]
-        good = (
-            None
-            if step is None
-            else Checkpoint.read(checkpoint_manager.store.folder / folder_name(step), verify=False)
-        )
-        if (
-            not good
-            and trainer.config.checkpoint.branch_from
-            and not (trainer.prepared.parent or trainer.prepared.start)
-        ):
+        chosen = _last_good(remote_sync, failure.first_step) if remote_sync else None  # Rank 0 chooses.
+        good = None
+        if (step := state.groups.all_gather(chosen)[0]) is not None:
+            good = Checkpoint.read(checkpoint_manager.store.folder / folder_name(step), verify=False)
+        if not good and config.checkpoint.branch_from and not (prepared.parent or prepared.start):
             raise DivergedError(f"{failure} The branch has no good checkpoint to go back to.")
-        load_state(state, trainer.prepared, trainer.config, good)
+        load_state(state, prepared, config, good)
         state.groups.all(True)  # Every rank has read the checkpoint before the main rank changes it.
         state.cursor = replace(state.cursor, sources=failure.cursor.sources)
         state.detours = [*state.detours, {"number": number, "cursor": asdict(state.cursor)}]
@@ -153,7 +141,7 @@ def _last_good(remote_sync: RemoteSync, first_bad: int) -> int | None:
     here = [found.manifest for found in remote_sync.store.whole() if not found.manifest.transient]
     has_one_here = any(not one.doubtful and one.step < first_bad for one in here)
     try:
-        remote_sync.look(can_do_without=has_one_here)
+        remote_sync.refresh(can_do_without=has_one_here)
     except IsotronError as error:
         if not has_one_here:
             kind = UnavailableError if isinstance(error, UnavailableError) else IsotronError
@@ -165,7 +153,7 @@ def _last_good(remote_sync: RemoteSync, first_bad: int) -> int | None:
     for manifest in sound:
         folder = remote_sync.store.folder / folder_name(manifest.step)
         copies = [partial(Checkpoint.read, folder)] if folder.exists() else []
-        if manifest.step in remote_sync.there:
+        if manifest.step in remote_sync.on_remote:
             copies.append(partial(remote_sync.fetch, manifest))
         for read in copies:
             try:

@@ -86,7 +86,7 @@ class TrainState:
 
     @property
     def dropout_rank(self) -> int:
-        """Return the rank that seeds dropout. Ranks with the same residual stream share it, and the masks."""
+        """Return the rank that seeds dropout, so that ranks with the same residual stream get one mask."""
         groups = self.groups
         return groups.rank if groups.layout.sequence_parallel else groups.rank - groups.place.tp_rank
 
@@ -110,15 +110,13 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
     for pattern in config.optimizer.no_decay_names:
         if not fnmatch.filter(parallel_model.placements, pattern):
             notice(f"optimizer.no_decay_names: {pattern} matches no parameter.")
-    in_a_step = (
-        part[1:]
-        for part in config.written.named_parts()
-        if part[1] not in ("transform", "callback", "reward")
+    uses_plugin_in_step = any(
+        plugins.is_plugin(kind, name)
+        for _, kind, name in config.written.named_parts()
+        if kind not in ("transform", "callback", "reward")
     )
     draws_random_numbers = (
-        config.model.drops
-        or bool(config.lora.rank and config.lora.dropout)
-        or any(plugins.is_plugin(*part) for part in in_a_step)
+        config.model.drops or bool(config.lora.rank and config.lora.dropout) or uses_plugin_in_step
     )
     optimizer = build_optimizer(params, config.optimizer)
     state = TrainState(
@@ -135,7 +133,7 @@ def build_state(prepared: PreparedRun, config: ResolvedConfig, groups: ProcessGr
     if prepared.teacher and isinstance(objective, Distillation) and parallel_model.model.pipeline_links.last:
         load_teacher(objective, prepared.teacher, tokenizer, config.system.precision, groups.device)
     if prepared.start and config.lora.rank:
-        load_weights(whole, prepared.start, parallel_model.shards, _stops(prepared))
+        load_weights(whole, prepared.start, parallel_model.shards, _stop_ids(prepared))
     if prepared.start and (kind := config.lora.quantize):
         with progress(f"Quantising to {kind}", len(parallel_model.quantized)) as report:
             for done, (name, matrix) in enumerate(
@@ -189,7 +187,7 @@ def load_start(
     elif config.lora.rank:
         _start_adapters(whole, state.parallel_model, prepared, start)
     else:
-        load_weights(whole, start, shards, _stops(prepared))
+        load_weights(whole, start, shards, _stop_ids(prepared))
         if tokenizer := prepared.corpus.tokenizer:
             start_spare_rows(start, shards, tokenizer, first_new_id(prepared.corpus.config, start))
 
@@ -208,13 +206,14 @@ def _load_optimizer(state: TrainState, folder: Path, roles: dict[str, Role]) -> 
         notice(f"The checkpoint has no optimizer state for {some(sorted(missing))}, which start from zero.")
 
 
-def _stops(prepared: PreparedRun) -> list[int]:
+def _stop_ids(prepared: PreparedRun) -> list[int]:
     return prepared.corpus.tokenizer.stop_ids if prepared.corpus.tokenizer else []
 
 
 def _start_adapters(
     whole: Decoder, parallel_model: ParallelModel, prepared: PreparedRun, start: StoredModel
 ) -> None:
+    """Initialise LoRA's matrices and tuned rows, from the stored adapter if the run continues one."""
     adapters = {name: parallel_model.shards[name] for name in parallel_model.parameters}
     initialise(whole, prepared.config.run.seed, adapters)
     load_weights(
@@ -231,7 +230,7 @@ def _start_adapters(
     for name, shard in adapters.items():
         if (embedding := name.replace(".tuned_rows", "")) != name:
             first_new = first_new_id(prepared.corpus.config, start)
-            rows = embedding_rows(start, embedding, whole.tuned_ids, _stops(prepared), first_new)
+            rows = embedding_rows(start, embedding, whole.tuned_ids, _stop_ids(prepared), first_new)
             shard.fill(rows, whole_region(rows.shape))
 
 

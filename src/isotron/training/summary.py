@@ -125,7 +125,7 @@ def _chat(prepared: PreparedRun, tokenizer: Tokenizer) -> str:
     return f"{template}, whose turns end with {ends}; loss on {learned}; {packing}"
 
 
-def repeats(prepared: PreparedRun) -> list[str]:
+def repeat_warnings(prepared: PreparedRun) -> list[str]:
     """Return a warning for each dataset that the run repeats or never reaches."""
     sentences = []
     for dataset, taken in _taken(prepared):
@@ -139,7 +139,7 @@ def repeats(prepared: PreparedRun) -> list[str]:
     return sentences
 
 
-def overfitting(prepared: PreparedRun) -> list[str]:
+def overfitting_warnings(prepared: PreparedRun) -> list[str]:
     """Return a warning if a new run that is sized by `model.size` or `train.minutes` may overfit."""
     config, tokens = prepared.config, prepared.corpus.count
     if prepared.checkpoint or not tokens or not (config.train.minutes or config.written.model.size):
@@ -283,7 +283,7 @@ def epochs(prepared: PreparedRun) -> float:
 
 
 def tell_learning_rate(prepared: PreparedRun, config: PortableConfig, step: int) -> None:
-    """Say where the learning rate goes in a run that continues another course. A jump is always a note."""
+    """Say where a resumed or branched run's learning rate starts and ends. A jump is always a notice."""
 
     def at(of: PortableConfig, step: int) -> str:
         factor, optimizer = of.schedule.lr_factor(step), of.optimizer

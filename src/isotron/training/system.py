@@ -259,13 +259,11 @@ def usual_flops(device_type: str, precision: str, threads: int) -> float:
 
 
 def _usual_recompute(estimator: Estimator, setup: Setup, memory: float) -> str:
-    """Checkpoint activations under QLoRA, which asks for little memory, where they would undo its saving."""
+    """Return the default of `system.recompute`, which is on only where activations undo QLoRA's saving."""
     if not estimator.lora.quantize:
         return "none"
-    needs, activations = (
-        estimator.memory(setup),
-        max(one["activations"] for one in estimator.moments(setup, 0)),
-    )
+    needs = estimator.memory(setup)
+    activations = max(one["activations"] for one in estimator.moments(setup, 0))
     is_large = estimator.backend.is_host and activations > _QLORA_ACTIVATIONS_ON_A_CPU
     return "block" if is_large or sum(needs.values()) > USABLE_MEMORY * memory else "none"
 

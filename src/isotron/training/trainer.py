@@ -54,16 +54,15 @@ class Trainer:
 
     @property
     def is_unsaved(self) -> bool:
-        return self.state.step > (
-            self.prepared.cursor.step if self.checkpoint_manager.step < 0 else self.checkpoint_manager.step
-        )
+        """Return whether a step has been taken since the last checkpoint, or else since the start."""
+        saved = self.checkpoint_manager.step
+        return self.state.step > (self.prepared.cursor.step if saved < 0 else saved)
 
     def enter_stage(self) -> int:
         """Take on the length, batch and RoPE of the next step, and return the last step that has them."""
         starts, step = shape_starts(self.config.written), self.state.step + 1
-        if step <= self.config.train.steps and bisect(starts, step) != bisect(
-            starts, max(1, self.shaped_for)
-        ):
+        is_other_stage = bisect(starts, step) != bisect(starts, max(1, self.shaped_for))
+        if is_other_stage and step <= self.config.train.steps:
             self.config, self.evaluator = ready_for(step, self.state, self.config), self.evaluator.at(step)
             self.shaped_for = step
             self.beat()
@@ -73,7 +72,7 @@ class Trainer:
     def report(self, kind: str, figures: dict[str, Any], step: int | None = None) -> None:
         self.metrics_logger.write({"kind": kind, "step": step or self.state.step, **figures})
 
-    def stepped(self, seconds: float) -> None:
+    def after_step(self, seconds: float) -> None:
         """Update the progress line and the time limit after a step, and log a data stage that it began."""
         step = self.state.step
         self.metrics_logger.reached(step)
@@ -86,13 +85,14 @@ class Trainer:
                 figures |= {"sequence_length": blend.length, "batch_size": blend.batch_size}
             self.report("stage", figures)
 
-    def owed(self) -> Due | None:
-        """Return what is due before the first step: a new run's initial actions, or a cut-off evaluation."""
+    def due_before_training(self) -> Due | None:
+        """Return a new run's initial actions, or the evaluation that a stop has interrupted, if any."""
         if not self.prepared.checkpoint:
             return self.due(at_start=True)
         return None if self.prepared.checkpoint.manifest.assessed else self.due()
 
     def due(self, at_start: bool = False) -> Due:
+        """Return what is due after the current step, or with `at_start` before a new run's first step."""
         config, loader, step = self.config, self.evaluator.loader, self.state.step
         at_start = at_start or step == 0
         last = step == config.train.steps
@@ -120,16 +120,12 @@ class Trainer:
             save=save,
         )
 
-    def follow_up(self, due: Due) -> None:
+    def evaluate_and_save(self, due: Due) -> None:
         """Evaluate, and then save if that is due or the step is one of the best."""
         try:
             loss = self._evaluate(due)
-        except (
-            Interrupted,
-            InputError,
-            DamagedCacheError,
-            RewardError,
-        ):  # All ranks get these at the same point.
+        except (Interrupted, InputError, DamagedCacheError, RewardError):
+            # All ranks get these at the same point, so they can still save together.
             if self.is_unsaved or due.save:
                 self.save(assessed=False)
             raise
@@ -144,7 +140,7 @@ class Trainer:
         self.beat()
 
     def save_the_end(self) -> None:
-        """Save the step at which the batches have ended. After a mere pause, that is transient."""
+        """Save the step at which the loop has ended. The checkpoint of a sweep's pause is `transient`."""
         step = self.state.step
         self.metrics_logger.sync()
         is_pause = step == self.stop.pause_after and step + 1 not in shape_starts(self.config.written)
@@ -188,11 +184,8 @@ class Trainer:
         if val_loss is None or not (most := self.config.checkpoint.keep_best):
             return False
         self.checkpoint_manager.wait()
-        stored = (
-            best_first(self.checkpoint_manager.remote_sync.manifests())
-            if self.checkpoint_manager.remote_sync
-            else []
-        )
+        remote_sync = self.checkpoint_manager.remote_sync
+        stored = best_first(remote_sync.manifests()) if remote_sync else []
         since = max(start for start in shape_starts(self.config.written) if start <= self.state.step)
         stored = [one for one in stored if one.step >= since or since == 1]
         return self.state.groups.all(sum((one.val_loss or 0) <= val_loss for one in stored) < most)

@@ -1,5 +1,6 @@
-"""Tries a run's plugins on small inputs before any work, and refuses those that would break a promise.
+"""Tries a run's plugins on small inputs before any work, and refuses those that would corrupt it.
 
+A part must be causal and keep a batch's rows apart, and an optimizer must survive a resume and sharding.
 A trial can only find faults. `isotron verify` compares whole runs.
 """
 
