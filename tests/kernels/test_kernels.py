@@ -123,6 +123,15 @@ def test_no_values_overflow_an_integer_matmul(size, transposed):
     torch.testing.assert_close(integer_matmul(left, left.T), left @ left.T, rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize("count", [48, 2000])
+def test_dithering_keeps_the_sum_of_a_softmaxs_tail_which_plain_rounding_drops(count):
+    grad = torch.rand(count, 512) * 2e-5
+    grad[:, 7] = -1
+    head = torch.ones(512, 48).index_fill_(0, torch.tensor(7), 0)
+    assert (matmul.multiply(grad, head, dithers=True) / (grad @ head)).mean() == pytest.approx(1, abs=0.02)
+    assert matmul.multiply(grad, head).mean() < 0.7 * (grad @ head).mean()
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 def test_a_value_that_is_not_finite_reaches_its_own_row_alone(bad, layout):

@@ -69,8 +69,15 @@ INLINE void add_crossed(Words& first, Words& second, Words a0, Words a1, const W
 }
 #endif
 
+// Dithering spreads the threshold of rounding evenly over each 16 terms, so that many small terms keep their sum.
+alignas(64) constexpr float DITHER[16] = {-15 / 32., 1 / 32., -7 / 32., 9 / 32.,  -11 / 32., 5 / 32., -3 / 32., 13 / 32.,
+                                          -13 / 32., 3 / 32., -5 / 32., 11 / 32., -9 / 32.,  7 / 32., -1 / 32., 15 / 32.};
+
+template <bool DITHERS = false>
 INLINE Words paired(Floats low, Floats high, Floats factor) {
-    return ((Words)(low * factor + ROUNDER) & 0xffff) | (Words)(high * factor + ROUNDER) << 16;
+    low *= factor, high *= factor;
+    if (DITHERS) low += load(DITHER), high += load(DITHER + LANES % 16);
+    return ((Words)(low + ROUNDER) & 0xffff) | (Words)(high + ROUNDER) << 16;
 }
 
 // The squared length that is scaled to LENGTH, from the sum and the largest of the squares. The floor covers
@@ -110,10 +117,13 @@ struct Panels {
     uint32_t* words(Index row) const { return (uint32_t*)units(row) + HEADER; }
 
     // Rows from `first` on get `part`, which has up to PACKED_AT_ONCE rows and a stretch as its columns.
-    void pack(Index first, const Matrix& part) const {
-        part.column_step == 1 ? pack_along(first, part) : pack_across(first, part);
+    // Only rows that lie along memory are dithered.
+    void pack(Index first, const Matrix& part, bool dithers = false) const {
+        if (part.column_step != 1) pack_across(first, part);
+        else dithers ? pack_along<true>(first, part) : pack_along<false>(first, part);
     }
 
+    template <bool DITHERS>
     void pack_along(Index first, const Matrix& part) const {
         const Index length = part.columns;
         for (Index start = 0; start < part.rows; start += WIDTH) {
@@ -131,7 +141,7 @@ struct Panels {
                 UNROLLED for (Index row = 0; row < WIDTH; row++) {
                     __builtin_prefetch(rows[row] + WIDTH * part.row_step + k);
                     const Floats low = load(rows[row] + k, left), high = load(rows[row] + k + LANES, left - LANES);
-                    lines[row] = paired(low, high, filled(factors[row]));
+                    lines[row] = paired<DITHERS>(low, high, filled(factors[row]));
                     if (WIDTH == TILE_COLUMNS) continue;
                     store(to + row * LANES, lines[row]);
                     if (WINOGRAD) add_products(crossed[row], lines[row], (Words)((Doubles)lines[row] >> 32));

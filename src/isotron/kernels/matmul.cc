@@ -5,8 +5,8 @@
 // For each of `count` triples (left, right, out): out = beta * out + alpha * left @ right. None is empty.
 // With enough matmuls, each thread takes whole ones. There is no `bias` with a beta.
 extern "C" void matmuls(int threads, const Matrix* triples, Index count, double alpha, double beta, const Matrix& bias,
-                        Index is_symmetric) {
-    const Terms terms{(float)alpha, (float)beta, bias.at(0), is_symmetric != 0};
+                        Index is_symmetric, Index dithers) {
+    const Terms terms{(float)alpha, (float)beta, bias.at(0), is_symmetric != 0, dithers != 0};
     auto one = [&](const Matrix* x, int team) { multiply(x[0], x[1].transposed(), x[2], terms, team); };
     const Index apart = count < 2 * threads ? 0 : count - count % threads;
     if (apart) {

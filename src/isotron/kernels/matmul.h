@@ -10,10 +10,11 @@ constexpr Index TASKS_A_THREAD = 8;
 constexpr Index NARROW = 640;  // With so few columns, even half a task's rows repay reading the whole right operand.
 
 // out = beta * out + alpha * the matmul + a bias. With `is_symmetric`, tiles above the diagonal are left out.
+// With `dithers`, the left operand is dithered as it is rounded.
 struct Terms {
     float alpha = 1, beta = 0;
     const float* bias = nullptr;
-    bool is_symmetric = false;
+    bool is_symmetric = false, dithers = false;
 };
 
 // The rows of `out` from `top` to `bottom`, in the columns from `start` to `end`. `left` is the panel of the top
@@ -91,7 +92,7 @@ void multiply(const Matrix& left, const Matrix& right, const Matrix& out, Terms 
             packing.each(stretches * packs, [&](Index number) {
                 const Index s = number / packs, pack = number % packs, term = k + s * stretch;
                 if (const Index first = pack * PACKED_AT_ONCE; pack < left_packs)
-                    return lefts(s).pack(first, part_of(left, top + first, smaller(PACKED_AT_ONCE, ours.rows - first), term, stretch));
+                    return lefts(s).pack(first, part_of(left, top + first, smaller(PACKED_AT_ONCE, ours.rows - first), term, stretch), terms.dithers);
                 const Index first = (pack - left_packs) * right_rows;
                 rights(s).pack(first, part_of(right, start + first, smaller(right_rows, ours.columns - first), term, stretch));
             });
@@ -104,7 +105,7 @@ void multiply(const Matrix& left, const Matrix& right, const Matrix& out, Terms 
                 const Index row = number / in_a_band * band, column = number % in_a_band * columns;
                 alignas(64) uint32_t words[TASK_ROWS * (STRETCH / 2 + 2)];
                 for (Index s = 0; s < stretches; s++) {
-                    if (own_rows) Lefts{words, pairs}.pack(0, part_of(left, row, own, k + s * stretch, stretch));
+                    if (own_rows) Lefts{words, pairs}.pack(0, part_of(left, row, own, k + s * stretch, stretch), terms.dithers);
                     task(own_rows ? (float*)words : lefts(s).units(row), by_row, rights(s), ours, row,
                          smaller(row + band, ours.rows), column, column + columns, terms_of(s), start - top);
                 }

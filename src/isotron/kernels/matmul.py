@@ -24,10 +24,13 @@ def integer_matmuls(
     beta: float = 0.0,
     bias: Tensor | None = None,
     is_symmetric: bool = False,
+    dithers: bool = False,
 ) -> None:
     """Set out = beta * out + alpha * left @ right in int16, for each triple of (batched) matrices.
 
     A `bias` is added to each row in place of `beta * out`. Of a symmetric result, only one half is computed.
+    `dithers` suits a `left` whose rows have one large value and very many small ones of one sign, as a softmax
+    has. Plain rounding would turn all of those to zero.
     """
     kept, described = [], list[int]()
     for left, right, out in triples:
@@ -50,6 +53,7 @@ def integer_matmuls(
         float(beta),
         None if bias is None else as_rows(bias, len(bias)),
         int(is_symmetric),
+        int(dithers),
     )
 
 
@@ -58,7 +62,12 @@ def _with_a_unit_step(x: Tensor) -> Tensor:
 
 
 def multiply(
-    left: Tensor, right: Tensor, out: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
+    left: Tensor,
+    right: Tensor,
+    out: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    dithers: bool = False,
 ) -> Tensor:
     """Write beta * out + alpha * left @ right to `out`, for matrices or batches, without gradients."""
     if out is None:
@@ -67,7 +76,7 @@ def multiply(
         if (alpha, beta) == (1, 0):
             return torch.matmul(left, right, out=out)
         return (out.addmm_ if out.ndim == 2 else out.baddbmm_)(left, right, beta=beta, alpha=alpha)
-    integer_matmuls([(left, right, out)], alpha, beta)
+    integer_matmuls([(left, right, out)], alpha, beta, dithers=dithers)
     return out
 
 

@@ -119,7 +119,7 @@ void multiply_packed(const Matrix& x, const Packed& weight, const Matrix& out, b
 #pragma omp for schedule(static) collapse(2)
             for (Index s = 0; s < count; s++)
                 for (Index row = 0; row < band.rows; row += TILE_ROWS)
-                    Lefts{(uint32_t*)room + s * left_size, weight.pairs(first + s)}.pack_along(
+                    Lefts{(uint32_t*)room + s * left_size, weight.pairs(first + s)}.pack_along<false>(
                         row, part_of(x, top + row, smaller(TILE_ROWS, band.rows - row), (first + s) * stretch, stretch));
 #pragma omp for schedule(guided, PANELS_A_TASK)
             for (Index number = 0; number < panels; number++)

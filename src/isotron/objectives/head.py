@@ -166,7 +166,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 )
             )
             terms = sums if terms is None else terms + sums
-            multiply(grad_logits, matrix, grad_hidden[rows])
+            multiply(grad_logits, matrix, grad_hidden[rows], dithers=True)
             if grad_head is not None:
                 ops.add_matmul(grad_head, grad_logits.T, hidden[rows], is_first=not rows.start)
             if grad_tuned is not None and tuned_places is not None:
