@@ -86,9 +86,9 @@ def _sum_repeated_uses_in_fp32(model: Decoder) -> None:
 
 def _mesh(groups: ProcessGroups, replicas: int, shard_size: int, inner: int) -> Any:
     """Return FSDP's mesh, which shards within groups of `shard_size` ranks and replicates across them."""
-    wanted = ("shard",) if replicas == shard_size else ("copy", "shard")
+    wanted = ("shard",) if replicas == shard_size else ("replicate", "shard")
     return groups.mesh(
-        *wanted, stage=groups.layout.pp, copy=replicas // shard_size, shard=shard_size, inner=inner
+        *wanted, pp=groups.layout.pp, replicate=replicas // shard_size, shard=shard_size, inner=inner
     )
 
 

@@ -27,7 +27,7 @@ from isotron.roles import BLOCK_MATRICES
 GIB = 2**30
 USABLE_MEMORY = 0.85
 _GATHERED = ("shared", "frozen_shared")
-_GRADIENTS_OF_A_LAYER = 0.4  # Of its activations, in the backward pass.
+_GRADIENTS_OF_A_LAYER = 0.4  # A layer's backward pass needs this share of its activations' bytes again.
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ class Setup:
     @property
     def stages_a_rank(self) -> int:
         return max(1, (len(self.cuts) + 1) // self.layout.pp)
+
+    def neighbours(self, rank: int) -> int:
+        """Return how many of a pipeline rank's stage boundaries have another stage beyond them."""
+        return 2 * self.stages_a_rank - (rank == 0) - (rank == self.layout.pp - 1)
 
 
 class Holding(NamedTuple):
@@ -97,7 +101,7 @@ class Estimator:
         self.model, self.device_type = decoder_of(config), device_type
         self.length: int = config.row_length
         self.batch_size: int = config.most_rows
-        """This counts rows, of which pairs and samples fill at most so many."""
+        """This counts a batch's rows. For pairs and samples, it is the most that they can fill."""
         self.size = dtype_of(precision).itemsize
         self.stream_size = stream_dtype_of(dtype_of(precision)).itemsize
         self.muon_size = muon_dtype(precision).itemsize
@@ -146,9 +150,8 @@ class Estimator:
                 kind = kind._replace(is_muons=True, slots=1)
             unit = name.removeprefix("layers.").partition(".")[0]
             self._weights.setdefault(unit, Counter())[kind] += torch.Size(placement.shape).numel()
-            if (
-                kind.is_muons
-            ):  # Each of five iterations takes two matmuls of the matrix, and one of its Gram's.
+            if kind.is_muons:
+                # Five iterations are assumed, each with two matmuls of the matrix and one of its Gram.
                 self._muon_flops += 25 * torch.Size(placement.shape).numel() * min(placement.shape[-2:])
         self._kinds = {unit: frozenset(kinds.items()) for unit, kinds in self._weights.items()}
 
@@ -208,6 +211,12 @@ class Estimator:
         return Holding(layers, outer, largest, total)
 
     def _count_on_a_rank(self, kinds: frozenset[tuple[_Kind, int]], layout: ParallelDims) -> Counter[str]:
+        """Count a rank's elements of these weights, by what they cost.
+
+        Of the trained ones, `computed` are those that it computes with, `held` its FSDP shard of them,
+        `shared` those that FSDP manages, `whole` those that it leaves alone, and `unsplit` those that tensor
+        parallelism replicates. `slots` counts the optimizer's state, and `muon` what Muon updates.
+        """
         counts = Counter[str]()
         for kind, count in kinds:
             experts = layout.ep if kind.is_experts else 1
@@ -364,7 +373,7 @@ class Estimator:
         kept = self._in_flight(setup, rank) * sum(each[layer][setup.recompute] for layer in layers)
         working = max((each[layer]["working"] for layer in layers), default=0)
         # torch's stages keep receive buffers for each micro-batch's activations and gradients.
-        neighbours = 2 * setup.stages_a_rank - (rank == 0) - (rank == layout.pp - 1)
+        neighbours = setup.neighbours(rank)
         stream = (
             self.stream_size * self.model.arch.hidden_size / (layout.tp if layout.sequence_parallel else 1)
         )
@@ -380,17 +389,15 @@ class Estimator:
             self.size if on_cpu and (self.size == 4 or self.kernels) else 4 + (2 + is_padded) * self.size
         )
         passing = chunk * vocabulary * (a_logit + self.size * bool(arch.final_logit_softcapping))
-        passing += (
-            chunk * vocabulary * self.size * on_cpu
-        )  # From the second step on, the heap has such a gap.
+        # From the second step on, a CPU's heap has a gap of one chunk's logits.
+        passing += chunk * vocabulary * self.size * on_cpu
         if self.teacher:  # Its logits, and off a CPU the distributions of a whole chunk in fp32.
             passing += chunk * self.teacher.vocab_size * (self.size + 8 * (not on_cpu))
         head = vocabulary * arch.hidden_size
         if self.size == 2:  # The head's 16-bit copy, and on a CPU a chunk's gradient.
             passing += 2 * head * ((layout.replicas == 1 or is_padded) + on_cpu)
-        hidden = (
-            tokens * arch.hidden_size * (4 + 3 * self.size)
-        )  # The last norm's tensors, and their gradient.
+        # These are the last norm's tensors, and their gradient.
+        hidden = tokens * arch.hidden_size * (4 + 3 * self.size)
         waiting = self._in_flight(setup, layout.pp - 1) * (not self.lora.rank)
         return passing, hidden + 4 * head * waiting
 

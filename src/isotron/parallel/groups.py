@@ -21,7 +21,7 @@ from isotron.config.layout import ParallelDims
 from isotron.parallel.world import World
 
 T = TypeVar("T")
-_SECONDS_FOR_THE_OTHERS = 3  # The first rank to exit has the others killed, which must dump before that.
+_SECONDS_FOR_THE_OTHERS = 3  # Once a rank exits, the others are killed, so they need time to dump first.
 
 
 class ProcessGroups:

@@ -49,7 +49,7 @@ class ParallelModel:
         self._replicated: list[tuple[dist.ProcessGroup, list[str]]] = []
         """These weights' gradients must be all-reduced over their group, since FSDP does not do it."""
         if not groups.alone:
-            self._cut()
+            self._keep_own_part()
         self.quantized: dict[str, tuple[Weighted, Region]] = {}
         """QLoRA's frozen matrices are not parameters. Each replica holds its region of them whole."""
         for name in quantizable(self.model) if config.lora.quantize else ():
@@ -72,7 +72,7 @@ class ParallelModel:
         self.packing = Packing.of(config, layout, size, kind.is_host and not system.compile)
         self.micro_batch_size: int = 1 if self.packing.ragged_tokens else size
         self.has_two_shapes = bool(config.objective.records) and (system.compile or kind.static_shapes)
-        """Pairs and samples fill a varying number of rows. If true, any that are left over run singly."""
+        """If true, rows that fill no micro-batch run one by one, so a varying count needs only two shapes."""
         self.rows = self.rows_of(config.most_rows)
         """This rank computes at most so many rows in one step, padding included."""
         # FSDP casts as it gathers, and with activation checkpointing there is no memory to spare.
@@ -109,7 +109,7 @@ class ParallelModel:
         """Return the ranks that hold the same shard of a tensor as this one, or none if it is empty."""
         return holders(self.placements[name], self.groups.layout).get(self.shards[name].region, [])
 
-    def _cut(self) -> None:
+    def _keep_own_part(self) -> None:
         """Shrink each weight to the region that this rank computes with, and drop other stages' modules."""
         model, groups = self.model, self.groups
         for path, module in weighted_modules(model).items():
@@ -148,7 +148,7 @@ class ParallelModel:
 
     def _connect_tp(self, trained: list[str]) -> None:
         model, groups, layout = self.model, self.groups, self.groups.layout
-        group = groups.mesh("part", rest=layout.size // layout.tp, part=layout.tp).get_group()
+        group = groups.mesh("tp", rest=layout.size // layout.tp, tp=layout.tp).get_group()
         model.tp = TensorParallelRank(
             group.group_name, layout.tp, groups.place.tp_rank, model.arch.vocab_size, layout.sequence_parallel
         )
@@ -158,14 +158,12 @@ class ParallelModel:
         layout = self.groups.layout
         whole = {name for name, placement in self.placements.items() if not placement.is_gathered}
         data.shard(self.model, self.groups, whole)
-        group = self.groups.mesh(
-            "replica", stage=layout.pp, replica=layout.replicas, part=layout.tp
-        ).get_group()
+        group = self.groups.mesh("replica", pp=layout.pp, replica=layout.replicas, tp=layout.tp).get_group()
         self._replicated.append((group, [name for name in trained if name in whole]))
 
     def _connect_cp(self) -> None:
         layout = self.groups.layout
-        group = self.groups.mesh("slice", rest=layout.pp * layout.dp, slice=layout.cp, part=layout.tp)
+        group = self.groups.mesh("cp", rest=layout.pp * layout.dp, cp=layout.cp, tp=layout.tp)
         self.model.cp = ContextParallelRank(
             group.get_group().group_name, layout.cp, self.groups.place.cp_rank
         )
@@ -175,14 +173,14 @@ class ParallelModel:
 
         layout = self.groups.layout
         rest = layout.size // (layout.ep * layout.tp)
-        group = self.groups.mesh("experts", rest=rest, experts=layout.ep, part=layout.tp).get_group()
+        group = self.groups.mesh("ep", rest=rest, ep=layout.ep, tp=layout.tp).get_group()
         for module in self.model.modules():
             if isinstance(module, MoE):
                 module.dispatch = partial(dispatch, group)
 
     def _connect_pp(self, trained: list[str]) -> None:
         model, layout = self.model, self.groups.layout
-        group = self.groups.mesh("stage", stage=layout.pp, rest=layout.size // layout.pp).get_group()
+        group = self.groups.mesh("pp", pp=layout.pp, rest=layout.size // layout.pp).get_group()
         model.pipeline_links = links = StageLinks(
             group, stage_layers(self._cuts, model.arch.num_hidden_layers)
         )
@@ -234,7 +232,7 @@ class ParallelModel:
                 torch._foreach_copy_(grads, [total.view_as(grad) for grad, total in totals])
 
     def release(self) -> None:
-        """Drop the weights that an evaluation has left gathered, before their shards are changed."""
+        """Reshard the weights that an evaluation has left all-gathered, before their shards are changed."""
         for module in self.model.modules():
             getattr(module, "reshard", lambda: None)()
 

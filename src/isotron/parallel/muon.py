@@ -48,7 +48,7 @@ class SharedMuon:
     def __init__(self, groups: ProcessGroups, placements: dict[str, Placement]) -> None:
         layout = groups.layout
         self.groups, self.placements, self.ranks = groups, placements, layout.ranks_of(groups.place.pp_rank)
-        self.group = groups.mesh("peers", stage=layout.pp, peers=len(self.ranks)).get_group()
+        self.group = groups.mesh("peers", pp=layout.pp, peers=len(self.ranks)).get_group()
         self._plans: dict[tuple[str, ...], list[_Round]] = {}
 
     def __call__(self, updates: dict[str, Tensor], iterations: int = 5) -> None:
@@ -124,23 +124,23 @@ class SharedMuon:
                             turn.owned_back[rank].append((matrix, region))
         return [rounds[index] for index in sorted(rounds)]
 
-    def _exchange(self, sent: list[list[Tensor]], rooms: list[list[Tensor]], like: Tensor) -> Finish:
+    def _exchange(self, sent: list[list[Tensor]], buffers: list[list[Tensor]], like: Tensor) -> Finish:
         """Start an all-to-all. Each list is for one rank, and our own pieces do not travel."""
         me = self.ranks.index(self.groups.rank)
-        for room, piece in zip(rooms[me], sent[me], strict=True):
-            room.copy_(piece)
-        sent[me], rooms[me] = [], []
-        sizes = [[sum(piece.numel() for piece in pieces) for pieces in side] for side in (rooms, sent)]
+        for buffer, piece in zip(buffers[me], sent[me], strict=True):
+            buffer.copy_(piece)
+        sent[me], buffers[me] = [], []
+        sizes = [[sum(piece.numel() for piece in pieces) for pieces in side] for side in (buffers, sent)]
         coming = like.new_empty(sum(sizes[0]))
         going = torch.cat([coming[:0], *(piece.flatten() for pieces in sent for piece in pieces)])
         work = dist.all_to_all_single(coming, going, sizes[0], sizes[1], self.group, async_op=True)
 
         def finish() -> None:
             work.wait()
-            if flat := [room for pieces in rooms for room in pieces]:
-                arrived = coming.split([room.numel() for room in flat])
+            if flat := [buffer for pieces in buffers for buffer in pieces]:
+                arrived = coming.split([buffer.numel() for buffer in flat])
                 torch._foreach_copy_(
-                    flat, [piece.view_as(room) for room, piece in zip(flat, arrived, strict=True)]
+                    flat, [piece.view_as(buffer) for buffer, piece in zip(flat, arrived, strict=True)]
                 )
 
         return finish

@@ -20,23 +20,23 @@ def _all_reduce(x: Tensor, group: str, tp_size: int) -> Tensor:
     return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), "sum", group))
 
 
-def _stacked(x: Tensor, group: str, tp_size: int) -> Tensor:
+def _all_gather(x: Tensor, group: str, tp_size: int) -> Tensor:
     return _ops.wait_tensor(_ops.all_gather_into_tensor(x[None].contiguous(), tp_size, group))
 
 
-def _join_sequence(x: Tensor, group: str, tp_size: int) -> Tensor:
-    return _stacked(x, group, tp_size).transpose(0, 1).reshape(x.shape[0], -1, x.shape[2])
+def _all_gather_sequence(x: Tensor, group: str, tp_size: int) -> Tensor:
+    return _all_gather(x, group, tp_size).transpose(0, 1).reshape(x.shape[0], -1, x.shape[2])
 
 
-def _sum_and_cut_sequence(x: Tensor, group: str, tp_size: int) -> Tensor:
+def _reduce_scatter_sequence(x: Tensor, group: str, tp_size: int) -> Tensor:
     by_rank = x.unflatten(1, (tp_size, -1)).transpose(0, 1).flatten(0, 1).contiguous()
     return _ops.wait_tensor(_ops.reduce_scatter_tensor(by_rank, "sum", tp_size, group))
 
 
 _ADJOINTS = {
-    "sum": (_all_reduce, _all_reduce),
-    "join": (_join_sequence, _sum_and_cut_sequence),
-    "cut": (_sum_and_cut_sequence, _join_sequence),
+    "all_reduce": (_all_reduce, _all_reduce),
+    "all_gather": (_all_gather_sequence, _reduce_scatter_sequence),
+    "reduce_scatter": (_reduce_scatter_sequence, _all_gather_sequence),
 }
 
 
@@ -52,7 +52,7 @@ class _Collective(torch.autograd.Function):
 
 
 class TensorParallelRank(TensorParallel):
-    """One rank of a tensor-parallel group, with sequence parallelism if `by_sequence` is set."""
+    """One rank of a tensor-parallel group, with sequence parallelism if `sequence_parallel` is set."""
 
     def __init__(
         self, group: str, tp_size: int, tp_rank: int, vocabulary: int, sequence_parallel: bool
@@ -66,13 +66,14 @@ class TensorParallelRank(TensorParallel):
         return TensorParallelRank(self.group, self.size, self.tp_rank, self.vocabulary, False)
 
     def enter(self, x: Tensor) -> Tensor:
-        return _Collective.apply(x, "join", self.group, self.size) if self.sequence_parallel else x
+        return _Collective.apply(x, "all_gather", self.group, self.size) if self.sequence_parallel else x
 
     def leave(self, x: Tensor) -> Tensor:
-        return _Collective.apply(x, "cut" if self.sequence_parallel else "sum", self.group, self.size)
+        kind = "reduce_scatter" if self.sequence_parallel else "all_reduce"
+        return _Collective.apply(x, kind, self.group, self.size)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return _Collective.apply(x, "sum", self.group, self.size)
+        return _Collective.apply(x, "all_reduce", self.group, self.size)
 
     def own(self, x: Tensor) -> Tensor:
         return x.chunk(self.size, 1)[self.tp_rank] if self.sequence_parallel else x
@@ -83,4 +84,4 @@ class TensorParallelRank(TensorParallel):
         return torch.cat([one[..., : len(even_part(size, tp_size, i))] for i, one in enumerate(slices)], -1)
 
     def gather(self, x: Tensor) -> Tensor:
-        return _stacked(x.detach(), self.group, self.size)
+        return _all_gather(x.detach(), self.group, self.size)

@@ -12,7 +12,7 @@ from isotron.parallel.estimate import Estimator, Setup
 NETWORK = 50e9  # Bytes a second for each GPU: 400 Gb/s.
 _USEFUL_BANDWIDTH = 0.75
 _SECONDS_A_CALL, _SECONDS_A_HOP = 20e-6, 3e-6
-_HIDDEN = 0.9  # A collective that overlaps still takes some of the GPU.
+_HIDDEN = 0.9  # Overlap with compute hides this share of a collective's time.
 _BLOCKING = ("tp", "cp", "ep")
 
 
@@ -29,7 +29,7 @@ class Transfer(NamedTuple):
 
 
 def transfers(estimator: Estimator, setup: Setup, rank: int) -> list[Transfer]:
-    """Return a step's transfers on one rank of the pipeline. Those of a few figures are left out."""
+    """Return a step's transfers on one rank of the pipeline. Those of a few scalars are left out."""
     layout, arch, size = setup.layout, estimator.model.arch, estimator.size
     passes, tp, cp, replicas = estimator.passes(setup), layout.tp, layout.cp, layout.replicas
     holding = estimator.holding(setup, rank)
@@ -63,12 +63,11 @@ def transfers(estimator: Estimator, setup: Setup, rank: int) -> list[Transfer]:
 
     runs = Counter({n: cost.runs(arch, n) for n in holding.layers})
     again = setup.recompute != "none"
-    # A recomputation ends before the block's last sum, unless a norm or a factor follows that.
+    # Recomputing a block stops before its last all-reduce, unless a norm or a factor follows that.
     ends_early = arch.norm_placement == "before" and not (arch.dropout or arch.layer_scalar)
     sums = 4 + again * (2 - ends_early * (0.5 if layout.sequence_parallel else 1))
-    outside = (rank == 0) * (2 - layout.sequence_parallel) + (
-        rank == layout.pp - 1
-    ) * layout.sequence_parallel
+    is_first, is_last = rank == 0, rank == layout.pp - 1
+    outside = is_first * (2 - layout.sequence_parallel) + is_last * layout.sequence_parallel
     count = sums * runs.total() + outside
     add("tp", 2 * count * stream * size, count * passes * (1 + layout.sequence_parallel), tp, 1)
     add("tp", 2 * 4 * total["unsplit"], 1, tp, 1)
@@ -78,7 +77,7 @@ def transfers(estimator: Estimator, setup: Setup, rank: int) -> list[Transfer]:
     add("ep", routed * arch.num_experts_per_tok * stream * size, routed * passes, layout.ep, tp, False)
 
     if layout.pp > 1:
-        sends = 2 * setup.stages_a_rank - (rank == 0) - (rank == layout.pp - 1)
+        sends = setup.neighbours(rank)
         each = estimator.stream_size * stream / (tp if layout.sequence_parallel else 1)
         found.append(Transfer("pp", sends * each, sends * passes, 2, layout.size // 2, False))
         add("pp", 2 * 4 * total["tied"], 1, 2, layout.size // 2)

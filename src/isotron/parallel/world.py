@@ -62,12 +62,12 @@ class World:
             return
         store, mine, ended = self.new_store(), None, threading.Event()
 
-        def show_life() -> None:
+        def send_heartbeats() -> None:
             with suppress(RuntimeError):  # The waiting thread will report a store that has gone.
                 while not ended.wait(1):
                     store.add(f"alive {self.rank}", 1)
 
-        threading.Thread(target=show_life, daemon=True).start()
+        threading.Thread(target=send_heartbeats, daemon=True).start()
         try:
             yield
         except (IsotronError, OSError, MemoryError) as error:
