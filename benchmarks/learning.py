@@ -33,7 +33,7 @@ LEAST_STEP = 0.005  # A smaller improvement is well inside the seeds' spread, an
 class Peer(NamedTuple):
     """AdamW's settings, and where the search starts."""
 
-    lr: float = 0.00063
+    lr: float = 0.001
     batch: int = 4
     warmup: float = 0.4
     weight_decay: float = 0.1

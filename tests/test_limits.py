@@ -11,7 +11,7 @@ from isotron import InputError
 from isotron.config import load_config
 from isotron.data.chat import examples, template
 from isotron.data.chat.formats import Conversation
-from isotron.data.chat.spans import Renderer
+from isotron.data.chat.rendering import Renderer
 from isotron.data.readers import csv_records, documents
 from isotron.data.readers.questions import read_questions
 from isotron.data.tokenizer import Tokenizer

@@ -144,3 +144,12 @@ def reason_of(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Replace control characters with escapes, so that a terminal shows them and does not act on them."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+@contextmanager
+def naming_key(key: str) -> Iterator[None]:
+    """Prefix any InputError with the config key or the name that it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None

@@ -269,14 +269,14 @@ def test_weights_decay_unless_nanotrons_name_for_them_is_excluded():
             {
                 "lighteval": {
                     "tasks": {
-                        "tasks": "custom|arc:easy|5|1,leaderboard|mmlu:anatomy|0|0,custom|odd|0|0",
+                        "tasks": "custom|arc:easy|5|1,leaderboard|mmlu:anatomy|0|0,custom|odd|0|0,arc:easy|0",
                         "max_samples": 9,
                     },
                     "generation": {"sampler": "TOP_P", "n_samples": 2},
                 }
             },
             {
-                "eval.tasks": ("arc_easy@5", "mmlu_anatomy@0"),
+                "eval.tasks": ("arc_easy@5", "mmlu_anatomy@0", "arc_easy@0"),
                 "eval.tasks_every": 4,
                 "eval.task_items": 9,
                 "sample.top_p": 0.9,

@@ -24,7 +24,7 @@ from isotron.kernels import (
     rows,
 )
 from isotron.model.build import decoder_to_generate
-from isotron.model.decoding import can_fuse
+from isotron.model.fused_block import can_fuse
 from isotron.optim.muon import orthogonalise_all
 from tests.support import branches, decoder, gradients, lively, positions_of, relative_error
 from tests.support import logits as logits_of

@@ -195,9 +195,9 @@ def peek_command(
 def _peek_at_groups(batch: "Batch", step: int, tokenizer: "Tokenizer | None", color: bool | None) -> None:
     """Show each pair or prompt by itself, since a packed row holds several and lacks their last tokens."""
     for number, group in enumerate(batch.groups, 1):
-        source, texts = group.origin, [text.ids.tolist() for text in group.shown]
+        source, texts = group.origin, [text.ids.tolist() for text in group.example_texts]
         say(f"step {step:,}, {source.unit[:-1]} {number} of {len(batch.groups)}, from {source.listed.name}")
-        shared = min(int(text.loss_mask.argmax()) or len(text.ids) for text in group.shown)
+        shared = min(int(text.loss_mask.argmax()) or len(text.ids) for text in group.example_texts)
         shared = len(commonprefix([ids[:shared] for ids in texts]))
         say_styled(_indented("prompt", [(f"⟦{_decoded(texts[0][:shared], tokenizer)}⟧", False)]), color)
         for label, text in zip(

@@ -12,7 +12,7 @@ from isotron.config.presets import PRESETS, preset_values
 from isotron.config.schema import Config
 from isotron.config.stages import check_stages
 from isotron.config.validation import validate
-from isotron.errors import InputError
+from isotron.errors import InputError, naming_key
 
 _MOST_EXPERTS = 2**17
 _BY_KIND_OF_LAYER = (
@@ -52,10 +52,8 @@ def with_preset(config: Config) -> Config:
         raise InputError(f"{' and '.join(keys)} each give the shape. Keep one, as with {keys[0]}=null.")
     if preset := config.model.preset:
         given = preset_values(preset)
-        try:
+        with naming_key(preset):
             values = validate({"model": given}).model
-        except InputError as error:
-            raise InputError(f"{preset}: {error}") from None
         # A run must not depend on a file that may move, so only its values are kept.
         config = _based_on(config, values).updated({"model.preset": preset if preset in PRESETS else None})
     check_shape(config)

@@ -58,7 +58,7 @@ class Group(NamedTuple):
         return self.texts[0].ids.tolist()
 
     @property
-    def shown(self) -> list[Text]:
+    def example_texts(self) -> list[Text]:
         """Return a pair's texts, or else one text: the prompt with its answer if it has one, or without."""
         present = [text for text in self.texts if text]
         return present if self.origin.unit == "pairs" else present[-1:]

@@ -253,7 +253,7 @@ class Loader:
             if isinstance(held.tokens, Groups)
         ]
 
-    def news(self, cursor: Cursor) -> dict[str, str]:
+    def stream_notices(self, cursor: Cursor) -> dict[str, str]:
         """Return notices of the streams' tallies and repeats so far, keyed by labels that omit the counts."""
         sentences: dict[str, str] = {}
         for dataset in self.datasets:
@@ -275,7 +275,7 @@ class Loader:
         if not rows.groups:
             return Batch.of(rows, sources, self.config.data.mask_first_tokens)
         packing = Packing(self.config.row_length, self.config.shares_prompts)
-        packed = packing.pack([group.shown for group in rows.groups])
+        packed = packing.pack([group.example_texts for group in rows.groups])
         names = [", ".join(dict.fromkeys(sources[number] for number in row)) for row in packed.bundles]
         return replace(Batch.packed(packed), sources=names, groups=tuple(rows.groups))
 

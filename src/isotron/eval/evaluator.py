@@ -21,7 +21,7 @@ from isotron.data.groups import Groups
 from isotron.data.spelling import check_unknown, note_unknown
 from isotron.data.tokens import IGNORED
 from isotron.data.windows import HeldOut
-from isotron.errors import InputError, notice
+from isotron.errors import InputError, naming_key, notice
 from isotron.eval.answers import answer, held_out_prompts
 from isotron.eval.likelihood import EvalModel, Splitter
 from isotron.eval.tasks import open_tasks
@@ -136,13 +136,11 @@ class Sampler:
             Chat.of(config, self.tokenizer) if any(dataset.examples for dataset in loader.datasets) else None
         )
         for prompt in config.sample.prompts or ("Hello!" if chat else "",):
-            try:
+            with naming_key("sample.prompts"):
                 if chat:
                     ids = chat.prompt_ids([{"role": "user", "content": prompt}])
                 else:
                     ids = prompt_ids(self.tokenizer, prompt)
-            except InputError as error:
-                raise InputError(f"sample.prompts: {error}") from None
             self._prompts[self.tokenizer.decode(ids) if chat else prompt] = ids
         self._stops = self.tokenizer.stop_ids if chat else []
 

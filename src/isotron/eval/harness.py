@@ -19,7 +19,7 @@ from lm_eval.tasks import TaskManager
 from isotron.config.layout import ParallelDims
 from isotron.config.loading import user_path
 from isotron.data.chat.formats import Conversation
-from isotron.data.chat.spans import Renderer
+from isotron.data.chat.rendering import Renderer
 from isotron.errors import InputError, collected_notices, notice, reason_of, some, suggestion
 from isotron.eval.likelihood import EvalModel, Splitter, Task
 from isotron.infer.generation import Sampling, evaluating

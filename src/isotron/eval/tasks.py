@@ -15,7 +15,7 @@ from isotron.config.schema import EvalConfig
 from isotron.data.readers.decoding import SUFFIXES
 from isotron.data.readers.questions import Question, read_questions
 from isotron.data.sources.file import File
-from isotron.errors import InputError, needing_extra
+from isotron.errors import InputError, naming_key, needing_extra
 from isotron.eval.likelihood import EvalModel, Pair, Splitter, Task
 
 
@@ -54,10 +54,8 @@ def _opened(shots: dict[str, int | None], limit: int | None, split: Splitter) ->
     """Open the tasks that `shots` names. A few-shot count of None leaves a task its own."""
     files = {name: count or 0 for name, count in shots.items() if _is_file(name)}
     others = {name: count for name, count in shots.items() if name not in files}
-    try:
+    with naming_key("eval.tasks"):
         return [*_file_tasks(files, limit, split), *_harness_tasks(others, limit, split)]
-    except InputError as error:
-        raise InputError(f"eval.tasks: {error}") from None
 
 
 def _is_file(name: str) -> bool:
@@ -94,10 +92,8 @@ def _pairs(
     for index, question in enumerate(questions[:limit]):
         solved = [questions[number] for number in last if number != index][-shots:] if shots else []
         lead = "".join(f"{one.query} {one.choices[one.gold]}\n\n" for one in solved)
-        try:
+        with naming_key(f"{path}, question {index + 1:,}"):
             pairs += [split(lead + question.query, f" {choice}") for choice in question.choices]
-        except InputError as error:
-            raise InputError(f"{path}, question {index + 1:,}: {error}") from None
     return pairs
 
 

@@ -29,7 +29,7 @@ def integer_matmuls(
     """Set out = beta * out + alpha * left @ right in int16, for each triple of (batched) matrices.
 
     A `bias` is added to each row in place of `beta * out`. Of a symmetric result, only one half is computed.
-    `dithers` suits a `left` whose rows have one large value and very many small ones of one sign, as a softmax
+    `dithers` suits a `left` whose rows have one large value and many small ones of one sign, as a softmax
     has. Plain rounding would turn all of those to zero.
     """
     kept, described = [], list[int]()

@@ -15,7 +15,7 @@ from isotron.kernels.packed import SMALLEST, Packed
 from isotron.model.attention import Attention, ReusingAttention, SharingAttention
 from isotron.model.block import Block
 from isotron.model.decoder import Decoder
-from isotron.model.decoding import FusedBlock, can_fuse
+from isotron.model.fused_block import FusedBlock, can_fuse
 from isotron.model.layers import MLP, Linear, Weighted
 from isotron.model.linear_attention import GatedDeltaNet, ShortConv
 from isotron.model.parameters import parameter_roles, weighted_modules

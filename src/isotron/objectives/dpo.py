@@ -133,7 +133,7 @@ class DPO(ByLogProbs):
     def _packed(self, groups: Sequence[Group]) -> tuple[Rows, NDArray[np.int64]]:
         """Return the rows, and each answer's index: twice its pair's, plus 1 if it is the rejected one."""
         places = np.flatnonzero([text is not None for group in groups for text in group.texts])
-        return self.policy.packing.pack([group.shown for group in groups]), places
+        return self.policy.packing.pack([group.example_texts for group in groups]), places
 
     def _reference(self, groups: Sequence[Group]) -> Tensor:
         if not self.settings.has_reference:

@@ -151,8 +151,9 @@ class Estimator:
             unit = name.removeprefix("layers.").partition(".")[0]
             self._weights.setdefault(unit, Counter())[kind] += torch.Size(placement.shape).numel()
             if kind.is_muons:
-                # Five iterations are assumed, each with two matmuls of the matrix and one of its Gram.
-                self._muon_flops += 25 * torch.Size(placement.shape).numel() * min(placement.shape[-2:])
+                # An iteration has two matmuls of the matrix, and one of its Gram matrix.
+                each = 5 * torch.Size(placement.shape).numel() * min(placement.shape[-2:])
+                self._muon_flops += either(optimizer.muon_iterations, 5) * each
         self._kinds = {unit: frozenset(kinds.items()) for unit, kinds in self._weights.items()}
 
     def checkpoint_bytes(self) -> int:

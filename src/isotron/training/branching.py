@@ -12,11 +12,10 @@ from isotron.config.resume import inherit
 from isotron.config.schema import LENGTH_KEYS
 from isotron.config.shape import with_stored_model
 from isotron.config.stages import with_begun_stages
-from isotron.errors import InputError, notice
+from isotron.errors import InputError, naming_key, notice
 from isotron.interop.finding import find_model
 from isotron.interop.foreign import Foreign
 from isotron.interop.stored import StoredModel
-from isotron.training.init_from import naming_key
 
 _COOLDOWN_KEYS = ("schedule.cooldown_after", "schedule.cooldown_start")
 

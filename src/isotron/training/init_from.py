@@ -1,8 +1,6 @@
 """What a run takes from the model that `model.init_from` names: its shape, tokenizer and adapters."""
 
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,21 +18,12 @@ from isotron.config.schema import LoraConfig
 from isotron.config.shape import whole_model, with_stored_model
 from isotron.data import Tokenizer
 from isotron.data.vocabulary import LEARNED, fixed_tokenizer
-from isotron.errors import InputError, collected_notices, notice, some, suggestion
+from isotron.errors import InputError, collected_notices, naming_key, notice, some, suggestion
 from isotron.interop.finding import canonical_name, find_model
 from isotron.interop.stored import StoredModel
 
 DEFAULT_LORA_TARGETS = LoraConfig().targets
 _EXPERT_TARGETS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3"}
-
-
-@contextmanager
-def naming_key(key: str) -> Iterator[None]:
-    """Prefix any InputError with the config key that it is about."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None
 
 
 def with_start(config: Config) -> tuple[Config, StoredModel | None]:

@@ -118,7 +118,7 @@ def _wait_and_check(trainer: Trainer, meter: Meter, logs: bool = False) -> None:
 def _tell_stream_news(trainer: Trainer, told: dict[str, str]) -> None:
     """Report each notice from the data streams once, and again at the last step if its count has risen."""
     is_last = trainer.state.step == trainer.config.train.steps
-    for label, sentence in trainer.prepared.loader.news(trainer.state.cursor).items():
+    for label, sentence in trainer.prepared.loader.stream_notices(trainer.state.cursor).items():
         if label not in told or (is_last and told[label] != sentence):
             notice(sentence)
             told[label] = sentence

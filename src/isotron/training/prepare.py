@@ -29,13 +29,12 @@ from isotron.config.unused import unused_settings
 from isotron.data import Corpus, Cursor, Loader, open_corpus
 from isotron.data.corpus import with_absolute_paths
 from isotron.data.fingerprints import changed_fingerprints, data_fingerprints
-from isotron.errors import InputError, collected_notices, notice
+from isotron.errors import InputError, collected_notices, naming_key, notice
 from isotron.interop.finding import as_frozen_by, find_model
 from isotron.interop.stored import StoredModel
 from isotron.training.branching import branched, with_parent
 from isotron.training.init_from import (
     check_lora,
-    naming_key,
     start_tokenizer,
     with_new_rows_tuned,
     with_rows_for,

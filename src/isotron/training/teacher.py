@@ -8,10 +8,10 @@ from isotron.config.presets import ON_THE_HUB, PRESETS
 from isotron.config.shape import whole_model
 from isotron.data import Corpus, Tokenizer
 from isotron.data.vocabulary import LEARNED
-from isotron.errors import InputError, collected_notices, notice, some
+from isotron.errors import InputError, collected_notices, naming_key, notice, some
 from isotron.interop.finding import canonical_name, find_model
 from isotron.interop.stored import StoredModel
-from isotron.training.init_from import naming_key, pinned_name
+from isotron.training.init_from import pinned_name
 
 if TYPE_CHECKING:
     import torch

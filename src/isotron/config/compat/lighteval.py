@@ -38,7 +38,7 @@ def read_lighteval(lighteval: Keys, checkpoint_interval: int) -> dict[str, dict[
     limit = tasks("max_samples", Count)
     shots = _tasks(tasks)
     keys = {
-        "tasks": [f"{name}@{count}" for name, count in shots.items()],
+        "tasks": [f"{name}@{count}" for name, count in shots],
         "tasks_every": every,
         "task_items": limit,
     }
@@ -48,9 +48,9 @@ def read_lighteval(lighteval: Keys, checkpoint_interval: int) -> dict[str, dict[
     return {"eval": keys if shots else {}, "sample": _generation(lighteval, every)}
 
 
-def _tasks(tasks: Keys) -> dict[str, int]:
-    """Return each task's few-shot count, from a list or a file of `suite|task|few-shot|truncation` specs."""
-    text, found, lost = tasks("tasks", Text, ""), {}, []
+def _tasks(tasks: Keys) -> list[tuple[str, int]]:
+    """Return tasks with few-shot counts, from a list or a file of `suite|task|few-shot|truncation`."""
+    text, found, lost = tasks("tasks", Text, ""), [], []
     if text.endswith(".txt") and Path(text).is_file():
         text = decode(Path(text).read_bytes(), text)
     specs = (spec.strip() for line in text.splitlines() for spec in line.partition("#")[0].split(","))
@@ -58,7 +58,7 @@ def _tasks(tasks: Keys) -> dict[str, int]:
         fields = spec.split("|")
         name, *numbers = fields[1:] if fields[1:] and not fields[1].isdecimal() else fields
         if ours := _our_name(name):
-            found[ours] = int(numbers[0]) if numbers and numbers[0].isdecimal() else 0
+            found.append((ours, int(numbers[0]) if numbers and numbers[0].isdecimal() else 0))
         else:
             lost.append(spec)
     if lost:
@@ -66,7 +66,7 @@ def _tasks(tasks: Keys) -> dict[str, int]:
             f"lighteval.tasks.tasks: {some(lost, 12)} cannot be mapped to a task here, and will not run. "
             "eval.tasks names tasks."
         )
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _our_name(name: str) -> str | None:
