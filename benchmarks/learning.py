@@ -27,6 +27,14 @@ DECAYS = {
     "flat, then linear": (0.4, "linear", 0.0),
     "linear": (0.0, "linear", 0.0),
 }
+# Each of these takes one default back to the value that other trainers use.
+ABLATIONS = {
+    "optimizer.muon_lr": 0.02,
+    "optimizer.betas": [0.9, 0.95],
+    "optimizer.muon_momentum": 0.95,
+    "optimizer.muon_iterations": 5,
+    "schedule.decay": "cosine",
+}
 LEAST_STEP = 0.005  # A smaller improvement is well inside the seeds' spread, and does not move the search.
 
 
@@ -65,12 +73,12 @@ LADDERS: dict[str, Sequence[Any]] = {
 }
 
 
-def swept(given: list[str], grid: dict[str, Any], out: Path) -> list[dict[str, Any]]:
+def swept(given: list[str], grid: dict[str, Any], out: Path):
     """A run that was stopped has no loss, and the search must not take it for one that diverged."""
     result = isotron.sweep(None, given, grid=grid, out=out)
     if not result.finished:
         raise SystemExit(f"The sweep in {out} did not finish. With --out, the same command continues it.")
-    return result.rows
+    return result
 
 
 def losses(
@@ -80,7 +88,7 @@ def losses(
     rows = [peer.settings(tokens) for peer in peers]
     grid = {",".join(rows[0]): [list(row.values()) for row in rows], "run.seed": seeds}
     fixed = [*given, "optimizer.name=adamw", f"train.tokens={tokens}"]
-    results = swept(fixed, grid, out)
+    results = swept(fixed, grid, out).rows
 
     def loss(row: dict[str, Any]) -> float:
         wanted = row | {"optimizer.betas": str(row["optimizer.betas"]), "run.seed": seeds[0]}
@@ -118,6 +126,8 @@ def main() -> None:
         swept(given, {"train.tokens": lengths, "run.seed": SEEDS}, out / "defaults")
         grid = {"train.tokens": lengths[:1], "system.precision": ["fp32"], "run.seed": SEEDS}
         swept(given, grid, out / "defaults")
+        for key, value in ABLATIONS.items():
+            swept(given, {"train.tokens": lengths[:1], key: [value], "run.seed": SEEDS[:2]}, out / "defaults")
         best = tuned(given, tokens, out / "adamw")
         losses([best], SEEDS, given, tokens, out / "adamw")
         print(f"\nThe best AdamW is {best}.")

@@ -15,6 +15,7 @@ from itertools import product
 from pathlib import Path
 
 import isotron
+from benchmarks.learning import swept
 
 COMMAND = [sys.executable, "-m", "isotron"]
 TINY = ["data.train=python-stdlib", "tokenizer.name=bytes", "data.sequence_length=64", "sample.every=0"]
@@ -39,10 +40,12 @@ def loop(folder: Path) -> None:
     looped = sum(
         seconds_of("train", *given, *one, f"run.dir={folder}/{index}") for index, one in enumerate(points)
     )
-    swept = seconds_of(
+    together = seconds_of(
         "sweep", *given, *(f"--grid={key}={values}" for key, values in grid.items()), f"--out={folder}/s"
     )
-    print(f"{len(points)} runs: {looped:.1f} s in a loop, {swept:.1f} s as a sweep ({swept / looped:.0%}).")
+    print(
+        f"{len(points)} runs: {looped:.1f} s in a loop, {together:.1f} s as a sweep ({together / looped:.0%})."
+    )
     point = folder / "s/lr_scale=0.5,seed=1"
     threads = isotron.load_config(point / "config.yaml").system.threads
     seconds_of("train", *given, *points[0], f"system.threads={threads}", f"run.dir={folder}/alone")
@@ -54,10 +57,10 @@ def law(folder: Path) -> None:
     """Fit the law, and train the widths around its advice at a larger budget, with two seeds."""
     given, budget = [*TINY, "eval.sequences=1024", "train.batch_size=16"], REACH * max(BUDGETS)
     grid = {"train.flops": BUDGETS, "model.hidden_size": WIDTHS}
-    fitted = isotron.sweep(None, given, grid=grid, out=folder / "fitted").law
+    fitted = swept(given, grid, folder / "fitted").law
     assert fitted
     larger = {"model.hidden_size": [48, 64, 96], "run.seed": [42, 43]}
-    rows = isotron.sweep(None, [*given, f"train.flops={budget}"], grid=larger, out=folder / "larger").rows
+    rows = swept([*given, f"train.flops={budget}"], larger, folder / "larger").rows
     print("\n| Parameters | Tokens | Predicted | Measured | Error |\n|---|---|---|---|---|")
     for row in rows:
         size, tokens, loss = row["parameters"], row["tokens"], row["val_loss"]

@@ -11,7 +11,9 @@ from isotron.config import Architecture, load_config
 from isotron.config.cost import flops_per_token, matrix_parameters
 from isotron.config.derive import with_length_for_size, without_data
 from isotron.config.resolved import schedule_of
+from isotron.config.resume import inherit, with_stored_values
 from isotron.config.unused import unused_settings
+from isotron.errors import collected_notices
 from isotron.model import Decoder
 from isotron.model.parameters import parameter_counts
 from tests.support import cli, settings
@@ -58,6 +60,31 @@ def test_muon_from_random_weights_holds_its_rate_and_then_lowers_it_in_a_line():
 def test_muons_batch_grows_with_the_width_while_enough_steps_remain(keys, tokens):
     config = derived(*keys.split())
     assert config.train.batch_size * config.data.sequence_length == tokens
+
+
+@pytest.mark.parametrize(
+    ("keys", "muon_lr", "first_beta"),
+    [
+        ("train.steps=100", 0.01, 0.75),
+        ("train.steps=400 train.batch_size=16", 0.02, 0.8),
+        ("train.steps=9000 train.batch_size=99", 0.02, 0.9),
+        ("train.steps=100 train.batch_size=1 data.sequence_length=8", 0.005, 0.75),
+        ("train.steps=100 optimizer.betas=[0.9,0.95] optimizer.muon_lr=0.03", 0.03, 0.9),
+        ("train.steps=100 optimizer.muon_momentum=0.5", 0.01, 0.9),
+    ],
+)
+def test_a_small_batch_lowers_muons_rate_and_a_short_run_adamws_first_beta(keys, muon_lr, first_beta):
+    optimizer = derived("model.hidden_size=256", *keys.split()).optimizer
+    assert (optimizer.muon_lr, optimizer.betas) == (muon_lr, (first_beta, 0.95))
+
+
+@pytest.mark.parametrize("keys", [[], ["optimizer.betas=[0.9,0.95]", "optimizer.muon_lr=0.02"]])
+def test_a_run_keeps_its_derived_or_older_betas_in_silence_when_it_is_made_longer(keys):
+    stored, given = derived(*SMALL, *keys), load_config(None, [*SMALL, "train.steps=900"])
+    with collected_notices() as notices:
+        for config in (given, with_stored_values(given, stored)):
+            assert without_data(inherit(config, stored, same_hardware=True)).optimizer == stored.optimizer
+    assert not notices
 
 
 @pytest.mark.parametrize("case", ["optimizer.name=adamw", "model.init_from=base", "recurrent-3b-fineweb"])

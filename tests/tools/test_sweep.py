@@ -179,7 +179,7 @@ def test_a_folder_takes_no_other_data_and_two_sweeps_are_not_each_others_seeds(b
 
 def test_lengths_that_derive_other_settings_share_nothing_and_say_why(base):
     listed = sweep(base, "train.steps=[100, 400]", options=["--dry-run"])
-    assert "derived its own optimizer.muon_momentum, schedule.warmup_steps" in listed.err
+    assert "derived its own optimizer.betas, optimizer.muon_momentum, schedule.warmup_steps" in listed.err
     assert re.search(r"1 +steps=400 +400 steps", listed.out) and not Path("out").exists()
 
 

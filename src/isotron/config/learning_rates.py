@@ -9,7 +9,8 @@ from isotron.config.schema import Config
 
 MOST_ROUTER_LR = 0.001  # A faster router outruns load balancing, which reacts a step late.
 TUNED_DECAY_KEYS = ("schedule.plateau_steps", "schedule.decay")
-_MUON_LR = 0.02
+_MUON_LR, _LOWEST_MUON_LR = 0.02, 0.005
+_FULL_RATE_TOKENS_PER_WIDTH = 16
 _MUP_LR = 0.001
 _TUNING_MUON_LR = 0.002
 _SGD_LR = 0.1
@@ -22,6 +23,13 @@ _POST_TRAINING_SHARES = {"dpo": (0.05, 0.1), "grpo": (0.1, 0.2)}
 def is_muon_from_scratch(config: Config) -> bool:
     """Return whether Muon trains from random weights, which has tuned defaults of its own."""
     return config.optimizer.name == "muon" and not config.model.init_from
+
+
+def derives_betas(config: Config) -> bool:
+    """Return whether AdamW's first beta follows Muon's derived momentum, as it does unless either is set."""
+    optimizer = config.optimizer
+    is_left = optimizer.muon_momentum == "auto" and "betas" not in optimizer.model_fields_set
+    return is_left and is_muon_from_scratch(config)
 
 
 def with_tuning_optimizer(config: Config) -> Config:
@@ -65,10 +73,13 @@ def with_learning_rates(config: Config, width: int) -> Config:
         values["lora.alpha"] = 2.0 * config.lora.rank
     if model.num_experts or model.halting:
         values["optimizer.router_lr"] = lr if optimizer.name == "sgd" else min(MOST_ROUTER_LR, lr)
-    if optimizer.name == "muon":
-        values["optimizer.muon_lr"] = (
-            round(_TUNING_MUON_LR * post_training_share, 9) if model.init_from else _MUON_LR
-        )
+    batch, length = config.train.batch_size, config.data.sequence_length
+    if optimizer.name == "muon" and model.init_from:
+        values["optimizer.muon_lr"] = round(_TUNING_MUON_LR * post_training_share, 9)
+    elif optimizer.name == "muon" and batch != "auto" and length != "auto":
+        # Muon's step is as long for a noisy gradient as for a good one, so a small batch gets a shorter one.
+        lowered = _MUON_LR * math.sqrt(batch * length / (_FULL_RATE_TOKENS_PER_WIDTH * width))
+        values["optimizer.muon_lr"] = float(f"{min(_MUON_LR, max(_LOWEST_MUON_LR, lowered)):.2g}")
     return _where_unset(config, values)
 
 
@@ -79,7 +90,11 @@ def with_schedule(config: Config, steps: int) -> Config:
     warmup = either(schedule.warmup_steps, min(2000, steps // 20))
     if is_muon_from_scratch(config):
         # Momentum averages over more steps in a longer run.
-        values["optimizer.muon_momentum"] = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
+        momentum = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
+        values["optimizer.muon_momentum"] = momentum
+        if derives_betas(config):
+            first, second = config.optimizer.betas
+            config = config.updated({"optimizer.betas": (min(first, momentum), second)})
         if all(is_unset(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
             values |= _tuned_decay(steps, warmup)
     if schedule.cooldown_steps:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pydantic_core import to_json
 
 from isotron.config.fields import is_unset
+from isotron.config.learning_rates import derives_betas
 from isotron.config.model import WHEN_NULL
 from isotron.config.objective import OF_A_LOSS, ObjectiveConfig
 from isotron.config.presets import PRESETS
@@ -62,7 +63,7 @@ def with_stored_values(config: Config, stored: Config) -> Config:
         if key not in (*given, *BY_CONTENT, *_LENGTHS) and now[key] != before[key]
     }
     for key, value in kept.items():
-        if not is_unset(now[key]):
+        if not is_unset(now[key]) and not (key == "optimizer.betas" and derives_betas(config)):
             notice(
                 f"{key} stays {_shown(value)}, as in the stored run. A new run would have {_shown(now[key])}."
             )
@@ -81,6 +82,8 @@ def inherit(config: Config, stored: Config, same_hardware: bool) -> Config:
     def inherits(key: str) -> bool:
         if key in _LENGTHS:
             return not config.train.has_length or config.ends_with_cooldown
+        if key == "optimizer.betas":
+            return derives_betas(config)
         if key in ("system.dp", "system.pipeline_schedule"):
             return False
         if key in OF_A_LOSS and config.objective.loss not in ("auto", stored.objective.loss):

@@ -130,13 +130,13 @@ class OptimizerConfig(Section):
     weight_decay: NonNegative = 0.1
     """The weight decay of AdamW or SGD, decoupled from the gradient."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's betas."""
+    """AdamW's betas. Left unset, the first is no higher than a `muon_momentum` that `auto` gives."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     momentum: BelowOne = 0.0
     """SGD's momentum."""
     muon_lr: NonNegative | Auto = "auto"
-    """Muon's peak learning rate. auto is 0.02, or 0.002 with `model.init_from`."""
+    """Muon's peak learning rate. auto is 0.02, less for a small batch, and 0.002 with `model.init_from`."""
     muon_weight_decay: NonNegative = 0.1
     """Muon's weight decay."""
     muon_momentum: BelowOne | Auto = "auto"
