@@ -115,7 +115,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="5M", help="model.size, for both sides")
     parser.add_argument("--tokens", type=int, default=300_000, help="AdamW's")
-    parser.add_argument("--shares", type=float, nargs="+", default=[0.45], help="of those, for the defaults")
+    parser.add_argument(
+        "--shares", type=float, nargs="+", default=[0.45, 0.5], help="of those, for the defaults"
+    )
     parser.add_argument("--out", type=Path, help="keeps the sweeps, which the same command continues")
     parser.add_argument("overrides", nargs="*", help="for both sides")
     arguments = parser.parse_args()

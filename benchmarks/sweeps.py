@@ -43,9 +43,7 @@ def loop(folder: Path) -> None:
     together = seconds_of(
         "sweep", *given, *(f"--grid={key}={values}" for key, values in grid.items()), f"--out={folder}/s"
     )
-    print(
-        f"{len(points)} runs: {looped:.1f} s in a loop, {together:.1f} s as a sweep ({together / looped:.0%})."
-    )
+    print(f"{len(points)} runs: {looped:.1f} s in a loop, {together:.1f} s swept ({together / looped:.0%}).")
     point = folder / "s/lr_scale=0.5,seed=1"
     threads = isotron.load_config(point / "config.yaml").system.threads
     seconds_of("train", *given, *points[0], f"system.threads={threads}", f"run.dir={folder}/alone")

@@ -63,19 +63,19 @@ def test_muons_batch_grows_with_the_width_while_enough_steps_remain(keys, tokens
 
 
 @pytest.mark.parametrize(
-    ("keys", "muon_lr", "first_beta"),
+    ("keys", "muon_lr", "betas"),
     [
-        ("train.steps=100", 0.01, 0.75),
-        ("train.steps=400 train.batch_size=16", 0.02, 0.8),
-        ("train.steps=9000 train.batch_size=99", 0.02, 0.9),
-        ("train.steps=100 train.batch_size=1 data.sequence_length=8", 0.005, 0.75),
-        ("train.steps=100 optimizer.betas=[0.9,0.95] optimizer.muon_lr=0.03", 0.03, 0.9),
-        ("train.steps=100 optimizer.muon_momentum=0.5", 0.01, 0.9),
+        ("train.steps=100", 0.01, (0.75, 0.995)),
+        ("train.steps=400 train.batch_size=16", 0.02, (0.8, 0.98)),
+        ("train.steps=9000 train.batch_size=99", 0.02, (0.9, 0.95)),
+        ("train.steps=100 train.batch_size=1 data.sequence_length=8", 0.005, (0.75, 0.995)),
+        ("train.steps=100 optimizer.betas=[0.9,0.95] optimizer.muon_lr=0.03", 0.03, (0.9, 0.95)),
+        ("train.steps=100 optimizer.muon_momentum=0.5", 0.01, (0.9, 0.95)),
     ],
 )
-def test_a_small_batch_lowers_muons_rate_and_a_short_run_adamws_first_beta(keys, muon_lr, first_beta):
+def test_muons_rate_and_adamws_betas_follow_the_batch_and_the_steps(keys, muon_lr, betas):
     optimizer = derived("model.hidden_size=256", *keys.split()).optimizer
-    assert (optimizer.muon_lr, optimizer.betas) == (muon_lr, (first_beta, 0.95))
+    assert (optimizer.muon_lr, optimizer.betas) == (muon_lr, betas)
 
 
 @pytest.mark.parametrize("keys", [[], ["optimizer.betas=[0.9,0.95]", "optimizer.muon_lr=0.02"]])

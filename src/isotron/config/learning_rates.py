@@ -12,6 +12,7 @@ TUNED_DECAY_KEYS = ("schedule.plateau_steps", "schedule.decay")
 _MUON_LR, _LOWEST_MUON_LR = 0.02, 0.005
 _FULL_RATE_TOKENS_PER_WIDTH = 16
 _MUP_LR = 0.001
+_SECOND_MOMENT_TOKENS = 200_000
 _TUNING_MUON_LR = 0.002
 _SGD_LR = 0.1
 _TUNING_SHARE = 0.05  # This scales SGD's and muP's learning rates, where full ones would undo pretraining.
@@ -26,7 +27,7 @@ def is_muon_from_scratch(config: Config) -> bool:
 
 
 def derives_betas(config: Config) -> bool:
-    """Return whether AdamW's first beta follows Muon's derived momentum, as it does unless either is set."""
+    """Return whether AdamW's betas are derived with Muon's momentum, as they are unless either is set."""
     optimizer = config.optimizer
     is_left = optimizer.muon_momentum == "auto" and "betas" not in optimizer.model_fields_set
     return is_left and is_muon_from_scratch(config)
@@ -93,8 +94,7 @@ def with_schedule(config: Config, steps: int) -> Config:
         momentum = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
         values["optimizer.muon_momentum"] = momentum
         if derives_betas(config):
-            first, second = config.optimizer.betas
-            config = config.updated({"optimizer.betas": (min(first, momentum), second)})
+            config = config.updated({"optimizer.betas": _betas(config, momentum)})
         if all(is_unset(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
             values |= _tuned_decay(steps, warmup)
     if schedule.cooldown_steps:
@@ -108,6 +108,18 @@ def with_schedule(config: Config, steps: int) -> Config:
         "schedule.decay_steps": max(0, steps - warmup - plateau),
     }
     return _where_unset(config, values)
+
+
+def _betas(config: Config, momentum: float) -> tuple[float, float]:
+    """Return AdamW's betas beside Muon. Its second moment averages over more steps if they are small."""
+    (first, second), batch, length = (
+        config.optimizer.betas,
+        config.train.batch_size,
+        config.data.sequence_length,
+    )
+    if batch != "auto" and length != "auto":
+        second = max(second, round(min(0.995, 1 - batch * length / _SECOND_MOMENT_TOKENS), 3))
+    return min(first, momentum), second
 
 
 def has_tuned_decay(config: Config) -> bool:

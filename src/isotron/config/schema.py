@@ -130,7 +130,7 @@ class OptimizerConfig(Section):
     weight_decay: NonNegative = 0.1
     """The weight decay of AdamW or SGD, decoupled from the gradient."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's betas. Left unset, the first is no higher than a `muon_momentum` that `auto` gives."""
+    """AdamW's betas. They are derived for Muon from random weights, unless `muon_momentum` is set."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     momentum: BelowOne = 0.0
