@@ -78,6 +78,13 @@ def test_muons_rate_and_adamws_betas_follow_the_batch_and_the_steps(keys, muon_l
     assert (optimizer.muon_lr, optimizer.betas) == (muon_lr, betas)
 
 
+@pytest.mark.parametrize("keys", [[], ["train.steps=99", "model.size=1M"], ["optimizer.betas=[0.9,0.95]"]])
+def test_a_printed_config_derives_the_betas_that_its_command_does(keys, tmp_path):
+    (printed := tmp_path / "printed.yaml").write_text(cli("config", *keys).out)
+    rest = ["model.vocab_size=300", "model.size=1M", "train.steps=99"]
+    assert derived(*rest, source=printed).optimizer == derived(*keys, *rest).optimizer
+
+
 @pytest.mark.parametrize("keys", [[], ["optimizer.betas=[0.9,0.95]", "optimizer.muon_lr=0.02"]])
 def test_a_run_keeps_its_derived_or_older_betas_in_silence_when_it_is_made_longer(keys):
     stored, given = derived(*SMALL, *keys), load_config(None, [*SMALL, "train.steps=900"])

@@ -177,6 +177,12 @@ def test_a_folder_takes_no_other_data_and_two_sweeps_are_not_each_others_seeds(b
     assert [group.label for group in groups] == ["hidden_size=32", "hidden_size=16"]
 
 
+def test_the_usual_betas_are_another_point_than_the_derived_ones(base, here):
+    assert sweep(base, "optimizer.betas=[auto, [0.9, 0.95]]").code == 0
+    stored = (isotron.load_config(path).optimizer.betas for path in Path("out").glob("*/config.yaml"))
+    assert set(stored) == {(0.75, 0.995), (0.9, 0.95)}
+
+
 def test_lengths_that_derive_other_settings_share_nothing_and_say_why(base):
     listed = sweep(base, "train.steps=[100, 400]", options=["--dry-run"])
     assert "derived its own optimizer.betas, optimizer.muon_momentum, schedule.warmup_steps" in listed.err

@@ -33,6 +33,14 @@ def derives_betas(config: Config) -> bool:
     return is_left and is_muon_from_scratch(config)
 
 
+def shown_values(config: Config) -> dict[str, Any]:
+    """Return every setting as JSON would have it, with `auto` for betas that are still to be derived."""
+    values = config.model_dump(mode="json")
+    if derives_betas(config):
+        values["optimizer"]["betas"] = "auto"
+    return values
+
+
 def with_tuning_optimizer(config: Config) -> Config:
     """Choose AdamW for full fine-tuning, unless the config names an optimizer or sets a key of Muon's."""
     given = config.optimizer.model_fields_set
@@ -90,11 +98,8 @@ def with_schedule(config: Config, steps: int) -> Config:
     values = {key: USUAL[key] for key in ("optimizer.muon_momentum", *TUNED_DECAY_KEYS)}
     warmup = either(schedule.warmup_steps, min(2000, steps // 20))
     if is_muon_from_scratch(config):
-        # Momentum averages over more steps in a longer run.
-        momentum = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
-        values["optimizer.muon_momentum"] = momentum
-        if derives_betas(config):
-            config = config.updated({"optimizer.betas": _betas(config, momentum)})
+        config = _with_momentum(config, steps)
+        del values["optimizer.muon_momentum"]
         if all(is_unset(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
             values |= _tuned_decay(steps, warmup)
     if schedule.cooldown_steps:
@@ -110,16 +115,17 @@ def with_schedule(config: Config, steps: int) -> Config:
     return _where_unset(config, values)
 
 
-def _betas(config: Config, momentum: float) -> tuple[float, float]:
-    """Return AdamW's betas beside Muon. Its second moment averages over more steps if they are small."""
-    (first, second), batch, length = (
-        config.optimizer.betas,
-        config.train.batch_size,
-        config.data.sequence_length,
-    )
-    if batch != "auto" and length != "auto":
-        second = max(second, round(min(0.995, 1 - batch * length / _SECOND_MOMENT_TOKENS), 3))
-    return min(first, momentum), second
+def _with_momentum(config: Config, steps: int) -> Config:
+    """Derive Muon's momentum, which averages over more steps in a longer run, and AdamW's betas beside it."""
+    batch, length = config.train.batch_size, config.data.sequence_length
+    momentum = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
+    if derives_betas(config):
+        if batch == "auto" or length == "auto":
+            return config
+        first, second = config.optimizer.betas
+        longer = round(min(0.995, 1 - batch * length / _SECOND_MOMENT_TOKENS), 3)
+        config = config.updated({"optimizer.betas": (min(first, momentum), max(second, longer))})
+    return _where_unset(config, {"optimizer.muon_momentum": momentum})
 
 
 def has_tuned_decay(config: Config) -> bool:

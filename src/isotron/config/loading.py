@@ -14,6 +14,7 @@ from isotron.config.compat.nanogpt import Settings, from_nanogpt
 from isotron.config.compat.nanotron import from_nanotron, is_nanotron, without_nulls
 from isotron.config.families import family_named
 from isotron.config.fields import as_list
+from isotron.config.learning_rates import shown_values
 from isotron.config.model import PART_KINDS
 from isotron.config.resume import execution_keys, given_keys
 from isotron.config.run_file import RUN_CONFIG, RunRecord, reset_to_auto, split_record
@@ -247,7 +248,7 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[st
 
 
 def to_yaml(config: Config) -> str:
-    return dump_yaml(config.model_dump(mode="json"))
+    return dump_yaml(shown_values(config))
 
 
 def with_run_dir(config: Config) -> Config:

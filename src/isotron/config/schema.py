@@ -130,7 +130,7 @@ class OptimizerConfig(Section):
     weight_decay: NonNegative = 0.1
     """The weight decay of AdamW or SGD, decoupled from the gradient."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's betas. They are derived for Muon from random weights, unless `muon_momentum` is set."""
+    """AdamW's betas. Unset or auto, they are derived with Muon's momentum in a run from random weights."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     momentum: BelowOne = 0.0
@@ -149,6 +149,13 @@ class OptimizerConfig(Section):
     """Further parameters without weight decay, by their names in a checkpoint. `*` matches any text."""
     clip: NonNegative | None = 1.0
     """The limit on the global gradient norm. 0 or null is off."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_betas_are_unset(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("betas") == "auto":
+            return {key: value for key, value in values.items() if key != "betas"}
+        return values
 
 
 class ScheduleConfig(Section):

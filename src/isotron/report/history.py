@@ -11,6 +11,7 @@ from typing import Any
 from isotron.checkpoint.manifest import checksum
 from isotron.checkpoint.remote import Remote, is_url
 from isotron.config import Architecture, Config, cost
+from isotron.config.learning_rates import shown_values
 from isotron.config.loading import from_run_config, read_run_file, user_path
 from isotron.config.run_file import RUN_CONFIG, is_run_folder
 from isotron.config.stages import flops_until
@@ -120,7 +121,7 @@ def shown_settings(config: Config) -> dict[str, Value]:
             value = json.dumps(value, ensure_ascii=False)
         return without_secrets(value) if isinstance(value, str) and "://" in value else value
 
-    sections = config.model_dump(mode="json").items()
+    sections = shown_values(config).items()
     return {f"{name}.{key}": shown(value) for name, section in sections for key, value in section.items()}
 
 

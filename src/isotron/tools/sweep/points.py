@@ -17,6 +17,7 @@ from isotron.checkpoint import Store
 from isotron.config import Config, ResolvedConfig
 from isotron.config.grid import SEED_KEYS
 from isotron.config.layout import ParallelDims, check_layout
+from isotron.config.learning_rates import shown_values
 from isotron.config.resume import BY_CONTENT, ChangedRunError, is_allowed, says_what_is_learned
 from isotron.config.run_file import is_run_folder
 from isotron.config.syntax import as_arguments
@@ -142,7 +143,7 @@ def register_points(record: SweepRecord, base: Config, points: list[Point], fold
         record, keys = SweepRecord(), list(points[0].values)  # The earlier command has trained nothing.
 
     def identity(config: Config) -> str:
-        values = config.model_dump(mode="json")
+        values = shown_values(config)
         return json.dumps([values[name][field] for name, field in (key.split(".") for key in keys)])
 
     def whole(values: dict[str, Value], config: Config) -> dict[str, Value]:
