@@ -27,7 +27,7 @@ test-quick: .venv/.dev
 
 .PHONY: test-oldest
 test-oldest: $(OLDEST)/.dev $(OLDER) $(TRL) $(BITSANDBYTES)
-	BITSANDBYTES=$(CURDIR)/$(BITSANDBYTES) TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --ignore $(TRITON_TESTS)
+	BITSANDBYTES=$(CURDIR)/$(BITSANDBYTES) TRL=$(CURDIR)/$(TRL) TRANSFORMERS_4=$(CURDIR)/$(OLDER) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/rehearsal
 
 # ARGS="--faults N --seed S" changes it.
 .PHONY: soak

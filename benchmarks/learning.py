@@ -47,6 +47,7 @@ class Peer(NamedTuple):
     weight_decay: float = 0.1
     decay: str = "flat, then linear"
     beta2: float = 0.99
+    beta1: float = 0.9
 
     def settings(self, tokens: int) -> dict[str, Any]:
         steps = -(-tokens // (self.batch * LENGTH))
@@ -59,7 +60,7 @@ class Peer(NamedTuple):
             "schedule.plateau_steps": round(flat * (steps - warmup)),
             "schedule.decay": decay,
             "schedule.min_lr_ratio": floor,
-            "optimizer.betas": [0.9, self.beta2],
+            "optimizer.betas": [self.beta1, self.beta2],
         }
 
 
@@ -69,7 +70,8 @@ LADDERS: dict[str, Sequence[Any]] = {
     "warmup": [0.0, 0.02, 0.07, 0.2, 0.4, 0.6],
     "weight_decay": [0.0, 0.1, 0.5, 2.0],
     "decay": list(DECAYS),
-    "beta2": [0.9, 0.95, 0.99, 0.999],
+    "beta2": [0.9, 0.95, 0.99, 0.999, 0.9999],
+    "beta1": [0.3, 0.5, 0.65, 0.75, 0.9, 0.95],
 }
 
 

@@ -70,7 +70,7 @@ def test_muons_batch_grows_with_the_width_while_enough_steps_remain(keys, tokens
         ("train.steps=9000 train.batch_size=99", 0.02, (0.9, 0.95)),
         ("train.steps=100 train.batch_size=1 data.sequence_length=8", 0.005, (0.75, 0.995)),
         ("train.steps=100 optimizer.betas=[0.9,0.95] optimizer.muon_lr=0.03", 0.03, (0.9, 0.95)),
-        ("train.steps=100 optimizer.muon_momentum=0.5", 0.01, (0.9, 0.95)),
+        ("train.steps=100 optimizer.muon_momentum=0.8", 0.01, (0.8, 0.995)),
     ],
 )
 def test_muons_rate_and_adamws_betas_follow_the_batch_and_the_steps(keys, muon_lr, betas):
@@ -161,6 +161,7 @@ def test_the_count_without_torch_is_that_of_the_built_model(keys):
 )
 def test_a_size_has_several_spellings(text, count):
     assert load_config(None, [f"model.size={text}"]).model.size == count
+    assert load_config(None, [f"train.tokens={text}"]).train.tokens == count
 
 
 @pytest.mark.parametrize(

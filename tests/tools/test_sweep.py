@@ -16,7 +16,7 @@ import torch
 
 import isotron
 from isotron import hardware
-from isotron.config import load_config
+from isotron.config import learning_rates, load_config
 from isotron.report.experiment import Experiment
 from isotron.report.history import read_histories
 from isotron.tools.sweep import run as sweeping
@@ -181,6 +181,15 @@ def test_the_usual_betas_are_another_point_than_the_derived_ones(base, here):
     assert sweep(base, "optimizer.betas=[auto, [0.9, 0.95]]").code == 0
     stored = (isotron.load_config(path).optimizer.betas for path in Path("out").glob("*/config.yaml"))
     assert set(stored) == {(0.75, 0.995), (0.9, 0.95)}
+
+
+def test_new_points_keep_the_defaults_that_the_sweep_began_with(base, here, monkeypatch):
+    earlier = {"optimizer.muon_lr": 0.02, "optimizer.betas": (0.9, 0.95)}
+    with monkeypatch.context() as patch:
+        patch.setattr(learning_rates, "_for_the_batch", lambda config: earlier)
+        assert sweep(base, "run.seed=[1]").code == 0
+    assert "optimizer.betas stays [0.9, 0.95]" in sweep(base, SEEDS).err
+    assert earlier.items() <= load_config("out/seed=2/config.yaml").flat().items()
 
 
 def test_lengths_that_derive_other_settings_share_nothing_and_say_why(base):

@@ -63,11 +63,14 @@ def _say_how_to_resume(result: "Result", config: "Config") -> None:
 
 
 def _say_what_to_try(result: "Result", config: "Config") -> None:
+    from isotron.data import Tokenizer
+
     program, folder = _program(), shlex.quote(str(result.run_dir)) + _plugins()
     say(f"\nFinished at step {result.step:,}. Try next:")
-    if (result.run_dir / "tokenizer" / "chat_template.jinja").is_file():
+    tokenizer = result.run_dir / "tokenizer"
+    if tokenizer.is_dir() and Tokenizer.load(tokenizer, None).chat_template:
         say(f"  {program} chat {folder}")
-    elif (result.run_dir / "tokenizer").is_dir():
+    elif tokenizer.is_dir():
         prompt = next((text for text in config.sample.prompts if text.isprintable()), "The")
         say(f"  {program} generate {folder} --prompt {shlex.quote(prompt)}")
     say(f"  {program} eval {folder}{' data.val=PATH' if config.data.val == () else ''}")

@@ -13,6 +13,7 @@ Auto = Literal["auto"]
 MOST_PARTS = 4096
 """A model may have this many layers or loops, and a layer this many heads or experts."""
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*([dhms])"
 
 
@@ -35,6 +36,21 @@ def _number(value: Any) -> Any:
         return value
     whole = number.is_finite() and number.adjusted() < 19 and number == number.to_integral_value()
     return int(number) if whole else float(number)
+
+
+def abbreviated(key: str) -> BeforeValidator:
+    """Let a key take a count such as `20M` too."""
+
+    def count(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if found := re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\d{1,2})?) ?([kmbt]?)", value.lower()):
+            return round(Decimal(found[1]) * _MULTIPLES.get(found[2], 1))
+        if isinstance(_number(value), str):
+            raise ValueError(f"{key}: found {value!r}, but it must be a count such as 500k, 20M or 1.5B.")
+        return value
+
+    return BeforeValidator(count, json_schema_input_type=int | str)
 
 
 def as_list(value: Any) -> Any:

@@ -9,7 +9,7 @@ from isotron.config.schema import Config
 
 MOST_ROUTER_LR = 0.001  # A faster router outruns load balancing, which reacts a step late.
 TUNED_DECAY_KEYS = ("schedule.plateau_steps", "schedule.decay")
-_MUON_LR, _LOWEST_MUON_LR = 0.02, 0.005
+_MUON_LR = 0.02
 _FULL_RATE_TOKENS_PER_WIDTH = 16
 _MUP_LR = 0.001
 _SECOND_MOMENT_TOKENS = 200_000
@@ -27,10 +27,8 @@ def is_muon_from_scratch(config: Config) -> bool:
 
 
 def derives_betas(config: Config) -> bool:
-    """Return whether AdamW's betas are derived with Muon's momentum, as they are unless either is set."""
-    optimizer = config.optimizer
-    is_left = optimizer.muon_momentum == "auto" and "betas" not in optimizer.model_fields_set
-    return is_left and is_muon_from_scratch(config)
+    """Return whether AdamW's betas are still to be derived. Unset, they read as the usual pair."""
+    return "betas" not in config.optimizer.model_fields_set and is_muon_from_scratch(config)
 
 
 def shown_values(config: Config) -> dict[str, Any]:
@@ -82,14 +80,9 @@ def with_learning_rates(config: Config, width: int) -> Config:
         values["lora.alpha"] = 2.0 * config.lora.rank
     if model.num_experts or model.halting:
         values["optimizer.router_lr"] = lr if optimizer.name == "sgd" else min(MOST_ROUTER_LR, lr)
-    batch, length = config.train.batch_size, config.data.sequence_length
     if optimizer.name == "muon" and model.init_from:
         values["optimizer.muon_lr"] = round(_TUNING_MUON_LR * post_training_share, 9)
-    elif optimizer.name == "muon" and batch != "auto" and length != "auto":
-        # Muon's step is as long for a noisy gradient as for a good one, so a small batch gets a shorter one.
-        lowered = _MUON_LR * math.sqrt(batch * length / (_FULL_RATE_TOKENS_PER_WIDTH * width))
-        values["optimizer.muon_lr"] = float(f"{min(_MUON_LR, max(_LOWEST_MUON_LR, lowered)):.2g}")
-    return _where_unset(config, values)
+    return _with_values_for_the_batch(_where_unset(config, values))
 
 
 def with_schedule(config: Config, steps: int) -> Config:
@@ -98,8 +91,8 @@ def with_schedule(config: Config, steps: int) -> Config:
     values = {key: USUAL[key] for key in ("optimizer.muon_momentum", *TUNED_DECAY_KEYS)}
     warmup = either(schedule.warmup_steps, min(2000, steps // 20))
     if is_muon_from_scratch(config):
-        config = _with_momentum(config, steps)
-        del values["optimizer.muon_momentum"]
+        # Momentum averages over more steps in a longer run.
+        values["optimizer.muon_momentum"] = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
         if all(is_unset(config.flat()[key]) for key in (*TUNED_DECAY_KEYS, "schedule.decay_steps")):
             values |= _tuned_decay(steps, warmup)
     if schedule.cooldown_steps:
@@ -112,20 +105,41 @@ def with_schedule(config: Config, steps: int) -> Config:
         "schedule.warmup_start": 1 / (warmup + 1),
         "schedule.decay_steps": max(0, steps - warmup - plateau),
     }
-    return _where_unset(config, values)
+    return _with_values_for_the_batch(_where_unset(config, values))
 
 
-def _with_momentum(config: Config, steps: int) -> Config:
-    """Derive Muon's momentum, which averages over more steps in a longer run, and AdamW's betas beside it."""
-    batch, length = config.train.batch_size, config.data.sequence_length
-    momentum = round(min(0.95, max(0.75, 1 - 4 / math.sqrt(steps))), 2)
-    if derives_betas(config):
-        if batch == "auto" or length == "auto":
-            return config
-        first, second = config.optimizer.betas
-        longer = round(min(0.995, 1 - batch * length / _SECOND_MOMENT_TOKENS), 3)
-        config = config.updated({"optimizer.betas": (min(first, momentum), max(second, longer))})
-    return _where_unset(config, {"optimizer.muon_momentum": momentum})
+def _for_the_batch(config: Config) -> dict[str, Any]:
+    """Return Muon's learning rate from random weights and AdamW's betas, as far as they are known."""
+    batch, length, width = config.train.batch_size, config.data.sequence_length, config.model.hidden_size
+    if batch == "auto" or length == "auto" or not width:
+        return {}
+    # Muon's step is as long for a noisy gradient as for a good one, so a small batch gets a shorter one.
+    lowered = _MUON_LR * math.sqrt(batch * length / (_FULL_RATE_TOKENS_PER_WIDTH * width))
+    values: dict[str, Any] = {"optimizer.muon_lr": float(f"{min(_MUON_LR, max(0.005, lowered)):.2g}")}
+    if (momentum := config.optimizer.muon_momentum) != "auto":
+        second = round(1 - batch * length / _SECOND_MOMENT_TOKENS, 3)
+        values["optimizer.betas"] = min(0.9, max(0.75, momentum)), min(0.995, max(0.95, second))
+    return values
+
+
+def earlier_defaults(given: Config, stored: Config) -> dict[str, Any]:
+    """Return the constants that a stored run took from a release that did not derive them yet."""
+    if not is_muon_from_scratch(stored) or stored.checkpoint.branch_from:
+        return {}
+    constants = {"optimizer.muon_lr": _MUON_LR, "optimizer.betas": Config().optimizer.betas}
+    today, had = _for_the_batch(stored), stored.flat()
+    return {key: had[key] for key in left_to_the_batch(given) if today.get(key) != had[key] == constants[key]}
+
+
+def left_to_the_batch(config: Config) -> list[str]:
+    """Return the keys that this config leaves to be derived from its batch."""
+    leaves_lr = is_muon_from_scratch(config) and config.optimizer.muon_lr == "auto"
+    return ["optimizer.muon_lr"] * leaves_lr + ["optimizer.betas"] * derives_betas(config)
+
+
+def _with_values_for_the_batch(config: Config) -> Config:
+    values = _for_the_batch(config)
+    return config.updated({key: values[key] for key in left_to_the_batch(config) if key in values})
 
 
 def has_tuned_decay(config: Config) -> bool:

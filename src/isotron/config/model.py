@@ -3,8 +3,6 @@
 A null is filled in from `init_from`, the preset, the family's defaults or the width.
 """
 
-import re
-from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_serializer, model_validator
@@ -24,6 +22,7 @@ from isotron.config.fields import (
     Whole,
     Width,
     WidthOrZero,
+    abbreviated,
     as_list,
     part_name,
 )
@@ -33,7 +32,6 @@ PART_KINDS = {"hidden_act": "activation", "attn_type": "attention", "mlp_type": 
 Layers = Annotated[tuple[Whole, ...], BeforeValidator(as_list)]
 
 DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
-_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 ACTIVATION_ALIASES = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 """This maps transformers' other names for an activation to ours."""
 ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -113,25 +111,12 @@ class RopeScaling(Section):
         return self.model_copy(update={ORIGINAL_LENGTH: length})
 
 
-def _parameters(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if not (found := re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\d{1,2})?) ?([kmbt]?)", value.lower())):
-        raise ValueError(f"model.size: found {value!r}, but it must be a count such as 500k, 20M or 1.5B.")
-    return round(Decimal(found[1]) * _MULTIPLES[found[2]])
-
-
 class ModelConfig(Section):
     preset: Text | None = None
     """A named shape, or the path of a Hugging Face `config.json`. The keys below override it."""
     init_from: Text | None = None
     """A run, a checkpoint, a Hugging Face folder or a hub id to take shape, weights and tokenizer from."""
-    size: (
-        Annotated[
-            Count, Field(ge=10_000, le=10**12), BeforeValidator(_parameters, json_schema_input_type=int | str)
-        ]
-        | None
-    ) = None
+    size: Annotated[Count, Field(ge=10_000, le=10**12), abbreviated("model.size")] | None = None
     """A target parameter count, such as `20M`. Width, depth and run length follow it, where unset."""
     family: Annotated[str, part_name("family")] | None = None
     """The model family. By default the preset's, or qwen3."""

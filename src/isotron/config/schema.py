@@ -20,6 +20,7 @@ from isotron.config.fields import (
     Text,
     Texts,
     Whole,
+    abbreviated,
     as_list,
     part_name,
 )
@@ -90,8 +91,8 @@ class LoraConfig(Section):
 class TrainConfig(Section):
     steps: Count | None = None
     """The run's length. Give at most one of steps, tokens, epochs and flops. By default the data sets it."""
-    tokens: Count | None = None
-    """The length in tokens, rounded up to whole steps."""
+    tokens: Annotated[Count, abbreviated("train.tokens")] | None = None
+    """The length in tokens, such as `20B`, rounded up to whole steps."""
     epochs: Annotated[Positive, Field(le=1e6)] | None = None
     """The length in passes over the training data, rounded up to whole steps."""
     flops: Annotated[Positive, Field(le=1e30)] | None = None
@@ -130,7 +131,7 @@ class OptimizerConfig(Section):
     weight_decay: NonNegative = 0.1
     """The weight decay of AdamW or SGD, decoupled from the gradient."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's betas. Unset or auto, they are derived with Muon's momentum in a run from random weights."""
+    """AdamW's betas. Unset or auto, they follow the momentum and batch of Muon from random weights."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     momentum: BelowOne = 0.0

@@ -117,7 +117,8 @@ def forecast(
             notice(f"The config's layout is not for {layout.size:,} processes, so this is the {which}.")
         figures = _figures(run, setup, cluster, memory)
         if not figures["fits"]:
-            notice(f"This layout does not fit: each device has {memory / GIB:,.1f} GiB.")
+            which = "The config's layout" if is_configured else "This layout"
+            notice(f"{which} does not fit: each device has {memory / GIB:,.1f} GiB.")
         if cluster:
             notice(
                 f"Times are not measured. They assume an MFU of {mfu:.0%} while computing, "

@@ -185,6 +185,7 @@ def training_rows(config: ResolvedConfig, groups: "ProcessGroups") -> list[Row]:
     elif optimizer.name == "muon":
         muon = f"momentum {optimizer.muon_momentum:g}, {optimizer.muon_iterations} iterations"
         updates = f"Muon at {optimizer.muon_lr:g}, decay {optimizer.muon_weight_decay:g}, {muon}; {updates}"
+        updates += ", betas {:g} and {:g}".format(*optimizer.betas)
     if optimizer.router_lr != optimizer.lr:
         updates += f", routers at {optimizer.router_lr:g}"
     updates += ", times each matrix's multiplier under muP (experimental)" * model.arch.mup

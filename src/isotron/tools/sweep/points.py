@@ -17,12 +17,12 @@ from isotron.checkpoint import Store
 from isotron.config import Config, ResolvedConfig
 from isotron.config.grid import SEED_KEYS
 from isotron.config.layout import ParallelDims, check_layout
-from isotron.config.learning_rates import shown_values
+from isotron.config.learning_rates import earlier_defaults, left_to_the_batch, shown_values
 from isotron.config.resume import BY_CONTENT, ChangedRunError, is_allowed, says_what_is_learned
 from isotron.config.run_file import is_run_folder
 from isotron.config.syntax import as_arguments
 from isotron.config.validation import validate
-from isotron.errors import InputError, IsotronError, collected_notices, without_secrets
+from isotron.errors import InputError, IsotronError, collected_notices, notice, without_secrets
 from isotron.eval.evaluator import Evaluator
 from isotron.interop.reading import check_weights
 from isotron.report.experiment import label, value_text
@@ -177,6 +177,22 @@ def _check_same_base(before: Config, now: Config, swept: list[str], folder: Path
                 f"{folder} holds a sweep in which {key} was {was}, and it is now {becomes}. "
                 f"Choose another --out, or set it with --grid '{key}=[{becomes}]' in place of an override."
             )
+
+
+def keep_earlier_defaults(record: SweepRecord, points: list[Point], folder: Path) -> None:
+    """Give new points the defaults of the release that began the sweep, so that all its points compare."""
+    kept: dict[str, Any] = {}
+    for old in record.points:
+        if checkpoint := Store(folder / old.name).latest(verify=False):
+            kept |= earlier_defaults(validate(old.given), checkpoint.config)
+    used: dict[str, Any] = {}
+    for point in (point for point in points if not Store(point.folder).folders()):
+        used |= (own := {key: kept[key] for key in left_to_the_batch(point.config) if key in kept})
+        point.config = point.config.updated(own)
+    for key, value in used.items():
+        notice(
+            f"{key} stays {json.dumps(value)}, as in the sweep's earlier points. A new sweep would derive it."
+        )
 
 
 def check_same_data(record: SweepRecord, points: list[Point], folder: Path) -> None:

@@ -34,6 +34,7 @@ from isotron.tools.sweep.points import (
     check_out,
     check_point,
     check_same_data,
+    keep_earlier_defaults,
     load_points,
     naming_point,
     register_points,
@@ -108,6 +109,8 @@ def run_sweep(load: ConfigLoader, fixed: list[str], grids: Grids, options: Optio
         check_metric(options.metric, record, folder)
     asked = points if options.index is None else [points[options.index]]
     check_same_data(record, asked, folder)
+    as_given = [replace(point) for point in points]
+    keep_earlier_defaults(record, asked, folder)
     sources = _plugin_sources(points) if options.index is None else None
     allocation = _validate_points(asked, options, notes) if options.index is None else None
     if allocation:
@@ -119,7 +122,7 @@ def run_sweep(load: ConfigLoader, fixed: list[str], grids: Grids, options: Optio
         return Sweep(folder, [], None, True, [])
     with _only_one_sweep(folder) if allocation else nullcontext():
         with _locked(folder):  # The tasks of a Slurm array do this at the same time.
-            write_record(folder, register_points(read_record(folder), base, points, folder))
+            write_record(folder, register_points(read_record(folder), base, as_given, folder))
         table = _ResultsTable(folder)
         left = [point for point in asked if not table.has_ended(point) and (point.resolved or not allocation)]
         if allocation:

@@ -18,6 +18,7 @@ from isotron.checkpoint.store import LOCK, RUN_ID
 from isotron.config.run_file import RUN_CONFIG, run_file_text
 from isotron.config.schema import LENGTH_KEYS
 from isotron.errors import some
+from isotron.report.history import shown_settings
 from isotron.tools.sweep.points import Point
 
 _AFTER_THE_FORK = (
@@ -67,7 +68,7 @@ def sharing_advice(points: list[Point]) -> str | None:
             if fork_step(point) <= resolved.schedule.warmup_steps:
                 continue
             own = _before_the_fork(resolved.written.flat())
-            first = firsts.setdefault(tuple(_before_the_fork(point.config.flat()).values()), own)
+            first = firsts.setdefault(tuple(_before_the_fork(shown_settings(point.config)).values()), own)
             differing |= dict.fromkeys(key for key in own if own[key] != first[key])
     differing.pop("schedule.warmup_start", None)
     if not differing or any(key.startswith("model.") for key in differing):
