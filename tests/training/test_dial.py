@@ -191,7 +191,7 @@ def test_a_key_that_is_left_out_after_an_early_kill_does_not_come_back(base, mac
     train(*base, *TIMED, "optimizer.muon_lr=0.03")
     shutil.rmtree("run/checkpoints")
     train(*base, *TIMED)
-    assert stored().optimizer.muon_lr == 0.02
+    assert stored().optimizer.muon_lr == 0.0071  # It is derived for this batch.
 
 
 def test_a_schedule_that_does_not_fit_the_timed_length_is_reported(base, machine, caplog):

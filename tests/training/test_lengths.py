@@ -70,7 +70,7 @@ def test_a_branch_starts_a_new_cooldown_at_once_and_keeps_its_parents_at_its_end
 
 def test_a_jump_of_muons_learning_rate_on_a_resume_is_announced(tiny, stop_at):
     stop_at(4)
-    train(*tiny, "schedule.decay=constant")
+    train(*tiny, "schedule.decay=constant", "optimizer.muon_lr=0.02")
     changed = ["optimizer.muon_lr=0.04", "checkpoint.allow_changes=[optimizer]"]
     assert f"(Muon's 0.02) to {lrs('run')[-1]:.3g} (Muon's 0.04)" in cli("train", *tiny, *changed).err
 

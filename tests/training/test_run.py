@@ -82,7 +82,7 @@ def test_metrics_hold_the_true_loss_and_the_rate_that_the_step_used(tiny, storie
     assert scores["val_loss"] == pytest.approx(loss(held, "mean"), rel=1e-6)
     assert scores["val_bits_per_byte"] == pytest.approx(scores["val_loss"] / math.log(2))
 
-    train(*tiny, "optimizer.lr=0.03", "schedule.warmup_steps=2")
+    train(*tiny, "optimizer.lr=0.03", "optimizer.muon_lr=0.02", "schedule.warmup_steps=2")
     lines = metrics("run")
     assert [line["lr"] for line in lines[:3]] == pytest.approx([0.01, 0.02, 0.03])
     assert [line["tokens_seen"] for line in lines] == [64 * (index + 1) for index in range(10)]
