@@ -73,19 +73,21 @@ def test_weights_and_biases_gets_metrics_config_and_samples_as_one_run(tiny, sto
 def test_weights_and_biases_cannot_keep_a_stopped_run_from_exiting(tiny, stop_at, monkeypatch):
     import wandb
 
-    limits, released, finish = [], threading.Event(), wandb.Run.finish
+    limits, released, ended, finish = [], threading.Event(), threading.Event(), wandb.Run.finish
 
     def hanging(run):
         limits.append(run.settings.finish_timeout)
         released.wait(120)
         finish(run)
+        wandb.teardown()  # Its service can hang if this overlaps the finish.
+        ended.set()
 
     monkeypatch.setattr(wandb.Run, "finish", hanging)
     monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 0.2)
     stop_at(2)
     result = cli("train", *tiny, "log.wandb=tests")
     released.set()
-    wandb.teardown()
+    ended.wait(30)
     assert (result.code, limits, "Weights & Biases has not finished" in result.err) == (75, [0.2], True)
 
 
