@@ -43,7 +43,7 @@ def test_qk_norm_and_rotary_positions_and_their_gradients(rows_of_angles, size):
 def test_the_softmax_ignores_the_padding_and_keeps_a_very_unlikely_targets_loss(vocab_size, width):
     logits, targets = 30 * drawn(9, width), torch.randint(vocab_size, (9, 1), device=DEVICE)
     weights, exact = torch.rand(9, 1, device=DEVICE), logits[:, :vocab_size].double().log_softmax(1)
-    chosen = ops._hopper().softmax_in_place(logits, targets, weights, vocab_size)
+    chosen = ops.hopper_kernels().softmax_in_place(logits, targets, weights, vocab_size)
     assert relative_error(chosen, exact.gather(1, targets)) < 1e-5
     assert relative_error(logits, F.pad(exact.exp() * weights, (0, width - vocab_size))) < LIMIT
 

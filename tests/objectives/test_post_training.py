@@ -11,7 +11,7 @@ import isotron
 from isotron.config import load_config
 from isotron.data.groups import Packing, Text
 from isotron.data.tokens import IGNORED
-from isotron.kernels import native, ops
+from isotron.kernels import loss_ops, native
 from isotron.objectives.dpo import DPO
 from isotron.training.prepare import prepare_run
 from tests.interop.stock import write_base
@@ -174,8 +174,15 @@ def test_a_pairs_loss_is_the_published_formulas(loss, expected):
 @pytest.mark.parametrize(("beta", "expected"), [(0, 0.510826), (1, 0.368064), (0.5, 0.101749)])
 def test_the_divergence_is_the_published_formulas(beta, expected):
     student, teacher = torch.tensor([[0.9, 0.1]]).log(), torch.zeros(1, 2)
-    found = ops.divergence(
-        student, teacher, torch.zeros(1, 1).long(), torch.ones(1, 1), None, beta, 1.0, ops.plain_divergence
+    found = loss_ops.divergence(
+        student,
+        teacher,
+        torch.zeros(1, 1).long(),
+        torch.ones(1, 1),
+        None,
+        beta,
+        1.0,
+        loss_ops.plain_divergence,
     )
     assert float(found[0]) == pytest.approx(expected, abs=1e-6)
 

@@ -11,7 +11,7 @@ from isotron.config import Architecture
 from isotron.data import Batch
 from isotron.data.groups import Group
 from isotron.data.tokens import IGNORED
-from isotron.kernels import ops
+from isotron.kernels import loss_ops
 from isotron.model import Decoder
 from isotron.model.block import Extras
 from isotron.model.context import ContextParallel
@@ -178,14 +178,14 @@ class Objective:
         return self.validation_sums(model, hidden, batch)
 
     def validation_sums(self, model: Decoder, hidden: Tensor, batch: DeviceBatch) -> Tensor:
-        plain = self._cross_entropy.get(batch.targets.shape, ops.plain_cross_entropy)
+        plain = self._cross_entropy.get(batch.targets.shape, loss_ops.plain_cross_entropy)
         return summed_cross_entropy(model, hidden, batch.targets, plain)
 
     def compile(self, compiler: Callable[..., Any] | None, validation_shape: tuple[int, ...] | None) -> None:
         """Compile the passes over the logits, or undo that. Validation is compiled for one shape alone."""
         self._cross_entropy = {}
         if compiler and validation_shape:  # Compiling it avoids an fp32 copy of the logits.
-            self._cross_entropy[validation_shape] = compiler(ops.plain_cross_entropy, fullgraph=True)
+            self._cross_entropy[validation_shape] = compiler(loss_ops.plain_cross_entropy, fullgraph=True)
 
 
 def _auxiliary_loss(

@@ -14,7 +14,7 @@ from isotron.config import SizedConfig
 from isotron.data import Batch
 from isotron.data.groups import Group, Text
 from isotron.data.tokens import IGNORED
-from isotron.kernels import ops
+from isotron.kernels import loss_ops
 from isotron.model import Decoder
 from isotron.model.context import ContextParallel
 from isotron.model.transforms import apply_transforms
@@ -38,7 +38,7 @@ class Distillation(Objective):
         """Every rank that computes the loss holds the whole teacher."""
         self.shared_ids = 0
         """Both models' logits are cut to so many ids, since their vocabularies may be padded differently."""
-        self._divergence: ops.Divergence = ops.plain_divergence
+        self._divergence: loss_ops.Divergence = loss_ops.plain_divergence
 
     def completed(self, batch: Batch, step: int) -> tuple[Batch, dict[str, Any]]:
         if not batch.groups:
@@ -75,7 +75,7 @@ class Distillation(Objective):
 
     def compile(self, compiler: Callable[..., Any] | None, validation_shape: tuple[int, ...] | None) -> None:
         self._divergence = (
-            compiler(ops.plain_divergence, fullgraph=True) if compiler else ops.plain_divergence
+            compiler(loss_ops.plain_divergence, fullgraph=True) if compiler else loss_ops.plain_divergence
         )
         if self.teacher:
             shape = self.policy.micro_batch_size, self.policy.config.row_length // self.policy.model.cp.size
@@ -124,7 +124,7 @@ class Distillation(Objective):
         teacher_hidden, *shares = chunk.extras
         settings, weights = self.settings, chunk.weights
         mixed = shares[0][:, None] * weights if shares and settings.cross_entropy else None
-        return ops.divergence(
+        return loss_ops.divergence(
             logits,
             head.logits(teacher_hidden)[:, : self.shared_ids],
             chunk.targets.clamp(min=0)[:, None],

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from isotron import hardware
 from isotron.data.tokens import IGNORED
-from isotron.kernels import ops
+from isotron.kernels import loss_ops, ops
 from isotron.kernels.matmul import multiply
 from isotron.kernels.native import activation
 from isotron.model import Decoder
@@ -106,7 +106,7 @@ def log_probs(model: Decoder, hidden: Tensor, targets: Tensor, temperature: floa
         logits = chunk.logits[:, : chunk.vocab_size]
         logits = logits if temperature == 1 else logits.div_(temperature)
         local_targets, owned = own_targets(chunk.targets, chunk.vocab_size, chunk.tp)
-        found = ops.log_probabilities(logits, local_targets)
+        found = loss_ops.log_probabilities(logits, local_targets)
         if chunk.tp.size > 1:
             target_logits = logits.gather(1, local_targets).float()
             _, found = across_ranks(target_logits - found, target_logits * owned, chunk.tp)
@@ -187,7 +187,10 @@ class _ChunkedLoss(torch.autograd.Function):
 
 @torch.no_grad()
 def summed_cross_entropy(
-    model: Decoder, hidden: Tensor, targets: Tensor, plain: Callable[..., Tensor] = ops.plain_cross_entropy
+    model: Decoder,
+    hidden: Tensor,
+    targets: Tensor,
+    plain: Callable[..., Tensor] = loss_ops.plain_cross_entropy,
 ) -> Tensor:
     """Return the sum of the tokens' cross-entropies, without gradients."""
     if model.tp.size > 1:
@@ -195,7 +198,7 @@ def summed_cross_entropy(
     _, (hidden, targets) = _supervised(targets, hidden, targets)
     head, size = Head.of(model), len(model.head)
     sums = [
-        ops.cross_entropy(head.logits(hidden[rows]), targets[rows], size, plain)
+        loss_ops.cross_entropy(head.logits(hidden[rows]), targets[rows], size, plain)
         for rows in _chunks(hidden, size)
     ]
     return torch.stack(sums).sum()
@@ -221,7 +224,7 @@ def reserve_buffers(model: Decoder, tokens: int) -> list[Tensor]:
     """
     if not model.pipeline_links.last or not (head := model.head).is_cpu:
         return []
-    rows = min(tokens, ops.chunk_tokens(head.device, len(head), tokens))
+    rows = min(tokens, loss_ops.chunk_tokens(head.device, len(head), tokens))
     logits = activation((rows, len(head)), model.compute_dtype)
     return [logits, activation(head.shape, torch.float32)] if head.requires_grad else [logits]
 
@@ -237,7 +240,7 @@ def _compute_copy(head: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _chunks(hidden: Tensor, vocab_size: int) -> list[slice]:
-    size = ops.chunk_tokens(hidden.device, vocab_size, len(hidden))
+    size = loss_ops.chunk_tokens(hidden.device, vocab_size, len(hidden))
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from isotron import plugins
 from isotron.config import Architecture, SizedConfig
 from isotron.errors import InputError
-from isotron.kernels import ops
+from isotron.kernels import loss_ops
 from isotron.model import Decoder
 from isotron.objectives.base import DeviceBatch, Objective, StepStats
 from isotron.objectives.head import Chunk, across_ranks, chunked_loss, log_probs, own_targets
@@ -26,7 +26,7 @@ class NextToken(Objective):
     def __init__(self, arch: Architecture) -> None:
         super().__init__(arch)
         self.metrics = ("loss", "z_loss") if arch.z_loss else type(self).metrics
-        self._softmax: ops.SoftmaxGradient = ops.plain_softmax_gradient
+        self._softmax: loss_ops.SoftmaxGradient = loss_ops.plain_softmax_gradient
 
     def loss(
         self, model: Decoder, hidden: Tensor, batch: DeviceBatch, scale: Tensor, stats: StepStats
@@ -41,7 +41,7 @@ class NextToken(Objective):
         logits, weights, tp, z_weight = chunk.logits, chunk.weights, chunk.tp, self.arch.z_loss
         targets, owned = own_targets(chunk.targets, chunk.vocab_size, tp)
         target_logits = logits.gather(1, targets)
-        target_log_probs, grad = ops.softmax_gradient(
+        target_log_probs, grad = loss_ops.softmax_gradient(
             logits, targets, weights, chunk.vocab_size, chunk.recompute_logits, self._softmax
         )
         at_targets = target_log_probs.expm1()  # This is p - 1, without cancellation where p is near 1.
@@ -61,7 +61,7 @@ class NextToken(Objective):
 
     def compile(self, compiler: Callable[..., Any] | None, validation_shape: tuple[int, ...] | None) -> None:
         super().compile(compiler, validation_shape)
-        plain = ops.plain_softmax_gradient
+        plain = loss_ops.plain_softmax_gradient
         self._softmax = compiler(plain, fullgraph=True) if compiler else plain
 
 

@@ -14,7 +14,7 @@ from isotron.config.layout import ParallelDims
 from isotron.kernels import flex
 from isotron.kernels.blocked_attention import KEEP_UP_TO
 from isotron.kernels.build import suits_this_cpu
-from isotron.kernels.ops import chunk_tokens
+from isotron.kernels.loss_ops import chunk_tokens
 from isotron.kernels.quantized import bytes_a_weight
 from isotron.model import parameter_roles
 from isotron.model.build import decoder_of, quantizable
