@@ -50,7 +50,11 @@ class UnavailableError(IsotronError):
 
 
 class DivergedError(IsotronError):
-    """A run has diverged, and no rollback is left."""
+    """A run has diverged, and no rollback is left. The message is the `cause`, and then any advice."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause} {advice}" if advice else cause)
+        self.cause = cause
 
 
 def with_exit_code(code: int, message: str) -> IsotronError:

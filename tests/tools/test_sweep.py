@@ -91,7 +91,9 @@ def test_a_killed_sweep_goes_on_and_each_point_equals_its_run_alone(base):
     assert ended.code == 0, ended.err
     rows = table()
     assert [row["status"] for row in rows] == ["finished"] * 2 + ["diverged"] * 2
-    assert "rolled back 1 times" in rows[2]["reason"] and not rows[2]["val_loss"]
+    assert (
+        rows[2]["reason"].endswith("rolled back 1 times (guard.max_rollbacks).") and not rows[2]["val_loss"]
+    )
     assert re.search(r"100000 +0 +2 diverged", ended.out)
     for row in rows[:2]:
         assert alone(base, row).val_loss == float(row["val_loss"])

@@ -274,16 +274,16 @@ def results(runs: Sequence[History]) -> list[dict[str, Value]]:
     for run in runs:
         reached = {name: values[-1] for name, values in run.progress.items()}
         threads = run.config.system.threads
-        reason = run.last_event.get("reason") if run.status != "finished" else None
+        # A diverged run's advice is left out, since following it would change the sweep's point.
+        reason = (
+            run.last_event.get("cause", run.last_event.get("reason")) if run.status != "finished" else None
+        )
         rows.append(
             {"run": run.name, **run.swept, "status": run.status}
             | {key: run.final.get(key) for key in metrics}
             | {"step": run.step, "parameters": run.parameters, "tokens": reached.get("tokens")}
             | {"flops": reached.get("flops"), "seconds": round(reached["seconds"], 2) if reached else None}
             | {"threads": None if threads == "auto" else threads, "rollbacks": len(run.of("rollback"))}
-            | {
-                "reason": reason
-                and textwrap.shorten(reason.partition(" The checkpoints from")[0], 500, placeholder=" ...")
-            }
+            | {"reason": reason and textwrap.shorten(reason, 500, placeholder=" ...")}
         )
     return rows

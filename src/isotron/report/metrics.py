@@ -113,8 +113,8 @@ class Events:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         log.removeFilter(self._record_notice)
         if isinstance(error, Exception):
-            cause = {"diverged": True} if isinstance(error, DivergedError) else {}
-            self.add("failed", reason=in_words(error) or type(error).__name__, **cause)
+            details = {"diverged": True, "cause": error.cause} if isinstance(error, DivergedError) else {}
+            self.add("failed", reason=in_words(error) or type(error).__name__, **details)
 
     def open(self, run_dir: Path, step: Callable[[], int]) -> None:
         self._path, self._step = run_dir / EVENTS, step

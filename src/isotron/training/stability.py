@@ -97,10 +97,10 @@ def roll_back(trainer: "Trainer", failure: Diverged) -> None:
         rates = state.optimizer.learning_rates(config.schedule.lr_factor(failure.first_step))
         named = " and ".join(f"{key} {rate:.3g}" for key, rate in rates.items() if rate is not None)
         raise DivergedError(
-            f"{failure}{tried} The checkpoints from before are kept. "
-            f"Lower the learning rates, which were {named}: "
+            f"{failure}{tried}",
+            f"The checkpoints from before are kept. Lower the learning rates, which were {named}: "
             f"resume with optimizer.lr_scale={config.written.optimizer.lr_scale / 4:g} "
-            + allowing(config.written, ["optimizer.lr_scale"])
+            + allowing(config.written, ["optimizer.lr_scale"]),
         )
     with remote_sync.changing() if remote_sync else nullcontext():
         chosen = _last_good(remote_sync, failure.first_step) if remote_sync else None  # Rank 0 chooses.
