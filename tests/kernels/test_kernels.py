@@ -44,7 +44,7 @@ each_dtype = pytest.mark.parametrize("dtype", LIMITS)
 
 @pytest.fixture(scope="module", params=TARGETS, autouse=True)
 def _kernels(request):
-    sanitizer = ("-fsanitize=address", "-g") * ("libasan" in os.environ.get("LD_PRELOAD", ""))
+    sanitizer = ("-fsanitize=address", "-g1", "-O1") * ("libasan" in os.environ.get("LD_PRELOAD", ""))
     library = build.load((*TARGETS[request.param], *sanitizer))
     with pytest.MonkeyPatch.context() as patch, native.using(True, integers=True):
         patch.setattr(build, "library", lambda: library)
