@@ -4,6 +4,8 @@ python -m benchmarks.shakespeare [--text FILE] [--turns 2] [--seeds 3] [--no-fla
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import os
 import pickle
@@ -66,6 +68,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="of each recipe, in each turn")
     parser.add_argument("--no-flags", action="store_true", help="leave out isotron with nanoGPT's flags")
     arguments = parser.parse_args()
+    # pip compiles a package as it installs it. Under PYTHONDONTWRITEBYTECODE, a checkout never is.
+    compileall.compile_dir(Path(importlib.util.find_spec("isotron").origin).parent, quiet=1)
     print("| Trainer | Seconds | Validation loss | Times sooner |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         write_data_set(arguments.text.read_text("utf-8"), (folder := Path(scratch)) / DATA)

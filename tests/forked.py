@@ -136,6 +136,7 @@ def _run(arguments, slow_after=None, file_size=None):
         time.sleep(0.02 * max(0, state.step - slow_after))
         return step(state, step_input, config)
 
+    sys.dont_write_bytecode = True  # Under a limit on the size of files, Python 3.11 stores half of a .pyc.
     if slow_after is not None:
         loop.train_step = slowed
     if file_size is not None:

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -16,7 +17,8 @@ def room_for(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # Python 3.11 would store half of a .pyc.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
