@@ -19,7 +19,9 @@ from lm_eval.tasks import TaskManager  # noqa: E402
 import isotron  # noqa: E402
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-FILES = sorted((Path(__file__).parents[2] / "shared/data/eval").glob("*.jsonl"))
+FILES = [
+    Path(__file__).parents[2] / f"shared/data/eval/{name}.jsonl" for name in ("arc_easy", "hellaswag_1000")
+]
 
 
 def in_the_harness(path: Path, items: int | None) -> dict[str, float]:
