@@ -63,6 +63,17 @@ def test_the_demo_recipe_trains_and_the_commands_that_it_suggests_work():
     assert [cli(*command).code for command in suggested] == [0, 0, 0, 0]
 
 
+def test_a_chat_is_suggested_only_for_a_model_that_may_have_seen_the_template(tiny):
+    assert cli("train", *tiny, "run.dir=first").code == 0
+    assert cli("export", "first", "base").code == 0
+    path = Path("base/tokenizer_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": "{{ messages }}"}))
+    fresh = cli("train", *tiny, "tokenizer.name=base").out
+    tuned = cli("train", *tiny, "tokenizer.name=base", "model.init_from=base", "run.dir=tuned").out
+    assert " generate run " in fresh and " chat run" not in fresh
+    assert " generate tuned " in tuned and " chat tuned" in tuned
+
+
 def test_a_folder_of_notes_is_a_whole_run():
     write_stories("notes/one.txt")
     done = cli("train", "data.train=notes/")

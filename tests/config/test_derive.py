@@ -164,6 +164,11 @@ def test_a_size_has_several_spellings(text, count):
     assert load_config(None, [f"train.tokens={text}"]).train.tokens == count
 
 
+def test_a_count_that_lacks_its_suffix_is_not_rounded():
+    with pytest.raises(InputError, match=r"train\.tokens.*whole"):
+        load_config(None, ["train.tokens=1.5"])
+
+
 @pytest.mark.parametrize(
     "keys",
     [

@@ -186,12 +186,14 @@ def test_the_usual_betas_are_another_point_than_the_derived_ones(base, here):
 
 
 def test_new_points_keep_the_defaults_that_the_sweep_began_with(base, here, monkeypatch):
+    """At the first point's batch, today's rule gives the earlier learning rate too."""
     earlier = {"optimizer.muon_lr": 0.02, "optimizer.betas": (0.9, 0.95)}
     with monkeypatch.context() as patch:
         patch.setattr(learning_rates, "_for_the_batch", lambda config: earlier)
-        assert sweep(base, "run.seed=[1]").code == 0
-    assert "optimizer.betas stays [0.9, 0.95]" in sweep(base, SEEDS).err
-    assert earlier.items() <= load_config("out/seed=2/config.yaml").flat().items()
+        assert sweep(base, "train.batch_size=[32]").code == 0
+    shutil.rmtree("out/batch_size=32/checkpoints")
+    assert "optimizer.betas stays [0.9, 0.95]" in sweep(base, "train.batch_size=[32, 4]").err
+    assert earlier.items() <= load_config("out/batch_size=4/config.yaml").flat().items()
 
 
 def test_lengths_that_derive_other_settings_share_nothing_and_say_why(base):

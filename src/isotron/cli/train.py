@@ -68,9 +68,11 @@ def _say_what_to_try(result: "Result", config: "Config") -> None:
     program, folder = _program(), shlex.quote(str(result.run_dir)) + _plugins()
     say(f"\nFinished at step {result.step:,}. Try next:")
     tokenizer = result.run_dir / "tokenizer"
-    if tokenizer.is_dir() and Tokenizer.load(tokenizer, None).chat_template:
-        say(f"  {program} chat {folder}")
-    elif tokenizer.is_dir():
+    if tokenizer.is_dir():
+        # A tokenizer may bring a template that a model from random weights has never seen.
+        may_chat = config.model.init_from or (tokenizer / "chat_template.jinja").is_file()
+        if may_chat and Tokenizer.load(tokenizer, None).chat_template:
+            say(f"  {program} chat {folder}")
         prompt = next((text for text in config.sample.prompts if text.isprintable()), "The")
         say(f"  {program} generate {folder} --prompt {shlex.quote(prompt)}")
     say(f"  {program} eval {folder}{' data.val=PATH' if config.data.val == () else ''}")

@@ -45,7 +45,7 @@ def abbreviated(key: str) -> BeforeValidator:
         if not isinstance(value, str):
             return value
         if found := re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\d{1,2})?) ?([kmbt]?)", value.lower()):
-            return round(Decimal(found[1]) * _MULTIPLES.get(found[2], 1))
+            return round(Decimal(found[1]) * _MULTIPLES[found[2]]) if found[2] else _number(found[1])
         if isinstance(_number(value), str):
             raise ValueError(f"{key}: found {value!r}, but it must be a count such as 500k, 20M or 1.5B.")
         return value

@@ -123,12 +123,13 @@ def _for_the_batch(config: Config) -> dict[str, Any]:
 
 
 def earlier_defaults(given: Config, stored: Config) -> dict[str, Any]:
-    """Return the constants that a stored run took from a release that did not derive them yet."""
+    """Return the constants that came before the derived values, if a stored run shows that it took one."""
     if not is_muon_from_scratch(stored) or stored.checkpoint.branch_from:
         return {}
     constants = {"optimizer.muon_lr": _MUON_LR, "optimizer.betas": Config().optimizer.betas}
     today, had = _for_the_batch(stored), stored.flat()
-    return {key: had[key] for key in left_to_the_batch(given) if today.get(key) != had[key] == constants[key]}
+    is_earlier = any(today.get(key) != had[key] == constants[key] for key in left_to_the_batch(given))
+    return constants if is_earlier else {}
 
 
 def left_to_the_batch(config: Config) -> list[str]:

@@ -18,6 +18,7 @@ from isotron.config import Config, ResolvedConfig
 from isotron.config.grid import SEED_KEYS
 from isotron.config.layout import ParallelDims, check_layout
 from isotron.config.learning_rates import earlier_defaults, left_to_the_batch, shown_values
+from isotron.config.loading import read_run_file
 from isotron.config.resume import BY_CONTENT, ChangedRunError, is_allowed, says_what_is_learned
 from isotron.config.run_file import is_run_folder
 from isotron.config.syntax import as_arguments
@@ -183,8 +184,8 @@ def keep_earlier_defaults(record: SweepRecord, points: list[Point], folder: Path
     """Give new points the defaults of the release that began the sweep, so that all its points compare."""
     kept: dict[str, Any] = {}
     for old in record.points:
-        if checkpoint := Store(folder / old.name).latest(verify=False):
-            kept |= earlier_defaults(validate(old.given), checkpoint.config)
+        if is_run_folder(folder / old.name):
+            kept |= earlier_defaults(validate(old.given), read_run_file(folder / old.name)[0])
     used: dict[str, Any] = {}
     for point in (point for point in points if not Store(point.folder).folders()):
         used |= (own := {key: kept[key] for key in left_to_the_batch(point.config) if key in kept})

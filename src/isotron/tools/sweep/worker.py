@@ -44,8 +44,10 @@ def attempt(config: Config, started: float, pause_after: int | None = None) -> A
         result = train_until(config, started, pause_after)
     except Exception as raised:
         error = plugins.explained(raised)
-        if isinstance(error, DivergedError | UnavailableError):
-            return AttemptResult("diverged" if isinstance(error, DivergedError) else "stopped", str(error))
+        if isinstance(error, DivergedError):
+            return AttemptResult("diverged", error.cause)
+        if isinstance(error, UnavailableError):
+            return AttemptResult("stopped", str(error))
         is_explained = isinstance(error, IsotronError | OSError)
         return AttemptResult("failed", in_words(error) if is_explained else traceback.format_exc())
     return AttemptResult("finished" if result.finished else "stopped", result.stopped_by or "")
