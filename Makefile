@@ -7,6 +7,7 @@ BITSANDBYTES := .venv/bitsandbytes
 TRITON := .venv/triton
 TRITON_TESTS := tests/rehearsal/test_triton.py
 SERVERS ?= .venv/servers
+TEXT := ../shared/data/text
 GPU_WHEELS := .gpu-wheels
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
@@ -74,25 +75,26 @@ bench: $(TRL)
 	$(BIN)/python -m benchmarks.throughput small gpt2 odd-llama wide-vocab lora experts
 	$(BIN)/python -m benchmarks.throughput qwen3-0.6b --apart --turns 2
 	$(BIN)/python -m benchmarks.throughput gemma3 qwen3.5 gpt-oss --turns 3
-	$(BIN)/python -m benchmarks.muon
+	$(BIN)/python -m benchmarks.muon 96 256
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.generation
-	$(BIN)/python -m benchmarks.precision --text ../shared/data/text/wikitext2_valid.txt
+	$(BIN)/python -m benchmarks.precision --text $(TEXT)/wikitext2_valid.txt
+	$(BIN)/python -m benchmarks.stream --text $(TEXT)/tinystories_2MiB.txt
 	for case in loop law; do $(BIN)/python -m benchmarks.sweeps $$case || exit; done
 	PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.tuning
 	PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.tuning_defaults --processes 2
-	for case in dpo distill on-policy grpo; do PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.post_training $$case || exit; done
+	for case in dpo distill on-policy grpo; do PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.post_training $$case --steps 1 || exit; done
 	for case in dpo distill smollm2 grpo; do PYTHONPATH=$(TRL) $(BIN)/python -m benchmarks.post_training_defaults $$case || exit; done
 	$(BIN)/python -m benchmarks.qlora 1b none nf4 int8 none nf4 int8
 	$(BIN)/python -m benchmarks.qlora 7b nf4 --steps 2
-	$(BIN)/python -m benchmarks.tasks
-	$(BIN)/python -m benchmarks.shakespeare
-	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.tasks --items 100
+	$(BIN)/python -m benchmarks.shakespeare --turns 1 --seeds 5
+	$(BIN)/python -m benchmarks.saving --saves 3
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.long_context
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.loss_memory
-	$(BIN)/python -m benchmarks.data
+	$(BIN)/python -m benchmarks.data --text $(TEXT)/c4_sample.jsonl
 	$(BIN)/python -m benchmarks.counts
 
 # These two need no GPU. `make test` runs the rehearsal's tests among the others.
