@@ -44,8 +44,10 @@ each_dtype = pytest.mark.parametrize("dtype", LIMITS)
 
 @pytest.fixture(scope="module", params=TARGETS, autouse=True)
 def _kernels(request):
-    sanitizer = ("-fsanitize=address", "-g1", "-O1") * ("libasan" in os.environ.get("LD_PRELOAD", ""))
-    library = build.load((*TARGETS[request.param], *sanitizer))
+    sanitizer = ("-fsanitize=address", "-g1") * ("libasan" in os.environ.get("LD_PRELOAD", ""))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("LD_PRELOAD", raising=False)  # Under the sanitizer, g++ itself is many times slower.
+        library = build.load((*TARGETS[request.param], *sanitizer))
     with pytest.MonkeyPatch.context() as patch, native.using(True, integers=True):
         patch.setattr(build, "library", lambda: library)
         yield
