@@ -119,9 +119,8 @@ def main() -> None:
             ]
             subprocess.run([sys.executable, *export], capture_output=True, check=True)
             pairs = [(ask(sides["int8"], 1)[0], in_llama_cpp(program, file)) for _ in range(arguments.turns)]
-            print(
-                f"\nllama.cpp in Q8_0 has {median(theirs for _, theirs in pairs):.0f} tokens/s for one text."
-            )
+            our_rate, their_rate = map(median, zip(*pairs, strict=True))
+            print(f"\nFor one text, llama.cpp has {their_rate:.0f} tokens/s, and isotron {our_rate:.0f}.")
             print(f"isotron in int8 is {spread([ours / theirs for ours, theirs in pairs])} times that.")
     for process in sides.values():
         process.communicate()

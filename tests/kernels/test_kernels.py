@@ -229,7 +229,7 @@ def test_a_fused_block_gives_the_logits_of_the_blocks_own_code(keys):
     assert all(block.fused for block in copy.deepcopy(fused).layers.values())
     plain.layers["0"].mlp.register_forward_hook(lambda *_: None)
     assert list(map(can_fuse, plain.layers.values())) == [False, True]
-    texts = [Row(list(range(1, length)), 0) for length in (2, 9, 14)]
+    texts, hooked = [Row(list(range(1, length)), 0) for length in (2, 9, 14)], []
     for going, found in decoding_steps(fused, texts, Sampling(tokens=6), 64):
         with native.using(False):
             expected = torch.cat([logits_of(plain, torch.tensor([row.ids]))[:, -1] for row in going])
@@ -237,6 +237,9 @@ def test_a_fused_block_gives_the_logits_of_the_blocks_own_code(keys):
         for row in going:
             row.ids.append(len(row.ids))
         texts[1].done = len(texts[1].ids) > 10
+        if len(texts[0].ids) == 4:  # From here on, each block is a call of its own.
+            fused.layers["1"].register_forward_hook(lambda *_: hooked.append(True))
+    assert len(hooked) == 3
 
 
 @each_dtype

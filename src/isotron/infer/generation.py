@@ -197,7 +197,7 @@ def draw(logits: Tensor, sampling: Sampling, generators: list[torch.Generator]) 
 
     The logits are on the CPU, so that a seed gives the same draws on every device.
     """
-    if not logits.sum().isfinite():
+    if not math.isfinite(logits.sum()):
         raise IsotronError(
             "The model's outputs are not finite, so it has diverged. Lower the learning rates."
         )

@@ -1,4 +1,4 @@
-// Generation: packing weights, multiplying by them, and a whole transformer block for one new token of each text.
+// Generation: packing weights, multiplying by them, and whole transformer blocks for one new token of each text.
 #include "packed.h"
 #include "rows.h"
 
@@ -24,7 +24,7 @@ void pack_bytes(const Matrix& part, float* units) {
     }
 }
 
-// A missing norm has no weight. `decode.py` has the same fields, here and in `Block`.
+// A missing norm has no weight. `packed.py` has the same fields, here and in `Block`.
 struct Norm {
     const float *weight, *bias;
     Index is_centred;
@@ -40,12 +40,13 @@ struct Block {
     double score_scale, multiplier;
 };
 
-// One call's tensors, all contiguous. `x` and `out` have a row for each text, and the angles one or as many.
+// One block's tensors for a new token, all contiguous. The angles have one row, or one for each text.
 // Keys and values lie as (texts, KV heads, capacity, size), and `length` counts the new token.
 struct Step {
-    float *x, *out, *cos, *sin, *keys, *values;
+    const Block* block;
+    float *cos, *sin, *keys, *values;
     const int64_t* first_keys;
-    Index texts, angle_rows, angles, capacity, length;
+    Index angle_rows, angles, capacity, length;
 };
 
 void attend(const float* query, const float* keys, const float* values, Index count, Index size, float scale, float* out) {
@@ -105,9 +106,10 @@ extern "C" void packed_matmul(int threads, const Matrix& x, const Packed& weight
     }
 }
 
-extern "C" void decode(int threads, const Block& block, const Step& step) {
-    const Index texts = step.texts, width = block.qkv.inputs, size = block.size, inner = block.down.inputs;
-    const Matrix x{step.x, texts, width, width, 1}, out{step.out, texts, width, width, 1};
+// Adds a block's two branches to the residual stream `x`, which has a row for each text.
+static void decode_block(int threads, const Matrix& x, const Step& step) {
+    const Block& block = *step.block;
+    const Index texts = x.rows, width = block.qkv.inputs, size = block.size, inner = block.down.inputs;
     const Matrix cos{step.cos, step.angle_rows, step.angles, step.angles, 1}, sin{step.sin, cos.rows, cos.columns, cos.columns, 1};
     const Index narrow = larger(width, block.heads * size), wide = larger(block.qkv.outputs, block.up.outputs);
     float* room = scratch.reserve(BAND_FLOATS + texts * (narrow + wide + width));
@@ -117,10 +119,10 @@ extern "C" void decode(int threads, const Block& block, const Step& step) {
     auto cached = [&](float* all, Index text, Index head, Index place) {
         return all + ((text * block.key_heads + head) * step.capacity + place) * size;
     };
-    auto add_branch = [&](const Matrix& stream, const Norm& norm, Index text) {
+    auto add_branch = [&](const Norm& norm, Index text) {
         if (norm.weight) norm.apply(branch.at(text), branch.at(text), width);
         by_vector(width, EACH_VECTOR(i, n) {
-            store(out.at(text, i), load(stream.at(text, i), n) + (float)block.multiplier * load(branch.at(text, i), n), n);
+            store(x.at(text, i), load(x.at(text, i), n) + (float)block.multiplier * load(branch.at(text, i), n), n);
         });
     };
 #pragma omp parallel num_threads(threads)
@@ -152,8 +154,8 @@ extern "C" void decode(int threads, const Block& block, const Step& step) {
         multiply_packed(mixed, block.output, branch, false, room);
 #pragma omp for schedule(static)
         for (Index text = 0; text < texts; text++) {
-            add_branch(x, block.after_attention, text);
-            block.before_mlp.apply(out.at(text), normed.at(text), width);
+            add_branch(block.after_attention, text);
+            block.before_mlp.apply(x.at(text), normed.at(text), width);
         }
         multiply_packed(normed, block.up, up, false, room);
 #pragma omp for schedule(static)
@@ -163,6 +165,10 @@ extern "C" void decode(int threads, const Block& block, const Step& step) {
             });
         multiply_packed(part_of(up, 0, texts, 0, inner), block.down, branch, false, room);
 #pragma omp for schedule(static) nowait
-        for (Index text = 0; text < texts; text++) add_branch(out, block.after_mlp, text);
+        for (Index text = 0; text < texts; text++) add_branch(block.after_mlp, text);
     }
+}
+
+extern "C" void decode(int threads, const Matrix& x, const Step* steps, Index count) {
+    for (Index i = 0; i < count; i++) decode_block(threads, x, steps[i]);
 }

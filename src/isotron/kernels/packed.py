@@ -1,7 +1,8 @@
 """Weight matrices that are rounded to integers once, for a CPU's matmuls in generation. See `packed.h`."""
 
 import ctypes
-from typing import Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from isotron.kernels.native import as_rows, call
 
 SMALLEST = 2**12
 """A matrix with fewer weights stays in fp32, in which it costs next to nothing."""
-_Step = ctypes.c_int64 * 12
 
 
 class PackedFields(ctypes.Structure):
@@ -73,32 +73,33 @@ class BlockFields(ctypes.Structure):
     )
 
 
-def decode(
-    block: BlockFields,
-    x: Tensor,
-    angles: tuple[Tensor, Tensor] | None,
-    first_keys: Tensor | None,
-    cached: list[Tensor],
-    length: int,
-) -> Tensor:
-    """Run a block on one new token of each text, and write its key and value at the cache's `length` - 1.
+class DecodeStep(NamedTuple):
+    """What one block needs for one new token of each text."""
 
-    x: (texts, 1, width); angles: (texts or 1, 1, 1, pairs); cached: (texts, capacity, KV heads, size).
-    """
-    (keys, values), texts, size = cached, x.shape[0], block.size
-    x, out, capacity = (
-        x.contiguous(),
-        torch.empty_like(x, memory_format=torch.contiguous_format),
-        keys.shape[1],
-    )
-    assert keys.shape == values.shape == (texts, capacity, block.key_heads, size) and length <= capacity
-    assert keys.stride(1) == values.stride(1) == size and keys.dtype == x.dtype == torch.float32
-    cos, sin = (part.contiguous() for part in angles) if angles else (None, None)
-    bounds = None if first_keys is None else first_keys.expand(texts, 1).contiguous()
-    addresses = [0 if one is None else one.data_ptr() for one in (x, out, cos, sin, keys, values, bounds)]
-    call(
-        "decode",
-        block,
-        _Step(*addresses, texts, *((0, 0) if cos is None else cos.shape[::3]), capacity, length),
-    )
-    return out
+    block: BlockFields
+    angles: tuple[Tensor, Tensor] | None
+    """The rotary cosines and sines, each (texts or 1, 1, 1, pairs)."""
+    first_keys: Tensor | None
+    cached: list[Tensor]
+    """The keys and the values, each (texts, capacity, KV heads, size). The new ones go to `length` - 1."""
+    length: int
+
+
+def decode(x: Tensor, steps: Sequence[DecodeStep]) -> Tensor:
+    """Run the blocks one after another on x, (texts, 1, width), and return the residual stream after them."""
+    assert x.dtype == torch.float32
+    stream, texts = x.clone(memory_format=torch.contiguous_format), len(x)
+    kept, described = [], list[int]()
+    for block, angles, first_keys, (keys, values), length in steps:
+        capacity = keys.shape[1]
+        assert keys.shape == values.shape == (texts, capacity, block.key_heads, block.size)
+        assert (
+            keys.stride(1) == values.stride(1) == block.size and keys.dtype == x.dtype and length <= capacity
+        )
+        cos, sin = (angles[0].contiguous(), angles[1].contiguous()) if angles else (None, None)
+        bounds = None if first_keys is None else first_keys.expand(texts, 1).contiguous()
+        kept.append(tensors := (cos, sin, keys, values, bounds))
+        described += [ctypes.addressof(block), *[0 if one is None else one.data_ptr() for one in tensors]]
+        described += [*((0, 0) if cos is None else cos.shape[::3]), capacity, length]
+    call("decode", stream[:, 0], (ctypes.c_int64 * len(described))(*described), len(steps))
+    return stream

@@ -22,7 +22,8 @@ from isotron.model.context import (
     TensorParallel,
     layer_contexts,
 )
-from isotron.model.layers import Embedding, Weighted, looked_up, normalise
+from isotron.model.fused_block import decode_all
+from isotron.model.layers import Embedding, Weighted, is_new_token, looked_up, normalise
 from isotron.model.moe import Router
 from isotron.model.per_layer_inputs import PerLayerInputs
 from isotron.model.recurrence import Loop
@@ -149,6 +150,10 @@ class Decoder(nn.Module):
             if self.per_layer_inputs:
                 own = self.per_layer_inputs(cp.own(inputs), x.to(self.compute_dtype), tp)
                 contexts = [replace(one, per_layer_input=u) for one, u in zip(contexts, own, strict=True)]
+            may_fuse = self.has_fused_blocks and stage.first and stage.last and is_new_token(x)
+            if cache and may_fuse and (out := decode_all(self.layers, x, contexts, cache)) is not None:
+                x = out
+                continue
             for key, layer in (item for item in self.layers.items() if int(item[0]) in stage.layers):
                 context = contexts[int(key)]
                 if shared := extras.get(str(self.arch.kv_source(int(key)))):

@@ -1,15 +1,15 @@
-"""Runs a block of the usual parts on new tokens in one call of a CPU kernel, where Python would dominate."""
+"""Runs blocks of the usual parts on new tokens in one call of a CPU kernel, where Python would dominate."""
 
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from isotron.kernels import ops, packed
-from isotron.kernels.packed import BlockFields, NormFields, Packed
+from isotron.kernels.packed import BlockFields, DecodeStep, NormFields, Packed
 from isotron.model.attention import Attention
 from isotron.model.block import Block
-from isotron.model.context import Context, LayerCache
+from isotron.model.context import Context, KVCache, LayerCache
 from isotron.model.layers import MLP, LayerNorm, Linear, RMSNorm, Weighted, is_plain
 
 _KNOWN = (Attention, MLP, Linear, RMSNorm, LayerNorm, Weighted)
@@ -46,7 +46,7 @@ class FusedBlock:
         """`matrices` are those of q, k and v together, of o, of any gate and up together, and of down."""
         attention, self._kept = block.self_attn, list[object](matrices)
         size = attention.head_dim
-        self._fields = BlockFields(
+        self.fields = BlockFields(
             *(matrix.fields for matrix in matrices),
             *map(self._described, _norms(block)),
             len(attention.q_proj.weight) // size,
@@ -69,10 +69,30 @@ class FusedBlock:
         return NormFields(weight, bias, isinstance(norm, LayerNorm), norm.eps)
 
     def __call__(self, x: Tensor, context: Context, cache: LayerCache) -> Tensor | None:
-        """Return the residual stream after the block, or None if this call is not one for the kernel."""
+        return _decode([self], x, [context], [cache])
+
+
+def decode_all(layers: nn.ModuleDict, x: Tensor, contexts: list[Context], cache: KVCache) -> Tensor | None:
+    """Run all of a model's layers in one call if all are fused and have no hook, or else return None.
+
+    Reading a block's weights empties the CPU's caches, so Python between two blocks is several times slower.
+    """
+    blocks: list[Any] = [layer.fused if is_plain(layer, Block) else None for layer in layers.values()]
+    if len(blocks) != len(contexts) or not all(blocks):
+        return None
+    return _decode(blocks, x, contexts, [cache.layers[key, 0] for key in layers])
+
+
+def _decode(
+    blocks: list[FusedBlock], x: Tensor, contexts: list[Context], caches: list[LayerCache]
+) -> Tensor | None:
+    """Return the residual stream after the blocks, or None if this call is not one for the kernel."""
+    steps = []
+    for block, context, cache in zip(blocks, contexts, caches, strict=True):
         if not cache.buffers or context.query_scale is not None or isinstance(context.rotary, Tensor):
             return None
+        first_keys = context.visible.first_keys
+        steps.append(DecodeStep(block.fields, context.rotary, first_keys, cache.buffers, cache.length + 1))
+    for cache in caches:
         cache.length += 1
-        return packed.decode(
-            self._fields, x, context.rotary, context.visible.first_keys, cache.buffers, cache.length
-        )
+    return packed.decode(x, steps)
