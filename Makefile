@@ -77,7 +77,7 @@ bench: $(TRL)
 	$(BIN)/python -m benchmarks.throughput gemma3 qwen3.5 gpt-oss --turns 3
 	$(BIN)/python -m benchmarks.muon 96 256
 	$(BIN)/python -m benchmarks.learning
-	$(BIN)/python -m benchmarks.generation
+	$(BIN)/python -m benchmarks.generation --turns 7
 	$(BIN)/python -m benchmarks.precision --text $(TEXT)/wikitext2_valid.txt
 	$(BIN)/python -m benchmarks.stream --text $(TEXT)/tinystories_2MiB.txt
 	for case in loop law; do $(BIN)/python -m benchmarks.sweeps $$case || exit; done
