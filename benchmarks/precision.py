@@ -1,6 +1,6 @@
 """How far each precision's loss and gradients are from fp32's, on a trained model and real text.
 
-python -m benchmarks.precision --text FILE [--model MODEL] [--rows 1] [--length 256]
+python -m benchmarks.precision --text FILE [--model MODEL] [--rows 8] [--length 512]
 """
 
 import argparse
@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import isotron
+from benchmarks.stream import quick_bf16
 from isotron.interop.finding import find_model
 from isotron.interop.reading import load_decoder
 from isotron.kernels import native
@@ -18,7 +19,7 @@ from isotron.objectives.lm import NextToken
 
 def loss_and_gradients(stored, ids: torch.Tensor, precision: str) -> tuple[float, list[torch.Tensor]]:
     model = load_decoder(stored, torch.device("cpu"), precision).requires_grad_()
-    with native.using(True, integers=precision == "int16"):
+    with native.using(True, integers=precision == "int16"), quick_bf16():
         batch, stats = DeviceBatch(ids[:, :-1], ids[:, 1:], None), StepStats(model.arch, (), "cpu")
         loss = NextToken(model.arch).forward(model, batch, torch.tensor(1 / ids[:, 1:].numel()), None, stats)
         loss.backward()
@@ -41,8 +42,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=1, help="a CPU without bf16 takes minutes for a few")
-    parser.add_argument("--length", type=int, default=256)
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--length", type=int, default=512)
     arguments = parser.parse_args()
     rows, length = arguments.rows, arguments.length
     stored = find_model(arguments.model)

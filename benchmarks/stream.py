@@ -6,7 +6,7 @@ python -m benchmarks.stream --text FILE [--seeds 4] [overrides]
 import argparse
 import statistics
 import tempfile
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -43,10 +43,14 @@ class WidenedMatmuls(TorchDispatchMode):
         return result.bfloat16() if out is None else out.copy_(result)
 
 
+def quick_bf16() -> AbstractContextManager:
+    return nullcontext() if hardware.fastest_precision(hardware.HOST) == "bf16" else WidenedMatmuls()
+
+
 def final_loss(stream: torch.dtype, overrides: list[str]) -> float:
     with (
         tempfile.TemporaryDirectory() as folder,
-        nullcontext() if hardware.fastest_precision(hardware.HOST) == "bf16" else WidenedMatmuls(),
+        quick_bf16(),
         mock.patch.object(decoder, "stream_dtype_of", lambda _: stream),
     ):
         return isotron.train(isotron.load_config(None, [*RUN, *overrides, f"run.dir={folder}"])).val_loss

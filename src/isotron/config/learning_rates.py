@@ -123,7 +123,10 @@ def _for_the_batch(config: Config) -> dict[str, Any]:
 
 
 def earlier_defaults(given: Config, stored: Config) -> dict[str, Any]:
-    """Return the constants that came before the derived values, if a stored run shows that it took one."""
+    """Return the fixed `muon_lr` and `betas` of older releases if this stored run used them, or else nothing.
+
+    A run used them if it has one that was not given, where today's rule would derive another value.
+    """
     if not is_muon_from_scratch(stored) or stored.checkpoint.branch_from:
         return {}
     constants = {"optimizer.muon_lr": _MUON_LR, "optimizer.betas": Config().optimizer.betas}

@@ -89,6 +89,7 @@ def decode(x: Tensor, steps: Sequence[DecodeStep]) -> Tensor:
     """Run the blocks one after another on x, (texts, 1, width), and return the residual stream after them."""
     assert x.dtype == torch.float32
     stream, texts = x.clone(memory_format=torch.contiguous_format), len(x)
+    # `described` gets the fields of each `Step` in `decode.cc`. `kept` holds its tensors until the call ends.
     kept, described = [], list[int]()
     for block, angles, first_keys, (keys, values), length in steps:
         capacity = keys.shape[1]
